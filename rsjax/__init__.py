@@ -1,0 +1,71 @@
+"""Risk-sensitive distributional reinforcement learning in JAX.
+
+Names are imported when first used, so that the command line starts without JAX.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from rsjax.core.errors import InputError, RsjaxWarning, TooLargeError
+
+if TYPE_CHECKING:
+    from rsjax import agents, analysis, bellman, envs, hypotheses, io, mdp, plot, risk, sweep
+    from rsjax.bellman import evaluate, solve
+    from rsjax.core.node import Node, static
+    from rsjax.io import load
+    from rsjax.mdp import MDP, Distribution, Environment, Policy, Problem, TablePolicy
+    from rsjax.sweep import Grid, open_results, run, simulate
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "MDP",
+    "Distribution",
+    "Environment",
+    "Grid",
+    "InputError",
+    "Node",
+    "Policy",
+    "Problem",
+    "RsjaxWarning",
+    "TablePolicy",
+    "TooLargeError",
+    "agents",
+    "analysis",
+    "bellman",
+    "envs",
+    "evaluate",
+    "hypotheses",
+    "io",
+    "load",
+    "mdp",
+    "open_results",
+    "plot",
+    "risk",
+    "run",
+    "simulate",
+    "solve",
+    "static",
+    "sweep",
+]
+
+_HOMES = {
+    "bellman": ("evaluate", "solve"),
+    "core.node": ("Node", "static"),
+    "io": ("load",),
+    "mdp": ("MDP", "Distribution", "Environment", "Policy", "Problem", "TablePolicy"),
+    "sweep": ("Grid", "open_results", "run", "simulate"),
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in __all__:
+        raise AttributeError(f"module 'rsjax' has no attribute {name!r}")
+    for home, names in _HOMES.items():
+        if name in names:
+            return getattr(importlib.import_module(f"rsjax.{home}"), name)
+    return importlib.import_module(f"rsjax.{name}")
+
+
+def __dir__() -> list[str]:
+    return __all__

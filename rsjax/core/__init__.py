@@ -1,0 +1,3 @@
+"""What every layer shares: pytrees, checks, errors and numerical conventions. It is private."""
+
+__all__: list[str] = []

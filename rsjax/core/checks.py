@@ -1,0 +1,66 @@
+"""Checks of users' values. Those that look at numbers skip tracers."""
+
+import math
+import numbers
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from rsjax.core.errors import InputError, unknown
+
+
+def is_traced(*trees: Any) -> bool:
+    """Whether any leaf is a tracer, whose value cannot be looked at."""
+    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(trees))
+
+
+def check_number(
+    name: str,
+    value: Any,
+    *,
+    above: float | None = None,
+    at_least: float | None = None,
+    below: float | None = None,
+    at_most: float | None = None,
+    names: Sequence[str] = (),
+    hint: str = "",
+) -> None:
+    """Require a finite number (or an array of them) within the bounds, or one of `names`."""
+    if is_traced(value):
+        return
+    if isinstance(value, str) and names:
+        if value not in names:
+            raise unknown(name, value, [*names, "a number"])
+        return
+    low = next((bound for bound in (above, at_least) if bound is not None), -math.inf)
+    high = next((bound for bound in (below, at_most) if bound is not None), math.inf)
+    array = np.asarray(value)
+    if array.dtype.kind in "iuf":
+        over = array > low if at_least is None else array >= low
+        under = array < high if at_most is None else array <= high
+        if np.all(over & under):
+            return
+    interval = f"{'(' if at_least is None else '['}{low:g}, {high:g}{')' if at_most is None else ']'}"
+    shown = repr(value) if isinstance(value, str) else value
+    raise InputError(f"{name} is {shown}; it must be a number in {interval}. {hint}".strip())
+
+
+def check_count(name: str, value: Any, *, at_least: int = 1, at_most: int = 2**31 - 1) -> int:
+    """Require a whole number, and return it as a Python int."""
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or not at_least <= int(value) <= at_most:
+        raise InputError(f"{name} is {value!r}; it must be a whole number from {at_least} to {at_most:,}.")
+    return int(value)
+
+
+def finite_array(name: str, value: Any) -> np.ndarray:
+    """`value` as a float64 array, refusing text, ragged lists, NaN and infinities."""
+    try:
+        array = np.asarray(value, dtype=np.float64)
+    except (TypeError, ValueError) as error:
+        raise InputError(f"{name} must be a rectangular array of numbers: {error}") from None
+    if not np.isfinite(array).all():
+        index = [int(i) for i in np.argwhere(~np.isfinite(np.atleast_1d(array)))[0]]
+        raise InputError(f"{name}{index} is {np.atleast_1d(array)[tuple(index)]}; replace it with a finite number.")
+    return array

@@ -1,0 +1,42 @@
+"""Memory budgets: reading them, printing them, and finding the default."""
+
+import re
+from pathlib import Path
+
+import psutil
+
+from rsjax.core.errors import InputError
+
+_UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12}
+
+
+def memory_budget(memory: int | float | str | None = None) -> int:
+    """Bytes allowed by `memory`: a byte count, text such as "2GB", or None for half of this machine's memory."""
+    if memory is None:
+        return _machine_memory() // 2
+    match = re.fullmatch(r"(\d+\.?\d*)\s*(?:([kmgt])(i?))?b?", str(memory).strip().lower())
+    if match is None or float(match[1]) <= 0:
+        raise InputError(f'memory is {memory!r}; give a positive size such as "500MB" or "2GB".')
+    unit = match[2] or ""
+    return int(float(match[1]) * (1024 ** list(_UNITS).index(unit) if match[3] else _UNITS[unit]))
+
+
+def format_bytes(count: float) -> str:
+    """A size as people write it.
+
+    >>> format_bytes(2.5e9)
+    '2.5 GB'
+    """
+    for unit in "tgmk":
+        if count >= _UNITS[unit]:
+            return f"{count / _UNITS[unit]:,.1f} {unit.upper()}B"
+    return f"{count:.0f} B"
+
+
+def _machine_memory() -> int:
+    """Physical memory, or the limit of the container if that is lower."""
+    total = int(psutil.virtual_memory().total)
+    try:
+        return min(total, int(Path("/sys/fs/cgroup/memory.max").read_text()))
+    except (OSError, ValueError):
+        return total

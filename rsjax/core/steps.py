@@ -1,0 +1,46 @@
+"""Loops over the steps of an episode.
+
+The arrays of a recursion grow or shrink from step to step. The horizon is therefore cut into stages. Within a
+stage the width is fixed and the loop is a scan, so compile time does not grow with the horizon; a short horizon
+gets one stage a step, and no padding.
+"""
+
+from collections.abc import Callable, Iterable
+from itertools import pairwise
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+
+from rsjax.core.node import Leaf
+
+Carry = TypeVar("Carry")
+
+MOST_UNROLLED_STEPS = 8
+_STAGES = 3
+
+
+def stages(horizon: int, cuts: Iterable[int] = ()) -> list[range]:
+    """Consecutive ranges of steps that cover the horizon, with a boundary at each of `cuts`.
+
+    >>> stages(30)
+    [range(0, 10), range(10, 20), range(20, 30)]
+    """
+    count = horizon if horizon <= MOST_UNROLLED_STEPS else _STAGES
+    bounds = sorted({horizon * i // count for i in range(count + 1)} | set(cuts))
+    return [range(first, end) for first, end in pairwise(bounds)]
+
+
+def scan_stage(
+    body: Callable[[Carry, Leaf], tuple[Carry, Any]], carry: Carry, stage: range, *, reverse: bool = False
+) -> tuple[Carry, Any]:
+    """`jax.lax.scan` over the steps of a stage. A single step is called directly, with a Python int."""
+    if len(stage) == 1:
+        carry, output = body(carry, stage[0])
+        return carry, jax.tree.map(lambda x: x[None], output)
+    return jax.lax.scan(body, carry, jnp.arange(stage.start, stage.stop, dtype=jnp.int32), reverse=reverse)
+
+
+def at_step(array: Leaf, step: Leaf) -> jax.Array:
+    """Row `step` of an array whose first axis is the horizon, or has length 1 and serves every step."""
+    return jnp.asarray(array)[step if len(array) > 1 else 0]

@@ -1,0 +1,286 @@
+"""Checked constructors of MDPs: from a list of outcomes, from dense arrays and from linear factors."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from rsjax.core.checks import check_count, check_number, finite_array
+from rsjax.core.errors import InputError, TooLargeError, unknown
+from rsjax.core.memory import format_bytes, memory_budget
+from rsjax.mdp.lattice import Lattice
+from rsjax.mdp.model import MDP, Id, Labels, Sense
+from rsjax.mdp.problem import Problem
+
+MOST_STEPS = 100_000
+PROBABILITY_TOLERANCE = 1e-4
+"""Probabilities whose sum is this near 1 are normalised; others are refused."""
+
+Start = Id | Mapping[Id, float] | Sequence[float] | np.ndarray | None
+
+
+def from_outcomes(
+    state: Any,
+    action: Any,
+    next_state: Any,
+    probability: Any,
+    reward: Any,
+    *,
+    horizon: int,
+    step: Any = None,
+    start: Start = None,
+    terminal: Sequence[Id] = (),
+    discount: float = 1.0,
+    resolution: float | None = None,
+    states: Sequence[Id] | None = None,
+    actions: Sequence[Id] | None = None,
+    sense: Sense = "reward",
+) -> MDP:
+    """An MDP from parallel vectors with one entry per outcome.
+
+    Repeated outcomes add, and outcomes of probability 0 are dropped. A state has the actions that are listed for it.
+    At a step where it has none, it stays where it is and pays 0; a state that never has one is terminal.
+
+    Args:
+        state: Indices from 0, as are `action` and `next_state`.
+        action: See `state`.
+        next_state: See `state`.
+        probability: These must sum to 1 for each (step, state, action).
+        reward: The reward of each outcome, or its cost if `sense` is "cost".
+        horizon: The number of steps.
+        step: Steps from 0 to ``horizon - 1``, or None for a stationary MDP.
+        start: A state's id, a mapping from ids to probabilities, or S probabilities. By default the first state.
+        terminal: Ids of states whose outcomes are ignored.
+        discount: Step h's reward counts ``discount ** h`` times.
+        resolution: Round discounted rewards to multiples of this. By default, their common step if there is one.
+        states: The id of each state index. By default the indices themselves.
+        actions: The id of each action index.
+        sense: Whether larger numbers are better ("reward") or worse ("cost").
+    """
+    horizon = check_count("horizon", horizon, at_most=MOST_STEPS)
+    check_number("discount", discount, above=0, at_most=1)
+    if sense not in ("reward", "cost"):
+        raise unknown("sense", sense, ["reward", "cost"])
+    probability, reward = finite_array("probability", probability), finite_array("reward", reward)
+    if probability.ndim != 1 or not probability.size or reward.shape != probability.shape:
+        raise InputError(
+            f"probability has shape {probability.shape} and reward {reward.shape}; give one of each per outcome."
+        )
+    count = len(probability)
+    state, next_state = _indices("state", state, count, states), _indices("next_state", next_state, count, states)
+    action = _indices("action", action, count, actions)
+    rows = 1 if step is None else horizon
+    step = np.zeros(count, int) if step is None else _indices("step", step, count, range(horizon))
+    states = range(max(state.max(), next_state.max()) + 1) if states is None else states
+    actions = range(action.max() + 1) if actions is None else actions
+    shape = (rows, len(states), len(actions))
+    _check_size(shape, 1, horizon if discount < 1 else rows)
+    labels = Labels(_ids("states", states), _ids("actions", actions), sense)
+
+    keep = ~np.isin(state, [labels.state_index(name) for name in terminal])
+    pair = np.ravel_multi_index((step, state, action), shape)[keep]
+    probability = _normalise(pair, probability[keep], shape, labels)
+    idle = ~np.isin(np.arange(rows * len(states)), pair // len(actions))
+    rest = np.flatnonzero(idle)
+    tables = _tabulate(
+        np.concatenate([pair, rest * len(actions)]),
+        np.concatenate([next_state[keep], rest % len(states)]),
+        np.concatenate([probability, np.ones(len(rest))]),
+        np.concatenate([reward[keep] if sense == "reward" else -reward[keep], np.zeros(len(rest))]) + 0.0,
+        shape,
+        horizon if discount < 1 else rows,
+    )
+    return MDP(
+        *tables,
+        shift=None,
+        allowed=tables[1].any(-1),
+        terminal=idle.reshape(shape[:2]).all(0),
+        start=start_law(start, labels),
+        horizon=horizon,
+        discount=float(discount),
+        lattice=Lattice(1.0, (), ()),
+        labels=labels,
+    ).with_resolution(resolution)
+
+
+def from_arrays(
+    transitions: Any, rewards: Any, *, horizon: int, reward_probs: Any = None, allowed: Any = None, **options: Any
+) -> MDP:
+    """An MDP from dense arrays.
+
+    Args:
+        transitions: [S, A, S], or [H, S, A, S] for an MDP that changes with the step. Every other array then has
+            the leading H too.
+        rewards: [S, A] or [S, A, S]. With `reward_probs`, the M values that a reward can take.
+        horizon: The number of steps.
+        reward_probs: [S, A, M] for a reward that is independent of the next state, or [S, A, S, M] given it.
+        allowed: [S, A] booleans, the actions that each state has. By default, all.
+        **options: `start`, `terminal`, `discount`, `resolution`, `states`, `actions` and `sense`, as in
+            `from_outcomes`.
+
+    >>> from_arrays([[[1.0], [1.0]]], [[0.0, 0.5]], horizon=2).lattice.atoms
+    array([0. , 0.5, 1. ])
+    """
+    transitions, rewards = finite_array("transitions", transitions), finite_array("rewards", rewards)
+    shape = transitions.shape
+    if len(shape) not in (3, 4) or shape[-1] != shape[-3] or (len(shape) == 4 and shape[0] != horizon):
+        raise InputError(f"transitions has shape {shape}; it must be (S, A, S) or (H, S, A, S) with H = {horizon}.")
+    if reward_probs is None:
+        values = _per_transition("rewards", rewards, shape, ())[..., None]
+        weights = np.ones((1,))
+    elif rewards.ndim != 1:
+        raise InputError(f"rewards has shape {rewards.shape}; with reward_probs it must list the M reward values.")
+    else:
+        values = rewards
+        weights = _per_transition("reward_probs", finite_array("reward_probs", reward_probs), shape, rewards.shape)
+    exists = np.ones(shape[:-1], bool) if allowed is None else np.asarray(allowed, bool)
+    if exists.shape not in (shape[:-1], shape[-3:-1]):
+        raise InputError(
+            f"allowed has shape {exists.shape}; it must be {shape[-3:-1]}, one entry per state and action."
+        )
+    full = (*shape, values.shape[-1])
+    # Each pair's first entry is listed even at probability 0, so that a row of zeros is reported.
+    *where, to = np.nonzero(((transitions != 0) | (np.arange(shape[-1]) == 0)) & exists[..., None])
+    law = np.broadcast_to(weights, full)[*where, to]
+    wrong = ((np.abs(law.sum(1) - 1) > PROBABILITY_TOLERANCE) | (law < 0).any(1)) & (transitions[*where, to] != 0)
+    if wrong.any():
+        row = wrong.argmax()
+        raise InputError(
+            f"reward_probs of state {where[-2][row]}, action {where[-1][row]} are {law[row]}, which sum to "
+            f"{law[row].sum():.6g}; they must be at least 0 and sum to 1."
+        )
+    *step, state, action, to_each = (np.repeat(index, full[-1]) for index in (*where, to))
+    return from_outcomes(
+        state,
+        action,
+        to_each,
+        (transitions[*where, to][:, None] * law).ravel(),
+        np.broadcast_to(values, full)[*where, to].ravel(),
+        horizon=horizon,
+        step=step[0] if step else None,
+        **{"states": range(shape[-1]), "actions": range(shape[-2]), **options},
+    )
+
+
+def from_linear(
+    features: Any, next_state_laws: Any, reward_laws: Any, rewards: Any, *, horizon: int, **options: Any
+) -> Problem:
+    """A discretised linear MDP (Definition I.1), with its features: P = φᵀμ and, independently, R = φᵀθ.
+
+    Args:
+        features: φ, [S, A, d].
+        next_state_laws: μ, [d, S] or [H, d, S].
+        reward_laws: θ, [d, M] or [H, d, M].
+        rewards: The M reward values.
+        horizon: The number of steps.
+        **options: As in `from_arrays`.
+    """
+    features = finite_array("features", features)
+    if features.ndim != 3:
+        raise InputError(f"features has shape {features.shape}; it must be (S, A, d).")
+    laws = {"next_state_laws": (next_state_laws, len(features)), "reward_laws": (reward_laws, np.size(rewards))}
+    products = []
+    for name, (law, size) in laws.items():
+        law, expected = finite_array(name, law), (features.shape[-1], size)
+        if law.shape not in (expected, (horizon, *expected)):
+            raise InputError(f"{name} has shape {law.shape}; these features need {expected} or {(horizon, *expected)}.")
+        product = np.einsum("sad,...dx->...sax", features, law)
+        products.append(np.where(np.abs(product) < 1e-14, 0, product))
+    steps = np.broadcast_shapes(*(product.shape[:-1] for product in products))
+    transitions, reward_probs = (np.broadcast_to(product, (*steps, product.shape[-1])) for product in products)
+    return Problem(from_arrays(transitions, rewards, horizon=horizon, reward_probs=reward_probs, **options), features)
+
+
+def start_law(start: Start, labels: Labels) -> np.ndarray:
+    """The S probabilities of the first state, from any of the ways to give it."""
+    law = np.zeros(len(labels.states))
+    if start is None:
+        law[0] = 1
+    elif isinstance(start, Mapping):
+        np.add.at(law, [labels.state_index(name) for name in start], finite_array("start", list(start.values())))
+    elif np.ndim(start) == 0:
+        law[labels.state_index(np.asarray(start).item())] = 1
+    else:
+        law = finite_array("start", start)
+    if law.shape != (len(labels.states),) or (law < 0).any() or abs(law.sum() - 1) > PROBABILITY_TOLERANCE:
+        raise InputError(f"start is {start}; give one state, or {len(labels.states)} probabilities that sum to 1.")
+    return law / law.sum()
+
+
+def _ids(name: str, ids: Sequence[Id]) -> tuple[Id, ...]:
+    plain = tuple(item.item() if isinstance(item, np.generic) else item for item in ids)
+    if len(set(plain)) != len(plain):
+        raise InputError(f"{name} lists {next(i for i in plain if plain.count(i) > 1)!r} twice; ids must be distinct.")
+    return plain
+
+
+def _indices(name: str, values: Any, count: int, ids: Sequence[Id] | None) -> np.ndarray:
+    array = finite_array(name, values)
+    if array.shape != (count,):
+        raise InputError(f"{name} has shape {array.shape}; it must be ({count},), one entry per outcome.")
+    end = 2**31 if ids is None else len(ids)
+    if (wrong := (array != np.round(array)) | (array < 0) | (array >= end)).any():
+        raise InputError(f"{name}[{wrong.argmax()}] is {array[wrong][0]:g}; it must be an index from 0 to {end - 1}.")
+    return array.astype(np.int64)
+
+
+def _per_transition(name: str, array: np.ndarray, shape: tuple[int, ...], tail: tuple[int, ...]) -> np.ndarray:
+    """`array` with an axis for the next state, which it may have left out."""
+    if array.shape == (*shape, *tail):
+        return array
+    if array.shape == (*shape[:-1], *tail):
+        return np.expand_dims(array, len(shape) - 1)
+    raise InputError(f"{name} has shape {array.shape}; it must be {(*shape[:-1], *tail)} or {(*shape, *tail)}.")
+
+
+def _normalise(pair: np.ndarray, probability: np.ndarray, shape: tuple[int, int, int], labels: Labels) -> np.ndarray:
+    def place(row: np.intp) -> str:
+        step, state, action = np.unravel_index(pair[row], shape)
+        return f"state {labels.states[state]!r}, action {labels.actions[action]!r}" + (
+            f", step {step}" * (shape[0] > 1)
+        )
+
+    if (probability < 0).any():
+        row = probability.argmin()
+        raise InputError(f"a probability of {place(row)} is {probability[row]:g}; probabilities must be at least 0.")
+    sums = np.bincount(pair, probability)[pair]
+    if (wrong := np.abs(sums - 1) > PROBABILITY_TOLERANCE).any():
+        row = wrong.argmax()
+        raise InputError(
+            f"the probabilities of {place(row)} sum to {sums[row]:.6g}; correct them so that they sum to 1."
+        )
+    return probability / sums
+
+
+def _tabulate(
+    pair: np.ndarray,
+    next_state: np.ndarray,
+    probability: np.ndarray,
+    reward: np.ndarray,
+    shape: tuple[int, int, int],
+    shift_rows: int,
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Padded tables of next state, probability and reward, with repeated outcomes merged."""
+    order = np.lexsort((reward, next_state, pair))
+    order = order[probability[order] > 0]
+    pair, next_state, probability, reward = pair[order], next_state[order], probability[order], reward[order]
+    new = np.flatnonzero(np.r_[True, (np.diff(pair) != 0) | (np.diff(next_state) != 0) | (np.diff(reward) != 0)])
+    pair = pair[new]
+    slot = np.arange(len(pair)) - np.searchsorted(pair, pair)
+    _check_size(shape, int(slot.max()) + 1, shift_rows)
+
+    def table(values: np.ndarray) -> np.ndarray:
+        padded = np.zeros((*shape, slot.max() + 1), values.dtype)
+        padded[*np.unravel_index(pair, shape), slot] = values
+        return padded
+
+    return table(next_state[new].astype(np.int32)), table(np.add.reduceat(probability, new)), table(reward[new])
+
+
+def _check_size(shape: tuple[int, int, int], outcomes: int, shift_rows: int) -> None:
+    needed = shape[1] * shape[2] * outcomes * (20 * shape[0] + 4 * shift_rows)
+    if needed > memory_budget():
+        raise TooLargeError(
+            f"{shape[1]:,} states with {shape[2]:,} actions of up to {outcomes:,} outcomes need {format_bytes(needed)}, "
+            f"and the limit is {format_bytes(memory_budget())}. Use fewer states, fewer distinct actions or fewer steps."
+        )

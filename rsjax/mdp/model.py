@@ -1,0 +1,207 @@
+"""The finite-horizon MDP.
+
+Shapes, here and everywhere: H steps, S states, A actions, O outcomes of one (state, action), M lattice points in one
+reward, N returns, d features. T is H, or 1 for an array that serves every step.
+"""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Literal, Self, TypeAlias
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from rsjax.core.errors import InputError, unknown
+from rsjax.core.node import Leaf, Node, static
+from rsjax.mdp.lattice import Lattice, fit_lattice
+
+Id: TypeAlias = int | float | str
+Sense: TypeAlias = Literal["reward", "cost"]
+
+# What the automatic lattice may cost a planner: multiply-adds, and entries of the policy's table.
+_EXACT_WORK, _ROUNDED_WORK, _TABLE_ENTRIES, _MOST_ROUNDED_ATOMS = 2e11, 1e10, 2e9, 200_000
+
+
+@dataclasses.dataclass(frozen=True)
+class Labels:
+    """The user's own ids of the states and actions, and whether their numbers are rewards or costs."""
+
+    states: tuple[Id, ...]
+    actions: tuple[Id, ...]
+    sense: Sense = "reward"
+
+    def state_index(self, state: Id) -> int:
+        """The index of the state with this id. The id may be given as text."""
+        return _index("state", state, self.states)
+
+    def action_index(self, action: Id) -> int:
+        """The index of the action with this id. The id may be given as text."""
+        return _index("action", action, self.actions)
+
+
+def _index(what: str, wanted: Id, ids: tuple[Id, ...]) -> int:
+    if wanted in ids:
+        return ids.index(wanted)
+    for index, candidate in enumerate(ids):
+        if str(candidate) == str(wanted).strip():
+            return index
+    raise unknown(what, wanted, ids)
+
+
+class MDP(Node):
+    """A finite-horizon MDP whose outcomes are joint draws of (next state, reward).
+
+    Build one with `from_arrays`, `from_outcomes`, `from_linear` or `rsjax.load`, which check their input. A terminal
+    state has one action, which stays there and pays 0. A cost is stored as a negative reward.
+
+    Attributes:
+        next_state: [T, S, A, O] indices.
+        probability: [T, S, A, O]. Unused outcomes have probability 0.
+        reward: [T, S, A, O], neither discounted nor rounded.
+        shift: [T, S, A, O], the discounted reward on the lattice. With a discount, its T is H.
+        allowed: [T, S, A], the actions that exist.
+        terminal: [S] booleans.
+        start: [S], the law of the first state.
+    """
+
+    next_state: Leaf
+    probability: Leaf
+    reward: Leaf
+    shift: Leaf
+    allowed: Leaf
+    terminal: Leaf
+    start: Leaf
+    horizon: int = static()
+    discount: float = static()
+    lattice: Lattice = static()
+    labels: Labels = static()
+
+    def __repr__(self) -> str:
+        return (
+            f"MDP({self.num_states} states, {self.num_actions} actions, horizon {self.horizon}, "
+            f"{'stationary' if self.stationary else 'per-step'}, discount {self.discount:g}, {self.lattice!r})"
+        )
+
+    @property
+    def num_states(self) -> int:
+        """S."""
+        return self.probability.shape[-3]
+
+    @property
+    def num_actions(self) -> int:
+        """A: the number of distinct actions. `allowed` says which ones a state has."""
+        return self.probability.shape[-2]
+
+    @property
+    def num_outcomes(self) -> int:
+        """O: the most outcomes that one (state, action) has."""
+        return self.probability.shape[-1]
+
+    @property
+    def stationary(self) -> bool:
+        """Whether one table of outcomes serves every step."""
+        return self.probability.shape[-4] == 1
+
+    def joint(self) -> jax.Array:
+        """The dense kernel [T, S, A, S, M]: the probability of each next state and shift. It can be traced."""
+        shape = self.shift.shape
+        step, state, action, _ = np.indices(shape, sparse=True)
+        dense = jnp.zeros((*shape[:3], self.num_states, self.lattice.span))
+        target = (step, state, action, jnp.broadcast_to(self.next_state, shape), self.shift)
+        return dense.at[target].add(jnp.broadcast_to(self.probability, shape))
+
+    def with_resolution(self, resolution: float | None) -> Self:
+        """The same MDP with its discounted rewards rounded to multiples of `resolution`; None chooses one."""
+        return self.on_lattice(choose_lattice([self], resolution))
+
+    def on_lattice(self, lattice: Lattice) -> Self:
+        """The same MDP on a lattice that covers its rewards."""
+        steady = self.stationary and self.discount == 1 and len(set(lattice.low)) == 1
+        shift = np.zeros((1 if steady else self.horizon, *self.probability.shape[1:]), np.int32)
+        for step in range(len(shift)):
+            row = 0 if self.stationary else step
+            units = np.round(self.discount**step * np.asarray(self.reward[row]) / lattice.step)
+            used = np.asarray(self.probability[row]) > 0
+            shift[step] = np.where(
+                used, np.clip(units - lattice.low[step], 0, lattice.high[step] - lattice.low[step]), 0
+            )
+        return self.replace(shift=shift, lattice=lattice)
+
+    def rounded(self) -> Self:
+        """The undiscounted MDP whose rewards are this one's lattice points. Learners and their regret use it."""
+        if self.discount == 1 and self.lattice.exact:
+            return self
+        shape = self.shift.shape
+        low = np.asarray(self.lattice.low[: shape[0]], np.float64)[:, None, None, None]
+        return self.replace(
+            next_state=np.broadcast_to(self.next_state, shape),
+            probability=np.broadcast_to(self.probability, shape),
+            reward=self.lattice.step * (low + self.shift),
+            discount=1.0,
+            lattice=dataclasses.replace(self.lattice, error=(0.0, 0.0)),
+        )
+
+
+def choose_lattice(mdps: Sequence[MDP], resolution: float | None, *, rounded_atoms: int | None = None) -> Lattice:
+    """One lattice for MDPs of one horizon and discount: exact where a planner can afford that."""
+    first = mdps[0]
+    rows = max(len(mdp.probability) for mdp in mdps)
+    paid = [np.unique(np.concatenate([_paid(mdp, row) for mdp in mdps])) for row in range(rows)]
+    rewards = [first.discount**step * paid[step % rows] for step in range(first.horizon)]
+    ranges = np.array([np.ptp(values) for values in rewards])
+    # The recursion's window at a step is the range that remains: this is their sum, in whole lattices.
+    windows = max(1.0, float(ranges[::-1].cumsum().sum() / ranges.sum())) if ranges.any() else 1.0
+    work = windows * first.probability[0].size + first.horizon * first.num_states * first.num_outcomes
+    fitting = _TABLE_ENTRIES / (first.num_states * (windows + 64))
+    affordable = max(100, int(min(_ROUNDED_WORK / work, fitting / 8, _MOST_ROUNDED_ATOMS)))
+    return fit_lattice(
+        rewards,
+        resolution=resolution,
+        exact_atoms=max(affordable, int(min(_EXACT_WORK / work, fitting))),
+        rounded_atoms=min(affordable, rounded_atoms or affordable),
+    )
+
+
+def _paid(mdp: MDP, step: int) -> np.ndarray:
+    row = 0 if mdp.stationary else step
+    return np.asarray(mdp.reward[row], np.float64)[np.asarray(mdp.probability[row]) > 0]
+
+
+def align(mdps: Sequence[MDP], *, resolution: float | None = None) -> list[MDP]:
+    """Give MDPs of one size the same array shapes, lattice and labels, so that they can be stacked.
+
+    Without a `resolution`, the finest one that was chosen for any of them by hand is kept.
+    """
+    first = mdps[0]
+    for index, mdp in enumerate(mdps):
+        for name in ("num_states", "num_actions", "horizon", "discount"):
+            if getattr(mdp, name) != getattr(first, name):
+                raise InputError(
+                    f"{name} is {getattr(mdp, name)} in MDP {index} and {getattr(first, name)} in MDP 0; "
+                    "MDPs that are used together need the same states, actions, horizon and discount."
+                )
+    if resolution is None:
+        resolution = min((mdp.lattice.step for mdp in mdps if not mdp.lattice.automatic), default=None)
+    lattice = choose_lattice(mdps, resolution)
+    rows, outcomes = max(len(mdp.probability) for mdp in mdps), max(mdp.num_outcomes for mdp in mdps)
+
+    def widen(array: np.ndarray) -> np.ndarray:
+        padded = np.pad(array, [(0, 0)] * 3 + [(0, outcomes - array.shape[-1])])
+        return np.broadcast_to(padded, (rows, *padded.shape[1:]))
+
+    return [
+        mdp.replace(
+            next_state=widen(mdp.next_state),
+            probability=widen(mdp.probability),
+            reward=widen(mdp.reward),
+            allowed=np.broadcast_to(mdp.allowed, (rows, *mdp.allowed.shape[1:])),
+            labels=first.labels,
+        ).on_lattice(lattice)
+        for mdp in mdps
+    ]
+
+
+def stack(mdps: Sequence[MDP], *, resolution: float | None = None) -> MDP:
+    """MDPs of one size as one pytree with a leading axis, for `jax.vmap`."""
+    return jax.tree.map(lambda *leaves: np.stack(leaves), *align(mdps, resolution=resolution))

@@ -1,0 +1,118 @@
+"""Playing one episode."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from rsjax.core.kernels import total
+from rsjax.core.node import Leaf, Node
+from rsjax.core.steps import at_step, scan_stage, stages
+from rsjax.mdp.environment import Environment
+from rsjax.mdp.model import MDP
+from rsjax.mdp.policy import Policy, TablePolicy
+
+
+class Trajectory(Node):
+    """One episode. It always has H steps: after termination the observation stays and the reward is 0.
+
+    Attributes:
+        observation: [H + 1, ...]. In an MDP, state indices.
+        action: [H].
+        reward: [H]. In an MDP, discounted and on the lattice.
+        so_far: [H + 1], the sum of the earlier rewards. The last is the return.
+        terminated: [H], whether the episode had ended once this step was taken.
+        shift: [H], the reward's index on the lattice. None without a table.
+        level: [H + 1], the index of the reward so far. None without a table.
+    """
+
+    observation: Leaf
+    action: Leaf
+    reward: Leaf
+    so_far: Leaf
+    terminated: Leaf
+    shift: Leaf = None
+    level: Leaf = None
+
+
+def rollout(world: MDP | Environment, policy: Policy, key: jax.Array) -> Trajectory:
+    """Play `policy` for one episode.
+
+    The world's draws depend on `key` alone, so that two policies given one key meet the same luck.
+    """
+    if isinstance(world, Environment):
+        return _play_environment(world, policy, key)
+    return _play_table(world, policy, key)
+
+
+def inverse_cdf(cumulative: jax.Array, draw: jax.Array) -> jax.Array:
+    """The index that a uniform `draw` in [0, 1) picks. It never picks an entry of probability 0."""
+    return total(((cumulative <= draw * cumulative[-1]) & (cumulative < cumulative[-1])).astype(jnp.int32))
+
+
+def _action_draws(key: jax.Array, horizon: int) -> jax.Array:
+    return jax.random.uniform(jax.random.fold_in(key, 2**31), (horizon,), jnp.float32)
+
+
+def _play_table(mdp: MDP, policy: Policy, key: jax.Array) -> Trajectory:
+    lattice = mdp.lattice
+    draws = jax.random.uniform(key, (mdp.horizon + 1,), jnp.float32)
+    action_draws = _action_draws(key, mdp.horizon)
+    cumulative = jnp.cumsum(mdp.probability, -1)
+    base = jnp.asarray(lattice.step * np.asarray(lattice.base, np.float64))
+    table = policy if isinstance(policy, TablePolicy) else None
+
+    def play(stage: range, position: Any) -> tuple[Any, Any]:
+        def move(position: Any, step: Leaf) -> tuple[Any, Any]:
+            state, level = position
+            if table is None:
+                choice = policy.action_probs(step, state, base[step] + lattice.step * level)
+            else:
+                choice = table.lookup(stage, step, state, level)
+            action = (inverse_cdf(jnp.cumsum(choice), action_draws[step]) if choice.ndim else choice).astype(jnp.int32)
+            outcome = inverse_cdf(at_step(cumulative, step)[state, action], draws[step + 1])
+            shift = at_step(mdp.shift, step)[state, action, outcome]
+            position = at_step(mdp.next_state, step)[state, action, outcome], level + shift
+            return position, (action, shift, *position)
+
+        return scan_stage(move, position, stage)
+
+    first = inverse_cdf(jnp.cumsum(mdp.start), draws[0]), jnp.zeros((), jnp.int32)
+    position, parts = first, []
+    for stage in stages(mdp.horizon) if table is None else table.stages():
+        position, part = play(stage, position)
+        parts.append(part)
+    action, shift, state, level = (jnp.concatenate(column) for column in zip(*parts, strict=True))
+    level = jnp.append(first[1], level)
+    return Trajectory(
+        observation=jnp.append(first[0], state),
+        action=action,
+        reward=lattice.step * (jnp.asarray(np.asarray(lattice.low, np.float64)) + shift),
+        so_far=base + lattice.step * level,
+        terminated=jnp.asarray(mdp.terminal)[state],
+        shift=shift,
+        level=level,
+    )
+
+
+def _play_environment(env: Environment, policy: Policy, key: jax.Array) -> Trajectory:
+    keys, action_draws = jax.random.split(key, env.horizon + 1), _action_draws(key, env.horizon)
+
+    def move(position: Any, step: jax.Array) -> tuple[Any, Any]:
+        observation, state, so_far, ended = position
+        action = inverse_cdf(jnp.cumsum(policy.action_probs(step, observation, so_far)), action_draws[step])
+        *moved, reward, terminated = env.step(keys[step + 1], state, action)
+        observation, state = jax.tree.map(
+            lambda old, new: jnp.where(ended, old, new).astype(old.dtype), [observation, state], moved
+        )
+        reward = jnp.where(ended, 0, reward).astype(so_far.dtype)
+        so_far, ended = so_far + reward, ended | terminated
+        return (observation, state, so_far, ended), (observation, action, reward, so_far, ended)
+
+    first, state = jax.tree.map(jnp.asarray, env.reset(keys[0]))
+    position = (first, state, jnp.zeros(()), jnp.asarray(False))
+    observation, action, reward, so_far, ended = jax.lax.scan(move, position, jnp.arange(env.horizon, dtype=jnp.int32))[
+        1
+    ]
+    return Trajectory(jnp.concatenate([first[None], observation]), action, reward, jnp.append(0.0, so_far), ended)

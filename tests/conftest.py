@@ -1,0 +1,19 @@
+import os
+from pathlib import Path
+
+import hypothesis
+import matplotlib
+import pytest
+
+matplotlib.use("Agg")
+hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=15)
+hypothesis.settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def data():
+    """The folder of third-party benchmark files (docs/contributing.md). Tests that need it skip without it."""
+    folder = Path(os.environ.get("RSJAX_DATA", Path(__file__).parents[2] / "shared" / "data"))
+    if not folder.is_dir():
+        pytest.skip("the benchmark MDP files are absent; set RSJAX_DATA")
+    return folder
