@@ -1,9 +1,13 @@
-"""The linear MDP of the paper's Figure 1."""
+"""Linear MDPs: that of the paper's Figure 1, and random ones."""
 
 import numpy as np
 
+from rsjax.core.checks import check_count
 from rsjax.envs.registry import built_in
+from rsjax.envs.sampling import check_sizes, random_laws
 from rsjax.mdp import Problem, from_linear
+
+__all__ = ["random_linear", "zero_mean"]
 
 
 @built_in("zero-mean")
@@ -20,3 +24,21 @@ def zero_mean(*, horizon: int = 6) -> Problem:
         rewards=[-1, 0, 1],
         horizon=horizon,
     )
+
+
+@built_in("random-linear")
+def random_linear(
+    *, seed: int = 0, states: int = 10, actions: int = 3, horizon: int = 6, rewards: int = 3, dimension: int = 3
+) -> Problem:
+    """A random linear MDP: each state and action mixes `dimension` latent laws of next state and of reward.
+
+    The features are the mixing weights, and the rewards are the whole numbers below `rewards`. Instances of one size
+    share their array shapes and lattice. A seed gives the same latent reward laws whatever the number of states.
+    """
+    check_sizes(states, actions, rewards)
+    check_count("dimension", dimension, at_most=10_000)
+    generator = np.random.default_rng(check_count("seed", seed, at_least=0, at_most=2**63 - 1))
+    reward_laws = random_laws(generator, (dimension,), rewards)
+    next_state_laws = random_laws(generator, (dimension,), states)
+    features = random_laws(generator, (states, actions), dimension)
+    return from_linear(features, next_state_laws, reward_laws, np.arange(rewards), horizon=horizon)

@@ -1,0 +1,26 @@
+"""What the generators of random problems share."""
+
+import numpy as np
+
+from rsjax.core.checks import check_count
+from rsjax.core.errors import TooLargeError
+from rsjax.core.memory import format_bytes, memory_budget
+
+_BYTES_PER_OUTCOME = 200
+_UNIFORM_SHARE = 1e-6
+
+
+def random_laws(generator: np.random.Generator, shape: tuple[int, ...], size: int) -> np.ndarray:
+    """Laws on `size` points from Dirichlet(½). No probability is 0, so every instance lists the same outcomes."""
+    return (1 - _UNIFORM_SHARE) * generator.dirichlet(np.full(size, 0.5), shape) + _UNIFORM_SHARE / size
+
+
+def check_sizes(states: int, actions: int, rewards: int) -> None:
+    """Require sizes at which a dense MDP can be built."""
+    outcomes = check_count("states", states) ** 2 * check_count("actions", actions) * check_count("rewards", rewards)
+    if outcomes * _BYTES_PER_OUTCOME > memory_budget():
+        raise TooLargeError(
+            f"{states:,} states, {actions:,} actions and {rewards:,} rewards give {outcomes:,} outcomes, which need "
+            f"{format_bytes(outcomes * _BYTES_PER_OUTCOME)} to build, and the limit is "
+            f"{format_bytes(memory_budget())}. Use fewer states."
+        )

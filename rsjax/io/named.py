@@ -1,0 +1,57 @@
+"""Built-in problems by name, with the options that every source takes."""
+
+import inspect
+from collections.abc import Mapping
+from typing import Any
+
+from rsjax.core.checks import check_count, check_number
+from rsjax.core.errors import InputError, unknown
+from rsjax.envs.registry import PROBLEMS
+from rsjax.mdp import MDP, Problem
+from rsjax.mdp.build import MOST_STEPS, start_law
+from rsjax.mdp.problem import ProblemLike, as_problem
+
+
+def build(name: str, params: Mapping[str, Any], **options: Any) -> ProblemLike:
+    """A built-in problem. An option goes to the builder if it takes it, and is otherwise applied to the result."""
+    builder = PROBLEMS[name]
+    takes = inspect.signature(builder).parameters
+    for key, value in params.items():
+        if key not in takes:
+            raise unknown(f"parameter of {name}", key, takes)
+        if options.get(key) not in (None, value):
+            raise InputError(f"{key} is {options[key]!r}, and {value!r} in the params of {name}; give it once.")
+    given = {key: value for key, value in options.items() if value is not None}
+    problem = builder(**{**params, **{key: value for key, value in given.items() if key in takes}})
+    return adjust(problem, name, **{key: value for key, value in given.items() if key not in takes})
+
+
+def adjust(problem: ProblemLike, name: str, **options: Any) -> ProblemLike:
+    """`problem` with another horizon, start, discount or resolution."""
+    options = {key: value for key, value in options.items() if value is not None}
+    if not options:
+        return problem
+    whole, first = as_problem(problem), next(iter(options))
+    if not isinstance(whole.mdp, MDP):
+        raise InputError(f"{name} has no table of outcomes, so {first} does not apply to it; leave {first} out.")
+    if any(part is not None for part in (whole.models, whole.values, whole.policies)):
+        raise InputError(f"the hypothesis classes of {name} are built for its own {first}; leave {first} out.")
+    mdp = _adjust(whole.mdp, name, **options)
+    return problem.replace(mdp=mdp) if isinstance(problem, Problem) else mdp
+
+
+def _adjust(
+    mdp: MDP, name: str, *, horizon: Any = None, start: Any = None, discount: Any = None, resolution: Any = None
+) -> MDP:
+    if start is not None:
+        mdp = mdp.replace(start=start_law(start, mdp.labels))
+    if horizon is not None:
+        if check_count("horizon", horizon, at_most=MOST_STEPS) != mdp.horizon and not mdp.stationary:
+            raise InputError(f"horizon is {horizon}, but {name} has a table for each of {mdp.horizon} steps.")
+        mdp = mdp.replace(horizon=int(horizon))
+    if discount is not None:
+        check_number("discount", discount, above=0, at_most=1)
+        mdp = mdp.replace(discount=float(discount))
+    if horizon is None and discount is None and resolution is None:
+        return mdp
+    return mdp.with_resolution(mdp.lattice.step if resolution is None and not mdp.lattice.automatic else resolution)
