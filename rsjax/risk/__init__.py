@@ -2,5 +2,7 @@
 
 from rsjax.risk.base import RiskMeasure
 from rsjax.risk.cvar import CVaR, Mean
+from rsjax.risk.entropic import Entropic
+from rsjax.risk.specs import SPECS, parse
 
-__all__ = ["CVaR", "Mean", "RiskMeasure"]
+__all__ = ["SPECS", "CVaR", "Entropic", "Mean", "RiskMeasure", "parse"]
