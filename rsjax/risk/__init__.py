@@ -1,8 +1,29 @@
 """Risk measures: pytrees that map a return distribution to a number."""
 
 from rsjax.risk.base import RiskMeasure
-from rsjax.risk.cvar import CVaR, Mean
-from rsjax.risk.entropic import Entropic
+from rsjax.risk.custom import OCE, ExpectedUtility, Functional, Spectral
+from rsjax.risk.cvar import CVaR, CVaRMixture, Mean, MeanCVaR, VaR
+from rsjax.risk.entropic import Entropic, EVaR
 from rsjax.risk.specs import SPECS, parse
+from rsjax.risk.spectral import ExponentialSpectral, PowerSpectral, SpectralMeasure, Wang
 
-__all__ = ["SPECS", "CVaR", "Entropic", "Mean", "RiskMeasure", "parse"]
+__all__ = [
+    "OCE",
+    "SPECS",
+    "CVaR",
+    "CVaRMixture",
+    "EVaR",
+    "Entropic",
+    "ExpectedUtility",
+    "ExponentialSpectral",
+    "Functional",
+    "Mean",
+    "MeanCVaR",
+    "PowerSpectral",
+    "RiskMeasure",
+    "Spectral",
+    "SpectralMeasure",
+    "VaR",
+    "Wang",
+    "parse",
+]

@@ -1,8 +1,11 @@
 """What every risk measure offers."""
 
+from typing import ClassVar
+
 import jax
 import jax.numpy as jnp
 
+from rsjax.core.checks import check_number
 from rsjax.core.errors import InputError
 from rsjax.core.node import Leaf, Node
 from rsjax.core.numerics import float64_on_host
@@ -12,14 +15,17 @@ from rsjax.mdp import Distribution
 class RiskMeasure(Node):
     """A law-invariant function of the return, to be maximised. Its numbers are leaves, so sweeps can batch them."""
 
+    monetary: ClassVar[bool] = False
+    """Whether it is monotone and ρ(Z + c) = ρ(Z) + c. Only then is the effect of rounding the rewards bounded."""
+
     @float64_on_host
     def __call__(self, law: Distribution) -> Leaf:
         """The measure of `law`, in the law's own units: a law of costs gives a cost."""
         if not isinstance(law, Distribution):
             raise InputError(f"a risk measure takes a Distribution(atoms, probs), not a {type(law).__name__}.")
         returns = law.in_sense("reward")
-        value = self.value(jnp.asarray(returns.atoms), jnp.asarray(returns.probs))
-        return value if law.sense == "reward" else -value
+        value = _value(self, returns.atoms, returns.probs)
+        return value if law.sense == "reward" else 0.0 - value
 
     def value(self, atoms: jax.Array, probs: jax.Array) -> jax.Array:
         """The measure of the law with these [N] ascending returns and probabilities, some of which may be 0."""
@@ -37,3 +43,23 @@ class RiskMeasure(Node):
     def describe(self) -> str:
         """The measure in words, such as "the mean of the worst 10%"."""
         return self.spec
+
+
+@jax.jit
+def _value(risk: RiskMeasure, atoms: jax.Array, probs: jax.Array) -> jax.Array:
+    return risk.value(atoms, probs)
+
+
+def check_tau(tau: Leaf, name: str = "tau") -> None:
+    """Require a lower-tail mass in (0, 1]."""
+    check_number(name, tau, above=0, at_most=1, hint="It is the mass of the worst outcomes: 0.1 for 10%.")
+
+
+def percent(share: Leaf) -> str:
+    """A share as text: "10%" for 0.1."""
+    return f"{100 * float(share):.6g}%"
+
+
+def support_range(atoms: jax.Array, probs: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """The least and the greatest atom that have positive probability."""
+    return jnp.where(probs > 0, atoms, atoms[-1]).min(), jnp.where(probs > 0, atoms, atoms[0]).max()
