@@ -7,11 +7,9 @@ from typing import Any
 import numpy as np
 
 from rsjax.core.errors import InputError, unknown
+from rsjax.io.termination import end_episodes
 from rsjax.mdp import MDP, Labels, from_outcomes
 from rsjax.mdp.build import Start, start_law
-
-ENDED = "terminated"
-"""The id of the state that is added when some state is entered both with and without termination."""
 
 
 def is_environment(source: Any) -> bool:
@@ -58,16 +56,14 @@ def read_environment(env: Any, *, horizon: int | None, start: Start, **options: 
             "reward, terminated) for every state and action."
         ) from None
     state, action, to, probability, reward, ends = map(np.array, zip(*table, strict=True))
+    if (outside := (to < 0) | (to >= len(states))).any():
+        raise InputError(f"the table of {name} leads to {to[outside][0] + states[0]}, outside its observation space.")
     if start is None and (start := getattr(inner, "initial_state_distrib", None)) is None:
         raise InputError(f"{name} has no initial_state_distrib; give a start (--start).")
     first = start_law(start, Labels(tuple(states), tuple(actions)))
 
-    ends, goes_on = ends.astype(bool) & (probability > 0), ~ends.astype(bool) & (probability > 0)
-    live = _reachable(first > 0, state[goes_on], to[goes_on])
-    terminal = [states[index] for index in np.unique(to[ends]) if not live[index]]
-    ids: list[Any] = list(states)
-    if (both := ends & live[to]).any():
-        to, first, ids = np.where(both, len(ids), to), np.append(first, 0), [*ids, ENDED]
+    kept = probability != 0
+    to[kept], first, ids, terminal = end_episodes(state[kept], to[kept], ends[kept].astype(bool), first, states)
     outcomes = (state, action, to, probability, reward)
     return from_outcomes(
         *outcomes, horizon=horizon, start=first, terminal=terminal, states=ids, actions=actions, **options
@@ -101,9 +97,3 @@ def _time_limit(env: Any) -> int | None:
 
 def _ids(space: Any) -> range:
     return range(int(space.start), int(space.start + space.n))
-
-
-def _reachable(reached: np.ndarray, state: np.ndarray, to: np.ndarray) -> np.ndarray:
-    while (new := to[reached[state] & ~reached[to]]).size:
-        reached[new] = True
-    return reached
