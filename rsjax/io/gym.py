@@ -26,6 +26,9 @@ def read_registered(name: str, params: Mapping[str, Any], **options: Any) -> MDP
     if name not in gymnasium.registry:  # This also keeps "module:name" from importing a module.
         toy_text = [key for key, spec in gymnasium.registry.items() if "toy_text" in str(spec.entry_point)]
         raise unknown("Gymnasium environment", name, [key for key in toy_text if "Blackjack" not in key])
+    for key, value in params.items():
+        if isinstance(value, str) and value.lower() in ("true", "false"):  # Any text would count as true.
+            raise InputError(f"the parameter {key} is the text {value!r}; write it without quotes.")
     try:
         env = gymnasium.make(name, **params)
     except (gymnasium.error.Error, TypeError, ValueError, KeyError, AssertionError, ImportError) as error:

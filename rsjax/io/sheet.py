@@ -51,7 +51,8 @@ class Columns:
     def role(self, heading: str) -> str | None:
         """The role of the column with this heading."""
         key = _key(heading)
-        return next((role for role, names in self.names.items() if key in names), None)
+        singular = key.removesuffix("s") if len(key) > 3 else key
+        return next((role for role, names in self.names.items() if key in names or singular in names), None)
 
     def missing(self, headings: Sequence[str]) -> list[Sequence[str]]:
         """The required roles that no heading fills."""

@@ -41,7 +41,7 @@ def load(
         params: Keyword arguments for a built-in problem or for `gymnasium.make`.
 
     Returns:
-        An `MDP`; a `Problem` if the source also has features or hypothesis classes; an `Environment` if it has no table.
+        An `MDP`; a `Problem` if the source has features or hypothesis classes; an `Environment` if it has no table.
 
     >>> load("riverswim", horizon=3, start=5, params={"large": 10}).lattice.highest
     30.0

@@ -15,13 +15,13 @@ from rsjax.mdp.build import MOST_STEPS, PROBABILITY_TOLERANCE, Start, start_law
 from rsjax.mdp.model import Id
 
 _NAMES = {
-    "state": "state s from idstatefrom statefrom fromstate idstate stateid currentstate source sourcestate origin states",
-    "action": "action a idaction actionid act decision choice control actions",
+    "state": "state s from idstatefrom statefrom fromstate idstate stateid currentstate source sourcestate origin",
+    "action": "action a idaction actionid act decision choice control",
     "next_state": "nextstate to idstateto stateto tostate snext statenext nexts next sprime sp s2 state2 newstate "
-    "successor target targetstate destination dest nextstates nextstateid",
-    "probability": "probability prob p pr proba probs probabilities transitionprobability transitionprob chance",
-    "reward": "reward r rew rewards payoff profit",
-    "cost": "cost costs loss",
+    "successor target targetstate destination dest nextstateid",
+    "probability": "probability prob p pr proba probabilities transitionprobability transitionprob chance",
+    "reward": "reward r rew payoff profit",
+    "cost": "cost loss",
     "step": "step t h time timestep stage period epoch idstep",
     "model": "idoutcome model idmodel modelid",
     "terminated": "terminated done terminal isterminal",
@@ -235,7 +235,7 @@ def _warn_of_idle_states(sheet: Sheet, mdp: MDP, step: np.ndarray, state: np.nda
         if idle.any():
             warn(
                 f"{sheet.name}: state {mdp.labels.states[idle.argmax()]!r} can be reached after {now} steps, and has "
-                "no rows for the step that follows. It stays where it is and pays 0 there; add the rows if that is wrong."
+                "no rows for the step that follows. It stays where it is and pays 0 there; add rows if that is wrong."
             )
             return
         reached = np.isin(np.arange(mdp.num_states), next_state[rows & reached[state]])
