@@ -1,0 +1,219 @@
+"""Neural RS-DisRL-V: Algorithm 2 with an ensemble of networks in place of the version space."""
+
+from collections.abc import Sequence
+from typing import Any, ClassVar, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+from rsjax.agents.base import Agent, Context, Decision, Task
+from rsjax.agents.neural.fitting import LOSSES, bellman_target, training_thresholds
+from rsjax.agents.neural.network import Architecture
+from rsjax.agents.neural.policy import NeuralPolicy
+from rsjax.agents.neural.replay import TRIES, Replay, Transition
+from rsjax.agents.neural.support import Support
+from rsjax.agents.neural.utility import aversion_of, initial_utility, nearest_objective, refit_utility
+from rsjax.core.checks import check_count, check_number, finite_array
+from rsjax.core.errors import InputError, unknown
+from rsjax.core.node import Leaf, Node, static
+from rsjax.mdp import Trajectory
+from rsjax.risk import RiskMeasure
+
+_ADAM = optax.scale_by_adam()
+
+
+class Member(Node):
+    """One member of the ensemble, or all of them stacked.
+
+    Attributes:
+        weights: The network that takes the gradient steps.
+        averaged: Its moving average, which gives the targets and the policies.
+        prior: The random prior.
+        moments: Adam's state.
+        threshold: The threshold b that the member thinks best.
+        value: What it thinks that b is worth.
+    """
+
+    weights: jax.Array
+    averaged: jax.Array
+    prior: jax.Array
+    moments: Any
+    threshold: jax.Array
+    value: jax.Array
+
+
+class State(Node):
+    """The ensemble, its data, and the tabulated utility (None for the mean and entropic risk)."""
+
+    ensemble: Member
+    replay: Replay
+    utility: Leaf
+
+
+class NeuralDisRL(Agent):
+    """RS-DisRL-V (Algorithm 2) with neural networks, for problems with or without a table.
+
+    Each member of an ensemble gives the law of the reward-to-go from (step, observation, reward so far less a
+    threshold b, action), and is fitted to the augmented Bellman target of its own greedy policy. An episode is played
+    by the member and threshold that promise the best static risk of the whole return. The paper's regret theorems do
+    not cover this agent: nothing ensures that the ensemble holds the truth.
+
+    Attributes:
+        estimator: "mle" for cross-entropy, or "lsr" for the squared error of the CDF.
+        learning_rate: Adam's step size.
+        target_rate: The weight of the newest network in the moving average that gives targets and policies.
+        prior_scale: The size of each member's fixed random prior, in logits. 0 turns priors off.
+        exploration: In episode k, an action is uniformly random with probability min(1, √(exploration / k)).
+        members: The size of the ensemble.
+        width: The units in each of a network's two hidden layers.
+        atoms: The most atoms in a law.
+        support: The (lowest, highest) reward-to-go to represent. By default, the problem's whole range.
+        batch_size: The transitions of one member's gradient step.
+        train_every: The episodes between rounds of training.
+        updates: The gradient steps of a round.
+        capacity: The latest transitions that are kept. An episode takes at most H + 1.
+    """
+
+    needs_table: ClassVar[bool] = False
+
+    estimator: str = static(default="mle")
+    learning_rate: Leaf = 3e-3
+    target_rate: Leaf = 0.02
+    prior_scale: Leaf = 3.0
+    exploration: Leaf = 16.0
+    members: int = static(default=10)
+    width: int = static(default=32)
+    atoms: int = static(default=51)
+    support: Sequence[float] | None = static(default=None)
+    batch_size: int = static(default=32)
+    train_every: int = static(default=8)
+    updates: int = static(default=8)
+    capacity: int = static(default=100_000)
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.estimator, str) or self.estimator not in LOSSES:
+            raise unknown("estimator", self.estimator, LOSSES)
+        check_number("learning_rate", self.learning_rate, above=0)
+        check_number("target_rate", self.target_rate, above=0, at_most=1)
+        check_number("prior_scale", self.prior_scale, at_least=0)
+        check_number("exploration", self.exploration, at_least=0)
+        for name in ("members", "width", "train_every", "updates", "batch_size", "capacity"):
+            check_count(name, getattr(self, name))
+        check_count("atoms", self.atoms, at_least=3)
+        if self.support is not None:
+            bounds = finite_array("support", self.support)
+            if bounds.shape != (2,) or not bounds[0] < bounds[1]:
+                raise InputError(f"support is {self.support}; give the (lowest, highest) reward-to-go.")
+            object.__setattr__(self, "support", tuple(bounds.tolist()))
+
+    def objective(self, risk: RiskMeasure) -> RiskMeasure:
+        """`risk` itself if it is an OCE or a spectral measure. Otherwise the nearest one, with a warning."""
+        return nearest_objective(risk)
+
+    def resolve(self, task: Task, risk: RiskMeasure, episodes: int) -> Self:
+        if self.capacity <= task.horizon:
+            raise InputError(f"capacity is {self.capacity}; make it at least {task.horizon + 1}, to hold one episode.")
+        return self
+
+    def init(self, context: Context, key: jax.Array) -> State:
+        task, support = context.task, self._support(context.task)
+        sizes = Architecture(
+            task.horizon, task.num_actions, task.num_states, task.observation_shape, support, self.width
+        )
+        weights, prior = sizes.initial(key, self.members, self.prior_scale)
+        zeros = jnp.zeros(self.members, jnp.float32)
+        return State(
+            Member(weights, weights, prior, jax.vmap(_ADAM.init)(weights), zeros, zeros),
+            Replay.empty(self.capacity, self.members, sizes.blank_observation()),
+            initial_utility(context.risk, sizes.support),
+        )
+
+    def plan(self, context: Context, state: State, key: jax.Array) -> Decision:
+        """The greedy policy of the most optimistic member, mixed with uniform actions."""
+        best = state.ensemble.value.argmax()
+        policy = self._alone(context, jax.tree.map(lambda leaf: leaf[best], state.ensemble), state.utility)
+        return Decision(policy.replace(epsilon=jnp.minimum(1, jnp.sqrt(self.exploration / (context.episode + 1)))))
+
+    def update(
+        self, context: Context, state: State, decision: Decision, trajectory: Trajectory, key: jax.Array
+    ) -> State:
+        mask_key, train_key = jax.random.split(key)
+        replay = state.replay.add(trajectory, mask_key)
+        ensemble, utility = jax.lax.cond(
+            (context.episode + 1) % self.train_every == 0,
+            lambda: self._train(context, state.replace(replay=replay), train_key),
+            lambda: (state.ensemble, state.utility),
+        )
+        return State(ensemble, replay, utility)
+
+    def final_policy(self, context: Context, state: State, key: jax.Array) -> NeuralPolicy:
+        """The greedy policy of the mean of the members' laws, with neither optimism nor random actions."""
+        policy = self._policy(context, state.ensemble, state.utility)
+        return policy.replace(threshold=policy.best_threshold()[0])
+
+    def _train(self, context: Context, state: State, key: jax.Array) -> tuple[Member, Leaf]:
+        """One round: fit every member, and let each choose its threshold."""
+
+        def train(member: Member, index: jax.Array, draws: jax.Array) -> tuple[Member, jax.Array]:
+            def step(member: Member, draws: jax.Array) -> tuple[Member, None]:
+                batch, seen = state.replay.sample(draws[:, 1:], index)
+                return self._fit(self._alone(context, member, state.utility), member, batch, seen, draws[:, 0]), None
+
+            member = jax.lax.scan(step, member, draws)[0]
+            threshold, value, law = self._alone(context, member, state.utility).best_threshold()
+            return member.replace(threshold=threshold, value=value), law
+
+        draws = jax.random.bits(key, (self.members, self.updates, self.batch_size, 1 + TRIES), jnp.uint32)
+        ensemble, laws = jax.vmap(train)(state.ensemble, jnp.arange(self.members), draws)
+        return ensemble, refit_utility(context.risk, self._support(context.task), state.utility, laws.mean(0))
+
+    def _fit(self, policy: NeuralPolicy, member: Member, batch: Transition, seen: Leaf, draws: Leaf) -> Member:
+        """One gradient step of `member` towards the Bellman targets of its own `policy`."""
+        sizes = policy.architecture
+        surplus = batch.so_far - training_thresholds(draws, sizes.support, member.threshold)
+        targets = jax.vmap(bellman_target, (None, 0, 0))(policy, batch, surplus)
+
+        def loss(weights: jax.Array) -> jax.Array:
+            def error(one: Transition, surplus: jax.Array, target: jax.Array) -> jax.Array:
+                inputs = one.step, one.observation, policy.network_input(surplus), one.action
+                return LOSSES[self.estimator](sizes.logits(weights, member.prior, *inputs), target)
+
+            return (seen * jax.vmap(error)(batch, surplus, targets)).mean()
+
+        direction, moments = _ADAM.update(jax.grad(loss)(member.weights), member.moments)
+        weights = member.weights - _single(self.learning_rate) * direction
+        averaged = optax.incremental_update(weights, member.averaged, _single(self.target_rate))
+        return member.replace(weights=weights, averaged=averaged, moments=moments)
+
+    def _alone(self, context: Context, member: Member, utility: Leaf) -> NeuralPolicy:
+        """The greedy policy of one member, at its own threshold."""
+        policy = self._policy(context, jax.tree.map(lambda leaf: leaf[None], member), utility)
+        return policy.replace(threshold=member.threshold)
+
+    def _policy(self, context: Context, ensemble: Member, utility: Leaf) -> NeuralPolicy:
+        task = context.task
+        return NeuralPolicy(
+            fitted=ensemble.averaged,
+            prior=ensemble.prior,
+            threshold=np.float32(0),
+            utility=utility,
+            aversion=aversion_of(context.risk),
+            epsilon=np.float32(0),
+            allowed=task.allowed,
+            horizon=task.horizon,
+            num_actions=task.num_actions,
+            observation_shape=task.observation_shape,
+            support=self._support(task)[:],
+            width=self.width,
+        )
+
+    def _support(self, task: Task) -> Support:
+        if self.support is None:
+            return Support.of(task, self.atoms)
+        return Support.covering(self.support[0], self.support[1], self.atoms)
+
+
+def _single(number: Leaf) -> jax.Array:
+    return jnp.asarray(number, jnp.float32)

@@ -1,0 +1,158 @@
+"""The policy that is greedy for the static risk of the whole return, under the networks' laws."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from rsjax.agents.neural.network import BEFORE_START, Architecture
+from rsjax.agents.neural.support import REFINEMENT, Support
+from rsjax.core.checks import check_count, check_number, finite_array, is_traced
+from rsjax.core.errors import InputError
+from rsjax.core.node import Leaf, static
+from rsjax.core.numerics import first_maximum
+from rsjax.core.steps import at_step
+from rsjax.mdp import Policy
+from rsjax.risk.entropic import certainty_equivalent
+
+
+class NeuralPolicy(Policy):
+    """Takes the action with the greatest E[u(reward so far − threshold + Z)], where Z is the reward-to-go.
+
+    The law of Z is the mean of the members' laws. `NeuralDisRL` makes these policies, `rsjax.io.save_policy` stores
+    them, and ``policy(step, observation, so_far)`` gives an action.
+
+    Attributes:
+        fitted: [members, weights].
+        prior: The same for their priors.
+        threshold: b.
+        utility: u, tabulated and then continued along straight lines. None for the mean and entropic risk, which
+            need neither a threshold nor the reward so far: the action has the best certainty equivalent of Z.
+        aversion: The aversion of that certainty equivalent, or None.
+        epsilon: The probability of a uniformly random action.
+        allowed: [T, S, A] in an MDP, else None.
+        support: The atoms of Z, as (spacing, first atom in spacings, number of atoms).
+        width: The units in a hidden layer.
+    """
+
+    fitted: Leaf
+    prior: Leaf
+    threshold: Leaf
+    utility: Leaf
+    aversion: Leaf
+    epsilon: Leaf
+    allowed: Leaf
+    horizon: int = static()
+    num_actions: int = static()
+    observation_shape: tuple[int, ...] = static()
+    support: tuple[float, int, int] = static()
+    width: int = static()
+
+    def __post_init__(self) -> None:
+        for name in ("horizon", "num_actions", "width"):
+            check_count(name, getattr(self, name))
+        check_number("the support's spacing", self.support[0], above=0)
+        sizes, members = self.architecture, np.shape(self.fitted)[:1]
+        shapes = {
+            "fitted": (*members, sizes.num_weights("fitted")),
+            "prior": (*members, sizes.num_weights("prior")),
+            "threshold": (),
+            "epsilon": (),
+            **({"aversion": ()} if self.utility is None else {"utility": sizes.support.surpluses.shape}),
+        }
+        for name, shape in shapes.items():
+            if np.shape(value := getattr(self, name)) != shape:
+                raise InputError(f"{name} has shape {np.shape(value)}; one policy of these sizes has {shape}.")
+            if not is_traced(value):
+                finite_array(name, value)
+
+    def __repr__(self) -> str:
+        seen = "state indices" if self.allowed is not None else f"observations of shape {self.observation_shape}"
+        return f"NeuralPolicy({self.horizon} steps, {self.num_actions} actions, {seen})"
+
+    def __call__(self, step: Leaf, observation: Leaf, so_far: Leaf) -> jax.Array:
+        """The index of the greedy action at `step` (from 0). `so_far` is the sum of the earlier rewards."""
+        return self.action_probs(step, observation, so_far).argmax()
+
+    @property
+    def architecture(self) -> Architecture:
+        """The sizes of a member."""
+        states = None if self.allowed is None else self.allowed.shape[-2]
+        support = Support(*self.support)
+        return Architecture(self.horizon, self.num_actions, states, self.observation_shape, support, self.width)
+
+    def action_probs(self, step: Leaf, observation: Leaf, so_far: Leaf) -> jax.Array:
+        """The A probabilities at `step`."""
+        observation = jnp.asarray(observation)
+        self._check(step, observation, so_far)
+        return _action_probs(self, step, observation, so_far)
+
+    def greedy(self, step: Leaf, observation: Leaf, surplus: Leaf) -> tuple[jax.Array, jax.Array]:
+        """The best action, and the [N] probabilities of its reward-to-go. `surplus` is the reward so far less b."""
+        laws = self._laws(step, observation, surplus, jnp.arange(self.num_actions))
+        scores = jnp.where(self._exists(step, observation), self._score(laws, surplus), -jnp.inf)
+        action = first_maximum(scores, scale=0.0)[1]
+        return action, laws[action]
+
+    def best_threshold(self) -> tuple[jax.Array, jax.Array, jax.Array]:
+        """The b that maximises b + E[u(return − b)] before the start is drawn, that value, and the return's law."""
+        sizes = self.architecture
+
+        def assess(threshold: jax.Array) -> tuple[jax.Array, jax.Array]:
+            law = self._laws(BEFORE_START, sizes.blank_observation(), -threshold, 0)
+            return threshold + self._score(law, -threshold), law
+
+        thresholds = jnp.zeros(1, jnp.float32) if self.utility is None else jnp.asarray(sizes.support.thresholds[::-1])
+        values, laws = jax.vmap(assess)(thresholds)
+        value, index = first_maximum(values, scale=0.0)
+        return thresholds[index], value, laws[index]
+
+    def network_input(self, surplus: Leaf) -> Leaf:
+        """The surplus as the networks see it: not at all, where the policy does not depend on it."""
+        return 0.0 if self.utility is None else surplus
+
+    def _laws(self, step: Leaf, observation: Leaf, surplus: Leaf, action: Leaf) -> jax.Array:
+        inputs = step, observation, self.network_input(surplus), action
+        logits = jax.vmap(lambda *weights: self.architecture.logits(*weights, *inputs))(self.fitted, self.prior)
+        return jax.nn.softmax(logits).mean(0)
+
+    def _score(self, laws: jax.Array, surplus: Leaf) -> jax.Array:
+        support = Support(*self.support)
+        if self.utility is None:
+            return certainty_equivalent(jnp.asarray(support.atoms), laws, self.aversion)
+        table = jnp.asarray(self.utility)
+        place = (jnp.asarray(surplus, jnp.float32) + support.atoms) * (REFINEMENT / support.spacing) + len(table) // 2
+        index = jnp.clip(jnp.floor(place), 0, len(table) - 2)
+        left, right = table[index.astype(jnp.int32)], table[index.astype(jnp.int32) + 1]
+        return (laws * (left + (place - index) * (right - left))).sum(-1)
+
+    def _exists(self, step: Leaf, observation: Leaf) -> jax.Array:
+        return jnp.ones(self.num_actions, bool) if self.allowed is None else at_step(self.allowed, step)[observation]
+
+    def _check(self, step: Leaf, observation: jax.Array, so_far: Leaf) -> None:
+        if np.ndim(self.threshold):
+            raise InputError("this is a batch of policies; take one with jax.tree.map(lambda x: x[i], policy).")
+        if observation.shape != self.observation_shape:
+            raise InputError(
+                f"observation has shape {observation.shape}; this policy takes one of shape {self.observation_shape}. "
+                "Use jax.vmap for a batch."
+            )
+        if is_traced(step, observation, so_far):
+            return
+        _check_index("step", step, self.horizon)
+        finite_array("so_far", so_far)
+        if self.allowed is None:
+            finite_array("observation", observation)
+        else:
+            _check_index("observation", observation, self.allowed.shape[-2])
+
+
+def _check_index(name: str, value: Leaf, count: int) -> None:
+    check_count(name, np.asarray(value).tolist(), at_least=0, at_most=count - 1)
+
+
+@jax.jit
+def _action_probs(policy: NeuralPolicy, step: Leaf, observation: jax.Array, so_far: Leaf) -> jax.Array:
+    action, law = policy.greedy(step, observation, so_far - policy.threshold)
+    exists, epsilon = policy._exists(step, observation), jnp.asarray(policy.epsilon, float)
+    probs = (1 - epsilon) * jax.nn.one_hot(action, policy.num_actions) + epsilon * exists / exists.sum()
+    return jnp.where(jnp.isnan(law[0]), jnp.nan, probs)  # A broken network must not pass for a choice.

@@ -1,0 +1,86 @@
+"""A bounded buffer of transitions, of which each member of the ensemble sees its own random half."""
+
+from typing import Self
+
+import jax
+import jax.numpy as jnp
+
+from rsjax.agents.neural.network import BEFORE_START
+from rsjax.core.node import Node
+from rsjax.mdp import Trajectory
+
+TRIES = 4
+"""Draws for each place in a batch. One place in 16 finds nothing that its member sees."""
+
+
+class Transition(Node):
+    """One step, or a stack of them. `last` says that nothing follows: the episode terminated or met the horizon."""
+
+    step: jax.Array
+    observation: jax.Array
+    so_far: jax.Array
+    action: jax.Array
+    reward: jax.Array
+    next_observation: jax.Array
+    last: jax.Array
+
+
+class Replay(Node):
+    """The latest transitions, in a ring.
+
+    Attributes:
+        transitions: [capacity, ...].
+        seen_by: [capacity, members], the bootstrap masks.
+        cursor: Where the next transition goes.
+        size: How many are held.
+    """
+
+    transitions: Transition
+    seen_by: jax.Array
+    cursor: jax.Array
+    size: jax.Array
+
+    @classmethod
+    def empty(cls, capacity: int, members: int, observation: jax.Array) -> Self:
+        """A buffer for observations of this shape and type."""
+        whole, real = jnp.int32(0), jnp.float32(0)
+        one = Transition(whole, observation, real, whole, real, observation, jnp.asarray(False))
+        ring = jax.tree.map(lambda leaf: jnp.zeros((capacity, *leaf.shape), leaf.dtype), one)
+        return cls(ring, jnp.zeros((capacity, members), bool), whole, whole)
+
+    def add(self, trajectory: Trajectory, key: jax.Array) -> Self:
+        """The buffer with one more episode: the draw of its start state, and its steps up to termination."""
+        (capacity, members), horizon = self.seen_by.shape, len(trajectory.action)
+
+        def after_blank(values: jax.Array) -> jax.Array:
+            return jnp.concatenate([jnp.zeros_like(values[:1]), values])
+
+        step = jnp.arange(BEFORE_START, horizon, dtype=jnp.int32)
+        last = after_blank(trajectory.terminated) | (step == horizon - 1)
+        new = Transition(
+            step=step,
+            observation=after_blank(trajectory.observation[:-1]),
+            so_far=after_blank(trajectory.so_far[:-1]),
+            action=after_blank(trajectory.action),
+            reward=after_blank(trajectory.reward),
+            next_observation=trajectory.observation,
+            last=last,
+        )
+        order, count = step - BEFORE_START, last.argmax().astype(jnp.int32) + 1
+        slots = jnp.where(order < count, (self.cursor + order) % capacity, capacity)
+        masks = jax.random.uniform(key, (horizon + 1, members), jnp.float32) < 0.5
+        transitions, seen_by = jax.tree.map(
+            lambda ring, rows: ring.at[slots].set(rows.astype(ring.dtype), mode="drop"),
+            (self.transitions, self.seen_by),
+            (new, masks),
+        )
+        return type(self)(
+            transitions, seen_by, (self.cursor + count) % capacity, jnp.minimum(self.size + count, capacity)
+        )
+
+    def sample(self, draws: jax.Array, member: jax.Array) -> tuple[Transition, jax.Array]:
+        """A transition for each row of [batch, TRIES] random words, and whether `member` sees it, as it mostly does."""
+        tries = (draws % self.size.astype(jnp.uint32)).astype(jnp.int32)
+        seen = self.seen_by[tries, member]
+        slots = jnp.take_along_axis(tries, seen.argmax(1, keepdims=True), 1)[:, 0]
+        return jax.tree.map(lambda ring: ring[slots], self.transitions), seen.any(1)

@@ -1,0 +1,71 @@
+"""Each objective as the expected utility of (return − threshold).
+
+An optimised certainty equivalent is max over b of b + E[u(Z − b)] by definition. A spectral measure with spectrum φ is
+at least a constant plus E[u(Z)] for the u with slope φ(F(t)), whatever the CDF F, and equals that when F is Z's own. So
+the learner alternates between the policy and F, while it searches over every shift b of u.
+"""
+
+import warnings
+
+import jax
+import jax.numpy as jnp
+
+from rsjax.agents.neural.support import Support, cumulate
+from rsjax.core.checks import is_traced
+from rsjax.core.errors import RsjaxWarning
+from rsjax.risk import OCE, CVaR, Entropic, EVaR, Mean, MeanCVaR, RiskMeasure, SpectralMeasure, VaR
+
+_LARGEST_UTILITY = 1e30  # An exponential utility overflows float32.
+_LEAST_MASS = 1e-4  # A spectrum may be unbounded at 0, where the networks' tails mean nothing.
+_REFIT_RATE = 0.1
+
+
+def nearest_objective(risk: RiskMeasure) -> RiskMeasure:
+    """`risk` if the agent can optimise it. Otherwise, with a warning, the CVaR at its tau, or else the mean."""
+    if isinstance(risk, OCE | Entropic | SpectralMeasure):
+        return risk
+    substitute: RiskMeasure = Mean()
+    if isinstance(risk, VaR | EVaR):
+        substitute = CVaR(risk.tau if is_traced(risk) or risk.tau > 0 else _LEAST_MASS)
+    asked, used = (type(measure).__name__ if is_traced(measure) else measure.spec for measure in (risk, substitute))
+    warnings.warn(
+        f"NeuralDisRL cannot optimise {asked}, so it optimises {used} and is scored by {asked}. It takes the mean, "
+        "CVaR, entropic risk, any OCE and spectral measures.",
+        RsjaxWarning,
+        stacklevel=3,
+    )
+    return substitute
+
+
+def aversion_of(risk: RiskMeasure) -> jax.Array | None:
+    """The aversion of a measure whose best policy ignores the reward so far, else None."""
+    if isinstance(risk, Mean | Entropic):
+        return jnp.asarray(getattr(risk, "aversion", 0), jnp.float32)
+    return None
+
+
+def initial_utility(risk: RiskMeasure, support: Support) -> jax.Array | None:
+    """u at `support.surpluses`. A spectral measure starts from the uniform law. None where there is an aversion."""
+    if isinstance(risk, CVaR | MeanCVaR | OCE):
+        return jnp.clip(risk.utility(support.surpluses), -_LARGEST_UTILITY, _LARGEST_UTILITY).astype(jnp.float32)
+    if isinstance(risk, SpectralMeasure) and not isinstance(risk, Mean):
+        return spectral_utility(risk, support, jnp.full(support.size, 1 / support.size, jnp.float32))
+    return None
+
+
+def refit_utility(risk: RiskMeasure, support: Support, utility: jax.Array | None, law: jax.Array) -> jax.Array | None:
+    """A spectral measure's utility, moved towards that of the return's estimated `law`. Other utilities stay."""
+    if utility is None or not isinstance(risk, SpectralMeasure) or isinstance(risk, CVaR | MeanCVaR):
+        return utility
+    return utility + _REFIT_RATE * (spectral_utility(risk, support, law) - utility)
+
+
+def spectral_utility(risk: SpectralMeasure, support: Support, law: jax.Array) -> jax.Array:
+    """The u with u(0) = 0 and slope φ(F(c + t)) at t, where F is the CDF of `law` and c is the risk of `law`."""
+    surpluses, atoms = support.surpluses, jnp.asarray(support.atoms)
+    middles = risk.value(atoms, law) + (surpluses[1:] + surpluses[:-1]) / 2
+    below = jnp.clip(jnp.floor(middles / support.spacing) - support.first + 1, 0, support.size).astype(jnp.int32)
+    slopes = risk.density(jnp.clip(jnp.pad(cumulate(law), (1, 0)), _LEAST_MASS, 1))[below]
+    # Each side is summed outwards from 0, so that a steep lower tail does not cost the rest its precision.
+    left, right = jnp.split(slopes * (surpluses[1] - surpluses[0]), 2)
+    return jnp.concatenate([-jax.lax.cumsum(left, reverse=True), jnp.zeros(1), jnp.cumsum(right)]).astype(jnp.float32)

@@ -1,0 +1,127 @@
+"""Trading a mean-reverting asset: a problem with continuous states, and its discretisation for the exact planner."""
+
+import math
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from scipy import special
+
+from rsjax.core.checks import check_count, check_number
+from rsjax.core.errors import TooLargeError
+from rsjax.core.memory import format_bytes, memory_budget
+from rsjax.core.node import Leaf, static
+from rsjax.envs.registry import built_in
+from rsjax.mdp import MDP, Environment, from_outcomes
+
+__all__ = ["Trading", "trading"]
+
+_REACH = 4.5  # Standard deviations that the grid covers: 7 parts in a million lie beyond.
+_BYTES_TO_BUILD_AN_OUTCOME = 200
+
+State = tuple[jax.Array, jax.Array, jax.Array]
+"""The step, the price and the inventory."""
+
+
+class Trading(Environment):
+    """The environment that `trading` builds and describes."""
+
+    persistence: Leaf
+    volatility: Leaf
+    cost: Leaf
+    limit: int = static()
+    horizon: int = static()
+    return_range: tuple[float, float] = static()
+
+    @property
+    def num_actions(self) -> int:
+        """Action a is to hold ``a - limit`` lots."""
+        return 2 * self.limit + 1
+
+    @property
+    def spread(self) -> Leaf:
+        """The standard deviation of the price's stationary law."""
+        return self.volatility / (1 - self.persistence**2) ** 0.5
+
+    def reset(self, key: jax.Array) -> tuple[jax.Array, State]:
+        """No inventory, and a price from the stationary law."""
+        state = jnp.int32(0), self.spread * jax.random.normal(key, dtype=jnp.float32), jnp.int32(0)
+        return self._observe(state), state
+
+    def step(self, key: jax.Array, state: State, action: jax.Array) -> tuple[jax.Array, State, jax.Array, jax.Array]:
+        """Trade to the chosen inventory, and hold it while the price moves."""
+        step, price, inventory = state
+        held = action - self.limit
+        moved = self.persistence * price + self.volatility * jax.random.normal(key, dtype=jnp.float32)
+        state = step + 1, moved, held
+        return self._observe(state), state, self._profit(step, price, moved, inventory, held), jnp.asarray(False)
+
+    def discretise(self, spacing: float = 0.1) -> MDP:
+        """The MDP in which each price is rounded to a multiple of `spacing` volatilities.
+
+        Its states are ordered by price and then by inventory, with ids such as "-0.3,2". Its actions are the same.
+        """
+        check_number("spacing", spacing, above=0, at_most=1)
+        tick, count = spacing * float(self.volatility), self.num_actions
+        edge, jump = math.ceil(_REACH * float(self.spread) / tick), math.ceil(_REACH / spacing)
+        shape = (self.horizon, 2 * edge + 1, count, count, 2 * jump + 1)
+        if (needed := _BYTES_TO_BUILD_AN_OUTCOME * math.prod(shape)) > memory_budget():
+            raise TooLargeError(
+                f"spacing {spacing:g} needs {format_bytes(needed)}, and the limit is {format_bytes(memory_budget())}. "
+                "Use a wider spacing."
+            )
+        step, point, inventory, action, move = np.indices(shape, sparse=True)
+        prices = tick * np.arange(-edge, edge + 1)
+        expected = float(self.persistence) * prices[point]
+        reached = np.round(expected / tick).astype(int) + move - jump
+        probability = _cells((tick * reached - expected) / float(self.volatility), spacing)
+        reached = np.clip(reached, -edge, edge) + edge
+        reward = self._profit(step, prices[point], prices[reached], inventory - self.limit, action - self.limit)
+        start = np.outer(_cells(prices / float(self.spread), tick / float(self.spread)), np.eye(count)[self.limit])
+        columns = step, point * count + inventory, action, reached * count + action, probability, reward
+        step, *outcomes = (np.broadcast_to(column, shape).ravel() for column in columns)
+        lots = range(-self.limit, self.limit + 1)
+        states = [f"{price:.6g},{held}" for price in prices for held in lots]
+        return from_outcomes(
+            *outcomes, horizon=self.horizon, step=step, start=start.ravel(), states=states, actions=lots
+        )
+
+    def _observe(self, state: State) -> jax.Array:
+        _, price, inventory = state
+        return jnp.stack([price / self.spread, inventory / self.limit])
+
+    def _profit(self, step: Leaf, price: Leaf, moved: Leaf, inventory: Leaf, held: Leaf) -> Leaf:
+        traded = abs(held - inventory) + (step == self.horizon - 1) * abs(held)
+        return held * (moved - price) - self.cost * traded
+
+
+def _cells(centres: np.ndarray, width: float) -> np.ndarray:
+    """The standard normal's mass in the cell about each centre, with the tails in the outer cells of the last axis."""
+    inner = special.ndtr(centres[..., :-1] + width / 2)
+    return np.diff(inner, prepend=0, append=1)
+
+
+@built_in("trading")
+def trading(
+    *, horizon: int = 10, persistence: float = 0.5, volatility: float = 1.0, cost: float = 0.1, limit: int = 2
+) -> Trading:
+    """Trade a mean-reverting asset with an inventory limit and costs. The price is continuous, so there is no table.
+
+    The price, measured from its long-run mean, follows x′ = persistence·x + volatility·ε with standard normal ε, and
+    starts from its stationary law. At each step the trader picks an inventory from −limit to limit lots and earns
+    inventory·(x′ − x), less `cost` for each lot traded. The inventory starts at 0 and is sold off after the last step.
+    The observation is (x over its stationary standard deviation, inventory / limit).
+
+    >>> trading(horizon=2, limit=1).discretise(0.5).num_states
+    69
+    """
+    check_count("horizon", horizon)
+    check_count("limit", limit)
+    check_number("persistence", persistence, above=-1, below=1, hint="At 1 the price would not revert.")
+    check_number("volatility", volatility, above=0)
+    check_number("cost", cost, at_least=0)
+    # The mean and the noise of the profit from always betting the limit on reversion, without costs.
+    gain = horizon * limit * volatility * math.sqrt(2 / math.pi * (1 - persistence) / (1 + persistence))
+    noise = limit * volatility * math.sqrt(horizon)
+    bounds = (-2 * noise - 2 * cost * limit, gain + 2.5 * noise)
+    return Trading(float(persistence), float(volatility), float(cost), limit, horizon, bounds)
