@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from rsjax.io.sheet import Sheet, shorten
+from rsjax.io.sheet import Sheet, shorten, warn
 from rsjax.mdp.model import Id
 
 _PLAIN = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d{1,3})?", re.ASCII)
@@ -30,7 +30,7 @@ def read_numbers(sheet: Sheet, role: str, *, thousands: bool = True) -> np.ndarr
     A cell such as 1,234 is read by the decimal mark that the file's other numbers show, and refused if they show none
     or both. Without `thousands` its mark is always decimal.
     """
-    marks = _decimal_marks(sheet)
+    marks = _decimal_marks(sheet, "probability", "reward", "cost") or ([] if sheet.delimiter == ";" else ["assumed"])
 
     def read(cell: Any) -> float:
         if cell == "":
@@ -40,7 +40,13 @@ def read_numbers(sheet: Sheet, role: str, *, thousands: bool = True) -> np.ndarr
             raise ValueError("it must be a finite number")
         return value
 
-    return np.array(_each(sheet, role, read), np.float64)
+    values = np.array(_each(sheet, role, read), np.float64)
+    if thousands and not _decimal_marks(sheet, role):  # Then only another column's marks vouch for a thousands mark.
+        for row in np.flatnonzero(np.abs(values) >= 1000):
+            if isinstance(cell := sheet.cells[role][row], str) and _EITHER_WAY.fullmatch(_unwrap(cell)[0]):
+                warn(f"{sheet.place(row)}: {role} {cell} was read as {values[row]:g}, {marks[0]!r} marking decimals.")
+                break
+    return values
 
 
 def read_flags(sheet: Sheet, role: str) -> np.ndarray:
@@ -125,14 +131,14 @@ def _each(sheet: Sheet, role: str, read: Callable[[Any], Any]) -> list[Any]:
     return [known[cell] for cell in column]
 
 
-def _decimal_marks(sheet: Sheet) -> Sequence[str]:
-    """The decimal marks that the table's amounts show beyond doubt."""
-    amounts = (sheet.cells.get(role, ()) for role in ("probability", "reward", "cost"))
+def _decimal_marks(sheet: Sheet, *roles: str) -> list[str]:
+    """The decimal marks that these columns show beyond doubt."""
+    amounts = (sheet.cells.get(role, ()) for role in roles)
     marks = set()
     for text in {_unwrap(cell)[0] for column in amounts for cell in set(column) if isinstance(cell, str)}:
         if not _EITHER_WAY.fullmatch(text) and (mark := _own_mark(text)):
             marks.add(mark)
-    return sorted(marks) or ([] if sheet.delimiter == ";" else ["assumed"])
+    return sorted(marks)
 
 
 def _own_mark(text: str) -> str | None:
@@ -156,6 +162,7 @@ def _unwrap(cell: str) -> tuple[str, float]:
 
 
 def _number(cell: str, marks: Sequence[str] | None) -> float:
+    """The number in a cell. `marks` are the table's decimal marks, or ["assumed"] for a point that nothing confirms."""
     text, divisor = _unwrap(cell)
     if text.startswith(("-", "+")):
         raise ValueError("it has two signs, so write it with one")
@@ -173,7 +180,7 @@ def _number(cell: str, marks: Sequence[str] | None) -> float:
         whole = re.sub(r"\D", "", whole)
     plain = f"{whole}.{rest}" if mark in text else whole
     if not _PLAIN.fullmatch(plain):
-        dated = re.search(r"\d[-/. ][A-Za-z]{3}|[A-Za-z]{3}[-/. ]\d|\d+[-/]\d+[-/]\d", text)
+        dated = re.fullmatch(r"\d+[-/. ]+[A-Z][a-z]{2}|[A-Z][a-z]{2}[-/. ]\d+|\d+[-/.]\d+[-/.]\d+[ \d:]*", text)
         raise ValueError(
             "a spreadsheet seems to have turned it into a date, so type it again as a decimal"
             if dated

@@ -107,7 +107,7 @@ def id_finder(what: str, ids: tuple[Id, ...]) -> Callable[[Any], int]:
 
     def find(wanted: Any) -> int:
         text = str(np.asarray(wanted).item() if getattr(wanted, "ndim", None) == 0 else wanted)
-        if (position := index.get(text.removeprefix("'"), index.get(text))) is not None:
+        if (position := index.get(text, index.get(text.removeprefix("'")))) is not None:
             return position
         if (position := index.get(str(to_id(text)))) is not None:
             return position

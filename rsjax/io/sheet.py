@@ -33,6 +33,7 @@ _NOT_TEXT = {
     (b"\x80\x02", b"\x80\x03", b"\x80\x04", b"\x80\x05"): "is a pickle, which is never loaded; save it as CSV or .npz",
 }
 _INVISIBLE = dict.fromkeys(map(ord, "\ufeff\u200b\u200e\u200f\u2060\x1a"))
+_RULE = re.compile(r"|:?[-=]{2,}:?|```\w*")
 _UNREMARKABLE = re.compile(r"|x\d?|unnamed\d*|level\d|index|id|row|rownames|notes?|comments?|description|remarks?")
 
 
@@ -282,7 +283,7 @@ def _filler(row: list[str], headings: list[str]) -> bool:
         return True
     if row[0].startswith("#"):  # An id may start with # too, but then its row is full.
         return row[0][1:2] in ("", " ") or sum(map(bool, row)) < sum(map(bool, headings)) - 1
-    return all(re.fullmatch(r"(:?[-=]{2,}:?)?", cell) for cell in row)
+    return all(_RULE.fullmatch(cell) for cell in row)
 
 
 def _has_row_names(headings: Sequence[str], rows: Sequence[list[str]]) -> bool:

@@ -103,8 +103,8 @@ def write_csv(path: str | os.PathLike[str], frame: pd.DataFrame, *, overwrite: b
 
 
 def _cell(value: Any) -> Any:
-    if isinstance(value, float):
-        return "" if math.isnan(value) else float(f"{value:.15g}")
+    if value is None or isinstance(value, float):
+        return "" if value is None or math.isnan(value) else float(f"{value:.15g}")
     if isinstance(value, int) and abs(value) < 10**11:  # Longer ones are shown, and saved again, in E notation.
         return value
     return f"'{value}" if _CONVERTED.fullmatch(str(value)) else str(value)

@@ -202,6 +202,9 @@ def _probabilities(sheet: Sheet) -> np.ndarray:
             fix += f" If the column {sheet.ignored[0]!r} tells these rows apart, rename it step or idoutcome."
         elif sums[group[row]] > 1.5:
             fix += " Rows that are listed twice add up."
+        elif (rest := (np.abs(sums[group] + sums[group[row]] - 1) < 1e-6) & (group != group[row])).any():
+            other = f"{_describe(sheet, rest.argmax(), roles)} ({sheet.unit} {sheet.lines[rest.argmax()]})"
+            fix += f" The rest is listed under {other}: is an id mistyped?"
         raise InputError(f"{report(row)}; {fix}")
     if off.max() > _QUIET_ROUNDING:
         warn(f"{report(off[group].argmax())}. This was taken as rounding, and every such set was scaled to sum to 1.")

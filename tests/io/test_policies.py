@@ -1,0 +1,265 @@
+import csv
+import json
+import subprocess
+import sys
+import zipfile
+from collections import defaultdict
+from pathlib import Path
+
+import jax
+import numpy as np
+import pandas as pd
+import pytest
+
+import rsjax
+from rsjax import InputError, TablePolicy, TooLargeError, envs, io
+from rsjax.mdp import from_outcomes
+from tests.io.outcomes import outcomes, start
+
+HISTORY = envs.history_matters()
+RUIN = envs.gamblers_ruin(target=4, horizon=3)
+
+
+def random_policy(mdp, seed=0):
+    """A deterministic policy that changes its mind at every third level."""
+    scores = np.random.default_rng(seed).random((mdp.horizon, mdp.num_states, mdp.lattice.size, mdp.num_actions))
+    actions = (scores * mdp.allowed[:, :, None]).argmax(-1)[:, :, np.arange(mdp.lattice.size) // 3]
+    return TablePolicy.from_levels(actions, mdp.lattice, mdp.num_actions)
+
+
+def replay(actor, states, rewards):
+    actor.reset()
+    for state, reward in zip(states, rewards, strict=False):
+        actor.act(state)
+        actor.observe(reward)
+
+
+def play_every_history(mdp, actor):
+    """The law of the actor's final total, and {(step, state, so far, action): probability} of what it did."""
+    law, visits = defaultdict(float), defaultdict(float)
+    open_histories = [((state,), (), probability) for state, probability in start(mdp).items()]
+    while open_histories:
+        states, rewards, probability = open_histories.pop()
+        replay(actor, states, rewards)
+        if actor.done or mdp.terminal[mdp.labels.state_index(states[-1])]:
+            law[round(actor.so_far, 9)] += probability
+            continue
+        action = actor.act(states[-1])
+        visits[actor.step, states[-1], round(actor.so_far, 9), action] += probability
+        for (state, taken, to, reward), chance in outcomes(mdp, actor.step).items():
+            if (state, taken) == (states[-1], action):
+                open_histories.append(((*states, to), (*rewards, reward), probability * chance))
+    return law, visits
+
+
+def awkward(sense):
+    """Names, a discount, rounding, a random start, a terminal state and a state with one action."""
+    return from_outcomes(
+        [0, 0, 0, 0, 1, 1],
+        [0, 0, 1, 1, 1, 1],
+        [0, 1, 0, 2, 0, 1],
+        [0.5, 0.5, 0.75, 0.25, 0.25, 0.75],
+        [1.37, -0.61, 0.2, 2.9, -1.0, 0.45],
+        horizon=4,
+        discount=0.9,
+        resolution=0.25,
+        states=["up", "down", "out"],
+        actions=["x", "y"],
+        start={"up": 0.5, "down": 0.5},
+        sense=sense,
+    )
+
+
+@pytest.mark.parametrize("sense", ["reward", "cost"])
+def test_the_file_the_actor_and_the_table_all_agree_with_exact_evaluation(tmp_path, sense):
+    mdp = awkward(sense)
+    policy = random_policy(mdp)
+    io.save_policy(tmp_path / "p.npz", policy, mdp)
+    played, visits = play_every_history(mdp, io.Actor(tmp_path / "p.npz"))
+    law = rsjax.evaluate(mdp, io.load_policy(tmp_path / "p.npz", mdp))
+    assert played == pytest.approx({round(x, 9): p for x, p in zip(law.atoms, law.probs, strict=True) if p > 0})
+
+    table = io.policy_table(mdp, policy)
+    assert list(table)[2:4] == [f"{sense}_so_far_from", f"{sense}_so_far_to"]
+    assert len(table) < len(visits)
+    for step, state, low, high, action, probability in table.itertuples(index=False):
+        covered = [key for key in visits if key[:2] == (step, state) and low <= key[2] <= high]
+        assert {key[3] for key in covered} == {action}
+        assert (min(key[2] for key in covered), max(key[2] for key in covered)) == (low, high)
+        assert probability == pytest.approx(sum(visits.pop(key) for key in covered))
+    assert not visits
+
+
+def test_a_planned_policy_round_trips_exactly(tmp_path):
+    policy = rsjax.solve(HISTORY, "cvar:0.1").policy
+    io.save_policy(tmp_path / "new" / "p.npz", policy)
+    loaded = io.load_policy(tmp_path / "new" / "p.npz")
+    assert jax.tree.structure(loaded) == jax.tree.structure(policy)
+    for before, after in zip(jax.tree.leaves(policy), jax.tree.leaves(loaded), strict=True):
+        np.testing.assert_array_equal(after, before, strict=True)
+
+
+def test_a_file_of_format_version_1_still_opens():
+    path = Path(__file__).parents[1] / "fixtures" / "policy_v1.npz"
+    assert rsjax.risk.CVaR(0.1)(rsjax.evaluate(HISTORY, io.load_policy(path, HISTORY))) == pytest.approx(-1000)
+    assert play_every_history(HISTORY, io.Actor(path))[0] == pytest.approx({5000: 0.88, -15000: 0.03, 15000: 0.09})
+
+
+def test_every_kind_is_found_by_a_process_that_has_only_imported_rsjax():
+    code = "import rsjax.io.policies as p; assert all(issubclass(p._class(kind), p.Policy) for kind in p.KINDS)"
+    assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0
+
+
+def test_nothing_is_overwritten_unasked(tmp_path):
+    (path := tmp_path / "p").write_text("precious")
+    for write in (io.save_policy, io.export_policy):
+        with pytest.raises(InputError, match="overwrite=True"):
+            write(path, random_policy(RUIN), RUIN)
+    assert path.read_text() == "precious"
+    io.save_policy(path, random_policy(RUIN), RUIN, overwrite=True)
+    assert io.load_policy(path).horizon == 3
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda header: header.update(version=2), "Upgrade rsjax"),
+        (lambda header: header.update(policy="antigravity:fly"), "kind 'antigravity:fly', and this rsjax reads table"),
+        (lambda header: header["fields"].update(num_actions=1), "damaged.*from 0 to 0"),
+        (lambda header: header["fields"].update(offset={"array": "absent"}), "damaged"),
+        (lambda header: header["fields"].update(lattice={"import": "antigravity"}), "damaged"),
+        (lambda header: header["problem"].update(discount="1"), "damaged"),
+        (lambda header: header["problem"]["labels"]["states"].pop(), "damaged"),
+    ],
+)
+def test_an_altered_file_is_refused_and_runs_nothing(tmp_path, change, message):
+    io.save_policy(tmp_path / "p.npz", random_policy(RUIN), RUIN)
+    with zipfile.ZipFile(tmp_path / "p.npz") as old, zipfile.ZipFile(tmp_path / "q.npz", "w") as new:
+        change(header := json.loads(old.read("header.json")))
+        for name in old.namelist():
+            new.writestr(name, json.dumps(header) if name == "header.json" else old.read(name))
+    with pytest.raises(InputError, match=message):
+        io.load_policy(tmp_path / "q.npz")
+    assert "antigravity" not in sys.modules
+
+
+def test_what_cannot_be_saved_or_loaded(tmp_path):
+    policy, path = random_policy(RUIN), tmp_path / "p.npz"
+    with pytest.raises(InputError, match=r"pass its \.policy"):
+        io.save_policy(path, rsjax.solve(HISTORY, "cvar:0.1"))
+    with pytest.raises(InputError, match="out of a batch"):
+        io.save_policy(path, jax.tree.map(lambda leaf: np.stack([leaf] * 2), policy))
+    with pytest.raises(InputError, match="cannot be read"):
+        io.load_policy(path)
+    io.save_policy(path, policy, RUIN)
+    renamed = RUIN.replace(labels=rsjax.mdp.Labels(tuple("abcde"), RUIN.labels.actions))
+    others = {"horizon 3": HISTORY, "same discount": rsjax.load(RUIN, discount=0.5), "for the states": renamed}
+    for message, other in others.items():
+        with pytest.raises(InputError, match=message):
+            io.load_policy(path, other)
+    with pytest.raises(InputError, match="not a problem"):
+        rsjax.load(path, horizon=3)
+    path.write_bytes(path.read_bytes()[:-30])
+    with pytest.raises(InputError, match="damaged"):
+        io.load_policy(path)
+
+
+def test_the_actor_catches_misuse():
+    actor = io.Actor(random_policy(RUIN), RUIN)
+    with pytest.raises(InputError, match="call act first"):
+        actor.observe(0)
+    with pytest.raises(InputError, match="unknown state 9"):
+        actor.act(9)
+    actor.act(np.int64(2))
+    with pytest.raises(InputError, match="twice in a row"):
+        actor.act(2)
+    with pytest.raises(InputError, match="reward is nan"):
+        actor.observe(np.nan)
+    replay(actor, [2, 2, 2], [0, 0, 0])
+    with pytest.raises(InputError, match="3 steps are over"):
+        actor.act(2)
+    with pytest.raises(InputError, match="needs its problem"):
+        io.Actor(random_policy(awkward("reward")))
+
+
+def test_the_actor_draws_from_a_randomised_policy_and_passes_the_reward_so_far_to_any_policy():
+    class Doubter(rsjax.Policy):
+        def action_probs(self, step, observation, so_far):
+            return jax.numpy.where(so_far < 0, np.array([0.0, 1]), np.array([1.0, 0]))
+
+    assert play_every_history(HISTORY, io.Actor(Doubter(), HISTORY))[0][15000] == pytest.approx(0.09)
+    assert io.policy_table(HISTORY, Doubter())["action"].tolist() == ["hold", "gamble", "hold"]
+    actor = io.Actor(io.markov_policy(HISTORY, {"choice": {"hold": 0.2, "gamble": 0.8}}), HISTORY, seed=0)
+    gambles = 0
+    for _ in range(2000):
+        replay(actor, ["start"], [5000])
+        gambles += actor.act("choice") == "gamble"
+    assert gambles == pytest.approx(1600, abs=4 * np.sqrt(2000 * 0.16))
+
+
+def test_exported_ids_stay_text_and_are_read_back(tmp_path):
+    risky = ["=1+1", "+A1", "-A1", "@SUM(A1)", "\t=1", "007", "1/2", "1e5", "'quoted", "MARCH1", "TRUE", "3"]
+    safe = ["plain", "Café, worn", "a;=1"]
+    states, order = [*risky, *safe], np.arange(15)
+    mdp = from_outcomes(order, order % 2, order, order * 0 + 1, order, horizon=1, states=states, actions=["=go", -7])
+    mdp = rsjax.load(mdp, start=dict.fromkeys(states, 1 / 15))
+    policy = io.markov_policy(mdp, {})
+    io.export_policy(tmp_path / "p.csv", policy, mdp)
+    with (tmp_path / "p.csv").open(encoding="utf-8-sig", newline="") as file:
+        rows = list(csv.DictReader(file))
+    assert [row["state"] for row in rows] == [f"'{name}" for name in risky] + safe
+    assert {row["action"] for row in rows} == {"'=go", "-7"}
+    np.testing.assert_array_equal(io.load_policy(tmp_path / "p.csv", mdp).blocks[0], policy.blocks[0])
+
+
+def test_a_table_of_too_many_rows_is_refused(monkeypatch):
+    monkeypatch.setattr("rsjax.io.tables.MOST_ROWS", 2)
+    with pytest.raises(TooLargeError, match="passes 2 rows"):
+        io.policy_table(RUIN, io.markov_policy(RUIN, {1: 1, 2: 1, 3: 1}))
+
+
+def test_a_row_too_unlikely_for_a_float_is_still_listed():
+    mdp = from_outcomes([0, 0], [0, 0], [0, 1], [1e-30, 1], [0, 0], horizon=20)
+    assert io.policy_table(mdp, io.markov_policy(mdp, {}))["step"].tolist() == list(range(20))
+
+
+def test_every_form_of_a_markov_policy_gives_the_same_table(tmp_path):
+    rules = [{2: 1}, {1: 1, 3: 0}, {2: 2, "3": "1"}]
+    rows = [(step, state, action) for step, rule in enumerate(rules) for state, action in rule.items()]
+    frame = pd.DataFrame(rows, columns=["step", "state", "action"])
+    frame.assign(step=frame["step"] + 1).to_csv(tmp_path / "from_one.csv", sep=";")
+    io.export_policy(tmp_path / "exported.csv", io.markov_policy(RUIN, rules), RUIN)
+    for form in (rules, frame, tmp_path / "from_one.csv", tmp_path / "exported.csv"):
+        table = io.policy_table(RUIN, io.markov_policy(RUIN, form))
+        assert table.to_numpy().tolist() == [
+            [0, 2, 1, 1],
+            [1, 1, 1, 0.4],
+            [1, 3, 0, 0.6],
+            [2, 2, 2, 0.24],
+            [2, 3, 1, 0.6],
+        ]
+
+
+@pytest.mark.parametrize(
+    ("rules", "message"),
+    [
+        ({2: 1, 1: 1}, "no action for state 3, which it can reach after 1 step; .* 0, 1"),
+        ({2: 1, 1: 2, 3: 1}, "the action 2 for state 1"),
+        ({22: 1}, "unknown state 22"),
+        ({2: {0: 0.5, 1: 0.4}}, r"sum to 0\.9"),
+        ([{2: 2}], "lists 1 steps, and the horizon is 3"),
+        (np.zeros((3, 5)), "TablePolicy.markov"),
+        ("state,action\n2,2\n1,all", "line 3: unknown action 'all'"),
+        ("state,action\n2,2\n2,1", "line 3: the actions of state 2 .* sum to 2"),
+        ("state,action\n2,2\n2,2", "line 3: .* listed twice"),
+        ("step,state,action\n0,2,2\n3,2,2", "line 3: step is 3, and the horizon is only 3"),
+        ("state,action,next_state\n2,2,4", "a problem and not a policy"),
+        ("step,state,reward_so_far_from,action\n0,2,0,2\n0,2,1,1", "line 3: .* not Markov"),
+    ],
+)
+def test_bad_markov_policies(tmp_path, rules, message):
+    if isinstance(rules, str):
+        (tmp_path / "rules.csv").write_text(rules)
+        rules = tmp_path / "rules.csv"
+    with pytest.raises(InputError, match=message):
+        io.markov_policy(RUIN, rules)

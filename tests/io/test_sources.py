@@ -1,0 +1,65 @@
+import numpy as np
+import pytest
+
+import rsjax
+from rsjax import InputError, envs
+from rsjax.envs.registry import PROBLEMS
+from tests.io.outcomes import best_mean, start
+
+
+class Corridor(rsjax.Environment):
+    horizon: int = rsjax.static(default=2)
+    num_actions = 2
+
+
+def test_options_apply_to_a_built_in_problem():
+    mdp = rsjax.load("riverswim", horizon=3, start="1", discount=0.5, params={"states": 4, "small": 8})
+    assert (mdp.num_states, start(mdp), best_mean(mdp)) == (4, {1: 1}, 0.5 * 8 + 0.25 * 8)
+    assert (mdp.lattice.exact, mdp.lattice.highest) == (True, 8 + 4 + 2)
+
+
+def test_features_survive_the_options():
+    problem = rsjax.load("zero-mean", discount=0.9, resolution=0.1)
+    np.testing.assert_array_equal(problem.features, envs.zero_mean().features)
+    assert (problem.mdp.lattice.step, problem.mdp.lattice.exact) == (0.1, False)
+
+
+def test_a_loaded_problem_can_be_changed():
+    assert best_mean(rsjax.load(envs.riverswim(), horizon=2)) == 2
+    with pytest.raises(InputError, match="a table for each of 2 steps"):
+        rsjax.load(envs.betting_game(horizon=2), horizon=3)
+
+
+def test_an_environment_takes_only_the_options_of_its_builder(monkeypatch):
+    monkeypatch.setitem(PROBLEMS, "corridor", lambda *, horizon=2: Corridor(horizon))
+    assert rsjax.load("corridor", horizon=5).horizon == 5
+    with pytest.raises(InputError, match="discount does not apply"):
+        rsjax.load("corridor", discount=0.9)
+
+
+@pytest.mark.parametrize(
+    ("source", "options", "message"),
+    [
+        ("river-swim", {}, "Did you mean 'riverswim'"),
+        ("FrozenLake-v1", {}, "write gym:FrozenLake-v1"),
+        ("absent/machine.csv", {}, "there is no file"),
+        ("", {}, "cannot be read"),
+        ("x" * 5000, {}, "unknown file or built-in problem"),
+        (7, {}, "the source is a int"),
+        ("riverswim", {"params": {"state": 3}}, "Did you mean 'states'"),
+        ("riverswim", {"params": {"states": "many"}}, "states is 'many'"),
+        ("riverswim", {"params": {"horizon": 3}, "horizon": 4}, "give it once"),
+        ("riverswim", {"params": [3]}, "must map names"),
+        ("riverswim", {"horizon": 0}, "horizon is 0"),
+        ("riverswim", {"discount": 1.5}, "discount is 1.5"),
+        ("riverswim", {"resolution": -1}, "resolution is -1"),
+        ("riverswim", {"start": 6}, "unknown state 6"),
+        ("riverswim", {"model": 1}, "not a table"),
+        (([[[1.0]]], [0.0]), {}, "give a horizon"),
+        (([[[1.0]]], [0.0]), {"horizon": 1, "params": {"a": 1}}, "only built-in problems"),
+    ],
+    ids=lambda value: str(value)[:20],
+)
+def test_refusals(source, options, message):
+    with pytest.raises(InputError, match=message):
+        rsjax.load(source, **options)

@@ -1,0 +1,267 @@
+import re
+
+import hypothesis
+import numpy as np
+import pandas as pd
+import pytest
+from hypothesis import strategies as st
+
+import rsjax
+from rsjax import InputError, RsjaxWarning, TooLargeError, io
+from tests.io.outcomes import best_mean, outcomes, start, terminal
+
+HEADER = "state,action,next_state,probability,reward"
+ROWS = ["1,1,1,0.25,-2.5", "1,1,3,0.75,0", "1,2,1,1,-1250.5", "3,1,3,0.5,1500", "3,1,7,0.5,-10.125"]
+CLEAN = "\n".join([HEADER, *ROWS]) + "\n"
+EXPECTED = {
+    (1, 1, 1, -2.5): 0.25,
+    (1, 1, 3, 0): 0.75,
+    (1, 2, 1, -1250.5): 1,
+    (3, 1, 3, 1500): 0.5,
+    (3, 1, 7, -10.125): 0.5,
+}
+EUROPEAN = CLEAN.replace(",", ";").replace(".", ",")
+
+
+def each_line(change):
+    return "\n".join(change(index, line) for index, line in enumerate(CLEAN.splitlines()))
+
+
+def table(*rows, header=HEADER):
+    return "\n".join([header, *rows])
+
+
+@pytest.fixture
+def read(tmp_path):
+    def read(content, reader=rsjax.load, **options):
+        path = tmp_path / "mdp.csv"
+        path.write_bytes(content if isinstance(content, bytes) else content.encode())
+        return reader(path, **{"horizon": 3, **options})
+
+    return read
+
+
+SAME = {
+    "clean": CLEAN,
+    "benchmark headings": CLEAN.replace(HEADER, "idstatefrom,idaction,idstateto,probability,reward"),
+    "words, case and units": CLEAN.replace(HEADER, "From, ACTION ,Next State,Prob.,Rewards (EUR)"),
+    "textbook headings": CLEAN.replace(HEADER, "s,a,s',P(s'|s a),r"),
+    "column order": each_line(lambda _, line: ",".join(reversed(line.split(",")))),
+    "row order": table(*reversed(ROWS)),
+    "quotes": each_line(lambda _, line: '"' + line.replace(",", '", "') + '"'),
+    "byte-order mark": CLEAN.encode("utf-8-sig"),
+    "CRLF": CLEAN.replace("\n", "\r\n"),
+    "CR": CLEAN.replace("\n", "\r"),
+    "UTF-16": CLEAN.replace(",", "\t").encode("utf-16"),
+    "UTF-16 with no mark": CLEAN.encode("utf-16-be"),
+    "tabs": CLEAN.replace(",", "\t"),
+    "aligned with spaces": CLEAN.replace(",", "   "),
+    "Markdown": each_line(lambda i, line: f"| {line.replace(',', ' | ')} |" + "\n|--|--|--|--|--|" * (i == 0)),
+    "decimal commas": EUROPEAN,
+    "thousands points": EUROPEAN.replace("1250", "1.250").replace("1500", "1.500"),
+    "thousands spaces": EUROPEAN.replace("1250", "1\xa0250"),
+    "thousands commas": CLEAN.replace("-1250.5", '"-1,250.5"').replace("1500", '"$1,500"'),
+    "accountants' negatives": CLEAN.replace("-2.5", "(2.5)").replace("-1250.5", "1250.5-").replace("-10", "−10"),
+    "title and blank lines": "sep=,\nThe state, action and reward of a machine\n\n"
+    + CLEAN.replace("\n", "\n,,,,\n \n"),
+    "remarks": "# " + table(*ROWS[:2], "# checked, twice", *ROWS[2:]),
+    "two files joined": table(*ROWS[:2], HEADER, *ROWS[2:]),
+    "fractions": CLEAN.replace("0.25", "1/4").replace("0.75", "3 / 4").replace("-2.5", "-5/2"),
+    "percent signs": CLEAN.replace("0.25", "25%").replace("0.75", "75 %"),
+    "bare percentages": table("1,1,1,25,-2.5", "1,1,3,75,0", "1,2,1,100,-1250.5", "3,1,3,50,1500", "3,1,7,50,-10.125"),
+    "pandas index": each_line(lambda i, line: f"{i - 1 if i else ''},{line}"),
+    "R write.csv": each_line(lambda i, line: f'"{i or ""}",{line}'),
+    "R write.table": each_line(lambda i, line: (f'"{i}" ' if i else "") + line.replace(",", " ")),
+    "notes": each_line(lambda i, line: line + (",Notes" if i == 0 else ',"a, b"' * (i == 2))),
+    "trailing delimiter": CLEAN.replace("\n", ",\n"),
+    "numpy.savetxt": each_line(lambda i, line: ",".join(f"{float(x):.18e}" for x in line.split(",")) if i else line),
+    "ids as floats in one column": each_line(lambda i, line: re.sub(r"^(\d,\d,\d)", r"\1.0", line)),
+    "repeated rows": table("1,1,1,0.125,-2.5", *ROWS[1:], "1,1,1,0.125,-2.5"),
+    "rows of probability 0": table(*ROWS, "1,1,0,0,99", "1,2,3,0.0,"),
+}
+
+
+@pytest.mark.parametrize("content", SAME.values(), ids=SAME)
+def test_every_way_of_saving_gives_the_clean_files_mdp(read, content):
+    mdp = read(content)
+    assert outcomes(mdp) == EXPECTED
+    assert (mdp.labels.states, start(mdp), terminal(mdp)) == ((1, 3, 7), {1: 1}, [7])
+
+
+REFUSED = {
+    "sum": (table("1,1,1,0.575,0", "1,1,2,0.5,0"), r"lines 2, 3: .* state 1, action 1 sum to 1\.075"),
+    "sum of one-digit numbers": (table("1,1,1,0.5,0", "1,1,2,0.4,0"), r"sum to 0\.9;"),
+    "sum that rounding cannot explain": (table("1,1,1,0.501,0", "1,1,2,0.489,0"), r"sum to 0\.99;"),
+    "a hundred copies are not percentages": (table(*["1,1,1,1,0"] * 100), "sum to 100;.*listed twice"),
+    "all zero": (table(*ROWS, "3,2,3,0,0"), "line 7: .* sum to 0; delete the rows"),
+    "mistyped action": (table("1,run,1,0.9,0", "1,rnu,2,0.1,0"), r"action 'rnu' \(line 3\): is an id mistyped"),
+    "negative": (table("1,1,1,1.5,0", "1,1,2,-0.5,0"), r"line 3: probability is -0\.5"),
+    "NaN": ("Title\n\n" + table("1,1,1,1,NaN"), "line 4: reward is 'NaN'"),
+    "overflow": (table("1,1,1,1,1e999"), "line 2: reward is '1e999'; it must be a finite"),
+    "code": (table("1,1,1,1,2**3"), "line 2: reward is '2"),
+    "division by zero": (table("1,1,1,1/0,0"), "line 2: probability is '1/0'"),
+    "fraction turned into a date": (table("1,1,1,3-Jan,0"), "line 2: .* a date"),
+    "empty reward": (table("1,1,1,1,"), "line 2: reward is empty"),
+    "merged cells": (table("1,1,1,0.5,0", ",1,2,0.5,0"), "line 3: state is empty"),
+    "missing id": (table("1,1,NA,1,0"), "line 2: next_state is 'NA'"),
+    "line after a quoted break": (table('1,"a\nb",1,1,0', "2,1,1,1,x"), "line 4: reward is 'x'"),
+    "cut short": (CLEAN[:-13], "line 6: .* has 3 cells"),
+    "open quote": (table('1,1,"1,1,0', *ROWS), "line 2: .* has 3 cells"),
+    "unquoted decimal commas": (table("1,1,1,0,5,0", "1,1,2,0,5,1"), "line 2: .* has 6 cells.*quotes"),
+    "1,500 alone": (table("1,1,1,1,1", '2,1,1,1,"1,500"'), "line 3: .*write 1,5000 or 1500"),
+    "1.500 between semicolons": (table("1;1;1;1;1.500", header=HEADER.replace(",", ";")), "decimals or thousands"),
+    "two spellings of a number": (table("007,1,7,1,0"), "'007'"),
+    "two spellings of a name": (table("Good,1,good,1,0"), "line 2: state 'good' has no rows, and looks like 'Good'"),
+    "names with no start": (table("new,1,old,1,0"), "--start new"),
+    "no header": ("\n".join(ROWS), "line 1: .* is not a header"),
+    "misspelt heading": (CLEAN.replace("reward", "rewrad"), "no reward or cost column.*Is it 'rewrad'"),
+    "reward and cost": (table("1,1,1,1,0,0", header=HEADER + ",cost"), "'reward' and 'cost' both"),
+    "two state columns": (table("1,1,1,1,0,0", header=HEADER + ",from"), "'state' and 'from' both"),
+    "steps under another name": (
+        table("1,1,1,1,0,0", "1,1,1,1,0,1", header=HEADER + ",week"),
+        "'week'.*rename it step",
+    ),
+    "a skipped step": (table("1,1,1,1,0,0", "1,1,1,1,0,2", header=HEADER + ",t"), "line 3: .*no row has step 1"),
+    "too few steps": (table("1,1,1,1,0,0", header=HEADER + ",t"), "horizon is 3, but .* covers 1"),
+    "header only": (HEADER, "no rows"),
+    "empty": ("", "is empty"),
+    "binary": (bytes(range(256)), "not text"),
+    "pickle": (b"\x80\x04\x95", "pickle, which is never loaded"),
+    "gzip": (b"\x1f\x8b\x08", "unpack"),
+}
+
+
+@pytest.mark.parametrize(("content", "message"), REFUSED.values(), ids=REFUSED)
+def test_a_bad_file_is_refused_with_the_line_and_the_cause(read, content, message):
+    with pytest.raises(InputError, match=message) as caught:
+        read(content)
+    assert "mdp.csv" in str(caught.value)
+
+
+@hypothesis.settings(max_examples=150, suppress_health_check=[hypothesis.HealthCheck.function_scoped_fixture])
+@hypothesis.given(st.integers(0, len(CLEAN)), st.integers(0, 4), st.text(',;"\n\t\0 .-/%e#()19é', max_size=4))
+@pytest.mark.filterwarnings("ignore::rsjax.RsjaxWarning")
+def test_a_damaged_file_gives_a_valid_mdp_or_a_message(read, place, cut, junk):
+    try:
+        mdp = read(CLEAN[:place] + junk + CLEAN[place + cut :])
+    except InputError:
+        return
+    np.testing.assert_allclose(mdp.probability.sum(-1), mdp.allowed)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "cp1252", "utf-16"])
+def test_names_survive_each_encoding(read, encoding):
+    mdp = read(table("Café – €5,réparer,Usé,1,2").encode(encoding), start="Café – €5")
+    assert outcomes(mdp) == {("Café – €5", "réparer", "Usé", 2): 1}
+
+
+def test_ids_keep_their_spelling_and_are_ordered_by_value(read):
+    mdp = read(table("010,s10,9,1,0", "9,s2,-1,1,0", "-1,1/2,end,1,0"))
+    assert (mdp.labels.states, mdp.labels.actions) == ((-1, 9, "010", "end"), ("1/2", "s2", "s10"))
+    assert start(mdp) == {-1: 1}
+
+
+@pytest.mark.parametrize("given", [3, "3", " 3.0", np.int64(3), {3: 1.0}])
+def test_the_start_is_an_id(read, given):
+    assert start(read(CLEAN, start=given)) == {3: 1}
+
+
+@pytest.mark.parametrize(("share", "count"), [("1/9", 9), (repr(1 / 9), 9), ("0.333333", 3), ("0.333", 3), ("33.3", 3)])
+def test_rounded_probabilities_are_normalised(read, share, count):
+    mdp = read(table(*(f"0,0,0,{share},{reward}" for reward in range(count))))
+    np.testing.assert_allclose(mdp.probability.ravel(), 1 / count, rtol=1e-12)
+
+
+WARNED = {
+    "coarse rounding": (table("1,1,1,0.33,0", "1,1,1,0.33,1", "1,1,1,0.33,2"), r"sum to 0\.99.*rounding", 3),
+    "an unknown column": (table("1,1,1,1,2,0.9", header=HEADER + ",discount"), "ignored the column 'discount'", 6),
+    "thousands by another column's mark": (table('1,1,1,1.0,"1,500"'), "1,500 was read as 1500", 4500),
+    "a terminal default start": (table("1,1,0,1,5"), "lowest id, 0, which is terminal", 0),
+    "a reachable state with no rows at a step": (
+        table("1,1,2,1,1,0", "1,1,1,1,1,1", "2,1,2,1,1,2", header=HEADER + ",step"),
+        "state 2 can be reached after 1 steps",
+        2,
+    ),
+}
+
+
+@pytest.mark.parametrize(("content", "message", "mean"), WARNED.values(), ids=WARNED)
+def test_a_likely_slip_is_accepted_with_a_warning(read, content, message, mean):
+    with pytest.warns(RsjaxWarning, match=message):
+        assert best_mean(read(content)) == pytest.approx(mean)
+
+
+def test_costs_are_minimised(read):
+    mdp = read(table("1,cheap,1,1,2", "1,dear,1,1,5", header=HEADER.replace("reward", "Cost")))
+    assert (mdp.labels.sense, best_mean(mdp)) == ("cost", -6)
+
+
+def test_a_state_with_fewer_actions_gets_no_free_one(read):
+    assert best_mean(read(table("0,a,0,1,-1", "1,a,1,1,0", "1,b,1,1,0"))) == -3
+
+
+@pytest.mark.parametrize("first", [0, 1])
+def test_a_step_column_gives_the_horizon(read, first):
+    content = table(f"1,1,1,1,10,{first + 1}", f"1,1,1,1,1,{first}", header=HEADER + ",Time")
+    assert best_mean(read(content, horizon=None)) == 11
+    assert best_mean(read(content, horizon=1)) == 1
+
+
+def test_a_terminated_column_ends_episodes(read):
+    content = table("1,go,1,0.5,1,TRUE", "1,go,1,0.5,1,false", header=HEADER + ",done")
+    assert best_mean(read(content)) == 1 + 0.5 + 0.25
+
+
+MODELS = table("0,0,0,1,1,4", "0,0,0,0.5,2,9", "0,0,1,0.5,0.5,9", header=HEADER + ",idoutcome")
+
+
+def test_a_file_of_several_models_says_so_and_lets_one_be_picked(read):
+    with pytest.raises(InputError, match=r"class of 2 models.*--model 4"):
+        read(MODELS)
+    with pytest.raises(InputError, match=r"unknown model.*4, 9"):
+        read(MODELS, model=5)
+    with pytest.raises(InputError, match="no idoutcome column"):
+        read(CLEAN, model=0)
+    assert outcomes(read(MODELS, model="9")) == {(0, 0, 0, 2): 0.5, (0, 0, 1, 0.5): 0.5}
+
+
+def test_load_models_gives_each_on_one_lattice(read):
+    first, second = read(MODELS, io.load_models)
+    assert outcomes(first) == {(0, 0, 0, 1): 1}
+    assert first.lattice == second.lattice
+    assert first.probability.shape == second.probability.shape
+    with pytest.raises(InputError, match="line 5: model 4 has no rows for state 1, action 0"):
+        read(MODELS + "\n1,0,1,1,0,9", io.load_models)
+
+
+def test_frames():
+    frame = pd.DataFrame([[*key[:3], p, key[3]] for key, p in EXPECTED.items()], columns=HEADER.split(","))
+    mixed = frame.assign(probability=["0,25", "0,75", "1", "0,5", "0,5"])
+    for form in (frame, frame.set_index(["state", "action"]), frame.astype(str), frame.astype(float), mixed):
+        assert outcomes(rsjax.load(form, horizon=3)) == EXPECTED
+    frame.loc[2, "reward"] = np.nan
+    with pytest.raises(InputError, match="the frame, row 2: reward is empty"):
+        rsjax.load(frame, horizon=3)
+    with pytest.raises(InputError, match="no rows"):
+        rsjax.load(frame[:0], horizon=3)
+
+
+def test_a_file_too_large_for_memory_is_refused(read, monkeypatch):
+    monkeypatch.setattr("rsjax.io.sheet.memory_budget", lambda: 1000)
+    with pytest.raises(TooLargeError, match="larger than 25 B"):
+        read(CLEAN)
+
+
+@pytest.mark.parametrize(
+    ("name", "first", "horizon", "mean"),
+    [("machine", 1, 20, -4.7768399), ("ruin", 8, 20, 16.8976480), ("inventory1", 10, 10, 253.9186406)],
+)
+def test_benchmark_files(data, name, first, horizon, mean):
+    mdp = rsjax.load(data / "dra-q-la" / f"{name}.csv", horizon=horizon, start=first)
+    assert best_mean(mdp) == pytest.approx(mean, abs=1e-6)
+
+
+def test_a_benchmark_model_class(data):
+    models = io.load_models(data / "mdps-jl" / "riverswim.csv", horizon=5)
+    assert len(models) == 100
+    assert outcomes(models[7]) == outcomes(rsjax.load(data / "mdps-jl" / "riverswim.csv", horizon=5, model=7))

@@ -1,0 +1,151 @@
+import numpy as np
+import pytest
+
+from rsjax import Distribution, InputError, Problem, TablePolicy, TooLargeError
+from rsjax.mdp import from_arrays, from_linear, from_outcomes, stack
+from tests.io.outcomes import best_mean, outcomes, start, terminal
+
+GOOD = {
+    "state": [0, 0, 1],
+    "action": [0, 0, 1],
+    "next_state": [1, 2, 1],
+    "probability": [0.5, 0.5, 1],
+    "reward": [1, 2, -1],
+    "horizon": 3,
+}
+TRANSITIONS = np.array([[[0.25, 0.75], [1, 0]], [[0, 1], [0.5, 0.5]]])
+
+
+def bandit(probabilities, rewards):
+    zeros = np.zeros(len(rewards))
+    return from_outcomes(zeros, zeros, zeros, probabilities, rewards, horizon=1)
+
+
+def test_repeated_outcomes_add_and_different_rewards_stay_apart():
+    mdp = bandit([0.25, 0.5, 0.25, 0], [-1, -100, -1, 7])
+    assert outcomes(mdp) == {(0, 0, 0, -1): 0.5, (0, 0, 0, -100): 0.5}
+    assert (mdp.num_outcomes, mdp.lattice.highest) == (2, -1)
+
+
+def test_a_state_has_only_its_listed_actions_and_one_with_none_is_terminal():
+    mdp = from_outcomes(**GOOD, start=1)
+    assert mdp.allowed[0].tolist() == [[True, False], [False, True], [True, False]]
+    assert (terminal(mdp), best_mean(mdp)) == ([2], -3)
+
+
+@pytest.mark.parametrize(("share", "count"), [(1 / 9, 9), (0.333333, 3)])
+def test_nearly_normalised_probabilities_are_normalised(share, count):
+    np.testing.assert_allclose(bandit([share] * count, range(count)).probability, 1 / count, rtol=1e-14)
+
+
+def test_ids_costs_and_declared_terminal_states():
+    mdp = from_outcomes(**GOOD, states="abc", actions="xy", sense="cost", terminal=["b"], start={"a": 0.75, "b": 0.25})
+    assert outcomes(mdp) == {("a", "x", "b", 1): 0.5, ("a", "x", "c", 2): 0.5}
+    assert (terminal(mdp), start(mdp), best_mean(mdp)) == (["b", "c"], {"a": 0.75, "b": 0.25}, -0.75 * 1.5)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"probability": [0.575, 0.5, 1], "states": "abc"}, r"state 'a', action 0 sum to 1\.075"),
+        ({"probability": [1.5, -0.5, 1]}, r"state 0, action 0 is -0\.5"),
+        ({"probability": [0.5, 0.4, 1], "step": [2, 2, 0]}, "step 2 sum to 0.9"),
+        ({"reward": [1, np.nan, 0]}, r"reward\[1\] is nan"),
+        ({"reward": [1, "x", 0]}, "reward must be a rectangular array of numbers"),
+        ({"reward": [1, 2]}, "one of each per outcome"),
+        ({"state": [0, 0.5, 1]}, r"state\[1\] is 0\.5"),
+        ({"next_state": [1, -1, 1]}, r"next_state\[1\] is -1"),
+        ({"action": [0, 0]}, r"action has shape \(2,\)"),
+        ({"states": "ab"}, r"next_state\[1\] is 2; it must be an index from 0 to 1"),
+        ({"states": "aba"}, "lists 'a' twice"),
+        ({"step": [0, 0, 3]}, r"step\[2\] is 3"),
+        ({"horizon": 2.5}, "horizon is 2.5"),
+        ({"horizon": True}, "horizon is True"),
+        ({"discount": 0}, r"discount is 0; .*\(0, 1\]"),
+        ({"resolution": 0}, "resolution is 0"),
+        ({"start": 3}, "unknown state 3"),
+        ({"start": [0.5, 0.4, 0]}, "3 probabilities that sum to 1"),
+        ({"terminal": [9]}, "unknown state 9"),
+        ({"sense": "costs"}, "Did you mean 'cost'"),
+    ],
+)
+def test_bad_outcomes(change, message):
+    with pytest.raises(InputError, match=message):
+        from_outcomes(**{**GOOD, **change})
+
+
+def test_a_huge_table_is_refused_before_it_is_made():
+    with pytest.raises(TooLargeError, match="fewer states"):
+        from_outcomes([0], [10**6], [10**9], [1], [0], horizon=1)
+
+
+def test_the_forms_of_dense_rewards_agree():
+    rewards = np.array([[0.0, 1], [2, 0]])
+    expected = {(s, a, to, rewards[s, a]): TRANSITIONS[s, a, to] for s, a, to in np.argwhere(TRANSITIONS).tolist()}
+    one_hot = np.eye(3)[rewards.astype(int)]
+    forms = [
+        from_arrays(TRANSITIONS, rewards, horizon=2),
+        from_arrays(TRANSITIONS, np.stack([rewards] * 2, -1), horizon=2),
+        from_arrays(TRANSITIONS, [0, 1, 2], reward_probs=one_hot, horizon=2),
+        from_arrays(TRANSITIONS, [0, 1, 2], reward_probs=np.stack([one_hot] * 2, 2), horizon=2),
+        from_arrays([TRANSITIONS] * 2, [0 * rewards, rewards], horizon=2),
+    ]
+    assert [outcomes(mdp, step=1) for mdp in forms] == [expected] * 5
+
+
+def test_an_action_that_is_not_allowed_may_hold_zeros():
+    allowed = np.array([[True, False], [True, True]])
+    mdp = from_arrays(TRANSITIONS * allowed[..., None], [[-1, 0], [-1, -1]], allowed=allowed, horizon=3)
+    assert best_mean(mdp) == -3
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"transitions": np.ones((2, 3, 3)) / 3}, r"transitions has shape \(2, 3, 3\)"),
+        ({"transitions": [TRANSITIONS] * 3}, "H = 2"),
+        ({"transitions": TRANSITIONS * [[[1], [0]]]}, "state 0, action 1 sum to 0"),
+        ({"rewards": [0, 1, 2]}, r"rewards has shape \(3,\); it must be \(2, 2\) or \(2, 2, 2\)"),
+        ({"rewards": [0, 1], "reward_probs": np.full((2, 2, 2), 0.6)}, r"state 0, action 0 .* sum to 1\.2"),
+        ({"reward_probs": np.ones((2, 2, 1))}, "must list the M reward values"),
+        ({"allowed": [True]}, "allowed has shape"),
+    ],
+)
+def test_bad_arrays(change, message):
+    with pytest.raises(InputError, match=message):
+        from_arrays(**{"transitions": TRANSITIONS, "rewards": np.zeros((2, 2)), "horizon": 2, **change})
+
+
+def test_linear_factors_give_independent_next_states_and_rewards():
+    features, laws = np.array([[[0.25, 0.75]], [[1, 0]]]), np.eye(2)
+    problem = from_linear(features, laws, laws[::-1], [0, 3], horizon=2)
+    assert outcomes(problem.mdp)[0, 0, 1, 3] == 0.75 * 0.25
+    np.testing.assert_array_equal(problem.features, features)
+    with pytest.raises(InputError, match=r"next_state_laws has shape \(3, 3\)"):
+        from_linear(features, np.eye(3), laws, [0, 3], horizon=2)
+    with pytest.raises(InputError, match=r"features has shape \(2, 2\)"):
+        Problem(problem.mdp, np.ones((2, 2)))
+
+
+def test_stacking_needs_one_size_and_finds_one_lattice():
+    stacked = stack([bandit([1], [2]), bandit([0.5, 0.5], [0, 3])])
+    assert (stacked.probability.shape, stacked.lattice.atoms.tolist()) == ((2, 1, 1, 1, 2), [0, 1, 2, 3])
+    assert (stacked.shift * stacked.probability).sum(-1).ravel().tolist() == [2, 1.5]
+    with pytest.raises(InputError, match="num_states is 3 in MDP 1"):
+        stack([bandit([1], [2]), from_outcomes(**GOOD)])
+
+
+@pytest.mark.parametrize(
+    ("make", "message"),
+    [
+        (lambda: Distribution([1, 2], [0.5, 0.6]), r"probs sum to 1\.1"),
+        (lambda: Distribution([1, 2], [1]), "two vectors of one length"),
+        (lambda: TablePolicy.markov([[0, 2]], 2), "holds 2; actions are indices from 0 to 1"),
+        (lambda: TablePolicy.markov([[[0.5, 0.4]]]), "sum to 1"),
+        (lambda: TablePolicy.markov([0, 1]), r"shape \(2,\)"),
+        (lambda: Problem("riverswim"), "rsjax.load"),
+    ],
+)
+def test_other_bad_input(make, message):
+    with pytest.raises(InputError, match=message):
+        make()
