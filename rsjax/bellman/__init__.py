@@ -2,7 +2,22 @@
 
 from rsjax.bellman.distributional import backup, reward_to_go
 from rsjax.bellman.evaluation import evaluate
-from rsjax.bellman.planning import Plan, plan
-from rsjax.bellman.solution import Solution, solve
+from rsjax.bellman.planning import Plan, optimal_cvar, plan, plan_stack
+from rsjax.bellman.solution import Score, Solution, score, solve
+from rsjax.bellman.tradeoff import Frontier, frontier
 
-__all__ = ["Plan", "Solution", "backup", "evaluate", "plan", "reward_to_go", "solve"]
+__all__ = [
+    "Frontier",
+    "Plan",
+    "Score",
+    "Solution",
+    "backup",
+    "evaluate",
+    "frontier",
+    "optimal_cvar",
+    "plan",
+    "plan_stack",
+    "reward_to_go",
+    "score",
+    "solve",
+]

@@ -9,12 +9,12 @@ import jax
 import jax.numpy as jnp
 
 from rsjax.bellman.evaluation import tabulate
+from rsjax.bellman.recursion import add_outcomes
 from rsjax.core.checks import check_count
 from rsjax.core.errors import InputError, TooLargeError
 from rsjax.core.memory import format_bytes, memory_budget
 from rsjax.core.node import Leaf
 from rsjax.core.numerics import float64_on_host
-from rsjax.core.steps import at_step
 from rsjax.mdp import MDP, Policy
 from rsjax.mdp.problem import ProblemLike, as_mdp
 
@@ -81,13 +81,7 @@ def _backup(mdp: MDP, mixed: jax.Array, step: int) -> jax.Array:
     def shifted(state: jax.Array, shift: jax.Array) -> jax.Array:
         return jax.lax.dynamic_slice(padded, (state, shift, most - shift), (1, levels, values))[0]
 
-    def add(laws: jax.Array, outcome: tuple[jax.Array, ...]) -> tuple[jax.Array, None]:
-        return laws + outcome[2][..., None, None] * jax.vmap(jax.vmap(shifted))(*outcome[:2]), None
-
-    outcomes = tuple(
-        jnp.moveaxis(at_step(table, step), -1, 0) for table in (mdp.next_state, mdp.shift, mdp.probability)
-    )
-    return jnp.swapaxes(jax.lax.scan(add, jnp.zeros((states, actions, levels, values)), outcomes)[0], 1, 2)
+    return jnp.swapaxes(add_outcomes(mdp, step, shifted, jnp.zeros((states, actions, levels, values))), 1, 2)
 
 
 def _shape(mdp: MDP, step: int) -> tuple[int, int, int, int]:

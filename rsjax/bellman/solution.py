@@ -1,18 +1,63 @@
-"""Solving a user's problem, with a certificate."""
+"""Solving and scoring on a user's problem: in its own units, and with the effect of rounding in the bounds."""
 
 import dataclasses
+import math
+import warnings
+
+import numpy as np
 
 from rsjax.bellman.evaluation import evaluate
-from rsjax.bellman.planning import plan
-from rsjax.mdp import MDP, Distribution, TablePolicy
+from rsjax.bellman.forward import run_forward
+from rsjax.bellman.markov import MarkovMeasure, plan_markov, score_markov
+from rsjax.bellman.planning import once_on_host, plan_unchecked, single, single_risk
+from rsjax.bellman.sizes import by_gradient, check_size, fit_to
+from rsjax.bellman.thresholds import ThresholdMeasure
+from rsjax.core.checks import is_traced
+from rsjax.core.errors import InputError, RsjaxWarning
+from rsjax.core.memory import memory_budget
+from rsjax.mdp import MDP, Distribution, Policy, TablePolicy
 from rsjax.mdp.model import Sense
-from rsjax.mdp.problem import ProblemLike, as_mdp
-from rsjax.risk import RiskMeasure, parse
+from rsjax.mdp.problem import ProblemLike
+from rsjax.risk import OCE, EVaR, ExpectedUtility, RiskMeasure, SpectralMeasure
+from rsjax.risk.cvar import FiniteMixture
+
+_METHODS = (
+    (EVaR, "a search over entropic aversions"),
+    (MarkovMeasure, "a recursion over states"),
+    (ThresholdMeasure | ExpectedUtility, "a recursion over state and reward so far"),
+    (FiniteMixture | OCE, "branch and bound over thresholds"),
+    (SpectralMeasure, "a local search over thresholds, bounded by the separate CVaR optima"),
+    (RiskMeasure, "gradient ascent, which finds a local optimum and gives no bound on the best"),
+)
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
+@dataclasses.dataclass(frozen=True)
+class Score:
+    """A policy's risk, in the problem's own units. Its true risk lies between `lower` and `upper`.
+
+    All three agree unless the rewards were rounded. A bound that is not known is None.
+    """
+
+    value: float
+    lower: float | None
+    upper: float | None
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Solution:
-    """A policy and its certificate, in the problem's own units (rewards or costs)."""
+    """A policy and its certificate, in the problem's own units: rewards, or costs if `sense` is "cost".
+
+    Attributes:
+        value: The risk of the policy's return. It is on the lattice, except for the mean, entropic risk and EVaR.
+        lower: The optimum and the policy's true risk are at least this. None if no bound is known.
+        upper: They are at most this. None if no bound is known.
+        policy: The policy. It acts on the sum of the discounted rewards as the lattice has them.
+        distribution: The law of its return, on the lattice.
+        mean: The mean of its return, without rounding.
+        risk: The measure that was optimised.
+        sense: "reward" or "cost".
+        mdp: The MDP, on the lattice that was used.
+    """
 
     value: float
     lower: float | None
@@ -24,17 +69,116 @@ class Solution:
     sense: Sense
     mdp: MDP
 
+    @property
+    def exact(self) -> bool:
+        """Whether the policy is known to be optimal, and `value` to be the optimum."""
+        return self.lower is not None and self.lower == self.upper
+
+    @property
+    def method(self) -> str:
+        """How the policy was found, in words."""
+        return next(text for kind, text in _METHODS if isinstance(self.risk, kind))
+
+    def __repr__(self) -> str:
+        lower, upper = ("unknown" if bound is None else f"{bound:.8g}" for bound in (self.lower, self.upper))
+        certificate = "optimal" if self.exact else f"optimum from {lower} to {upper}"
+        return f"Solution({self.risk.spec} {self.sense} {self.value:.8g}, {certificate}, mean {self.mean:.8g})"
+
 
 def solve(
     problem: ProblemLike, risk: RiskMeasure | str, *, resolution: float | None = None, memory: int | str | None = None
 ) -> Solution:
-    """The best policy for `risk`."""
-    mdp, risk = as_mdp(problem), parse(risk)
-    if resolution is not None:
-        mdp = mdp.with_resolution(resolution)
-    found = plan(mdp, risk)
-    law = evaluate(mdp, found.policy)
-    sign = 1 if mdp.labels.sense == "reward" else -1
-    lower, upper = sorted(sign * (float(found.value) + error) for error in mdp.lattice.error)
-    mean = float(law.atoms @ law.probs)
-    return Solution(sign * float(found.value), lower, upper, found.policy, law, mean, risk, mdp.labels.sense, mdp)
+    """The best policy for `risk`, the law of its return, and bounds on the optimum.
+
+    Args:
+        problem: An MDP or a problem.
+        risk: A measure, or its SPEC.
+        resolution: Round the discounted rewards to multiples of this. By default the MDP's own lattice is used; one
+            that the library chose is made coarser if this planner needs that.
+        memory: The most memory for arrays, in bytes or as "2GB". By default half of the machine's.
+
+    Raises:
+        TooLargeError: Before anything large is allocated, with a resolution that would fit.
+
+    >>> from rsjax.envs.linear import zero_mean
+    >>> solution = solve(zero_mean(), "cvar:0.2")
+    >>> round(solution.value, 6), solution.exact
+    (-1.407335, True)
+    """
+    risk = single_risk(risk)
+    return solve_unchecked(prepare(problem, risk, resolution, memory), risk)
+
+
+def prepare(problem: ProblemLike, risk: RiskMeasure, resolution: float | None, memory: int | str | None) -> MDP:
+    """The MDP on the lattice that will be used, which is known to fit."""
+    mdp, budget = _concrete(problem, risk), memory_budget(memory)
+    mdp = fit_to(mdp, risk, budget) if resolution is None else mdp.with_resolution(resolution)
+    check_size(mdp, risk, budget)
+    return mdp
+
+
+def solve_unchecked(mdp: MDP, risk: RiskMeasure) -> Solution:
+    """`solve`, for an MDP from `prepare`."""
+    if isinstance(risk, MarkovMeasure):
+        value, upper, policy = once_on_host(plan_markov)(mdp, risk, rounded=False)
+        bounds = _in_units(mdp, value, value, upper)
+    else:
+        found = once_on_host(plan_unchecked)(mdp, risk)
+        bounds, policy = _allow_for_rounding(mdp, risk, found.value, found.upper), found.policy
+    if not math.isfinite(bounds.value):
+        raise InputError(
+            f"{risk.spec} is {bounds.value} for the best policy found. Make the function finite on the returns that "
+            f"can occur, which lie from {mdp.lattice.lowest:g} to {mdp.lattice.highest:g} in reward units."
+        )
+    if by_gradient(risk) and not mdp.lattice.exact:
+        _warn_of_rounding(mdp, risk)
+    probs, mean = run_forward(mdp, policy)
+    sense = mdp.labels.sense
+    law = Distribution(mdp.lattice.atoms, probs).in_sense(sense)
+    return Solution(
+        *dataclasses.astuple(bounds), policy, law, mean if sense == "reward" else 0.0 - mean, risk, sense, mdp
+    )
+
+
+def score(problem: ProblemLike, policy: Policy, risk: RiskMeasure | str) -> Score:
+    """The risk of any policy's return.
+
+    The mean, entropic risk and EVaR of a Markov policy use the unrounded rewards. Everything else uses the lattice
+    that the policy was planned on, with the rounding in the bounds.
+    """
+    risk = single_risk(risk)
+    mdp = _concrete(problem, risk)
+    law = evaluate(mdp, policy).in_sense("reward")
+    if isinstance(policy, TablePolicy) and policy.is_markov and isinstance(risk, MarkovMeasure):
+        value = once_on_host(score_markov)(mdp, policy, risk, rounded=False)
+        return _in_units(mdp, value, value, value)
+    value = risk(law)
+    return _allow_for_rounding(mdp, risk, value, value)
+
+
+def _concrete(problem: ProblemLike, risk: RiskMeasure) -> MDP:
+    mdp = single(problem)
+    if is_traced(mdp, risk):
+        raise InputError("this function works on the host; inside jit or vmap, use bellman.plan and evaluate.")
+    return mdp
+
+
+def _allow_for_rounding(mdp: MDP, risk: RiskMeasure, value: float, upper: float) -> Score:
+    """Bounds on the truth from a value and an upper bound on the lattice."""
+    if not (risk.monetary or mdp.lattice.exact):
+        return _in_units(mdp, value, -math.inf, math.inf)
+    return _in_units(mdp, value, value + mdp.lattice.error[0], upper + mdp.lattice.error[1])
+
+
+def _in_units(mdp: MDP, value: float, lower: float, upper: float) -> Score:
+    if mdp.labels.sense == "cost":
+        value, lower, upper = -value, -upper, -lower
+    return Score(float(value) + 0.0, *(float(bound) + 0.0 if np.isfinite(bound) else None for bound in (lower, upper)))
+
+
+def _warn_of_rounding(mdp: MDP, risk: RiskMeasure) -> None:
+    warnings.warn(
+        f"rewards were rounded to multiples of {mdp.lattice.step:g}, and the effect on {risk.spec} has no bound.",
+        RsjaxWarning,
+        stacklevel=4,
+    )

@@ -153,7 +153,8 @@ class Spectral(_FromFunction, SpectralMeasure):
         _integrate(self.function, self.name)
 
     def distortion(self, u: Leaf) -> jax.Array:
-        return jnp.interp(u, *_integrate(self.function, self.name))
+        # New array objects: JAX remembers, by identity, the precision in which it first traced a NumPy array.
+        return jnp.interp(u, *(table.view() for table in _integrate(self.function, self.name)))
 
     def lipschitz(self, low: float, high: float) -> float | None:
         knots, weights = _integrate(self.function, self.name)

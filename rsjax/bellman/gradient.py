@@ -1,0 +1,60 @@
+"""Gradient ascent on a softmax policy, through the exact evaluation. It finds local optima, and gives no bound."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+from rsjax.bellman.evaluation import Evaluator
+from rsjax.bellman.markov import plan_markov
+from rsjax.core.steps import at_step, stages
+from rsjax.mdp import MDP, TablePolicy
+from rsjax.risk import Entropic, RiskMeasure
+
+ITERATIONS = 300
+START_AVERSIONS = (0.0, 30.0, -30.0)
+"""Ascents start from the uniform policy, and near the entropic optima at these aversions over the width of the returns."""
+_LEARNING_RATE = 0.3
+_START_LOGIT = 2.0
+
+Blocks = tuple[jax.Array, ...]
+
+
+@jax.jit
+def plan_by_gradient(mdp: MDP, risk: RiskMeasure) -> tuple[jax.Array, TablePolicy]:
+    """The best policy met on the ascents, or at either end of one with its likeliest actions made certain."""
+    lattice, evaluator, parts = mdp.lattice, Evaluator.of(mdp), stages(mdp.horizon)
+    allowed = [jax.vmap(lambda step: at_step(mdp.allowed, step))(np.array(stage))[:, :, None] for stage in parts]
+    optimiser = optax.adam(optax.cosine_decay_schedule(_LEARNING_RATE, ITERATIONS, 0.003), b2=0.99, eps=1e-15)
+
+    def policy_of(logits: Blocks, certain: jax.Array) -> TablePolicy:
+        masked = [jnp.where(mask, block, -jnp.inf) for block, mask in zip(logits, allowed, strict=True)]
+        blocks = tuple(jnp.where(certain, jax.nn.one_hot(b.argmax(-1), b.shape[-1]), jax.nn.softmax(b)) for b in masked)
+        return TablePolicy(blocks, jnp.zeros(mdp.horizon, jnp.int32), mdp.num_actions, lattice)
+
+    def objective(logits: Blocks, certain: jax.Array) -> tuple[jax.Array, TablePolicy]:
+        policy = policy_of(logits, certain)
+        return risk.value(jnp.asarray(lattice.atoms), evaluator.return_probs(policy)), policy
+
+    def start(aversion: jax.Array, logit: jax.Array) -> Blocks:
+        actions = plan_markov(mdp, Entropic(aversion / (lattice.width or 1)), rounded=True)[2].blocks[0]
+        table = logit * jax.nn.one_hot(actions, mdp.num_actions)
+        return tuple(jnp.repeat(table[stage.start : stage.stop], lattice.levels[stage[-1]], 2) for stage in parts)
+
+    def ascend(best: tuple[jax.Array, TablePolicy], origin: tuple[jax.Array, jax.Array]) -> tuple[tuple, None]:
+        def climb(index: jax.Array, state: tuple) -> tuple:
+            logits, moments, best = state
+            tried, slopes = jax.value_and_grad(objective, has_aux=True)(logits, (index == 0) | (index == ITERATIONS))
+            better = (tried[0] > best[0]) | jnp.isnan(best[0])
+            downhill = jax.tree.map(lambda slope: jnp.where(jnp.isfinite(slope), -slope, 0), slopes)
+            updates, moments = optimiser.update(downhill, moments)
+            best = jax.tree.map(lambda new, old: jnp.where(better, new, old), tried, best)
+            return optax.apply_updates(logits, updates), moments, best
+
+        logits = start(*origin)
+        return jax.lax.fori_loop(0, ITERATIONS + 1, climb, (logits, optimiser.init(logits), best))[2], None
+
+    shapes = [(len(stage), mdp.num_states, lattice.levels[stage[-1]], mdp.num_actions) for stage in parts]
+    nothing = jnp.full((), jnp.nan, float), policy_of(tuple(map(jnp.zeros, shapes)), jnp.asarray(False))
+    origins = jnp.array([0.0, *START_AVERSIONS]), jnp.array([0.0] + [_START_LOGIT] * len(START_AVERSIONS))
+    return jax.lax.scan(ascend, nothing, origins)[0]

@@ -1,0 +1,108 @@
+"""Best responses: the policy that minimises an expected penalty of the return, and the law that it gets.
+
+The planners that need many of them are written as searches: generators that yield penalties and are sent the
+responses. The searches of a whole stack of models then advance together, through one compiled program.
+"""
+
+from collections.abc import Generator, Sequence
+from typing import NamedTuple, TypeAlias
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from rsjax.bellman.evaluation import Evaluator
+from rsjax.bellman.forward import run_forward
+from rsjax.bellman.recursion import recurse
+from rsjax.bellman.tiles import is_large, minimise
+from rsjax.bellman.windows import Penalty
+from rsjax.core.node import Leaf
+from rsjax.core.numerics import to_host
+from rsjax.mdp import MDP, Distribution, TablePolicy
+from rsjax.risk import RiskMeasure
+
+_BATCH_ENTRIES = 2**19
+"""Models are planned in batches whose Q-tables have about this many entries in all."""
+
+
+class Response(NamedTuple):
+    """A best response: its expected penalty, the law of its return, and the risk measure of that law."""
+
+    expected: Leaf
+    probs: Leaf
+    value: Leaf
+
+
+class Found(NamedTuple):
+    """The penalty whose response is the best so far, that response's value, and a bound on the optimum."""
+
+    penalty: np.ndarray
+    value: float
+    upper: float
+
+
+Search: TypeAlias = Generator[list[np.ndarray], list[Response], Found]
+
+
+def member(models: MDP, index: Leaf) -> MDP:
+    """One model of a stack."""
+    return jax.tree.map(lambda leaf: leaf[index], models)
+
+
+def batch_size(models: MDP) -> int:
+    """How many recursions on the models of a stack to run at once."""
+    return max(1, min(256, _BATCH_ENTRIES // (models.num_states * models.num_actions * models.lattice.size)))
+
+
+def respond(mdp: MDP, risk: RiskMeasure, penalty: Leaf) -> tuple[Response, TablePolicy]:
+    """The best response to a penalty of each of the N returns. It can be traced."""
+    slopes = jnp.abs(penalty[1:]) + jnp.abs(penalty[:-1]) if len(penalty) > 1 else penalty
+    found = recurse(mdp, Penalty(penalty, scale=jnp.abs(slopes).min()))
+    probs = Evaluator.of(mdp).return_probs(found.policy)
+    return Response(found.expected[0], probs, risk.value(jnp.asarray(mdp.lattice.atoms), probs)), found.policy
+
+
+def respond_large(mdp: MDP, risk: RiskMeasure, penalty: np.ndarray) -> tuple[Response, TablePolicy]:
+    """The same for a large, concrete MDP."""
+    found = minimise(mdp, Penalty(penalty))
+    probs = run_forward(mdp, found.policy).probs
+    return Response(found.expected[0], probs, risk(Distribution(mdp.lattice.atoms, probs))), found.policy
+
+
+@jax.jit
+def _respond_batch(models: MDP, risk: RiskMeasure, indices: Leaf, penalties: Leaf) -> tuple[Response, TablePolicy]:
+    return jax.vmap(lambda index, penalty: respond(member(models, index), risk, penalty))(indices, penalties)
+
+
+def run_searches(models: MDP, risk: RiskMeasure, searches: Sequence[Search]) -> tuple[Leaf, Leaf, TablePolicy]:
+    """Run one search for each model of a stack, and return the values, upper bounds and policies, stacked."""
+    first = member(models, 0)
+    alone = len(searches) == 1 and is_large(first)
+    size = 1 if alone else min(batch_size(models), 4 * len(searches))
+    on_device = None if alone else jax.tree.map(jnp.asarray, models)
+
+    def batches(requests: list[tuple[int, np.ndarray]]) -> Generator[tuple[Response, TablePolicy], None, None]:
+        for start in range(0, len(requests), size):
+            batch = requests[start : start + size]
+            if alone:
+                yield jax.tree.map(lambda leaf: np.asarray(leaf)[None], respond_large(first, risk, batch[0][1]))
+                continue
+            indices, penalties = map(np.array, zip(*batch, *batch[:1] * (size - len(batch)), strict=True))
+            answer = to_host(_respond_batch(on_device, risk, indices, penalties))
+            yield jax.tree.map(lambda leaf, count=len(batch): leaf[:count], answer)
+
+    waiting, finished = {index: next(search) for index, search in enumerate(searches)}, {}
+    while waiting:
+        asked = [(index, penalty) for index, penalties in waiting.items() for penalty in penalties]
+        responses = (Response(*fields) for batch, _ in batches(asked) for fields in zip(*batch, strict=True))
+        for index, penalties in list(waiting.items()):
+            try:
+                waiting[index] = searches[index].send([next(responses) for _ in penalties])
+            except StopIteration as stop:
+                finished[index] = stop.value
+                del waiting[index]
+
+    results = [finished[index] for index in range(len(searches))]
+    parts = [policy for _, policy in batches([(index, found.penalty) for index, found in enumerate(results)])]
+    policies = parts[0] if len(parts) == 1 else jax.tree.map(lambda *leaves: np.concatenate(leaves), *parts)
+    return np.array([found.value for found in results]), np.array([found.upper for found in results]), policies
