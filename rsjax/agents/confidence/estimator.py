@@ -1,0 +1,83 @@
+"""The interchangeable part of the meta-algorithms: M-Est of Algorithm 1 and V-Est of Algorithm 2."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from rsjax.agents.base import Context, Task
+from rsjax.core.checks import is_traced
+from rsjax.core.errors import InputError
+from rsjax.core.kernels import matmul
+from rsjax.core.node import Leaf, Node
+from rsjax.mdp import Trajectory
+from rsjax.risk import RiskMeasure
+
+
+class Estimator(Node):
+    """Turns trajectories into a confidence set. A subclass gives `init`, `update` and `violation`.
+
+    The methods are pure and are written for one run. ``context.prepared`` is the answer of this class's `prepare`.
+    """
+
+    def radius(self, name: str, task: Task, *, delta: Leaf, episodes: int) -> Leaf:
+        """The radius called "tight" or "theory": one that keeps the truth in the set with probability 1 − `delta`."""
+        raise InputError(f"{type(self).__name__} has no radius named {name!r}; give the agent a number as its radius.")
+
+    def prepare(self, task: Task, risk: RiskMeasure) -> Any:
+        """The work that no seed changes."""
+        return None
+
+    def init(self, context: Context) -> Any:
+        """The statistics before any data: a pytree of arrays whose shapes and types never change."""
+        raise NotImplementedError
+
+    def update(
+        self, context: Context, state: Any, trajectory: Trajectory, *, choice: Leaf, radius: Leaf, key: jax.Array
+    ) -> Any:
+        """The statistics after one more trajectory. `choice` is the index of the optimistic model or policy."""
+        raise NotImplementedError
+
+    def violation(self, context: Context, state: Any, radius: Leaf) -> Any:
+        """How far outside the confidence set each candidate is: at most 0 for its members."""
+        raise NotImplementedError
+
+
+class ModelEstimator(Estimator):
+    """An estimator over ``context.task.models``. Its `violation` is [N], one number per model."""
+
+
+class ValueEstimator(Estimator):
+    """An estimator over ``context.task.values`` and ``context.task.policies``.
+
+    Its `violation` has one array [G, J', J] per step h: the constraint on each of the step's J candidates, given one of
+    the G decision rules and one of the J' candidates of step h + 1. At the last step G and J' are 1.
+    """
+
+    @staticmethod
+    def shapes(task: Task) -> list[tuple[int, int, int]]:
+        """(G, J', J) at each step."""
+        rules = [len(rules) for rules in task.policies.rules[1:]] + [1]
+        return list(zip(rules, (*task.values.counts[1:], 1), task.values.counts, strict=True))
+
+    @staticmethod
+    def visited(table: Leaf, trajectory: Trajectory, step: int) -> jax.Array:
+        """The entries [members, ...] of a table [members, S, levels, ...] at the trajectory's state and level."""
+        level = trajectory.level[step] if table.shape[2] > 1 else 0
+        return jnp.asarray(table)[:, trajectory.observation[step], level]
+
+    @classmethod
+    def targets(cls, task: Task, trajectory: Trajectory, step: int) -> jax.Array:
+        """[G, J', X']: the CDF of the reward-to-go after `step`, from where the trajectory went next."""
+        if step == task.horizon - 1:
+            return jnp.ones((1, 1, 1))
+        rules = cls.visited(task.policies.rules[step + 1], trajectory, step + 1)
+        laws = cls.visited(task.values.laws[step + 1], trajectory, step + 1)
+        cdfs = matmul(laws, jnp.tri(laws.shape[-1], dtype=laws.dtype).T)
+        return jnp.swapaxes(matmul(rules[None], cdfs), 0, 1)
+
+
+def log(value: Leaf) -> Leaf:
+    """The logarithm, in float64 unless `value` is traced."""
+    return jnp.log(value) if is_traced(value) else np.log(value)
