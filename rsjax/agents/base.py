@@ -53,6 +53,11 @@ class Task(Node):
         """Whether the problem has a table."""
         return self.lattice is not None
 
+    @property
+    def num_features(self) -> int:
+        """d, which is SA for one-hot features."""
+        return self.num_states * self.num_actions if self.features is None else self.features.shape[-1]
+
     @classmethod
     def of(cls, problem: Problem) -> Self:
         """What a learner may know of `problem`."""
@@ -167,6 +172,8 @@ class Agent(Node):
 
     needs_table: ClassVar[bool] = True
     """Whether the agent is limited to MDPs."""
+    block_size: ClassVar[int | None] = None
+    """How many of its runs a CPU batches together. By default, as many as fit in the processor's cache."""
 
     def objective(self, risk: RiskMeasure) -> RiskMeasure:
         """The measure that the agent optimises when it is scored by `risk`. Results record any difference."""

@@ -3,13 +3,10 @@
 A rule is [S, levels] actions or [S, levels, A] probabilities. The result has `levels` columns.
 """
 
-import functools
-import operator
-
 import jax
 import jax.numpy as jnp
 
-from rsjax.core.kernels import matmul, resize
+from rsjax.core.kernels import MOST_UNROLLED_TERMS, add_up, matmul, resize, settle
 
 
 def push_dense(kernel: jax.Array, rule: jax.Array, occupancy: jax.Array, levels: int) -> jax.Array:
@@ -17,9 +14,13 @@ def push_dense(kernel: jax.Array, rule: jax.Array, occupancy: jax.Array, levels:
     states, actions, _, span = kernel.shape
     chosen = rule[:, None] == jnp.arange(actions)[:, None] if rule.ndim == 2 else jnp.swapaxes(rule, 1, 2)
     weights = (occupancy[:, None] * chosen).reshape(states * actions, -1)
-    moved = matmul(kernel.reshape(states * actions, -1).T, weights).reshape(states, span, -1)
-    shifts = range(min(span, levels))
-    return functools.reduce(operator.add, (resize(moved[:, shift], levels, before=shift) for shift in shifts))
+    flat = kernel.reshape(states * actions, states, span)
+    if states * actions <= MOST_UNROLLED_TERMS and states * actions * span <= 2 * MOST_UNROLLED_TERMS:
+        padded = settle(resize(weights, levels + span - 1, before=span - 1))
+        windows = (padded[:, span - 1 - shift :][:, :levels] for shift in range(span))
+        return settle(add_up(matmul(flat[:, :, shift].T, window) for shift, window in enumerate(windows)))
+    moved = settle(matmul(flat.reshape(len(flat), -1).T, weights)).reshape(states, span, -1)
+    return add_up(resize(moved[:, shift], levels, before=shift) for shift in range(min(span, levels)))
 
 
 def push_sparse(

@@ -64,3 +64,9 @@ def finite_array(name: str, value: Any) -> np.ndarray:
         index = [int(i) for i in np.argwhere(~np.isfinite(np.atleast_1d(array)))[0]]
         raise InputError(f"{name}{index} is {np.atleast_1d(array)[tuple(index)]}; replace it with a finite number.")
     return array
+
+
+def check_flag(name: str, value: Any) -> None:
+    """Require true or false."""
+    if not isinstance(value, bool | np.bool_):
+        raise InputError(f"{name} is {value!r}; it must be true or false.")

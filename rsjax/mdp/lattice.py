@@ -48,6 +48,11 @@ class Lattice:
         return self.error == (0.0, 0.0)
 
     @property
+    def largest_error(self) -> float:
+        """The most by which rounding moves a return."""
+        return max(map(abs, self.error))
+
+    @property
     def span(self) -> int:
         """M: the most lattice points that one step's reward spans."""
         return max(high - low for low, high in zip(self.low, self.high, strict=True)) + 1

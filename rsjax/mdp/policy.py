@@ -9,6 +9,7 @@ import numpy as np
 
 from rsjax.core.checks import finite_array, is_traced
 from rsjax.core.errors import InputError
+from rsjax.core.kernels import take_columns
 from rsjax.core.node import Leaf, Node, static
 from rsjax.core.steps import stages
 from rsjax.mdp.lattice import Lattice
@@ -111,9 +112,7 @@ class TablePolicy(Policy):
         table = block[step - first]
         if block.shape[2] == 1:
             return jnp.broadcast_to(table, (len(table), levels, *table.shape[2:]))
-        return table.at[:, self._column(block, step, jnp.arange(levels, dtype=jnp.int32))].get(
-            mode="promise_in_bounds", wrap_negative_indices=False
-        )
+        return take_columns(table, self._column(block, step, jnp.arange(levels, dtype=jnp.int32)))
 
     def action_probs(self, step: Leaf, observation: Leaf, so_far: Leaf) -> jax.Array:
         """The A probabilities at `step`, in the state with index `observation`."""

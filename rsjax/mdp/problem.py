@@ -39,6 +39,12 @@ class Problem(Node):
                 f"the problem is a {type(self.mdp).__name__}; give an MDP, an Environment or a Problem. "
                 "rsjax.load reads files and builds the built-in problems by name."
             )
+        for name in ("models", "values", "policies"):
+            part = getattr(self, name)
+            if part is not None and not hasattr(part, "reconcile"):
+                raise InputError(f"{name} is a {type(part).__name__}; build the class with rsjax.hypotheses.")
+        if self.classes:  # The truth and its classes must share one lattice.
+            vars(self).update(self.classes[0].reconcile(self))
         if self.features is None:
             return
         if not isinstance(self.mdp, MDP):
@@ -51,10 +57,14 @@ class Problem(Node):
                 f"features has shape {shape}; it must be ({sizes[0]}, {sizes[1]}, d), one vector per state and action."
             )
 
+    @property
+    def classes(self) -> list[Any]:
+        """The hypothesis classes that the problem has."""
+        return [part for part in (self.models, self.values, self.policies) if part is not None]
+
     def __repr__(self) -> str:
         parts = [repr(self.mdp)] + ([] if self.features is None else [f"{self.features.shape[-1]} features"])
-        parts += [repr(part) for part in (self.models, self.values, self.policies) if part is not None]
-        return f"Problem({', '.join(parts)})"
+        return f"Problem({', '.join([*parts, *map(repr, self.classes)])})"
 
 
 ProblemLike = Problem | MDP | Environment

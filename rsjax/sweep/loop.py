@@ -23,7 +23,7 @@ class Shared(Node):
 
     world: MDP | Environment
     task: Task
-    prepared: Any
+    prepared: Any = None
     kernel: Leaf = None
     menu_probs: Leaf = None
     menu_values: Leaf = None
@@ -48,20 +48,27 @@ class Carry(Node):
     latest: dict[str, jax.Array]
 
 
-def set_up(problem: Problem, agent: Agent, risk: RiskMeasure, optimum: Leaf, episodes: int) -> tuple[Shared, Setting]:
+def share(problem: Problem) -> Shared:
+    """The part of `Shared` that depends on the problem alone."""
+    world = problem.mdp
+    return Shared(world, Task.of(problem), kernel=Evaluator.of(world).kernel if isinstance(world, MDP) else None)
+
+
+def set_up(shared: Shared, agent: Agent, risk: RiskMeasure, optimum: Leaf, episodes: int) -> tuple[Shared, Setting]:
     """Do the work that no seed changes."""
-    task, world = Task.of(problem), problem.mdp
+    task, world = shared.task, shared.world
     if agent.needs_table and not task.tabular:
         raise InputError(f"{type(agent).__name__} needs a tabular MDP, and {type(world).__name__} has no table.")
     objective = agent.objective(risk)
     agent = agent.resolve(task, objective, episodes)
-    shared = Shared(world, task, agent.prepare(task, objective))
-    if task.tabular:
-        evaluator, context = Evaluator.of(world), Context(task, objective, shared.prepared)
-        menu = agent.menu(context)
-        probs, values = (None, None) if menu is None else _score_menu(evaluator, risk, menu)
-        audit = agent.prepare_audit(context, Truth(world, risk, optimum, probs, values))
-        shared = shared.replace(kernel=evaluator.kernel, menu_probs=probs, menu_values=values, audit=audit)
+    with jax.default_matmul_precision("highest"):
+        shared = shared.replace(prepared=agent.prepare(task, objective))
+        if isinstance(world, MDP):
+            context = Context(task, objective, shared.prepared)
+            menu = agent.menu(context)
+            probs, values = (None, None) if menu is None else _score_menu(Evaluator(world, shared.kernel), risk, menu)
+            audit = agent.prepare_audit(context, Truth(world, risk, optimum, probs, values))
+            shared = shared.replace(menu_probs=probs, menu_values=values, audit=audit)
     return shared, Setting(agent, objective, risk, optimum)
 
 
@@ -81,8 +88,9 @@ def stream(key: jax.Array, name: int, episode: Leaf) -> jax.Array:
 
 def begin(shared: Shared, setting: Setting, key: jax.Array) -> Carry:
     """The carry before the first episode."""
-    state = setting.agent.init(_context(shared, setting, 0), stream(key, _INIT, 0))
-    state = jax.tree.map(lambda leaf: jnp.asarray(leaf, jnp.result_type(leaf)), state)
+    with jax.default_matmul_precision("highest"):
+        state = setting.agent.init(_context(shared, setting, 0), stream(key, _INIT, 0))
+    state = jax.tree.map(lambda leaf: jnp.asarray(leaf).astype(jnp.result_type(leaf)), state)
     after, audit = jax.eval_shape(_play, shared, setting, state, key, jnp.int32(0))
     _check_state(setting.agent, state, after)
     return Carry(
@@ -106,13 +114,17 @@ def play_episode(shared: Shared, setting: Setting, carry: Carry, key: jax.Array,
 
 def final_policy(shared: Shared, setting: Setting, carry: Carry, key: jax.Array, episodes: Leaf) -> Policy:
     """The policy that the agent would hand over after this many episodes."""
-    return setting.agent.final_policy(_context(shared, setting, episodes), carry.state, stream(key, _PLAN, episodes))
+    with jax.default_matmul_precision("highest"):
+        return setting.agent.final_policy(
+            _context(shared, setting, episodes), carry.state, stream(key, _PLAN, episodes)
+        )
 
 
 def _context(shared: Shared, setting: Setting, episode: Leaf) -> Context:
     return Context(shared.task, setting.objective, shared.prepared, jnp.asarray(episode, jnp.int32))
 
 
+@jax.jit  # Traced once, however often its shapes are asked for.
 def _play(shared: Shared, setting: Setting, state: Any, key: jax.Array, episode: Leaf) -> tuple[Any, Audit]:
     agent, world, context = setting.agent, shared.world, _context(shared, setting, episode)
     with jax.default_matmul_precision("highest"):

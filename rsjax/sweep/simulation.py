@@ -45,7 +45,7 @@ def simulate(problem: ProblemLike, agent: Agent, risk: RiskMeasure, key: jax.Arr
         if not is_traced(problem.mdp):
             problem = problem.replace(mdp=problem.mdp.rounded())
         optimum = bellman.plan(problem.mdp, risk).value
-    return _simulate(*to_device(loop.set_up(problem, agent, risk, optimum, episodes)), key, episodes)
+    return _simulate(*to_device(loop.set_up(loop.share(problem), agent, risk, optimum, episodes)), key, episodes)
 
 
 @jax.jit(static_argnums=3)

@@ -1,0 +1,35 @@
+"""What an agent that is built for one family of risk measures optimises when it is scored by another."""
+
+import warnings
+
+from rsjax.agents.base import Agent
+from rsjax.core.errors import RsjaxWarning
+from rsjax.core.node import Leaf
+from rsjax.risk import CVaR, Entropic, Mean, RiskMeasure
+
+
+def cvar_objective(agent: Agent, risk: RiskMeasure, tau: Leaf) -> RiskMeasure:
+    """CVaR at the agent's own `tau` if it has one, else at the level it is scored by, else at 1: the mean."""
+    if tau is None and not isinstance(risk, CVaR):
+        warn_of_mean(agent, risk, "Set its tau to optimise a CVaR.")
+        tau = 1.0
+    return risk if tau is None else CVaR(tau)
+
+
+def entropic_objective(agent: Agent, risk: RiskMeasure, aversion: Leaf) -> RiskMeasure:
+    """Entropic risk at the agent's own `aversion` if it has one, else at that it is scored by, else at 0: the mean."""
+    if aversion is None and not isinstance(risk, Entropic):
+        warn_of_mean(agent, risk, "Set its aversion to optimise an entropic risk.")
+        aversion = 0.0
+    return risk if aversion is None else Entropic(aversion)
+
+
+def warn_of_mean(agent: Agent, risk: RiskMeasure, advice: str) -> None:
+    """Say that `agent` will optimise the mean in place of `risk`, unless that is the mean."""
+    if not isinstance(risk, Mean):
+        warnings.warn(
+            f"{type(agent).__name__} cannot optimise {type(risk).__name__}: it optimises the mean, and is scored by "
+            f"{type(risk).__name__}. {advice}",
+            RsjaxWarning,
+            stacklevel=3,
+        )

@@ -1,0 +1,142 @@
+"""Posterior sampling: draw one model, and play its optimal policy."""
+
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from rsjax import bellman
+from rsjax.agents.base import Agent, Context, Decision, Task
+from rsjax.agents.markov import plan_markov, reward_of
+from rsjax.agents.objectives import warn_of_mean
+from rsjax.agents.outcomes import Counts, Outcomes
+from rsjax.agents.shortfall import plan_shortfall
+from rsjax.bellman.planning import can_trace
+from rsjax.core.checks import check_flag, check_number
+from rsjax.core.errors import InputError, unknown
+from rsjax.core.kernels import settle, total
+from rsjax.core.node import Leaf, static
+from rsjax.core.steps import at_step
+from rsjax.hypotheses import optimal_plans
+from rsjax.mdp import MDP, Labels, Policy, Trajectory
+from rsjax.risk import CVaR, Mean, RiskMeasure
+
+
+class PosteriorSampling(Agent):
+    """Thompson sampling: each episode, draw a model from the posterior and plan exactly for the risk measure.
+
+    Attributes:
+        prior: "dirichlet" is uniform over every (next state, reward) of each step, state and action. "models" is
+            uniform over the problem's model class.
+        bonus: Widens the posterior: each observation counts 1 / bonus² times. 1 is Bayes' rule.
+        concentration: The Dirichlet prior's total weight, in observations.
+        pooled: Whether the steps share one Dirichlet posterior, which needs a stationary, undiscounted problem.
+    """
+
+    prior: str = static(default="dirichlet")
+    bonus: Leaf = 1.0
+    concentration: Leaf = 1.0
+    pooled: bool = static(default=False)
+
+    def __post_init__(self) -> None:
+        if self.prior not in ("dirichlet", "models"):
+            raise unknown("prior", self.prior, ["dirichlet", "models"])
+        check_number("bonus", self.bonus, above=0)
+        check_number("concentration", self.concentration, above=0)
+        check_flag("pooled", self.pooled)
+
+    def objective(self, risk: RiskMeasure) -> RiskMeasure:
+        if self.prior == "models" or can_trace(risk):
+            return risk
+        warn_of_mean(self, risk, 'With prior = "models" it optimises any measure.')
+        return Mean()
+
+    def resolve(self, task: Task, risk: RiskMeasure, episodes: int) -> Self:
+        if self.prior == "models" and task.models is None:
+            raise InputError('prior is "models", but the problem has no model class; give it one.')
+        return self
+
+    def prepare(self, task: Task, risk: RiskMeasure) -> Any:
+        return optimal_plans(task.models, risk) if self.prior == "models" else None
+
+    def menu(self, context: Context) -> Policy | None:
+        return None if context.prepared is None else context.prepared.policies
+
+    def init(self, context: Context, key: jax.Array) -> Any:
+        if self.prior == "models":
+            return jnp.zeros(len(context.task.models))
+        return Counts.empty(context.task, pooled=self.pooled, dense=True)
+
+    def draw_kernel(self, state: Counts, key: jax.Array) -> jax.Array:
+        """One draw of the outcomes' probabilities from the Dirichlet posterior: [T, S, A, S·M]."""
+        weights = state.count / self.bonus**2 + self.concentration / state.count.shape[-1]
+        return settle(jax.nn.softmax(_log_gamma(key, weights)))
+
+    def plan(self, context: Context, state: Any, key: jax.Array) -> Decision:
+        if self.prior == "dirichlet":
+            return Decision(_optimal_policy(context.task, context.risk, self.draw_kernel(state, key)))
+        choice = jax.random.categorical(key, state / self.bonus**2)
+        return Decision(context.prepared.policy(choice), choice=choice)
+
+    def update(self, context: Context, state: Any, decision: Decision, trajectory: Trajectory, key: jax.Array) -> Any:
+        if self.prior == "dirichlet":
+            return state.add(context.task, trajectory)
+        updated = state + context.task.models.log_likelihood(trajectory)
+        # An episode that every model rules out says nothing about which is nearest.
+        return jnp.where(jnp.isfinite(updated.max()), updated - updated.max(), state)
+
+    def final_policy(self, context: Context, state: Any, key: jax.Array) -> Policy:
+        decision = self.plan(context, state, key)
+        return decision.policy if decision.choice is None else context.prepared.copy_policy(decision.choice)
+
+
+def _log_gamma(key: jax.Array, shape: jax.Array) -> jax.Array:
+    """Logarithms of Gamma(shape) draws, by Marsaglia and Tsang's method.
+
+    `jax.random.loggamma` runs a loop with its own keys for each entry, which on a CPU takes many times as long as the
+    planning. Here one loop redraws whatever has been rejected.
+    """
+    centre = shape + 2 / 3  # This draws Gamma(shape + 1); a power of a uniform then takes the 1 off.
+
+    def attempt(progress: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+        count, drawn = progress
+        normal_key, uniform_key = jax.random.split(jax.random.fold_in(key, count))
+        normal = jax.random.normal(normal_key, shape.shape)
+        log_cube = 3 * jnp.log1p(normal / jnp.sqrt(9 * centre))
+        threshold = normal**2 / 2 + centre * (log_cube - jnp.expm1(log_cube))
+        accepted = jnp.log(jax.random.uniform(uniform_key, shape.shape)) < threshold
+        return count + 1, jnp.where(jnp.isnan(drawn) & accepted, jnp.log(centre) + log_cube, drawn)
+
+    pending = lambda progress: jnp.isnan(progress[1]).any()  # noqa: E731
+    drawn = jax.lax.while_loop(pending, attempt, (jnp.int32(1), jnp.full(shape.shape, jnp.nan)))[1]
+    return drawn - jax.random.exponential(jax.random.fold_in(key, 0), shape.shape) / shape
+
+
+def _optimal_policy(task: Task, risk: RiskMeasure, kernel: jax.Array) -> Policy:
+    lattice = task.lattice
+    spans = np.diff(lattice.levels)[:, None, None, None]
+    if spans.min() < lattice.span - 1:  # Some steps cannot pay every reward.
+        kernel = jnp.where(np.arange(kernel.shape[-1]) % lattice.span <= spans, jnp.maximum(kernel, 1e-30), 0)
+        kernel = kernel / kernel.sum(-1, keepdims=True)
+
+    def model(step: Leaf) -> Outcomes:
+        return Outcomes(at_step(kernel, step), None, lattice.span)
+
+    def mean_backup(step: Leaf, value: jax.Array) -> jax.Array:
+        return total(model(step).weight * (reward_of(task, step, model(step)) + model(step).read(value)), -1)
+
+    # The learners' recursions are the faster for small dense models; the planners serve every other measure.
+    if isinstance(risk, CVaR):
+        return plan_shortfall(task, risk.tau, lambda step, value, width: model(step).expect(value, width)).policy
+    if isinstance(risk, Mean):
+        return plan_markov(task, mean_backup).policy
+    next_state, shift = (
+        jnp.broadcast_to(jnp.int32(part), kernel.shape) for part in (model(0).next_state, model(0).shift)
+    )
+    reward = lattice.step * (np.asarray(lattice.low[: len(kernel)], float)[:, None, None, None] + shift)
+    labels = Labels(tuple(range(task.num_states)), tuple(range(task.num_actions)))
+    allowed = jnp.broadcast_to(task.allowed, kernel.shape[:-1])
+    shift, terminal = jnp.minimum(shift, spans[: len(kernel)]), jnp.zeros(task.num_states, bool)
+    mdp = MDP(next_state, kernel, reward, shift, allowed, terminal, task.start, task.horizon, 1.0, lattice, labels)
+    return bellman.plan(mdp, risk).policy

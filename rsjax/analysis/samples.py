@@ -1,0 +1,75 @@
+"""Results as independent samples, read one (agent, problem, risk) at a time, and bootstrap intervals over them."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+import xarray as xr
+
+from rsjax.core.errors import InputError, unknown
+
+RUN_DIMENSIONS = ("agent", "problem", "risk", "seed", "episode")
+POOLED = "all"
+"""The problem's label where problems are the samples."""
+_RESAMPLES = 2000
+_WEIGHTS_AT_ONCE = 4 * 10**6
+
+
+def run_variables(results: xr.Dataset) -> list[str]:
+    """The variables that have a value for each run and episode."""
+    return [str(name) for name, variable in results.data_vars.items() if {"seed", "episode"} <= set(variable.dims)]
+
+
+def select(results: xr.Dataset, variable: str | None) -> xr.DataArray:
+    """One variable, still lazy. By default the regret, or the Monte Carlo score where no problem has a table."""
+    if not isinstance(results, xr.Dataset) or "cumulative_regret" not in results:
+        raise InputError(
+            f"results is a {type(results).__name__} without cumulative_regret; give what rsjax.run returned."
+        )
+    if variable is None:
+        sampled = "monte_carlo_value" in results and results.optimum_lower.isnull().all()
+        variable = "monte_carlo_value" if sampled else "cumulative_regret"
+    if variable not in run_variables(results):
+        raise unknown("variable", variable, run_variables(results))
+    values = results[variable]
+    return values.expand_dims([name for name in RUN_DIMENSIONS if name not in values.dims]).transpose(*RUN_DIMENSIONS)
+
+
+def sample_unit(results: xr.Dataset, over: str | None) -> str:
+    """What counts as one sample: by default a problem if there are several instances of one generator, else a seed."""
+    if over is None:
+        return "problem" if results.attrs.get("instances") and results.sizes.get("problem", 1) > 1 else "seed"
+    if over not in ("seed", "problem"):
+        raise unknown("over", over, ["seed", "problem"])
+    return over
+
+
+def samples(values: xr.DataArray, over: str) -> Iterator[tuple[dict[str, str], np.ndarray]]:
+    """The labels and the [samples, episodes] values of each cell. Over problems, a sample is a mean over seeds."""
+    for problem in [POOLED] if over == "problem" else values.problem.values:
+        for risk in values.risk.values:
+            for agent in values.agent.values:
+                cell = values.sel(agent=agent, risk=risk)
+                rows = [part.values.mean(0) for part in cell] if over == "problem" else cell.sel(problem=problem).values
+                yield {"problem": str(problem), "risk": str(risk), "agent": str(agent)}, np.asarray(rows)
+
+
+def bootstrap(rows: np.ndarray, statistic: Callable[[np.ndarray], Any] = np.asarray, *, seed: int = 0) -> Any:
+    """A statistic of the mean of `rows`, and its 95% percentile interval from 2,000 resamples of the rows.
+
+    The statistic maps [..., columns] to any shape with the same leading axes. One row gives no interval: NaN.
+    """
+    count, value = len(rows), statistic(rows.mean(0))
+    if count < 2:
+        return value, value * np.nan, value * np.nan
+    generator, means = np.random.default_rng(seed), []
+    for size in np.diff([*range(0, _RESAMPLES, max(1, _WEIGHTS_AT_ONCE // count)), _RESAMPLES]):
+        picks = generator.integers(count, size=(size, count)) + count * np.arange(size)[:, None]
+        means.append(np.bincount(picks.ravel(), minlength=size * count).reshape(size, count) @ rows / count)
+    return value, *np.quantile(statistic(np.concatenate(means)), [0.025, 0.975], axis=0)
+
+
+def is_bracketed(results: xr.Dataset) -> xr.DataArray:
+    """For each problem and risk measure, whether regret is against a planner's value that may fall short of the optimum."""
+    lower, upper = results.optimum_lower, results.optimum_upper
+    return (lower.notnull() | upper.notnull()) & ~(upper - lower <= 1e-9 * (1 + abs(lower)))

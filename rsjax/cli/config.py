@@ -1,0 +1,133 @@
+"""From a configuration file to the library's objects."""
+
+import contextlib
+import dataclasses
+import inspect
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from rsjax import agents
+from rsjax.agents.registry import KINDS
+from rsjax.cli.plugins import load_class
+from rsjax.cli.schema import Config, Env, Kind
+from rsjax.core.checks import check_count
+from rsjax.core.errors import InputError, unknown
+from rsjax.core.node import Node
+from rsjax.envs.registry import PROBLEMS
+from rsjax.io import load
+from rsjax.mdp import Environment
+from rsjax.mdp.problem import ProblemLike, as_problem
+from rsjax.sweep import Dask, Grid, Submitit
+from rsjax.sweep.driver import Conditions
+from rsjax.sweep.request import Problems, Request
+
+_EXECUTORS = {"submitit": Submitit, "dask": Dask}
+_MOST_INSTANCES = 100_000
+
+
+def request_of(config: Config, folder: Path) -> Request:
+    """The sweep that `config` describes. Its paths are relative to `folder`."""
+    learners = {}
+    for label, table in config.agents.items():
+        with _within(f"agents.{label}"):
+            learners[label] = _agent(table, folder)
+    with _within("env"):
+        problems = _problems(config.env, folder)
+    options = {
+        name: getattr(config, name) for name in ("episodes", "seeds", "record", "dtype", "rollouts", "block_size")
+    }
+    return Request.of(problems, learners, config.risk, name=config.env.source.rpartition("/")[2], **options)
+
+
+def conditions_of(config: Config, out: Path, memory: str | None, progress: bool | None) -> Conditions:
+    """Where and how the sweep runs. The command line's `memory` goes before the file's."""
+    executor = None
+    if config.executor is not None:
+        with _within("executor"):
+            if config.executor.kind not in _EXECUTORS:
+                raise unknown("kind", config.executor.kind, _EXECUTORS)
+            executor = _construct(_EXECUTORS[config.executor.kind], config.executor.parameters)
+    return Conditions(out, memory or config.memory, executor, config.checkpoint_seconds, config.keep_policies, progress)
+
+
+@contextlib.contextmanager
+def _within(table: str) -> Iterator[None]:
+    try:
+        yield
+    except InputError as error:
+        raise type(error)(f"in [{table}], {error}") from None
+
+
+def _construct(maker: Any, parameters: dict[str, Any]) -> Any:
+    accepted = inspect.signature(maker).parameters
+    for name in parameters.keys() - accepted.keys():
+        raise unknown("key", name, ["kind", *accepted])
+    for name, parameter in accepted.items():
+        if parameter.default is parameter.empty and name not in parameters:
+            raise InputError(f"{name} is missing; add it.")
+    return maker(**parameters)
+
+
+def _agent(table: Kind, folder: Path) -> Grid:
+    if ":" in table.kind:
+        maker = load_class(table.kind, folder, agents.Agent)
+    elif table.kind in KINDS:
+        maker = getattr(agents, KINDS[table.kind])
+    else:
+        raise unknown("kind", table.kind, [*KINDS, "FILE.py:CLASS"])
+    fixed, swept = {}, {}
+    for name, value in table.parameters.items():
+        if isinstance(value, dict):
+            if list(value) != ["sweep"] or not isinstance(value["sweep"], list) or not value["sweep"]:
+                raise InputError(f"{name} is {value}; give one value, or several as {{sweep = [0.1, 0.3]}}.")
+            swept[name] = [_value(maker, name, choice, folder) for choice in value["sweep"]]
+        else:
+            fixed[name] = _value(maker, name, value, folder)
+    return Grid(_construct(maker, fixed | {name: values[0] for name, values in swept.items()}), **swept)
+
+
+def _value(maker: Any, name: str, value: Any, folder: Path) -> Any:
+    """A TOML value as an agent takes it: a list as a tuple, and a plug-in estimator as an object."""
+    if name == "estimator" and isinstance(value, str) and ":" in value:
+        return load_class(value, folder, Node)()
+    if not isinstance(value, list):
+        return value
+    default = next((field.default for field in dataclasses.fields(maker) if field.name == name), ())
+    if default is None or isinstance(default, int | float | str):
+        raise InputError(f"{name} is {value}; to try each value, write {name} = {{sweep = {value}}}.")
+    return tuple(value)
+
+
+def _problems(env: Env, folder: Path) -> Problems:
+    if env.instances is None:
+        return _problem(env, env.params, folder)
+    generators = [name for name, builder in PROBLEMS.items() if "seed" in inspect.signature(builder).parameters]
+    if env.source not in generators:
+        raise InputError(
+            f"instances needs a generator, and {env.source!r} is not one. They are: {', '.join(generators)}."
+        )
+    check_count("instances", env.instances, at_most=_MOST_INSTANCES)
+    first = check_count("params.seed", env.params.get("seed", 0), at_least=0)
+    seeds = range(first, first + env.instances)
+    return {f"{env.source}[seed={seed}]": _problem(env, env.params | {"seed": seed}, folder) for seed in seeds}
+
+
+def _problem(env: Env, params: dict[str, Any], folder: Path) -> ProblemLike:
+    source: Any = env.source
+    options = {name: getattr(env, name) for name in ("horizon", "start", "discount", "resolution", "model")}
+    if source not in PROBLEMS and not source.startswith("gym:"):
+        path = folder / Path(source).expanduser()
+        if path.exists():
+            source = path
+        elif ":" in source[2:]:
+            source, params = _construct(load_class(source, folder, Environment), params), {}
+        elif path.suffix:
+            source = path
+    problem = load(source, params=params, **options)
+    tables = {name: table for name in ("models", "values", "policies") if (table := getattr(env, name)) is not None}
+    if not tables:
+        return problem
+    from rsjax.cli.classes import attach_classes
+
+    return attach_classes(as_problem(problem), tables, folder)

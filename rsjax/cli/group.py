@@ -1,0 +1,57 @@
+"""The `rsjax` command: its subcommands, its exit statuses, and the set-up that a library must leave to a program."""
+
+import os
+import sys
+import warnings
+from pathlib import Path
+from typing import Any
+
+import click
+
+from rsjax import __version__
+from rsjax.cli.listing import listing
+from rsjax.cli.reports import export, plot, summary
+from rsjax.cli.solve import solve
+from rsjax.cli.sweeps import demo, run
+from rsjax.core.errors import InputError, RsjaxWarning
+
+
+class _Group(click.Group):
+    def invoke(self, context: click.Context) -> Any:
+        with warnings.catch_warnings():
+            warnings.simplefilter("always", RsjaxWarning)
+            warnings.showwarning = _WarningPrinter()
+            try:
+                return super().invoke(context)
+            except BrokenPipeError:
+                raise
+            except (InputError, OSError) as error:
+                click.echo(f"error: {error}", err=True)
+                context.exit(2 if isinstance(error, InputError) else 1)
+            except KeyboardInterrupt:
+                click.echo("Interrupted.", err=True)
+                context.exit(130)
+
+
+class _WarningPrinter:
+    """Shows each distinct warning once, without its place in the source."""
+
+    def __init__(self) -> None:
+        self.shown: set[str] = set()
+
+    def __call__(self, message: Any, *details: Any, **more: Any) -> None:
+        if str(message) not in self.shown:
+            self.shown.add(str(message))
+            click.echo(f"warning: {message}", err=True)
+
+
+@click.group(cls=_Group, commands=[demo, run, solve, summary, plot, export, listing])
+@click.version_option(__version__, prog_name="rsjax")
+def main() -> None:
+    """Risk-sensitive distributional reinforcement learning: regret sweeps, and optimal policies for your own MDPs."""
+    os.environ.setdefault("MPLBACKEND", "Agg")
+    if "jax" not in sys.modules:  # JAX reads these as it is imported.
+        cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "rsjax"
+        os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(cache))
+        os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
+        os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_ENTRY_SIZE_BYTES", "-1")

@@ -1,0 +1,46 @@
+"""Users' own classes, named in a configuration file. Loading one runs its code."""
+
+import importlib
+import sys
+import types
+from pathlib import Path
+from typing import Any
+
+from rsjax.core.errors import InputError, unknown
+from rsjax.sweep.executors import PLUGIN_PREFIX
+from rsjax.sweep.fingerprint import digest
+
+
+def load_class(reference: str, folder: Path, base: type) -> Any:
+    """The subclass of `base` that "file.py:Name" (relative to `folder`) or "package.module:Name" names."""
+    home, _, name = reference.rpartition(":")
+    if home.endswith(".py"):
+        module = _run_file(folder / Path(home).expanduser())
+    else:
+        try:
+            module = importlib.import_module(home)
+        except (ModuleNotFoundError, ValueError, TypeError) as error:
+            raise InputError(f'cannot import {home!r}: {error}. For a file, write "{home}.py:{name}".') from None
+    classes = {key: item for key, item in vars(module).items() if isinstance(item, type) and issubclass(item, base)}
+    if name not in classes:
+        raise unknown(f"subclass of {base.__name__} in {home}", name, classes)
+    return classes[name]
+
+
+def _run_file(path: Path) -> types.ModuleType:
+    if not path.is_file():
+        raise InputError(f"there is no file {path}; a path is relative to the configuration file.")
+    source = path.read_bytes()
+    name = PLUGIN_PREFIX + digest(bytes(path.resolve()), source)
+    if name not in sys.modules:
+        module = sys.modules[name] = types.ModuleType(name)
+        module.__file__ = str(path.resolve())
+        sys.path.append(str(path.resolve().parent))  # It may import its neighbours.
+        try:
+            exec(compile(source, path, "exec"), vars(module))
+        except BaseException as error:
+            del sys.modules[name]
+            if isinstance(error, SyntaxError | ImportError):
+                raise InputError(f"{path} cannot be loaded: {error}") from None
+            raise
+    return sys.modules[name]

@@ -1,0 +1,145 @@
+"""`rsjax summary`, `rsjax plot` and `rsjax export`: stored results as tables, pictures and CSV."""
+
+from pathlib import Path
+from typing import Any
+
+import click
+
+from rsjax.core.errors import unknown
+
+_FORMATS = (".png", ".pdf", ".svg")
+
+_results = click.argument("results", type=click.Path(path_type=Path))
+_variable = click.option("--variable", metavar="NAME", help="A diagnostic to use in place of the regret.")
+_over = click.option(
+    "--over",
+    type=click.Choice(["seed", "problem"]),
+    help="What intervals are over. [default: instances if there are several, else seeds]",
+)
+_overwrite = click.option("--overwrite", is_flag=True, help="Replace the file if it exists.")
+
+
+@click.command()
+@_results
+@click.option("--compare", nargs=2, metavar="FIRST SECOND", help="The paired difference of two agents.")
+@click.option("--exponent", is_flag=True, help="The fitted exponent of regret in the number of episodes.")
+@_variable
+@_over
+def summary(
+    results: Path, compare: tuple[str, str] | None, exponent: bool, variable: str | None, over: str | None
+) -> None:
+    """Summarise stored RESULTS, with 95% bootstrap intervals."""
+    from rsjax import analysis, open_results
+
+    with open_results(results) as stored:
+        if compare:
+            click.echo(_table(analysis.compare(stored, *compare, variable=variable, over=over)))
+        if exponent:
+            click.echo(_table(analysis.exponent(stored, over=over)))
+        if not compare and not exponent:
+            click.echo(describe(stored, variable, over))
+
+
+@click.command()
+@_results
+@click.option(
+    "--out",
+    required=True,
+    metavar="FILE",
+    type=click.Path(dir_okay=False, path_type=Path),
+    help="A .png, .pdf or .svg file.",
+)
+@click.option("--agent", multiple=True, metavar="NAME", help="Draw only these agents.")
+@click.option("--risk", multiple=True, metavar="SPEC", help="Draw only these risk measures.")
+@_variable
+@_over
+@_overwrite
+def plot(
+    results: Path, out: Path, overwrite: bool, variable: str | None, over: str | None, **chosen: tuple[str, ...]
+) -> None:
+    """Plot stored RESULTS again."""
+    from rsjax import open_results
+
+    with open_results(results) as stored:
+        for dimension, names in chosen.items():
+            for name in set(names) - set(stored[dimension].values):
+                raise unknown(dimension, name, stored[dimension].values)
+        selection = stored.sel({dimension: list(dict.fromkeys(names)) for dimension, names in chosen.items() if names})
+        save_plot(selection, out, overwrite=overwrite, variable=variable, over=over)
+    click.echo(f"Wrote {out}")
+
+
+@click.command()
+@_results
+@click.option(
+    "--out", required=True, metavar="FILE", type=click.Path(dir_okay=False, path_type=Path), help="The CSV file."
+)
+@_overwrite
+def export(results: Path, out: Path, overwrite: bool) -> None:
+    """Write stored RESULTS as CSV, one row for each run and recorded episode."""
+    from rsjax import analysis, open_results
+
+    with open_results(results) as stored:
+        analysis.export_csv(stored, out, overwrite=overwrite)
+    click.echo(f"Wrote {out}")
+
+
+def describe(results: Any, variable: str | None = None, over: str | None = None) -> str:
+    """The summary table, with whatever a reader must know to read it rightly."""
+    from rsjax import analysis
+    from rsjax.analysis.samples import is_bracketed, sample_unit, select
+
+    table, unit = analysis.summary(results, variable=variable, over=over), sample_unit(results, over)
+    name, episodes = select(results, variable).name, int(results.episode[-1])
+    lines = [
+        f"{name} after {episodes:,} episodes: the mean and its 95% interval over {results.sizes[unit]:,} {unit}s",
+        _table(table.drop(columns="samples")),
+    ]
+    for agent in results.agent.values:
+        optimised = results.optimised.sel(agent=agent)
+        if others := sorted(set(optimised.values[optimised.values != results.risk.values])):
+            lines.append(
+                f"note: {agent} is scored by measures that it does not optimise; it optimises {', '.join(others)}."
+            )
+    if loose := results.risk.values[is_bracketed(results).any("problem").values].tolist():
+        lines.append(
+            f"note: the optimum of {', '.join(loose)} is only bracketed; regret is against the planner's policy."
+        )
+    if error := float(results.rounding_error.max()):
+        lines.append(f"note: these figures are for rounded rewards, which move a return by at most {error:.3g}.")
+    if table["mean"].isna().any() and name == "cumulative_regret":
+        lines.append("note: NaN means that an agent's policy held NaN, or took an action that its state does not have.")
+    return "\n".join(lines)
+
+
+def first_panels(results: Any) -> Any:
+    """As many of the risk measures as one picture holds."""
+    from rsjax.plot.style import MOST_PANELS
+
+    if results.sizes["risk"] > MOST_PANELS:
+        click.echo(f"note: the plot shows the first {MOST_PANELS} risk measures; see rsjax plot --risk for others.")
+    return results.isel(risk=slice(MOST_PANELS))
+
+
+def save_plot(results: Any, path: Path, *, overwrite: bool, **options: Any) -> None:
+    """Draw the learning curves, in the format that the file's name asks for."""
+    import matplotlib.pyplot as plt
+
+    from rsjax.io.archive import replacing
+    from rsjax.io.policies import writable
+    from rsjax.plot import regret
+
+    if path.suffix.lower() not in _FORMATS:
+        raise unknown("picture format", path.suffix, _FORMATS)
+    path = writable(path, overwrite)
+    figure = regret(results, **options)[0].figure
+    try:
+        with replacing(path) as scratch:
+            figure.savefig(scratch, dpi=130)
+    finally:
+        plt.close(figure)
+
+
+def _table(frame: Any) -> str:
+    shown = frame.drop(columns="problem") if frame["problem"].nunique() == 1 else frame
+    return shown.to_string(index=False, float_format="{:.5g}".format)

@@ -1,0 +1,128 @@
+"""The keys of a configuration file, and their types. Values are checked by the library, where they are used."""
+
+import codecs
+import tomllib
+from pathlib import Path
+from typing import Any, Self
+
+import pydantic
+
+from rsjax.core.errors import InputError, unknown
+
+_LARGEST_FILE = 10**7
+
+
+class _Table(pydantic.BaseModel):
+    model_config = pydantic.ConfigDict(strict=True, extra="forbid", protected_namespaces=())
+
+    @pydantic.model_validator(mode="before")
+    @classmethod
+    def _known_keys(cls, table: Any) -> Any:
+        if isinstance(table, dict) and cls.model_config["extra"] == "forbid":
+            for key in table:
+                if key not in cls.model_fields:
+                    error = unknown("key", key, cls.model_fields)
+                    misplaced = cls is not Config and key in Config.model_fields
+                    raise InputError(f"{key} belongs at the top, before the first [table].") if misplaced else error
+        return table
+
+
+class Env(_Table):
+    """The [env] table."""
+
+    source: str
+    horizon: int | None = None
+    start: Any = None
+    discount: float | None = None
+    resolution: float | None = None
+    model: Any = None
+    instances: pydantic.PositiveInt | None = None
+    params: dict[str, Any] = {}
+    models: dict[str, Any] | None = None
+    values: dict[str, Any] | None = None
+    policies: dict[str, Any] | None = None
+
+
+class Kind(_Table):
+    """A table whose `kind` names a class, and whose other keys are that class's parameters."""
+
+    model_config = pydantic.ConfigDict(extra="allow")
+
+    kind: str
+
+    @property
+    def parameters(self) -> dict[str, Any]:
+        """Every key but `kind`."""
+        return dict(self.model_extra or {})
+
+
+class Config(_Table):
+    """A whole file."""
+
+    episodes: int
+    seeds: Any
+    risk: Any
+    record: Any = None
+    dtype: str = "float32"
+    rollouts: int = 1000
+    block_size: int | None = None
+    memory: Any = None
+    checkpoint_seconds: float = 30.0
+    keep_policies: bool = False
+    env: Env
+    agents: dict[str, Kind]
+    executor: Kind | None = None
+    _text: str = ""
+
+    @property
+    def text(self) -> str:
+        """The file as it was written."""
+        return self._text
+
+    @classmethod
+    def parse(cls, text: str) -> Self:
+        """The configuration in TOML `text`."""
+        config = cls.model_validate(tomllib.loads(text))
+        config._text = text
+        return config
+
+
+def read_config(path: Path) -> Config:
+    """Read and check a configuration file."""
+    try:
+        with path.open("rb") as file:
+            content = file.read(_LARGEST_FILE + 1)
+    except OSError as error:
+        raise InputError(
+            f"cannot read {path}: {error.strerror}. `rsjax demo --print-config` prints an example."
+        ) from None
+    if len(content) > _LARGEST_FILE:
+        raise InputError(f"{path} is over 10 MB, so it is not a configuration file.")
+    try:
+        return Config.parse(_decode(content))
+    except tomllib.TOMLDecodeError as error:
+        raise InputError(f"{path} is not valid TOML: {error}.") from None
+    except pydantic.ValidationError as error:
+        raise InputError(f"{path}: {' '.join(map(_explain, error.errors()))}") from None
+
+
+def _decode(content: bytes) -> str:
+    """Text as editors and Windows shells save it."""
+    utf16 = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    try:
+        text = content.decode("utf-16" if utf16 else "utf-8-sig")
+    except UnicodeDecodeError:
+        text = content.decode("cp1252", errors="replace")
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def _explain(error: Any) -> str:
+    place = ".".join(map(str, error["loc"]))
+    if error["type"] == "missing":
+        return f"{place} is missing; add it."
+    if error["type"] == "value_error":
+        return (f"in [{place}], " if place else "") + str(error["ctx"]["error"])
+    wanted = (
+        "should be a table" if error["type"] in ("model_type", "dict_type") else error["msg"].removeprefix("Input ")
+    )
+    return f"{place} is {error['input']!r}; it {wanted}."

@@ -1,0 +1,81 @@
+"""`rsjax run` and `rsjax demo`."""
+
+from pathlib import Path
+
+import click
+
+DEMO = Path(__file__).with_name("demo.toml")
+
+_memory = click.option(
+    "--memory", metavar="SIZE", help="The budget for arrays, such as 2GB. [default: half the machine's]"
+)
+_progress = click.option("--progress/--no-progress", default=None, help="Show a progress bar. [default: in a terminal]")
+
+
+@click.command()
+@click.argument("config", type=click.Path(dir_okay=False, path_type=Path))
+@click.option("--out", metavar="DIR", type=click.Path(path_type=Path), help="The folder for results and checkpoints.")
+@click.option("--dry-run", is_flag=True, help="Print the runs, memory and disk needed, and stop.")
+@_memory
+@_progress
+def run(config: Path, out: Path | None, dry_run: bool, memory: str | None, progress: bool | None) -> None:
+    """Run the sweep in a TOML file.
+
+    The same command resumes it. With more seeds or episodes in the file, it extends it.
+    """
+    if out is None and not dry_run:
+        raise click.UsageError("Missing option '--out'.")
+    _sweep(config, None if dry_run else out, memory, progress)
+
+
+@click.command()
+@click.option(
+    "--out",
+    metavar="DIR",
+    type=click.Path(path_type=Path),
+    default="rsjax-demo",
+    show_default=True,
+    help="The folder for the results.",
+)
+@click.option("--print-config", is_flag=True, help="Print the demo's configuration, to start your own from.")
+@_progress
+def demo(out: Path, print_config: bool, progress: bool | None) -> None:
+    """Make the paper's Figure 1."""
+    if print_config:
+        click.echo(DEMO.read_text(encoding="utf-8"), nl=False)
+    else:
+        _sweep(DEMO, out, None, progress)
+
+
+def _sweep(path: Path, out: Path | None, memory: str | None, progress: bool | None) -> None:
+    """Run the sweep of a configuration file, or with no `out` only size it."""
+    from rsjax.cli.schema import read_config
+
+    config = read_config(path)  # Before JAX is imported, so that a mistyped key is reported at once.
+
+    from rsjax.cli import reports
+    from rsjax.cli.config import conditions_of, request_of
+    from rsjax.sweep.driver import execute, survey_needs
+    from rsjax.sweep.results import RESULTS
+
+    conditions = conditions_of(config, out or Path(), memory, progress)
+    request = request_of(config, path.parent)
+    if out is None:
+        click.echo(survey_needs(request, conditions.memory)[1])
+        return
+    before = (out / RESULTS).stat().st_mtime_ns if (out / RESULTS).exists() else None
+    try:
+        results = execute(
+            request, conditions, {"configuration_file": config.text, "instances": config.env.instances or 0}
+        )
+    except (KeyboardInterrupt, SystemExit, OSError):
+        click.echo(f"The work so far is in {out}. Run the same command to continue.", err=True)
+        raise
+    with results:
+        click.echo(reports.describe(results))
+        fresh = (out / RESULTS).stat().st_mtime_ns != before
+        if fresh or not (out / "regret.png").exists():
+            reports.save_plot(reports.first_panels(results), out / "regret.png", overwrite=True)
+        click.echo(
+            f"{'Wrote' if fresh else 'This sweep was already finished:'} {out / RESULTS} and {out / 'regret.png'}"
+        )

@@ -1,0 +1,81 @@
+"""Lines that differ in greyscale, confidence bands, and grids of panels."""
+
+import itertools
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import matplotlib.pyplot as plt
+import numpy as np
+import xarray as xr
+from matplotlib.axes import Axes
+
+from rsjax.analysis.samples import bootstrap
+from rsjax.core.errors import InputError
+
+# Okabe and Ito's colours, in an order that alternates dark and light.
+_COLOURS = ["#000000", "#D55E00", "#0072B2", "#E69F00", "#009E73", "#CC79A7", "#56B4E9"]
+_DASHES = ["-", "--", "-.", ":", (0, (5, 1, 1, 1, 1, 1))]
+_MARKERS = ["o", "s", "^", "D", "v", "P", "X", "*"]
+_MOST_POINTS, MOST_PANELS, _COLUMNS = 200, 36, 4
+
+
+def line_styles() -> Iterator[dict[str, Any]]:
+    """Keyword arguments for successive lines. Colour, dashes and marker all change."""
+    for colour, dashes, marker in zip(*map(itertools.cycle, (_COLOURS, _DASHES, _MARKERS)), strict=False):
+        yield {"color": colour, "linestyle": dashes, "marker": marker, "markevery": (0.1, 0.25), "markersize": 4}
+
+
+def thinned(values: xr.DataArray) -> xr.DataArray:
+    """At most 200 of the recorded episodes."""
+    count = values.sizes["episode"]
+    return values.isel(episode=np.unique(np.linspace(0, count - 1, min(count, _MOST_POINTS)).round().astype(int)))
+
+
+def band(ax: Axes, episodes: Any, rows: np.ndarray, **style: Any) -> Any:
+    """Draw the mean of `rows` [samples, episodes] with its 95% bootstrap band, and return the line."""
+    mean, low, high = bootstrap(rows)
+    (line,) = ax.plot(episodes, mean, **style | ({"markevery": None} if len(mean) < 3 else {}))
+    ax.fill_between(episodes, low, high, color=line.get_color(), alpha=0.2, linewidth=0)
+    return line
+
+
+def panels(count: int, axes: Any = None, *, per_row: int = _COLUMNS) -> np.ndarray:
+    """`count` axes as a flat array: the caller's, or those of a new figure."""
+    if axes is not None:
+        given = np.ravel(axes)
+        if len(given) != count:
+            raise InputError(f"axes holds {len(given)} axes; this plot has {count} panels, so give {count}.")
+        return given
+    if count > MOST_PANELS:
+        raise InputError(
+            f'this plot has {count} panels, and the limit is {MOST_PANELS}; select some with .sel(), or pass over="problem".'
+        )
+    columns = min(count, per_row)
+    rows = math.ceil(count / columns)
+    size = (max(3.1 * columns + 0.4, 5.5), 2.9 * rows + 0.8)
+    figure, grid = plt.subplots(rows, columns, figsize=size, squeeze=False, layout="constrained")
+    for spare in grid.flat[count:]:
+        figure.delaxes(spare)
+    for ax in grid.flat:
+        ax.spines[["top", "right"]].set_visible(False)
+    return grid.ravel()[:count]
+
+
+def legend(axes: np.ndarray, lines: dict[str, Any], *, outside: bool, title: str | None = None) -> None:
+    """One legend for all panels: under a figure that is ours, else in the first panel. Labels stay plain text."""
+    if outside:
+        columns = max(1, min(len(lines), int(axes[0].figure.get_figwidth() * 11 / (max(map(len, lines)) + 8))))
+        made = axes[0].figure.legend(
+            lines.values(),
+            lines.keys(),
+            loc="outside lower center",
+            ncols=columns,
+            frameon=False,
+            title=title,
+            handlelength=3,
+        )
+    else:
+        made = axes[0].legend(lines.values(), lines.keys(), frameon=False, title=title, handlelength=3)
+    for text in made.get_texts():
+        text.set_parse_math(False)

@@ -1,0 +1,102 @@
+"""A block's progress on disk: one state file, and one file of records for each stretch of episodes between saves.
+
+Records are written before the state that counts them, and every file is replaced atomically. So a crash at any moment
+leaves a state and all the records up to it.
+"""
+
+import dataclasses
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, Self
+
+import jax
+import numpy as np
+
+from rsjax.io.archive import DamagedFileError, read_archive, write_archive
+from rsjax.sweep.fingerprint import digest
+from rsjax.sweep.jobs import Block, Run
+
+_STATE, _RECORDS, VERSION = "rsjax checkpoint", "rsjax records", 1
+
+
+@dataclasses.dataclass(frozen=True)
+class Saved:
+    """A state file's header. `ends` holds the last episode of each file of records."""
+
+    runs: list[Run]
+    width: int
+    ends: list[int]
+
+    @property
+    def episode(self) -> int:
+        """The number of finished episodes."""
+        return self.ends[-1]
+
+
+@dataclasses.dataclass(frozen=True)
+class Checkpoint:
+    """The folder of one block."""
+
+    folder: Path
+
+    @classmethod
+    def of(cls, root: Path, block: Block) -> Self:
+        """The checkpoint of `block` in the sweep's folder `root`."""
+        return cls(root / "checkpoints" / digest(repr(block.runs).encode()))
+
+    @classmethod
+    def all_in(cls, root: Path) -> list[Self]:
+        """Every checkpoint in a sweep's folder that has been saved."""
+        return [cls(path.parent) for path in sorted(root.glob("checkpoints/*/state.npz"))]
+
+    @property
+    def exists(self) -> bool:
+        """Whether a state has been saved."""
+        return (self.folder / "state.npz").exists()
+
+    def save(self, saved: Saved, carry: Any, episodes: np.ndarray, records: dict[str, np.ndarray]) -> None:
+        """Store the records [runs, episodes] made since the last save, and then the state."""
+        arrays = {"episode": episodes, **{f"record/{name}": values for name, values in records.items()}}
+        write_archive(self._records(saved.episode), _RECORDS, VERSION, {"runs": saved.runs}, arrays)
+        state = {_name(path): np.asarray(leaf)[: len(saved.runs)] for path, leaf in jax.tree.leaves_with_path(carry)}
+        write_archive(self.folder / "state.npz", _STATE, VERSION, dataclasses.asdict(saved), state)
+
+    def read(self) -> tuple[Saved, dict[str, np.ndarray]]:
+        """The header and the arrays of the state, checked against their checksums."""
+        header, arrays = read_archive(self.folder / "state.npz", _STATE, VERSION)
+        return Saved([tuple(run) for run in header["runs"]], header["width"], header["ends"]), arrays
+
+    def restore(self, like: Any) -> tuple[Saved, Any]:
+        """The header, and the carry in the form of `like`. Spare lanes repeat the last run."""
+        saved, arrays = self.read()
+        lanes = np.minimum(np.arange(saved.width), len(saved.runs) - 1)
+
+        def restore(path: Any, leaf: Any) -> np.ndarray:
+            array = arrays.get(_name(path))
+            if array is None or (array.shape[1:], array.dtype) != (leaf.shape[1:], leaf.dtype):
+                raise DamagedFileError(f"{self.folder} does not hold this agent's {_name(path)}.")
+            return array[lanes]
+
+        return saved, jax.tree.map_with_path(restore, like)
+
+    def records(self, saved: Saved) -> Iterator[tuple[np.ndarray, dict[str, np.ndarray]]]:
+        """The recorded episodes and the records of each stretch."""
+        for end in saved.ends:
+            if not self._records(end).exists():
+                raise DamagedFileError(f"{self._records(end)} is missing.")
+            header, arrays = read_archive(self._records(end), _RECORDS, VERSION)
+            if [tuple(run) for run in header["runs"]] != saved.runs:
+                raise DamagedFileError(f"{self._records(end)} belongs to other runs.")
+            yield arrays.pop("episode"), {name.removeprefix("record/"): values for name, values in arrays.items()}
+
+    def discard(self) -> None:
+        """Delete the block's files."""
+        shutil.rmtree(self.folder)
+
+    def _records(self, end: int) -> Path:
+        return self.folder / f"records-{end}.npz"
+
+
+def _name(path: Any) -> str:
+    return jax.tree_util.keystr(path, simple=True, separator="/")

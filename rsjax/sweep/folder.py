@@ -1,0 +1,133 @@
+"""A sweep's folder: who may write to it, which sweep it holds, and how far that has come."""
+
+import contextlib
+import json
+import warnings
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import filelock
+import numpy as np
+
+from rsjax.core.errors import InputError, RsjaxWarning
+from rsjax.io.archive import DamagedFileError, replacing
+from rsjax.sweep.checkpoint import Checkpoint
+from rsjax.sweep.fingerprint import describe, digest
+from rsjax.sweep.jobs import Block, Groundwork, Run, new_blocks
+from rsjax.sweep.request import Request
+
+MANIFEST, VERSION = "sweep.json", 1
+_ADVICE = "Undo the change to resume it, or choose another folder."
+
+
+@contextlib.contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    """Hold the folder for this process. The system frees the lock if the process dies."""
+    if folder.exists() and not folder.is_dir():
+        raise InputError(f"out is {folder}, which is a file; give a folder.")
+    folder.mkdir(parents=True, exist_ok=True)
+    lock = filelock.FileLock(folder / ".lock")
+    try:
+        lock.acquire(blocking=False)
+    except filelock.Timeout:
+        raise InputError(f"another process is running a sweep in {folder}; wait for it, or choose another.") from None
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+def manifest_of(request: Request, groundwork: Groundwork) -> dict[str, Any]:
+    """What identifies a sweep. Where it runs, and with how much memory, is no part of that."""
+    inputs = {
+        "the list of agents": repr([entry.name for entry in request.entries]),
+        "the list of problems": repr(list(request.problems)),
+        "risk": repr([risk.spec for risk in request.risks]),
+        **{name: repr(getattr(request, name)) for name in ("record", "dtype", "rollouts", "block_size", "labelled")},
+    }
+    for entry in request.entries:
+        inputs |= describe(entry.agent, f"agents.{entry.name}")
+    for label, problem in request.problems.items():
+        inputs |= describe(problem, f"problems.{label}")
+    for risk in request.risks:
+        inputs |= describe(risk, f"risk.{risk.spec}")
+    resolved: dict[str, list[bytes]] = {}
+    for (row, _, _), setting in groundwork.settings.items():
+        for path, text in describe(setting.agent, f"agents.{request.entries[row].name}").items():
+            resolved.setdefault(path, []).append(text.encode())
+    return {
+        "format": "rsjax sweep",
+        "version": VERSION,
+        "episodes": request.episodes,
+        "seeds": request.seeds,
+        "inputs": inputs,
+        "resolved": {path: digest(*texts) for path, texts in resolved.items()},
+    }
+
+
+def claim(folder: Path, manifest: dict[str, Any]) -> None:
+    """Record that `folder` holds this sweep, or a shorter form of it. Refuse if it holds anything else."""
+    path = folder / MANIFEST
+    if path.exists():
+        _check_same(folder, _read_manifest(path), manifest)
+    elif found := [name for name in ("results.nc", "regret.png", "checkpoints") if (folder / name).exists()]:
+        raise InputError(f"{folder} holds {found[0]} but no {MANIFEST} to say what made it; choose another folder.")
+    with replacing(path) as scratch:
+        scratch.write_text(json.dumps(manifest, indent=1), encoding="utf-8")
+    for leftover in folder.glob(".*.partial.*"):
+        leftover.unlink()
+
+
+def _read_manifest(path: Path) -> dict[str, Any]:
+    try:
+        stored = json.loads(path.read_text(encoding="utf-8"))
+        version = stored["version"]
+    except (ValueError, KeyError, TypeError) as error:
+        raise DamagedFileError(f"{path} is damaged ({error}); restore it, or choose another folder.") from None
+    if version > VERSION:
+        raise InputError(f"{path} has format version {version}, and this rsjax reads up to {VERSION}. Upgrade rsjax.")
+    return stored
+
+
+def _check_same(folder: Path, stored: dict[str, Any], manifest: dict[str, Any]) -> None:
+    def changes(part: str) -> list[str]:
+        # Only stored paths count, so a field that a later version adds does not orphan the folder.
+        return [path for path, text in stored[part].items() if manifest[part].get(path, text) != text]
+
+    if changed := changes("inputs"):
+        listed = [f"{path} was {stored['inputs'][path]} and is now {manifest['inputs'][path]}" for path in changed[:3]]
+        raise InputError(f"{folder} holds a different sweep: {'; '.join(listed)}. {_ADVICE}")
+    if missing := sorted(set(stored["seeds"]) - set(manifest["seeds"])):
+        raise InputError(f"{folder} holds seed {missing[0]}, which seeds now leaves out. {_ADVICE}")
+    lengths = f"{folder} holds a sweep of {stored['episodes']:,} episodes, and episodes is now {manifest['episodes']:,}"
+    if manifest["episodes"] < stored["episodes"]:
+        raise InputError(f"{lengths}. {_ADVICE}")
+    if manifest["episodes"] > stored["episodes"] and (changed := changes("resolved")):
+        raise InputError(f"{lengths}; {changed[0]} depends on that number, so it cannot be extended. {_ADVICE}")
+
+
+def survey(folder: Path, request: Request, groundwork: Groundwork) -> list[tuple[Block, int]]:
+    """Every block of the sweep, with the episodes it has finished. A damaged checkpoint is deleted, to be redone."""
+    job_of = {cell: job for job in groundwork.jobs for cell in job.settings}
+    blocks, covered, seeds = [], set[Run](), set(request.seeds)
+    for checkpoint in Checkpoint.all_in(folder):
+        try:
+            saved, _ = checkpoint.read()
+            stored = np.concatenate([episodes for episodes, _ in checkpoint.records(saved)])
+            job = job_of.get(saved.runs[0][:3])
+            if (
+                job is None
+                or any(run in covered or run[:3] not in job.settings or run[3] not in seeds for run in saved.runs)
+                or Checkpoint.of(folder, Block(job, saved.runs, saved.width)) != checkpoint
+                or saved.episode > request.episodes
+                or not np.isin(request.points[request.points <= saved.episode], stored).all()
+            ):
+                raise DamagedFileError(f"{checkpoint.folder} does not fit this sweep.")
+        except DamagedFileError as error:
+            warnings.warn(f"{error} Its runs will be done again.", RsjaxWarning, stacklevel=2)
+            checkpoint.discard()
+        else:
+            blocks.append((Block(job, saved.runs, saved.width), saved.episode))
+            covered.update(saved.runs)
+    return blocks + [(block, 0) for block in new_blocks(request, groundwork.jobs, covered)]

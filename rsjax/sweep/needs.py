@@ -1,0 +1,77 @@
+"""What a sweep needs, worked out before it runs."""
+
+import dataclasses
+import math
+from typing import Self
+
+from rsjax.core.errors import TooLargeError
+from rsjax.core.memory import format_bytes
+from rsjax.sweep.jobs import Block
+from rsjax.sweep.request import Request
+from rsjax.sweep.worker import RECORD_BUFFER_BYTES, slots
+
+
+@dataclasses.dataclass(frozen=True)
+class Estimate:
+    """A sweep's size. Memory counts arrays, and not Python, JAX and the compiler, which take about 1 GB more.
+
+    Attributes:
+        runs: The number of runs.
+        episodes: The episodes of each.
+        blocks: The number of independent units of work.
+        fitting: How many blocks the memory budget can hold at once.
+        concurrency: How many run at once on this machine.
+        memory: Bytes at the peak, at most.
+        results: Bytes of the results, once loaded.
+        disk: Bytes of the results and the checkpoints.
+    """
+
+    runs: int
+    episodes: int
+    blocks: int
+    fitting: int
+    concurrency: int
+    memory: int
+    results: int
+    disk: int
+
+    @classmethod
+    def of(cls, request: Request, blocks: list[Block], budget: int) -> Self:
+        """The estimate for these blocks. Raises `TooLargeError` if one of them does not fit in `budget`."""
+        points, runs = len(request.points), math.prod(request.shape)
+        jobs = {block.job for block in blocks}
+        held = sum(job.footprint.shared for job in jobs)
+
+        def record_bytes(block: Block) -> int:
+            return 8 * points * len(block.job.footprint.variables) * len(block.runs)
+
+        def working_bytes(block: Block) -> int:
+            sizes = block.job.footprint
+            return sizes.shared + block.width * sizes.run + 3 * min(record_bytes(block), RECORD_BUFFER_BYTES)
+
+        largest = max(blocks, key=working_bytes)
+        each = working_bytes(largest)
+        if held + each > budget:
+            row, index = largest.runs[0][:2]
+            smaller = f"a block_size below {largest.width}, " * (largest.width > 1)
+            raise TooLargeError(
+                f"one run of {request.entries[row].name!r} on {list(request.problems)[index]!r} needs "
+                f"{format_bytes(largest.job.footprint.run)}, and a block of {largest.width} with the problems needs "
+                f"{format_bytes(held + each)}; the memory budget is {format_bytes(budget)}. Give more memory, "
+                f"{smaller}a coarser resolution or a shorter horizon."
+            )
+        fitting = (budget - held) // each
+        concurrency = min(len(slots()), len(blocks), fitting)
+        names = {"cumulative_regret", *(name for job in jobs for name in job.footprint.variables)}
+        disk = sum(2 * record_bytes(block) + len(block.runs) * block.job.footprint.state + 16_000 for block in blocks)
+        memory = held + concurrency * each
+        return cls(
+            runs, request.episodes, len(blocks), fitting, concurrency, memory, 8 * runs * points * len(names), disk
+        )
+
+    def __str__(self) -> str:
+        return (
+            f"runs:   {self.runs:,} of {self.episodes:,} episodes, in {self.blocks:,} blocks, {self.concurrency} at once\n"
+            f"memory: {format_bytes(self.memory)} for arrays, and about 1 GB for Python and JAX\n"
+            f"disk:   {format_bytes(self.disk)}"
+        )

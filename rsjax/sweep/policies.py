@@ -1,0 +1,59 @@
+"""The last policy of every run of a stored sweep."""
+
+import operator
+from pathlib import Path
+
+import jax
+import numpy as np
+
+from rsjax import io
+from rsjax.core.errors import InputError, unknown
+from rsjax.mdp import Policy
+from rsjax.sweep import program
+from rsjax.sweep.checkpoint import Checkpoint
+from rsjax.sweep.jobs import Block, Run
+from rsjax.sweep.request import Request
+from rsjax.sweep.results import open_results
+
+
+def write_policies(folder: Path, request: Request, blocks: list[Block]) -> None:
+    """Store each run's final policy, from its checkpoint."""
+    (folder / "policies").mkdir(exist_ok=True)
+    for block in blocks:
+        shared, lanes = block.job.shared, block.job.lanes(block.runs, block.width)
+        with jax.enable_x64(request.dtype == "float64"):
+            saved, carry = Checkpoint.of(folder, block).restore(jax.eval_shape(program.begin, shared, lanes))
+            policies = jax.device_get(program.final_policies(shared, lanes, carry, np.int32(saved.episode)))
+        for lane, run in enumerate(block.runs):
+            policy = jax.tree.map(operator.itemgetter(lane), policies)
+            io.save_policy(_path(folder, run), policy, request.originals[run[1]], overwrite=True)
+
+
+def open_policy(
+    folder: str | Path,
+    *,
+    agent: str | None = None,
+    problem: str | None = None,
+    risk: str | None = None,
+    seed: int | None = None,
+) -> Policy:
+    """The final policy of one run of a sweep that was stored with ``keep_policies=True``.
+
+    The run is named as in the results. A dimension with a single entry may be left out.
+    """
+    place = []
+    with open_results(folder) as results:
+        for name, wanted in {"agent": agent, "problem": problem, "risk": risk, "seed": seed}.items():
+            choices = results[name].values.tolist()
+            if wanted not in choices and (wanted is not None or len(choices) > 1):
+                raise unknown(name, wanted, choices)
+            index = 0 if wanted is None else choices.index(wanted)
+            place.append(choices[index] if name == "seed" else index)
+    path = _path(Path(folder), (place[0], place[1], place[2], place[3]))
+    if not path.exists():
+        raise InputError(f"{folder} holds no policy for this run; run the sweep again with keep_policies set to true.")
+    return io.load_policy(path)
+
+
+def _path(folder: Path, run: Run) -> Path:
+    return folder / "policies" / "agent{}-problem{}-risk{}-seed{}.npz".format(*run)

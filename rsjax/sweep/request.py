@@ -1,0 +1,143 @@
+"""A sweep's inputs, checked and in one form."""
+
+import dataclasses
+import functools
+import warnings
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, Self
+
+import numpy as np
+
+from rsjax.agents.base import Agent
+from rsjax.core.checks import check_count
+from rsjax.core.errors import InputError, RsjaxWarning, unknown
+from rsjax.mdp import MDP, Problem
+from rsjax.mdp.model import choose_lattice
+from rsjax.mdp.problem import ProblemLike, as_problem
+from rsjax.risk import RiskMeasure, parse
+from rsjax.sweep.grid import Entry, Grid, expand
+from rsjax.sweep.record import Record, recorded_episodes
+
+Problems = ProblemLike | Mapping[str, ProblemLike]
+Agents = Agent | Grid | Mapping[str, Agent | Grid]
+Risks = RiskMeasure | str | Sequence[RiskMeasure | str]
+
+MOST_RUNS = 10**7
+_ROUNDED_ATOMS = 1000
+"""A learner plans every episode, so it gets a coarser automatic lattice than `solve` does."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Request:
+    """Everything that decides a sweep's numbers.
+
+    Attributes:
+        problems: By label, each with its rewards on its lattice.
+        originals: The same problems, with their own rewards and discount.
+        labelled: Whether the problems came as a mapping. Each then has its own draws.
+    """
+
+    problems: dict[str, Problem]
+    originals: list[Problem]
+    labelled: bool
+    entries: list[Entry]
+    risks: list[RiskMeasure]
+    episodes: int
+    seeds: list[int]
+    record: Record
+    dtype: str
+    rollouts: int
+    block_size: int | None
+
+    @classmethod
+    def of(
+        cls,
+        problems: Problems,
+        agents: Agents,
+        risks: Risks,
+        *,
+        episodes: int,
+        seeds: int | Iterable[int],
+        record: Record = None,
+        dtype: Any = "float32",
+        rollouts: int = 1000,
+        block_size: int | None = None,
+        name: str = "problem",
+    ) -> Self:
+        """Check the arguments of `rsjax.run`. `name` labels a problem that is given alone."""
+        episodes = check_count("episodes", episodes, at_most=10**9)
+        listed = [risks] if isinstance(risks, str) or not np.iterable(risks) else list(risks)
+        measures = [parse(risk) if isinstance(risk, str) else risk for risk in listed]
+        for measure in measures:
+            if not isinstance(measure, RiskMeasure):
+                raise InputError(f'a risk measure is {measure!r}; give one such as risk.CVaR(0.1), or "cvar:0.1".')
+        given = problems if isinstance(problems, Mapping) else {name: problems}
+        entries = expand(agents)
+        if not np.iterable(seeds):
+            seeds = range(check_count("seeds", seeds, at_most=MOST_RUNS))
+        seeds = [check_count("a seed", np.asarray(seed).tolist(), at_least=0) for seed in seeds]
+        _distinct("risk", [measure.spec for measure in measures])
+        _distinct("agents", [entry.name for entry in entries])
+        _distinct("problems", [str(label) for label in given])
+        _distinct("seeds", seeds)
+        if (runs := len(given) * len(entries) * len(measures) * len(seeds)) > MOST_RUNS:
+            raise InputError(f"this sweep has {runs:,} runs, and the limit is {MOST_RUNS:,}; split it by seeds.")
+        dtype = getattr(dtype, "__name__", str(dtype))
+        if dtype not in ("float32", "float64"):
+            raise unknown("dtype", dtype, ["float32", "float64"])
+        ready = {str(label): _on_lattice(str(label), as_problem(problem)) for label, problem in given.items()}
+        request = cls(
+            problems={label: _rounded(problem) for label, problem in ready.items()},
+            originals=list(ready.values()),
+            labelled=isinstance(problems, Mapping),
+            entries=entries,
+            risks=measures,
+            episodes=episodes,
+            seeds=seeds,
+            record=dict(record) if isinstance(record, Mapping) else np.asarray(record).tolist(),
+            dtype=dtype,
+            rollouts=check_count("rollouts", rollouts, at_least=10),
+            block_size=None if block_size is None else check_count("block_size", block_size),
+        )
+        assert request.points[-1] == episodes  # This also checks `record`.
+        return request
+
+    @functools.cached_property
+    def points(self) -> np.ndarray:
+        """The recorded episodes."""
+        return recorded_episodes(self.record, self.episodes)
+
+    @property
+    def shape(self) -> tuple[int, int, int, int]:
+        """The number of agents, problems, risk measures and seeds."""
+        return len(self.entries), len(self.problems), len(self.risks), len(self.seeds)
+
+
+def _distinct(what: str, names: Sequence[Any]) -> None:
+    if not names:
+        raise InputError(f"{what} is empty; give at least one.")
+    values, counts = np.unique(names, return_counts=True)
+    if counts.max() > 1:
+        raise InputError(
+            f"{what} lists {values[counts.argmax()].item()!r} more than once; remove or rename the repeat."
+        )
+
+
+def _on_lattice(label: str, problem: Problem) -> Problem:
+    mdp = problem.mdp
+    if not isinstance(mdp, MDP):
+        return problem
+    if mdp.lattice.automatic and not mdp.lattice.exact and not problem.classes:
+        mdp = mdp.on_lattice(choose_lattice([mdp], None, rounded_atoms=_ROUNDED_ATOMS))
+    if mdp.lattice.automatic and not mdp.lattice.exact:
+        warnings.warn(
+            f"the rewards of {label!r} are rounded to multiples of {mdp.lattice.step:g}, which moves a return by at "
+            f"most {mdp.lattice.largest_error:.3g}. Regret is exact for the rounded problem. Set resolution to choose the step yourself.",
+            RsjaxWarning,
+            stacklevel=5,
+        )
+    return problem.replace(mdp=mdp)
+
+
+def _rounded(problem: Problem) -> Problem:
+    return problem.replace(mdp=problem.mdp.rounded()) if isinstance(problem.mdp, MDP) else problem

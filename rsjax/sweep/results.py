@@ -1,0 +1,135 @@
+"""The results file: written block by block from the checkpoints, and opened lazily."""
+
+import importlib.metadata
+import itertools
+import json
+import numbers
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import h5netcdf
+import h5py
+import jax
+import numpy as np
+import xarray as xr
+
+import rsjax
+from rsjax.core.errors import InputError
+from rsjax.io.archive import replacing
+from rsjax.mdp import MDP
+from rsjax.sweep.checkpoint import Checkpoint
+from rsjax.sweep.jobs import Block, Groundwork
+from rsjax.sweep.request import Request
+
+RESULTS, VERSION = "results.nc", 1
+DIMENSIONS = ("agent", "problem", "risk", "seed", "episode")
+_LOADED_BYTES = 10**8
+
+
+def open_results(path: str | Path) -> xr.Dataset:
+    """The results in a sweep's folder, or in a results file. Over 100 MB, values stay on disk until they are read."""
+    file = Path(path) / RESULTS if Path(path).is_dir() else Path(path)
+    if not file.is_file():
+        raise InputError(f"{file} does not exist; give the folder of a finished sweep, or its {RESULTS}.")
+    try:
+        results = xr.open_dataset(file, engine="h5netcdf")
+    except (OSError, ValueError, KeyError, RuntimeError) as error:
+        raise InputError(f"{file} is damaged, or is not a results file: {error}") from None
+    version = results.attrs.get("format_version")
+    if version is None or version > VERSION:
+        results.close()
+        cause = "was not written by rsjax" if version is None else f"has format version {version}; upgrade rsjax"
+        raise InputError(f"{file} {cause}.")
+    if results.nbytes <= _LOADED_BYTES:
+        results.load().close()
+    return results
+
+
+def write_results(
+    folder: Path, request: Request, groundwork: Groundwork, blocks: list[Block], attributes: Mapping[str, Any]
+) -> None:
+    """Gather the finished blocks into the results file. Only one file of records is in memory at a time."""
+    names = dict.fromkeys(["cumulative_regret", *(name for job in groundwork.jobs for name in job.footprint.variables)])
+    column = {seed: index for index, seed in enumerate(request.seeds)}
+    points, tile = request.points, (1, 1, 1, min(len(request.seeds), 32), min(len(request.points), 1024))
+    with replacing(folder / RESULTS) as scratch:
+        outline(request, groundwork).assign_attrs(attributes).to_netcdf(scratch, engine="h5netcdf")
+        with h5netcdf.File(scratch, "a") as file:
+            for name in names:
+                file.create_variable(name, DIMENSIONS, np.float64, fillvalue=np.nan, chunks=tile)
+        with h5py.File(scratch, "a") as file:  # h5netcdf takes a millisecond a write.
+            stored = {name: file[name] for name in names}
+            for block in blocks:
+                checkpoint = Checkpoint.of(folder, block)
+                places = [(run[:3], column[run[3]] - lane) for lane, run in enumerate(block.runs)]
+                for episodes, records in checkpoint.records(checkpoint.read()[0]):
+                    wanted = points[np.searchsorted(points, episodes)] == episodes
+                    if not wanted.any():
+                        continue
+                    first, lane = np.searchsorted(points, episodes[wanted][0]), 0
+                    for (cell, offset), neighbours in itertools.groupby(places):
+                        end = lane + len(list(neighbours))
+                        target = (*cell, slice(offset + lane, offset + end), slice(first, first + wanted.sum()))
+                        for name, values in records.items():
+                            stored[name][target] = values[lane:end, wanted]
+                        lane = end
+
+
+def outline(request: Request, groundwork: Groundwork) -> xr.Dataset:
+    """The results without the runs' own variables."""
+    entries, problems = request.entries, request.originals
+    rounding = [problem.mdp.lattice.largest_error if isinstance(problem.mdp, MDP) else 0.0 for problem in problems]
+    senses = [problem.mdp.labels.sense if isinstance(problem.mdp, MDP) else "reward" for problem in problems]
+    costs = np.array([sense == "cost" for sense in senses])[:, None, None]
+    optimum = np.where(costs, 0.0 - groundwork.optimum[..., ::-1], groundwork.optimum)
+    ranges = {cell[1]: job.shared.task.return_range for job in groundwork.jobs for cell in job.settings}
+    lipschitz = [[risk.lipschitz(*ranges[index]) for risk in request.risks] for index in range(len(problems))]
+    optimised = [
+        [groundwork.settings[row, 0, level].objective.spec for level in range(len(request.risks))]
+        for row in range(len(entries))
+    ]
+    dataset = xr.Dataset(
+        {
+            "optimum_lower": (("problem", "risk"), optimum[..., 0]),
+            "optimum_upper": (("problem", "risk"), optimum[..., 1]),
+            "lipschitz": (("problem", "risk"), np.array(lipschitz, float)),
+            "rounding_error": ("problem", rounding),
+            "sense": ("problem", senses),
+            "optimised": (("agent", "risk"), optimised),
+        },
+        {
+            "agent": [entry.name for entry in entries],
+            "problem": list(request.problems),
+            "risk": [risk.spec for risk in request.risks],
+            "seed": request.seeds,
+            "episode": request.points,
+            "label": ("agent", [entry.label for entry in entries]),
+        },
+        {
+            "format_version": VERSION,
+            "rsjax_version": rsjax.__version__,
+            **{f"{name}_version": importlib.metadata.version(name) for name in ("jax", "jaxlib", "numpy")},
+            "device": jax.local_devices()[0].device_kind,
+            "dtype": request.dtype,
+            "configuration": json.dumps(_configuration(request)),
+        },
+    )
+    taken = {*dataset.variables, *(name for job in groundwork.jobs for name in job.footprint.variables)}
+    for name in dict.fromkeys(name for entry in entries for name in entry.swept):
+        values = [entry.swept.get(name) for entry in entries]
+        if all(value is None or isinstance(value, numbers.Real) for value in values):
+            array = np.array(values, float)
+        else:
+            array = np.array(["" if value is None else str(value) for value in values])
+        dataset.coords[f"agent_{name}" if name in taken else name] = ("agent", array)
+    return dataset
+
+
+def _configuration(request: Request) -> dict[str, Any]:
+    return {
+        "agents": {entry.name: repr(entry.agent) for entry in request.entries},
+        "problems": {label: repr(problem) for label, problem in request.problems.items()},
+        "risk": [risk.spec for risk in request.risks],
+        **{name: getattr(request, name) for name in ("episodes", "seeds", "record", "dtype", "rollouts", "block_size")},
+    }
