@@ -1,10 +1,10 @@
 """A policy as a table that a person can read: the user's ids and units, and only the rows that can be reached."""
 
-import csv
-import math
+import codecs
 import os
 import re
-from collections.abc import Iterator
+import shutil
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -22,6 +22,7 @@ MOST_ROWS = 1_000_000
 """About what a spreadsheet can hold."""
 
 _FLOOR = 1e-150  # Visit probabilities are kept above this, so that underflow never hides a row that can be reached.
+_LONG_NUMBER = 10**11  # From here on a spreadsheet shows, and saves again, a whole number in E notation.
 _MONTHS = "jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec"
 _CONVERTED = re.compile(rf"[\W\d].*|true|false|nan?|null|none|inf|({_MONTHS})[a-z]*\W*\d[\W\d]*", re.I | re.S)
 
@@ -59,8 +60,7 @@ def policy_table(problem: ProblemLike, policy: Policy) -> pd.DataFrame:
     values = np.array(rows, np.float64).reshape(-1, 7).T
     step, state, first, last, action = values[:5].astype(np.int64)
     labels, lattice = mdp.labels, mdp.lattice
-    digits = 9 - math.floor(math.log10(lattice.step))
-    low, high = (np.round(lattice.step * (np.take(lattice.base, step) + level), digits) for level in (first, last))
+    low, high = (tidy(lattice.step * (np.take(lattice.base, step) + level)) for level in (first, last))
     if labels.sense == "cost":
         low, high = 0.0 - high, 0.0 - low
     so_far = {f"{labels.sense}_so_far_from": low, f"{labels.sense}_so_far_to": high}
@@ -87,32 +87,54 @@ def export_policy(
     write_csv(path, policy_table(problem, policy), overwrite=overwrite)
 
 
-def write_csv(path: str | os.PathLike[str], frame: pd.DataFrame, *, overwrite: bool = False) -> None:
-    """Write a frame atomically, with its text kept as text."""
-    rows = [list(frame.columns), *([_cell(value) for value in row] for row in frame.itertuples(index=False))]
-    plain = all(cell.isascii() for row in rows for cell in row if isinstance(cell, str))
-    path = writable(path, overwrite)
-    try:  # Excel reads UTF-8 only after a byte-order mark.
-        with (
-            replacing(path) as scratch,
-            scratch.open("w", newline="", encoding="utf-8" if plain else "utf-8-sig") as out,
-        ):
-            csv.writer(out, quoting=csv.QUOTE_NONNUMERIC, lineterminator="\n").writerows(rows)
+def write_csv(
+    path: str | os.PathLike[str], frames: pd.DataFrame | Iterable[pd.DataFrame], *, overwrite: bool = False
+) -> None:
+    """Write a frame, or a stream of frames under one header, atomically and with text kept as text."""
+    path, plain = writable(path, overwrite), True
+    try:
+        with replacing(path) as scratch:
+            with scratch.open("wb") as file:
+                for index, frame in enumerate([frames] if isinstance(frames, pd.DataFrame) else frames):
+                    guarded = {name: _guard(column) for name, column in frame.items() if column.dtype.kind == "O"}
+                    text = frame.assign(**guarded).to_csv(index=False, header=index == 0, lineterminator="\r\n")
+                    plain = plain and text.isascii()
+                    file.write(text.encode())
+            if not plain:  # Excel reads UTF-8 only after a byte-order mark.
+                with replacing(scratch) as marked, marked.open("wb") as file, scratch.open("rb") as body:
+                    file.write(codecs.BOM_UTF8)
+                    shutil.copyfileobj(body, file)
     except OSError as error:
         raise InputError(f"{path} cannot be written: {error.strerror}.") from None
 
 
-def _cell(value: Any) -> Any:
-    if value is None or isinstance(value, float):
-        return "" if value is None or math.isnan(value) else float(f"{value:.15g}")
-    if isinstance(value, int) and abs(value) < 10**11:  # Longer ones are shown, and saved again, in E notation.
-        return value
-    return f"'{value}" if _CONVERTED.fullmatch(str(value)) else str(value)
+def tidy(values: np.ndarray) -> np.ndarray:
+    """Multiples of a lattice's step, without the noise of the multiplication.
+
+    >>> tidy(0.1 * np.array([3])).item()
+    0.3
+    """
+    distinct, inverse = np.unique(values, return_inverse=True)
+    return np.array([float(f"{value:.15g}") for value in distinct])[inverse]
+
+
+def _guard(column: pd.Series) -> pd.Series:
+    """The column, with an apostrophe before each value that a spreadsheet would run or convert."""
+
+    def guard(value: Any) -> Any:
+        if isinstance(value, int) and abs(value) >= _LONG_NUMBER:
+            return f"'{value}"
+        return f"'{value}" if isinstance(value, str) and _CONVERTED.fullmatch(value) else value
+
+    codes, values = pd.factorize(column)
+    guarded = np.fromiter([*map(guard, values), None], object)  # A missing value has the code -1.
+    return pd.Series(guarded[codes], column.index, dtype=object)
 
 
 def _column(ids: tuple[Any, ...], indices: np.ndarray) -> pd.Series:
     """The ids at `indices`. A mixture of types is kept as it is."""
-    return pd.Series([ids[index] for index in indices], dtype=None if len(set(map(type, ids))) == 1 else object)
+    short = all(isinstance(item, int) and abs(item) < _LONG_NUMBER for item in ids)
+    return pd.Series([ids[index] for index in indices], dtype=np.int64 if short else object)
 
 
 def _walk(mdp: MDP, table: TablePolicy) -> Iterator[tuple[Any, ...]]:

@@ -13,6 +13,7 @@ import pytest
 
 import rsjax
 from rsjax import InputError, TablePolicy, TooLargeError, envs, io
+from rsjax.io.tables import write_csv
 from rsjax.mdp import from_outcomes
 from tests.io.outcomes import outcomes, start
 
@@ -263,3 +264,10 @@ def test_bad_markov_policies(tmp_path, rules, message):
         rules = tmp_path / "rules.csv"
     with pytest.raises(InputError, match=message):
         io.markov_policy(RUIN, rules)
+
+
+def test_a_stream_of_frames_is_written_under_one_header(tmp_path):
+    frames = (pd.DataFrame({"label": [label, None], "x": [np.nan, 0.5]}) for label in ["=a", "é"])
+    write_csv(tmp_path / "long.csv", frames)
+    assert (tmp_path / "long.csv").read_text("utf-8") == "\ufefflabel,x\n'=a,\n,0.5\né,\n,0.5\n"
+    assert [path.name for path in tmp_path.iterdir()] == ["long.csv"]

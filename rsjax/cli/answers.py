@@ -1,0 +1,184 @@
+"""What `rsjax solve` finds for one risk measure, and how it is put in words and in JSON."""
+
+import dataclasses
+import math
+import textwrap
+from typing import Any
+
+import numpy as np
+
+from rsjax import bellman
+from rsjax.bellman.markov import MarkovMeasure
+from rsjax.mdp import MDP, Distribution, Policy
+from rsjax.risk import Mean, RiskMeasure
+
+_MOST_STARTS = 8
+
+
+@dataclasses.dataclass(frozen=True)
+class Scored:
+    """How the user's own policy does."""
+
+    score: bellman.Score
+    mean: float
+    distribution: Distribution
+
+
+@dataclasses.dataclass(frozen=True)
+class Answer:
+    """Everything that was asked about one risk measure. `spec` is as the user typed it."""
+
+    spec: str
+    solution: bellman.Solution
+    frontier: bellman.Frontier | None
+    rival: Scored | None
+
+
+def answer(
+    spec: str, mdp: MDP, risk: RiskMeasure, rival: Policy | None, *, frontier: bool, memory: str | None
+) -> Answer:
+    """Solve `mdp`; if asked, score the policy `rival` and trace the frontier of a CVaR."""
+    solution = bellman.solve(mdp, risk, memory=memory)
+    scored, mdp = None, solution.mdp
+    if rival is not None:
+        mean = bellman.score(mdp, rival, Mean()).value
+        scored = Scored(bellman.score(mdp, rival, risk), mean, bellman.evaluate(mdp, rival))
+    curve = bellman.frontier(mdp, vars(risk)["tau"], memory=memory) if frontier else None
+    return Answer(spec, solution, curve, scored)
+
+
+def describe_problem(source: str, mdp: MDP) -> str:
+    """The sizes, the start and every terminal state: a mistyped id looks like one."""
+    discount = f", discount {mdp.discount:g}" if mdp.discount < 1 else ""
+    sense = "costs are minimised" if mdp.labels.sense == "cost" else "rewards are maximised"
+    sizes, starts = f"{mdp.num_states:,} states, {mdp.num_actions:,} actions, horizon {mdp.horizon}", _starts(mdp)
+    named = [_id(state) + (f" ({chance:.3g})" if len(starts) > 1 else "") for state, chance in starts[:_MOST_STARTS]]
+    more = f", and {len(starts) - _MOST_STARTS:,} more" if len(starts) > _MOST_STARTS else ""
+    return "\n".join(
+        [
+            f"{source}: {sizes}{discount}; {sense}",
+            _line("start", ", ".join(named) + more),
+            _line("terminal", ", ".join(map(_id, _terminal(mdp))) or "none"),
+        ]
+    )
+
+
+def describe(found: Answer, rival_name: str) -> str:
+    """An answer in words."""
+    solution, lattice, sense = found.solution, found.solution.mdp.lattice, found.solution.sense
+    lines = [
+        f"{found.spec}: {solution.risk.describe()}"
+        + " (in cost units; the worst are the costliest)" * (sense == "cost"),
+        _line("value", _bounded(solution, "the optimum and this policy's true value lie")),
+        _line("mean", f"{solution.mean:.7g}"),
+        _line("policy", "Markov" if solution.policy.is_markov else f"may depend on the {sense} so far"),
+        _line("method", solution.method),
+    ]
+    if not lattice.exact:
+        rounded = f"{'discounted ' * (solution.mdp.discount < 1)}{sense}s go to multiples of {lattice.step:g}"
+        spared = "the value and the mean are" if isinstance(solution.risk, MarkovMeasure) else "the mean above is"
+        lines.append(_line("rounding", f"{rounded} (--resolution); {spared} not rounded"))
+    if found.rival is not None:
+        value, mean = _bounded(found.rival.score, "its true value lies"), found.rival.mean
+        lines.append(_line("scored", f"{rival_name} gets {value}, with mean {mean:.7g}"))
+    if found.frontier is not None:
+        lines += _describe_frontier(found.frontier) + _describe_tie(solution, found.frontier)
+    return "\n".join(lines)
+
+
+def as_json(found: Answer) -> dict[str, Any]:
+    """An answer as plain data. A bound that is not known is None."""
+    solution, mdp = found.solution, found.solution.mdp
+    data = {
+        "risk": found.spec,
+        "description": solution.risk.describe(),
+        **_bounds(solution),
+        "mean": float(solution.mean),
+        "sense": solution.sense,
+        "exact": bool(solution.exact),
+        "method": solution.method,
+        "horizon": mdp.horizon,
+        "discount": mdp.discount,
+        "resolution": mdp.lattice.step,
+        "rounded": not mdp.lattice.exact,
+        "start": [{"state": state, "probability": chance} for state, chance in _starts(mdp)],
+        "terminal": _terminal(mdp),
+    }
+    if found.rival is not None:
+        data["scored"] = {**_bounds(found.rival.score), "mean": float(found.rival.mean)}
+    if found.frontier is not None:
+        data["frontier"] = frontier_rows(found.frontier)
+    return data
+
+
+def frontier_rows(frontier: bellman.Frontier) -> list[dict[str, Any]]:
+    """Each policy of a frontier, from the best mean to the best CVaR, with the SPEC that solves for it."""
+    best = float(frontier.mean[0])
+    return [
+        {
+            "mean": float(mean),
+            "cvar": float(cvar),
+            "mean_given_up": abs(best - float(mean)),
+            "risk": f"mean-cvar:{float(frontier.tau):.12g},{float(weight):.12g}",
+        }
+        for mean, cvar, weight in zip(frontier.mean, frontier.cvar, frontier.weight, strict=True)
+    ]
+
+
+def _describe_frontier(frontier: bellman.Frontier) -> list[str]:
+    rows = frontier_rows(frontier)
+    if len(rows) == 1:
+        return [_line("frontier", "safety costs nothing: one policy has both the best mean and the best CVaR")]
+    gain = abs(rows[-1]["cvar"] - rows[0]["cvar"])
+    return [
+        _line("frontier", f"the best CVaR costs {rows[-1]['mean_given_up']:.5g} of the mean, and gains {gain:.5g}"),
+        f"{'mean':>24}{'CVaR':>14}{'mean given up':>16}  --risk",
+        *(f"{row['mean']:24.7g}{row['cvar']:14.7g}{row['mean_given_up']:16.5g}  {row['risk']}" for row in rows),
+    ]
+
+
+def _describe_tie(solution: bellman.Solution, frontier: bellman.Frontier) -> list[str]:
+    """CVaR ignores all but the tail, so another optimal policy may have a much better mean."""
+    safest, law = frontier_rows(frontier)[-1], solution.distribution
+    gain = (safest["mean"] - law.atoms @ law.probs) * (1 if solution.sense == "reward" else -1)
+    noise = 1e-6 * solution.mdp.lattice.width
+    if frontier.mdp.lattice != solution.mdp.lattice or gain <= noise or abs(safest["cvar"] - solution.value) > noise:
+        return []
+    return [_line("note", f"--risk {safest['risk']} gives a policy with this CVaR and a mean better by {gain:.5g}")]
+
+
+def _bounds(result: Any) -> dict[str, float | None]:
+    values = {name: getattr(result, name) for name in ("value", "lower", "upper")}
+    return {name: float(x) + 0.0 if x is not None and math.isfinite(x) else None for name, x in values.items()}
+
+
+def _bounded(result: Any, subject: str) -> str:
+    value, lower, upper = _bounds(result).values()
+    if lower == upper == value:
+        return f"{value:.7g} (exact)"
+    if lower is None and upper is None:
+        return f"{value:.7g} (no bound is known)"
+    if lower is None or upper is None:
+        side = f"at or above {lower:.7g}" if upper is None else f"at or below {upper:.7g}"
+        return f"{value:.7g} ({subject} {side}; no other bound is known)"
+    return f"{value:.7g} ({subject} between {lower:.7g} and {upper:.7g})"
+
+
+def _starts(mdp: MDP) -> list[tuple[Any, float]]:
+    return [(mdp.labels.states[index], float(mdp.start[index])) for index in np.flatnonzero(mdp.start)]
+
+
+def _terminal(mdp: MDP) -> list[Any]:
+    return [mdp.labels.states[index] for index in np.flatnonzero(mdp.terminal)]
+
+
+def _id(item: Any) -> str:
+    text = str(item)
+    return text if text.isprintable() and "," not in text else repr(text)
+
+
+def _line(name: str, text: str) -> str:
+    first, rest = f"  {name}".ljust(12), " " * 12
+    return textwrap.fill(
+        text, 120, initial_indent=first, subsequent_indent=rest, break_long_words=False, break_on_hyphens=False
+    )

@@ -1,0 +1,114 @@
+"""`rsjax solve`: the risk-optimal policy of a user's MDP. JAX is imported only once the command runs."""
+
+import contextlib
+import json
+import tomllib
+from pathlib import Path
+from typing import Any
+
+import click
+
+from rsjax.core.errors import InputError
+
+_EXAMPLES = """\b
+Examples:
+  rsjax solve machine.csv --horizon 20 --start 1 --risk cvar:0.1 --risk mean --out safe
+  rsjax solve gym:FrozenLake-v1 --param map_name=8x8 --risk cvar:0.5 --json
+  rsjax solve machine-replacement --risk cvar:0.1 --score my_rules.csv
+"""
+
+
+@click.command(epilog=_EXAMPLES)
+@click.argument("source")
+@click.option("--horizon", type=int, metavar="H", help="The number of steps. By default the source's own.")
+@click.option(
+    "--risk",
+    "specs",
+    multiple=True,
+    required=True,
+    metavar="SPEC",
+    help="What to optimise, such as mean or cvar:0.1 (the mean of the worst 10%). Repeatable. See `rsjax list risks`.",
+)
+@click.option("--start", metavar="ID", help="The first state. By default the source's own, else the lowest numeric id.")
+@click.option("--discount", type=float, metavar="G", help="Step h's reward counts G**h times. By default 1.")
+@click.option("--resolution", type=float, metavar="D", help="Round rewards to multiples of D. By default it is chosen.")
+@click.option("--model", metavar="ID", help="The model to take from a file with an idoutcome column.")
+@click.option("--param", "params", multiple=True, metavar="KEY=VALUE", help="For a built-in problem or gym.make.")
+@click.option(
+    "--memory", metavar="SIZE", help="The most memory to plan with, such as 2GB. By default half the machine's."
+)
+@click.option(
+    "--frontier/--no-frontier",
+    default=None,
+    help="For each cvar SPEC, find how much of the mean a safer tail costs. On by default with --out.",
+)
+@click.option(
+    "--score",
+    type=click.Path(path_type=Path),
+    metavar="FILE",
+    help="Also score this policy: a saved .npz, or a table with the columns state and action.",
+)
+@click.option("--json", "as_json", is_flag=True, help="Print only a JSON list, with one object for each SPEC.")
+@click.option(
+    "--out", type=click.Path(path_type=Path), metavar="DIR", help="Write the policies, tables and plots here."
+)
+@click.option("--overwrite", is_flag=True, help="Replace files of the same names in DIR.")
+def solve(
+    source: str,
+    specs: tuple[str, ...],
+    params: tuple[str, ...],
+    memory: str | None,
+    frontier: bool | None,
+    score: Path | None,
+    as_json: bool,
+    out: Path | None,
+    overwrite: bool,
+    **options: Any,
+) -> None:
+    """Find the best policy for each risk measure, with bounds on the optimum.
+
+    SOURCE is a transition table (CSV), an .npz file, gym:ID or a built-in problem's name.
+    """
+    from rsjax import io, risk
+    from rsjax.cli import answers, solve_files
+    from rsjax.mdp.problem import as_mdp
+
+    measures = [risk.parse(spec) for spec in specs]
+    tails = [type(measure) is risk.CVaR for measure in measures]
+    if frontier and not any(tails):
+        raise InputError("--frontier trades the mean against a CVaR; add one, such as --risk cvar:0.1.")
+    frontier = out is not None if frontier is None else frontier
+    mdp = as_mdp(io.load(source, params=dict(map(_parameter, params)), **options))
+    rival = None if score is None else io.load_policy(score, mdp)
+    if out is not None:
+        solve_files.reserve(out, measures, overwrite=overwrite)
+    if not as_json:
+        click.echo(answers.describe_problem(source, mdp))
+
+    found = []
+    for spec, measure, tail in zip(specs, measures, tails, strict=True):
+        found.append(answers.answer(spec.strip(), mdp, measure, rival, frontier=frontier and tail, memory=memory))
+        if not as_json:
+            click.echo(f"\n{answers.describe(found[-1], str(score))}")
+    if as_json:
+        click.echo(json.dumps([answers.as_json(item) for item in found], indent=2, allow_nan=False))
+    if out is not None:
+        written = solve_files.write(out, found)
+        click.echo(f"\nWrote to {out}:\n" + "\n".join(f"  {name}" for name in written), err=as_json)
+
+
+def _parameter(text: str) -> tuple[str, Any]:
+    """A KEY=VALUE pair. The value is read as TOML if it can be, and is otherwise text.
+
+    >>> [_parameter(text) for text in ["states=8", "is_slippery=False", "map_name=8x8", 'desc=["SF", "FG"]']]
+    [('states', 8), ('is_slippery', False), ('map_name', '8x8'), ('desc', ['SF', 'FG'])]
+    """
+    key, equals, value = (part.strip() for part in text.partition("="))
+    if not key or not equals:
+        raise InputError(f"--param is {text!r}; write KEY=VALUE, such as states=10.")
+    if value.lower() in (words := {"true": True, "false": False, "none": None, "null": None}):
+        return key, words[value.lower()]
+    for read in (lambda: tomllib.loads(f"value = {value}")["value"], lambda: float(value)):
+        with contextlib.suppress(ValueError):
+            return key, read()
+    return key, value

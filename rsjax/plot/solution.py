@@ -1,0 +1,222 @@
+"""Pictures of a solved problem: the law of the return, the policy, and what safety costs."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import matplotlib as mpl
+import matplotlib.pyplot as plt
+import numpy as np
+import pandas as pd
+from matplotlib.axes import Axes
+from matplotlib.collections import PolyCollection
+from matplotlib.ticker import MaxNLocator, PercentFormatter
+
+from rsjax.bellman import Frontier, Solution
+from rsjax.core.checks import check_count
+from rsjax.core.errors import InputError
+from rsjax.io import policy_table
+from rsjax.mdp import MDP, Distribution, Policy
+from rsjax.mdp.problem import ProblemLike, as_mdp
+from rsjax.plot.style import line_styles
+
+_MOST_BARS, _MOST_TICKS, _HIDDEN_MASS = 70, 25, 1e-3
+_HATCHES = ["", "///", "...", "xx", "\\\\\\", "oo", "||", "--"]
+_FILLS = ["#3b6ea5", "#f2c57c", "#9fd0b5", "#d98880", "#e6e6e6", "#b39ddb", "#c5a880", "#8fc7e8"]
+
+
+def distribution(law: Any, *, ax: Axes | None = None) -> Axes:
+    """The law of the return, or of the total cost.
+
+    Args:
+        law: A `Distribution`, or a `Solution`, whose risk is then marked; these are drawn as bars. A mapping from
+            labels to either is drawn as one cumulative curve for each.
+        ax: Where to draw. By default, a new figure.
+    """
+    if isinstance(law, Mapping):
+        return _curves({str(label): _law_of(item) for label, item in law.items()}, ax)
+    shown = _law_of(law)
+    marks = {"mean": float(shown.atoms @ shown.probs)}
+    if isinstance(law, Solution):
+        marks = {"mean": law.mean} | ({} if law.risk.spec == "mean" else {law.risk.spec: law.value})
+    ax = _axes(ax)
+    low, high = _bulk(shown)
+    on_scale = [value for value in marks.values() if shown.atoms[0] <= value <= shown.atoms[-1]]
+    inside = (shown.atoms >= min([low, *on_scale])) & (shown.atoms <= max([high, *on_scale])) & (shown.probs > 0)
+    atoms, probs = shown.atoms[inside], shown.probs[inside]
+    # A bar spans a whole number of the gaps between returns; otherwise some bars would catch more returns than others.
+    distinct = np.unique(atoms)
+    gap = float(np.diff(distinct).min()) if len(distinct) > 1 else max(1.0, abs(atoms[0]) / 10)
+    each = max(1, math.ceil(np.ptp(atoms) / gap / _MOST_BARS))
+    heights = np.bincount(np.round((atoms - atoms[0]) / gap).astype(np.int64) // each, probs)
+    centres = atoms[0] + gap * (each * np.arange(len(heights)) + (each - 1) / 2)
+    ax.bar(centres[heights > 0], heights[heights > 0], 0.85 * gap * each, color="#8fb1d4", edgecolor="#3b6ea5", lw=0.5)
+    if len(distinct) == 1:
+        ax.set_xlim(atoms[0] - 5 * gap, atoms[0] + 5 * gap)
+    lines = [
+        ax.axvline(value, color="black", ls=style) for value, style in zip(marks.values(), ["--", "-"], strict=False)
+    ]
+    _legend(ax, lines, [f"{name}: {value:.5g}" for name, value in marks.items()])
+    ax.set_ylabel("probability" if each == 1 else f"probability per {gap * each:.3g}")
+    hidden = float(shown.probs[~inside].sum())
+    ax.set_xlabel(_total(shown.sense) + (f" (a probability of {100 * hidden:.1g}% lies out of view)" if hidden else ""))
+    ax.yaxis.set_major_formatter(PercentFormatter(1))
+    return ax
+
+
+def policy(problem: ProblemLike, policy: Policy, *, step: int | None = None, ax: Axes | None = None) -> Axes:
+    """The action over state and reward so far, wherever the policy can get to. Blank means unreachable.
+
+    A policy that randomises is shown by its likeliest action.
+
+    Args:
+        problem: The problem that it is for.
+        policy: The policy.
+        step: The step to show, from 0. By default, the one at which the reward so far matters most. If it never
+            matters, the picture is over state and step instead.
+        ax: Where to draw. By default, a new figure.
+    """
+    mdp = as_mdp(problem)
+    if step is not None:
+        check_count("step", step, at_least=0, at_most=mdp.horizon - 1)
+    return draw_policy_table(mdp, policy_table(mdp, policy), step=step, ax=ax)
+
+
+def draw_policy_table(mdp: MDP, table: pd.DataFrame, *, step: int | None = None, ax: Axes | None = None) -> Axes:
+    """`policy`, from a table that has already been made."""
+    sense, ax = mdp.labels.sense, _axes(ax)
+    low, high = f"{sense}_so_far_from", f"{sense}_so_far_to"
+    randomised = "action_probability" in table
+    if randomised:
+        cell = [name for name in ("step", "state", low) if name in table]
+        table = table.loc[table.groupby(cell, sort=False)["action_probability"].idxmax()]
+    # The mass that a Markov rule would have to treat otherwise: all but each state's commonest action.
+    by_action = table.groupby(["step", "state", "action"], sort=False)["visit_probability"].sum()
+    by_state = by_action.groupby(["step", "state"], sort=False)
+    varying = (by_state.sum() - by_state.max()).groupby("step").sum()
+    if step is None and (by_state.size() > 1).any():
+        step = int(varying.idxmax())
+    if step is None or low not in table:
+        rows = (table if step is None else table[table["step"] == step]).drop_duplicates(["step", "state"])
+        left, right = rows["step"] - 0.5, rows["step"] + 0.5
+        ax.set_xlabel("steps taken")
+        ax.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
+        title = f"whatever the {sense} so far"
+    else:
+        rows = table[table["step"] == step]
+        span = rows[high].max() - rows[low].min() if len(rows) else 0
+        half = max(mdp.lattice.step / 2, span / 400)
+        left, right = rows[low] - half, rows[high] + half
+        ax.set_xlabel(f"{'discounted ' * (mdp.discount < 1)}{sense} so far")
+        title = f"after {step} of {mdp.horizon} steps"
+    ax.set_title(f"{'The likeliest action' if randomised else 'The action'} {title}")
+    _draw_runs(ax, mdp, rows, np.asarray(left, float), np.asarray(right, float))
+    return ax
+
+
+def frontier(frontier: Frontier, *, ax: Axes | None = None) -> Axes:
+    """The mean against the CVaR for each policy of `bellman.frontier`: how much mean a safer tail costs."""
+    if not isinstance(frontier, Frontier):
+        raise InputError(f"frontier is a {type(frontier).__name__}; pass the result of bellman.frontier(problem, tau).")
+    ax, total = _axes(ax), _total(frontier.sense)
+    cvar, mean = np.asarray(frontier.cvar), np.asarray(frontier.mean)
+    ax.plot(cvar, mean, "o-", color=_FILLS[0], ms=4)
+    ends = [ax.plot(cvar[i], mean[i], shape, color="black", mfc="none", ms=11)[0] for i, shape in [(0, "s"), (-1, "D")]]
+    names = [f"{name}: mean {mean[i]:.5g}, CVaR {cvar[i]:.5g}" for i, name in [(0, "best mean"), (-1, "safest")]]
+    _legend(ax, ends, names)
+    ax.set_xlabel(f"CVaR: mean {total} of the worst {100 * float(frontier.tau):.6g}%")
+    ax.set_ylabel(f"mean {total}")
+    gain, price = abs(cvar[-1] - cvar[0]), abs(mean[-1] - mean[0])
+    ax.set_title(f"A CVaR better by {gain:.4g} costs {price:.4g} of the mean" if gain else "One policy is best at both")
+    ax.margins(0.1)
+    ax.grid(alpha=0.3)
+    return ax
+
+
+def _axes(ax: Axes | None) -> Axes:
+    return plt.subplots(figsize=(7, 4.2), layout="constrained")[1] if ax is None else ax
+
+
+def _total(sense: str) -> str:
+    return "return" if sense == "reward" else "total cost"
+
+
+def _law_of(item: Any) -> Distribution:
+    law = item.distribution if isinstance(item, Solution) else item
+    if not isinstance(law, Distribution):
+        raise InputError(f"law is a {type(item).__name__}; give a Distribution, a Solution or a mapping of them.")
+    return law
+
+
+def _bulk(law: Distribution) -> tuple[float, float]:
+    """The range that holds all but a sliver of the mass. Long thin tails would squeeze the rest out of sight."""
+    first, last = np.searchsorted(law.cdf(), [_HIDDEN_MASS / 2, 1 - _HIDDEN_MASS / 2])
+    return float(law.atoms[first]), float(law.atoms[last])
+
+
+def _legend(ax: Axes, handles: Sequence[Any], labels: Sequence[str], **options: Any) -> None:
+    """A legend whose labels are shown as they are, even with dollar signs or a leading underscore."""
+    legend = ax.legend(handles, ["-"] * len(labels), **options)
+    for text, label in zip(legend.get_texts(), labels, strict=True):
+        text.set(text=label, parse_math=False)
+
+
+def _short(name: Any) -> str:
+    text = " ".join(str(name).split())
+    return text if len(text) <= 24 else f"{text[:23]}…"
+
+
+def _curves(laws: Mapping[str, Distribution], ax: Axes | None) -> Axes:
+    senses = {law.sense for law in laws.values()}
+    if len(senses) != 1:
+        raise InputError("give at least one law, and do not mix laws of rewards with laws of costs.")
+    ax = _axes(ax)
+    bulk = np.array([_bulk(law) for law in laws.values()])
+    margin = 0.04 * (np.ptp(bulk) or 1)
+    low, high = bulk.min() - margin, bulk.max() + margin
+    lines = []
+    for law, style in zip(laws.values(), line_styles(), strict=False):
+        atoms, cdf = law.atoms[law.probs > 0], law.cdf()[law.probs > 0]
+        ends = min(low, atoms[0]), max(high, atoms[-1])
+        lines += ax.step(np.r_[ends[0], atoms, ends[1]], np.r_[0, cdf, 1], where="post", **style)
+    _legend(ax, lines, list(laws))
+    total = _total(senses.pop())
+    ax.set(xlim=(low, high), xlabel=total, ylabel=f"probability of this {total} or less")
+    ax.yaxis.set_major_formatter(PercentFormatter(1))
+    ax.grid(alpha=0.3)
+    return ax
+
+
+def _draw_runs(ax: Axes, mdp: MDP, rows: pd.DataFrame, left: np.ndarray, right: np.ndarray) -> None:
+    """One box for each row, on the line of its state and filled for its action."""
+
+    def ranks(ids: Sequence[Any], column: pd.Series) -> tuple[list[Any], np.ndarray]:
+        present = set(column)
+        used = {item: rank for rank, item in enumerate(item for item in ids if item in present)}
+        return list(used), np.array([used[item] for item in column], int)
+
+    (states, line), (actions, fill) = ranks(mdp.labels.states, rows["state"]), ranks(mdp.labels.actions, rows["action"])
+    half = 0.42 if len(states) <= 2 * _MOST_TICKS else 0.5
+    corners = [(left, line - half), (right, line - half), (right, line + half), (left, line + half)]
+    boxes = np.transpose(corners, (2, 0, 1))
+    if len(actions) > len(_HATCHES):
+        shaded = PolyCollection(list(boxes), array=fill, cmap=mpl.colormaps["viridis"].resampled(len(actions)), lw=0)
+        shaded.set_clim(-0.5, len(actions) - 0.5)
+        ax.add_collection(shaded)
+        ticks = range(0, len(actions), math.ceil(len(actions) / 12))
+        bar = ax.figure.colorbar(shaded, ax=ax, label="action")
+        bar.set_ticks(list(ticks), labels=[_short(actions[tick]) for tick in ticks], parse_math=False)
+    elif actions:
+        styles = zip(range(len(actions)), _FILLS, _HATCHES, strict=False)
+        parts = [
+            PolyCollection(list(boxes[fill == rank]), facecolor=colour, hatch=hatch, edgecolor="0.25", lw=0)
+            for rank, colour, hatch in styles
+        ]
+        for part in parts:
+            ax.add_collection(part)
+        place = {"loc": "upper left", "bbox_to_anchor": (1.01, 1), "handleheight": 1.5}
+        _legend(ax, parts, [_short(action) for action in actions], title="action", **place)
+    ticks = range(0, len(states), math.ceil(len(states) / _MOST_TICKS) or 1)
+    ax.set_yticks(ticks, [_short(states[tick]) for tick in ticks], parse_math=False)
+    ax.set_ylabel("state")
+    ax.autoscale_view()

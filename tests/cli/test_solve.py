@@ -1,0 +1,141 @@
+import json
+
+import pandas as pd
+import pytest
+from click.testing import CliRunner
+
+import rsjax
+from rsjax.agents.registry import KINDS
+from rsjax.cli import main
+from rsjax.envs.registry import PROBLEMS
+
+# The history example in costs: the best CVaR at 0.1 is a cost of 1000, and the best mean a gain of 16,300.
+COSTS = """From;Action;To;Probability;Cost
+start;wait;choice;0,88;-5000
+start;wait;choice;0,12;5000
+choice;wait;end;1;0
+choice;=gamble;end;0,25;10000
+choice;=gamble;end;0,75;-20000
+"""
+BASE = "costs.csv --horizon 2 --start start"
+
+
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "costs.csv").write_text(COSTS)
+    return tmp_path
+
+
+def solve(arguments, status=0):
+    result = CliRunner().invoke(main, ["solve", *arguments.split()], catch_exceptions=False)
+    assert result.exit_code == status, result.output
+    return result
+
+
+def as_json(arguments):
+    return json.loads(solve(f"{arguments} --json").stdout)
+
+
+def test_json_has_one_object_for_each_risk_in_cost_units():
+    safe, neutral = as_json(f"{BASE} --risk cvar:0.1 --risk mean")
+    assert (safe["risk"], safe["sense"], safe["terminal"]) == ("cvar:0.1", "cost", ["end"])
+    assert safe["lower"] == safe["value"] == safe["upper"] == pytest.approx(1000)
+    assert neutral["value"] == pytest.approx(neutral["mean"]) == pytest.approx(-16300)
+
+
+def test_the_text_names_the_start_the_terminal_states_and_the_measure():
+    text = " ".join(solve(f"{BASE} --risk cvar:0.1").stdout.split())
+    for words in ["start start terminal end", "the mean of the worst 10%", "value 1000 (exact)", "costs are minimised"]:
+        assert words in text
+
+
+def test_rounding_is_reported_and_bracketed():
+    [found] = as_json(f"{BASE} --risk cvar:0.1 --resolution 3000")
+    assert found["lower"] <= 1000 <= found["upper"]
+    assert (found["exact"], found["rounded"]) == (False, True)
+    assert "multiples of 3000" in solve(f"{BASE} --risk cvar:0.1 --resolution 3000").stdout
+
+
+def test_one_command_gives_the_policy_the_pictures_and_the_cost_of_safety(folder):
+    [found] = as_json(f"{BASE} --risk cvar:0.1 --out out")
+    out = folder / "out"
+    assert json.loads((out / "summary.json").read_text()) == [found]
+    assert {path.name for path in out.glob("*.png")} == {
+        f"cvar_0.1.{name}.png" for name in ("policy", "distribution", "frontier")
+    }
+    assert pd.read_csv(out / "cvar_0.1.policy.csv").to_numpy().tolist()[1:] == [
+        [1, "choice", -5000, -5000, "wait", 0.88],
+        [1, "choice", 5000, 5000, "'=gamble", 0.12],
+    ]
+    law = pd.read_csv(out / "cvar_0.1.distribution.csv")
+    assert law["total_cost"].tolist() == [-15000, -5000, 15000]
+    assert law["probability"].tolist() == pytest.approx([0.09, 0.88, 0.03])
+    frontier = pd.read_csv(out / "cvar_0.1.frontier.csv")
+    assert frontier["mean_given_up"].tolist() == pytest.approx([0, 0.12 * 12500, 0.88 * 12500])
+    assert frontier["cvar"].tolist() == pytest.approx([8000, 5000, 1000])
+
+    assert as_json(f"{BASE} --risk {frontier['risk'][1]}")[0]["mean"] == pytest.approx(frontier["mean"][1])
+    assert as_json(f"{BASE} --risk mean --score out/cvar_0.1.policy.npz")[0]["scored"]["value"] == pytest.approx(-5300)
+    assert rsjax.io.Actor(out / "cvar_0.1.policy.npz").act("start") == "wait"
+
+
+def test_out_never_overwrites_unasked_and_leaves_nothing_stale(folder):
+    (out := folder / "out").mkdir()
+    for name in ("summary.csv", "comparison.png", "notes.txt"):
+        (out / name).write_text("mine")
+    assert "--overwrite" in solve(f"{BASE} --risk mean --out out", 2).stderr
+    assert {path.read_text() for path in out.iterdir()} == {"mine"}
+    solve(f"{BASE} --risk mean --out out --overwrite")
+    assert pd.read_csv(out / "summary.csv")["value"].tolist() == pytest.approx([-16300])
+    assert [path.name for path in out.iterdir() if not path.name.startswith(("mean.", "summary."))] == ["notes.txt"]
+
+
+def test_a_users_own_rules_are_scored_beside_the_optimum(folder):
+    (folder / "rules.csv").write_text("state,action\nchoice,wait\n")
+    assert "rules.csv gets 5000 (exact), with mean -3800" in solve(f"{BASE} --risk cvar:0.1 --score rules.csv").stdout
+
+
+def test_an_equally_safe_policy_with_a_better_mean_is_pointed_out(folder):
+    rows = ["0,0,1,1,0", "0,1,1,0.5,0", "0,1,1,0.5,4"]
+    (folder / "tie.csv").write_text("\n".join(["state,action,next_state,probability,reward", *rows]))
+    text = solve("tie.csv --horizon 1 --risk cvar:0.1 --frontier").stdout
+    assert "safety costs nothing" in text
+    assert "a mean better by 2" in text
+
+
+def test_params_and_models(folder):
+    assert as_json("riverswim --horizon 2 --param small=7 --risk mean")[0]["value"] == 14
+    rows = ["idstatefrom,idaction,idstateto,idoutcome,probability,reward", "0,0,0,0,1,1", "0,0,0,1,1,3"]
+    (folder / "class.csv").write_text("\n".join(rows))
+    assert "class of 2 models" in solve("class.csv --horizon 2 --risk mean", 2).stderr
+    assert as_json("class.csv --horizon 2 --risk mean --model 1")[0]["value"] == 6
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("costs.csv --horizon 2 --risk mean", "--start start"),
+        ("costs.csv --start start --risk mean", "--horizon"),
+        ("costs.csv --horizon 2 --start strat --risk mean", "Did you mean 'start'"),
+        (BASE, "--risk"),
+        (f"{BASE} --risk cvar:10", "tau is 10"),
+        (f"{BASE} --risk mean --frontier", "add one, such as --risk cvar"),
+        (f"{BASE} --risk mean --discount nan", "discount is nan"),
+        (f"{BASE} --risk mean --score absent.csv", "absent.csv cannot be read"),
+        (f"{BASE} --risk mean --out costs.csv", "cannot be written as a folder"),
+        (f"{BASE} --risk mean --memory lots", "memory is 'lots'"),
+        ("riverswim --risk mean --param states", "KEY=VALUE"),
+        ("trading --risk mean", "no table"),
+    ],
+)
+def test_bad_input_exits_with_status_2_and_prints_no_json(arguments, message):
+    result = solve(f"{arguments} --json", 2)
+    assert (message in result.stderr, result.stdout) == (True, "")
+
+
+def test_list_names_every_problem_agent_and_risk_measure():
+    text = CliRunner().invoke(main, ["list"], catch_exceptions=False).stdout
+    described = {line.split()[0] for line in text.splitlines() if len(line.split()) > 2}
+    assert described >= {*PROBLEMS, *KINDS, *rsjax.risk.SPECS}
+    assert "riverswim" not in CliRunner().invoke(main, ["list", "risks"]).stdout
