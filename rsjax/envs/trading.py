@@ -12,7 +12,7 @@ from rsjax.core.errors import TooLargeError
 from rsjax.core.memory import format_bytes, memory_budget
 from rsjax.core.node import Leaf, static
 from rsjax.envs.registry import built_in
-from rsjax.mdp import MDP, Environment, from_outcomes
+from rsjax.mdp import MDP, Environment, Policy, from_outcomes
 
 __all__ = ["Trading", "trading"]
 
@@ -61,9 +61,7 @@ class Trading(Environment):
 
         Its states are ordered by price and then by inventory, with ids such as "-0.3,2". Its actions are the same.
         """
-        check_number("spacing", spacing, above=0, at_most=1)
-        tick, count = spacing * float(self.volatility), self.num_actions
-        edge, jump = math.ceil(_REACH * float(self.spread) / tick), math.ceil(_REACH / spacing)
+        (tick, edge), count, jump = self._grid(spacing), self.num_actions, math.ceil(_REACH / spacing)
         shape = (self.horizon, 2 * edge + 1, count, count, 2 * jump + 1)
         if (needed := _BYTES_TO_BUILD_AN_OUTCOME * math.prod(shape)) > memory_budget():
             raise TooLargeError(
@@ -86,6 +84,17 @@ class Trading(Environment):
             *outcomes, horizon=self.horizon, step=step, start=start.ravel(), states=states, actions=lots
         )
 
+    def off_grid(self, policy: Policy, spacing: float = 0.1) -> Policy:
+        """A policy for ``discretise(spacing)`` as one for this environment. It acts on the nearest price."""
+        tick, edge = self._grid(spacing)
+        return _NearestPrice(policy, float(self.spread) / tick, edge, self.limit)
+
+    def _grid(self, spacing: float) -> tuple[float, int]:
+        """The distance between the grid's prices, and how many lie above 0."""
+        check_number("spacing", spacing, above=0, at_most=1)
+        tick = spacing * float(self.volatility)
+        return tick, math.ceil(_REACH * float(self.spread) / tick)
+
     def _observe(self, state: State) -> jax.Array:
         _, price, inventory = state
         return jnp.stack([price / self.spread, inventory / self.limit])
@@ -93,6 +102,18 @@ class Trading(Environment):
     def _profit(self, step: Leaf, price: Leaf, moved: Leaf, inventory: Leaf, held: Leaf) -> Leaf:
         traded = abs(held - inventory) + (step == self.horizon - 1) * abs(held)
         return held * (moved - price) - self.cost * traded
+
+
+class _NearestPrice(Policy):
+    on_grid: Policy
+    ticks_per_spread: Leaf
+    edge: int = static()
+    limit: int = static()
+
+    def action_probs(self, step: Leaf, observation: Leaf, so_far: Leaf) -> jax.Array:
+        point = jnp.clip(jnp.round(observation[0] * self.ticks_per_spread), -self.edge, self.edge) + self.edge
+        state = point * (2 * self.limit + 1) + jnp.round(observation[1] * self.limit) + self.limit
+        return self.on_grid.action_probs(step, state.astype(jnp.int32), so_far)
 
 
 def _cells(centres: np.ndarray, width: float) -> np.ndarray:

@@ -77,6 +77,7 @@ class NeuralDisRL(Agent):
     """
 
     needs_table: ClassVar[bool] = False
+    block_size: ClassVar[int | None] = 4
 
     estimator: str = static(default="mle")
     learning_rate: Leaf = 3e-3
@@ -165,7 +166,9 @@ class NeuralDisRL(Agent):
             threshold, value, law = self._alone(context, member, state.utility).best_threshold()
             return member.replace(threshold=threshold, value=value), law
 
-        draws = jax.random.bits(key, (self.members, self.updates, self.batch_size, 1 + TRIES), jnp.uint32)
+        # Drawn flat: with short last axes, XLA unrolls the generator and takes many seconds to compile it.
+        draws = jax.random.bits(key, (self.members * self.updates * self.batch_size * (1 + TRIES),), jnp.uint32)
+        draws = draws.reshape(self.members, self.updates, self.batch_size, 1 + TRIES)
         ensemble, laws = jax.vmap(train)(state.ensemble, jnp.arange(self.members), draws)
         return ensemble, refit_utility(context.risk, self._support(context.task), state.utility, laws.mean(0))
 

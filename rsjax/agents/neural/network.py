@@ -47,7 +47,9 @@ class Architecture:
     def initial(self, key: jax.Array, members: int, prior_scale: Leaf) -> tuple[jax.Array, jax.Array]:
         """[members, weights] at random, for the fitted networks and for their priors, which are never trained."""
         split = self.num_weights("fitted")
-        noise = jax.random.normal(key, (members, split + self.num_weights("prior")), jnp.float32)
+        noise = jax.random.normal(key, (members * (split + self.num_weights("prior")),), jnp.float32).reshape(
+            members, -1
+        )
         fitted, prior = _layout(self, "fitted"), _layout(self, "prior")
         return noise[:, :split] * fitted.deviations(1.0), noise[:, split:] * prior.deviations(prior_scale)
 

@@ -155,4 +155,6 @@ def _action_probs(policy: NeuralPolicy, step: Leaf, observation: jax.Array, so_f
     action, law = policy.greedy(step, observation, so_far - policy.threshold)
     exists, epsilon = policy._exists(step, observation), jnp.asarray(policy.epsilon, float)
     probs = (1 - epsilon) * jax.nn.one_hot(action, policy.num_actions) + epsilon * exists / exists.sum()
-    return jnp.where(jnp.isnan(law[0]), jnp.nan, probs)  # A broken network must not pass for a choice.
+    # Neither a broken network nor a question about another problem may pass for a choice.
+    foreign = (step >= policy.horizon) | (policy.allowed is not None and observation >= policy.allowed.shape[-2])
+    return jnp.where(jnp.isnan(law[0]) | foreign, jnp.nan, probs)

@@ -68,7 +68,7 @@ class Replay(Node):
         )
         order, count = step - BEFORE_START, last.argmax().astype(jnp.int32) + 1
         slots = jnp.where(order < count, (self.cursor + order) % capacity, capacity)
-        masks = jax.random.uniform(key, (horizon + 1, members), jnp.float32) < 0.5
+        masks = jax.random.bits(key, ((horizon + 1) * members,), jnp.uint32).reshape(-1, members) % 2 == 0
         transitions, seen_by = jax.tree.map(
             lambda ring, rows: ring.at[slots].set(rows.astype(ring.dtype), mode="drop"),
             (self.transitions, self.seen_by),
