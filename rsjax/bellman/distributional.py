@@ -50,7 +50,7 @@ def backup(problem: ProblemLike, step: int, following: Leaf = None, rule: Leaf =
 
 @float64_on_host
 def reward_to_go(problem: ProblemLike, policy: Policy) -> tuple[Leaf, ...]:
-    """The laws of the reward-to-go under `policy` from every (state, level, action), for each step. It can be traced."""
+    """The laws of the reward-to-go under `policy` from every (state, level, action), by step. It can be traced."""
     mdp = as_mdp(problem)
     _check_size(mdp, range(mdp.horizon))
     return _reward_to_go(mdp, policy)
@@ -95,6 +95,6 @@ def _check_size(mdp: MDP, steps: range) -> None:
     ]
     if (needed := sum(sizes) + 2 * max(sizes)) > memory_budget():
         raise TooLargeError(
-            f"the laws of the reward-to-go over {mdp.lattice.size:,} returns need {format_bytes(needed)}, and the limit "
-            f"is {format_bytes(memory_budget())}. Use a coarser resolution, or evaluate for the whole return's law."
+            f"the laws of the reward-to-go over {mdp.lattice.size:,} returns need {format_bytes(needed)}, and the "
+            f"limit is {format_bytes(memory_budget())}. Use a coarser resolution, or call evaluate."
         )

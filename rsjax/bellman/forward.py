@@ -8,7 +8,7 @@ import numpy as np
 from rsjax.bellman.windows import row
 from rsjax.mdp import MDP, TablePolicy
 
-_SLICE_COST = 200
+SLICE_COST = 200
 """Adding one slice costs about as much as scattering this many entries."""
 
 
@@ -47,10 +47,10 @@ def run_forward(mdp: MDP, policy: TablePolicy) -> Outcome:
         if step == settled:
             probs[base : base + occupancy.shape[1]] = occupancy.sum(0)
             occupancy, base = _merge_edges(occupancy, base, tables[step:], offsets[step:])
-        outcomes = (row(array, step) for array in (mdp.next_state, mdp.shift, mdp.probability))
-        now = _Step(*outcomes, table, base + offsets[step])  # type: ignore[call-arg, arg-type]
+        to, shift, probability = (row(array, step) for array in (mdp.next_state, mdp.shift, mdp.probability))
+        now = _Step(to, shift, probability, table, base + offsets[step])
         occupied = occupancy != 0
-        dense = np.count_nonzero(occupied) > _SLICE_COST * np.count_nonzero(occupied.any(1))
+        dense = np.count_nonzero(occupied) > SLICE_COST * np.count_nonzero(occupied.any(1))
         occupancy, moved, visits = (_add_slices if dense else _scatter)(now, occupancy, occupied)
         base += moved
         mean += mdp.discount**step * float((visits * (now.probability * row(mdp.reward, step)).sum(-1)).sum())
@@ -96,18 +96,18 @@ def _scatter(now: _Step, occupancy: np.ndarray, occupied: np.ndarray) -> tuple[n
 
 def _add_slices(now: _Step, occupancy: np.ndarray, occupied: np.ndarray) -> tuple[np.ndarray, int, np.ndarray]:
     """The same as `_scatter`, by one shifted slice for each outcome of each action in use."""
-    parts, visits = list(_split(now, occupancy, occupied)), np.zeros(now.probability.shape[:2])
-    shifts = [(level, len(mass), now.shift[pair][now.probability[pair] > 0]) for pair, level, mass in parts]
-    low = min((level + int(shift.min()) for level, _, shift in shifts if len(shift)), default=0)
-    end = max((level + size + int(shift.max()) for level, size, shift in shifts if len(shift)), default=1)
-    following, scratch = np.zeros((len(occupancy), end - low)), np.empty(occupancy.shape[1])
-    for pair, level, mass in parts:
+    possible = now.shift[(now.probability > 0) & occupied.any(1)[:, None, None]]
+    least, width = int(possible.min()), occupancy.shape[1] + int(np.ptp(possible))
+    following, scratch = np.zeros((len(occupancy), width)), np.empty(occupancy.shape[1])
+    visits, low, end = np.zeros(now.probability.shape[:2]), width - 1, 0
+    for pair, level, mass in _split(now, occupancy, occupied):
         visits[pair] = mass.sum()
         for to, shift, probability in zip(*(array[pair].tolist() for array in now[:3]), strict=True):
             if probability:
-                first = level + shift - low
+                first = level + shift - least
                 following[to, first : first + len(mass)] += np.multiply(mass, probability, out=scratch[: len(mass)])
-    return following, low, visits
+                low, end = min(low, first), max(end, first + len(mass))
+    return following[:, low : max(end, low + 1)], least + low, visits
 
 
 def _split(

@@ -13,7 +13,7 @@ from rsjax.risk import Entropic, RiskMeasure
 
 ITERATIONS = 300
 START_AVERSIONS = (0.0, 30.0, -30.0)
-"""Ascents start from the uniform policy, and near the entropic optima at these aversions over the width of the returns."""
+"""Ascents start from the uniform policy, and near the entropic optima at these aversions over the returns' width."""
 _LEARNING_RATE = 0.3
 _START_LOGIT = 2.0
 

@@ -16,7 +16,7 @@ from rsjax.risk.entropic import certainty_equivalent
 
 MarkovMeasure = Mean | Entropic | EVaR
 
-_MOST_AVERSIONS = 512
+_MOST_AVERSIONS, _SECTIONS = 512, 38
 _GOLDEN = (math.sqrt(5) - 1) / 2
 
 
@@ -44,24 +44,19 @@ def score_markov(mdp: MDP, policy: TablePolicy, risk: MarkovMeasure, *, rounded:
         return _follow(mdp, table, getattr(risk, "aversion", None), rounded)
     radius, width = _radius(risk.tau), _width(mdp, rounded)
 
-    def objective(log_tolerance: jax.Array) -> jax.Array:
-        tolerance = jnp.exp(log_tolerance)
-        return _follow(mdp, table, 1 / tolerance, rounded) - tolerance * radius
-
-    def narrow(_: jax.Array, state: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
+    def narrow(index: jax.Array, state: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
         near, far, best, value = state  # Golden section: `best` lies between the ends, nearer to `near`.
         trial = near + _GOLDEN * (far - near)
-        found = objective(trial)
+        tolerance = jnp.where(index < _SECTIONS, jnp.exp(trial), 1 / _infinite_aversion())
+        averse = risk.tau < 1
+        found = _follow(mdp, table, averse / tolerance, rounded) - averse * tolerance * radius
         moved, stayed = jnp.array([best, far, trial, found]), jnp.array([trial, near, best, value])
         return tuple(jnp.where(found > value, moved, stayed))
 
-    # The objective is concave in the tolerance 1 / a. Its peak is below `far`, and can be at 0.
+    # The objective is concave in the tolerance 1 / a, and peaks below `far`. The last turn tries 0, the worst case.
     far = jnp.log(width / jnp.sqrt(8 * radius))
-    near = jnp.log(width) + (-27 if far.dtype == jnp.float64 else -14)
-    best = far - _GOLDEN * (far - near)
-    peak = jax.lax.fori_loop(0, 36, narrow, (near, far, best, objective(best)))[3]
-    limit = _follow(mdp, table, jnp.where(risk.tau < 1, _infinite_aversion(), 0.0), rounded)
-    return jnp.where(risk.tau < 1, jnp.maximum(peak, limit), limit)
+    span = far - jnp.log(width) + (27 if far.dtype == jnp.float64 else 14)
+    return jax.lax.fori_loop(0, _SECTIONS + 1, narrow, (far - span / _GOLDEN, far, far - span, far - jnp.inf))[3]
 
 
 def _search_aversions(mdp: MDP, tau: Leaf, rounded: bool) -> tuple[jax.Array, jax.Array]:

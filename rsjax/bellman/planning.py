@@ -173,7 +173,7 @@ def _check_stack_size(models: MDP, risk: RiskMeasure) -> None:
     if needed > memory_budget():
         raise TooLargeError(
             f"the policies of {count:,} models with {lattice.size:,} possible returns need {format_bytes(needed)}, and "
-            f"the limit is {format_bytes(memory_budget())}. Use fewer models or a resolution coarser than {lattice.step:g}."
+            f"the limit is {format_bytes(memory_budget())}. Use fewer models or a coarser resolution."
         )
 
 

@@ -4,6 +4,7 @@ The planners that need many of them are written as searches: generators that yie
 responses. The searches of a whole stack of models then advance together, through one compiled program.
 """
 
+import operator
 from collections.abc import Generator, Sequence
 from typing import NamedTuple, TypeAlias
 
@@ -56,8 +57,8 @@ def batch_size(models: MDP) -> int:
 
 def respond(mdp: MDP, risk: RiskMeasure, penalty: Leaf) -> tuple[Response, TablePolicy]:
     """The best response to a penalty of each of the N returns. It can be traced."""
-    slopes = jnp.abs(penalty[1:]) + jnp.abs(penalty[:-1]) if len(penalty) > 1 else penalty
-    found = recurse(mdp, Penalty(penalty, scale=jnp.abs(slopes).min()))
+    # The least size of two neighbours is a safe scale for ties, even where the penalty spans many orders of magnitude.
+    found = recurse(mdp, Penalty(penalty, scale=(jnp.abs(penalty) + jnp.abs(jnp.roll(penalty, 1))).min()))
     probs = Evaluator.of(mdp).return_probs(found.policy)
     return Response(found.expected[0], probs, risk.value(jnp.asarray(mdp.lattice.atoms), probs)), found.policy
 
@@ -89,7 +90,7 @@ def run_searches(models: MDP, risk: RiskMeasure, searches: Sequence[Search]) -> 
                 continue
             indices, penalties = map(np.array, zip(*batch, *batch[:1] * (size - len(batch)), strict=True))
             answer = to_host(_respond_batch(on_device, risk, indices, penalties))
-            yield jax.tree.map(lambda leaf, count=len(batch): leaf[:count], answer)
+            yield jax.tree.map(operator.itemgetter(slice(len(batch))), answer)
 
     waiting, finished = {index: next(search) for index, search in enumerate(searches)}, {}
     while waiting:

@@ -2,7 +2,6 @@
 
 import dataclasses
 import math
-import warnings
 
 import numpy as np
 
@@ -10,10 +9,10 @@ from rsjax.bellman.evaluation import evaluate
 from rsjax.bellman.forward import run_forward
 from rsjax.bellman.markov import MarkovMeasure, plan_markov, score_markov
 from rsjax.bellman.planning import once_on_host, plan_unchecked, single, single_risk
-from rsjax.bellman.sizes import by_gradient, check_size, fit_to
+from rsjax.bellman.sizes import check_size, fit_to
 from rsjax.bellman.thresholds import ThresholdMeasure
 from rsjax.core.checks import is_traced
-from rsjax.core.errors import InputError, RsjaxWarning
+from rsjax.core.errors import InputError
 from rsjax.core.memory import memory_budget
 from rsjax.mdp import MDP, Distribution, Policy, TablePolicy
 from rsjax.mdp.model import Sense
@@ -82,6 +81,8 @@ class Solution:
     def __repr__(self) -> str:
         lower, upper = ("unknown" if bound is None else f"{bound:.8g}" for bound in (self.lower, self.upper))
         certificate = "optimal" if self.exact else f"optimum from {lower} to {upper}"
+        if not (self.exact or self.mdp.lattice.exact or isinstance(self.risk, MarkovMeasure)):
+            certificate += f" at resolution {self.mdp.lattice.step:g}"
         return f"Solution({self.risk.spec} {self.sense} {self.value:.8g}, {certificate}, mean {self.mean:.8g})"
 
 
@@ -106,19 +107,7 @@ def solve(
     (-1.407335, True)
     """
     risk = single_risk(risk)
-    return solve_unchecked(prepare(problem, risk, resolution, memory), risk)
-
-
-def prepare(problem: ProblemLike, risk: RiskMeasure, resolution: float | None, memory: int | str | None) -> MDP:
-    """The MDP on the lattice that will be used, which is known to fit."""
-    mdp, budget = _concrete(problem, risk), memory_budget(memory)
-    mdp = fit_to(mdp, risk, budget) if resolution is None else mdp.with_resolution(resolution)
-    check_size(mdp, risk, budget)
-    return mdp
-
-
-def solve_unchecked(mdp: MDP, risk: RiskMeasure) -> Solution:
-    """`solve`, for an MDP from `prepare`."""
+    mdp = prepare(problem, risk, resolution, memory)
     if isinstance(risk, MarkovMeasure):
         value, upper, policy = once_on_host(plan_markov)(mdp, risk, rounded=False)
         bounds = _in_units(mdp, value, value, upper)
@@ -130,14 +119,22 @@ def solve_unchecked(mdp: MDP, risk: RiskMeasure) -> Solution:
             f"{risk.spec} is {bounds.value} for the best policy found. Make the function finite on the returns that "
             f"can occur, which lie from {mdp.lattice.lowest:g} to {mdp.lattice.highest:g} in reward units."
         )
-    if by_gradient(risk) and not mdp.lattice.exact:
-        _warn_of_rounding(mdp, risk)
     probs, mean = run_forward(mdp, policy)
     sense = mdp.labels.sense
     law = Distribution(mdp.lattice.atoms, probs).in_sense(sense)
     return Solution(
         *dataclasses.astuple(bounds), policy, law, mean if sense == "reward" else 0.0 - mean, risk, sense, mdp
     )
+
+
+def prepare(
+    problem: ProblemLike, risk: RiskMeasure, resolution: float | None, memory: int | str | None, policies: int = 1
+) -> MDP:
+    """The MDP on the lattice that will be used, which is known to fit with this many policies."""
+    mdp, budget = _concrete(problem, risk), memory_budget(memory)
+    mdp = fit_to(mdp, risk, budget, policies) if resolution is None else mdp.with_resolution(resolution)
+    check_size(mdp, risk, budget, policies)
+    return mdp
 
 
 def score(problem: ProblemLike, policy: Policy, risk: RiskMeasure | str) -> Score:
@@ -174,11 +171,3 @@ def _in_units(mdp: MDP, value: float, lower: float, upper: float) -> Score:
     if mdp.labels.sense == "cost":
         value, lower, upper = -value, -upper, -lower
     return Score(float(value) + 0.0, *(float(bound) + 0.0 if np.isfinite(bound) else None for bound in (lower, upper)))
-
-
-def _warn_of_rounding(mdp: MDP, risk: RiskMeasure) -> None:
-    warnings.warn(
-        f"rewards were rounded to multiples of {mdp.lattice.step:g}, and the effect on {risk.spec} has no bound.",
-        RsjaxWarning,
-        stacklevel=4,
-    )

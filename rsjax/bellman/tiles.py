@@ -24,8 +24,11 @@ from rsjax.core.numerics import tie_tolerance
 from rsjax.mdp import MDP, TablePolicy
 from rsjax.mdp.policy import action_dtype
 
+Pair = tuple[jax.Array, jax.Array]
+
 LEAST_TILED_WORK = 2e7
 _MOST_SLICES = 8
+_TILES = (2048, 512, 128, 16)
 _TABLE_ENTRY_COST = 20
 """For cutting stages, an entry of the policy's table counts as this many multiply-adds."""
 
@@ -60,7 +63,7 @@ class Layout(NamedTuple):
         """The layout. Anchored penalties share one tile and capacity, so that a search over them compiles once."""
         widths = np.broadcast_to(windows.last - windows.first + 1, (mdp.horizon + 1, mdp.num_states))
         typical = mdp.lattice.size / 4 if penalty.anchored else widths.mean()
-        tile = 1024 if typical > 1500 else 256 if typical > 150 else 32
+        tile = next(size for size in _TILES if typical > 3 * size or size == _TILES[-1])
         tiles = -(-widths // tile)
         most = mdp.num_states * -(-mdp.lattice.size // tile) if penalty.anchored else int(tiles.sum(1).max())
         stages = windows.stages(_TABLE_ENTRY_COST * mdp.num_states)
@@ -75,14 +78,14 @@ class _Groups(NamedTuple):
     """The outcomes of one step, in groups of equal size. A pair is a state with one of its actions."""
 
     slot: Leaf
-    """[groups, size]: each outcome's flat index in [S, A, O]. Padding repeats an outcome."""
+    """[groups, size]: each outcome's flat index in [S, A, O]. Padding repeats an outcome, at probability 0."""
     probability: Leaf
-    first_group: Leaf
-    """[S·A + 1], by pair."""
-    action: Leaf
-    """[S·A], by pair."""
-    first_pair: Leaf
-    """[S + 1], by state."""
+    opens: Leaf
+    """[groups]: whether it is the first of its pair."""
+    closes: Leaf
+    """[groups]: the action if it is the last of its pair, else -1."""
+    first: Leaf
+    """[S + 1]: each state's first group."""
 
 
 def _group(probability: np.ndarray, size: int, capacity: int) -> _Groups:
@@ -93,14 +96,10 @@ def _group(probability: np.ndarray, size: int, capacity: int) -> _Groups:
     place = np.arange(len(slots)) + np.repeat(first_group[:-1] * size - firsts, counts)
     slot, weight = np.full(capacity * size, slots[0]), np.zeros(capacity * size)
     slot[place], weight[place] = slots, probability.ravel()[slots]
-    unused = (0, states * actions - len(pairs))
-    return _Groups(
-        slot.reshape(-1, size),
-        weight.reshape(-1, size),
-        np.pad(first_group, unused),
-        np.pad(pairs % actions, unused).astype(action_dtype(actions)),
-        np.searchsorted(pairs // actions, np.arange(states + 1)),
-    )
+    opens, closes = np.zeros(capacity, bool), np.full(capacity, -1)
+    opens[first_group[:-1]], closes[first_group[1:] - 1] = True, pairs % actions
+    first = first_group[np.searchsorted(pairs // actions, np.arange(states + 1))]
+    return _Groups(slot.reshape(-1, size), weight.reshape(-1, size), opens, closes, first)
 
 
 def _group_shape(mdp: MDP) -> tuple[int, int]:
@@ -133,7 +132,8 @@ def recurse_in_tiles(mdp: MDP, penalty: Penalty) -> Minimum:
             source = windows.first[step, groups.slot // mdp.probability[0, 0].size]
             column = source + row(mdp.shift, step).ravel()[groups.slot] - windows.first[step + 1, to]
             reads = (column, layout.tiles[step + 1, to] * tile, next_starts[to])
-            values, actions = _step(values, actions, following, groups, reads, starts, layout.tiles[step], slopes, tile)
+            rows = (starts, layout.tiles[step], np.argsort(-layout.tiles[step]))
+            values, actions = _step(values, actions, following, groups, reads, rows, slopes, tile)
             ends = (windows.first[step] - origin, windows.last[step] - origin)
             _copy_rows(block[step - stage.start], np.asarray(actions), starts, *ends)
             following, values, next_starts = values, following, starts
@@ -170,26 +170,23 @@ def _copy_rows(table: np.ndarray, actions: np.ndarray, starts: np.ndarray, first
         line[:low], line[high:] = line[low], line[high]
 
 
-@functools.partial(jax.jit, static_argnums=8, donate_argnums=(0, 1))
+@functools.partial(jax.jit, static_argnums=7, donate_argnums=(0, 1))
 def _step(
     values: jax.Array,
     actions: jax.Array,
     following: jax.Array,
     groups: _Groups,
     reads: tuple[jax.Array, jax.Array, jax.Array],
-    starts: jax.Array,
-    tiles: jax.Array,
+    rows: tuple[jax.Array, jax.Array, jax.Array],
     slopes: jax.Array,
     tile: int,
 ) -> tuple[jax.Array, jax.Array]:
     """Overwrite `values` and `actions` with one step's.
 
     For each outcome, `reads` holds the column of its next state's row that the first tile reads, that row's length,
-    and its start.
+    and its start. `rows` holds each state's start and number of tiles, and the states with the longest row first.
     """
-    Pair = tuple[jax.Array, jax.Array]
-    (left, right, scale), (column, length, start) = slopes, reads
-    longest_first = jnp.argsort(-tiles)
+    (left, right, scale), (column, length, start), (starts, tiles, longest_first) = slopes, reads, rows
 
     def get(array: jax.Array, index: jax.Array) -> jax.Array:
         return jax.lax.dynamic_index_in_dim(array, index, keepdims=False, allow_negative_indices=False)
@@ -203,26 +200,24 @@ def _step(
         beyond = (groups.probability * jnp.where(wanted < 0, left, right) * (wanted - nearest)).sum(1)
         sources = start + nearest
 
-        def add_group(group: jax.Array, q: jax.Array) -> jax.Array:
-            q += get(beyond, group)
+        def add_group(group: jax.Array, state: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
+            # Three passes, each in place and each waiting for the last: XLA then neither copies nor starts threads.
+            q, least, chosen = state
+            q = jnp.where(get(groups.opens, group), 0, q) + get(beyond, group)
             for source, probability in zip(get(sources, group), get(groups.probability, group), strict=True):
                 q += probability * jax.lax.dynamic_slice(following, (source,), (tile,), allow_negative_indices=False)
-            return q
-
-        def try_action(pair: jax.Array, best: Pair) -> Pair:
-            ends = get(groups.first_group, pair), get(groups.first_group, pair + 1)
-            q = jax.lax.fori_loop(*ends, add_group, jnp.zeros(tile))
-            better = q + tie_tolerance(q.dtype) * (scale + jnp.abs(q)) < best[0]
-            return jnp.minimum(q, best[0]), jnp.where(better, get(groups.action, pair), best[1])
+            action = get(groups.closes, group)
+            chosen = jnp.where((action >= 0) & (q + tie_tolerance(q.dtype) * (scale + jnp.abs(q)) < least), action, chosen)
+            q, chosen = jax.lax.optimization_barrier((q, chosen))
+            return q, jnp.where(chosen == action, q, least), chosen
 
         def fill_tile(rank: jax.Array, buffers: Pair) -> Pair:
             state = get(longest_first, rank)
-            ends = get(groups.first_pair, state), get(groups.first_pair, state + 1)
-            least, chosen = jax.lax.fori_loop(
-                *ends, try_action, (jnp.full(tile, jnp.inf), jnp.zeros(tile, actions.dtype))
-            )
+            ends = get(groups.first, state), get(groups.first, state + 1)
+            blank = jnp.zeros(tile), jnp.full(tile, jnp.inf), jnp.full(tile, -2, groups.closes.dtype)
+            _, least, chosen = jax.lax.fori_loop(*ends, add_group, blank)
             place = get(starts, state) + index * tile
-            return put(buffers[0], least, place), put(buffers[1], chosen, place)
+            return put(buffers[0], least, place), put(buffers[1], chosen.astype(actions.dtype), place)
 
         return jax.lax.fori_loop(0, (tiles > index).sum(), fill_tile, buffers)
 

@@ -10,7 +10,6 @@ from rsjax.bellman.planning import once_on_host, single_risk
 from rsjax.bellman.solution import prepare
 from rsjax.bellman.thresholds import plan_threshold
 from rsjax.core.checks import check_count
-from rsjax.core.memory import memory_budget
 from rsjax.mdp import MDP, Distribution, TablePolicy
 from rsjax.mdp.model import Sense
 from rsjax.mdp.problem import ProblemLike
@@ -57,8 +56,7 @@ def frontier(
     corners. An efficient policy that lies under the hull is not found. The other options are those of `solve`.
     """
     points, cvar = check_count("points", points, at_least=2, at_most=1000), single_risk(CVaR(tau))
-    # Every policy is kept, though only the tables grow with their number.
-    mdp = prepare(problem, MeanCVaR(tau, 0.5), resolution, max(1, memory_budget(memory) * 2 // (points + 1)))
+    mdp = prepare(problem, MeanCVaR(tau, 0.5), resolution, memory, points)
     noise, found = 1e-11 * mdp.lattice.width, {}
     spans: dict[float, list[float]] = {}  # The weights between which each corner is known to be optimal.
 

@@ -1,6 +1,7 @@
 """Risk measures made from a user's function. The function is static: a new function compiles afresh."""
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any, ClassVar
 
@@ -123,12 +124,13 @@ class OCE(_FromUtility):
         def objective(threshold: jax.Array, probs: jax.Array) -> jax.Array:
             return threshold + (probs * self.utility(jnp.where(probs > 0, atoms - threshold, 0))).sum()
 
-        def halve(_: jax.Array, ends: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
-            middle = (ends[0] + ends[1]) / 2
+        def narrow(_: jax.Array, ends: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+            # Off centre, so as to miss the atoms: at a kink of u, autodiff need not give a valid slope.
+            middle = ends[0] + (ends[1] - ends[0]) * (math.pi / 6.25)
             rising = jax.grad(objective)(middle, jax.lax.stop_gradient(probs)) > 0
             return jnp.where(rising, middle, ends[0]), jnp.where(rising, ends[1], middle)
 
-        ends = jax.lax.fori_loop(0, jnp.finfo(probs.dtype).nmant, halve, support_range(atoms * 1.0, probs))
+        ends = jax.lax.fori_loop(0, jnp.finfo(probs.dtype).nmant + 1, narrow, support_range(atoms * 1.0, probs))
         return jnp.maximum(*(objective(jax.lax.stop_gradient(end), probs) for end in ends))
 
     def lipschitz(self, low: float, high: float) -> float:

@@ -15,7 +15,7 @@ from rsjax.risk.base import RiskMeasure
 
 
 class SpectralMeasure(RiskMeasure):
-    """∫ φ(u) F⁻¹(u) du over [0, 1], for a non-increasing spectrum φ whose integral is 1. A subclass gives `distortion`."""
+    """∫ φ(u) F⁻¹(u) du over [0, 1], for a non-increasing spectrum φ with integral 1. A subclass gives `distortion`."""
 
     monetary: ClassVar[bool] = True
 
