@@ -10,7 +10,7 @@ import numpy as np
 from rsjax import bellman
 from rsjax.bellman.markov import MarkovMeasure
 from rsjax.mdp import MDP, Distribution, Policy
-from rsjax.risk import Mean, RiskMeasure
+from rsjax.risk import CVaR, Mean, RiskMeasure
 
 _MOST_STARTS = 8
 
@@ -39,24 +39,29 @@ def answer(
 ) -> Answer:
     """Solve `mdp`; if asked, score the policy `rival` and trace the frontier of a CVaR."""
     solution = bellman.solve(mdp, risk, memory=memory)
-    scored, mdp = None, solution.mdp
+    scored = None
     if rival is not None:
         mean = bellman.score(mdp, rival, Mean()).value
         scored = Scored(bellman.score(mdp, rival, risk), mean, bellman.evaluate(mdp, rival))
-    curve = bellman.frontier(mdp, vars(risk)["tau"], memory=memory) if frontier else None
+    curve = bellman.frontier(solution.mdp, vars(risk)["tau"], memory=memory) if frontier else None
     return Answer(spec, solution, curve, scored)
 
 
 def describe_problem(source: str, mdp: MDP) -> str:
     """The sizes, the start and every terminal state: a mistyped id looks like one."""
     discount = f", discount {mdp.discount:g}" if mdp.discount < 1 else ""
-    sense = "costs are minimised" if mdp.labels.sense == "cost" else "rewards are maximised"
-    sizes, starts = f"{mdp.num_states:,} states, {mdp.num_actions:,} actions, horizon {mdp.horizon}", _starts(mdp)
+    sense = (
+        "costs are minimised, and the worst are the costliest"
+        if mdp.labels.sense == "cost"
+        else "rewards are maximised"
+    )
+    counts, starts = {"state": mdp.num_states, "action": mdp.num_actions}, _starts(mdp)
+    sizes = ", ".join(f"{count:,} {name}{'s' * (count > 1)}" for name, count in counts.items())
     named = [_id(state) + (f" ({chance:.3g})" if len(starts) > 1 else "") for state, chance in starts[:_MOST_STARTS]]
     more = f", and {len(starts) - _MOST_STARTS:,} more" if len(starts) > _MOST_STARTS else ""
     return "\n".join(
         [
-            f"{source}: {sizes}{discount}; {sense}",
+            f"{source}: {sizes}, horizon {mdp.horizon}{discount}; {sense}",
             _line("start", ", ".join(named) + more),
             _line("terminal", ", ".join(map(_id, _terminal(mdp))) or "none"),
         ]
@@ -67,8 +72,7 @@ def describe(found: Answer, rival_name: str) -> str:
     """An answer in words."""
     solution, lattice, sense = found.solution, found.solution.mdp.lattice, found.solution.sense
     lines = [
-        f"{found.spec}: {solution.risk.describe()}"
-        + " (in cost units; the worst are the costliest)" * (sense == "cost"),
+        f"{found.spec}: {solution.risk.describe()}",
         _line("value", _bounded(solution, "the optimum and this policy's true value lie")),
         _line("mean", f"{solution.mean:.7g}"),
         _line("policy", "Markov" if solution.policy.is_markov else f"may depend on the {sense} so far"),
@@ -83,13 +87,15 @@ def describe(found: Answer, rival_name: str) -> str:
         lines.append(_line("scored", f"{rival_name} gets {value}, with mean {mean:.7g}"))
     if found.frontier is not None:
         lines += _describe_frontier(found.frontier) + _describe_tie(solution, found.frontier)
+    elif type(solution.risk) is CVaR:
+        lines.append(_line("note", "an equally safe policy may have a better mean; --frontier looks for it"))
     return "\n".join(lines)
 
 
 def as_json(found: Answer) -> dict[str, Any]:
     """An answer as plain data. A bound that is not known is None."""
     solution, mdp = found.solution, found.solution.mdp
-    data = {
+    data: dict[str, Any] = {
         "risk": found.spec,
         "description": solution.risk.describe(),
         **_bounds(solution),
@@ -161,6 +167,8 @@ def _bounded(result: Any, subject: str) -> str:
     if lower is None or upper is None:
         side = f"at or above {lower:.7g}" if upper is None else f"at or below {upper:.7g}"
         return f"{value:.7g} ({subject} {side}; no other bound is known)"
+    if f"{lower:.7g}" == f"{upper:.7g}":
+        return f"{value:.7g} ({subject} within {upper - lower:.1g} of this)"
     return f"{value:.7g} ({subject} between {lower:.7g} and {upper:.7g})"
 
 

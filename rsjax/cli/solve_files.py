@@ -21,6 +21,7 @@ from rsjax.io.tables import tidy, write_csv
 from rsjax.plot import solution as pictures
 from rsjax.risk import RiskMeasure
 
+_NO_GLYPH = r"Glyph \d+ .* missing from font"
 _SHARED = ("summary.csv", "summary.json", "comparison.png")
 _EACH = (
     "policy.npz",
@@ -118,4 +119,10 @@ def _write_one(folder: Path, item: Answer) -> None:
 def _picture(path: Path, draw: Callable[..., Any]) -> None:
     figure = Figure(figsize=(7.5, 4.5), layout="constrained")
     draw(ax=figure.subplots())
-    figure.savefig(path, dpi=130)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.filterwarnings("always", _NO_GLYPH)
+        figure.savefig(path, dpi=130)
+    for warning in caught:  # Matplotlib warns once for every character.
+        missing = re.match(_NO_GLYPH, str(warning.message))
+        message = "the pictures' font lacks some characters of your ids; set font.family in matplotlibrc."
+        warnings.warn(RsjaxWarning(message) if missing else warning.message, stacklevel=1)

@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from rsjax.core.checks import check_count
 from rsjax.core.errors import InputError
 from rsjax.io.markov import id_finder
 from rsjax.io.policies import Setting, open_policy, setting_of
@@ -42,7 +43,9 @@ class Actor:
         self._policy, self._setting = policy, setting or _bare_setting(policy)
         self._resolution, self._labels = self._setting.resolution, self._setting.labels
         self._find = None if self._labels is None else id_finder("state", self._labels.states)
-        self._generator = np.random.default_rng(seed)
+        self._generator = np.random.default_rng(
+            seed if seed is None else check_count("seed", seed, at_least=0, at_most=2**63 - 1)
+        )
         if isinstance(policy, TablePolicy):
             self._rules = [rule for block in policy.blocks for rule in np.asarray(block)]
             self._offset = np.asarray(policy.offset, np.int64)

@@ -166,8 +166,8 @@ def from_toolbox(transitions: Any, rewards: Any, **options: Any) -> MDP:
 
 def _matrices(name: str, given: Any) -> list[scipy.sparse.csr_array]:
     advice = "give one S × S matrix for each action, or pass (S, A, S) arrays to rsjax.mdp.from_arrays"
-    if scipy.sparse.issparse(given) or not np.iterable(given) or not len(given):
-        raise InputError(f"{name} is a {type(given).__name__} with no matrices in it; {advice}.")
+    if scipy.sparse.issparse(given) or not np.iterable(given) or not (given := list(given)):
+        raise InputError(f"{name} is not a sequence of matrices; {advice}.")
     matrices: list[Any] = []
     for action, matrix in enumerate(given):
         label = f"{name}[{action}]"

@@ -17,6 +17,7 @@ _CURRENCY = re.compile(r"\s*(?:[$€£¥₹]|\b(?:USD|EUR|GBP|CHF)\b)\s*")
 _FRACTION = re.compile(r"([+-]?\d{1,15}) ?/ ?(\d{1,15})")
 _EITHER_WAY = re.compile(r"[1-9]\d{0,2}([.,])\d{3}")
 _GROUPED = re.compile(r"[1-9]\d{0,2}([., '])(?:\d{2,3}\1)*\d{3}")
+_MOST_DIGITS = 30
 _NO_VALUE = ("", "#N/A", "#REF!", "#VALUE!", "#NAME?", "#DIV/0!")
 _NO_NUMBER = ("NA", "N/A", "NaN", "nan", "NULL", "null", "None", "<NA>")
 _FLAGS = dict.fromkeys(["1", "1.0", "true", "t", "yes", "y"], True) | dict.fromkeys(
@@ -65,11 +66,14 @@ def read_ids(sheet: Sheet, *roles: str) -> tuple[tuple[Id, ...], list[np.ndarray
 
     Whole numbers become ints however they are spelled, except with leading zeros: 007 stays text.
     """
+    # 7,0 is the number 7, unless another id, such as 7,1, shows that these are coordinates.
+    commas = {cell for role in roles for cell in sheet.cells[role] if isinstance(cell, str) and "," in cell}
+    decimal = all(re.fullmatch(r"-?\d+,00?", cell) for cell in commas)
 
     def read(cell: Any) -> Id:
         if cell in _NO_VALUE:
             raise ValueError("fill it in")
-        return to_id(cell)
+        return to_id(cell.partition(",")[0] if decimal and cell in commas else cell)
 
     columns = [_each(sheet, role, read) for role in roles]
     ids = sorted({item for column in columns for item in column}, key=_order)
@@ -97,9 +101,9 @@ def to_id(cell: Any) -> Id:
     """
     text = str(cell)
     value = id_value(text)
-    if value is None or re.match(r"[+-]?0\d", text) or re.fullmatch(r"\d+[eE]\d+", text):
+    if value is None or re.match(r"[+-]?0\d", text) or value.adjusted() > _MOST_DIGITS:
         return text
-    if value == value.to_integral_value() and not re.search(r",\d{3}$", text):
+    if value == value.to_integral_value():
         return int(value)
     return float(value) if repr(float(value)) == text else text
 
@@ -107,7 +111,6 @@ def to_id(cell: Any) -> Id:
 def id_value(item: Id) -> Decimal | None:
     """The number that an id spells, if it spells one."""
     text = str(item).translate(_TYPOGRAPHY)
-    text = re.sub(r",(0{1,2})$", r".\1", text)
     return Decimal(text) if _PLAIN.fullmatch(text) and not re.fullmatch(r"\d+[eE]\d+", text) else None
 
 

@@ -1,5 +1,6 @@
 """Gymnasium's toy-text environments, read from their table of outcomes."""
 
+import contextlib
 import sys
 from collections.abc import Mapping
 from typing import Any
@@ -34,7 +35,7 @@ def read_registered(name: str, params: Mapping[str, Any], **options: Any) -> MDP
     except (gymnasium.error.Error, TypeError, ValueError, KeyError, AssertionError, ImportError) as error:
         given = f" with params {dict(params)}" if params else ""
         raise InputError(f"Gymnasium cannot make {name}{given}: {type(error).__name__}: {error}") from None
-    with env:
+    with contextlib.closing(env):
         return read_environment(env, **options)
 
 

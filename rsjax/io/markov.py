@@ -9,7 +9,8 @@ import numpy as np
 import pandas as pd
 
 from rsjax.core.checks import check_number
-from rsjax.core.errors import InputError, unknown
+from rsjax.core.errors import InputError, TooLargeError, unknown
+from rsjax.core.memory import format_bytes, memory_budget
 from rsjax.io.cells import read_numbers, to_id
 from rsjax.io.sheet import Columns, Sheet, parse_frame, parse_text, read_bytes
 from rsjax.io.transitions import COLUMNS as TRANSITION_COLUMNS
@@ -51,6 +52,11 @@ def markov_policy(problem: ProblemLike, rules: Any) -> TablePolicy:
     TablePolicy(2 steps, deterministic, Markov)
     """
     mdp = as_mdp(problem)
+    if (needed := 32 * mdp.horizon * mdp.num_states * mdp.num_actions) > memory_budget():
+        raise TooLargeError(
+            f"rules for every step, state and action need {format_bytes(needed)}, and the limit is "
+            f"{format_bytes(memory_budget())}. Use a shorter horizon."
+        )
     if isinstance(rules, str | os.PathLike):
         name, listed = str(rules), _from_sheet(parse_text(read_bytes(Path(rules)), str(rules), COLUMNS), mdp.horizon)
     elif isinstance(rules, pd.DataFrame):

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from rsjax.bellman.evaluation import tabulate
+from rsjax.bellman.evaluation import as_planned, tabulate
 from rsjax.core.errors import InputError, TooLargeError
 from rsjax.core.numerics import float64_on_host
 from rsjax.io.archive import replacing
@@ -45,9 +45,7 @@ def policy_table(problem: ProblemLike, policy: Policy) -> pd.DataFrame:
     """
     mdp = as_mdp(problem)
     setting_of(mdp, policy)
-    planned_on = policy.lattice if isinstance(policy, TablePolicy) else None
-    if planned_on is not None and planned_on.step != mdp.lattice.step and not planned_on.exact:
-        mdp = mdp.with_resolution(planned_on.step)
+    mdp = as_planned(mdp, policy)
     table = float64_on_host(tabulate)(mdp, policy)
     rows = []
     for row in _walk(mdp, table):

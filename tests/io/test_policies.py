@@ -106,9 +106,16 @@ def test_a_file_of_format_version_1_still_opens():
     assert play_every_history(HISTORY, io.Actor(path))[0] == pytest.approx({5000: 0.88, -15000: 0.03, 15000: 0.09})
 
 
-def test_every_kind_is_found_by_a_process_that_has_only_imported_rsjax():
-    code = "import rsjax.io.policies as p; assert all(issubclass(p._class(kind), p.Policy) for kind in p.KINDS)"
-    assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0
+def test_a_neural_policy_acts_the_same_in_a_process_that_has_only_imported_rsjax(tmp_path):
+    agent = rsjax.agents.NeuralDisRL(members=2, width=8, atoms=11, batch_size=8, capacity=50)
+    policy = rsjax.simulate(RUIN, agent, rsjax.risk.CVaR(0.5), jax.random.key(0), episodes=1).policy
+    io.save_policy(path := tmp_path / "p.npz", policy, RUIN)
+    loaded = io.load_policy(path, RUIN)
+    assert jax.tree.structure(loaded) == jax.tree.structure(policy)
+    assert all(map(np.array_equal, jax.tree.leaves(loaded), jax.tree.leaves(policy)))
+    code = "import sys, rsjax; print(rsjax.io.Actor(sys.argv[1]).act(2))"
+    printed = subprocess.run([sys.executable, "-c", code, path], capture_output=True, text=True, check=True).stdout
+    assert int(printed) == policy(0, 2, 0.0) == io.policy_table(RUIN, loaded)["action"][0]
 
 
 def test_nothing_is_overwritten_unasked(tmp_path):

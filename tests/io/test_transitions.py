@@ -58,6 +58,7 @@ SAME = {
     "aligned with spaces": CLEAN.replace(",", "   "),
     "Markdown": each_line(lambda i, line: f"| {line.replace(',', ' | ')} |" + "\n|--|--|--|--|--|" * (i == 0)),
     "decimal commas": EUROPEAN,
+    "decimal commas in ids": re.sub(r"(?m)^(\d);", r"\1,00;", EUROPEAN),
     "thousands points": EUROPEAN.replace("1250", "1.250").replace("1500", "1.500"),
     "thousands spaces": EUROPEAN.replace("1250", "1\xa0250"),
     "thousands commas": CLEAN.replace("-1250.5", '"-1,250.5"').replace("1500", '"$1,500"'),
@@ -159,6 +160,10 @@ def test_ids_keep_their_spelling_and_are_ordered_by_value(read):
     mdp = read(table("010,s10,9,1,0", "9,s2,-1,1,0", "-1,1/2,end,1,0"))
     assert (mdp.labels.states, mdp.labels.actions) == ((-1, 9, "010", "end"), ("1/2", "s2", "s10"))
     assert start(mdp) == {-1: 1}
+
+
+def test_coordinates_are_not_decimals(read):
+    assert outcomes(read(table('"1,0",up,"1,1",1,0'), start="1,0")) == {("1,0", "up", "1,1", 0): 1}
 
 
 @pytest.mark.parametrize("given", [3, "3", " 3.0", np.int64(3), {3: 1.0}])
