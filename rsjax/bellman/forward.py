@@ -96,7 +96,7 @@ def _scatter(now: _Step, occupancy: np.ndarray, occupied: np.ndarray) -> tuple[n
 
 def _add_slices(now: _Step, occupancy: np.ndarray, occupied: np.ndarray) -> tuple[np.ndarray, int, np.ndarray]:
     """The same as `_scatter`, by one shifted slice for each outcome of each action in use."""
-    possible = now.shift[(now.probability > 0) & occupied.any(1)[:, None, None]]
+    possible = now.shift[(now.probability > 0) & np.any(occupied[:, :, None], 1, keepdims=True)]
     least, width = int(possible.min()), occupancy.shape[1] + int(np.ptp(possible))
     following, scratch = np.zeros((len(occupancy), width)), np.empty(occupancy.shape[1])
     visits, low, end = np.zeros(now.probability.shape[:2]), width - 1, 0

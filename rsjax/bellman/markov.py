@@ -96,7 +96,8 @@ def _search_aversions(mdp: MDP, tau: Leaf, rounded: bool) -> tuple[jax.Array, ja
 
     worst_case = jnp.full(_MOST_AVERSIONS, 1 / _infinite_aversion())
     cells = worst_case.at[1].set(0), worst_case.at[1].set(width / jnp.sqrt(8 * radius)), worst_case - jnp.inf
-    _, left, right, values = jax.lax.while_loop(unfinished, refine, (jnp.zeros((), int), *cells))
+    start: tuple[jax.Array, ...] = (jnp.zeros((), int), *cells)
+    _, left, right, values = jax.lax.while_loop(unfinished, refine, start)
     return 1 / right[values.argmax()], bounds(left, right, values).max()
 
 

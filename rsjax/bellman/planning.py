@@ -1,9 +1,8 @@
 """The planner for each risk measure. They work in reward units, on the rewards as the MDP's lattice has them."""
 
 import dataclasses
-import functools
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -20,13 +19,11 @@ from rsjax.core.checks import finite_array, is_traced
 from rsjax.core.errors import InputError, TooLargeError
 from rsjax.core.memory import format_bytes, memory_budget
 from rsjax.core.node import Leaf, Node
-from rsjax.core.numerics import to_host
+from rsjax.core.numerics import once_on_host
 from rsjax.mdp import MDP, TablePolicy
 from rsjax.mdp.problem import ProblemLike, as_mdp
 from rsjax.risk import OCE, CVaR, CVaRMixture, ExpectedUtility, RiskMeasure, SpectralMeasure, parse
 from rsjax.risk.base import check_tau
-
-F = TypeVar("F", bound=Callable[..., Any])
 
 
 class Plan(Node):
@@ -43,27 +40,6 @@ class Plan(Node):
     lower: Leaf
     upper: Leaf
     policy: TablePolicy
-
-
-def once_on_host(function: F) -> F:
-    """Run `function` at once, in float64, and return NumPy, if no argument is traced. That holds inside `jit` too."""
-
-    @functools.wraps(function)
-    def wrapped(*args: Any, **kwargs: Any) -> Any:
-        if is_traced(args, kwargs):
-            return function(*args, **kwargs)
-        with jax.core.eval_context(), jax.enable_x64(True):
-            args, kwargs = jax.tree.map(_in_float64, to_host((args, kwargs)))
-            return to_host(function(*args, **kwargs))
-
-    return wrapped  # type: ignore[return-value]
-
-
-def _in_float64(leaf: Any) -> Any:
-    """A new array object: JAX remembers, by identity, the precision in which it first traced a NumPy array."""
-    if not isinstance(leaf, np.ndarray | np.generic):
-        return leaf
-    return leaf.astype(np.float64) if leaf.dtype == np.float32 else leaf.view()
 
 
 @once_on_host

@@ -65,7 +65,7 @@ def _branch_and_bound(best: _Best, cells: _Cells, root: Any, upper: float, gap: 
     order = itertools.count()
     queue, settled = [(-upper, next(order), root)], -np.inf
     while queue and best.budget > 0 and -queue[0][0] > best.value + gap:
-        children = []
+        children: list[tuple[Any, float, np.ndarray, float]] = []
         while queue and len(children) < 2 * _CELLS_A_ROUND and -queue[0][0] > best.value + gap:
             ceiling, _, cell = heapq.heappop(queue)
             children += [(child, -ceiling, *cells.tangent(child)) for child in cells.split(cell, best.value)]

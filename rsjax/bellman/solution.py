@@ -5,19 +5,20 @@ import math
 
 import numpy as np
 
-from rsjax.bellman.evaluation import evaluate
+from rsjax.bellman.evaluation import as_planned, evaluate, tabulate
 from rsjax.bellman.forward import run_forward
 from rsjax.bellman.markov import MarkovMeasure, plan_markov, score_markov
-from rsjax.bellman.planning import once_on_host, plan_unchecked, single, single_risk
+from rsjax.bellman.planning import plan_unchecked, single, single_risk
 from rsjax.bellman.sizes import check_size, fit_to
 from rsjax.bellman.thresholds import ThresholdMeasure
 from rsjax.core.checks import is_traced
 from rsjax.core.errors import InputError
 from rsjax.core.memory import memory_budget
+from rsjax.core.numerics import once_on_host
 from rsjax.mdp import MDP, Distribution, Policy, TablePolicy
 from rsjax.mdp.model import Sense
 from rsjax.mdp.problem import ProblemLike
-from rsjax.risk import OCE, EVaR, ExpectedUtility, RiskMeasure, SpectralMeasure
+from rsjax.risk import OCE, EVaR, ExpectedUtility, Mean, RiskMeasure, SpectralMeasure
 from rsjax.risk.cvar import FiniteMixture
 
 _METHODS = (
@@ -122,9 +123,8 @@ def solve(
     probs, mean = run_forward(mdp, policy)
     sense = mdp.labels.sense
     law = Distribution(mdp.lattice.atoms, probs).in_sense(sense)
-    return Solution(
-        *dataclasses.astuple(bounds), policy, law, mean if sense == "reward" else 0.0 - mean, risk, sense, mdp
-    )
+    mean = mean if sense == "reward" else 0.0 - mean
+    return Solution(bounds.value, bounds.lower, bounds.upper, policy, law, mean, risk, sense, mdp)
 
 
 def prepare(
@@ -140,16 +140,23 @@ def prepare(
 def score(problem: ProblemLike, policy: Policy, risk: RiskMeasure | str) -> Score:
     """The risk of any policy's return.
 
-    The mean, entropic risk and EVaR of a Markov policy use the unrounded rewards. Everything else uses the lattice
-    that the policy was planned on, with the rounding in the bounds.
+    The mean of any policy, and the entropic risk and EVaR of a Markov policy, use the unrounded rewards. Everything
+    else uses the lattice that the policy was planned on, with the rounding in the bounds.
     """
     risk = single_risk(risk)
-    mdp = _concrete(problem, risk)
-    law = evaluate(mdp, policy).in_sense("reward")
+    mdp = as_planned(_concrete(problem, risk), policy)
     if isinstance(policy, TablePolicy) and policy.is_markov and isinstance(risk, MarkovMeasure):
+        # Evaluating with no rewards costs little, and checks that the policy takes only actions that exist.
+        evaluate(
+            mdp.replace(reward=0 * mdp.reward).with_resolution(None),
+            TablePolicy(policy.blocks, policy.offset, policy.num_actions),
+        )
         value = once_on_host(score_markov)(mdp, policy, risk, rounded=False)
         return _in_units(mdp, value, value, value)
-    value = risk(law)
+    value = risk(evaluate(mdp, policy).in_sense("reward"))
+    if isinstance(risk, Mean) and not mdp.lattice.exact:
+        value = run_forward(mdp, once_on_host(tabulate)(mdp, policy)).mean
+        return _in_units(mdp, value, value, value)
     return _allow_for_rounding(mdp, risk, value, value)
 
 

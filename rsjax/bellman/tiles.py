@@ -207,7 +207,9 @@ def _step(
             for source, probability in zip(get(sources, group), get(groups.probability, group), strict=True):
                 q += probability * jax.lax.dynamic_slice(following, (source,), (tile,), allow_negative_indices=False)
             action = get(groups.closes, group)
-            chosen = jnp.where((action >= 0) & (q + tie_tolerance(q.dtype) * (scale + jnp.abs(q)) < least), action, chosen)
+            chosen = jnp.where(
+                (action >= 0) & (q + tie_tolerance(q.dtype) * (scale + jnp.abs(q)) < least), action, chosen
+            )
             q, chosen = jax.lax.optimization_barrier((q, chosen))
             return q, jnp.where(chosen == action, q, least), chosen
 

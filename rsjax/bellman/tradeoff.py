@@ -6,10 +6,11 @@ import heapq
 import numpy as np
 
 from rsjax.bellman.forward import run_forward
-from rsjax.bellman.planning import once_on_host, single_risk
+from rsjax.bellman.planning import single_risk
 from rsjax.bellman.solution import prepare
 from rsjax.bellman.thresholds import plan_threshold
 from rsjax.core.checks import check_count
+from rsjax.core.numerics import once_on_host
 from rsjax.mdp import MDP, Distribution, TablePolicy
 from rsjax.mdp.model import Sense
 from rsjax.mdp.problem import ProblemLike

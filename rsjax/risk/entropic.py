@@ -1,6 +1,5 @@
 """Entropic risk and entropic value at risk."""
 
-import functools
 import math
 from typing import ClassVar
 
@@ -24,18 +23,10 @@ def certainty_equivalent(values: jax.Array, probs: jax.Array, aversion: Leaf) ->
     extreme = jax.lax.stop_gradient(jnp.where(jnp.isfinite(extreme), extreme, 0))
     exponent = jnp.where(possible, -rate * (signed - extreme[..., None]), 0)
     # Near 1, the expectation is known better by its distance from 1.
-    factor = jnp.exp(exponent)
-    distance, expectation = (probs * _less_one(factor, exponent)).sum(-1), (probs * factor).sum(-1)
+    distance, expectation = (probs * jnp.expm1(exponent)).sum(-1), (probs * jnp.exp(exponent)).sum(-1)
     near = distance > -0.5
     logarithm = jnp.where(near, jnp.log1p(jnp.where(near, distance, 0)), jnp.log(jnp.where(near, 1, expectation)))
     return jnp.where(aversion == 0, (probs * values).sum(-1), sign * (extreme - logarithm / rate))
-
-
-def _less_one(factor: jax.Array, exponent: jax.Array) -> jax.Array:
-    """expm1(exponent), for an exponent of at most 0, from its exp. XLA's own takes several times as long."""
-    small = jnp.maximum(exponent, -0.125)
-    series = functools.reduce(lambda tail, order: small * (1 / order) * (1 + tail), range(10, 0, -1), 0 * small)
-    return jnp.where(exponent > -0.125, series, factor - 1)
 
 
 class Entropic(RiskMeasure):
