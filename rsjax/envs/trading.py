@@ -61,7 +61,8 @@ class Trading(Environment):
 
         Its states are ordered by price and then by inventory, with ids such as "-0.3,2". Its actions are the same.
         """
-        (tick, edge), count, jump = self._grid(spacing), self.num_actions, math.ceil(_REACH / spacing)
+        tick, edge = self._grid(spacing)
+        count, jump = self.num_actions, math.ceil(_REACH / spacing)
         shape = (self.horizon, 2 * edge + 1, count, count, 2 * jump + 1)
         if (needed := _BYTES_TO_BUILD_AN_OUTCOME * math.prod(shape)) > memory_budget():
             raise TooLargeError(

@@ -101,7 +101,7 @@ class _Layout(NamedTuple):
     shapes: dict[tuple[str, str], tuple[int, ...]]
 
     def build(self, weights: Leaf) -> _Network:
-        parts = jax.lax.split(jnp.asarray(weights), [math.prod(shape) for shape in self.shapes.values()])
+        parts = jax.lax.split(jnp.asarray(weights, jnp.float32), [math.prod(shape) for shape in self.shapes.values()])
         layers: dict[str, dict[str, jax.Array]] = {}
         for ((layer, name), shape), part in zip(self.shapes.items(), parts, strict=True):
             layers.setdefault(layer, {})[name] = part.reshape(shape)

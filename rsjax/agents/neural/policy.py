@@ -82,9 +82,8 @@ class NeuralPolicy(Policy):
 
     def action_probs(self, step: Leaf, observation: Leaf, so_far: Leaf) -> jax.Array:
         """The A probabilities at `step`."""
-        observation = jnp.asarray(observation)
         self._check(step, observation, so_far)
-        return _action_probs(self, step, observation, so_far)
+        return _action_probs(self, step, jnp.asarray(observation), so_far)
 
     def greedy(self, step: Leaf, observation: Leaf, surplus: Leaf) -> tuple[jax.Array, jax.Array]:
         """The best action, and the [N] probabilities of its reward-to-go. `surplus` is the reward so far less b."""
@@ -112,7 +111,7 @@ class NeuralPolicy(Policy):
 
     def _laws(self, step: Leaf, observation: Leaf, surplus: Leaf, action: Leaf) -> jax.Array:
         inputs = step, observation, self.network_input(surplus), action
-        logits = jax.vmap(lambda *weights: self.architecture.logits(*weights, *inputs))(self.fitted, self.prior)
+        logits = jax.vmap(self.architecture.logits, (0, 0, None, None, None, None))(self.fitted, self.prior, *inputs)
         return jax.nn.softmax(logits).mean(0)
 
     def _score(self, laws: jax.Array, surplus: Leaf) -> jax.Array:
@@ -128,26 +127,21 @@ class NeuralPolicy(Policy):
     def _exists(self, step: Leaf, observation: Leaf) -> jax.Array:
         return jnp.ones(self.num_actions, bool) if self.allowed is None else at_step(self.allowed, step)[observation]
 
-    def _check(self, step: Leaf, observation: jax.Array, so_far: Leaf) -> None:
+    def _check(self, step: Leaf, observation: Leaf, so_far: Leaf) -> None:
         if np.ndim(self.threshold):
             raise InputError("this is a batch of policies; take one with jax.tree.map(lambda x: x[i], policy).")
-        if observation.shape != self.observation_shape:
-            raise InputError(
-                f"observation has shape {observation.shape}; this policy takes one of shape {self.observation_shape}. "
-                "Use jax.vmap for a batch."
-            )
-        if is_traced(step, observation, so_far):
-            return
+        given = {"step": (step, ()), "observation": (observation, self.observation_shape), "so_far": (so_far, ())}
+        for name, (value, shape) in given.items():
+            if (found := (jnp.asarray(value) if is_traced(value) else finite_array(name, value)).shape) != shape:
+                raise InputError(f"{name} has shape {found}; this policy takes {shape}. Use jax.vmap for a batch.")
         _check_index("step", step, self.horizon)
-        finite_array("so_far", so_far)
-        if self.allowed is None:
-            finite_array("observation", observation)
-        else:
+        if self.allowed is not None:
             _check_index("observation", observation, self.allowed.shape[-2])
 
 
 def _check_index(name: str, value: Leaf, count: int) -> None:
-    check_count(name, np.asarray(value).tolist(), at_least=0, at_most=count - 1)
+    if not is_traced(value):
+        check_count(name, np.asarray(value).tolist(), at_least=0, at_most=count - 1)
 
 
 @jax.jit

@@ -57,7 +57,8 @@ class Support(NamedTuple):
     @property
     def thresholds(self) -> np.ndarray:
         """The candidates for the threshold b."""
-        return np.linspace(*self.atoms[[0, -1]], REFINEMENT * (self.size - 1) + 1, dtype=np.float32)
+        places = self.first + np.arange(REFINEMENT * (self.size - 1) + 1) / REFINEMENT
+        return (self.spacing * places).astype(np.float32)
 
     @property
     def surpluses(self) -> np.ndarray:

@@ -1,0 +1,55 @@
+"""What NeuralDisRL's priors and random actions are worth: how many seeds end optimal, and their regret."""
+
+import argparse
+import tempfile
+from pathlib import Path
+
+import numpy as np
+
+import rsjax
+from rsjax import agents, envs, risk
+
+
+def lock(depth):
+    """A chain that pays 1 only if the right one of two actions is taken at each of `depth` steps."""
+    state, right = np.arange(depth), np.random.default_rng(0).integers(0, 2, depth)
+    transitions, rewards = np.zeros((depth, 2, depth)), np.zeros((depth, 2))
+    transitions[state, right, np.minimum(state + 1, depth - 1)] = 1
+    transitions[state, 1 - right, np.maximum(state - 1, 0)] = 1
+    rewards[-1, right[-1]] = 1
+    return rsjax.mdp.from_arrays(transitions, rewards, horizon=depth)
+
+
+def summarise(mdp, measure, folder, episodes, seeds):
+    """A cell of the table for each setting."""
+    grid = rsjax.Grid(agents.NeuralDisRL(capacity=20_000), prior_scale=[0, 3], exploration=[0, 2, 16])
+    options = {"episodes": episodes, "seeds": seeds, "out": folder, "keep_policies": True}
+    results = rsjax.run(mdp, {"neural": grid}, [measure], **options)
+    best, cells = results.optimum_lower.item(), {}
+    for agent in results.agent.values.tolist():
+        policies = (rsjax.sweep.open_policy(folder, agent=agent, seed=seed) for seed in range(seeds))
+        solved = sum(np.isclose(measure(rsjax.evaluate(mdp, policy)), best) for policy in policies)
+        regret = results.cumulative_regret.sel(agent=agent, episode=episodes).mean().item() / episodes
+        cells[agent] = f"{solved} of {seeds} | {regret:,.{0 if regret > 100 else 2}f}"
+    return cells
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--out", help="a folder for the results and policies")
+    parser.add_argument("--seeds", type=int, default=10)
+    parser.add_argument("--episodes", type=int, default=1000)
+    parser.add_argument("--depth", type=int, default=10, help="of the lock")
+    options = parser.parse_args()
+    cases = {"history-matters": (envs.history_matters(), risk.CVaR(0.1)), "lock": (lock(options.depth), risk.Mean())}
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = Path(options.out or scratch)
+        columns = [summarise(*case, folder / name, options.episodes, options.seeds) for name, case in cases.items()]
+    print("| setting |", *(f"{name}: optimal | regret an episode |" for name in cases))
+    print("|---" * (1 + 2 * len(cases)) + "|")
+    for agent in columns[0]:
+        print(f"| `{agent}` |", *(f"{column[agent]} |" for column in columns))
+
+
+if __name__ == "__main__":
+    main()

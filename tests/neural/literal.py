@@ -1,0 +1,50 @@
+"""A NeuralPolicy's laws and choices in plain NumPy, from its stored arrays."""
+
+import numpy as np
+from scipy.special import softmax
+
+
+def atoms_of(policy):
+    spacing, first, size = policy.support
+    return spacing * (first + np.arange(size))
+
+
+def _network(weights, policy, width, outputs, step, observation, surplus, action):
+    numbers = [np.arcsinh(16 * surplus / np.ptp(atoms_of(policy))), 2 * step / policy.horizon - 1]
+    states = 0 if policy.allowed is None else policy.allowed.shape[1]
+    numbers += [] if states else list(observation)
+    shapes = [(policy.num_actions, width), (width,), (width, width), (width,), (len(numbers), width)]
+    shapes += [(outputs,), (width, outputs), (states, width), (policy.horizon + 1, width)]
+    parts = np.split(np.asarray(weights, float), np.cumsum([np.prod(shape) for shape in shapes])[:-1])
+    by_action, bias2, kernel2, bias1, kernel1, bias3, kernel3, by_state, by_step = map(np.reshape, parts, shapes)
+    first = numbers @ kernel1 + bias1 + by_step[step + 1] + by_action[action] + (by_state[observation] if states else 0)
+    return np.maximum(np.maximum(first, 0) @ kernel2 + bias2, 0) @ kernel3 + bias3
+
+
+def law(policy, *inputs):
+    """The mean of the members' laws at (step, observation, surplus, action)."""
+    size = policy.support[2]
+    logits = [
+        _network(fitted, policy, policy.width, size, *inputs)
+        + _network(prior, policy, 16, 1, *inputs) * np.linspace(-1, 1, size)
+        for fitted, prior in zip(policy.fitted, policy.prior, strict=True)
+    ]
+    return softmax(logits, 1).mean(0)
+
+
+def least_shortfall(policy, step, observation, surplus):
+    """The action with the least E[(b − return)⁺]."""
+    shortfall = np.maximum(-surplus - atoms_of(policy), 0)
+    exists = [a for a in range(policy.num_actions) if policy.allowed is None or policy.allowed[0, observation, a]]
+    return min(exists, key=lambda action: law(policy, step, observation, surplus, action) @ shortfall)
+
+
+def project(atoms, values, probs):
+    """The categorical projection of Bellemare, Dabney and Munos (2017), one value at a time."""
+    projected = np.zeros(len(atoms))
+    for value, mass in zip(values, probs, strict=True):
+        place = (np.clip(value, atoms[0], atoms[-1]) - atoms[0]) / (atoms[1] - atoms[0])
+        below = min(int(place), len(atoms) - 2)
+        projected[below] += mass * (below + 1 - place)
+        projected[below + 1] += mass * (place - below)
+    return projected
