@@ -56,7 +56,8 @@ def score_markov(mdp: MDP, policy: TablePolicy, risk: MarkovMeasure, *, rounded:
     # The objective is concave in the tolerance 1 / a, and peaks below `far`. The last turn tries 0, the worst case.
     far = jnp.log(width / jnp.sqrt(8 * radius))
     span = far - jnp.log(width) + (27 if far.dtype == jnp.float64 else 14)
-    return jax.lax.fori_loop(0, _SECTIONS + 1, narrow, (far - span / _GOLDEN, far, far - span, far - jnp.inf))[3]
+    peak = jax.lax.fori_loop(0, _SECTIONS + 1, narrow, (far - span / _GOLDEN, far, far - span, far - jnp.inf))[3]
+    return jnp.where(jnp.abs(peak) * _infinite_aversion() < 1e7, 0, peak)  # All that is left of a worst case of 0.
 
 
 def _search_aversions(mdp: MDP, tau: Leaf, rounded: bool) -> tuple[jax.Array, jax.Array]:

@@ -10,11 +10,11 @@ import numpy as np
 
 from rsjax.bellman.gradient import plan_by_gradient
 from rsjax.bellman.markov import MarkovMeasure, plan_markov
-from rsjax.bellman.responses import batch_size, member, respond, respond_large, run_searches
+from rsjax.bellman.responses import batch_size, member, respond, run_searches
 from rsjax.bellman.searches import HUGE_PENALTY, search_oce, search_spectral
 from rsjax.bellman.sizes import by_gradient, by_search, check_size, needed_bytes, search_budget
 from rsjax.bellman.thresholds import ThresholdMeasure, best_cvars, plan_threshold, shortfall_penalty
-from rsjax.bellman.tiles import is_large, minimise
+from rsjax.bellman.tiles import minimise
 from rsjax.core.checks import finite_array, is_traced
 from rsjax.core.errors import InputError, TooLargeError
 from rsjax.core.memory import format_bytes, memory_budget
@@ -154,23 +154,11 @@ def _check_stack_size(models: MDP, risk: RiskMeasure) -> None:
 
 
 def _plan_utility(mdp: MDP, risk: ExpectedUtility) -> tuple[Leaf, TablePolicy]:
-    if is_traced(mdp) or not is_large(mdp):
-        return _plan_small_utility(mdp, risk)
-    response, policy = respond_large(mdp, risk, np.asarray(_disutility(risk, mdp.lattice.atoms)))
-    return response.value, policy
-
-
-@jax.jit
-def _plan_small_utility(mdp: MDP, risk: ExpectedUtility) -> tuple[jax.Array, TablePolicy]:
-    response, policy = respond(mdp, risk, _disutility(risk, mdp.lattice.atoms))
-    return response.value, policy
-
-
-def _disutility(risk: ExpectedUtility, atoms: np.ndarray) -> jax.Array:
-    """Minus the utility, kept finite. A return whose utility is NaN is avoided like one whose utility is −∞."""
-    penalty = -risk.utility(atoms)
+    """A return whose utility is NaN is avoided like one whose utility is −∞. Penalties have to stay finite."""
+    penalty = -risk.utility(mdp.lattice.atoms)
     huge = HUGE_PENALTY if penalty.dtype == jnp.float64 else 1e36
-    return jnp.clip(jnp.where(jnp.isnan(penalty), huge, penalty), -huge, huge)
+    response, policy = respond(mdp, risk, jnp.clip(jnp.where(jnp.isnan(penalty), huge, penalty), -huge, huge))
+    return response.value, policy
 
 
 def _search(models: MDP, risk: RiskMeasure) -> Plan:
@@ -185,15 +173,15 @@ def _search(models: MDP, risk: RiskMeasure) -> Plan:
         searches = [search_oce(risk, models.lattice, budget) for _ in range(count)]
     else:
         assert isinstance(risk, SpectralMeasure)
-        alone = count == 1 and is_large(first)
-        shortfalls = [_shortfall(first)] if alone else np.asarray(_map_models(_shortfall, models, None))
+        shortfalls = [_shortfall(first)] if count == 1 else np.asarray(_map_models(_shortfall, models, None))
         searches = [search_spectral(risk, models.lattice, np.asarray(curve), budget) for curve in shortfalls]
     value, upper, policy = run_searches(models, risk, searches)
     return Plan(value, value, upper, policy)
 
 
-def _shortfall(mdp: MDP, _: None = None) -> jax.Array:
+def _shortfall(mdp: MDP, _: None = None) -> Leaf:
     """The least expected shortfall below each level."""
     found = minimise(mdp, shortfall_penalty())
     columns = -found.first - np.arange(mdp.lattice.size)
-    return found.expected[np.clip(columns, 0, len(found.expected) - 1)] - np.minimum(columns, 0)
+    expected = found.expected if is_traced(found) else np.asarray(found.expected)
+    return expected[np.clip(columns, 0, len(expected) - 1)] - np.minimum(columns, 0)

@@ -5,7 +5,7 @@ responses. The searches of a whole stack of models then advance together, throug
 """
 
 import operator
-from collections.abc import Generator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from typing import NamedTuple, TypeAlias
 
 import jax
@@ -14,11 +14,11 @@ import numpy as np
 
 from rsjax.bellman.evaluation import Evaluator
 from rsjax.bellman.forward import run_forward
-from rsjax.bellman.recursion import recurse
-from rsjax.bellman.tiles import is_large, minimise
+from rsjax.bellman.tiles import minimise
 from rsjax.bellman.windows import Penalty
+from rsjax.core.checks import is_traced
 from rsjax.core.node import Leaf
-from rsjax.core.numerics import to_host
+from rsjax.core.numerics import to_device, to_host
 from rsjax.mdp import MDP, Distribution, TablePolicy
 from rsjax.risk import RiskMeasure
 
@@ -55,17 +55,19 @@ def batch_size(models: MDP) -> int:
     return max(1, min(256, _BATCH_ENTRIES // (models.num_states * models.num_actions * models.lattice.size)))
 
 
+def _as_penalty(values: Leaf) -> Penalty:
+    """The least size of two neighbours is a safe scale for ties, even where values span many orders of magnitude."""
+    sizes = abs(values)
+    return Penalty(values, scale=(sizes[1:] + sizes[:-1]).min() if len(values) > 1 else 0.0)
+
+
 def respond(mdp: MDP, risk: RiskMeasure, penalty: Leaf) -> tuple[Response, TablePolicy]:
     """The best response to a penalty of each of the N returns. It can be traced."""
-    # The least size of two neighbours is a safe scale for ties, even where the penalty spans many orders of magnitude.
-    found = recurse(mdp, Penalty(penalty, scale=(jnp.abs(penalty) + jnp.abs(jnp.roll(penalty, 1))).min()))
-    probs = Evaluator.of(mdp).return_probs(found.policy)
-    return Response(found.expected[0], probs, risk.value(jnp.asarray(mdp.lattice.atoms), probs)), found.policy
-
-
-def respond_large(mdp: MDP, risk: RiskMeasure, penalty: np.ndarray) -> tuple[Response, TablePolicy]:
-    """The same for a large, concrete MDP."""
-    found = minimise(mdp, Penalty(penalty))
+    found = minimise(mdp, _as_penalty(penalty))
+    if is_traced(found):
+        probs = Evaluator.of(mdp).return_probs(found.policy)
+        return Response(found.expected[0], probs, risk.value(jnp.asarray(mdp.lattice.atoms), probs)), found.policy
+    found = to_host(found)
     probs = run_forward(mdp, found.policy).probs
     return Response(found.expected[0], probs, risk(Distribution(mdp.lattice.atoms, probs))), found.policy
 
@@ -77,19 +79,18 @@ def _respond_batch(models: MDP, risk: RiskMeasure, indices: Leaf, penalties: Lea
 
 def run_searches(models: MDP, risk: RiskMeasure, searches: Sequence[Search]) -> tuple[Leaf, Leaf, TablePolicy]:
     """Run one search for each model of a stack, and return the values, upper bounds and policies, stacked."""
-    first = member(models, 0)
-    alone = len(searches) == 1 and is_large(first)
-    size = 1 if alone else min(batch_size(models), 4 * len(searches))
-    on_device = None if alone else jax.tree.map(jnp.asarray, models)
+    alone = len(searches) == 1
+    size = 1 if alone else min(batch_size(models), 2 * len(searches))
+    models = member(models, 0) if alone else to_device(models)
 
-    def batches(requests: list[tuple[int, np.ndarray]]) -> Generator[tuple[Response, TablePolicy], None, None]:
+    def batches(requests: list[tuple[int, np.ndarray]]) -> Iterator[tuple[Response, TablePolicy]]:
         for start in range(0, len(requests), size):
             batch = requests[start : start + size]
             if alone:
-                yield jax.tree.map(lambda leaf: np.asarray(leaf)[None], respond_large(first, risk, batch[0][1]))
+                yield jax.tree.map(lambda leaf: np.asarray(leaf)[None], respond(models, risk, batch[0][1]))
                 continue
             indices, penalties = map(np.array, zip(*batch, *batch[:1] * (size - len(batch)), strict=True))
-            answer = to_host(_respond_batch(on_device, risk, indices, penalties))
+            answer = to_host(_respond_batch(models, risk, indices, penalties))
             yield jax.tree.map(operator.itemgetter(slice(len(batch))), answer)
 
     waiting, finished = {index: next(search) for index, search in enumerate(searches)}, {}

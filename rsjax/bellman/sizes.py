@@ -18,7 +18,7 @@ from rsjax.mdp.policy import action_dtype
 from rsjax.risk import OCE, ExpectedUtility, RiskMeasure, SpectralMeasure
 
 _SEARCH_WORK, _FEWEST_RESPONSES, _MOST_RESPONSES = 6e10, 24, 4000
-_TILED_STEP_WORK, _UNTILED_SLOWDOWN = 1e6, 4
+_STEP_WORK, _UNTILED_SLOWDOWN = 1e6, 4
 _VECTORS, _SEARCH_VECTORS = 16, 32
 """At most this many vectors over the returns are alive at once, and this many more in a search."""
 
@@ -44,7 +44,7 @@ def pass_work(mdp: MDP) -> float:
 
 def search_budget(mdp: MDP) -> int:
     """How many recursions a search may ask for. It counts work, not time, so results are reproducible."""
-    work = pass_work(mdp) + _TILED_STEP_WORK * mdp.horizon if is_large(mdp) else _UNTILED_SLOWDOWN * pass_work(mdp)
+    work = _STEP_WORK * mdp.horizon + pass_work(mdp) * (1 if is_large(mdp) else _UNTILED_SLOWDOWN)
     return int(np.clip(_SEARCH_WORK / work, _FEWEST_RESPONSES, _MOST_RESPONSES))
 
 
@@ -70,7 +70,7 @@ def needed_bytes(mdp: MDP, risk: RiskMeasure | None, policies: int = 1) -> int:
         penalty = Penalty(np.broadcast_to(0.0, lattice.size))
         windows = Windows.of_lattice(lattice, penalty)
     layout = Layout.of(mdp, penalty, windows)
-    tables = policies * entry * states * sum(len(stage) * windows.cover(stage)[1] for stage in layout.stages)
+    tables = policies * entry * states * sum(len(stage) * layout.columns.cover(stage)[1] for stage in layout.stages)
     return model + 40 * layout.tiles.size + tables + max(forward, (16 + entry) * layout.capacity)
 
 

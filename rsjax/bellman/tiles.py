@@ -51,7 +51,8 @@ def minimise(mdp: MDP, penalty: Penalty) -> Minimum:
 class Layout(NamedTuple):
     """Where the windows lie in the buffers and in the policy's tables."""
 
-    windows: Windows
+    columns: Windows
+    """The windows, each step's counted from its own first position."""
     tile: int
     tiles: np.ndarray
     """[H + 1, S]: the number of tiles in each row."""
@@ -66,8 +67,10 @@ class Layout(NamedTuple):
         tile = next(size for size in _TILES if typical > 3 * size or size == _TILES[-1])
         tiles = -(-widths // tile)
         most = mdp.num_states * -(-mdp.lattice.size // tile) if penalty.anchored else int(tiles.sum(1).max())
-        stages = windows.stages(_TABLE_ENTRY_COST * mdp.num_states)
-        return cls(windows, tile, tiles, (most + 2 * mdp.num_states) * tile, stages)
+        origins = windows.first.min(1, keepdims=True)
+        columns = Windows(windows.first - origins, windows.last - origins)
+        stages = columns.stages(_TABLE_ENTRY_COST * mdp.num_states)
+        return cls(columns, tile, tiles, (most + 2 * mdp.num_states) * tile, stages)
 
     def starts(self, step: int) -> np.ndarray:
         """Where each state's first tile begins."""
@@ -120,11 +123,9 @@ def recurse_in_tiles(mdp: MDP, penalty: Penalty) -> Minimum:
     last_row = _continued(penalty.values, np.arange(-tile, (layout.tiles[-1, 0] + 1) * tile), penalty)
     following = jnp.asarray(np.pad(last_row, (0, layout.capacity - len(last_row))))
     values, actions = jnp.asarray(np.zeros(layout.capacity)), jnp.asarray(np.zeros(layout.capacity, dtype))
-    next_starts, blocks, offset = np.full(mdp.num_states, tile), [], np.zeros(mdp.horizon, np.int32)
-    groups = None
+    next_starts, blocks, groups = np.full(mdp.num_states, tile), [], None
     for stage in reversed(layout.stages):
-        origin, width = windows.cover(stage)
-        block = np.empty((len(stage), mdp.num_states, width), dtype)
+        block = np.empty((len(stage), mdp.num_states, layout.columns.cover(stage)[1]), dtype)
         for step in reversed(stage):
             if groups is None or not mdp.stationary:
                 groups = _group(row(mdp.probability, step), *shape)
@@ -134,10 +135,9 @@ def recurse_in_tiles(mdp: MDP, penalty: Penalty) -> Minimum:
             reads = (column, layout.tiles[step + 1, to] * tile, next_starts[to])
             rows = (starts, layout.tiles[step], np.argsort(-layout.tiles[step]))
             values, actions = _step(values, actions, following, groups, reads, rows, slopes, tile)
-            ends = (windows.first[step] - origin, windows.last[step] - origin)
+            ends = (layout.columns.first[step], layout.columns.last[step])
             _copy_rows(block[step - stage.start], np.asarray(actions), starts, *ends)
             following, values, next_starts = values, following, starts
-        offset[stage.start : stage.stop] = -origin
         blocks.append(block)
 
     possible, buffer = np.flatnonzero(mdp.start), np.asarray(following)
@@ -147,9 +147,8 @@ def recurse_in_tiles(mdp: MDP, penalty: Penalty) -> Minimum:
         mdp.start[s] * _continued(buffer[next_starts[s] :][: last[s] - first[s] + 1], positions - first[s], penalty)
         for s in possible
     )
-    return Minimum(
-        expected, TablePolicy(tuple(reversed(blocks)), offset, mdp.num_actions, mdp.lattice), int(positions[0])
-    )
+    offset = -windows.first[:-1].min(1).astype(np.int32)
+    return Minimum(expected, TablePolicy(tuple(blocks[::-1]), offset, mdp.num_actions, mdp.lattice), int(positions[0]))
 
 
 def _continued(values: np.ndarray, columns: np.ndarray, penalty: Penalty) -> np.ndarray:

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any, ClassVar
 
 import jax
@@ -30,6 +30,8 @@ class _FromFunction(RiskMeasure):
     def __post_init__(self) -> None:
         if not callable(self.function):
             raise InputError(f"{type(self).__name__} takes a function, not {self.function!r}.")
+        if not isinstance(self.function, Hashable):
+            raise InputError(f"{self.function!r} cannot be hashed, which compiling needs; wrap it in a lambda.")
         if not self.name:
             vars(self).update(name=getattr(self.function, "__name__", type(self.function).__name__).strip("<>"))
 

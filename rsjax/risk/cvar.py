@@ -163,7 +163,7 @@ class VaR(RiskMeasure):
 
     def __post_init__(self) -> None:
         check_number(
-            "tau", self.tau, at_least=0, below=1, hint="It is the mass of the worst outcomes; at 1, VaR is infinite."
+            "tau", self.tau, above=0, below=1, hint="It is the mass of the worst outcomes; at 1, VaR is infinite."
         )
 
     def admits(self, mass: jax.Array) -> jax.Array:

@@ -1,0 +1,84 @@
+"""Random tiny MDPs, and the laws of all their deterministic history-dependent policies, by enumeration."""
+
+import functools
+import itertools
+
+import numpy as np
+
+from rsjax.mdp import from_outcomes
+from rsjax.mdp.model import align
+
+HORIZON, STATES, ACTIONS, OUTCOMES = 3, 3, 2, 2
+
+
+def random_mdp(seed, *, real=False, horizon=HORIZON, actions=ACTIONS, outcomes=OUTCOMES, most=4, **options):
+    """Outcomes change with the step, a few actions are missing, and two states can start.
+
+    The first action of each state is safe and the others are risky, so that measures disagree about them.
+    """
+    random = np.random.default_rng(seed)
+    step, state, action, outcome = np.indices((horizon, STATES, actions, outcomes)).reshape(4, -1)
+    probability = random.dirichlet(np.ones(outcomes), len(step) // outcomes).ravel()
+    reward = np.where(action == 0, random.uniform(-0.1, 0.35, len(step)), random.uniform(-0.75, 1, len(step))) * most
+    exists = np.repeat(random.random(len(step) // outcomes) < 0.85, outcomes) | (action == actions - 1)
+    exists &= (step > 0) | (state != 1) | (action == actions - 1)
+    rows = (state, action, random.integers(STATES, size=len(outcome)), probability, reward if real else reward.round())
+    start = [share := random.uniform(0.5, 0.9), 1 - share, 0]
+    return from_outcomes(*(row[exists] for row in rows), step=step[exists], horizon=horizon, start=start, **options)
+
+
+@functools.cache
+def tiny_mdps(kind):
+    """Twelve MDPs of one shape on one lattice, so that they compile once."""
+    if kind == "exact":
+        return align([random_mdp(seed) for seed in range(12)])
+    return align([random_mdp(seed, real=True, discount=0.9, resolution=0.25) for seed in range(100, 112)])
+
+
+def _combine(branches):
+    """Every way to choose one law for each (probability, reward, laws) branch."""
+    choices = np.array(list(itertools.product(*(range(len(laws[0])) for *_, laws in branches)))).T
+    returns = [reward + laws[0][chosen] for (_, reward, laws), chosen in zip(branches, choices, strict=True)]
+    probs = [probability * laws[1][chosen] for (probability, _, laws), chosen in zip(branches, choices, strict=True)]
+    return np.hstack(returns), np.hstack(probs)
+
+
+@functools.cache
+def all_laws(mdp):
+    """Returns and probabilities, [policies, paths], from the unrounded rewards. Each history chooses for itself."""
+
+    @functools.cache
+    def laws(step, state):
+        if step == mdp.horizon:
+            return np.zeros((1, 1)), np.ones((1, 1))
+        options = []
+        for action in np.flatnonzero(mdp.allowed[step, state]):
+            outcomes = zip(
+                *(table[step, state, action] for table in (mdp.probability, mdp.reward, mdp.next_state)), strict=True
+            )
+            options.append(_combine([(p, mdp.discount**step * r, laws(step + 1, to)) for p, r, to in outcomes]))
+        return tuple(map(np.vstack, zip(*options, strict=True)))
+
+    return _combine([(mdp.start[state], 0, laws(0, state)) for state in np.flatnonzero(mdp.start)])
+
+
+def true_law(mdp, policy):
+    """Returns and probabilities, [1, paths], of a table policy, by following every path with the unrounded rewards."""
+    tables = [table for block in policy.blocks for table in block]
+    paths = [(state, 0, 0.0, mdp.start[state]) for state in np.flatnonzero(mdp.start)]
+    for step, table in enumerate(tables):
+        extended = []
+        for state, level, total, mass in paths:
+            rule = table[state, np.clip(level + policy.offset[step], 0, table.shape[1] - 1)]
+            for action, share in enumerate(rule) if policy.randomised else [(rule, 1)]:
+                at = (step, state, action)
+                assert mdp.allowed[at] or share == 0
+                extended += [
+                    (to, level + shift, total + mdp.discount**step * reward, mass * share * p)
+                    for to, shift, reward, p in zip(
+                        mdp.next_state[at], mdp.shift[at], mdp.reward[at], mdp.probability[at], strict=True
+                    )
+                    if share * p > 0
+                ]
+        paths = extended
+    return np.array(paths)[None, :, 2], np.array(paths)[None, :, 3]

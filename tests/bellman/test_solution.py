@@ -1,0 +1,149 @@
+"""What `solve` and `score` add to the planners: units, rounding, limits and refusals."""
+
+import re
+import tracemalloc
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import rsjax
+from rsjax import InputError, TablePolicy, TooLargeError, bellman, risk
+from rsjax.bellman import sizes
+from rsjax.mdp import from_arrays, from_outcomes, stack
+from tests.bellman.brute_force import random_mdp, tiny_mdps, true_law
+from tests.risk.definitions import MEASURES
+
+
+def gamble(low=-4.0, high=10.0, sure=1.0, **options):
+    """One choice between a sure amount and a fair coin."""
+    return from_outcomes([0] * 3, [0, 1, 1], [0] * 3, [1, 0.5, 0.5], [sure, low, high], **{"horizon": 1, **options})
+
+
+def test_costs_stay_costs_and_the_worst_outcomes_are_the_costliest():
+    mdp = gamble(0.0, 10.0, 6.1, sense="cost", resolution=2.0)
+    careful, neutral = rsjax.solve(mdp, "cvar:0.5"), rsjax.solve(mdp, "mean")
+    assert (careful.value, careful.lower, careful.upper, careful.mean) == pytest.approx((6, 6, 6.1, 6.1))
+    assert (neutral.value, neutral.mean, neutral.sense) == (5, 5, "cost")
+    assert neutral.distribution.atoms[neutral.distribution.probs > 0].tolist() == [0, 10]
+    assert bellman.score(mdp, neutral.policy, "cvar:0.5").value == 10
+    found = bellman.frontier(mdp, 0.5)
+    assert (found.mean.tolist(), found.cvar.tolist()) == ([5, 6], [10, 6])
+
+
+def test_an_unknown_bound_is_none_on_the_side_of_the_optimum():
+    solution = rsjax.solve(gamble(0.0, 10.0, 6.0, sense="cost"), risk.Functional(jnp.vdot))
+    assert (solution.value, solution.lower, solution.upper) == (pytest.approx(5), None, solution.value)
+    assert "local optimum" in solution.method
+
+
+def test_rounding_gives_no_bracket_for_a_measure_that_is_not_monetary():
+    solution = rsjax.solve(gamble(sure=0.9), risk.ExpectedUtility(jnp.tanh), resolution=1.0)
+    assert (solution.value, solution.lower, solution.upper) == (pytest.approx(np.tanh(1)), None, None)
+    assert "unknown to unknown at resolution 1" in repr(solution)
+
+
+@pytest.mark.parametrize("name", ["mean", "cvar", "var", "evar", "two-cvars", "oce-smooth"])
+def test_rewards_that_are_all_zero_give_a_point_mass(name):
+    solution = rsjax.solve(gamble(0.0, 0.0, 0.0), MEASURES[name][0])
+    assert (solution.value, solution.lower, solution.mean) == (0, 0, 0)
+    assert solution.upper == pytest.approx(0, abs=1e-7)
+    assert solution.distribution.probs.tolist() == [1]
+
+
+def test_a_missing_action_is_never_worth_zero():
+    mdp = from_arrays(np.eye(2)[:, None].repeat(2, 1), [[-1, 0], [0, 1]], allowed=[[1, 0], [1, 1]], horizon=3)
+    assert [rsjax.solve(mdp, spec).value for spec in ("mean", "cvar:0.5", "var:0.5", "entropic:-1")] == [-3] * 4
+
+
+def test_ties_go_to_the_lowest_action_whatever_the_rounding():
+    mdp = from_outcomes([0] * 4, [0, 0, 1, 1], [0] * 4, [0.3, 0.7, 0.1 + 0.2, 0.7], [0, 1, 0, 1], horizon=1)
+    for spec in ("mean", "cvar:0.5", "mean-cvar:0.5,0.5", "entropic:1"):
+        assert not rsjax.solve(mdp, spec).policy.blocks[0].any()
+
+
+def test_a_return_whose_utility_is_not_finite_is_avoided_or_reported():
+    measure = risk.ExpectedUtility(jnp.log)
+    assert rsjax.solve(gamble(), measure).value == 0
+    with pytest.raises(InputError, match="utility:log is nan"):
+        rsjax.solve(gamble(sure=-1.0), measure)
+
+
+def test_an_oce_survives_a_utility_that_overflows():
+    mdp = gamble(-4000.0, 10_000.0, 1000.0)
+    assert rsjax.solve(mdp, risk.OCE(lambda x: -jnp.expm1(-x))).value == pytest.approx(1000)
+
+
+@pytest.mark.parametrize("randomised", [False, True])
+def test_a_markov_policy_is_scored_on_the_unrounded_rewards_where_it_can_be(randomised):
+    mdp = tiny_mdps("rounded")[0]
+    weights = mdp.allowed * np.random.default_rng(0).random(mdp.allowed.shape)
+    policy = TablePolicy.markov(weights / weights.sum(-1, keepdims=True) if randomised else weights.argmax(-1))
+    for name in ("mean", "seeking", "evar", "cvar"):
+        measure, definition = MEASURES[name]
+        truth, found = definition(*true_law(mdp, policy))[0], bellman.score(mdp, policy, measure)
+        assert found.lower - 1e-9 <= truth <= found.upper + 1e-9
+        assert (found.lower < found.upper) == (name == "cvar")
+
+
+def test_a_policy_is_scored_at_the_resolution_it_was_planned_at():
+    mdp = tiny_mdps("rounded")[0]
+    solution, fine = rsjax.solve(mdp, "cvar:0.3"), mdp.with_resolution(0.01)
+    found = bellman.score(fine, solution.policy, "cvar:0.3")
+    assert found.value == pytest.approx(solution.value)
+    assert found.lower <= MEASURES["cvar"][1](*true_law(mdp, solution.policy))[0] <= found.upper
+    assert found.upper - found.lower > 0.1
+    assert bellman.score(fine, solution.policy, "mean").upper == pytest.approx(solution.mean)
+
+
+def test_scoring_a_policy_that_takes_a_missing_action_is_refused():
+    with pytest.raises(InputError, match="action that its state does not have"):
+        bellman.score(tiny_mdps("exact")[0], TablePolicy.markov(np.zeros((3, 3), int)), "mean")
+
+
+@pytest.mark.parametrize("spec", ["mean", "cvar:0.1", "power:2"])
+def test_a_problem_that_is_too_large_is_refused_early_with_a_resolution_that_fits(spec):
+    mdp = random_mdp(0, real=True, horizon=20)
+    tracemalloc.start()
+    with pytest.raises(TooLargeError, match=r"possible returns \(resolution 1e-06\) need [\d.]+ GB") as refusal:
+        rsjax.solve(mdp, spec, resolution=1e-6, memory="50MB")
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 5e6
+    fitting = float(re.search(r"Resolution (\S+) would fit", str(refusal.value))[1])
+    assert 1e7 < sizes.needed_bytes(mdp.with_resolution(fitting), risk.parse(spec)) <= 5e7
+
+
+def test_an_automatic_resolution_follows_the_memory_and_the_planner():
+    mdp = random_mdp(0, real=True, horizon=20, outcomes=20)
+    solution = rsjax.solve(mdp, "cvar:0.1", memory="3MB")
+    assert solution.mdp.lattice.step > mdp.lattice.step
+    assert solution.upper - solution.lower == pytest.approx(np.ptp(solution.mdp.lattice.error))
+    steps = [sizes.fit_to(mdp, measure, 10**10).lattice.step for measure in (risk.CVaR(0.1), risk.Functional(jnp.vdot))]
+    assert mdp.lattice.step == steps[0] < steps[1]
+
+
+def test_a_deterministic_problem_needs_only_narrow_tables():
+    solution = rsjax.solve(rsjax.load("gym:CliffWalking-v1", horizon=200), "cvar:0.1")
+    assert solution.value == -13
+    assert sum(block.size for block in solution.policy.blocks) < 200 * 49 * 20
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda mdp: rsjax.solve(mdp, risk.CVaR(np.array([0.1, 0.2]))), "optimal_cvar"),
+        (lambda mdp: rsjax.solve(stack([mdp, mdp]), "mean"), "plan_stack"),
+        (lambda mdp: rsjax.solve(mdp, "mean", resolution=-1), "resolution is -1"),
+        (lambda mdp: rsjax.solve(mdp, "mean", memory="lots"), "memory is 'lots'"),
+        (lambda mdp: rsjax.solve(mdp, "mean", memory=10), "No resolution would fit"),
+        (lambda mdp: jax.jit(rsjax.solve)(mdp, risk.Mean()), "use bellman.plan"),
+        (lambda mdp: bellman.plan_stack(mdp, "mean"), "rsjax.mdp.stack"),
+        (lambda mdp: bellman.optimal_cvar(mdp, [0.1, 0]), "taus is"),
+        (lambda mdp: bellman.frontier(mdp, 0.1, points=1), "points is 1"),
+    ],
+)
+def test_bad_requests_are_refused(call, message):
+    with pytest.raises(InputError, match=message):
+        call(gamble())

@@ -1,0 +1,140 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from rsjax import Distribution, InputError, risk
+from tests.risk import definitions
+from tests.risk.definitions import MEASURES
+
+
+def uniform(atoms):
+    return Distribution(atoms, np.full(len(atoms), 1 / len(atoms)))
+
+
+MIXED = Distribution([4, 5, 1, 2, -1, -2], [0.1, 0.2, 0.3, 0.1, 0.3, 0])
+THREE = Distribution([1, 2, 3], [0.2, 0.3, 0.5])
+
+
+@pytest.mark.parametrize(
+    ("law", "spec", "expected", "tolerance"),
+    [
+        # Published in the tests and docstrings of RiskMeasures.jl.
+        *[(MIXED, f"cvar:{tau}", value, 1e-12) for tau, value in {0.01: -1, 0.5: -0.2, 0.6: 0, 1: 1.6}.items()],
+        *[(MIXED, f"var:{tau}", value, 0) for tau, value in {0.01: -1, 0.4: 1, 0.5: 1, 0.701: 4}.items()],
+        (uniform([0, 1]), "var:0.3", 0, 0),
+        (uniform([0, 1]), "var:0.5", 1, 0),
+        (uniform([1, 2, 3, 4, 5]), "cvar:0.4", 1.5, 1e-12),
+        (uniform([1, 2, 3, 4, 5]), "evar:0.4", 1.2942, 1e-4),
+        (THREE, "entropic:0", 2.3, 1e-12),
+        (THREE, "entropic:1", 1.9728, 1e-4),
+        # Mistakes that other tools have made.
+        (uniform([0, -1, -2, -3, -4]), "cvar:0.25", -3.8, 1e-12),
+        (uniform(range(1, 11)), risk.CVaR(1 - 0.9), 1, 1e-12),
+        (uniform(range(1, 11)), risk.VaR(1 - 0.9), 2, 0),
+        (uniform([-100, -101, -102, -103]), "entropic:1", -102.0538953, 1e-7),
+        (Distribution([1000, 0], [1, 0]), "entropic:1", 1000, 0),
+        (THREE, "entropic:1e-12", 2.3, 1e-11),
+        (THREE, "entropic:-1e6", 3, 1e-6),
+        (Distribution([0, 1], [1e-20, 1]), "cvar:1e-19", 0.9, 1e-12),
+    ],
+)
+def test_known_values_in_both_precisions(law, spec, expected, tolerance):
+    measure = risk.parse(spec)
+    assert measure(law) == pytest.approx(expected, abs=tolerance)
+    single = jax.jit(type(measure).value)(measure, np.float32(law.atoms), np.float32(law.probs))
+    assert single.dtype == np.float32
+    assert single == pytest.approx(expected, abs=tolerance + 1e-6, rel=1e-6)
+
+
+def random_laws(count=40, size=20):
+    """Laws on one set of atoms, with many zeros; the first few are point masses."""
+    random = np.random.default_rng(0)
+    probs = random.dirichlet(np.full(size, 0.5), count) * (random.random((count, size)) < 0.6)
+    probs[:3] = np.eye(size)[[0, 7, -1]]
+    return np.sort(random.uniform(-3, 4, size)), probs / probs.sum(1, keepdims=True)
+
+
+@pytest.mark.parametrize("name", MEASURES)
+def test_measure_matches_its_definition_and_its_lipschitz_constant(name):
+    measure, definition = MEASURES[name]
+    atoms, probs = random_laws()
+    expected = definition(np.broadcast_to(atoms, probs.shape), probs)
+    np.testing.assert_allclose([measure(Distribution(atoms, row)) for row in probs], expected, atol=1e-9)
+    np.testing.assert_allclose(BATCHED(measure, np.float32(atoms), np.float32(probs)), expected, atol=2e-5)
+
+    constant = measure.lipschitz(atoms[0], atoms[-1])
+    assert (constant is None) == (name in ("var", "evar", "evar-small", "wang"))
+    if constant is not None:
+        distances = np.abs((probs[:, None] - probs).cumsum(-1)).max(-1)
+        assert (np.abs(expected[:, None] - expected) <= constant * distances + 1e-9).all()
+
+
+BATCHED = jax.jit(jax.vmap(lambda measure, atoms, probs: measure.value(atoms, probs), (None, None, 0)))
+
+
+def test_lipschitz_constants_are_the_papers():
+    assert risk.Mean().lipschitz(-1, 3) == 4
+    assert risk.CVaR(0.25).lipschitz(-1, 3) == 16
+    assert risk.Entropic(-0.5).lipschitz(-1, 3) == pytest.approx(np.expm1(2) / 0.5)
+    assert risk.OCE(risk.Entropic(0.5).utility).lipschitz(-1, 3) == pytest.approx(np.expm1(2) / 0.5)
+    assert risk.Spectral(lambda u: 1 - u).lipschitz(-1, 3) == pytest.approx(8)
+    assert risk.Spectral(lambda u: u**-0.5).lipschitz(-1, 3) is None
+    assert risk.Functional(jnp.vdot).lipschitz(-1, 3) is None
+
+
+def test_a_law_of_costs_gives_a_cost_and_its_worst_outcomes_are_the_largest():
+    costs = Distribution([1, 2, 3, 4], [0.25] * 4, "cost")
+    assert risk.CVaR(0.5)(costs) == 3.5
+    assert risk.VaR(0.25)(costs) == 3
+
+
+@pytest.mark.parametrize("measure", [risk.CVaR(0.3), risk.MeanCVaR(0.2, 0.4), risk.Entropic(0.8), risk.Mean()], ids=str)
+def test_the_utility_gives_the_measure_as_an_oce(measure):
+    assert risk.OCE(measure.utility)(MIXED) == pytest.approx(measure(MIXED), abs=1e-9)
+
+
+def test_an_oce_is_right_when_autodiff_gives_no_valid_slope_at_the_kink():
+    measure = risk.OCE(lambda x: 0.5 * jax.nn.relu(x) - 2 * jax.nn.relu(-x))
+    law = Distribution([0, 1, 2], [0.36, 0.54, 0.1])
+    assert measure(law) == pytest.approx(0.5 * law.atoms @ law.probs)
+
+
+def test_a_spectrum_has_a_density_and_a_mixture_of_cvars():
+    measure = risk.PowerSpectral(3.0)
+    np.testing.assert_allclose(measure.density(jnp.array([0, 0.5, 1])), [3, 0.75, 0], atol=1e-5)
+    taus, weights = measure.mixture(64)
+    assert risk.CVaRMixture(taus, weights)(MIXED) == pytest.approx(measure(MIXED), abs=2e-3)
+
+
+def test_a_users_spectrum_may_be_unbounded():
+    atoms, probs = random_laws()
+    expected = definitions.distorted(atoms[None], probs[5:6], np.sqrt)
+    assert risk.Spectral(lambda u: u**-0.5)(Distribution(atoms, probs[5])) == pytest.approx(expected[0], abs=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("make", "message"),
+    [
+        (lambda: risk.CVaR(0), r"tau is 0; .*\(0, 1\]"),
+        (lambda: risk.EVaR(float("nan")), "tau is nan"),
+        (lambda: risk.VaR(1), "VaR is infinite"),
+        (lambda: risk.MeanCVaR(0.1, 2), "weight is 2"),
+        (lambda: risk.CVaRMixture([0.1, 0.5], [0.5, 0.6]), "sum 1.1"),
+        (lambda: risk.CVaRMixture([0.1, 0.5], [1]), "one weight per level"),
+        (lambda: risk.PowerSpectral(0.5), "exponent is 0.5"),
+        (lambda: risk.Spectral(lambda u: u), "rises near"),
+        (lambda: risk.Spectral(lambda u: 0.5 - u), "at least 0"),
+        (lambda: risk.OCE(lambda x: x + 1), "is not 0"),
+        (lambda: risk.OCE(lambda x: 2 * x), "exceeds x"),
+        (lambda: risk.OCE(lambda x: x - x**2), "decreases"),
+        (lambda: risk.OCE(lambda x: x - jnp.minimum(jnp.abs(x), 1) / 2), "is not concave"),
+        (lambda: risk.OCE(0.1), "takes a function"),
+        (lambda: risk.ExpectedUtility(np.sqrt), "jax.numpy"),
+        (lambda: risk.Functional(lambda atoms, probs: atoms * probs), r"must give shape \(\)"),
+        (lambda: risk.Mean()([1, 2]), "takes a Distribution"),
+    ],
+)
+def test_bad_parameters_are_refused(make, message):
+    with pytest.raises(InputError, match=message):
+        make()
