@@ -20,7 +20,7 @@ from rsjax.mdp.problem import ProblemLike, as_mdp, as_problem
 
 @dataclasses.dataclass(frozen=True)
 class _Site:
-    """The problem so far, and the folder that paths start from. Models take their horizon and start from the problem."""
+    """The problem so far, whose horizon and start the models take, and the folder that paths start from."""
 
     problem: Problem
     folder: Path
@@ -32,7 +32,7 @@ class _Site:
             "horizon": mdp.horizon,
             "start": {state: float(mass) for state, mass in zip(mdp.labels.states, mdp.start, strict=True) if mass},
             "discount": mdp.discount,
-            "resolution": None if mdp.lattice.automatic else mdp.lattice.step,
+            "resolution": mdp.lattice.resolution,
         }
 
     def load(self, source: str, **params: Any) -> MDP:

@@ -96,7 +96,7 @@ def payments_of(mdp: MDP) -> Payments:
 def shared_lattice(needs: Sequence[Payments], resolution: float | None = None) -> Lattice:
     """One lattice for all of `needs`. Without a `resolution`, the finest one that a user chose is kept."""
     if resolution is None:
-        resolution = min((lattice.step for lattice, _ in needs if not lattice.automatic), default=None)
+        resolution = min((lattice.resolution for lattice, _ in needs if lattice.resolution), default=None)
     rewards = [np.concatenate(step) for step in zip(*(paid for _, paid in needs), strict=True)]
     return fit_lattice(rewards, resolution=resolution, exact_atoms=_EXACT_ATOMS, rounded_atoms=_ROUNDED_ATOMS)
 

@@ -129,7 +129,7 @@ def factored_models(
     for index, table in enumerate(tables):
         if table.ndim < 3 or not table.size or not _is_law(table).all():
             raise InputError(
-                f"factors[{index}] must be (candidates, ..., A, size), with probabilities that sum to 1 on the last axis."
+                f"factors[{index}] must be (candidates, ..., A, size), with a last axis of probabilities."
             )
     sizes, actions = [table.shape[-1] for table in tables], tables[0].shape[-2]
     states = math.prod(sizes)

@@ -7,10 +7,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from rsjax.bellman.planning import once_on_host
 from rsjax.core.errors import InputError
 from rsjax.core.kernels import settle, total
 from rsjax.core.node import Leaf
+from rsjax.core.numerics import once_on_host
 from rsjax.hypotheses.base import (
     HypothesisClass,
     Payments,
@@ -139,7 +139,7 @@ class ModelClass(HypothesisClass):
 
         def read(index: jax.Array) -> jax.Array:
             found = table.reshape(-1, len(self)).at[index].get(mode="promise_in_bounds", wrap_negative_indices=False)
-            return found if floor is None else jnp.maximum(found, floor)
+            return found if floor is None else jnp.where(found < floor, floor, found)
 
         if len(rows) > _MOST_UNROLLED_ROWS:
             return read(rows).sum(0)

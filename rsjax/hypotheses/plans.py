@@ -10,9 +10,9 @@ import numpy as np
 
 from rsjax import bellman
 from rsjax.bellman.evaluation import Evaluator
-from rsjax.bellman.planning import once_on_host
 from rsjax.core.checks import is_traced
 from rsjax.core.node import Leaf, Node
+from rsjax.core.numerics import once_on_host
 from rsjax.hypotheses.models import ModelClass
 from rsjax.mdp import MDP, TablePolicy
 from rsjax.risk import RiskMeasure, parse
@@ -110,7 +110,7 @@ def _plan_all(mdps: MDP, risk: RiskMeasure) -> ModelPlans:
 @jax.jit
 def _own_laws(mdps: MDP, policies: TablePolicy) -> jax.Array:
     entries = mdps.num_states * mdps.num_actions * mdps.lattice.size
-    return map_in_batches(lambda mdp, policy: Evaluator.of(mdp).return_probs(policy), (mdps, policies), entries)
+    return map_in_batches(lambda mdp, policy: Evaluator(mdp, None).return_probs(policy), (mdps, policies), entries)
 
 
 def map_in_batches(function: Any, stacks: tuple[Any, ...], entries: int) -> Any:

@@ -9,11 +9,11 @@ import jax.numpy as jnp
 import numpy as np
 import scipy.special
 
-from rsjax.bellman.evaluation import _check_fit, tabulate
-from rsjax.bellman.planning import once_on_host
+from rsjax.bellman.evaluation import as_planned, tabulate
 from rsjax.core.checks import check_number, finite_array, is_traced
 from rsjax.core.errors import InputError
 from rsjax.core.node import Leaf, static
+from rsjax.core.numerics import once_on_host
 from rsjax.hypotheses.base import (
     HypothesisClass,
     check_size,
@@ -59,7 +59,7 @@ class PolicyClass(HypothesisClass):
         mdp, members = as_mdp(problem), listed("policies", policies, Policy)
         check_size("policies", len(members), _bytes_of_one(mdp), "List fewer policies.")
         for policy in members:
-            _check_fit(mdp, policy)
+            as_planned(mdp, policy)  # Refuses a policy of other sizes.
         tables = zip(*(step_rules(mdp, _tabulate(mdp, policy)) for policy in members), strict=True)
         return cls._from_tables(mdp, [np.stack(np.broadcast_arrays(*table)) for table in tables])
 

@@ -8,11 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from rsjax.bellman import backup
-from rsjax.bellman.planning import once_on_host
 from rsjax.core.checks import finite_array
 from rsjax.core.errors import InputError
 from rsjax.core.node import Leaf, static
-from rsjax.core.numerics import first_minimum
+from rsjax.core.numerics import first_minimum, once_on_host
 from rsjax.core.steps import at_step
 from rsjax.hypotheses.base import (
     HypothesisClass,

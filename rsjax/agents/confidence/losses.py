@@ -3,34 +3,57 @@
 import functools
 import operator
 from collections.abc import Callable
-from typing import Self
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
 
 from rsjax.core.kernels import settle
 from rsjax.core.node import Leaf, Node
+from rsjax.core.numerics import tie_tolerance
 
 _PARTS, _NARROWEST = 8, 16
 _LOG_FLOOR = -30.0
 _BARELY = 1e-30
 
 
-def _fold(combine: Callable[..., jax.Array], reduce: Callable[..., jax.Array], values: jax.Array) -> jax.Array:
-    """A reduction of the last axis, done mostly as elementwise operations on slices: XLA vectorises only those."""
-    count = values.shape[-1]
+def _same(values: jax.Array) -> jax.Array:
+    return values
+
+
+def _fold(
+    combine: Callable[..., jax.Array],
+    reduce: Callable[..., jax.Array],
+    *arrays: jax.Array,
+    of: Callable[..., Any] = _same,
+) -> jax.Array:
+    """A reduction of ``of(*arrays)`` along the last axis.
+
+    XLA does not vectorise that on a CPU, so most of it is done by elementwise operations on slices, which `of` joins.
+    """
+
+    def part(start: int, end: int) -> jax.Array:
+        return of(*(array[..., start:end] for array in arrays))
+
+    count = arrays[0].shape[-1]
     if count < 2 * _NARROWEST:
-        return reduce(values, -1)
-    width = max(count // _PARTS, _NARROWEST)
-    end = count // width * width
-    parts = [values[..., start : start + width] for start in range(0, end, width)]
-    result = _fold(combine, reduce, settle(functools.reduce(combine, parts)))
-    return result if end == count else combine(result, reduce(values[..., end:], -1))
+        return reduce(part(0, count), -1)
+    width = max(count // _PARTS // _NARROWEST, 1) * _NARROWEST
+    starts = range(0, count - width + 1, width)
+    result = _fold(combine, reduce, settle(functools.reduce(combine, (part(start, start + width) for start in starts))))
+    end = starts[-1] + width
+    return result if end == count else combine(result, _fold(combine, reduce, part(end, count)))
 
 
 least = functools.partial(_fold, jnp.minimum, jnp.min)
 greatest = functools.partial(_fold, jnp.maximum, jnp.max)
 summed = functools.partial(_fold, operator.add, functools.partial(jnp.sum, promote_integers=False))
+
+
+def spread(values: jax.Array, distance: jax.Array, radius: Leaf) -> jax.Array:
+    """The range, along the last axis, of the probabilities whose candidates are within `radius`."""
+    highest = greatest(values, distance, of=lambda value, distance: jnp.where(distance <= radius, value, 0))
+    return highest - least(values, distance, of=lambda value, distance: jnp.where(distance <= radius, value, 1))
 
 
 class Losses(Node):
@@ -56,6 +79,13 @@ class Losses(Node):
     def excess(self) -> jax.Array:
         """Each total less the least."""
         return jnp.where(jnp.isinf(self.lowest)[..., None], 0, self.totals - self.lowest[..., None])
+
+    @property
+    def best(self) -> jax.Array:
+        """The first candidate whose total ties with the least."""
+        count, tolerance = self.totals.shape[-1], tie_tolerance(self.totals.dtype)
+        order = jnp.arange(count, dtype=jnp.int32)
+        return settle(least(self.excess, order, of=lambda excess, order: jnp.where(excess <= tolerance, order, count)))
 
     @property
     def log_floor(self) -> jax.Array:

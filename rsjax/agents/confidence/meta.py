@@ -6,16 +6,16 @@ from typing import Any, ClassVar, Self
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from rsjax.agents.base import Agent, Audit, Context, Decision, Task, Truth
 from rsjax.agents.confidence.estimator import Estimator
 from rsjax.agents.confidence.losses import greatest, least
-from rsjax.bellman.planning import once_on_host
 from rsjax.core.checks import check_number, is_traced
 from rsjax.core.errors import InputError, RsjaxWarning, unknown
 from rsjax.core.kernels import settle
 from rsjax.core.node import Leaf, Node
-from rsjax.core.numerics import tie_tolerance
+from rsjax.core.numerics import once_on_host, tie_tolerance
 from rsjax.hypotheses.base import SAME
 from rsjax.hypotheses.plans import copy_of, view_of
 from rsjax.mdp import Policy, TablePolicy, Trajectory
@@ -30,7 +30,7 @@ class Candidates(Node):
         values: [C], the believed value.
         probs: [C, returns], the believed return law.
         order: [C], the candidates from the least to the most preferred.
-        rank: [C], each candidate's place in `order`.
+        rank: For each entry of the agent's violation, the highest place in `order` of the candidates that it decides.
         tables: The answer of the estimator's `prepare`.
     """
 
@@ -93,14 +93,14 @@ class ConfidenceAgent(Agent):
         for name in self._classes:
             if getattr(task, name) is None:
                 raise InputError(
-                    f"{type(self).__name__} needs a problem with {name}. Pass Problem(mdp, {name}=...) with a class from "
-                    f"rsjax.hypotheses, or add an [env.{name}] table to the configuration."
+                    f"{type(self).__name__} needs a problem with {name}. Pass Problem(mdp, {name}=...) with a class "
+                    f"from rsjax.hypotheses, or add an [env.{name}] table to the configuration."
                 )
         estimator = self._estimators[self.estimator]() if isinstance(self.estimator, str) else self.estimator
         radius = self.radius
         if isinstance(radius, str):
             radius = estimator.radius(radius, task, delta=self.delta, episodes=episodes)
-        return self.replace(estimator=estimator, radius=radius * 1.0)
+        return self.replace(estimator=estimator, radius=radius * 1.0 if is_traced(radius) else np.float64(radius))
 
     def prepare(self, task: Task, risk: RiskMeasure) -> Candidates:
         policies, values, probs = self._candidates(task, risk)
@@ -116,11 +116,13 @@ class ConfidenceAgent(Agent):
     def plan(self, context: Context, state: Any, key: jax.Array) -> Decision:
         """Line 4: the most optimistic candidate of the set. Ties go to the lowest index."""
         prepared = context.prepared
-        violation = self._violation(context, state)
-        playable = violation <= jnp.maximum(least(violation), 0)
-        candidate = settle(prepared.order[greatest(jnp.where(playable, prepared.rank, 0))])
-        choice = candidate // (len(prepared.rank) // len(prepared.policies.offset))
-        return Decision(view_of(prepared.policies, choice), choice=choice, note=candidate)
+        constraints = settle(self._constraints(context, state))
+        violation = self._violation(context.task, constraints)
+        limit = jnp.maximum(least(violation), 0)
+        best = greatest(violation, prepared.rank, of=lambda violation, rank: jnp.where(violation <= limit, rank, 0))
+        candidate = settle(prepared.order[best])
+        choice = candidate // (len(prepared.order) // len(prepared.policies.offset))
+        return Decision(view_of(prepared.policies, choice), choice=choice, note=(candidate, constraints))
 
     def update(self, context: Context, state: Any, decision: Decision, trajectory: Trajectory, key: jax.Array) -> Any:
         """Line 6: the estimator takes the trajectory."""
@@ -133,11 +135,11 @@ class ConfidenceAgent(Agent):
 
     def audit(self, context: Context, state: Any, decision: Decision, truth: Truth) -> Audit:
         """Conditions 6.2 and 7.2 (`truth_in_set`), and the sums of Conditions 6.3 and 7.3 (`cumulative_cdf_error`)."""
-        known = truth.prepared
-        size, holds = self._inspect(context, state, known.truth)
+        known, (candidate, constraints) = truth.prepared, decision.note
+        size, holds = self._inspect(context.task, constraints, known.truth)
         return Audit(
-            latest={"set_size": size, "optimistic_value": context.prepared.values[decision.note]},
-            summed={"cumulative_cdf_error": known.cdf_errors[decision.note], "empty_sets": (size == 0) * 1.0}
+            latest={"set_size": size, "optimistic_value": context.prepared.values[candidate]},
+            summed={"cumulative_cdf_error": known.cdf_errors[candidate], "empty_sets": (size == 0) * 1.0}
             | {name: gaps[decision.choice] for name, gaps in known.regrets.items()},
             least={"truth_in_set": (holds & known.realizable) * 1.0},
         )
@@ -146,11 +148,15 @@ class ConfidenceAgent(Agent):
         """The `policies`, `values` and `probs` of `Candidates`."""
         raise NotImplementedError
 
-    def _violation(self, context: Context, state: Any) -> jax.Array:
-        """[C], at most 0 for the candidates in the set."""
+    def _constraints(self, context: Context, state: Any) -> Any:
+        """The estimator's `violation`, checked."""
         raise NotImplementedError
 
-    def _inspect(self, context: Context, state: Any, truth: Any) -> tuple[jax.Array, jax.Array]:
+    def _violation(self, task: Task, constraints: Any) -> jax.Array:
+        """A vector, at most 0 where candidates are in the set. By default it has one entry per candidate."""
+        return constraints
+
+    def _inspect(self, task: Task, constraints: Any, truth: Any) -> tuple[jax.Array, jax.Array]:
         """The size of the set, and whether ``Comparison.truth`` is in it."""
         raise NotImplementedError
 

@@ -11,9 +11,9 @@ from rsjax.agents.confidence.losses import summed
 from rsjax.agents.confidence.meta import Comparison, ConfidenceAgent, cdf_errors, for_estimator, warn_if_far
 from rsjax.agents.confidence.model_estimators import ModelLSR, ModelMLE
 from rsjax.bellman.evaluation import Evaluator
-from rsjax.bellman.planning import once_on_host
 from rsjax.core.errors import InputError
 from rsjax.core.node import Leaf
+from rsjax.core.numerics import once_on_host
 from rsjax.core.steps import at_step
 from rsjax.hypotheses import optimal_plans
 from rsjax.hypotheses.base import SAME
@@ -42,8 +42,8 @@ class RSDisRLM(ConfidenceAgent):
         distances = context.task.models.distance(truth.mdp)
         warn_if_far(
             distances.min(),
-            "the model class lacks the truth: its nearest model is {} away in total variation at some state and action. "
-            "The run goes on, with truth_in_set 0 and no guarantee of optimism.",
+            "the model class lacks the truth: its nearest model is {} away in total variation at some state and "
+            "action. The run goes on, with truth_in_set 0 and no guarantee of optimism.",
         )
         errors = cdf_errors(context.prepared.probs, truth.menu_probs)
         return Comparison(errors, distances.min() <= SAME, distances.argmin(), {})
@@ -52,7 +52,7 @@ class RSDisRLM(ConfidenceAgent):
         plans = optimal_plans(task.models, risk)
         return plans.policies, plans.values, plans.probs
 
-    def _violation(self, context: Context, state: Any) -> jax.Array:
+    def _constraints(self, context: Context, state: Any) -> jax.Array:
         violation = self.estimator.violation(for_estimator(context), state, self.radius)
         if getattr(violation, "shape", None) != (len(context.task.models),) or violation.dtype == bool:
             raise InputError(
@@ -61,13 +61,12 @@ class RSDisRLM(ConfidenceAgent):
             )
         return violation
 
-    def _inspect(self, context: Context, state: Any, truth: Leaf) -> tuple[jax.Array, jax.Array]:
-        inside = self._violation(context, state) <= 0
-        return summed(inside.astype(jnp.int32)), inside[truth]
+    def _inspect(self, task: Task, constraints: jax.Array, truth: Leaf) -> tuple[jax.Array, jax.Array]:
+        return summed(constraints, of=lambda violation: (violation <= 0).astype(jnp.int32)), constraints[truth] <= 0
 
 
 class Exploration(Policy):
-    """π[1 : h − 1] ∘ U[h : H] of Appendix D.6: `policy` before step `first`, then uniform over the actions that exist."""
+    """π[1 : h − 1] ∘ U[h : H] of Appendix D.6: `policy` before step `first`, then uniform over a state's actions."""
 
     policy: TablePolicy
     allowed: Leaf
@@ -126,7 +125,7 @@ class RSDisRLLowRank(RSDisRLM):
 @jax.jit
 def _executed_regret(mdp: MDP, risk: RiskMeasure, optimum: Leaf, policies: TablePolicy) -> jax.Array:
     """[N]: the regret of the H exploring policies of each model, summed."""
-    evaluator, atoms = Evaluator.of(mdp), jnp.asarray(mdp.lattice.atoms)
+    evaluator, atoms = Evaluator(mdp, None), jnp.asarray(mdp.lattice.atoms)
 
     def regret(policy: TablePolicy) -> jax.Array:
         probs = jax.vmap(evaluator.return_probs)(explorations(policy, mdp.allowed))

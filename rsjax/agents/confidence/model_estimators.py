@@ -8,16 +8,15 @@ import numpy as np
 
 from rsjax.agents.base import Context, Task
 from rsjax.agents.confidence.estimator import ModelEstimator, log
-from rsjax.agents.confidence.losses import Losses, greatest, least
-from rsjax.bellman.planning import once_on_host
+from rsjax.agents.confidence.losses import Losses, spread
 from rsjax.core.kernels import matmul, settle, total
 from rsjax.core.node import Leaf, Node
-from rsjax.core.numerics import Sum, first_maximum, first_minimum
+from rsjax.core.numerics import Sum, first_maximum, once_on_host
 from rsjax.core.steps import at_step
 from rsjax.hypotheses import ModelClass, optimal_plans
 from rsjax.hypotheses.base import check_memory
 from rsjax.hypotheses.plans import map_in_batches
-from rsjax.mdp import MDP, TablePolicy, Trajectory
+from rsjax.mdp import MDP, Lattice, TablePolicy, Trajectory
 from rsjax.risk import RiskMeasure
 
 _SAME_LAW = 1e-6
@@ -47,7 +46,7 @@ class _Tables(Node):
     Attributes:
         probs: [T, S, A, U, N], each model's probability of each outcome.
         mixing: [T, S, A, U], R(r | s, a, s') where the models agree on that law, else -1.
-        cdfs: [N, H, S, levels, X], F_{h+1}(x | s, y) of each model's optimal policy in that model.
+        cdfs: [N, H, S, levels, M − 1 + X], F_{h+1}(x | s, y) of each model's optimal policy in that model.
     """
 
     probs: Leaf
@@ -109,9 +108,7 @@ class ModelLSR(ModelEstimator):
 
         # Eq. (2): the x at which the step's confidence set disagrees most.
         predictions = settle(matmul(jnp.swapaxes(cdfs, 1, 2), probs))
-        inside = (state.distance <= radius)[:, None]
-        spread = greatest(jnp.where(inside, predictions, 0)) - least(jnp.where(inside, predictions, 1))
-        x = settle(first_maximum(spread, axis=1)[1])
+        x = settle(first_maximum(spread(predictions, state.distance[:, None], radius), axis=1)[1])
         steps = jnp.arange(len(x))
         predicted, target = predictions[steps, x], targets[steps, x]
         losses = state.losses.add((predicted - target[:, None]) ** 2)
@@ -130,17 +127,27 @@ class ModelLSR(ModelEstimator):
 def _regressors(models: ModelClass, tables: _Tables, trajectory: Trajectory, choice: Leaf) -> tuple[Leaf, Leaf]:
     """F_{h+1}(x − r | s', y + r) at each listed outcome, [H, U, X], and the target F̂ of Section 6.1, [H, X]."""
     place, outcome = models.locate(trajectory)
-    steps, (levels, values) = jnp.arange(len(outcome)), tables.cdfs.shape[-2:]
     listed = jnp.divmod(jnp.maximum(models.outcomes[place], 0), models.lattice.span)
     seen = (trajectory.observation[1:], trajectory.shift)
     state, shift = (jnp.concatenate([each, one[:, None]], 1) for each, one in zip(listed, seen, strict=True))
-    level = jnp.minimum(trajectory.level[:-1, None] + shift, levels - 1)
-    x = jnp.arange(values) - shift[..., None]
-    rows = tables.cdfs[choice, steps[:, None], state, level]
-    cdfs = jnp.where(x < 0, 0, jnp.take_along_axis(rows, jnp.maximum(x, 0), -1, mode="promise_in_bounds"))
+    steps, level = jnp.arange(len(outcome))[:, None], trajectory.level[:-1, None]
+    cdfs = _read(tables.cdfs, (choice, steps, state), level, shift, models.lattice)
     weights = jnp.where(state[:, :-1] == state[:, -1:], tables.mixing[place], 0)
     shared = (total(weights, 1) > 0) & (outcome < weights.shape[1])
     return cdfs[:, :-1], jnp.where(shared[:, None], total(weights[..., None] * cdfs[:, :-1], 1), cdfs[:, -1])
+
+
+def _read(table: jax.Array, leading: tuple[Leaf, ...], level: Leaf, shift: Leaf, lattice: Lattice) -> jax.Array:
+    """F(x − r | ..., y + r) for every x, from a table [..., levels, M − 1 + X] whose rows begin with M − 1 zeros."""
+    corners = jnp.broadcast_arrays(*leading, jnp.minimum(level + shift, table.shape[-2] - 1), lattice.span - 1 - shift)
+    sizes = (1,) * (table.ndim - 1) + (lattice.size,)
+
+    def row(*corner: jax.Array) -> jax.Array:
+        return jax.lax.dynamic_slice(table, corner, sizes, allow_negative_indices=False).ravel()
+
+    return jnp.vectorize(row, signature=",".join(["()"] * table.ndim) + "->(x)")(
+        *(c.astype(jnp.int32) for c in corners)
+    )
 
 
 def _distances(probs: jax.Array, losses: Losses, gram: jax.Array) -> jax.Array:
@@ -149,13 +156,12 @@ def _distances(probs: jax.Array, losses: Losses, gram: jax.Array) -> jax.Array:
     With c the least-squares model and e = Σ (target − prediction of c) φ, the distance of θ from c is
     loss(θ) − loss(c) + 2⟨P_θ − P_c, e⟩.
     """
-    steps, excess = jnp.arange(len(gram)), losses.excess
-    centre = settle(first_minimum(excess, axis=1)[1])
+    steps, centre = jnp.arange(len(gram)), losses.best
     fitted = settle(probs[steps % len(probs), ..., centre])
     residual = (gram[..., -1] - total(gram[..., :-1] * fitted[..., None], 3)).reshape(len(gram), -1)
     flat = probs.reshape(len(probs), -1, probs.shape[-1])
     pull = residual @ flat[0] if len(probs) == 1 else jnp.einsum("hu,hun->hn", residual, flat)
-    shifted = settle(excess + 2 * pull)
+    shifted = settle(losses.excess + 2 * pull)
     return shifted - shifted[steps, centre, None]
 
 
@@ -179,7 +185,7 @@ def _make_tables(models: ModelClass, policies: TablePolicy) -> _Tables:
 
 
 def _next_cdfs(mdp: MDP, policy: TablePolicy) -> jax.Array:
-    """[H, S, levels, X]: at each step h, the CDF of the reward-to-go from step h + 1 (Definition 5.1).
+    """[H, S, levels, M − 1 + X]: at each step h, the CDF of the reward-to-go from step h + 1 (Definition 5.1).
 
     Unlike `rsjax.bellman.reward_to_go`, this keeps one level for a Markov policy and scans the steps.
     """
@@ -191,20 +197,16 @@ def _next_cdfs(mdp: MDP, policy: TablePolicy) -> jax.Array:
         step, rule = now
         padded = jnp.pad(following, [(0, 0), (0, 0), (mdp.lattice.span - 1, 0)])
 
-        def read(state: jax.Array, level: jax.Array, shift: jax.Array) -> jax.Array:
-            corner = (state, jnp.minimum(level, levels - 1), mdp.lattice.span - 1 - shift)
-            return jax.lax.dynamic_slice(padded, [index.astype(jnp.int32) for index in corner], (1, 1, values))[0, 0]
-
         def add(index: jax.Array, cdf: jax.Array) -> jax.Array:
             action, outcome = jnp.divmod(index, mdp.num_outcomes)
             taken, weight = (jnp.full(rule.shape[:2], action), rule[..., action]) if policy.randomised else (rule, 1)
             to, shift, chance = (
                 at_step(table, step)[state, taken, outcome] for table in (mdp.next_state, mdp.shift, mdp.probability)
             )
-            return cdf + (weight * chance)[..., None] * jax.vmap(jax.vmap(read))(to, level + shift, shift)
+            return cdf + (weight * chance)[..., None] * _read(padded, (to,), level, shift, mdp.lattice)
 
         count = mdp.num_outcomes * (mdp.num_actions if policy.randomised else 1)
-        return jax.lax.fori_loop(0, count, add, jnp.zeros_like(following)), following
+        return jax.lax.fori_loop(0, count, add, jnp.zeros_like(following)), padded
 
     ended = jnp.ones((mdp.num_states, levels, values))
     return jax.lax.scan(back, ended, (jnp.arange(mdp.horizon), jnp.concatenate(rules)), reverse=True)[1]

@@ -9,12 +9,12 @@ import numpy as np
 
 from rsjax.agents.base import Context, Task, Truth
 from rsjax.agents.confidence.estimator import ValueEstimator
-from rsjax.agents.confidence.meta import Comparison, ConfidenceAgent, cdf_errors, for_estimator, warn_if_far
+from rsjax.agents.confidence.meta import Candidates, Comparison, ConfidenceAgent, cdf_errors, for_estimator, warn_if_far
 from rsjax.agents.confidence.value_estimators import ValueLSR, ValueMLE
-from rsjax.bellman.planning import once_on_host
 from rsjax.core.errors import InputError
 from rsjax.core.kernels import settle
 from rsjax.core.node import Leaf
+from rsjax.core.numerics import once_on_host
 from rsjax.hypotheses import PolicyClass, ValueClass
 from rsjax.hypotheses.base import SAME, check_memory
 from rsjax.hypotheses.values import measure_completeness, nearest, reachable, tail_laws
@@ -40,6 +40,12 @@ class RSDisRLV(ConfidenceAgent):
     _estimators: ClassVar = {"mle": ValueMLE, "lsr": ValueLSR}
     _estimator_base: ClassVar = ValueEstimator
     _classes: ClassVar = ("values", "policies")
+
+    def prepare(self, task: Task, risk: RiskMeasure) -> Candidates:
+        """No constraint involves the first rule, so policies that differ only there share their version space."""
+        candidates = super().prepare(task, risk)
+        tails = len(task.policies.rule_of[1]) if task.horizon > 1 else 1
+        return candidates.replace(rank=_best_of_tails(candidates.rank, task.policies.rest_of[0], tails))
 
     def prepare_audit(self, context: Context, truth: Truth) -> Comparison:
         distance, incompleteness, links = _compare(truth.mdp, context.task.values, context.task.policies)
@@ -77,22 +83,23 @@ class RSDisRLV(ConfidenceAgent):
             )
         return list(steps)
 
-    def _violation(self, context: Context, state: Any) -> jax.Array:
-        """For each policy and f_1, the worst constraint of the best chain that starts there."""
+    def _violation(self, task: Task, constraints: list[jax.Array]) -> jax.Array:
+        """For each tail of the second step and each f_1, the worst constraint of the best chain that starts there."""
 
         def link(step: jax.Array, rest: jax.Array) -> jax.Array:
             return jnp.maximum(step, rest[..., None]).min(1)
 
-        return _along_chains(context.task.policies, self._constraints(context, state), link).ravel()
+        return _along_chains(task.policies, constraints, link).ravel()
 
-    def _inspect(self, context: Context, state: Any, truth: list[jax.Array]) -> tuple[jax.Array, jax.Array]:
+    def _inspect(self, task: Task, constraints: list[jax.Array], truth: list[jax.Array]) -> tuple[jax.Array, jax.Array]:
         """The size counts the pairs of a policy and a chain of its version space."""
 
         def link(step: jax.Array, rest: jax.Array) -> jax.Array:
-            return jnp.minimum((step * rest[..., None]).sum(1), _MOST_COUNTED)
+            return jnp.minimum(jnp.einsum("tij,ti->tj", step, rest), _MOST_COUNTED)
 
-        holds = [step <= 0 for step in self._constraints(context, state)]
-        size = _along_chains(context.task.policies, [step * 1.0 for step in holds], link).sum()
+        holds = [step <= 0 for step in constraints]
+        chains = _along_chains(task.policies, [step * 1.0 for step in holds], link).sum(1)
+        size = chains[task.policies.rest_of[0]].sum()
         kept = [step.ravel()[links].all() for step, links in zip(holds, truth, strict=True)]
         return jnp.minimum(size, _MOST_COUNTED), jnp.stack(kept).all()
 
@@ -100,11 +107,17 @@ class RSDisRLV(ConfidenceAgent):
 def _along_chains(
     policies: PolicyClass, steps: list[jax.Array], link: Callable[[jax.Array, jax.Array], jax.Array]
 ) -> jax.Array:
-    """[P, J]: a backward pass, in which `link` joins a step's [tails, J', J] to the [tails, J'] of the rest."""
+    """A backward pass to [tails, J], in which `link` joins a step's [tails, J', J] to the rest's [tails, J']."""
     rest = steps[-1][0]
     for step in reversed(range(len(steps) - 1)):
         rest = settle(link(steps[step][policies.rule_of[step + 1]], rest[policies.rest_of[step + 1]]))
-    return rest[policies.rest_of[0]]
+    return rest
+
+
+@once_on_host
+@jax.jit(static_argnums=2)
+def _best_of_tails(rank: jax.Array, tail_of: jax.Array, tails: int) -> jax.Array:
+    return jax.ops.segment_max(rank.reshape(len(tail_of), -1), tail_of, tails).ravel()
 
 
 @once_on_host
@@ -121,7 +134,7 @@ def _beliefs(start: Leaf, values: ValueClass, policies: PolicyClass, risk: RiskM
 @once_on_host
 @jax.jit
 def _compare(mdp: MDP, values: ValueClass, policies: PolicyClass) -> tuple[Leaf, Leaf, list[Leaf]]:
-    """The class's distance from the true laws, its completeness error, and the constraints that the true chains meet."""
+    """The class's distance from the true laws, its completeness error, and the constraints on the true chains."""
     steps = zip(tail_laws(mdp, policies), values.laws, reachable(mdp), strict=True)
     distances, found = zip(*(nearest(*step) for step in steps), strict=True)
     links, counts = [], values.counts

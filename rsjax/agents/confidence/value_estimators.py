@@ -12,11 +12,10 @@ import numpy as np
 
 from rsjax.agents.base import Context, Task
 from rsjax.agents.confidence.estimator import ValueEstimator, log
-from rsjax.agents.confidence.losses import Losses, greatest, least
-from rsjax.bellman.planning import once_on_host
+from rsjax.agents.confidence.losses import Losses, spread
 from rsjax.core.kernels import settle, total
 from rsjax.core.node import Leaf, Node
-from rsjax.core.numerics import first_maximum, first_minimum
+from rsjax.core.numerics import first_maximum, once_on_host
 from rsjax.hypotheses.base import check_memory
 from rsjax.mdp import Trajectory
 from rsjax.risk import RiskMeasure
@@ -115,9 +114,7 @@ class ValueLSR(ValueEstimator):
         cdfs = settle(table[cell])
 
         # Eq. (9): the x at which the set of this rule and target disagrees most.
-        inside = (old.distance <= radius)[:, :, None]
-        spread = greatest(jnp.where(inside, cdfs, 0)) - least(jnp.where(inside, cdfs, 1))
-        x = settle(first_maximum(settle(spread), axis=2)[1])
+        x = settle(first_maximum(spread(cdfs, old.distance[:, :, None], radius), axis=2)[1])
         following, at = self.targets(context.task, trajectory, step), x[..., None] - trajectory.shift[step]
         target = total(following * (jnp.minimum(at, following.shape[2] - 1) == jnp.arange(following.shape[2])), 2)
         losses = old.losses.add((cdfs.at[x].get(mode="promise_in_bounds") - settle(target)[..., None]) ** 2)
@@ -127,8 +124,7 @@ class ValueLSR(ValueEstimator):
         # Eq. (8), expanded into products of matrices. Centring the CDFs keeps their terms small.
         flat = table.reshape(-1, table.shape[-1])
         flat = flat - flat.mean(1, keepdims=True)
-        centre = settle(first_minimum(losses.excess, axis=2)[1])
-        weights = counts.astype(flat.dtype)
+        centre, weights = losses.best, counts.astype(flat.dtype)
         shifted = settle(weights @ flat**2 - 2 * (weights * flat.T.at[centre].get(mode="promise_in_bounds")) @ flat)
         return _Regression(losses, counts, shifted - jnp.take_along_axis(shifted, centre[..., None], -1))
 
