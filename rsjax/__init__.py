@@ -7,6 +7,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from rsjax.core.errors import InputError, RsjaxWarning, TooLargeError
+from rsjax.core.version import __version__ as __version__
 
 if TYPE_CHECKING:
     from rsjax import agents, analysis, bellman, envs, hypotheses, io, mdp, plot, risk, sweep
@@ -15,8 +16,6 @@ if TYPE_CHECKING:
     from rsjax.io import load
     from rsjax.mdp import MDP, Distribution, Environment, Policy, Problem, TablePolicy
     from rsjax.sweep import Grid, open_results, run, simulate
-
-__version__ = "0.1.0"
 
 __all__ = [
     "MDP",

@@ -1,0 +1,74 @@
+"""How far float32 drifts in a million episodes of Linear-CVaR on `zero-mean`.
+
+Two precisions soon break a near-tie differently and then follow different trajectories, so comparing two sweeps would
+measure luck. Here one float32 run is audited: its own policies are scored again, and its own data fitted again, in
+float64.
+"""
+
+import argparse
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from report import print_table
+
+from rsjax import agents, bellman, envs, risk
+from rsjax.bellman.evaluation import Evaluator
+from rsjax.core.numerics import fresh, to_device
+from rsjax.mdp import rollout
+from rsjax.sweep import loop
+
+CHUNK = 10_000
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--out", help="not used: this experiment stores nothing")
+    parser.add_argument("--episodes", type=int, default=10**6)
+    episodes, problem, rows = parser.parse_args().episodes, envs.zero_mean(), []
+    mdp, agent = problem.mdp, agents.LinearCVaR(bonus=0.1)
+
+    @jax.jit
+    def play(shared, setting, carry, first):
+        def episode(carry, index):
+            context = agents.Context(shared.task, setting.objective, shared.prepared)
+            policy = agent.plan(context, carry.state, None).policy
+            played = rollout(shared.world, policy, loop.stream(jax.random.key(0), loop.WORLD_STREAM, index))
+            return loop.play_episode(shared, setting, carry, jax.random.key(0), index), (policy, played)
+
+        return jax.lax.scan(episode, carry, first + jnp.arange(CHUNK))
+
+    @jax.jit
+    def score(evaluator, measure, policies):
+        return jax.vmap(lambda policy: measure.value(evaluator.mdp.lattice.atoms, evaluator.return_probs(policy)))(
+            policies
+        )
+
+    for measure in (risk.CVaR(0.2), risk.CVaR(0.7)):
+        optimum = bellman.plan(mdp, measure).value
+        shared, setting = loop.set_up(loop.share(fresh(problem)), agent, measure, optimum, episodes)
+        psi, (shared, setting) = shared.prepared.reshape(6, -1).copy(), to_device((shared, setting))
+        carry, regret, counts = loop.begin(shared, setting, jax.random.key(0)), 0.0, np.zeros((6, 6, 9))
+        for first in range(0, episodes, CHUNK):
+            carry, record = play(shared, setting, carry, first)
+            policies, played = jax.device_get(record)
+            with jax.enable_x64(True):
+                regret += float((optimum - score(Evaluator.of(fresh(mdp)), measure, policies)).sum())
+            pair, outcome = 2 * played.observation[:, :-1] + played.action, 3 * played.observation[:, 1:] + played.shift
+            np.add.at(counts, (np.arange(6), pair, outcome), 1)
+        inverse = np.linalg.inv(np.eye(3) + np.einsum("hp,pi,pj->hij", counts.sum(-1), psi, psi))
+        root, weight = (np.asarray(part.total, float) for part in (carry.state.root, carry.state.weight))
+        bonus = np.sqrt(np.einsum("pi,hij,pj->hp", psi, inverse, psi))
+        recorded = float(carry.summed["cumulative_regret"].total)
+        errors = [
+            abs(recorded / regret - 1),
+            np.abs(np.linalg.norm(psi @ root, axis=-1) / bonus - 1).max(),
+            np.abs(psi @ (weight - inverse @ psi.T @ counts)).max(),
+        ]
+        rows.append([measure.spec, f"{recorded:.4f}", f"{regret:.4f}", *(f"{error:.0e}" for error in errors)])
+    columns = ["relative error", "largest relative error of a bonus", "largest error of a fitted probability"]
+    print_table(["risk", "regret, float32", "the same policies, float64", *columns], rows)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,70 @@
+"""Feeding one history to an agent and to its transcription."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from rsjax import Problem, TablePolicy
+from rsjax.agents import Context, Task
+from rsjax.core.numerics import to_device
+from rsjax.mdp import from_outcomes, rollout
+from rsjax.mdp.problem import as_problem
+from tests.agents.literal import Sizes
+
+
+def awkward(*, states, outcomes, horizon=3, seed=0):
+    """Joint outcomes, a missing action, a terminal state and a random start. Few outcomes give the sparse layouts."""
+    generator = np.random.default_rng(seed)
+    rows = [
+        (s, a, generator.integers(states), p, generator.integers(-1, 3))
+        for s in range(states - 1)
+        for a in range(2)
+        for p in generator.dirichlet(np.ones(outcomes))
+        if (s, a) != (1, 0)
+    ]
+    rows[0], rows[1] = (*rows[0][:4], -1), (*rows[1][:4], 2)
+    start = {0: 0.7, 1: 0.3}
+    return Problem(from_outcomes(*zip(*rows, strict=True), horizon=horizon, states=range(states), start=start))
+
+
+def sizes_of(problem, pooled=False):
+    mdp = as_problem(problem).mdp
+    return Sizes(mdp.horizon, mdp.allowed[0], mdp.lattice.low[0], mdp.lattice.high[0], pooled)
+
+
+def explore(problem, *shape):
+    """Episodes of the uniform policy, with these leading axes."""
+    mdp = as_problem(problem).mdp
+    probs = mdp.allowed[0] / mdp.allowed[0].sum(-1, keepdims=True)
+    policy = TablePolicy.markov(np.broadcast_to(probs, (mdp.horizon, *probs.shape)))
+    played = jax.jit(jax.vmap(rollout, (None, None, 0)))(
+        mdp, policy, jax.random.split(jax.random.key(1), np.prod(shape))
+    )
+    return jax.tree.map(lambda leaf: np.asarray(leaf).reshape(*shape, -1), played)
+
+
+def history_of(played):
+    columns = played.observation[:, :-1], played.action, played.reward.round().astype(int), played.observation[:, 1:]
+    return [list(map(tuple, episode)) for episode in np.stack(columns, -1).tolist()]
+
+
+def learner(problem, agent, risk, episodes):
+    """The resolved agent, and the function from trajectories to its estimate."""
+    task = Task.of(as_problem(problem))
+    agent = agent.resolve(task, agent.objective(risk), episodes)
+    context = to_device(Context(task, agent.objective(risk), agent.prepare(task, risk)))
+
+    def estimate(played):
+        def update(state, trajectory):
+            return agent.update(context, state, None, trajectory, None), None
+
+        return agent.estimate(context, jax.lax.scan(update, agent.init(context, None), played)[0])
+
+    return agent, estimate
+
+
+def assert_same_q(ours, literal, tolerance):
+    steps = [q for stage in ours for q in stage] if isinstance(ours, tuple) else list(jnp.asarray(ours))
+    assert len(steps) == len(literal)
+    for q, expected in zip(steps, literal, strict=True):
+        np.testing.assert_allclose(q[..., : expected.shape[-1]], expected, atol=tolerance, rtol=0)

@@ -1,0 +1,125 @@
+import functools
+
+import jax
+import numpy as np
+import pytest
+import scipy.stats
+
+import rsjax
+from rsjax import agents, bellman, hypotheses, risk
+from rsjax.agents.outcomes import Counts
+from rsjax.core.numerics import to_device
+from rsjax.mdp import from_arrays
+from tests.agents import literal
+from tests.agents.replay import assert_same_q, awkward, explore, history_of, learner, sizes_of
+
+RULES = {
+    "optimistic-mdp": (agents.OptimisticMDP(), risk.CVaR(0.3), literal.optimistic_mdp),
+    "ucbvi": (agents.UCBVI(), risk.Mean(), functools.partial(literal.ucbvi, bound="hoeffding")),
+    "ucbvi bernstein": (
+        agents.UCBVI(bound="bernstein"),
+        risk.Mean(),
+        functools.partial(literal.ucbvi, bound="bernstein"),
+    ),
+    "cvar-ucbvi": (agents.CVaRUCBVI(), risk.CVaR(0.3), functools.partial(literal.cvar_ucbvi, bound="hoeffding")),
+    "cvar-ucbvi bernstein": (
+        agents.CVaRUCBVI(bound="bernstein"),
+        risk.CVaR(0.3),
+        functools.partial(literal.cvar_ucbvi, bound="bernstein"),
+    ),
+    "rsvi2 averse": (agents.RSVI2(), risk.Entropic(0.4), functools.partial(literal.rsvi2, aversion=0.4)),
+    "rsvi2 seeking": (agents.RSVI2(), risk.Entropic(-0.4), functools.partial(literal.rsvi2, aversion=-0.4)),
+    "rodi": (agents.RODI(), risk.Entropic(0.4), functools.partial(literal.rodi, aversion=0.4)),
+}
+
+
+@pytest.mark.parametrize(
+    ("states", "outcomes", "pooled"), [(3, 4, False), (5, 2, True)], ids=["dense", "sparse pooled"]
+)
+@pytest.mark.parametrize("name", RULES)
+def test_each_baseline_is_its_rule(name, states, outcomes, pooled):
+    (agent, measure, rule), problem = RULES[name], awkward(states=states, outcomes=outcomes)
+    played = explore(problem, 40)
+    with jax.enable_x64(True):
+        agent, estimate = learner(problem, agent.replace(bonus=0.05, pooled=pooled), measure, 40)
+        events = (6 if name == "optimistic-mdp" else 3) * states * 2
+        expected = rule(sizes_of(problem, pooled), history_of(played), 0.05, np.log(events * 40 / 0.05))
+        assert_same_q(jax.jit(estimate)(played).q, expected, 1e-9)
+
+
+@pytest.mark.parametrize("name", [*RULES, "linear-cvar", "lsvi-ucb"])
+def test_optimism_holds_at_the_theoretical_bonus_and_fails_without_one(name):
+    linear = {"linear-cvar": (agents.LinearCVaR(), risk.CVaR(0.3)), "lsvi-ucb": (agents.LSVIUCB(), risk.Mean())}
+    (agent, measure, *_), problem = (RULES | linear)[name], awkward(states=3, outcomes=4, horizon=2, seed=3)
+    optimum, played = bellman.plan(problem, measure).value, explore(problem, 40, 3000)
+    theory = learner(problem, agent.replace(bonus="theory"), measure, 3000)[0].bonus
+
+    def value(bonus, played):
+        found = learner(problem, agent.replace(bonus=bonus), measure, 3000)[1](played).value
+        return measure.value(found, problem.mdp.start) if found.ndim else found
+
+    values = jax.jit(jax.vmap(value, (None, 0)))
+    assert values(np.float32(theory), played).min() >= optimum
+    assert values(np.float32(0), played).min() < optimum
+
+
+def test_rsvi2_at_aversion_zero_is_the_limit():
+    problem = awkward(states=3, outcomes=4)
+    played = explore(problem, 40)
+    with jax.enable_x64(True):
+        q = jax.jit(lambda a: learner(problem, agents.RSVI2(bonus=0.05), risk.Entropic(a), 40)[1](played).q)
+        np.testing.assert_allclose(q(0.0), q(1e-7), atol=1e-5)
+
+
+def test_posterior_draws_have_the_dirichlet_marginals():
+    count = np.array([0, 1, 7, 200]).reshape(1, 1, 1, 4)
+    agent = agents.PosteriorSampling(bonus=0.5, concentration=2.0)
+    draws = jax.jit(jax.vmap(agent.draw_kernel, (None, 0)))(
+        Counts(count, None, 2), jax.random.split(jax.random.key(0), 20_000)
+    )
+    weights = 4 * count.ravel() + 0.5
+    for weight, column in zip(weights, np.asarray(draws).reshape(-1, 4).T, strict=True):
+        assert scipy.stats.kstest(column, scipy.stats.beta(weight, weights.sum() - weight).cdf).pvalue > 0.001
+
+
+@pytest.mark.parametrize("measure", [risk.CVaR(0.3), risk.Mean(), risk.Entropic(0.5)], ids=lambda measure: measure.spec)
+def test_posterior_sampling_plays_the_optimum_of_its_draw(measure):
+    problem, agent, key = awkward(states=3, outcomes=4), agents.PosteriorSampling(), jax.random.key(4)
+    context = to_device(agents.Context(agents.Task.of(problem), measure))
+    state = agent.init(context, key)
+    policy, kernel = jax.jit(lambda key: (agent.plan(context, state, key).policy, agent.draw_kernel(state, key)))(key)
+    joint = np.asarray(kernel, float).reshape(3, 3, 2, 3, 4) + 1e-12
+    options = {"allowed": problem.mdp.allowed[0], "start": problem.mdp.start, "horizon": 3}
+    drawn = from_arrays(joint.sum(-1), [-1, 0, 1, 2], reward_probs=joint / joint.sum(-1, keepdims=True), **options)
+    assert measure(rsjax.evaluate(drawn, policy)) == pytest.approx(bellman.plan(drawn, measure).value, abs=1e-5)
+
+
+def test_posterior_over_models_is_bayes_rule():
+    coins = [
+        from_arrays(np.ones((1, 2, 1)), [0, 1], reward_probs=[[[1 - p, p], [0.5, 0.5]]], horizon=1) for p in (0.2, 0.8)
+    ]
+    problem = rsjax.Problem(coins[1], models=hypotheses.ModelClass.of(coins))
+    agent, task, played = agents.PosteriorSampling(prior="models"), agents.Task.of(problem), explore(problem, 6)
+    context = to_device(agents.Context(task, risk.Mean(), agent.prepare(task, risk.Mean())))
+    state = jax.lax.scan(
+        lambda state, one: (agent.update(context, state, None, one, None), None), agent.init(context, None), played
+    )[0]
+    odds = np.prod([4.0 if r else 0.25 for ((_, a, r, _),) in history_of(played) if a == 0])
+    choices = jax.vmap(lambda key: agent.plan(context, state, key).choice)(jax.random.split(jax.random.key(0), 20_000))
+    assert state[1] - state[0] == pytest.approx(np.log(odds), abs=1e-5)
+    assert choices.mean() == pytest.approx(odds / (1 + odds), abs=0.01)
+
+
+def test_uniform_regret_is_that_of_the_uniform_policy():
+    """One arm pays 1 and one pays 0; a third does not exist."""
+    bandit = from_arrays(np.ones((1, 3, 1)), [[1, 0, 5]], allowed=[[True, True, False]], horizon=2)
+    run = rsjax.simulate(bandit, agents.Uniform(), risk.CVaR(0.5), jax.random.key(0), episodes=3)
+    np.testing.assert_allclose(run.cumulative_regret, [1.5, 3, 4.5])
+
+
+def test_an_agent_says_what_it_cannot_optimise():
+    with pytest.warns(rsjax.RsjaxWarning, match="RODI cannot optimise CVaR"):
+        assert agents.RODI().objective(risk.CVaR(0.5)).spec == "entropic:0"
+    with pytest.warns(rsjax.RsjaxWarning, match="LinearCVaR cannot optimise Entropic"):
+        assert agents.LinearCVaR().objective(risk.Entropic(1)).spec == "cvar:1"
+    assert agents.LinearCVaR(tau=0.2).objective(risk.Entropic(1)).spec == "cvar:0.2"

@@ -1,0 +1,160 @@
+import subprocess
+import sys
+import tomllib
+
+import pandas as pd
+import pytest
+from click.testing import CliRunner
+
+import rsjax
+from rsjax.cli import main
+from tests.sweep.commands import CONFIG, start, write_sweep
+
+SHORT = CONFIG.replace("30_000", "40")
+
+
+def call(*arguments):
+    return CliRunner().invoke(main, list(map(str, arguments)), catch_exceptions=False)
+
+
+def run(folder, text=SHORT, *options):
+    (folder / "sweep.toml").write_bytes(text if isinstance(text, bytes) else text.encode())
+    return call("run", folder / "sweep.toml", "--out", folder / "out", *options)
+
+
+@pytest.fixture
+def folder(tmp_path):
+    write_sweep(tmp_path)
+    return tmp_path
+
+
+def test_a_sweep_is_run_summarised_plotted_and_exported(folder):
+    text = SHORT + 'noise = {sweep = [0.1, 2.0]}\n[agents."=$\\\\bad$"]\nkind = "tests.sweep.toys:Greedy"'
+    out = folder / "out"
+    assert "greedy[noise=0.1]" in run(folder, text).stdout
+    assert "already finished" in run(folder, text).stdout
+    results = rsjax.open_results(out)
+    assert (results.configuration_file, results.problem.item()) == (text, "bandit.csv")
+    assert "share_lower" in call("summary", out, "--compare", "greedy[noise=0.1]", "greedy[noise=2]").stdout
+    assert "exponent" in call("summary", out / "results.nc", "--exponent").stdout
+    assert (out / "regret.png").read_bytes().startswith(b"\x89PNG")
+    for suffix, magic in {"pdf": b"%PDF", "svg": b"<?xml"}.items():
+        assert call("plot", out, "--out", folder / f"again.{suffix}", "--variable", "paid").exit_code == 0
+        assert (folder / f"again.{suffix}").read_bytes().startswith(magic)
+    assert "exists" in call("plot", out, "--out", folder / "again.pdf").stderr
+    call("export", out, "--out", folder / "all.csv")
+    table = pd.read_csv(folder / "all.csv")
+    assert table.cumulative_regret.values == pytest.approx(results.cumulative_regret.values.ravel())
+    assert table.agent.iloc[-1].startswith("'=")
+
+
+def test_instances_are_drawn_from_a_generator_and_are_the_samples(folder):
+    params = "instances = 3\n[env.params]\nstates = 1\nactions = 2"
+    outcome = run(
+        folder, SHORT.replace('"bandit.csv"', '"random-tabular"').replace("horizon = 1", f"horizon = 1\n{params}")
+    )
+    assert "over 3 problems" in outcome.stdout
+    assert len(set(rsjax.open_results(folder / "out").optimum_lower.values.ravel())) == 3
+
+
+@pytest.mark.parametrize(
+    ("file", "old", "new", "named"),
+    [
+        ("toys.py", "** 0.6", "** 0.5", "agents.greedy was Greedy (code"),
+        ("bandit.csv", ".7,1", ".7,2", "problems.bandit.csv"),
+    ],
+)
+def test_a_changed_plug_in_or_input_file_is_refused(folder, file, old, new, named):
+    run(folder)
+    (folder / file).write_text((folder / file).read_text().replace(old, new))
+    outcome = run(folder)
+    assert outcome.exit_code == 2
+    assert named in outcome.stderr
+
+
+def test_a_dry_run_prints_the_needs_and_writes_nothing(folder):
+    lines = run(folder, SHORT, "--dry-run").stdout.splitlines()
+    assert lines[0].startswith("runs:   256 of 40 episodes")
+    assert [line.split(":")[0] for line in lines] == ["runs", "memory", "disk"]
+    assert not (folder / "out").exists()
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "cp1252"])
+def test_a_file_saved_on_windows_is_read(folder, encoding):
+    assert "256 of 40" in run(folder, ("# café\n" + SHORT).replace("\n", "\r\n").encode(encoding), "--dry-run").stdout
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ("episodes", "episode", "unknown key 'episode'. Did you mean 'episodes'?"),
+        ("horizon", "horizn", "in [env], unknown key 'horizn'. Did you mean 'horizon'?"),
+        ("horizon = 1", "horizon = 1\nrecord = 2", "record belongs at the top"),
+        ("horizon = 1", 'horizon = "1"', "env.horizon is '1'; it should be a valid integer"),
+        ("horizon = 1", "horizon = 1\ninstances = 2", "instances needs a generator"),
+        ("seeds = 256", "", "seeds is missing"),
+        ("seeds = 256", "seeds = ", "not valid TOML"),
+        ("cvar:0.9", "cvar:0", "tau is 0"),
+        ("bandit.csv", "bandits.csv", "there is no file"),
+        ("toys.py:Greedy", "linear_cvar", "Did you mean 'linear-cvar'?"),
+        ("toys.py:Greedy", "toys.py:Gredy", "Did you mean 'Greedy'?"),
+        ("toys.py:Greedy", "toy.py:Greedy", "there is no file"),
+        (
+            'toys.py:Greedy"',
+            'linear-cvar"\nbonsu = 1',
+            "in [agents.greedy], unknown key 'bonsu'. Did you mean 'bonus'?",
+        ),
+        ('toys.py:Greedy"', 'linear-cvar"\nbonus = [1, 2]', "write bonus = {sweep = [1, 2]}"),
+        ('toys.py:Greedy"', 'linear-cvar"\nbonus = nan', "bonus is nan"),
+        ("[env]", '[executor]\nkind = "desk"\n[env]', "Did you mean 'dask'?"),
+    ],
+)
+def test_bad_input_exits_with_2_and_names_the_fix(folder, old, new, message):
+    outcome = run(folder, SHORT.replace(old, new))
+    assert outcome.exit_code == 2
+    assert message in outcome.stderr
+    assert not (folder / "out").exists()
+
+
+def test_help_does_not_import_jax():
+    code = "import sys; from rsjax.cli import main; main(['--help'], standalone_mode=False); print(sorted(sys.modules))"
+    modules = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
+    assert "'click'" in modules
+    assert "'jax'" not in modules
+    assert "'numpy'" not in modules
+
+
+def test_the_demo_is_figure_1():
+    config = tomllib.loads(call("demo", "--print-config").stdout)
+    assert (config["env"]["source"], config["risk"]) == ("zero-mean", ["cvar:0.2", "cvar:0.3", "cvar:0.5", "cvar:0.7"])
+    assert {table["kind"] for table in config["agents"].values()} == {"linear-cvar", "lsvi-ucb", "optimistic-mdp"}
+
+
+def test_a_second_start_compiles_nothing(folder):
+    (folder / "sweep.toml").write_text(SHORT)
+    for out in ("first", "second"):
+        process = start(
+            "rsjax", "run", folder / "sweep.toml", "--out", folder / out, cache=folder / "cache", JAX_LOG_COMPILES="1"
+        )
+        log = process.communicate()[1]
+    assert log.count("Persistent compilation cache hit") == log.count("Finished XLA compilation") > 0
+
+
+@pytest.mark.parametrize(
+    ("source", "horizon", "tau", "bonus", "episodes"),
+    [("dra-q-la/machine.csv", 20, 0.5, 1, 4000), ("gym:FrozenLake-v1", 20, 0.9, 0.01, 30_000)],
+)
+def test_linear_cvar_learns_on_real_input(tmp_path, request, source, horizon, tau, bonus, episodes):
+    source = source if source.startswith("gym:") else request.getfixturevalue("data") / source
+    text = f"""
+        episodes = {episodes}
+        seeds = 2
+        block_size = 1
+        record = {episodes // 4}
+        risk = "cvar:{tau}"
+        env = {{source = "{source}", horizon = {horizon}}}
+        agents.linear = {{kind = "linear-cvar", bonus = {bonus}}}
+    """
+    assert run(tmp_path, text).exit_code == 0
+    regret = rsjax.open_results(tmp_path / "out").cumulative_regret.mean("seed").values.ravel()
+    assert 0 <= regret[3] - regret[2] < regret[0] / 4

@@ -1,0 +1,142 @@
+import errno
+import os
+import random
+import shutil
+import signal
+import time
+from pathlib import Path
+
+import pytest
+import xarray as xr
+
+import rsjax
+from rsjax import InputError, agents, envs
+from rsjax.sweep.folder import locked
+from tests.sweep.commands import saves, start, wait_for, write_sweep
+from tests.sweep.toys import Greedy, bandit
+
+
+def sweep(out, **changes):
+    arguments = {"problems": bandit(), "agents": Greedy(), "risks": "cvar:0.9", "episodes": 400, "seeds": 100}
+    return rsjax.run(**arguments | changes, out=out)
+
+
+def test_a_sweep_that_is_killed_again_and_again_ends_with_identical_arrays(tmp_path, unbroken, cache):
+    command, out, moments = (
+        ("rsjax", "run", write_sweep(tmp_path), "--out", tmp_path / "out"),
+        tmp_path / "out",
+        random.Random(0),
+    )
+    for sent, status in [(signal.SIGKILL, -9), (signal.SIGINT, 130), (signal.SIGKILL, -9), (signal.SIGTERM, 143)]:
+        target, process = saves(out) + moments.randint(1, 4), start(*command, cache=cache)
+        wait_for(lambda target=target: saves(out) >= target, process)
+        time.sleep(moments.uniform(0, 0.02))
+        process.send_signal(sent)
+        message = process.communicate()[1]
+        assert process.returncode == status, message
+        assert sent == signal.SIGKILL or ("Run the same command" in message and "Traceback" not in message)
+    # The rest runs on three devices, with another budget.
+    process = start(*command, "--memory", "1GB", cache=cache, JAX_NUM_CPU_DEVICES="3")
+    assert (process.communicate()[1], process.returncode) == ("", 0)
+    resumed = rsjax.open_results(out)
+    xr.testing.assert_equal(resumed, unbroken)
+    assert 0 < resumed.played_episodes < unbroken.played_episodes
+
+
+@pytest.mark.parametrize("failing_write", [2, 5, 6])
+def test_a_full_disk_loses_nothing(tmp_path, monkeypatch, failing_write):
+    """The writes are the manifest, two for each of two blocks, and the results."""
+    writes, sync = [], os.fsync
+
+    def fill_up(descriptor):
+        writes.append(descriptor)
+        if len(writes) >= failing_write:
+            raise OSError(errno.ENOSPC, "No space left on device")
+        sync(descriptor)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "fsync", fill_up)
+        with pytest.raises(OSError, match="No space"):
+            sweep(tmp_path)
+    assert not list(tmp_path.rglob("*.partial*"))
+    xr.testing.assert_equal(sweep(tmp_path), sweep(None))
+
+
+def test_more_seeds_and_episodes_extend_a_sweep_without_redoing_it(tmp_path):
+    sweep(tmp_path, episodes=133, seeds=70)
+    extended = sweep(tmp_path, episodes=1200)
+    assert extended.played_episodes == 1200 * 100 - 133 * 70
+    xr.testing.assert_equal(extended, sweep(None, episodes=1200))
+    written = (tmp_path / "results.nc").stat().st_mtime_ns
+    xr.testing.assert_identical(sweep(tmp_path, episodes=1200), extended)
+    assert (tmp_path / "results.nc").stat().st_mtime_ns == written
+
+
+@pytest.mark.parametrize("file", ["state.npz", "records-400.npz"])
+@pytest.mark.parametrize("damage", ["flip", "cut"])
+def test_a_damaged_checkpoint_is_found_and_only_its_work_redone(tmp_path, file, damage):
+    expected = sweep(tmp_path, seeds=128)
+    (tmp_path / "results.nc").unlink()
+    victim = next(tmp_path.glob(f"checkpoints/*/{file}"))
+    content = bytearray(victim.read_bytes())
+    content[content.index(b"\x93NUMPY") + 150] ^= 1
+    victim.write_bytes(content if damage == "flip" else content[:500])
+    with pytest.warns(rsjax.RsjaxWarning, match="is damaged"):
+        redone = sweep(tmp_path, seeds=128)
+    assert redone.played_episodes == 64 * 400
+    xr.testing.assert_equal(redone, expected)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"agents": Greedy(noise=2.0)}, "agents.Greedy.noise was 1 and is now 2"),
+        ({"problems": bandit(0.71)}, "problems.problem.mdp.probability was"),
+        ({"risks": "cvar:0.8"}, r"risk was \['cvar:0.9'\]"),
+        ({"dtype": "float64"}, "dtype was 'float32'"),
+        ({"seeds": 3}, "holds seed 3"),
+        ({"episodes": 399}, "400 episodes, and episodes is now 399"),
+    ],
+)
+def test_a_changed_sweep_is_refused_by_name_and_nothing_is_lost(tmp_path, change, message):
+    before = sweep(tmp_path)
+    with pytest.raises(InputError, match=message):
+        sweep(tmp_path, **change)
+    xr.testing.assert_identical(sweep(tmp_path), before)
+
+
+def test_a_radius_that_depends_on_the_episodes_cannot_be_extended(tmp_path):
+    sweep(tmp_path, agents=agents.UCBVI())
+    with pytest.raises(InputError, match="log_term depends on that number"):
+        sweep(tmp_path, agents=agents.UCBVI(), episodes=500)
+
+
+def test_foreign_results_are_not_overwritten(tmp_path):
+    (tmp_path / "results.nc").write_text("mine")
+    with pytest.raises(InputError, match="choose another folder"):
+        sweep(tmp_path)
+    assert (tmp_path / "results.nc").read_text() == "mine"
+
+
+def test_a_folder_takes_one_process_at_a_time(tmp_path, cache):
+    with locked(tmp_path / "out"):
+        process = start("rsjax", "run", write_sweep(tmp_path), "--out", tmp_path / "out", cache=cache)
+        assert "another process is running a sweep" in process.communicate()[1]
+    assert process.returncode == 2
+
+
+def test_a_sweep_stored_in_format_1_opens_and_goes_on(tmp_path):
+    """Never write this fixture again: it stands for users' folders."""
+    out = Path(shutil.copytree(Path(__file__).parents[1] / "fixtures" / "sweep_v1", tmp_path / "out"))
+    arguments = {
+        "problems": envs.zero_mean(horizon=2),
+        "agents": agents.LinearCVaR(bonus=0.3),
+        "risks": "cvar:0.3",
+        "seeds": 2,
+    }
+    stored = rsjax.open_results(out)
+    assert stored.sizes == {"agent": 1, "problem": 1, "risk": 1, "seed": 2, "episode": 20}
+    extended = rsjax.run(**arguments, episodes=40, out=out)
+    assert extended.played_episodes == 40
+    xr.testing.assert_equal(extended.sel(episode=slice(20)), stored)
+    xr.testing.assert_allclose(extended, rsjax.run(**arguments, episodes=40), atol=1e-4)

@@ -1,0 +1,217 @@
+import tracemalloc
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import xarray as xr
+
+import rsjax
+from rsjax import InputError, TablePolicy, agents, envs, risk
+from rsjax.mdp import from_arrays
+from rsjax.sweep.record import recorded_episodes
+from tests.sweep.toys import Greedy, bandit
+
+
+def test_the_results_have_the_fixed_layout_and_open_in_plain_xarray(tmp_path):
+    learners = {"greedy": rsjax.Grid(Greedy(), noise=[0.5, 2.0]), "uniform": agents.Uniform()}
+    problems = {"easy": bandit(0.9), "hard": bandit(0.5)}
+    results = rsjax.run(
+        problems, learners, ["cvar:0.8", risk.CVaR(1)], episodes=25, seeds=[7, 3], record=10, out=tmp_path
+    )
+    with xr.open_dataset(tmp_path / "results.nc") as stored:
+        xr.testing.assert_identical(stored, results)
+    assert results.cumulative_regret.dims == ("agent", "problem", "risk", "seed", "episode")
+    assert list(results.agent) == ["greedy[noise=0.5]", "greedy[noise=2]", "uniform"]
+    assert list(results.label) == ["greedy", "greedy", "uniform"]
+    np.testing.assert_array_equal(results.noise, [0.5, 2, np.nan])
+    assert (list(results.seed), list(results.episode)) == ([7, 3], [10, 20, 25])
+    np.testing.assert_allclose(results.optimum_lower, [[0.875, 0.9], [0.375, 0.5]])
+    np.testing.assert_allclose(results.lipschitz, [[1.25, 1]] * 2)
+    uniform, greedy = results.sel(agent="uniform", risk="cvar:1"), results.isel(agent=0, problem=0, risk=1)
+    np.testing.assert_allclose(uniform.cumulative_regret[:, 0], np.outer([0.25, 0.05], [10, 20, 25]), rtol=1e-5)
+    assert uniform.best.isnull().all()
+    np.testing.assert_allclose(greedy.cumulative_regret, 0.5 * (greedy.episode.values - greedy.best), atol=1e-5)
+    np.testing.assert_array_equal(greedy.always, greedy.best == greedy.episode.values)
+
+
+def test_a_run_depends_on_its_seed_alone():
+    def regret(learners, risks, seeds, **options):
+        results = rsjax.run(envs.zero_mean(horizon=2), learners, risks, episodes=300, seeds=seeds, **options)
+        return results.cumulative_regret.sel(risk="cvar:0.3", seed=70, episode=[100, 300]).values[-1, 0]
+
+    alone = regret(agents.LinearCVaR(bonus=0.3), "cvar:0.3", [70], record=100)
+    crowd = regret(rsjax.Grid(agents.LinearCVaR(), bonus=[0.1, 0.3]), ["cvar:0.7", "cvar:0.3"], 99, record="all")
+    one_thread = regret(agents.LinearCVaR(bonus=0.3), "cvar:0.3", 200, memory="4MB", checkpoint_seconds=0)
+    assert alone[0] > 0
+    np.testing.assert_array_equal(alone, crowd)
+    np.testing.assert_array_equal(alone, one_thread)
+
+
+def test_simulate_under_jit_and_vmap_is_the_same_loop():
+    taus, seeds = jnp.array([0.8, 0.9]), jnp.array([5, 6])
+
+    def one_run(tau, seed):
+        return rsjax.simulate(bandit(), Greedy(), risk.CVaR(tau), jax.random.key(seed), episodes=50)
+
+    runs = jax.jit(jax.vmap(one_run))(taus, seeds)
+    results = rsjax.run(bandit(), Greedy(), ["cvar:0.8", "cvar:0.9"], episodes=50, seeds=[5, 6]).isel(
+        agent=0, problem=0
+    )
+    for index in range(2):
+        np.testing.assert_allclose(runs.cumulative_regret[index], results.cumulative_regret[index, index], atol=1e-5)
+        np.testing.assert_array_equal(runs.diagnostics["paid"][index], results.paid[index, index])
+
+
+def test_an_mdp_keeps_float64_after_a_float32_trace():
+    mdp = bandit(1 / 3 + 0.3)
+    keep = jax.jit(lambda key: rsjax.simulate(mdp, agents.Uniform(), risk.Mean(), key, episodes=1).cumulative_regret)
+    keep(jax.random.key(0))
+    results = rsjax.run(mdp, agents.Uniform(), "mean", episodes=1, seeds=1, dtype="float64")
+    assert results.cumulative_regret.item() == pytest.approx((1 / 3 - 0.1) / 2, abs=1e-14)
+
+
+def test_agents_share_the_worlds_draws_and_labelled_problems_do_not():
+    problems, learners = {"a": bandit(0.4), "b": bandit(0.4)}, rsjax.Grid(Greedy(), noise=[0.5, 2.0])
+    paid = rsjax.run(problems, learners, "cvar:1", episodes=200, seeds=4).paid.values
+    np.testing.assert_array_equal(paid[0], paid[1])
+    assert (paid[0, 0] != paid[0, 1]).any()
+
+
+def test_float32_regret_keeps_its_accuracy_over_a_million_episodes():
+    results = rsjax.run(bandit(), agents.Uniform(), "mean", episodes=10**6, seeds=1, block_size=1)
+    assert results.cumulative_regret[..., -1].item() == pytest.approx(0.15e6, rel=1e-6)
+
+
+def test_costs_stay_in_cost_units():
+    results = rsjax.run(bandit(sense="cost"), agents.Uniform(), "mean", episodes=10, seeds=1, block_size=1)
+    assert (results.sense.item(), results.optimum_lower.item()) == ("cost", pytest.approx(0.4))
+    assert results.cumulative_regret[..., -1].item() == pytest.approx(1.5, rel=1e-5)
+
+
+def test_rounding_is_never_silent():
+    mdp = from_arrays(np.ones((1, 3, 1)), [[np.pi, np.e, 1]], horizon=1)
+    with pytest.warns(rsjax.RsjaxWarning, match="rounded to multiples of"):
+        results = rsjax.run(mdp, agents.Uniform(), "mean", episodes=1, seeds=1, block_size=1)
+    assert 0 < abs(results.optimum_lower.item() - np.pi) <= results.rounding_error.item() < 0.01
+
+
+class Coin(rsjax.Environment):
+    """Pays a uniform draw at each of two steps."""
+
+    horizon, num_actions, return_range = 2, 2, (0.0, 2.0)
+
+    def reset(self, key):
+        return jnp.zeros(1), 0
+
+    def step(self, key, state, action):
+        return jnp.zeros(1), state, jax.random.uniform(key), False
+
+
+def test_without_a_table_the_score_is_monte_carlo_with_an_honest_interval():
+    results = rsjax.run(Coin(), agents.Uniform(), "cvar:0.5", episodes=2, seeds=100, rollouts=250)
+    assert results.cumulative_regret.isnull().all()
+    covered = (results.monte_carlo_lower <= 2 / 3) & (results.monte_carlo_upper >= 2 / 3)
+    assert 0.88 < covered.mean() < 0.995
+
+
+def test_the_last_policies_can_be_kept(tmp_path):
+    options = {"episodes": 300, "seeds": [4, 9], "out": tmp_path}
+    rsjax.run(bandit(0.99), Greedy(noise=0.3), "cvar:1", **options)
+    with pytest.raises(InputError, match="keep_policies"):
+        rsjax.sweep.open_policy(tmp_path, seed=9)
+    rsjax.run(bandit(0.99), Greedy(noise=0.3), "cvar:1", keep_policies=True, **options)
+    run = rsjax.simulate(bandit(0.99), Greedy(noise=0.3), risk.CVaR(1), jax.random.key(9), episodes=300)
+    np.testing.assert_array_equal(rsjax.sweep.open_policy(tmp_path, seed=9).blocks, run.policy.blocks)
+
+
+def test_a_run_that_cannot_fit_is_refused_with_figures(tmp_path):
+    with pytest.raises(rsjax.TooLargeError, match=r"one run of 'LinearCVaR' .* needs .* the memory budget is 100.0 KB"):
+        rsjax.run(
+            envs.zero_mean(horizon=2),
+            agents.LinearCVaR(),
+            "cvar:0.3",
+            episodes=9,
+            seeds=9,
+            memory="100KB",
+            out=tmp_path / "out",
+        )
+    assert not (tmp_path / "out").exists()
+
+
+def test_results_larger_than_memory_stream_to_disk_and_open_lazily(tmp_path, monkeypatch):
+    monkeypatch.setattr("rsjax.sweep.results._LOADED_BYTES", 10**6)
+    options = {"episodes": 500, "seeds": 2560, "record": "all", "memory": "12MB"}
+    with pytest.raises(rsjax.TooLargeError, match="Set out"):
+        rsjax.run(bandit(), Greedy(), "cvar:1", **options)
+    rsjax.run(bandit(), Greedy(), "cvar:1", episodes=1, seeds=1)
+    tracemalloc.start()
+    with rsjax.run(bandit(), Greedy(), "cvar:1", out=tmp_path, **options) as results:
+        peak = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+        assert peak < 12e6 < results.nbytes / 3
+        assert results.best[0, 0, 0, -1, -1] > 250
+
+
+def test_memory_does_not_grow_with_the_episodes():
+    short, long = (
+        rsjax.sweep.estimate(bandit(), Greedy(), "cvar:1", episodes=k, seeds=10_000) for k in (200, 2 * 10**8)
+    )
+    assert (short.memory, short.disk, short.runs) == (long.memory, long.disk, 10_000)
+
+
+@pytest.mark.parametrize("record", [None, 7, "all", {"log": 30}], ids=str)
+def test_a_longer_sweeps_records_are_among_a_shorter_ones(record):
+    lengths = [1, 29, 31, 200, 201, 777, 1000, 1001, 54_321]
+    for short in lengths:
+        ours = recorded_episodes(record, short)
+        assert ours[-1] == short
+        assert len(ours) <= (200 if record is None else 30 if isinstance(record, dict) else short)
+        for long in lengths[lengths.index(short) :]:
+            theirs = recorded_episodes(record, long)
+            assert set(theirs[theirs <= short]) <= set(ours)
+
+
+class Drifting(Greedy):
+    def update(self, context, state, decision, trajectory, key):
+        return {**state, "paid": state["paid"].sum()}
+
+
+class Lawless(Greedy):
+    def plan(self, context, state, key):
+        return agents.Decision(TablePolicy.markov([[1]]))
+
+
+def test_an_action_that_does_not_exist_gives_nan_and_not_a_number_to_publish():
+    run = rsjax.simulate(bandit(allowed=[[True, False]]), Lawless(), risk.Mean(), jax.random.key(0), episodes=1)
+    assert np.isnan(run.cumulative_regret).all()
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"episodes": 0}, "episodes is 0"),
+        ({"seeds": [1, 1]}, "seeds lists 1 more than once"),
+        ({"seeds": [1.5]}, "a seed is 1.5"),
+        ({"risks": "cvar:1.5"}, r"tau is 1.5; it must be a number in \(0, 1\]"),
+        ({"risks": []}, "risk is empty"),
+        ({"record": "some"}, "record is 'some'"),
+        ({"dtype": "float16"}, "unknown dtype"),
+        ({"memory": "lots"}, "memory is 'lots'"),
+        ({"agents": agents.LinearCVaR}, "give an agent such as"),
+        ({"agents": Drifting()}, "must return a state laid out like that of init"),
+        ({"problems": "zero-mean"}, "rsjax.load"),
+        ({"problems": Coin()}, "needs a tabular MDP"),
+        ({"keep_policies": True}, "set out"),
+    ],
+)
+def test_bad_input_is_named(change, message):
+    with pytest.raises(InputError, match=message):
+        rsjax.run(**{"problems": bandit(), "agents": Greedy(), "risks": "mean", "episodes": 1, "seeds": 1, **change})
+
+
+def test_a_grid_checks_its_names_and_values():
+    with pytest.raises(InputError, match="Did you mean 'bonus'"):
+        rsjax.Grid(agents.LinearCVaR(), bonsu=[1])
+    with pytest.raises(InputError, match="bonus is -1"):
+        rsjax.Grid(agents.LinearCVaR(), bonus=[1, -1])
