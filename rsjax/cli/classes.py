@@ -39,7 +39,7 @@ class _Site:
         named = source in PROBLEMS or source.startswith("gym:")
         return as_mdp(io.load(source if named else self.folder / source, params=params or None, **self.options))
 
-    def arrays(self, path: str, required: Sequence[str], optional: Sequence[str] = ()) -> dict[str, np.ndarray]:
+    def arrays(self, path: str, required: Sequence[str], optional: Sequence[str] = ()) -> dict[str, Any]:
         try:
             with np.load(self.folder / path, allow_pickle=False) as archive:
                 arrays = dict(archive)

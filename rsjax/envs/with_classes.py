@@ -1,5 +1,7 @@
 """Generated problems that bring a hypothesis class which contains their truth."""
 
+from typing import Any
+
 import numpy as np
 
 from rsjax.core.checks import check_count, check_number
@@ -37,7 +39,7 @@ def random_models(
     generator, pairs = _generator(seed), (states, actions)
     transitions = random_laws(generator, (models, *pairs), states)
     reward_probs = random_laws(generator, (1 if known_rewards else models, *pairs), rewards)
-    options = {"horizon": horizon, "start": start, "discount": discount, "resolution": resolution}
+    options: dict[str, Any] = {"horizon": horizon, "start": start, "discount": discount, "resolution": resolution}
     members = (
         from_arrays(kernel, np.arange(rewards), reward_probs=reward_probs[index % len(reward_probs)], **options)
         for index, kernel in enumerate(transitions)

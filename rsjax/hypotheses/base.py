@@ -129,7 +129,7 @@ def distinct(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 def check_size(what: str, members: int, bytes_each: float, advice: str) -> None:
     """Refuse a class that cannot be enumerated, before anything is built."""
     if members > MOST_MEMBERS:
-        digits = int(members.bit_length() * np.log10(2))
+        digits = int(int(members).bit_length() * np.log10(2))
         count = f"{members:,}" if digits < 18 else f"about 10^{digits}"
         raise TooLargeError(f"the class would have {count} {what}, and the limit is {MOST_MEMBERS:,}. {advice}")
     check_memory(f"{members:,} {what}", members * bytes_each, advice)

@@ -128,9 +128,7 @@ def factored_models(
         raise InputError(f"parents has {len(parents)} entries and factors {len(tables)}; give one list per factor.")
     for index, table in enumerate(tables):
         if table.ndim < 3 or not table.size or not _is_law(table).all():
-            raise InputError(
-                f"factors[{index}] must be (candidates, ..., A, size), with a last axis of probabilities."
-            )
+            raise InputError(f"factors[{index}] must be (candidates, ..., A, size), with a last axis of probabilities.")
     sizes, actions = [table.shape[-1] for table in tables], tables[0].shape[-2]
     states = math.prod(sizes)
     check_size("models", math.prod(map(len, tables)), 32.0 * states * actions * states, FEWER_MODELS)
@@ -141,7 +139,7 @@ def factored_models(
         expected = (len(table), *(sizes[parent] for parent in own), actions, sizes[index])
         if table.shape != expected:
             raise InputError(f"factors[{index}] has shape {table.shape}; with parents {own} it must be {expected}.")
-        given = table[:, *(digits[parent] for parent in own)] if own else table[:, None]
+        given = table[np.arange(len(table))[:, None], *(digits[parent] for parent in own)]
         kernels.append(np.broadcast_to(given[..., digits[index]], (len(table), states, actions, states)))
     return ModelClass.of(
         from_arrays(math.prod(parts), rewards, horizon=horizon, **options) for parts in itertools.product(*kernels)

@@ -71,7 +71,8 @@ class PolicyClass(HypothesisClass):
 
     @classmethod
     def _from_rules(cls, mdp: MDP, rules: Sequence[np.ndarray], index: np.ndarray) -> Self:
-        rest, links = np.zeros(len(index), np.int32), []
+        rest = np.zeros(len(index), np.int32)
+        links: list[np.ndarray] = []
         for step in reversed(range(len(rules))):
             pairs = np.stack([index[:, step], rest], 1).astype(np.int32)
             if step:

@@ -1,5 +1,6 @@
 """Value classes: for each step, candidate laws of the reward-to-go (Assumption 7.1)."""
 
+import math
 from collections.abc import Sequence
 from typing import Any, ClassVar, Self
 
@@ -123,7 +124,7 @@ def closure_values(models: ModelClass, policies: PolicyClass) -> ValueClass:
         check_size(
             f"return laws at step {step}",
             len(firsts) * (len(policies.rules[step + 1]) * len(steps[0]) if steps else 1),
-            8 * np.prod(_shape(mdp, step)),
+            8 * math.prod(_shape(mdp, step)),
             "The closure grows exponentially with the horizon: use fewer steps, models or policies, or model_values.",
         )
         laws = _images_of_each(copy_of(models.mdps, firsts), following, rules, step)
@@ -138,7 +139,7 @@ def model_values(models: ModelClass, policies: PolicyClass) -> ValueClass:
     """
     mdp, policies = _paired(models, policies)
     tails = max((len(rules) for rules in policies.rule_of[1:]), default=1)
-    entries = sum(np.prod(_shape(mdp, step), dtype=float) for step in range(mdp.horizon))
+    entries = sum(math.prod(_shape(mdp, step)) for step in range(mdp.horizon))
     check_size("return laws at one step", len(models) * tails, 8 * entries, "Use fewer models, policies or steps.")
     return ValueClass(tuple(map(_without_repeats, _tail_laws_of_each(models.mdps, policies))), mdp.lattice)
 
@@ -159,8 +160,8 @@ def measure_completeness(mdp: MDP, values: ValueClass, policies: PolicyClass) ->
     """`completeness_error`, for tracing."""
     errors = []
     for step, cells in enumerate(reachable(mdp)):
-        following = (values.laws[step + 1], policies.rules[step + 1]) if step + 1 < mdp.horizon else (None, None)
-        images = _images(mdp, *following, step)
+        following, rules = (values.laws[step + 1], policies.rules[step + 1]) if step + 1 < mdp.horizon else (None, None)
+        images = _images(mdp, following, rules, step)
         errors.append(nearest(images.reshape(-1, *images.shape[-4:]), values.laws[step], cells)[0].max())
     return jnp.stack(errors).max()
 

@@ -10,6 +10,7 @@ from rsjax import InputError, Problem, RsjaxWarning, TooLargeError, agents, envs
 from rsjax.agents import Task
 from rsjax.agents.confidence.losses import Losses, greatest, least, summed
 from rsjax.agents.confidence.model_based import explorations
+from rsjax.agents.confidence.model_estimators import _next_cdfs
 from rsjax.hypotheses import ModelClass, ValueClass
 from rsjax.mdp import TablePolicy, from_arrays
 
@@ -80,6 +81,13 @@ def test_an_estimator_of_ones_own():
         rsjax.simulate(problem, agents.RSDisRLM(Everything()), MEASURE, KEY, episodes=10)
 
 
+def test_the_optimistic_value_of_costs_is_a_cost():
+    costs = [from_arrays(np.ones((1, 2, 1)), [[3, cost]], horizon=1, sense="cost") for cost in (1, 5)]
+    run = rsjax.simulate(Problem(costs[1], models=ModelClass.of(costs)), agents.RSDisRLM(), MEASURE, KEY, episodes=3)
+    np.testing.assert_array_equal(run.diagnostics["optimistic_value"], [1, 3, 3])
+    np.testing.assert_array_equal(run.cumulative_regret, [2, 2, 2])
+
+
 def test_tau_can_be_traced():
     problem, taus = envs.hidden_arm(gap=0.25, horizon=1), np.array([0.5, 1.0])
     runs = jax.jit(jax.vmap(lambda t: rsjax.simulate(problem, agents.RSDisRLM("lsr"), risk.CVaR(t), KEY, episodes=9)))(
@@ -103,6 +111,14 @@ def test_low_rank_records_the_regret_of_what_it_played():
     # A uniform step loses 0.2, and a step on the wrong arm 0.4.
     np.testing.assert_allclose(executed[[0, -1]], [0.4 + 0.6, 0.4 + 0.2], rtol=1e-4)
     assert run.diagnostics["rollouts_per_iteration"][-1] == 2
+
+
+def test_regression_targets_of_a_randomised_policy_are_those_of_the_bellman_operator():
+    mdp = envs.hidden_arm(gap=0.3, horizon=3).mdp
+    policy = TablePolicy.from_levels(np.random.default_rng(0).dirichlet([1, 1], (3, 2, 3)), mdp.lattice)
+    laws = rsjax.bellman.reward_to_go(mdp, policy)[1]
+    expected = np.einsum("sya,syax->syx", policy.blocks[0][1, :, :2], laws).cumsum(-1)
+    np.testing.assert_allclose(jax.jit(_next_cdfs)(mdp, policy)[0, :, :2, 1:4], expected, atol=1e-6)
 
 
 def test_losses_keep_their_accuracy_over_a_million_episodes():

@@ -20,7 +20,7 @@ DELTA, SEEDS, EPISODES, MEASURE = 0.05, 500, 300, risk.CVaR(0.5)
 @functools.cache
 def problem_for(kind):
     if kind is agents.RSDisRLV:
-        return envs.random_values(seed=1, models=3, horizon=2)
+        return envs.random_values(seed=2, models=3, horizon=2)
     if kind is agents.RSDisRLLowRank:
         return envs.random_low_rank(phis=3, psis=3, states=3, actions=2, horizon=2, rewards=2)
     return envs.random_models(seed=2, models=12, states=2, horizon=3, rewards=2, known_rewards=False)

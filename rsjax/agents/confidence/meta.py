@@ -137,8 +137,9 @@ class ConfidenceAgent(Agent):
         """Conditions 6.2 and 7.2 (`truth_in_set`), and the sums of Conditions 6.3 and 7.3 (`cumulative_cdf_error`)."""
         known, (candidate, constraints) = truth.prepared, decision.note
         size, holds = self._inspect(context.task, constraints, known.truth)
+        value = context.prepared.values[candidate]
         return Audit(
-            latest={"set_size": size, "optimistic_value": context.prepared.values[candidate]},
+            latest={"set_size": size, "optimistic_value": value if truth.mdp.labels.sense == "reward" else -value},
             summed={"cumulative_cdf_error": known.cdf_errors[candidate], "empty_sets": (size == 0) * 1.0}
             | {name: gaps[decision.choice] for name, gaps in known.regrets.items()},
             least={"truth_in_set": (holds & known.realizable) * 1.0},
