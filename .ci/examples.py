@@ -1,0 +1,65 @@
+"""Run the manual and the notebooks, each in an empty folder, two at a time.
+
+A page's Python blocks run in order as one script. A block whose first line is a comment with a file's name is saved
+under that name instead. Lines of shell blocks marked `sh run` are executed. Links and dotted names must exist.
+"""
+
+import os
+import pkgutil
+import re
+import subprocess
+import sys
+import tempfile
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+ROOT = Path(__file__).parents[1]
+BIN = Path(sys.executable).parent
+
+
+def run_page(page, folder):
+    text, script, commands = page.read_text(encoding="utf-8"), [], []
+    for target in re.findall(r"\]\((?!https?:)([^)#]+)", text):
+        (page.parent / target).stat()
+    for name in set(re.findall(r"`(rsjax(?:\.\w+)+)`", text)):
+        pkgutil.resolve_name(name)
+    for language, block in re.findall(r"^```([\w ]+)\n(.*?)^```", text, re.M | re.S):
+        if named := re.match(r"# ([\w-]+\.(?:py|toml))\n", block):
+            (folder / named[1]).write_text(block, encoding="utf-8")
+        elif language == "python":
+            script.append(block)
+        elif language == "sh run":
+            commands.append(block)
+    (folder / "page.py").write_text("\n".join(script), encoding="utf-8")
+    call(folder, sys.executable, "page.py")
+    call(folder, "bash", "-ec", "\n".join(commands))
+
+
+def call(folder, *command):
+    environment = os.environ | {"PATH": f"{BIN}{os.pathsep}{os.environ['PATH']}", "XDG_CACHE_HOME": str(folder)}
+    subprocess.run(command, cwd=folder, env=environment, check=True, capture_output=True, text=True, timeout=900)
+
+
+def passes(path):
+    started = time.monotonic()
+    with tempfile.TemporaryDirectory() as scratch:
+        try:
+            if path.suffix == ".md":
+                run_page(path, Path(scratch))
+            else:
+                Path(scratch, path.name).write_bytes(path.read_bytes())
+                call(scratch, BIN / "jupyter-execute", path.name)
+        except (subprocess.SubprocessError, OSError, AttributeError, ImportError) as error:
+            print(f"FAILED {path.name}: {error}\n{getattr(error, 'stderr', '')}", flush=True)
+            return False
+    print(f"ok {path.name} ({time.monotonic() - started:.0f} s)", flush=True)
+    return True
+
+
+if __name__ == "__main__":
+    everything = [*sorted(ROOT.glob("notebooks/*.ipynb")), ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+    with ThreadPoolExecutor(2) as pool:
+        outcomes = list(pool.map(passes, [Path(name).absolute() for name in sys.argv[1:]] or everything))
+    print(f"examples: {sum(outcomes)} passed, {len(outcomes) - sum(outcomes)} failed")
+    sys.exit(not all(outcomes))
