@@ -7,12 +7,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from rsjax.bellman.push import push_dense, push_sparse
+from rsjax.bellman.forward import run_forward
+from rsjax.bellman.push import push_dense, push_independent, push_sparse
+from rsjax.bellman.sizes import check_size
 from rsjax.core.checks import is_traced
 from rsjax.core.errors import InputError
 from rsjax.core.kernels import resize, total
+from rsjax.core.memory import memory_budget
 from rsjax.core.node import Leaf, Node
-from rsjax.core.numerics import float64_on_host
+from rsjax.core.numerics import float64_on_host, once_on_host
 from rsjax.core.steps import at_step, scan_stage, stages
 from rsjax.mdp import MDP, Distribution, Policy, TablePolicy
 from rsjax.mdp.problem import ProblemLike, as_mdp
@@ -27,7 +30,8 @@ class Evaluator(Node):
 
     Attributes:
         mdp: The model.
-        kernel: Its dense kernel [T, S, A, S, M] where that is the faster form, else None.
+        kernel: Where a dense form is the faster, the kernel [T, S, A, S, M] or, if reward and next state are
+            independent, the pair of their laws [T, S, A, S] and [T, S, A, M]. Else None.
     """
 
     mdp: MDP
@@ -38,7 +42,7 @@ class Evaluator(Node):
         """The evaluator of `mdp`. Make it outside a loop over policies."""
         dense_work = mdp.num_actions * mdp.num_states * mdp.lattice.span
         dense = dense_work <= _SCATTER_COST * mdp.num_outcomes and mdp.lattice.span <= _MOST_DENSE_SHIFTS
-        return cls(mdp, mdp.joint() if dense else None)
+        return cls(mdp, _dense_kernel(mdp) if dense else None)
 
     def return_probs(self, policy: Policy) -> jax.Array:
         """The probability of each of the lattice's N returns under `policy`."""
@@ -53,12 +57,25 @@ class Evaluator(Node):
 
         def advance(occupancy: jax.Array, step: Leaf) -> tuple[jax.Array, None]:
             rule = table.rule(stage, step, occupancy.shape[1])
+            if isinstance(self.kernel, tuple):
+                moves, pays = (at_step(law, step) for law in self.kernel)
+                return push_independent(moves, pays, rule, occupancy, levels), None
             if self.kernel is not None:
                 return push_dense(at_step(self.kernel, step), rule, occupancy, levels), None
-            outcomes = (at_step(array, step) for array in (mdp.next_state, mdp.shift, mdp.probability))
-            return push_sparse(*outcomes, rule, occupancy, levels), None
+            to, shift, chance = (at_step(array, step) for array in (mdp.next_state, mdp.shift, mdp.probability))
+            return push_sparse(to, shift, chance, rule, occupancy, levels), None
 
         return scan_stage(advance, occupancy if len(stage) == 1 else resize(occupancy, levels), stage)[0]
+
+
+@once_on_host
+def _dense_kernel(mdp: MDP) -> Leaf:
+    joint = jax.jit(MDP.joint)(mdp)
+    if is_traced(joint):
+        return joint
+    moves, pays = np.asarray(joint).sum(-1), np.asarray(joint).sum(-2)
+    independent = np.allclose(moves[..., None] * pays[..., None, :], joint, rtol=1e-13, atol=0)
+    return (moves, pays) if independent else joint
 
 
 def tabulate(mdp: MDP, policy: Policy) -> TablePolicy:
@@ -89,13 +106,12 @@ def evaluate(problem: ProblemLike, policy: Policy) -> Distribution:
     It can be traced. Called directly, it checks the policy, works in float64, and uses the resolution at which the
     policy was planned.
     """
-    mdp = as_mdp(problem)
-    _check_fit(mdp, policy)
-    planned_on = policy.lattice if isinstance(policy, TablePolicy) else None
-    if planned_on is not None and planned_on.step != mdp.lattice.step and not is_traced(mdp):
-        if not planned_on.exact:
-            mdp = mdp.with_resolution(planned_on.step)
-    probs = _return_probs(mdp, policy)
+    mdp = as_planned(as_mdp(problem), policy)
+    if is_traced(mdp, policy, jax.lax.full((), 0, np.int32)):
+        probs: Leaf = Evaluator.of(mdp).return_probs(policy)
+    else:
+        check_size(mdp, None, memory_budget())
+        probs = run_forward(mdp, tabulate(mdp, policy)).probs
     if not is_traced(probs) and abs(float(probs.sum()) - 1) > 1e-4:
         raise InputError(
             f"with probability {1 - float(probs.sum()):.3g} the policy takes an action that its state does not have; "
@@ -104,9 +120,13 @@ def evaluate(problem: ProblemLike, policy: Policy) -> Distribution:
     return Distribution(mdp.lattice.atoms, probs).in_sense(mdp.labels.sense)
 
 
-@jax.jit
-def _return_probs(mdp: MDP, policy: Policy) -> jax.Array:
-    return Evaluator.of(mdp).return_probs(policy)
+def as_planned(mdp: MDP, policy: Policy) -> MDP:
+    """`mdp` at the resolution to which the policy's rewards were rounded. A policy of other sizes is refused."""
+    _check_fit(mdp, policy)
+    lattice = policy.lattice if isinstance(policy, TablePolicy) else None
+    if lattice is None or (lattice.exact and mdp.lattice.exact) or lattice.step == mdp.lattice.step or is_traced(mdp):
+        return mdp
+    return mdp.with_resolution(lattice.step)
 
 
 def _check_fit(mdp: MDP, policy: Any) -> None:

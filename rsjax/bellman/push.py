@@ -8,19 +8,41 @@ import jax.numpy as jnp
 
 from rsjax.core.kernels import MOST_UNROLLED_TERMS, add_up, matmul, resize, settle
 
+_ENTRY_COST = 8
+"""Scattering one entry costs about as much as adding this many as part of a row."""
+
 
 def push_dense(kernel: jax.Array, rule: jax.Array, occupancy: jax.Array, levels: int) -> jax.Array:
     """The next occupancy, from the kernel [S, A, S, M]."""
     states, actions, _, span = kernel.shape
-    chosen = rule[:, None] == jnp.arange(actions)[:, None] if rule.ndim == 2 else jnp.swapaxes(rule, 1, 2)
-    weights = (occupancy[:, None] * chosen).reshape(states * actions, -1)
-    flat = kernel.reshape(states * actions, states, span)
-    if states * actions <= MOST_UNROLLED_TERMS and states * actions * span <= 2 * MOST_UNROLLED_TERMS:
-        padded = settle(resize(weights, levels + span - 1, before=span - 1))
-        windows = (padded[:, span - 1 - shift :][:, :levels] for shift in range(span))
-        return settle(add_up(matmul(flat[:, :, shift].T, window) for shift, window in enumerate(windows)))
+    weights, flat = _by_pair(rule, occupancy, actions), kernel.reshape(states * actions, states, span)
+    if len(flat) <= MOST_UNROLLED_TERMS and len(flat) * span <= 2 * MOST_UNROLLED_TERMS:
+        windows = enumerate(_shifted(weights, span, levels))
+        return settle(add_up(matmul(flat[:, :, shift].T, window) for shift, window in windows))
     moved = settle(matmul(flat.reshape(len(flat), -1).T, weights)).reshape(states, span, -1)
     return add_up(resize(moved[:, shift], levels, before=shift) for shift in range(min(span, levels)))
+
+
+def push_independent(
+    moves: jax.Array, pays: jax.Array, rule: jax.Array, occupancy: jax.Array, levels: int
+) -> jax.Array:
+    """The next occupancy, from independent laws of the next state [S, A, S] and of the reward [S, A, M]."""
+    states, actions, span = pays.shape
+    windows = enumerate(_shifted(_by_pair(rule, occupancy, actions), span, levels))
+    paid = settle(add_up(pays[:, :, shift].reshape(-1, 1) * window for shift, window in windows))
+    return settle(matmul(moves.reshape(-1, states).T, paid))
+
+
+def _by_pair(rule: jax.Array, occupancy: jax.Array, actions: int) -> jax.Array:
+    """The occupancy of (state, action, level), as [S·A, levels]."""
+    chosen = rule[:, None] == jnp.arange(actions)[:, None] if rule.ndim == 2 else jnp.swapaxes(rule, 1, 2)
+    return (occupancy[:, None] * chosen).reshape(-1, occupancy.shape[1])
+
+
+def _shifted(weights: jax.Array, span: int, levels: int) -> list[jax.Array]:
+    """`weights` moved right by each shift."""
+    padded = settle(resize(settle(weights), levels + span - 1, before=span - 1))
+    return [padded[:, span - 1 - shift :][:, :levels] for shift in range(span)]
 
 
 def push_sparse(
@@ -28,15 +50,23 @@ def push_sparse(
 ) -> jax.Array:
     """The next occupancy, from [S, A, O] outcomes."""
     states, actions, outcomes = probability.shape
-    state, level = jnp.arange(states)[:, None], jnp.arange(occupancy.shape[1])
+    width = occupancy.shape[1]
+    if rule.ndim == 2 and (actions > _ENTRY_COST or width < _ENTRY_COST * actions):
+        state, level = jnp.arange(states)[:, None], jnp.arange(width)
 
-    def add(index: jax.Array, moved: jax.Array) -> jax.Array:
-        if rule.ndim == 2:
-            where, mass = (state, rule, index), occupancy
-        else:
-            action = index // outcomes
-            where, mass = (state, action, index % outcomes), occupancy * rule[:, :, action]
-        return moved.at[next_state[where], level + shift[where]].add(mass * probability[where], mode="drop")
+        def add_entries(outcome: jax.Array, moved: jax.Array) -> jax.Array:
+            where = state, rule, outcome
+            return moved.at[next_state[where], level + shift[where]].add(occupancy * probability[where], mode="drop")
 
-    count = outcomes if rule.ndim == 2 else actions * outcomes
-    return jax.lax.fori_loop(0, count, add, jnp.zeros((states, levels), occupancy.dtype))
+        return jax.lax.fori_loop(0, outcomes, add_entries, jnp.zeros((states, levels), occupancy.dtype))
+
+    weights, numbers = settle(_by_pair(rule, occupancy, actions)), jax.lax.ScatterDimensionNumbers((1,), (0,), (0, 1))
+
+    def add_rows(outcome: jax.Array, moved: jax.Array) -> jax.Array:
+        places = jnp.stack([next_state[..., outcome].ravel(), shift[..., outcome].ravel()], -1)
+        return jax.lax.scatter_add(
+            moved, places, weights * probability[..., outcome].reshape(-1, 1), numbers, mode="clip"
+        )
+
+    # No shift reaches `levels`, so every row fits.
+    return jax.lax.fori_loop(0, outcomes, add_rows, jnp.zeros((states, levels + width), occupancy.dtype))[:, :levels]

@@ -65,7 +65,7 @@ def respond(mdp: MDP, risk: RiskMeasure, penalty: Leaf) -> tuple[Response, Table
     """The best response to a penalty of each of the N returns. It can be traced."""
     found = minimise(mdp, _as_penalty(penalty))
     if is_traced(found):
-        probs = Evaluator.of(mdp).return_probs(found.policy)
+        probs: Leaf = Evaluator.of(mdp).return_probs(found.policy)
         return Response(found.expected[0], probs, risk.value(jnp.asarray(mdp.lattice.atoms), probs)), found.policy
     found = to_host(found)
     probs = run_forward(mdp, found.policy).probs
