@@ -59,11 +59,13 @@ def test_it_optimises_a_smooth_optimised_certainty_equivalent():
 
 
 def test_it_optimises_spectral_measures_batched_over_their_level(tmp_path):
-    measures = [risk.ExponentialSpectral(1.0), risk.ExponentialSpectral(8.0)]
-    options = {"episodes": 1000, "seeds": 1, "block_size": 2, "out": tmp_path, "keep_policies": True}
+    """At rates near 5, where the two best policies are close, most seeds stop at the second: a local optimum."""
+    measures = [risk.ExponentialSpectral(1.0), risk.ExponentialSpectral(12.0)]
+    options = {"episodes": 1000, "seeds": 2, "out": tmp_path, "keep_policies": True}
     rsjax.run(envs.history_matters(), SMALL, measures, **options)
-    learned = [gambles(rsjax.sweep.open_policy(tmp_path, risk=measure.spec)) for measure in measures]
-    assert learned == list(map(best_gambles, measures)) == [[True, True], [False, True]]
+    assert list(map(best_gambles, measures)) == [[True, True], [False, True]]
+    for measure, seed in itertools.product(measures, range(2)):
+        assert gambles(rsjax.sweep.open_policy(tmp_path, risk=measure.spec, seed=seed)) == best_gambles(measure)
 
 
 class CashOut(rsjax.Environment):

@@ -14,7 +14,7 @@ from rsjax.agents.neural.network import Architecture
 from rsjax.agents.neural.policy import NeuralPolicy
 from rsjax.agents.neural.replay import TRIES, Replay, Transition
 from rsjax.agents.neural.support import Support
-from rsjax.agents.neural.utility import aversion_of, initial_utility, nearest_objective, refit_utility
+from rsjax.agents.neural.utility import aversion_of, initial_utility, nearest_objective, refit_utility, refitted
 from rsjax.core.checks import check_count, check_number, finite_array
 from rsjax.core.errors import InputError, unknown
 from rsjax.core.node import Leaf, Node, static
@@ -152,7 +152,7 @@ class NeuralDisRL(Agent):
     def final_policy(self, context: Context, state: State, key: jax.Array) -> NeuralPolicy:
         """The greedy policy of the mean of the members' laws, with neither optimism nor random actions."""
         policy = self._policy(context, state.ensemble, state.utility)
-        return policy.replace(threshold=policy.best_threshold()[0])
+        return policy.replace(threshold=policy.best_threshold(refitted(context.risk))[0])
 
     def _train(self, context: Context, state: State, key: jax.Array) -> tuple[Member, Leaf]:
         """One round: fit every member, and let each choose its threshold."""
@@ -163,7 +163,7 @@ class NeuralDisRL(Agent):
                 return self._fit(self._alone(context, member, state.utility), member, batch, seen, draws[:, 0]), None
 
             member = jax.lax.scan(step, member, draws)[0]
-            threshold, value, law = self._alone(context, member, state.utility).best_threshold()
+            threshold, value, law = self._alone(context, member, state.utility).best_threshold(refitted(context.risk))
             return member.replace(threshold=threshold, value=value), law
 
         # Drawn flat: with short last axes, XLA unrolls the generator and takes many seconds to compile it.

@@ -12,6 +12,7 @@ from rsjax.core.node import Leaf, static
 from rsjax.core.numerics import first_maximum
 from rsjax.core.steps import at_step
 from rsjax.mdp import Policy
+from rsjax.risk import RiskMeasure
 from rsjax.risk.entropic import certainty_equivalent
 
 
@@ -92,13 +93,18 @@ class NeuralPolicy(Policy):
         action = first_maximum(scores, scale=0.0)[1]
         return action, laws[action]
 
-    def best_threshold(self) -> tuple[jax.Array, jax.Array, jax.Array]:
-        """The b that maximises b + E[u(return − b)] before the start is drawn, that value, and the return's law."""
+    def best_threshold(self, judge: RiskMeasure | None = None) -> tuple[jax.Array, jax.Array, jax.Array]:
+        """The b that maximises b + E[u(return − b)] before the start is drawn, that value, and the return's law.
+
+        With a `judge`, the b whose law it rates highest.
+        """
         sizes = self.architecture
 
         def assess(threshold: jax.Array) -> tuple[jax.Array, jax.Array]:
             law = self._laws(BEFORE_START, sizes.blank_observation(), -threshold, 0)
-            return threshold + self._score(law, -threshold), law
+            if judge is None:
+                return threshold + self._score(law, -threshold), law
+            return judge.value(jnp.asarray(sizes.support.atoms), law).astype(jnp.float32), law
 
         thresholds = jnp.zeros(1, jnp.float32) if self.utility is None else jnp.asarray(sizes.support.thresholds[::-1])
         values, laws = jax.vmap(assess)(thresholds)

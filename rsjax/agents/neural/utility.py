@@ -2,7 +2,8 @@
 
 An optimised certainty equivalent is max over b of b + E[u(Z − b)] by definition. A spectral measure with spectrum φ is
 at least a constant plus E[u(Z)] for the u with slope φ(F(t)), whatever the CDF F, and equals that when F is Z's own. So
-the learner alternates between the policy and F, while it searches over every shift b of u.
+the learner alternates between the policy and F, while it searches over every shift b of u. It judges each shift by the
+measure itself: the bound is loose far from F, and would hold the learner in a local optimum.
 """
 
 import warnings
@@ -17,7 +18,7 @@ from rsjax.risk import OCE, CVaR, Entropic, EVaR, Mean, MeanCVaR, RiskMeasure, S
 
 _LARGEST_UTILITY = 1e30  # An exponential utility overflows float32.
 _LEAST_MASS = 1e-4  # A spectrum may be unbounded at 0, where the networks' tails mean nothing.
-_REFIT_RATE = 0.1
+_REFIT_RATE = 0.02  # Slow, so that the networks learn under the first utility before it is gone.
 
 
 def nearest_objective(risk: RiskMeasure) -> RiskMeasure:
@@ -44,20 +45,29 @@ def aversion_of(risk: RiskMeasure) -> jax.Array | None:
     return None
 
 
+def refitted(risk: RiskMeasure) -> SpectralMeasure | None:
+    """`risk` if it is a spectral measure with no fixed utility, else None."""
+    return risk if isinstance(risk, SpectralMeasure) and not isinstance(risk, Mean | CVaR | MeanCVaR) else None
+
+
 def initial_utility(risk: RiskMeasure, support: Support) -> jax.Array | None:
-    """u at `support.surpluses`. A spectral measure starts from the uniform law. None where there is an aversion."""
+    """u at `support.surpluses`, or None where there is an aversion.
+
+    A spectral measure starts from the utility of a sure return, which has the sharpest kink. From a wide law the
+    alternation tends to stop at a policy that is too bold.
+    """
     if isinstance(risk, CVaR | MeanCVaR | OCE):
         return jnp.clip(risk.utility(support.surpluses), -_LARGEST_UTILITY, _LARGEST_UTILITY).astype(jnp.float32)
-    if isinstance(risk, SpectralMeasure) and not isinstance(risk, Mean):
-        return spectral_utility(risk, support, jnp.full(support.size, 1 / support.size, jnp.float32))
+    if (spectral := refitted(risk)) is not None:
+        return spectral_utility(spectral, support, jnp.asarray(support.atoms == 0, jnp.float32))
     return None
 
 
 def refit_utility(risk: RiskMeasure, support: Support, utility: jax.Array | None, law: jax.Array) -> jax.Array | None:
     """A spectral measure's utility, moved towards that of the return's estimated `law`. Other utilities stay."""
-    if utility is None or not isinstance(risk, SpectralMeasure) or isinstance(risk, CVaR | MeanCVaR):
+    if utility is None or (spectral := refitted(risk)) is None:
         return utility
-    return utility + _REFIT_RATE * (spectral_utility(risk, support, law) - utility)
+    return utility + _REFIT_RATE * (spectral_utility(spectral, support, law) - utility)
 
 
 def spectral_utility(risk: SpectralMeasure, support: Support, law: jax.Array) -> jax.Array:
