@@ -32,8 +32,11 @@ def sweep(problem, agent, episodes, seeds, **options):
         )
 
     first = timed(lambda: run(1))[1][0]
-    fixed = timed(lambda: run(1))[1]
     results, seconds = timed(lambda: run(episodes))
+    # A call has a fixed cost, which is taken off. Short calls are repeated, so that noise in it does not decide.
+    repeats = 4 if seconds[1] < 1.5 else 0
+    seconds = np.min([seconds, *(timed(lambda: run(episodes))[1] for _ in range(repeats))], 0)
+    fixed = np.min([timed(lambda: run(1))[1] for _ in range(repeats + 1)], 0)
     return results, 1e6 * (seconds - fixed) / (episodes * seeds), first
 
 
@@ -51,14 +54,13 @@ def against_numpy(cases):
         print(f"| {name} | {size} | {seeds} × {episodes:,} | {figures} | {check} |", flush=True)
 
 
-def scaling(small, large):
+def scaling(small, large, *larger):
     print("\n| M-MLE, 1,000 models, 4 seeds: episodes | µs an episode | CPU µs |\n|---|---|---|")
     for episodes in (10**4, 10**5, 10**6):
         micro = sweep(large, agents.RSDisRLM(), episodes, 4, block_size=4)[1]
         print(f"| {episodes:,} | {micro[0]:.2f} | {micro[1]:.2f} |", flush=True)
     print("\n| agent, 64 seeds | models | µs an episode | CPU µs | arrays, MB |\n|---|---|---|---|---|")
-    huge = envs.random_models(models=10_000, **SIZES)
-    for estimator, episodes, problems in [("mle", 2000, [large, huge]), ("lsr", 150, [small, large])]:
+    for estimator, episodes, problems in [("mle", 2000, [small, large, *larger]), ("lsr", 150, [small, large])]:
         for problem in problems:
             agent, name = agents.RSDisRLM(estimator), f"M-{estimator.upper()} | {len(problem.models):,}"
             micro = sweep(problem, agent, episodes, 64)[1]
@@ -67,7 +69,9 @@ def scaling(small, large):
 
 
 def main():
-    argparse.ArgumentParser(description=__doc__).parse_args()
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--huge", action="store_true", help="also time M-MLE with 10,000 models")
+    options = parser.parse_args()
     small, large = (envs.random_models(models=count, **SIZES) for count in (100, 1000))
     values = envs.random_values()
     against_numpy(
@@ -79,7 +83,7 @@ def main():
             ("V-LSR", values, agents.RSDisRLV("lsr"), baselines.value_lsr, 64, 1000, 2),
         ]
     )
-    scaling(small, large)
+    scaling(small, large, *([envs.random_models(models=10_000, **SIZES)] if options.huge else []))
 
 
 if __name__ == "__main__":

@@ -155,7 +155,7 @@ def test_bad_settings(build, message):
 
 
 def test_a_hundred_riverswims(data):
-    path, options = data / "mdps-jl" / "riverswim.csv", {"horizon": 40, "start": 0}
+    path, options = data / "mdps-jl" / "riverswim.csv", {"horizon": 40, "start": 0, "resolution": 5}
     problem = Problem(rsjax.load(path, model=0, **options), models=ModelClass.of(io.load_models(path, **options)))
     run = rsjax.simulate(problem, agents.RSDisRLM(), risk.CVaR(0.5), KEY, episodes=200)
     assert len(problem.models) == run.diagnostics["set_size"][0] == 100
