@@ -79,10 +79,9 @@ def test_it_lowers_for_cuda_with_full_precision_products_and_no_host_callbacks(n
     assert products or name != "neural-disrl"
 
 
-@pytest.mark.parametrize("name", ["linear-cvar", "optimistic-mdp", "posterior-sampling"])
-def test_rewards_whose_range_changes_with_the_step_are_learned(name):
+@pytest.mark.parametrize("agent", [agents.LinearCVaR(bonus=3000.0), agents.OptimisticMDP(), agents.PosteriorSampling()])
+def test_rewards_whose_range_changes_with_the_step_are_learned(agent):
     """Only a policy that remembers its first reward reaches the optimum here."""
-    agent = TABLE[name][0].replace(**{"bonus": 3000.0} if name == "linear-cvar" else {})
     results = rsjax.run(envs.history_matters(), agent, "cvar:0.1", episodes=4000, seeds=8, record=1000, block_size=8)
     regret = results.cumulative_regret.values[0, 0, 0]
     assert results.optimum_lower.item() == pytest.approx(-1000)
