@@ -23,7 +23,6 @@ CHUNK = 10_000
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--out", help="not used: this experiment stores nothing")
     parser.add_argument("--episodes", type=int, default=10**6)
     episodes, problem, rows = parser.parse_args().episodes, envs.zero_mean(), []
     mdp, agent = problem.mdp, agents.LinearCVaR(bonus=0.1)

@@ -64,8 +64,8 @@ class Task(Node):
         world = problem.mdp
         classes = {"models": problem.models, "values": problem.values, "policies": problem.policies}
         if not isinstance(world, MDP):
-            bounds = getattr(world, "return_range", None)
-            if np.shape(bounds) != (2,) or not bounds[0] < bounds[1]:  # type: ignore[index]
+            bounds: Any = getattr(world, "return_range", None)
+            if np.shape(bounds) != (2,) or not bounds[0] < bounds[1]:
                 raise InputError(f"{type(world).__name__}.return_range is {bounds}; give (lowest, highest) returns.")
             shape = jax.eval_shape(world.reset, jax.random.key(0))[0].shape
             return cls(world.horizon, world.num_actions, tuple(world.return_range), observation_shape=shape, **classes)

@@ -48,7 +48,7 @@ def plan_markov(task: Task, backup: Callable[[Leaf, Any], Any], *, paired: bool 
     return MarkovPlan(policy, value[0] if paired else value, jnp.concatenate(q))
 
 
-def of_action(q: jax.Array, action: jax.Array) -> jax.Array:
+def of_action(q: Leaf, action: jax.Array) -> jax.Array:
     """The entries of Q [S, A, ...] at `action` [S, ...]."""
     return settle(add_up(jnp.where(action == index, q[:, index], 0) for index in range(q.shape[1])))
 

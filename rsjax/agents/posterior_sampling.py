@@ -42,8 +42,8 @@ class PosteriorSampling(Agent):
     def __post_init__(self) -> None:
         if self.prior not in ("dirichlet", "models"):
             raise unknown("prior", self.prior, ["dirichlet", "models"])
-        check_number("bonus", self.bonus, above=0)
-        check_number("concentration", self.concentration, above=0)
+        check_number("bonus", self.bonus, at_least=1e-6)
+        check_number("concentration", self.concentration, at_least=1e-6, at_most=1e12)
         check_flag("pooled", self.pooled)
 
     def objective(self, risk: RiskMeasure) -> RiskMeasure:
@@ -71,7 +71,7 @@ class PosteriorSampling(Agent):
     def draw_kernel(self, state: Counts, key: jax.Array) -> jax.Array:
         """One draw of the outcomes' probabilities from the Dirichlet posterior: [T, S, A, S·M]."""
         weights = state.count / self.bonus**2 + self.concentration / state.count.shape[-1]
-        return settle(jax.nn.softmax(_log_gamma(key, weights)))
+        return settle(jax.nn.softmax(_log_gamma(key, weights.ravel()).reshape(weights.shape)))
 
     def plan(self, context: Context, state: Any, key: jax.Array) -> Decision:
         if self.prior == "dirichlet":
@@ -102,13 +102,13 @@ def _log_gamma(key: jax.Array, shape: jax.Array) -> jax.Array:
     def attempt(progress: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
         count, drawn = progress
         normal_key, uniform_key = jax.random.split(jax.random.fold_in(key, count))
-        normal = jax.random.normal(normal_key, shape.shape)
-        log_cube = 3 * jnp.log1p(normal / jnp.sqrt(9 * centre))
+        normal = settle(jax.random.normal(normal_key, shape.shape))
+        log_cube = settle(3 * jnp.log1p(normal / jnp.sqrt(9 * centre)))
         threshold = normal**2 / 2 + centre * (log_cube - jnp.expm1(log_cube))
         accepted = jnp.log(jax.random.uniform(uniform_key, shape.shape)) < threshold
         return count + 1, jnp.where(jnp.isnan(drawn) & accepted, jnp.log(centre) + log_cube, drawn)
 
-    pending = lambda progress: jnp.isnan(progress[1]).any()  # noqa: E731
+    pending = lambda progress: jnp.isnan(progress[1]).any() & (progress[0] < 100)  # noqa: E731
     drawn = jax.lax.while_loop(pending, attempt, (jnp.int32(1), jnp.full(shape.shape, jnp.nan)))[1]
     return drawn - jax.random.exponential(jax.random.fold_in(key, 0), shape.shape) / shape
 

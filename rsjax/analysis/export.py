@@ -8,8 +8,9 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from rsjax.analysis.samples import RUN_DIMENSIONS, run_variables, select
+from rsjax.analysis.samples import run_variables, select
 from rsjax.io.tables import write_csv
+from rsjax.sweep.names import RUN_DIMENSIONS
 
 _ROWS_AT_ONCE = 200_000
 

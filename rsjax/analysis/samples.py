@@ -7,8 +7,8 @@ import numpy as np
 import xarray as xr
 
 from rsjax.core.errors import InputError, unknown
+from rsjax.sweep.names import OUTLINE_VARIABLES, RUN_DIMENSIONS
 
-RUN_DIMENSIONS = ("agent", "problem", "risk", "seed", "episode")
 POOLED = "all"
 """The problem's label where problems are the samples."""
 _RESAMPLES = 2000
@@ -17,7 +17,7 @@ _WEIGHTS_AT_ONCE = 4 * 10**6
 
 def run_variables(results: xr.Dataset) -> list[str]:
     """The variables that have a value for each run and episode."""
-    return [str(name) for name, variable in results.data_vars.items() if {"seed", "episode"} <= set(variable.dims)]
+    return [str(name) for name in results.data_vars if name not in OUTLINE_VARIABLES]
 
 
 def select(results: xr.Dataset, variable: str | None) -> xr.DataArray:
@@ -70,6 +70,6 @@ def bootstrap(rows: np.ndarray, statistic: Callable[[np.ndarray], Any] = np.asar
 
 
 def is_bracketed(results: xr.Dataset) -> xr.DataArray:
-    """For each problem and risk measure, whether regret is against a planner's value that may fall short of the optimum."""
+    """For each problem and risk measure, whether the planner only brackets the optimum."""
     lower, upper = results.optimum_lower, results.optimum_upper
     return (lower.notnull() | upper.notnull()) & ~(upper - lower <= 1e-9 * (1 + abs(lower)))

@@ -8,12 +8,12 @@ from typing import Any
 
 import click
 
-from rsjax import __version__
 from rsjax.cli.listing import listing
 from rsjax.cli.reports import export, plot, summary
 from rsjax.cli.solve import solve
 from rsjax.cli.sweeps import demo, run
 from rsjax.core.errors import InputError, RsjaxWarning
+from rsjax.core.version import __version__
 
 
 class _Group(click.Group):

@@ -74,8 +74,7 @@ def _sweep(path: Path, out: Path | None, memory: str | None, progress: bool | No
     with results:
         click.echo(reports.describe(results))
         fresh = (out / RESULTS).stat().st_mtime_ns != before
-        if fresh or not (out / "regret.png").exists():
-            reports.save_plot(reports.first_panels(results), out / "regret.png", overwrite=True)
-        click.echo(
-            f"{'Wrote' if fresh else 'This sweep was already finished:'} {out / RESULTS} and {out / 'regret.png'}"
-        )
+        picture = out / "regret.png"
+        if not picture.exists() or picture.stat().st_mtime_ns < (out / RESULTS).stat().st_mtime_ns:
+            reports.save_plot(reports.first_panels(results), picture, overwrite=True)
+        click.echo(f"{'Wrote' if fresh else 'This sweep was already finished:'} {out / RESULTS} and {picture}")

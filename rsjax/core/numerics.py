@@ -17,17 +17,45 @@ T = TypeVar("T")
 _MOST_UNROLLED_CHOICES = 8
 
 
-def float64_on_host(function: Callable[P, T]) -> Callable[P, T]:
-    """Run `function` in float64 and return NumPy, unless it is being traced, when the caller's precision holds."""
+def once_on_host(function: Callable[P, T]) -> Callable[P, T]:
+    """Run `function` at once, in float64, and return NumPy, if no argument is traced. That holds inside `jit` too."""
 
     @functools.wraps(function)
     def wrapped(*args: P.args, **kwargs: P.kwargs) -> T:
-        if is_traced(args, kwargs, jax.lax.full((), 0, np.int32)):
+        if is_traced(args, kwargs):
             return function(*args, **kwargs)
-        with jax.enable_x64(True):
-            return to_host(function(*args, **kwargs))
+        with jax.core.eval_context(), jax.enable_x64(True):
+            wide_args, wide_kwargs = jax.tree.map(_widened, fresh(to_host((args, kwargs))))
+            return to_host(function(*wide_args, **wide_kwargs))
 
     return wrapped
+
+
+def float64_on_host(function: Callable[P, T]) -> Callable[P, T]:
+    """Like `once_on_host`, but always traced inside `jit`: for calls of users' code, which may close over tracers."""
+    on_host = once_on_host(function)
+
+    @functools.wraps(function)
+    def wrapped(*args: P.args, **kwargs: P.kwargs) -> T:
+        if not is_traced(args, kwargs, jax.lax.full((), 0, np.int32)):
+            return on_host(*args, **kwargs)
+        new_args, new_kwargs = fresh((args, kwargs))
+        return function(*new_args, **new_kwargs)
+
+    return wrapped
+
+
+def fresh(tree: T) -> T:
+    """The same pytree with new NumPy array objects, which share the old ones' memory.
+
+    JAX remembers, by identity, the precision in which it first traced a NumPy array. An array that is used both in and
+    out of `jax.enable_x64` would silently come back in float32, so each side takes its own view.
+    """
+    return jax.tree.map(lambda leaf: leaf.view() if isinstance(leaf, np.ndarray) else leaf, tree)
+
+
+def _widened(leaf: Any) -> Any:
+    return leaf.astype(np.float64) if getattr(leaf, "dtype", None) == np.float32 else leaf
 
 
 def to_host(tree: T) -> T:

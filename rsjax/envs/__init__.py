@@ -1,6 +1,34 @@
-"""Built-in problems."""
+"""Built-in problems. `rsjax.load` knows each by its name with hyphens, such as "zero-mean"."""
 
-from rsjax.envs.classic import *  # noqa: F403
-from rsjax.envs.linear import *  # noqa: F403
-from rsjax.envs.trading import *  # noqa: F403
-from rsjax.envs.with_classes import *  # noqa: F403
+from rsjax.envs.classic import (
+    betting_game,
+    gamblers_ruin,
+    history_matters,
+    inventory,
+    liang_luo,
+    machine_replacement,
+    random_tabular,
+    riverswim,
+)
+from rsjax.envs.linear import random_linear, zero_mean
+from rsjax.envs.trading import Trading, trading
+from rsjax.envs.with_classes import hidden_arm, random_low_rank, random_models, random_values
+
+__all__ = [
+    "Trading",
+    "betting_game",
+    "gamblers_ruin",
+    "hidden_arm",
+    "history_matters",
+    "inventory",
+    "liang_luo",
+    "machine_replacement",
+    "random_linear",
+    "random_low_rank",
+    "random_models",
+    "random_tabular",
+    "random_values",
+    "riverswim",
+    "trading",
+    "zero_mean",
+]

@@ -68,7 +68,7 @@ def save_policy(
         problem: The problem that it is for. The file then holds the ids, discount and sense that `Actor` needs.
         overwrite: Whether to replace a file that exists.
     """
-    kind = _kind(policy)
+    kind = kind_of(policy)
     if isinstance(policy, TablePolicy):
         _check_table(policy)
     arrays: dict[str, np.ndarray] = {}
@@ -158,10 +158,20 @@ def _class(kind: str) -> Any:
     return getattr(importlib.import_module(module), name)
 
 
-def _kind(policy: Any) -> str:
-    for kind, (_, name) in KINDS.items():
-        if type(policy).__name__ == name and type(policy) is _class(kind):
-            return kind
+def _known_kind(policy: Any) -> str | None:
+    named = (kind for kind, (_, name) in KINDS.items() if type(policy).__name__ == name)
+    return next((kind for kind in named if type(policy) is _class(kind)), None)
+
+
+def can_save(policy: Any) -> bool:
+    """Whether `save_policy` knows the policy's class."""
+    return _known_kind(policy) is not None
+
+
+def kind_of(policy: Any) -> str:
+    """The name under which the policy's class is stored. Any other class is refused."""
+    if (kind := _known_kind(policy)) is not None:
+        return kind
     fix = "pass its .policy" if hasattr(policy, "policy") else "store your own with its arrays, or tabulate it"
     names = " or a ".join(name for _, name in KINDS.values())
     raise InputError(f"the policy is a {type(policy).__name__}, and only a {names} can be saved; {fix}.")

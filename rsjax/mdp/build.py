@@ -281,6 +281,7 @@ def _check_size(shape: tuple[int, int, int], outcomes: int, shift_rows: int) -> 
     needed = shape[1] * shape[2] * outcomes * (20 * shape[0] + 4 * shift_rows)
     if needed > memory_budget():
         raise TooLargeError(
-            f"{shape[1]:,} states with {shape[2]:,} actions of up to {outcomes:,} outcomes need {format_bytes(needed)}, "
-            f"and the limit is {format_bytes(memory_budget())}. Use fewer states, fewer distinct actions or fewer steps."
+            f"{shape[1]:,} states with {shape[2]:,} actions of up to {outcomes:,} outcomes need "
+            f"{format_bytes(needed)}, and the limit is {format_bytes(memory_budget())}. Use fewer states, fewer "
+            "distinct actions or fewer steps."
         )

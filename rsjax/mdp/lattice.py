@@ -29,18 +29,23 @@ class Lattice:
         low: The least reward of each step, in units of `step`.
         high: The greatest reward of each step, in units of `step`.
         error: The true return less the lattice's lies between these two. Both are 0 if nothing was rounded.
-        automatic: Whether the library chose the step.
+        resolution: What the user asked to round to, of which `step` is a multiple. None if the library chose.
     """
 
     step: float
     low: tuple[int, ...]
     high: tuple[int, ...]
     error: tuple[float, float] = (0.0, 0.0)
-    automatic: bool = dataclasses.field(default=False, compare=False)
+    resolution: float | None = dataclasses.field(default=None, compare=False)
 
     def __repr__(self) -> str:
         rounding = "exact" if self.exact else f"rounding error in [{self.error[0]:.3g}, {self.error[1]:.3g}]"
         return f"Lattice({self.size:,} returns from {self.lowest:g} to {self.highest:g} by {self.step:g}, {rounding})"
+
+    @property
+    def automatic(self) -> bool:
+        """Whether the library chose the step."""
+        return self.resolution is None
 
     @property
     def exact(self) -> bool:
@@ -107,12 +112,12 @@ def fit_lattice(
     """
     if resolution is not None:
         check_number("resolution", resolution, above=0)
-        return _round_to(rewards, float(resolution), automatic=False)
+        return _round_to(rewards, float(resolution), float(resolution))
     width = sum(float(np.ptp(values)) for values in rewards)
     step = common_step(np.concatenate(rewards))
     if step is None or width / step >= exact_atoms:
         step = round_up(width / rounded_atoms) if width > 0 else round_up(1e-12 * max(abs(r[0]) for r in rewards))
-    return _round_to(rewards, step, automatic=True)
+    return _round_to(rewards, step, None)
 
 
 def common_step(values: np.ndarray) -> float | None:
@@ -145,7 +150,7 @@ def _tidy(step: float) -> float:
     return short if abs(short - step) <= 1e-12 * step else step
 
 
-def _round_to(rewards: Sequence[np.ndarray], step: float, *, automatic: bool) -> Lattice:
+def _round_to(rewards: Sequence[np.ndarray], step: float, resolution: float | None) -> Lattice:
     largest = max(float(np.abs(values).max()) for values in rewards)
     width = sum(float(np.ptp(values)) for values in rewards)
     if width / step > MOST_ATOMS or largest / step > 2**53:
@@ -163,5 +168,5 @@ def _round_to(rewards: Sequence[np.ndarray], step: float, *, automatic: bool) ->
         low=tuple(int(whole.min()) // factor for whole in units),
         high=tuple(int(whole.max()) // factor for whole in units),
         error=(0.0, 0.0) if exact else (float(below), float(above)),
-        automatic=automatic,
+        resolution=resolution,
     )

@@ -14,7 +14,7 @@ import numpy as np
 
 from rsjax.core.errors import InputError, unknown
 from rsjax.core.node import Leaf, Node, static
-from rsjax.mdp.lattice import Lattice, fit_lattice
+from rsjax.mdp.lattice import MOST_ATOMS, Lattice, fit_lattice
 
 Id: TypeAlias = int | float | str
 Sense: TypeAlias = Literal["reward", "cost"]
@@ -143,7 +143,7 @@ class MDP(Node):
         )
 
 
-def choose_lattice(mdps: Sequence[MDP], resolution: float | None, *, rounded_atoms: int | None = None) -> Lattice:
+def choose_lattice(mdps: Sequence[MDP], resolution: float | None, *, most_atoms: int = MOST_ATOMS) -> Lattice:
     """One lattice for MDPs of one horizon and discount: exact where a planner can afford that."""
     first = mdps[0]
     rows = max(len(mdp.probability) for mdp in mdps)
@@ -158,8 +158,8 @@ def choose_lattice(mdps: Sequence[MDP], resolution: float | None, *, rounded_ato
     return fit_lattice(
         rewards,
         resolution=resolution,
-        exact_atoms=max(affordable, int(min(_EXACT_WORK / work, fitting))),
-        rounded_atoms=min(affordable, rounded_atoms or affordable),
+        exact_atoms=min(max(affordable, int(min(_EXACT_WORK / work, fitting))), most_atoms),
+        rounded_atoms=min(affordable, most_atoms),
     )
 
 
@@ -175,6 +175,10 @@ def align(mdps: Sequence[MDP], *, resolution: float | None = None) -> list[MDP]:
     """
     first = mdps[0]
     for index, mdp in enumerate(mdps):
+        if not isinstance(mdp, MDP):
+            raise InputError(f"entry {index} is a {type(mdp).__name__}; give MDPs, such as a Problem's .mdp.")
+        if mdp.labels.sense != first.labels.sense:
+            raise InputError(f"MDP {index} has {mdp.labels.sense}s and MDP 0 {first.labels.sense}s; use one kind.")
         for name in ("num_states", "num_actions", "horizon", "discount"):
             if getattr(mdp, name) != getattr(first, name):
                 raise InputError(
@@ -182,7 +186,7 @@ def align(mdps: Sequence[MDP], *, resolution: float | None = None) -> list[MDP]:
                     "MDPs that are used together need the same states, actions, horizon and discount."
                 )
     if resolution is None:
-        resolution = min((mdp.lattice.step for mdp in mdps if not mdp.lattice.automatic), default=None)
+        resolution = min((mdp.lattice.resolution for mdp in mdps if mdp.lattice.resolution), default=None)
     lattice = choose_lattice(mdps, resolution)
     rows, outcomes = max(len(mdp.probability) for mdp in mdps), max(mdp.num_outcomes for mdp in mdps)
 

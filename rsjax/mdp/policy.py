@@ -73,6 +73,7 @@ class TablePolicy(Policy):
             count, table = table.shape[-1], table * 1.0
             if not traced and ((table < 0).any() or np.abs(table.sum(-1) - 1).max() > 1e-4):
                 raise InputError("the policy's action probabilities must be at least 0 and sum to 1 on the last axis.")
+            table = table if traced else table / table.sum(-1, keepdims=True)
         else:
             inner = "H, S" if axes == 2 else "H, S, levels"
             raise InputError(f"the policy's table has shape {table.shape}; it must be ({inner}) or ({inner}, A).")

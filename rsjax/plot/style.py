@@ -1,8 +1,8 @@
 """Lines that differ in greyscale, confidence bands, and grids of panels."""
 
-import itertools
 import math
 from collections.abc import Iterator
+from itertools import cycle
 from typing import Any
 
 import matplotlib.pyplot as plt
@@ -22,7 +22,7 @@ _MOST_POINTS, MOST_PANELS, _COLUMNS = 200, 36, 4
 
 def line_styles() -> Iterator[dict[str, Any]]:
     """Keyword arguments for successive lines. Colour, dashes and marker all change."""
-    for colour, dashes, marker in zip(*map(itertools.cycle, (_COLOURS, _DASHES, _MARKERS)), strict=False):
+    for colour, dashes, marker in zip(cycle(_COLOURS), cycle(_DASHES), cycle(_MARKERS), strict=False):
         yield {"color": colour, "linestyle": dashes, "marker": marker, "markevery": (0.1, 0.25), "markersize": 4}
 
 
@@ -35,7 +35,9 @@ def thinned(values: xr.DataArray) -> xr.DataArray:
 def band(ax: Axes, episodes: Any, rows: np.ndarray, **style: Any) -> Any:
     """Draw the mean of `rows` [samples, episodes] with its 95% bootstrap band, and return the line."""
     mean, low, high = bootstrap(rows)
-    (line,) = ax.plot(episodes, mean, **style | ({"markevery": None} if len(mean) < 3 else {}))
+    if len(mean) < 3:
+        style["markevery"] = None
+    (line,) = ax.plot(episodes, mean, **style)
     ax.fill_between(episodes, low, high, color=line.get_color(), alpha=0.2, linewidth=0)
     return line
 
@@ -49,7 +51,8 @@ def panels(count: int, axes: Any = None, *, per_row: int = _COLUMNS) -> np.ndarr
         return given
     if count > MOST_PANELS:
         raise InputError(
-            f'this plot has {count} panels, and the limit is {MOST_PANELS}; select some with .sel(), or pass over="problem".'
+            f"this plot has {count} panels, and the limit is {MOST_PANELS}; select some with .sel(), "
+            'or pass over="problem".'
         )
     columns = min(count, per_row)
     rows = math.ceil(count / columns)

@@ -18,11 +18,11 @@ from tqdm.auto import tqdm
 from rsjax.core.checks import check_number
 from rsjax.core.errors import InputError, TooLargeError
 from rsjax.core.memory import format_bytes, memory_budget
-from rsjax.sweep.needs import Estimate
 from rsjax.sweep.executors import Executor, distribute
-from rsjax.sweep.folder import claim, locked, manifest_of, survey
+from rsjax.sweep.folder import claim, is_finished, locked, manifest_of, survey
 from rsjax.sweep.jobs import Block, Groundwork, lay_groundwork, new_blocks
-from rsjax.sweep.policies import write_policies
+from rsjax.sweep.needs import Estimate
+from rsjax.sweep.policies import check_storable, write_policies
 from rsjax.sweep.record import Record
 from rsjax.sweep.request import Agents, Problems, Request, Risks
 from rsjax.sweep.results import open_results, write_results
@@ -116,9 +116,11 @@ def survey_needs(request: Request, memory: int | str | None) -> tuple[Groundwork
     return groundwork, Estimate.of(request, new_blocks(request, groundwork.jobs, set()), memory_budget(memory))
 
 
-def execute(request: Request, conditions: Conditions, attributes: Mapping[str, str] | None = None) -> xr.Dataset:
+def execute(request: Request, conditions: Conditions, attributes: Mapping[str, Any] | None = None) -> xr.Dataset:
     """Bring a sweep to its end. `attributes` are added to those of the results."""
     groundwork, needs = survey_needs(request, conditions.memory)
+    if conditions.keep_policies:
+        check_storable(groundwork.jobs)
     if conditions.out is not None:
         return _execute_in(Path(conditions.out).absolute(), request, groundwork, conditions, attributes or {})
     if needs.results > memory_budget(conditions.memory):
@@ -134,11 +136,11 @@ def execute(request: Request, conditions: Conditions, attributes: Mapping[str, s
 
 
 def _execute_in(
-    folder: Path, request: Request, groundwork: Groundwork, conditions: Conditions, attributes: Mapping[str, str]
+    folder: Path, request: Request, groundwork: Groundwork, conditions: Conditions, attributes: Mapping[str, Any]
 ) -> xr.Dataset:
     with locked(folder), _exit_on_sigterm():
         claim(folder, manifest_of(request, groundwork))
-        finished = _is_finished(folder, request)
+        finished = is_finished(folder, request)
         if finished and not conditions.keep_policies:
             return open_results(folder)
         found = survey(folder, request, groundwork)
@@ -155,14 +157,6 @@ def _execute_in(
         if conditions.keep_policies:
             write_policies(folder, request, blocks)
         return open_results(folder)
-
-
-def _is_finished(folder: Path, request: Request) -> bool:
-    try:
-        with open_results(folder) as results:
-            return results.seed.values.tolist() == request.seeds and results.episode.values[-1] == request.episodes
-    except InputError:
-        return False
 
 
 def _finish_blocks(

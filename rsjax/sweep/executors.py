@@ -74,7 +74,7 @@ class Submitit:
             while jobs:
                 time.sleep(0.2)
                 for index in [index for index, job in jobs.items() if job.done()]:
-                    if (error := jobs.pop(index).exception()) is None:
+                    if (failure := jobs.pop(index).exception()) is None:
                         yield index
                     elif failures[index] < self.retries:
                         failures[index] += 1
@@ -82,7 +82,7 @@ class Submitit:
                     else:
                         raise RuntimeError(
                             f"a job failed {failures[index] + 1} times; its logs are in {logs}"
-                        ) from error
+                        ) from failure
         finally:
             for job in jobs.values():
                 job.cancel(check=False)

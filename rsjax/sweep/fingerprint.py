@@ -1,6 +1,7 @@
 """Plain-text descriptions of pytrees and of users' code, to tell whether two sweeps are the same."""
 
 import dataclasses
+import dis
 import functools
 import hashlib
 import inspect
@@ -11,6 +12,8 @@ from typing import Any
 
 import numpy as np
 
+_DEEPEST = 24
+
 
 def digest(*parts: bytes) -> str:
     """A short hash."""
@@ -19,20 +22,21 @@ def digest(*parts: bytes) -> str:
 
 def describe(value: Any, path: str) -> dict[str, str]:
     """Text for each part of `value`, by its path. Numbers and names stand as they are; arrays and code as hashes."""
-    return dict(_describe(value, path, 0))
+    return dict(_describe(value, path, set()))
 
 
-def _describe(value: Any, path: str, depth: int) -> Iterator[tuple[str, str]]:
+def _describe(value: Any, path: str, seen: set[int]) -> Iterator[tuple[str, str]]:
     parts: Mapping[str, Any] = {}
     if value is None or isinstance(value, str | bool):
         text = repr(value)
-    elif isinstance(value, type) or inspect.isroutine(value) or inspect.ismodule(value):
-        text, parts = _code(value), _captured(value)
+    elif isinstance(value, type) or inspect.isfunction(value) or inspect.ismodule(value):
+        text, parts = _code(value), {} if id(value) in seen else _reached(value)
+        seen.add(id(value))
     elif isinstance(value, functools.partial):
         text, parts = "partial", {"func": value.func, "args": value.args, "keywords": value.keywords}
     elif dataclasses.is_dataclass(value):
-        fields = [field.name for field in dataclasses.fields(value) if field.compare]
-        text, parts = _code(type(value)), {name: getattr(value, name) for name in fields}
+        parts = {field.name: getattr(value, field.name) for field in dataclasses.fields(value) if field.compare}
+        text, parts = _code(type(value)), parts | ({"class": type(value)} if _in_script(type(value)) else {})
     elif isinstance(value, Mapping):
         text, parts = f"keys {list(map(str, value))}", {str(key): item for key, item in value.items()}
     elif isinstance(value, tuple | list):
@@ -42,12 +46,12 @@ def _describe(value: Any, path: str, depth: int) -> Iterator[tuple[str, str]]:
             text, parts = f"{len(value)} items", {str(index): item for index, item in enumerate(value)}
     elif isinstance(value, int | float) or hasattr(value, "__array__"):
         text = _numbers(np.asarray(value))
-    else:
-        text, parts = _code(type(value)), {"wrapped": getattr(value, "__wrapped__", None)}
+    else:  # Perhaps a method, a property or a jitted function.
+        text = getattr(value, "__name__", None) or _code(type(value))
+        parts = {name: getattr(value, name) for name in ("__wrapped__", "fget", "__func__") if hasattr(value, name)}
     yield path, text
-    if depth < 12:
-        for name, part in parts.items():
-            yield from _describe(part, f"{path}.{name}", depth + 1)
+    for name, part in parts.items() if path.count(".") < _DEEPEST else ():
+        yield from _describe(part, f"{path}.{name}", seen)
 
 
 def _numbers(array: np.ndarray) -> str:
@@ -61,40 +65,60 @@ def _numbers(array: np.ndarray) -> str:
     return f"array{list(array.shape)} {digest(rounded.tobytes())}"
 
 
+def _module(value: Any) -> str:
+    return getattr(value, "__module__", None) or value.__name__
+
+
+def _in_library(value: Any) -> bool:
+    return _module(value).partition(".")[0] in ("rsjax", "jax", "jaxlib", "numpy", *sys.stdlib_module_names)
+
+
+def _file(value: Any) -> Path | None:
+    file = getattr(sys.modules.get(_module(value)), "__file__", None)
+    return Path(file) if file is not None and _module(value) != "__main__" and Path(file).is_file() else None
+
+
+def _in_script(value: Any) -> bool:
+    """Whether a class or function was defined in a script or a notebook."""
+    return not _in_library(value) and _file(value) is None
+
+
 def _code(value: Any) -> str:
     """The name of a class or function, and a hash of its source if it is the user's own.
 
     A module is hashed whole. A script or notebook also holds the call that runs the sweep, which changes when the
-    sweep is extended, so only the definition itself is hashed there.
+    sweep is extended. There, each function is hashed alone, and `_reached` follows what it uses.
     """
-    sources = []
-    for item in value.__mro__ if isinstance(value, type) else [value]:
-        module = getattr(item, "__module__", None) or item.__name__
-        if module.partition(".")[0] in ("rsjax", "jax", "jaxlib", "numpy", *sys.stdlib_module_names):
-            continue
-        file = getattr(sys.modules.get(module), "__file__", None)
-        if module != "__main__" and file is not None and Path(file).is_file():
-            sources.append(Path(file).read_bytes())
-        else:
-            members = vars(item).values() if isinstance(item, type) else [item]
-            sources += [_definition(member) for member in members if inspect.isfunction(member)]
+    owners = [item for item in getattr(value, "__mro__", [value]) if not _in_library(item)]
+    sources = [file.read_bytes() for item in owners if (file := _file(item))]
+    if inspect.isfunction(value) and _in_script(value):
+        try:
+            sources.append(inspect.getsource(value).encode())
+        except OSError:
+            sources.append(_bytecode(value.__code__))
     return value.__name__ + (f" (code {digest(*sources)})" if sources else "")
 
 
-def _definition(function: Any) -> bytes:
-    if function.__name__.startswith("__") and function.__name__ != "__call__":
-        return b""
-    try:
-        return inspect.getsource(function).encode()
-    except OSError:
-        code = function.__code__
-        return code.co_code + repr([const for const in code.co_consts if not inspect.iscode(const)]).encode()
+def _bytecode(code: Any) -> bytes:
+    constants = [_bytecode(const) if inspect.iscode(const) else const for const in code.co_consts]
+    return code.co_code + repr([code.co_names, constants]).encode()
 
 
-def _captured(value: Any) -> dict[str, Any]:
-    """The defaults, closure and numeric globals of a function."""
+def _reached(value: Any) -> dict[str, Any]:
+    """The members of a script's class, or the defaults, closure and globals of a function."""
+    if isinstance(value, type):
+        owners = [owner for owner in reversed(value.__mro__) if _in_script(owner)]
+        members = {name: item for owner in owners for name, item in vars(owner).items()}
+        kept = [name for name in members if not name.startswith("__") or name in ("__call__", "__post_init__")]
+        return {"members": sorted(kept), **{name: members[name] for name in kept}} if owners else {}
     if not inspect.isfunction(value):
         return {}
-    names = inspect.getclosurevars(value)
-    numbers = {name: item for name, item in names.globals.items() if isinstance(item, int | float | np.ndarray)}
-    return {"defaults": value.__defaults__, **names.nonlocals, **numbers}
+    used = {} if _in_library(value) else {name: value.__globals__.get(name) for name in _names(value.__code__)}
+    own = {name: item for name, item in used.items() if item is not None and not inspect.ismodule(item)}
+    return {"defaults": value.__defaults__, **inspect.getclosurevars(value).nonlocals, **own}
+
+
+def _names(code: Any) -> list[str]:
+    """The globals that a function and its inner functions read."""
+    names = [step.argval for step in dis.get_instructions(code) if step.opname == "LOAD_GLOBAL"]
+    return names + [name for const in code.co_consts if inspect.iscode(const) for name in _names(const)]

@@ -16,6 +16,7 @@ from rsjax.sweep.checkpoint import Checkpoint
 from rsjax.sweep.fingerprint import describe, digest
 from rsjax.sweep.jobs import Block, Groundwork, Run, new_blocks
 from rsjax.sweep.request import Request
+from rsjax.sweep.results import RESULTS, open_results
 
 MANIFEST, VERSION = "sweep.json", 1
 _ADVICE = "Undo the change to resume it, or choose another folder."
@@ -60,19 +61,18 @@ def manifest_of(request: Request, groundwork: Groundwork) -> dict[str, Any]:
         "format": "rsjax sweep",
         "version": VERSION,
         "episodes": request.episodes,
-        "seeds": request.seeds,
         "inputs": inputs,
         "resolved": {path: digest(*texts) for path, texts in resolved.items()},
     }
 
 
 def claim(folder: Path, manifest: dict[str, Any]) -> None:
-    """Record that `folder` holds this sweep, or a shorter form of it. Refuse if it holds anything else."""
+    """Record that `folder` holds this sweep. Refuse if it holds the work of another."""
     path = folder / MANIFEST
-    if path.exists():
+    if found := [name for name in (RESULTS, "regret.png", "checkpoints/*/state.npz") if any(folder.glob(name))]:
+        if not path.exists():
+            raise InputError(f"{folder} holds {found[0]} but no {MANIFEST} to say what made it; choose another folder.")
         _check_same(folder, _read_manifest(path), manifest)
-    elif found := [name for name in ("results.nc", "regret.png", "checkpoints") if (folder / name).exists()]:
-        raise InputError(f"{folder} holds {found[0]} but no {MANIFEST} to say what made it; choose another folder.")
     with replacing(path) as scratch:
         scratch.write_text(json.dumps(manifest, indent=1), encoding="utf-8")
     for leftover in folder.glob(".*.partial.*"):
@@ -98,29 +98,46 @@ def _check_same(folder: Path, stored: dict[str, Any], manifest: dict[str, Any]) 
     if changed := changes("inputs"):
         listed = [f"{path} was {stored['inputs'][path]} and is now {manifest['inputs'][path]}" for path in changed[:3]]
         raise InputError(f"{folder} holds a different sweep: {'; '.join(listed)}. {_ADVICE}")
-    if missing := sorted(set(stored["seeds"]) - set(manifest["seeds"])):
-        raise InputError(f"{folder} holds seed {missing[0]}, which seeds now leaves out. {_ADVICE}")
-    lengths = f"{folder} holds a sweep of {stored['episodes']:,} episodes, and episodes is now {manifest['episodes']:,}"
-    if manifest["episodes"] < stored["episodes"]:
-        raise InputError(f"{lengths}. {_ADVICE}")
-    if manifest["episodes"] > stored["episodes"] and (changed := changes("resolved")):
-        raise InputError(f"{lengths}; {changed[0]} depends on that number, so it cannot be extended. {_ADVICE}")
+    if manifest["episodes"] != stored["episodes"] and (changed := changes("resolved")):
+        raise InputError(
+            f"{folder} holds a sweep of {stored['episodes']:,} episodes, and {changed[0]} depends on that number, "
+            f"so it cannot become one of {manifest['episodes']:,}. {_ADVICE}"
+        )
+
+
+def is_finished(folder: Path, request: Request) -> bool:
+    """Whether the stored results are those of `request`. Results that it would cut short are refused."""
+    try:
+        with open_results(folder) as results:
+            seeds, episodes = results.seed.values.tolist(), int(results.episode[-1])
+    except InputError:
+        return False
+    _check_covers(request, seeds, episodes, f"{folder} holds", _ADVICE)
+    return (seeds, episodes) == (request.seeds, request.episodes)
+
+
+def _check_covers(request: Request, seeds: list[int], episodes: int, holder: str, advice: str) -> None:
+    if missing := sorted(set(seeds) - request.seed_set):
+        raise InputError(f"{holder} seed {missing[0]}, which seeds now leaves out. {advice}")
+    if episodes > request.episodes:
+        raise InputError(f"{holder} {episodes:,} episodes, and episodes is now {request.episodes:,}. {advice}")
 
 
 def survey(folder: Path, request: Request, groundwork: Groundwork) -> list[tuple[Block, int]]:
     """Every block of the sweep, with the episodes it has finished. A damaged checkpoint is deleted, to be redone."""
     job_of = {cell: job for job in groundwork.jobs for cell in job.settings}
-    blocks, covered, seeds = [], set[Run](), set(request.seeds)
+    blocks, covered = [], set[Run]()
+    advice = f"Undo the change, or delete {folder / 'checkpoints'} to give up that work."
     for checkpoint in Checkpoint.all_in(folder):
         try:
             saved, _ = checkpoint.read()
+            _check_covers(request, [run[3] for run in saved.runs], saved.episode, "a checkpoint holds", advice)
             stored = np.concatenate([episodes for episodes, _ in checkpoint.records(saved)])
             job = job_of.get(saved.runs[0][:3])
             if (
                 job is None
-                or any(run in covered or run[:3] not in job.settings or run[3] not in seeds for run in saved.runs)
+                or any(run in covered or run[:3] not in job.settings for run in saved.runs)
                 or Checkpoint.of(folder, Block(job, saved.runs, saved.width)) != checkpoint
-                or saved.episode > request.episodes
                 or not np.isin(request.points[request.points <= saved.episode], stored).all()
             ):
                 raise DamagedFileError(f"{checkpoint.folder} does not fit this sweep.")

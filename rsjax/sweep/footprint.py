@@ -41,12 +41,12 @@ class Footprint:
         """Trace one run, without computing or allocating anything."""
         carry = jax.eval_shape(program.begin_one, shared, lane)
         common, run = (shared, np.int32(0)), (lane, carry)
-        steps = [program.play_one, *([functools.partial(program.score_one, rollouts)] if rollouts else [])]
+        steps: list[Any] = [program.play_one, *([functools.partial(program.score_one, rollouts)] if rollouts else [])]
         own = [False] * len(jax.tree.leaves(common)) + [True] * len(jax.tree.leaves(run))
         peaks = [_peak(jax.make_jaxpr(step)(common, run).jaxpr, own) for step in steps]
         names = tuple(program.variables(program.Layout(False, rollouts), carry))
         state = tree_bytes(carry)
-        per_run = 3 * state + max(peak[True] for peak in peaks) + 16 * program.STOPS * len(names)
+        per_run = 4 * state + max(peak[True] for peak in peaks) + 16 * program.STOPS * len(names)
         task = shared.task
         tiny = (
             lane.setting.agent.needs_table

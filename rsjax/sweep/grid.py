@@ -9,6 +9,7 @@ import numpy as np
 
 from rsjax.agents.base import Agent
 from rsjax.core.errors import InputError
+from rsjax.core.numerics import fresh
 
 
 class Grid:
@@ -60,7 +61,7 @@ def expand(agents: Agent | Grid | Mapping[str, Agent | Grid]) -> list[Entry]:
         grid = item if isinstance(item, Grid) else Grid(item)
         for values in itertools.product(*grid.values.values()):
             swept = dict(zip(grid.values, values, strict=True))
-            entries.append(Entry(str(label), swept, grid.agent.replace(**swept)))
+            entries.append(Entry(str(label), swept, fresh(grid.agent.replace(**swept))))
     return entries
 
 

@@ -10,6 +10,7 @@ import jax
 import numpy as np
 
 from rsjax import bellman
+from rsjax.core.errors import InputError
 from rsjax.core.numerics import to_host
 from rsjax.mdp import MDP
 from rsjax.sweep import loop, program
@@ -129,6 +130,8 @@ def _cast(tree: Any, dtype: str) -> Any:
         array = np.asarray(leaf)
         if array.dtype.kind == "f":
             return array.astype(dtype, copy=False)
+        if array.dtype == np.int64 and np.abs(array).max(initial=0) >= 2**31:
+            raise InputError(f"the whole number {np.abs(array).max():,} does not fit in 32 bits; give it as a float.")
         return array.astype(np.int32) if array.dtype == np.int64 else array
 
     return jax.tree.map(cast, tree)

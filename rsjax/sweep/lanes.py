@@ -10,7 +10,6 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax.extend import core
 
@@ -120,8 +119,8 @@ def _call(equation: core.JaxprEqn, values: list[_Value], count: int) -> list[_Va
     return _evaluate(equation.params["jaxpr"], values, count)
 
 
-_ELEMENTWISE = """abs add and clamp convert_element_type div eq exp expm1 floor ge gt integer_pow le log log1p lt max min mul
-ne neg not or rem round rsqrt select_n shift_left shift_right_logical sign sqrt square sub xor"""
+_ELEMENTWISE = """abs add and clamp convert_element_type div eq exp expm1 floor ge gt integer_pow le log log1p lt
+max min mul ne neg not or rem round rsqrt select_n shift_left shift_right_logical sign sqrt square sub xor"""
 _ALONG_AXES = "argmax argmin concatenate reduce_and reduce_max reduce_min reduce_or reduce_sum rev squeeze stack"
 
 _RULES: dict[str, Rule] = {

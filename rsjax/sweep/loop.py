@@ -1,21 +1,26 @@
 """One run's episodes, as pure functions. `simulate` and the batched driver both call these."""
 
-from typing import Any
+import dataclasses
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from rsjax.agents.base import Agent, Audit, Context, Decision, Task, Truth
 from rsjax.bellman.evaluation import Evaluator, tabulate
 from rsjax.core.errors import InputError
-from rsjax.core.kernels import total
 from rsjax.core.node import Leaf, Node
 from rsjax.core.numerics import Sum
 from rsjax.mdp import MDP, Environment, Policy, Problem, rollout
 from rsjax.risk import RiskMeasure
+from rsjax.sweep.names import OUTLINE_VARIABLES, RUN_DIMENSIONS
+from rsjax.sweep.scoring import origin, score, score_menu
+
+Settings = TypeVar("Settings", Agent, RiskMeasure)
 
 # Each draw comes from (run, stream, episode), never from a position in a batch or a chunk.
-_WORLD, _INIT, _PLAN, _UPDATE, SCORE_STREAM = range(5)
+WORLD_STREAM, _INIT, _PLAN, _UPDATE, SCORE_STREAM = range(5)
 
 
 class Shared(Node):
@@ -26,7 +31,7 @@ class Shared(Node):
     prepared: Any = None
     kernel: Leaf = None
     menu_probs: Leaf = None
-    menu_values: Leaf = None
+    menu_gaps: Leaf = None
     audit: Any = None
 
 
@@ -37,6 +42,8 @@ class Setting(Node):
     objective: RiskMeasure
     risk: RiskMeasure
     optimum: Leaf
+    target: Leaf
+    """The optimum less `scoring.origin`, subtracted before the precision is lowered."""
 
 
 class Carry(Node):
@@ -59,26 +66,32 @@ def set_up(shared: Shared, agent: Agent, risk: RiskMeasure, optimum: Leaf, episo
     task, world = shared.task, shared.world
     if agent.needs_table and not task.tabular:
         raise InputError(f"{type(agent).__name__} needs a tabular MDP, and {type(world).__name__} has no table.")
+    agent, risk = _with_floats(agent), _with_floats(risk)
     objective = agent.objective(risk)
     agent = agent.resolve(task, objective, episodes)
+    target = optimum - origin(world.lattice, risk) if isinstance(world, MDP) else optimum
     with jax.default_matmul_precision("highest"):
         shared = shared.replace(prepared=agent.prepare(task, objective))
         if isinstance(world, MDP):
             context = Context(task, objective, shared.prepared)
             menu = agent.menu(context)
-            probs, values = (None, None) if menu is None else _score_menu(Evaluator(world, shared.kernel), risk, menu)
-            audit = agent.prepare_audit(context, Truth(world, risk, optimum, probs, values))
-            shared = shared.replace(menu_probs=probs, menu_values=values, audit=audit)
-    return shared, Setting(agent, objective, risk, optimum)
+            probs, gaps = (None, None) if menu is None else score_menu(world, risk, target, menu)
+            truth = Truth(world, risk, optimum, probs, None if gaps is None else optimum - gaps)
+            shared = shared.replace(menu_probs=probs, menu_gaps=gaps, audit=agent.prepare_audit(context, truth))
+    return shared, Setting(agent, objective, risk, optimum, target)
 
 
-@jax.jit
-def _score_menu(evaluator: Evaluator, risk: RiskMeasure, menu: Policy) -> tuple[jax.Array, jax.Array]:
-    def score(policy: Policy) -> tuple[jax.Array, jax.Array]:
-        probs = evaluator.return_probs(policy)
-        return probs, risk.value(jnp.asarray(evaluator.mdp.lattice.atoms), probs)
-
-    return jax.lax.map(score, menu, batch_size=64)
+def _with_floats(node: Settings) -> Settings:
+    """`node` with whole numbers as floats, except where it declares an int: ``bonus=1`` is ``bonus=1.0``."""
+    changes = {
+        field.name: float(value)
+        for field in dataclasses.fields(node)
+        if type(value := getattr(node, field.name)) in (int, np.int32, np.int64)
+        and field.metadata.get("pytree_node", True)
+        and "int" not in str(field.type)
+        and (field.type in (float, "float") or type(field.default) is not int)
+    }
+    return node.replace(**changes) if changes else node
 
 
 def stream(key: jax.Array, name: int, episode: Leaf) -> jax.Array:
@@ -133,7 +146,7 @@ def _play(shared: Shared, setting: Setting, state: Any, key: jax.Array, episode:
             raise InputError(
                 f"{type(agent).__name__}.plan returned a {type(decision).__name__}; return Decision(policy)."
             )
-        world_key = stream(key, _WORLD, episode)
+        world_key = stream(key, WORLD_STREAM, episode)
         if decision.executed is None:
             policy = tabulate(world, decision.policy) if isinstance(world, MDP) else decision.policy
             trajectory = rollout(world, policy, world_key)
@@ -147,19 +160,23 @@ def _play(shared: Shared, setting: Setting, state: Any, key: jax.Array, episode:
 def _score(shared: Shared, setting: Setting, context: Context, state: Any, decision: Decision) -> Audit:
     """The episode's exact regret, with the agent's own diagnostics."""
     mdp: Any = shared.world
-    atoms = jnp.asarray(mdp.lattice.atoms)
+    risk, optimum = setting.risk, setting.optimum
     if decision.choice is None:
-        probs = Evaluator(mdp, shared.kernel).return_probs(decision.policy)
-        # Mass is lost when a policy takes an action that does not exist. That must not look like a result.
-        value = jnp.where(jnp.abs(total(probs) - 1) < 1e-2, setting.risk.value(atoms, probs), jnp.nan)
+        probs, gap = score(Evaluator(mdp, shared.kernel), risk, setting.target, decision.policy)
     else:
-        probs, value = shared.menu_probs[decision.choice], shared.menu_values[decision.choice]
-    truth = Truth(mdp, setting.risk, setting.optimum, shared.menu_probs, shared.menu_values, shared.audit, probs, value)
+        probs, gap = shared.menu_probs[decision.choice], shared.menu_gaps[decision.choice]
+    values = None if shared.menu_gaps is None else optimum - shared.menu_gaps
+    truth = Truth(mdp, risk, optimum, shared.menu_probs, values, shared.audit, probs, optimum - gap)
     audit = setting.agent.audit(context, state, decision, truth)
-    gap = setting.optimum - value
-    # An optimal policy's gap is rounding error of one sign, which a long run would pile up.
-    noise = 8 * jnp.finfo(gap.dtype).eps * (jnp.abs(setting.optimum) + total(jnp.abs(atoms) * probs))
-    return audit.replace(summed={**(audit.summed or {}), "cumulative_regret": jnp.where(jnp.abs(gap) <= noise, 0, gap)})
+    taken = {"cumulative_regret", "label", *RUN_DIMENSIONS, *OUTLINE_VARIABLES}
+    for name, value in (item for group in (audit.latest, audit.summed, audit.least) for item in (group or {}).items()):
+        if name in taken or not name.isidentifier() or jnp.ndim(value):
+            raise InputError(
+                f"{type(setting.agent).__name__}.audit gives {name!r} of shape {jnp.shape(value)}; a diagnostic is one "
+                "number, under a plain name that the results do not already use."
+            )
+        taken.add(name)
+    return audit.replace(summed={**(audit.summed or {}), "cumulative_regret": gap})
 
 
 def _check_state(agent: Agent, before: Any, after: Any) -> None:

@@ -8,7 +8,7 @@ from rsjax.risk import RiskMeasure
 
 NAMES = ("monte_carlo_value", "monte_carlo_lower", "monte_carlo_upper")
 _RESAMPLES = 200
-_ROLLOUTS_AT_ONCE = 500
+_ROLLOUTS_AT_ONCE = 125
 
 
 def monte_carlo(

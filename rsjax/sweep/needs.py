@@ -71,7 +71,8 @@ class Estimate:
 
     def __str__(self) -> str:
         return (
-            f"runs:   {self.runs:,} of {self.episodes:,} episodes, in {self.blocks:,} blocks, {self.concurrency} at once\n"
+            f"runs:   {self.runs:,} of {self.episodes:,} episodes, "
+            f"in {self.blocks:,} blocks, {self.concurrency} at once\n"
             f"memory: {format_bytes(self.memory)} for arrays, and about 1 GB for Python and JAX\n"
             f"disk:   {format_bytes(self.disk)}"
         )

@@ -7,18 +7,31 @@ import jax
 import numpy as np
 
 from rsjax import io
+from rsjax.bellman.evaluation import tabulate
 from rsjax.core.errors import InputError, unknown
+from rsjax.core.numerics import once_on_host
+from rsjax.io.policies import can_save, kind_of
 from rsjax.mdp import Policy
 from rsjax.sweep import program
 from rsjax.sweep.checkpoint import Checkpoint
-from rsjax.sweep.jobs import Block, Run
+from rsjax.sweep.jobs import Block, Job, Run
 from rsjax.sweep.request import Request
 from rsjax.sweep.results import open_results
+
+
+def check_storable(jobs: list[Job]) -> None:
+    """Refuse, before any work, policies that can neither be saved as they are nor turned into tables."""
+    for job in (job for job in jobs if not job.shared.task.tabular):
+        lanes = job.lanes([(*next(iter(job.settings)), 0)], 1)
+        with jax.enable_x64(job.dtype == "float64"):
+            carry = jax.eval_shape(program.begin, job.shared, lanes)
+            kind_of(jax.eval_shape(program.final_policies, job.shared, lanes, carry, np.int32(0)))
 
 
 def write_policies(folder: Path, request: Request, blocks: list[Block]) -> None:
     """Store each run's final policy, from its checkpoint."""
     (folder / "policies").mkdir(exist_ok=True)
+    labels = list(request.problems)
     for block in blocks:
         shared, lanes = block.job.shared, block.job.lanes(block.runs, block.width)
         with jax.enable_x64(request.dtype == "float64"):
@@ -26,6 +39,8 @@ def write_policies(folder: Path, request: Request, blocks: list[Block]) -> None:
             policies = jax.device_get(program.final_policies(shared, lanes, carry, np.int32(saved.episode)))
         for lane, run in enumerate(block.runs):
             policy = jax.tree.map(operator.itemgetter(lane), policies)
+            if shared.task.tabular and not can_save(policy):
+                policy = once_on_host(tabulate)(request.problems[labels[run[1]]].mdp, policy)
             io.save_policy(_path(folder, run), policy, request.originals[run[1]], overwrite=True)
 
 

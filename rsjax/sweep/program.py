@@ -21,6 +21,21 @@ STOPS = 256
 """The most recorded episodes in one call."""
 
 
+def compile_for(lowered: Any, platform: str) -> Any:
+    """Compile a lowered program so that the barriers of `settle` hold.
+
+    jaxlib 0.10 drops them on CPU before it fuses, which costs up to four times the time. Told to keep them, it refuses
+    the few programs that have one in a very small loop, and those are compiled as usual.
+    """
+    if platform == "cpu" and jax.__version_info__ < (0, 11):
+        try:
+            return lowered.compile({"xla_disable_hlo_passes": "cse_barrier_expander"})
+        except jax.errors.JaxRuntimeError as error:
+            if "opt-barrier" not in str(error):
+                raise
+    return lowered.compile()
+
+
 class Lanes(Node):
     """The runs of a block: each leaf has a leading run axis. Keys are raw words."""
 

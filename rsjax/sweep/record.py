@@ -16,10 +16,8 @@ from rsjax.core.errors import InputError
 
 Record: TypeAlias = int | str | Mapping[str, int] | None
 
-_DEFAULT_POINTS = 200
 
-
-def recorded_episodes(record: Record, episodes: int) -> np.ndarray:
+def recorded_episodes(record: Record, episodes: int, *, default_points: int = 200) -> np.ndarray:
     """The recorded episodes, from 1, ending with the last.
 
     >>> recorded_episodes(4, 10), recorded_episodes({"log": 5}, 10)
@@ -29,7 +27,7 @@ def recorded_episodes(record: Record, episodes: int) -> np.ndarray:
         return _logarithmic(check_count("record.log", record["log"], at_least=2), episodes)
     if record is None:
         strides = (digit * 10**power for power in itertools.count() for digit in (1, 5))
-        stride = next(stride for stride in strides if episodes <= stride * _DEFAULT_POINTS)
+        stride = next(stride for stride in strides if episodes <= stride * default_points)
     elif record == "all":
         stride = 1
     elif isinstance(record, str | Mapping):

@@ -11,6 +11,7 @@ import numpy as np
 from rsjax.agents.base import Agent
 from rsjax.core.checks import check_count
 from rsjax.core.errors import InputError, RsjaxWarning, unknown
+from rsjax.core.numerics import fresh
 from rsjax.mdp import MDP, Problem
 from rsjax.mdp.model import choose_lattice
 from rsjax.mdp.problem import ProblemLike, as_problem
@@ -23,6 +24,8 @@ Agents = Agent | Grid | Mapping[str, Agent | Grid]
 Risks = RiskMeasure | str | Sequence[RiskMeasure | str]
 
 MOST_RUNS = 10**7
+_SAMPLED_POINTS = 20
+"""The default number of records where each costs a Monte Carlo score."""
 _ROUNDED_ATOMS = 1000
 """A learner plans every episode, so it gets a coarser automatic lattice than `solve` does."""
 
@@ -85,13 +88,13 @@ class Request:
         dtype = getattr(dtype, "__name__", str(dtype))
         if dtype not in ("float32", "float64"):
             raise unknown("dtype", dtype, ["float32", "float64"])
-        ready = {str(label): _on_lattice(str(label), as_problem(problem)) for label, problem in given.items()}
+        ready = {str(label): coarsened(str(label), fresh(as_problem(problem))) for label, problem in given.items()}
         request = cls(
-            problems={label: _rounded(problem) for label, problem in ready.items()},
+            problems={label: rounded(problem) for label, problem in ready.items()},
             originals=list(ready.values()),
             labelled=isinstance(problems, Mapping),
             entries=entries,
-            risks=measures,
+            risks=fresh(measures),
             episodes=episodes,
             seeds=seeds,
             record=dict(record) if isinstance(record, Mapping) else np.asarray(record).tolist(),
@@ -105,7 +108,13 @@ class Request:
     @functools.cached_property
     def points(self) -> np.ndarray:
         """The recorded episodes."""
-        return recorded_episodes(self.record, self.episodes)
+        exact = all(isinstance(problem.mdp, MDP) for problem in self.originals)
+        return recorded_episodes(self.record, self.episodes, default_points=200 if exact else _SAMPLED_POINTS)
+
+    @functools.cached_property
+    def seed_set(self) -> frozenset[int]:
+        """The seeds, for look-up."""
+        return frozenset(self.seeds)
 
     @property
     def shape(self) -> tuple[int, int, int, int]:
@@ -123,21 +132,25 @@ def _distinct(what: str, names: Sequence[Any]) -> None:
         )
 
 
-def _on_lattice(label: str, problem: Problem) -> Problem:
+def coarsened(label: str, problem: Problem) -> Problem:
+    """`problem` on a lattice that a learner can afford, with a warning if the library has rounded its rewards."""
     mdp = problem.mdp
     if not isinstance(mdp, MDP):
         return problem
-    if mdp.lattice.automatic and not mdp.lattice.exact and not problem.classes:
-        mdp = mdp.on_lattice(choose_lattice([mdp], None, rounded_atoms=_ROUNDED_ATOMS))
+    # A short discounted horizon has a common step, but a uselessly fine one.
+    if mdp.lattice.automatic and (mdp.discount < 1 or not mdp.lattice.exact) and not problem.classes:
+        mdp = mdp.on_lattice(choose_lattice([mdp], None, most_atoms=_ROUNDED_ATOMS))
     if mdp.lattice.automatic and not mdp.lattice.exact:
         warnings.warn(
             f"the rewards of {label!r} are rounded to multiples of {mdp.lattice.step:g}, which moves a return by at "
-            f"most {mdp.lattice.largest_error:.3g}. Regret is exact for the rounded problem. Set resolution to choose the step yourself.",
+            f"most {mdp.lattice.largest_error:.3g}. Regret is exact for the rounded problem. Set resolution to choose "
+            "the step yourself.",
             RsjaxWarning,
             stacklevel=5,
         )
     return problem.replace(mdp=mdp)
 
 
-def _rounded(problem: Problem) -> Problem:
+def rounded(problem: Problem) -> Problem:
+    """`problem` with the rewards that its lattice holds."""
     return problem.replace(mdp=problem.mdp.rounded()) if isinstance(problem.mdp, MDP) else problem

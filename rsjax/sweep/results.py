@@ -14,16 +14,16 @@ import jax
 import numpy as np
 import xarray as xr
 
-import rsjax
 from rsjax.core.errors import InputError
+from rsjax.core.version import __version__
 from rsjax.io.archive import replacing
 from rsjax.mdp import MDP
 from rsjax.sweep.checkpoint import Checkpoint
 from rsjax.sweep.jobs import Block, Groundwork
+from rsjax.sweep.names import RUN_DIMENSIONS
 from rsjax.sweep.request import Request
 
 RESULTS, VERSION = "results.nc", 1
-DIMENSIONS = ("agent", "problem", "risk", "seed", "episode")
 _LOADED_BYTES = 10**8
 
 
@@ -57,7 +57,7 @@ def write_results(
         outline(request, groundwork).assign_attrs(attributes).to_netcdf(scratch, engine="h5netcdf")
         with h5netcdf.File(scratch, "a") as file:
             for name in names:
-                file.create_variable(name, DIMENSIONS, np.float64, fillvalue=np.nan, chunks=tile)
+                file.create_variable(name, RUN_DIMENSIONS, np.float64, fillvalue=np.nan, chunks=tile)
         with h5py.File(scratch, "a") as file:  # h5netcdf takes a millisecond a write.
             stored = {name: file[name] for name in names}
             for block in blocks:
@@ -108,7 +108,7 @@ def outline(request: Request, groundwork: Groundwork) -> xr.Dataset:
         },
         {
             "format_version": VERSION,
-            "rsjax_version": rsjax.__version__,
+            "rsjax_version": __version__,
             **{f"{name}_version": importlib.metadata.version(name) for name in ("jax", "jaxlib", "numpy")},
             "device": jax.local_devices()[0].device_kind,
             "dtype": request.dtype,

@@ -9,11 +9,12 @@ from rsjax import bellman
 from rsjax.agents.base import Agent
 from rsjax.core.checks import check_count, is_traced
 from rsjax.core.node import Leaf, Node
-from rsjax.core.numerics import to_device
+from rsjax.core.numerics import fresh, to_device
 from rsjax.mdp import MDP, Policy
 from rsjax.mdp.problem import ProblemLike, as_problem
 from rsjax.risk import RiskMeasure
 from rsjax.sweep import loop
+from rsjax.sweep.request import coarsened, rounded
 
 
 class Simulation(Node):
@@ -39,13 +40,14 @@ def simulate(problem: ProblemLike, agent: Agent, risk: RiskMeasure, key: jax.Arr
 
     With ``key=jax.random.key(seed)`` it meets the same draws as that seed of `rsjax.run` on a single problem.
     """
-    episodes, problem = check_count("episodes", episodes), as_problem(problem)
+    episodes = check_count("episodes", episodes)
+    problem, agent, risk = fresh((as_problem(problem), agent, risk))
     optimum: Leaf = jnp.nan
     if isinstance(problem.mdp, MDP):
         if not is_traced(problem.mdp):
-            problem = problem.replace(mdp=problem.mdp.rounded())
+            problem = rounded(coarsened("the problem", problem))
         optimum = bellman.plan(problem.mdp, risk).value
-    return _simulate(*to_device(loop.set_up(loop.share(problem), agent, risk, optimum, episodes)), key, episodes)
+    return _simulate(*to_device(fresh(loop.set_up(loop.share(problem), agent, risk, optimum, episodes))), key, episodes)
 
 
 @jax.jit(static_argnums=3)

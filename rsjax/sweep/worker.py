@@ -100,7 +100,7 @@ class _Worker:
         job, points, runs = block.job, self.work.points, len(block.runs)
         shared, lanes = jax.device_put((job.shared, job.lanes(block.runs, block.width)), device)
         key = job.kind, block.width, device
-        begin, advance = self._compiled(key, job.layout, shared, lanes)
+        begin, advance = self._compiled(key, job.layout, shared, lanes, device)
         if checkpoint.exists:
             saved, carry = checkpoint.restore(begin.out_info)
             ends, carry = saved.ends, jax.device_put(carry, device)
@@ -127,14 +127,16 @@ class _Worker:
                 checkpoint.save(Saved(block.runs, block.width, ends), carry, np.concatenate(stops), joined)
                 stops, rows, last_save = [], [], time.monotonic()
 
-    def _compiled(self, key: Any, layout: program.Layout, shared: Any, lanes: program.Lanes) -> tuple[Any, Any]:
+    def _compiled(
+        self, key: Any, layout: program.Layout, shared: Any, lanes: program.Lanes, device: Any
+    ) -> tuple[Any, Any]:
         with self._locks.setdefault(key, threading.Lock()):
             if key not in self._programs:
                 started = time.monotonic()
                 begin = program.begin.lower(shared, lanes).compile()
                 bounds = np.zeros(program.STOPS + 1, np.int32), np.int32(0), np.int32(0)
-                advance = program.advance.lower(layout, shared, lanes, begin.out_info, *bounds).compile()
-                self._programs[key] = begin, advance
+                advance = program.advance.lower(layout, shared, lanes, begin.out_info, *bounds)
+                self._programs[key] = begin, program.compile_for(advance, device.platform)
                 self.compile_seconds += time.monotonic() - started
             return self._programs[key]
 

@@ -8,7 +8,7 @@ from rsjax import agents, envs, risk
 from rsjax.agents.ridge import DenseRidge
 from rsjax.mdp import from_outcomes
 from rsjax.sweep.lanes import map_lanes
-from rsjax.sweep.program import compiler_options
+from rsjax.sweep.program import compile_for
 from tests.agents import literal
 from tests.agents.replay import assert_same_q, awkward, explore, history_of, learner, sizes_of
 
@@ -73,7 +73,7 @@ def test_a_production_batch_is_algorithm_10_in_every_run():
     estimate = learner(problem, agents.LinearCVaR(bonus=0.1), risk.CVaR(0.2), 12)[1]
     lanes = jax.tree.map(lambda leaf: np.moveaxis(leaf, 0, -1), played)
     batched = jax.jit(lambda lanes: map_lanes(lambda _, run: estimate(run).q, None, lanes))
-    q = jax.device_get(batched.lower(lanes).compile(compiler_options(jax.default_backend()))(lanes))
+    q = jax.device_get(compile_for(batched.lower(lanes), jax.default_backend())(lanes))
     for run in range(1024):
         history = history_of(jax.tree.map(lambda leaf, run=run: leaf[run], played))
         expected = literal.algorithm_10(sizes_of(problem), history, problem.features, 0.1, 1)

@@ -59,13 +59,15 @@ def test_it_optimises_a_smooth_optimised_certainty_equivalent():
 
 
 def test_it_optimises_spectral_measures_batched_over_their_level(tmp_path):
-    """At rates near 5, where the two best policies are close, most seeds stop at the second: a local optimum."""
-    measures = [risk.ExponentialSpectral(1.0), risk.ExponentialSpectral(12.0)]
+    """The alternation promises only a local optimum. At rates 5 and 8 some seeds stop at the second-best policy."""
+    measures = [risk.ExponentialSpectral(rate) for rate in (1.0, 5.0, 8.0, 12.0)]
     options = {"episodes": 1000, "seeds": 2, "out": tmp_path, "keep_policies": True}
     rsjax.run(envs.history_matters(), SMALL, measures, **options)
-    assert list(map(best_gambles, measures)) == [[True, True], [False, True]]
+    bold, careful = [True, True], [False, True]
+    assert [best_gambles(measures[0]), best_gambles(measures[-1])] == [bold, careful]
     for measure, seed in itertools.product(measures, range(2)):
-        assert gambles(rsjax.sweep.open_policy(tmp_path, risk=measure.spec, seed=seed)) == best_gambles(measure)
+        found = gambles(rsjax.sweep.open_policy(tmp_path, risk=measure.spec, seed=seed))
+        assert found in ([bold, careful] if measure in measures[1:3] else [best_gambles(measure)])
 
 
 class CashOut(rsjax.Environment):

@@ -11,6 +11,7 @@ import xarray as xr
 
 import rsjax
 from rsjax import InputError, agents, envs
+from rsjax.sweep.fingerprint import describe
 from rsjax.sweep.folder import locked
 from tests.sweep.commands import saves, start, wait_for, write_sweep
 from tests.sweep.toys import Greedy, bandit
@@ -109,6 +110,54 @@ def test_a_radius_that_depends_on_the_episodes_cannot_be_extended(tmp_path):
     sweep(tmp_path, agents=agents.UCBVI())
     with pytest.raises(InputError, match="log_term depends on that number"):
         sweep(tmp_path, agents=agents.UCBVI(), episodes=500)
+
+
+def test_an_abandoned_extension_does_not_lock_the_folder(tmp_path, monkeypatch):
+    def interrupt(*arguments):
+        raise KeyboardInterrupt
+
+    def abandon(**changes):
+        with monkeypatch.context() as patch:
+            patch.setattr("rsjax.sweep.driver.do_work", interrupt)
+            with pytest.raises(KeyboardInterrupt):
+                sweep(tmp_path, **changes)
+
+    abandon(record="all")
+    sweep(tmp_path)
+    abandon(episodes=10**9, seeds=1000)
+    assert sweep(tmp_path, episodes=500).played_episodes == 100 * 100
+
+
+SCRIPT = """
+import jax
+from rsjax import agents
+SCALE = 2
+def helper():
+    return 3
+class Mine(agents.Agent):
+    LIMIT = 4
+    @staticmethod
+    def pick():
+        return [SCALE * helper() for _ in range(5)]
+    @property
+    def size(self):
+        return 6
+    @jax.jit
+    def fast(self):
+        return 7 + Mine.LIMIT
+episodes = 8
+"""
+
+
+@pytest.mark.parametrize("digit", "2345678")
+def test_an_edit_to_an_agent_in_a_script_is_noticed(digit):
+    def fingerprint(text):
+        namespace = {"__name__": "__main__"}
+        exec(text, namespace)
+        return describe(namespace["Mine"](), "mine")
+
+    before, after = fingerprint(SCRIPT), fingerprint(SCRIPT.replace(digit, "9"))
+    assert any(after.get(path, text) != text for path, text in before.items()) == (digit != "8")
 
 
 def test_foreign_results_are_not_overwritten(tmp_path):

@@ -9,7 +9,9 @@ import xarray as xr
 import rsjax
 from rsjax import InputError, TablePolicy, agents, envs, risk
 from rsjax.mdp import from_arrays
+from rsjax.sweep.jobs import lay_groundwork
 from rsjax.sweep.record import recorded_episodes
+from rsjax.sweep.request import Request
 from tests.sweep.toys import Greedy, bandit
 
 
@@ -177,9 +179,14 @@ class Drifting(Greedy):
         return {**state, "paid": state["paid"].sum()}
 
 
+class Wordy(Greedy):
+    def audit(self, context, state, decision, truth):
+        return agents.Audit(latest={"paid": state["paid"]})
+
+
 class Lawless(Greedy):
     def plan(self, context, state, key):
-        return agents.Decision(TablePolicy.markov([[1]]))
+        return agents.Decision(TablePolicy.markov([[[0.999, 0.001]]]))
 
 
 def test_an_action_that_does_not_exist_gives_nan_and_not_a_number_to_publish():
@@ -200,6 +207,7 @@ def test_an_action_that_does_not_exist_gives_nan_and_not_a_number_to_publish():
         ({"memory": "lots"}, "memory is 'lots'"),
         ({"agents": agents.LinearCVaR}, "give an agent such as"),
         ({"agents": Drifting()}, "must return a state laid out like that of init"),
+        ({"agents": Wordy()}, "a diagnostic is one number"),
         ({"problems": "zero-mean"}, "rsjax.load"),
         ({"problems": Coin()}, "needs a tabular MDP"),
         ({"keep_policies": True}, "set out"),
@@ -215,3 +223,54 @@ def test_a_grid_checks_its_names_and_values():
         rsjax.Grid(agents.LinearCVaR(), bonsu=[1])
     with pytest.raises(InputError, match="bonus is -1"):
         rsjax.Grid(agents.LinearCVaR(), bonus=[1, -1])
+
+
+def test_an_optimal_policy_adds_no_regret_at_a_long_horizon():
+    chain = from_arrays(np.array([0.1, 0.3, 0.6]) * np.ones((3, 1, 1)), [[0], [11], [12]], horizon=100)
+    assert (
+        rsjax.simulate(chain, agents.Uniform(), risk.Mean(), jax.random.key(0), episodes=100).cumulative_regret[-1] == 0
+    )
+
+
+def test_a_large_constant_in_the_rewards_hides_no_regret():
+    mdp = from_arrays([[[1.0], [1.0]]], [[1e8, 1e8 + 1]], horizon=2)
+    assert rsjax.run(mdp, agents.Uniform(), "mean", episodes=10, seeds=1).cumulative_regret[..., -1].item() == 10
+
+
+def test_a_short_discounted_horizon_gets_an_affordable_lattice():
+    with pytest.warns(rsjax.RsjaxWarning, match="rounded"):
+        needs = rsjax.sweep.estimate(
+            rsjax.load(bandit(), horizon=7, discount=0.9), agents.Uniform(), "mean", episodes=1, seeds=1
+        )
+    assert needs.memory < 10**7
+
+
+def test_whole_numbers_and_floats_share_a_program():
+    request = Request.of(
+        bandit(), rsjax.Grid(Greedy(), noise=[3 * 10**9, 0.5]), [risk.CVaR(1), "cvar:0.5"], episodes=1, seeds=1
+    )
+    (job,) = lay_groundwork(request).jobs
+    assert job.settings[0, 0, 0].agent.noise == 3e9
+
+
+class Second(rsjax.Policy):
+    def action_probs(self, step, observation, so_far):
+        return jnp.array([0.0, 1.0])
+
+
+class Fixed(agents.Uniform):
+    def plan(self, context, state, key):
+        return agents.Decision(Second())
+
+
+def test_a_users_own_policy_is_scored_and_kept_as_a_table(tmp_path):
+    mdp, options = (
+        rsjax.load(bandit(0.1), horizon=2),
+        {"episodes": 10, "seeds": 1, "block_size": 1, "keep_policies": True},
+    )
+    results = rsjax.run(mdp, Fixed(), "mean", out=tmp_path, **options)
+    assert results.cumulative_regret[..., -1].item() == pytest.approx(6, rel=1e-5)
+    assert risk.Mean()(rsjax.evaluate(mdp, rsjax.sweep.open_policy(tmp_path))) == pytest.approx(0.2)
+    with pytest.raises(InputError, match="can be saved"):
+        rsjax.run(Coin(), Fixed(), "mean", out=tmp_path / "no table", **options)
+    assert not (tmp_path / "no table").exists()
