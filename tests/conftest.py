@@ -2,6 +2,7 @@ import os
 from pathlib import Path
 
 import hypothesis
+import jax
 import matplotlib
 import pytest
 
@@ -17,3 +18,11 @@ def data():
     if not folder.is_dir():
         pytest.skip("the benchmark MDP files are absent; set RSJAX_DATA")
     return folder
+
+
+@pytest.fixture
+def quick_compile():
+    """Skip LLVM's optimisations, for tests that compile for seconds and then run for milliseconds."""
+    jax.config.update("jax_disable_most_optimizations", True)
+    yield
+    jax.config.update("jax_disable_most_optimizations", False)

@@ -7,13 +7,14 @@ import jax
 import jax.numpy as jnp
 
 from rsjax.agents.base import Agent, Context, Decision, Task
+from rsjax.agents.objectives import cvar_objective
 from rsjax.agents.outcomes import Counts, Outcomes
 from rsjax.core.checks import check_flag, check_number
 from rsjax.core.kernels import total
 from rsjax.core.node import Leaf, static
 from rsjax.core.steps import at_step
 from rsjax.mdp import Trajectory
-from rsjax.risk import RiskMeasure
+from rsjax.risk import CVaR, RiskMeasure
 
 
 class CountingAgent(Agent):
@@ -69,3 +70,21 @@ class CountingAgent(Agent):
         """A step's empirical model, which pairs have been tried, and L / n with n at least 1."""
         visits = total(at_step(state.count, step), -1)
         return state.empirical(step), visits > 0, self.log_term / jnp.maximum(visits, 1)
+
+
+class CountingCVaRAgent(CountingAgent):
+    """A counting agent that optimises CVaR.
+
+    Attributes:
+        tau: The level to optimise. By default, that of the CVaR by which the run is scored.
+    """
+
+    tau: Leaf = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.tau is not None:
+            CVaR(self.tau)
+
+    def objective(self, risk: RiskMeasure) -> RiskMeasure:
+        return cvar_objective(self, risk, self.tau)

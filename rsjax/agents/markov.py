@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -32,6 +33,7 @@ def plan_markov(task: Task, backup: Callable[[Leaf, Any], Any], *, paired: bool 
 
     def back_up(values: Any, step: Leaf) -> tuple[Any, Any]:
         q, other = backup(step, values) if paired else (backup(step, values), None)
+        chex.assert_shape(q, (task.num_states, task.num_actions))
         q = settle(jnp.where(at_step(task.allowed, step), q, -jnp.inf))
         value, action = settle(first_maximum(q, axis=1, scale=task.lattice.step))
         values = (value, of_action(other, action)) if paired else value

@@ -5,35 +5,21 @@ import jax.numpy as jnp
 import numpy as np
 
 from rsjax.agents.base import Context, Task
-from rsjax.agents.counting import CountingAgent
-from rsjax.agents.objectives import cvar_objective
+from rsjax.agents.counting import CountingCVaRAgent
 from rsjax.agents.outcomes import Counts, Outcomes
 from rsjax.agents.shortfall import ShortfallPlan, plan_shortfall
 from rsjax.core.kernels import running_total, settle, total
 from rsjax.core.node import Leaf
-from rsjax.risk import CVaR, RiskMeasure
+from rsjax.risk import CVaR
 
 
-class OptimisticMDP(CountingAgent):
+class OptimisticMDP(CountingCVaRAgent):
     """Exact CVaR planning in an optimistic version of the empirical model.
 
     With ε = bonus·√(L / 2n) and L = log(6SAK/δ), each transition probability is lowered by ε, and that mass goes to
     an absorbing state that pays the highest reward. The reward's CDF is lowered by ε, and that mass goes to the highest
     reward. Next state and reward stay coupled as they were observed.
-
-    Attributes:
-        tau: The level to optimise. By default, that of the CVaR by which the run is scored.
     """
-
-    tau: Leaf = None
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        if self.tau is not None:
-            CVaR(self.tau)
-
-    def objective(self, risk: RiskMeasure) -> RiskMeasure:
-        return cvar_objective(self, risk, self.tau)
 
     def _events(self, task: Task) -> int:
         return 6 * task.num_states * task.num_actions

@@ -7,6 +7,7 @@ W = Λ⁻¹Σᵢψᵢ onehot(outcomeᵢ)ᵀ.
 
 from typing import Self
 
+import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -56,6 +57,7 @@ class DenseRidge(Node):
         """The fit with one more episode."""
         root, weight, code = self.root.total, self.weight.total, self.code
         column = outcome_codes(task, trajectory)
+        chex.assert_shape(column, (len(root),))
         if code is not None:
             column, seen = slot_of(code, column), column
             code = code.at[jnp.arange(task.horizon), column].set(seen)

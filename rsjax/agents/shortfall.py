@@ -8,6 +8,7 @@ shape outside the reachable window, so every column is computed.
 from collections.abc import Callable
 from typing import Any
 
+import chex
 import jax
 import jax.numpy as jnp
 
@@ -51,6 +52,7 @@ def plan_shortfall(task: Task, tau: Leaf, backup: Backup, *, paired: bool = Fals
 
         def back_up(values: Any, step: Leaf) -> tuple[Any, Any]:
             q, other = backup(step, values, width) if paired else (backup(step, values, width), None)
+            chex.assert_shape(q, (task.num_states, task.num_actions, width))
             q = settle(jnp.where(at_step(task.allowed, step)[..., None], q, jnp.inf))
             least, action = first_minimum(q, axis=1)
             value, action = settle((jnp.maximum(least, 0), action.astype(action_dtype(task.num_actions))))

@@ -6,9 +6,8 @@ import jax
 import jax.numpy as jnp
 
 from rsjax.agents.base import Context
-from rsjax.agents.counting import CountingAgent
+from rsjax.agents.counting import CountingAgent, CountingCVaRAgent
 from rsjax.agents.markov import MarkovPlan, highest_to_go, lowest_to_go, plan_markov, reward_of
-from rsjax.agents.objectives import cvar_objective
 from rsjax.agents.outcomes import Counts
 from rsjax.agents.shortfall import ShortfallPlan, plan_shortfall, worst_shortfall
 from rsjax.core.errors import unknown
@@ -68,24 +67,11 @@ class UCBVI(_Bounded):
         return plan_markov(task, backup, paired=paired)
 
 
-class CVaRUCBVI(_Bounded):
+class CVaRUCBVI(_Bounded, CountingCVaRAgent):
     """The shortfall recursion on the empirical model, less a bonus, clipped at 0.
 
     R is the range of the returns.
-
-    Attributes:
-        tau: The level to optimise. By default, that of the CVaR by which the run is scored.
     """
-
-    tau: Leaf = None
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        if self.tau is not None:
-            CVaR(self.tau)
-
-    def objective(self, risk: RiskMeasure) -> RiskMeasure:
-        return cvar_objective(self, risk, self.tau)
 
     def estimate(self, context: Context, state: Counts) -> ShortfallPlan:
         task, paired, extent = context.task, self.bound == "bernstein", context.task.lattice.size - 1

@@ -3,6 +3,7 @@
 A rule is [S, levels] actions or [S, levels, A] probabilities. The result has `levels` columns.
 """
 
+import chex
 import jax
 import jax.numpy as jnp
 
@@ -35,6 +36,7 @@ def push_independent(
 
 def _by_pair(rule: jax.Array, occupancy: jax.Array, actions: int) -> jax.Array:
     """The occupancy of (state, action, level), as [S·A, levels]."""
+    chex.assert_shape(rule, occupancy.shape if rule.ndim == 2 else (*occupancy.shape, actions))
     chosen = rule[:, None] == jnp.arange(actions)[:, None] if rule.ndim == 2 else jnp.swapaxes(rule, 1, 2)
     return (occupancy[:, None] * chosen).reshape(-1, occupancy.shape[1])
 

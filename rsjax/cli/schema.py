@@ -1,6 +1,7 @@
 """The keys of a configuration file, and their types. Values are checked by the library, where they are used."""
 
 import codecs
+import re
 import tomllib
 from pathlib import Path
 from typing import Any, Self
@@ -98,10 +99,13 @@ def read_config(path: Path) -> Config:
         ) from None
     if len(content) > _LARGEST_FILE:
         raise InputError(f"{path} is over 10 MB, so it is not a configuration file.")
+    text = _decode(content)
     try:
-        return Config.parse(_decode(content))
+        return Config.parse(text)
     except tomllib.TOMLDecodeError as error:
-        raise InputError(f"{path} is not valid TOML: {error}.") from None
+        place = re.search(r"at line (\d+)", str(error))
+        line = text.split("\n")[int(place[1]) - 1 if place else -1]
+        raise InputError(f"{path} is not valid TOML: {error}. The line is {line[:200]!r}.") from None
     except pydantic.ValidationError as error:
         raise InputError(f"{path}: {' '.join(map(_explain, error.errors()))}") from None
 

@@ -134,7 +134,9 @@ def frontier(frontier: Frontier, *, ax: Axes | None = None) -> Axes:
 
 
 def _axes(ax: Axes | None) -> Axes:
-    return plt.subplots(figsize=(7, 4.2), layout="constrained")[1] if ax is None else ax
+    chosen = plt.subplots(figsize=(7, 4.2), layout="constrained")[1] if ax is None else ax
+    chosen.locator_params(axis="x", nbins=5)  # Returns can be long numbers.
+    return chosen
 
 
 def _total(sense: str) -> str:

@@ -1,9 +1,13 @@
 """The results file: written block by block from the checkpoints, and opened lazily."""
 
+import errno
 import importlib.metadata
 import itertools
 import json
+import math
 import numbers
+import os
+import shutil
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -15,6 +19,7 @@ import numpy as np
 import xarray as xr
 
 from rsjax.core.errors import InputError
+from rsjax.core.memory import format_bytes
 from rsjax.core.version import __version__
 from rsjax.io.archive import replacing
 from rsjax.mdp import MDP
@@ -52,8 +57,12 @@ def write_results(
     """Gather the finished blocks into the results file. Only one file of records is in memory at a time."""
     names = dict.fromkeys(["cumulative_regret", *(name for job in groundwork.jobs for name in job.footprint.variables)])
     column = {seed: index for index, seed in enumerate(request.seeds)}
-    points, tile = request.points, (1, 1, 1, min(len(request.seeds), 32), min(len(request.points), 1024))
+    points, sizes = request.points, np.array([len(request.seeds), len(request.points)])
+    tiles = -(-sizes // [32, 1024])
+    tile = (1, 1, 1, *(-(-sizes // tiles)).tolist())
+    written = sum(len(job.settings) * len(job.footprint.variables) for job in groundwork.jobs) * int(tiles.prod())
     with replacing(folder / RESULTS) as scratch:
+        _check_room(scratch, written * (8 * math.prod(tile) + 200) + 10**6)
         outline(request, groundwork).assign_attrs(attributes).to_netcdf(scratch, engine="h5netcdf")
         with h5netcdf.File(scratch, "a") as file:
             for name in names:
@@ -74,6 +83,19 @@ def write_results(
                         for name, values in records.items():
                             stored[name][target] = values[lane:end, wanted]
                         lane = end
+
+
+def _check_room(path: Path, size: int) -> None:
+    """Raise OSError unless `size` bytes can be written. HDF5 crashes the process if the disk fills under it."""
+    if shutil.disk_usage(path.parent).free < size:
+        raise OSError(errno.ENOSPC, f"{RESULTS} needs {format_bytes(size)} of free disk", str(path.parent))
+    if hasattr(os, "posix_fallocate"):  # This meets quotas too.
+        with path.open("wb") as file:
+            try:
+                os.posix_fallocate(file.fileno(), 0, size)
+            except OSError as error:
+                if error.errno not in (errno.EOPNOTSUPP, errno.EINVAL):
+                    raise
 
 
 def outline(request: Request, groundwork: Groundwork) -> xr.Dataset:

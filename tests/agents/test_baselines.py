@@ -13,6 +13,8 @@ from rsjax.mdp import from_arrays
 from tests.agents import literal
 from tests.agents.replay import assert_same_q, awkward, explore, history_of, learner, sizes_of
 
+pytestmark = pytest.mark.usefixtures("quick_compile")
+
 RULES = {
     "optimistic-mdp": (agents.OptimisticMDP(), risk.CVaR(0.3), literal.optimistic_mdp),
     "ucbvi": (agents.UCBVI(), risk.Mean(), functools.partial(literal.ucbvi, bound="hoeffding")),

@@ -66,6 +66,7 @@ def test_regret_is_finite_and_never_negative_and_learners_learn(name):
 
 
 @pytest.mark.parametrize("name", TABLE)
+@pytest.mark.usefixtures("quick_compile")
 def test_it_lowers_for_cuda_with_full_precision_products_and_no_host_callbacks(name):
     agent, measure = TABLE[name]
     job = lay_groundwork(Request.of(problem(), agent, measure, episodes=10, seeds=2)).jobs[0]

@@ -39,6 +39,7 @@ def features_of(problem):
 
 
 @pytest.mark.parametrize("name", PROBLEMS)
+@pytest.mark.usefixtures("quick_compile")
 def test_linear_cvar_is_algorithm_10(name):
     problem, tau = PROBLEMS[name](), 0.3
     played, sizes = explore(problem, 60), sizes_of(problem)
@@ -56,6 +57,7 @@ def test_linear_cvar_is_algorithm_10(name):
 
 
 @pytest.mark.parametrize("name", ["dense", "observed outcomes as columns", "one-hot, sparse"])
+@pytest.mark.usefixtures("quick_compile")
 def test_lsvi_ucb_is_its_rule(name):
     problem = PROBLEMS[name]()
     played = explore(problem, 60)

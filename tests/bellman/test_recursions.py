@@ -15,6 +15,8 @@ from rsjax.bellman.windows import Penalty
 from rsjax.core.numerics import once_on_host
 from tests.bellman.brute_force import random_mdp, tiny_mdps, true_law
 
+pytestmark = pytest.mark.usefixtures("quick_compile")
+
 
 def random_policy(mdp, seed, *, randomised):
     random = np.random.default_rng(seed)

@@ -15,6 +15,8 @@ from rsjax.mdp import from_arrays, from_outcomes, stack
 from tests.bellman.brute_force import random_mdp, tiny_mdps, true_law
 from tests.risk.definitions import MEASURES
 
+pytestmark = pytest.mark.usefixtures("quick_compile")
+
 
 def gamble(low=-4.0, high=10.0, sure=1.0, **options):
     """One choice between a sure amount and a fair coin."""

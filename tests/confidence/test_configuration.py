@@ -10,6 +10,8 @@ from rsjax import InputError, envs, io
 from rsjax.cli.classes import attach_classes
 from rsjax.plot.confidence import bound, set_size
 
+pytestmark = pytest.mark.usefixtures("quick_compile")
+
 HEADER = "idstatefrom,idaction,idstateto,probability,reward"
 
 

@@ -13,6 +13,8 @@ from rsjax.hypotheses.policies import step_rules
 from rsjax.mdp import from_arrays, rollout
 from tests.confidence import pseudocode
 
+pytestmark = pytest.mark.usefixtures("quick_compile")
+
 H, S, A, M = 3, 2, 2, 2
 CVAR = risk.CVaR(0.4)
 

@@ -9,6 +9,8 @@ from rsjax import InputError, Problem, TooLargeError, bellman, hypotheses, risk
 from rsjax.hypotheses import ModelClass
 from rsjax.mdp import TablePolicy, from_arrays, rollout
 
+pytestmark = pytest.mark.usefixtures("quick_compile")
+
 
 def coin(p=0.5, prize=1.0, horizon=2, **options):
     return from_arrays([[[1.0]]], [0, prize], reward_probs=[[[1 - p, p]]], horizon=horizon, **options)

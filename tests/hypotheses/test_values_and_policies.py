@@ -6,6 +6,8 @@ from rsjax import InputError, Problem, TooLargeError, bellman, envs, hypotheses,
 from rsjax.hypotheses import PolicyClass, ValueClass
 from rsjax.mdp import TablePolicy, from_arrays
 
+pytestmark = pytest.mark.usefixtures("quick_compile")
+
 
 @pytest.fixture(scope="module")
 def problem():

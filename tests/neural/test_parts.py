@@ -16,6 +16,8 @@ from rsjax.agents.neural.utility import spectral_utility
 from rsjax.mdp import Trajectory, from_arrays
 from tests.neural import literal
 
+pytestmark = pytest.mark.usefixtures("quick_compile")
+
 AGENT = NeuralDisRL(members=3, width=8, capacity=8, exploration=1.0)
 ALLOWED = np.array([[1, 1, 1], [0, 1, 1], [1, 0, 0]], bool)
 MDP = from_arrays(np.full((3, 3, 3), 1 / 3), [[-1, 0, 2]] * 3, horizon=3, allowed=ALLOWED)

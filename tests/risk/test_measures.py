@@ -7,6 +7,8 @@ from rsjax import Distribution, InputError, risk
 from tests.risk import definitions
 from tests.risk.definitions import MEASURES
 
+pytestmark = pytest.mark.usefixtures("quick_compile")
+
 
 def uniform(atoms):
     return Distribution(atoms, np.full(len(atoms), 1 / len(atoms)))

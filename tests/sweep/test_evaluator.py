@@ -10,6 +10,8 @@ from rsjax.bellman.evaluation import Evaluator
 from rsjax.mdp import rollout
 from tests.agents.replay import awkward
 
+pytestmark = pytest.mark.usefixtures("quick_compile")
+
 MDPS = {
     "independent": lambda: envs.zero_mean(horizon=3).mdp,
     "independent, scanned": lambda: envs.random_tabular(states=6, horizon=10),

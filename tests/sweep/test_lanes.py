@@ -5,6 +5,8 @@ import pytest
 
 from rsjax.sweep.lanes import map_lanes
 
+pytestmark = pytest.mark.usefixtures("quick_compile")
+
 FUNCTIONS = {
     "broadcasts": lambda w, x: jnp.where(x[:, :1] > w[0], x * x.sum(), jnp.clip(w, x.min(), 1.0)) ** 2,
     "shapes": lambda w, x: jnp.pad(jnp.concatenate([x.T, w.T]).reshape(2, -1)[:, ::2], 1)[::-1].squeeze(),

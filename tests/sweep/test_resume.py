@@ -4,6 +4,7 @@ import random
 import shutil
 import signal
 import time
+import types
 from pathlib import Path
 
 import pytest
@@ -61,6 +62,16 @@ def test_a_full_disk_loses_nothing(tmp_path, monkeypatch, failing_write):
             sweep(tmp_path)
     assert not list(tmp_path.rglob("*.partial*"))
     xr.testing.assert_equal(sweep(tmp_path), sweep(None))
+
+
+def test_results_are_not_begun_on_a_disk_that_cannot_hold_them(tmp_path, monkeypatch):
+    expected = sweep(tmp_path)
+    (tmp_path / "results.nc").unlink()
+    with monkeypatch.context() as patch:
+        patch.setattr(shutil, "disk_usage", lambda path: types.SimpleNamespace(free=10**5))
+        with pytest.raises(OSError, match=r"results.nc needs .* of free disk"):
+            sweep(tmp_path)
+    xr.testing.assert_equal(sweep(tmp_path), expected)
 
 
 def test_more_seeds_and_episodes_extend_a_sweep_without_redoing_it(tmp_path):
