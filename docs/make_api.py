@@ -11,9 +11,15 @@ from pathlib import Path
 import rsjax
 
 PACKAGES = ["mdp", "risk", "bellman", "hypotheses", "envs", "io", "agents", "sweep", "analysis", "plot"]
+# Members that the packages call on each other, and that users are not promised.
+INTERNAL = re.compile(
+    r"\w+\.(estimate|draw_kernel|on_lattice|fits|sizes|payments|check|reconcile|locate|from_stack|classes|admits)"
+    r"|TablePolicy\.(stages|lookup|rule)|NeuralPolicy\.(architecture|greedy|best_threshold|network_input)|Estimate\.of"
+)
 HEAD = """# API reference
 
-Made from the docstrings by `python docs/make_api.py`. The names on this page are the public interface. Shapes use H
+Made from the docstrings by `python docs/make_api.py`. The names on this page are the public interface; members that
+are not listed are private. Shapes use H
 steps, S states, A actions, O outcomes of a pair, M lattice points of one reward, N returns and d features; T is H, or 1
 for an array that serves every step.
 """
@@ -42,6 +48,7 @@ def markdown(doc):
 
 def members(cls, public):
     """The documented methods of a class, and the fields of its private bases."""
+    listed = set()
     for owner in cls.__mro__:
         if owner is not cls and (owner in public or not owner.__module__.startswith("rsjax")):
             continue
@@ -49,7 +56,10 @@ def members(cls, public):
             yield markdown("\nAttributes:" + inspect.getdoc(owner).partition("Attributes:")[2])
         for name, member in vars(owner).items():
             doc = getattr(member, "__doc__", None)
-            if doc and not name.startswith("_") and (inspect.isroutine(member) or isinstance(member, property)):
+            if not doc or name.startswith("_") or name in listed or INTERNAL.fullmatch(f"{cls.__name__}.{name}"):
+                continue
+            listed.add(name)
+            if inspect.isroutine(member) or isinstance(member, property):
                 call = signature(getattr(owner, name)) if callable(getattr(owner, name)) else ""
                 yield f"**`.{name}{call}`** {markdown(doc)}"
 
