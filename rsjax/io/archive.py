@@ -13,7 +13,8 @@ from typing import Any
 
 import numpy as np
 
-from rsjax.core.errors import InputError
+from rsjax.core.errors import InputError, TooLargeError
+from rsjax.core.memory import format_bytes, memory_budget
 
 _HEADER = "header.json"
 
@@ -50,10 +51,18 @@ def write_archive(
 def read_archive(
     path: Path, kind: str, version: int, *, prefix: str = ""
 ) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
-    """The header, and the arrays whose names start with `prefix`, of a file no newer than `version`."""
+    """The header, and the arrays whose names start with `prefix`, of a file no newer than `version`.
+
+    Unpacked, the file may take at most half of this machine's memory.
+    """
     with path.open("rb") as file:
         try:
             with zipfile.ZipFile(file) as archive:
+                if (size := sum(member.file_size for member in archive.infolist())) > memory_budget():
+                    raise TooLargeError(
+                        f"{path} unpacks to {format_bytes(size)}, and the limit is {format_bytes(memory_budget())}, "
+                        "half of this machine's memory."
+                    )
                 header = json.loads(archive.read(_HEADER))
                 found, stored = header["format"], int(header["version"])
                 arrays = {}
@@ -62,6 +71,8 @@ def read_archive(
                         with archive.open(name) as member:
                             arrays[name.removesuffix(".npy")] = np.lib.format.read_array(member, allow_pickle=False)
                             member.read()  # The checksum is tested at the end of the member.
+        except TooLargeError:
+            raise
         except (
             zipfile.BadZipFile,
             zlib.error,

@@ -21,7 +21,7 @@ from rsjax.core.memory import format_bytes, memory_budget
 from rsjax.sweep.executors import Executor, distribute
 from rsjax.sweep.folder import claim, is_finished, locked, manifest_of, survey
 from rsjax.sweep.jobs import Block, Groundwork, lay_groundwork, new_blocks
-from rsjax.sweep.needs import Estimate
+from rsjax.sweep.needs import Estimate, narrow_to_fit
 from rsjax.sweep.policies import check_storable, write_policies
 from rsjax.sweep.record import Record
 from rsjax.sweep.request import Agents, Problems, Request, Risks
@@ -58,8 +58,8 @@ def run(
         record: A stride, "all" or ``{"log": points}``. By default, at most 200 evenly spaced episodes.
         dtype: "float32" or "float64". Optima are always planned in float64.
         rollouts: The episodes of each Monte Carlo score, for problems with no table.
-        block_size: The runs that are batched together. By default it follows from the size of one run. Another
-            size may round differently.
+        block_size: The runs that are batched together. By default it follows from the size of one run, and is
+            cut down if a block would not fit in `memory`. Another size may round differently.
         out: A folder for the results and checkpoints. The same call resumes there, and one with more seeds or
             episodes extends it. Any other change is refused.
         memory: The budget for arrays, such as "2GB". By default, half of the machine's memory.
@@ -112,8 +112,9 @@ class Conditions:
 
 def survey_needs(request: Request, memory: int | str | None) -> tuple[Groundwork, Estimate]:
     """Do the work that comes before the first episode, and size the rest."""
-    groundwork = lay_groundwork(request)
-    return groundwork, Estimate.of(request, new_blocks(request, groundwork.jobs, set()), memory_budget(memory))
+    groundwork, budget = lay_groundwork(request), memory_budget(memory)
+    narrow_to_fit(request, groundwork.jobs, budget)
+    return groundwork, Estimate.of(request, new_blocks(request, groundwork.jobs, set()), budget)
 
 
 def execute(request: Request, conditions: Conditions, attributes: Mapping[str, Any] | None = None) -> xr.Dataset:

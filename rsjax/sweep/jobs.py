@@ -31,6 +31,7 @@ class Job:
     Attributes:
         kind: Jobs of one kind have the same shapes, and so the same program.
         salt: What is folded into each seed's key, for a labelled problem.
+        width: The runs in each new block.
     """
 
     shared: loop.Shared
@@ -40,6 +41,7 @@ class Job:
     layout: program.Layout
     salt: int | None
     dtype: str
+    width: int
 
     def lanes(self, runs: list[Run], width: int) -> program.Lanes:
         """The settings and keys of a block. Spare lanes repeat the last run."""
@@ -107,7 +109,8 @@ def lay_groundwork(request: Request) -> Groundwork:
                 number, footprint = kinds[kind]
                 salt = zlib.crc32(label.encode()) if request.labelled else None
                 layout = program.Layout(footprint.tiny, rollouts)
-                jobs[group] = Job(shared, {}, number, footprint, layout, salt, request.dtype)
+                width = request.block_size or footprint.block_size(jax.default_backend(), entry.agent.block_size)
+                jobs[group] = Job(shared, {}, number, footprint, layout, salt, request.dtype, width)
             jobs[group].settings[row, index, level] = setting
     return Groundwork(list(jobs.values()), optimum, settings)
 
@@ -117,9 +120,7 @@ def new_blocks(request: Request, jobs: list[Job], done: set[Run]) -> list[Block]
     blocks = []
     for job in jobs:
         runs = [run for cell in job.settings for seed in request.seeds if (run := (*cell, seed)) not in done]
-        agent = next(iter(job.settings.values())).agent
-        width = request.block_size or job.footprint.block_size(jax.default_backend(), agent.block_size)
-        blocks += [Block(job, runs[first : first + width], width) for first in range(0, len(runs), width)]
+        blocks += [Block(job, runs[first : first + job.width], job.width) for first in range(0, len(runs), job.width)]
     return blocks
 
 

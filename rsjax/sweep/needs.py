@@ -2,11 +2,12 @@
 
 import dataclasses
 import math
+import warnings
 from typing import Self
 
-from rsjax.core.errors import TooLargeError
+from rsjax.core.errors import RsjaxWarning, TooLargeError
 from rsjax.core.memory import format_bytes
-from rsjax.sweep.jobs import Block
+from rsjax.sweep.jobs import Block, Job
 from rsjax.sweep.request import Request
 from rsjax.sweep.worker import RECORD_BUFFER_BYTES, slots
 
@@ -43,22 +44,24 @@ class Estimate:
         held = sum(job.footprint.shared for job in jobs)
 
         def record_bytes(block: Block) -> int:
-            return 8 * points * len(block.job.footprint.variables) * len(block.runs)
+            return _record_bytes(request, block.job, len(block.runs))
 
         def working_bytes(block: Block) -> int:
-            sizes = block.job.footprint
-            return sizes.shared + block.width * sizes.run + 3 * min(record_bytes(block), RECORD_BUFFER_BYTES)
+            return _working_bytes(request, block.job, block.width)
 
         largest = max(blocks, key=working_bytes)
         each = working_bytes(largest)
         if held + each > budget:
             row, index = largest.runs[0][:2]
-            smaller = f"a block_size below {largest.width}, " * (largest.width > 1)
+            advice = "Give more memory, a coarser resolution or a shorter horizon."
+            if largest.width > largest.job.width:
+                advice = "A block that has begun keeps its size, so give more memory to resume it."
+            elif largest.width > 1:
+                advice = "Give more memory, or a smaller block_size."
             raise TooLargeError(
                 f"one run of {request.entries[row].name!r} on {list(request.problems)[index]!r} needs "
                 f"{format_bytes(largest.job.footprint.run)}, and a block of {largest.width} with the problems needs "
-                f"{format_bytes(held + each)}; the memory budget is {format_bytes(budget)}. Give more memory, "
-                f"{smaller}a coarser resolution or a shorter horizon."
+                f"{format_bytes(held + each)}; the memory budget is {format_bytes(budget)}. {advice}"
             )
         fitting = (budget - held) // each
         concurrency = min(len(slots()), len(blocks), fitting)
@@ -76,3 +79,29 @@ class Estimate:
             f"memory: {format_bytes(self.memory)} for arrays, and about 1 GB for Python and JAX\n"
             f"disk:   {format_bytes(self.disk)}"
         )
+
+
+def narrow_to_fit(request: Request, jobs: list[Job], budget: int) -> None:
+    """Halve the width of each job whose usual block is over `budget`, unless the user has set it."""
+    room, narrowed = budget - sum(job.footprint.shared for job in jobs), []
+    for job in jobs:
+        if request.block_size is None and _working_bytes(request, job, 1) <= room:
+            while _working_bytes(request, job, job.width) > room:
+                job.width //= 2
+                narrowed.append(job.width)
+    if narrowed:
+        warnings.warn(
+            f"to fit the memory budget of {format_bytes(budget)}, blocks hold as few as {min(narrowed)} runs. They are "
+            "slower, and may round differently from those of a larger budget. Set block_size to fix their size.",
+            RsjaxWarning,
+            stacklevel=2,
+        )
+
+
+def _record_bytes(request: Request, job: Job, runs: int) -> int:
+    return 8 * len(request.points) * len(job.footprint.variables) * runs
+
+
+def _working_bytes(request: Request, job: Job, width: int) -> int:
+    records = min(_record_bytes(request, job, width), RECORD_BUFFER_BYTES)
+    return job.footprint.shared + width * job.footprint.run + 3 * records

@@ -1,7 +1,7 @@
 """The compiled program that advances one block of runs.
 
-A block's width and layout depend on the problem and the agent, never on the size of the sweep or of the machine. Every
-run is thus computed by the same instructions, wherever it stands, and its numbers depend on its seed alone.
+A block's width and layout depend on the problem and the agent, and not on the size of the sweep or of any machine that
+can hold one block. Every run is thus computed by the same instructions, and its numbers depend on its seed alone.
 """
 
 import dataclasses

@@ -172,6 +172,13 @@ def test_what_cannot_be_saved_or_loaded(tmp_path):
         io.load_policy(path)
 
 
+def test_a_file_that_would_not_fit_in_memory_is_refused_before_it_is_unpacked(tmp_path, monkeypatch):
+    io.save_policy(tmp_path / "p.npz", random_policy(RUIN), RUIN)
+    monkeypatch.setattr("rsjax.io.archive.memory_budget", lambda: 100)
+    with pytest.raises(TooLargeError, match=r"unpacks to .* the limit is 100 B"):
+        io.load_policy(tmp_path / "p.npz")
+
+
 def test_the_actor_catches_misuse():
     actor = io.Actor(random_policy(RUIN), RUIN)
     with pytest.raises(InputError, match="call act first"):

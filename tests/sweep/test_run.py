@@ -127,15 +127,27 @@ def test_the_last_policies_can_be_kept(tmp_path):
     np.testing.assert_array_equal(rsjax.sweep.open_policy(tmp_path, seed=9).blocks, run.policy.blocks)
 
 
+def test_a_block_over_the_budget_is_split_unless_its_size_is_set_or_it_has_begun(tmp_path):
+    case, options = (bandit(), Greedy(), "cvar:1"), {"episodes": 50, "seeds": 64}
+    budget = rsjax.sweep.estimate(*case, **options).memory // 3
+    with pytest.warns(rsjax.RsjaxWarning, match="as few as 16 runs"):
+        split = rsjax.run(*case, memory=budget, **options)
+    xr.testing.assert_allclose(split, rsjax.run(*case, out=tmp_path, **options))
+    with pytest.raises(rsjax.TooLargeError, match="a smaller block_size"):
+        rsjax.run(*case, memory=budget, block_size=64, **options)
+    with pytest.warns(rsjax.RsjaxWarning), pytest.raises(rsjax.TooLargeError, match="more memory to resume"):
+        rsjax.run(*case, memory=budget, out=tmp_path, episodes=51, seeds=64)
+
+
 def test_a_run_that_cannot_fit_is_refused_with_figures(tmp_path):
-    with pytest.raises(rsjax.TooLargeError, match=r"one run of 'LinearCVaR' .* needs .* the memory budget is 100.0 KB"):
+    with pytest.raises(rsjax.TooLargeError, match=r"one run of 'LinearCVaR' .* needs .* the memory budget is 10.0 KB"):
         rsjax.run(
             envs.zero_mean(horizon=2),
             agents.LinearCVaR(),
             "cvar:0.3",
             episodes=9,
             seeds=9,
-            memory="100KB",
+            memory="10KB",
             out=tmp_path / "out",
         )
     assert not (tmp_path / "out").exists()
