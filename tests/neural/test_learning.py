@@ -59,7 +59,7 @@ def test_it_optimises_a_smooth_optimised_certainty_equivalent():
 
 
 def test_it_optimises_spectral_measures_batched_over_their_level(tmp_path):
-    """The alternation promises only a local optimum. At rates 5 and 8 some seeds stop at the second-best policy."""
+    """The alternation promises only a local optimum. At rate 5 some seeds stop at the second-best policy."""
     measures = [risk.ExponentialSpectral(rate) for rate in (1.0, 5.0, 8.0, 12.0)]
     options = {"episodes": 1000, "seeds": 2, "out": tmp_path, "keep_policies": True}
     rsjax.run(envs.history_matters(), SMALL, measures, **options)
@@ -67,7 +67,7 @@ def test_it_optimises_spectral_measures_batched_over_their_level(tmp_path):
     assert [best_gambles(measures[0]), best_gambles(measures[-1])] == [bold, careful]
     for measure, seed in itertools.product(measures, range(2)):
         found = gambles(rsjax.sweep.open_policy(tmp_path, risk=measure.spec, seed=seed))
-        assert found in ([bold, careful] if measure in measures[1:3] else [best_gambles(measure)])
+        assert found in ([bold, careful] if measure is measures[1] else [best_gambles(measure)])
 
 
 class CashOut(rsjax.Environment):

@@ -14,7 +14,7 @@ from rsjax.agents.neural.network import Architecture
 from rsjax.agents.neural.policy import NeuralPolicy
 from rsjax.agents.neural.replay import TRIES, Replay, Transition
 from rsjax.agents.neural.support import Support
-from rsjax.agents.neural.utility import aversion_of, initial_utility, nearest_objective, refit_utility, refitted
+from rsjax.agents.neural.utility import aversion_of, initial_utilities, nearest_objective, refit_utilities, refitted
 from rsjax.core.checks import check_count, check_number, finite_array
 from rsjax.core.errors import InputError, unknown
 from rsjax.core.node import Leaf, Node, static
@@ -45,11 +45,15 @@ class Member(Node):
 
 
 class State(Node):
-    """The ensemble, its data, and the tabulated utility (None for the mean and entropic risk)."""
+    """The ensemble, its data, and each team's tabulated utility (None for the mean and entropic risk)."""
 
     ensemble: Member
     replay: Replay
-    utility: Leaf
+    utilities: Leaf
+
+    def utility(self, member: Leaf) -> Leaf:
+        """The utility that one member maximises."""
+        return None if self.utilities is None else self.utilities[member % len(self.utilities)]
 
 
 class NeuralDisRL(Agent):
@@ -128,13 +132,13 @@ class NeuralDisRL(Agent):
         return State(
             Member(weights, weights, prior, jax.vmap(_ADAM.init)(weights), zeros, zeros),
             Replay.empty(self.capacity, self.members, sizes.blank_observation()),
-            initial_utility(context.risk, sizes.support),
+            initial_utilities(context.risk, sizes.support, self.members),
         )
 
     def plan(self, context: Context, state: State, key: jax.Array) -> Decision:
         """The greedy policy of the most optimistic member, mixed with uniform actions."""
         best = state.ensemble.value.argmax()
-        policy = self._alone(context, jax.tree.map(lambda leaf: leaf[best], state.ensemble), state.utility)
+        policy = self._alone(context, jax.tree.map(lambda leaf: leaf[best], state.ensemble), state.utility(best))
         return Decision(policy.replace(epsilon=jnp.minimum(1, jnp.sqrt(self.exploration / (context.episode + 1)))))
 
     def update(
@@ -142,35 +146,48 @@ class NeuralDisRL(Agent):
     ) -> State:
         mask_key, train_key = jax.random.split(key)
         replay = state.replay.add(trajectory, mask_key)
-        ensemble, utility = jax.lax.cond(
+        ensemble, utilities = jax.lax.cond(
             (context.episode + 1) % self.train_every == 0,
             lambda: self._train(context, state.replace(replay=replay), train_key),
-            lambda: (state.ensemble, state.utility),
+            lambda: (state.ensemble, state.utilities),
         )
-        return State(ensemble, replay, utility)
+        return State(ensemble, replay, utilities)
 
     def final_policy(self, context: Context, state: State, key: jax.Array) -> NeuralPolicy:
-        """The greedy policy of the mean of the members' laws, with neither optimism nor random actions."""
-        policy = self._policy(context, state.ensemble, state.utility)
-        return policy.replace(threshold=policy.best_threshold(refitted(context.risk))[0])
+        """The greedy policy of the mean of the members' laws, with neither optimism nor random actions.
+
+        Where there are two teams, it is that of the team which promises more.
+        """
+        teams = 1 if state.utilities is None else len(state.utilities)
+
+        def propose(team: jax.Array) -> tuple[NeuralPolicy, jax.Array]:
+            members = team + teams * jnp.arange(self.members // teams)
+            policy = self._policy(context, jax.tree.map(lambda x: x[members], state.ensemble), state.utility(team))
+            threshold, value, _ = policy.best_threshold(refitted(context.risk))
+            return policy.replace(threshold=threshold), value
+
+        policies, values = jax.vmap(propose)(jnp.arange(teams))
+        return jax.tree.map(lambda leaf: leaf[values.argmax()], policies)
 
     def _train(self, context: Context, state: State, key: jax.Array) -> tuple[Member, Leaf]:
         """One round: fit every member, and let each choose its threshold."""
 
         def train(member: Member, index: jax.Array, draws: jax.Array) -> tuple[Member, jax.Array]:
+            utility = state.utility(index)
+
             def step(member: Member, draws: jax.Array) -> tuple[Member, None]:
                 batch, seen = state.replay.sample(draws[:, 1:], index)
-                return self._fit(self._alone(context, member, state.utility), member, batch, seen, draws[:, 0]), None
+                return self._fit(self._alone(context, member, utility), member, batch, seen, draws[:, 0]), None
 
             member = jax.lax.scan(step, member, draws)[0]
-            threshold, value, law = self._alone(context, member, state.utility).best_threshold(refitted(context.risk))
+            threshold, value, law = self._alone(context, member, utility).best_threshold(refitted(context.risk))
             return member.replace(threshold=threshold, value=value), law
 
         # Drawn flat: with short last axes, XLA unrolls the generator and takes many seconds to compile it.
         draws = jax.random.bits(key, (self.members * self.updates * self.batch_size * (1 + TRIES),), jnp.uint32)
         draws = draws.reshape(self.members, self.updates, self.batch_size, 1 + TRIES)
         ensemble, laws = jax.vmap(train)(state.ensemble, jnp.arange(self.members), draws)
-        return ensemble, refit_utility(context.risk, self._support(context.task), state.utility, laws.mean(0))
+        return ensemble, refit_utilities(context.risk, self._support(context.task), state.utilities, laws)
 
     def _fit(self, policy: NeuralPolicy, member: Member, batch: Transition, seen: Leaf, draws: Leaf) -> Member:
         """One gradient step of `member` towards the Bellman targets of its own `policy`."""

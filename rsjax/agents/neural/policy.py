@@ -15,6 +15,8 @@ from rsjax.mdp import Policy
 from rsjax.risk import RiskMeasure
 from rsjax.risk.entropic import certainty_equivalent
 
+_LEAST_TAIL = 0.02
+
 
 class NeuralPolicy(Policy):
     """Takes the action with the greatest E[u(reward so far − threshold + Z)], where Z is the reward-to-go.
@@ -96,7 +98,8 @@ class NeuralPolicy(Policy):
     def best_threshold(self, judge: RiskMeasure | None = None) -> tuple[jax.Array, jax.Array, jax.Array]:
         """The b that maximises b + E[u(return − b)] before the start is drawn, that value, and the return's law.
 
-        With a `judge`, the b whose law it rates highest.
+        With a `judge`, the b whose law it rates highest, among those that lie in the lower half of their own law. The
+        laws at other thresholds are extrapolations, and the best of many such is usually just the most mistaken.
         """
         sizes = self.architecture
 
@@ -104,7 +107,9 @@ class NeuralPolicy(Policy):
             law = self._laws(BEFORE_START, sizes.blank_observation(), -threshold, 0)
             if judge is None:
                 return threshold + self._score(law, -threshold), law
-            return judge.value(jnp.asarray(sizes.support.atoms), law).astype(jnp.float32), law
+            atoms = jnp.asarray(sizes.support.atoms)
+            outside = ((law * (atoms <= threshold)).sum() < _LEAST_TAIL) | ((law * (atoms < threshold)).sum() > 0.5)
+            return (judge.value(atoms, law) - outside * sizes.support.width).astype(jnp.float32), law
 
         thresholds = jnp.zeros(1, jnp.float32) if self.utility is None else jnp.asarray(sizes.support.thresholds[::-1])
         values, laws = jax.vmap(assess)(thresholds)

@@ -3,7 +3,9 @@
 An optimised certainty equivalent is max over b of b + E[u(Z − b)] by definition. A spectral measure with spectrum φ is
 at least a constant plus E[u(Z)] for the u with slope φ(F(t)), whatever the CDF F, and equals that when F is Z's own. So
 the learner alternates between the policy and F, while it searches over every shift b of u. It judges each shift by the
-measure itself: the bound is loose far from F, and would hold the learner in a local optimum.
+measure itself: the bound is loose far from F, and would hold the learner in a local optimum. Even so, the u of a wide F
+is too flat for any shift to lead to a careful policy. So half of the ensemble keeps the u of a sure return, which has
+the sharpest kink, and the two halves compete.
 """
 
 import warnings
@@ -50,24 +52,28 @@ def refitted(risk: RiskMeasure) -> SpectralMeasure | None:
     return risk if isinstance(risk, SpectralMeasure) and not isinstance(risk, Mean | CVaR | MeanCVaR) else None
 
 
-def initial_utility(risk: RiskMeasure, support: Support) -> jax.Array | None:
-    """u at `support.surpluses`, or None where there is an aversion.
+def initial_utilities(risk: RiskMeasure, support: Support, members: int) -> jax.Array | None:
+    """[teams, surpluses]: u for each team of members, or None where there is an aversion.
 
-    A spectral measure starts from the utility of a sure return, which has the sharpest kink. From a wide law the
-    alternation tends to stop at a policy that is too bold.
+    Member i is in team i modulo the number of teams. Only a refitted measure has two.
     """
     if isinstance(risk, CVaR | MeanCVaR | OCE):
-        return jnp.clip(risk.utility(support.surpluses), -_LARGEST_UTILITY, _LARGEST_UTILITY).astype(jnp.float32)
+        utility = jnp.clip(risk.utility(support.surpluses), -_LARGEST_UTILITY, _LARGEST_UTILITY)
+        return utility.astype(jnp.float32)[None]
     if (spectral := refitted(risk)) is not None:
-        return spectral_utility(spectral, support, jnp.asarray(support.atoms == 0, jnp.float32))
+        sure = spectral_utility(spectral, support, jnp.asarray(support.atoms == 0, jnp.float32))
+        return jnp.stack([sure] * min(members, 2))
     return None
 
 
-def refit_utility(risk: RiskMeasure, support: Support, utility: jax.Array | None, law: jax.Array) -> jax.Array | None:
-    """A spectral measure's utility, moved towards that of the return's estimated `law`. Other utilities stay."""
-    if utility is None or (spectral := refitted(risk)) is None:
-        return utility
-    return utility + _REFIT_RATE * (spectral_utility(spectral, support, law) - utility)
+def refit_utilities(
+    risk: RiskMeasure, support: Support, utilities: jax.Array | None, laws: jax.Array
+) -> jax.Array | None:
+    """A spectral measure's first utility, moved towards that of its team's mean law. `laws` has a row a member."""
+    if utilities is None or (spectral := refitted(risk)) is None:
+        return utilities
+    aim = spectral_utility(spectral, support, laws[:: len(utilities)].mean(0))
+    return utilities.at[0].add(_REFIT_RATE * (aim - utilities[0]))
 
 
 def spectral_utility(risk: SpectralMeasure, support: Support, law: jax.Array) -> jax.Array:
