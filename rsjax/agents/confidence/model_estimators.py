@@ -1,5 +1,6 @@
 """M-Est-MLE (Algorithm 5) and M-Est-LSR (Algorithm 4)."""
 
+import math
 from typing import Any
 
 import jax
@@ -28,7 +29,7 @@ class ModelMLE(ModelEstimator):
     def radius(self, name: str, task: Task, *, delta: Leaf, episodes: int) -> Leaf:
         """log(N/δ), by Ville's inequality, or H log(eHKN/δ) as in Appendix D.1."""
         tight = log(len(task.models) / delta)
-        return tight if name == "tight" else task.horizon * (tight + log(np.e * task.horizon * episodes))
+        return tight if name == "tight" else task.horizon * (tight + log(math.e * task.horizon * episodes))
 
     def init(self, context: Context) -> Losses:
         return Losses.zeros(len(context.task.models))
