@@ -90,7 +90,7 @@ def _map_first(function: Callable[[Any, Any], Any], shared: Any, lanes: Any) -> 
     return jax.tree.map(lambda leaf: jnp.asarray(leaf)[None], function(shared, jax.tree.map(lambda x: x[0], lanes)))
 
 
-@jax.jit
+@jax.jit(keep_unused=True)  # A carry that needs no argument would otherwise be made on the first device.
 def begin(shared: loop.Shared, lanes: Lanes) -> loop.Carry:
     """The carry of every run before the first episode."""
     return jax.tree.map(lambda leaf: leaf.astype(leaf.dtype), _map_first(begin_one, shared, lanes))
