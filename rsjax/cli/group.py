@@ -1,5 +1,6 @@
 """The `rsjax` command: its subcommands, its exit statuses, and the set-up that a library must leave to a program."""
 
+import importlib.metadata
 import os
 import sys
 import warnings
@@ -14,6 +15,8 @@ from rsjax.cli.solve import solve
 from rsjax.cli.sweeps import demo, run
 from rsjax.core.errors import InputError, RsjaxWarning
 from rsjax.core.version import __version__
+
+_LOG_LEVEL = "TF_CPP_MIN_LOG_LEVEL"
 
 
 class _Group(click.Group):
@@ -55,3 +58,7 @@ def main() -> None:
         os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(cache))
         os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
         os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_ENTRY_SIZE_BYTES", "-1")
+        # On many Intel CPUs, jaxlib 0.10 logs a false alarm about SIGILL for each cached program (jax#38445).
+        # Level 1 is JAX's own default, which a parent process may have passed on.
+        if importlib.metadata.version("jaxlib").startswith("0.10.") and os.environ.get(_LOG_LEVEL, "1") == "1":
+            os.environ[_LOG_LEVEL] = "3"
