@@ -8,6 +8,7 @@ import numpy as np
 
 from rsjax import bellman
 from rsjax.agents.base import Agent, Context, Decision, Task
+from rsjax.agents.gamma import log_gamma
 from rsjax.agents.markov import plan_markov, reward_of
 from rsjax.agents.objectives import warn_of_mean
 from rsjax.agents.outcomes import Counts, Outcomes
@@ -71,7 +72,7 @@ class PosteriorSampling(Agent):
     def draw_kernel(self, state: Counts, key: jax.Array) -> jax.Array:
         """One draw of the outcomes' probabilities from the Dirichlet posterior: [T, S, A, S·M]."""
         weights = state.count / self.bonus**2 + self.concentration / state.count.shape[-1]
-        return settle(jax.nn.softmax(_log_gamma(key, weights.ravel()).reshape(weights.shape)))
+        return settle(jax.nn.softmax(log_gamma(key, weights.ravel()).reshape(weights.shape)))
 
     def plan(self, context: Context, state: Any, key: jax.Array) -> Decision:
         if self.prior == "dirichlet":
@@ -89,28 +90,6 @@ class PosteriorSampling(Agent):
     def final_policy(self, context: Context, state: Any, key: jax.Array) -> Policy:
         decision = self.plan(context, state, key)
         return decision.policy if decision.choice is None else context.prepared.copy_policy(decision.choice)
-
-
-def _log_gamma(key: jax.Array, shape: jax.Array) -> jax.Array:
-    """Logarithms of Gamma(shape) draws, by Marsaglia and Tsang's method.
-
-    `jax.random.loggamma` runs a loop with its own keys for each entry, which on a CPU takes many times as long as the
-    planning. Here one loop redraws whatever has been rejected.
-    """
-    centre = shape + 2 / 3  # This draws Gamma(shape + 1); a power of a uniform then takes the 1 off.
-
-    def attempt(progress: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
-        count, drawn = progress
-        normal_key, uniform_key = jax.random.split(jax.random.fold_in(key, count))
-        normal = settle(jax.random.normal(normal_key, shape.shape))
-        log_cube = settle(3 * jnp.log1p(normal / jnp.sqrt(9 * centre)))
-        threshold = normal**2 / 2 + centre * (log_cube - jnp.expm1(log_cube))
-        accepted = jnp.log(jax.random.uniform(uniform_key, shape.shape)) < threshold
-        return count + 1, jnp.where(jnp.isnan(drawn) & accepted, jnp.log(centre) + log_cube, drawn)
-
-    pending = lambda progress: jnp.isnan(progress[1]).any() & (progress[0] < 100)  # noqa: E731
-    drawn = jax.lax.while_loop(pending, attempt, (jnp.int32(1), jnp.full(shape.shape, jnp.nan)))[1]
-    return drawn - jax.random.exponential(jax.random.fold_in(key, 0), shape.shape) / shape
 
 
 def _optimal_policy(task: Task, risk: RiskMeasure, kernel: jax.Array) -> Policy:

@@ -7,6 +7,7 @@ import scipy.stats
 
 import rsjax
 from rsjax import agents, bellman, hypotheses, risk
+from rsjax.agents.gamma import log_gamma
 from rsjax.agents.outcomes import Counts
 from rsjax.core.numerics import to_device
 from rsjax.mdp import from_arrays
@@ -82,6 +83,13 @@ def test_posterior_draws_have_the_dirichlet_marginals():
     weights = 4 * count.ravel() + 0.5
     for weight, column in zip(weights, np.asarray(draws).reshape(-1, 4).T, strict=True):
         assert scipy.stats.kstest(column, scipy.stats.beta(weight, weights.sum() - weight).cdf).pvalue > 0.001
+
+
+def test_a_long_vector_of_gamma_draws_has_each_entrys_law():
+    shapes = np.array([0.004, 0.5, 3.0, 400.0])
+    draws = np.asarray(jax.jit(log_gamma)(jax.random.key(0), np.tile(shapes, 50_000))).reshape(-1, 4)
+    for shape, column in zip(shapes, draws.T, strict=True):
+        assert scipy.stats.kstest(column.astype(float), scipy.stats.loggamma(shape).cdf).pvalue > 0.001
 
 
 @pytest.mark.parametrize("measure", [risk.CVaR(0.3), risk.Mean(), risk.Entropic(0.5)], ids=lambda measure: measure.spec)
