@@ -43,9 +43,6 @@ class Estimate:
         jobs = {block.job for block in blocks}
         held = sum(job.footprint.shared for job in jobs)
 
-        def record_bytes(block: Block) -> int:
-            return _record_bytes(request, block.job, len(block.runs))
-
         def working_bytes(block: Block) -> int:
             return _working_bytes(request, block.job, block.width)
 
@@ -53,10 +50,11 @@ class Estimate:
         each = working_bytes(largest)
         if held + each > budget:
             row, index = largest.runs[0][:2]
-            advice = "Give more memory, a coarser resolution or a shorter horizon."
-            if largest.width > largest.job.width:
+            if held + _working_bytes(request, largest.job, 1) > budget:
+                advice = "Give more memory, a coarser resolution or a shorter horizon."
+            elif largest.width > largest.job.width:
                 advice = "A block that has begun keeps its size, so give more memory to resume it."
-            elif largest.width > 1:
+            else:
                 advice = "Give more memory, or a smaller block_size."
             raise TooLargeError(
                 f"one run of {request.entries[row].name!r} on {list(request.problems)[index]!r} needs "
@@ -66,7 +64,10 @@ class Estimate:
         fitting = (budget - held) // each
         concurrency = min(len(slots()), len(blocks), fitting)
         names = {"cumulative_regret", *(name for job in jobs for name in job.footprint.variables)}
-        disk = sum(2 * record_bytes(block) + len(block.runs) * block.job.footprint.state + 16_000 for block in blocks)
+        disk = sum(
+            len(block.runs) * (2 * _record_bytes(request, block.job) + block.job.footprint.state) + 16_000
+            for block in blocks
+        )
         memory = held + concurrency * each
         return cls(
             runs, request.episodes, len(blocks), fitting, concurrency, memory, 8 * runs * points * len(names), disk
@@ -98,10 +99,10 @@ def narrow_to_fit(request: Request, jobs: list[Job], budget: int) -> None:
         )
 
 
-def _record_bytes(request: Request, job: Job, runs: int) -> int:
-    return 8 * len(request.points) * len(job.footprint.variables) * runs
+def _record_bytes(request: Request, job: Job) -> int:
+    return 8 * len(request.points) * len(job.footprint.variables)
 
 
 def _working_bytes(request: Request, job: Job, width: int) -> int:
-    records = min(_record_bytes(request, job, width), RECORD_BUFFER_BYTES)
+    records = min(width * _record_bytes(request, job), RECORD_BUFFER_BYTES)
     return job.footprint.shared + width * job.footprint.run + 3 * records

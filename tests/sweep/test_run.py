@@ -133,6 +133,8 @@ def test_a_block_over_the_budget_is_split_unless_its_size_is_set_or_it_has_begun
     with pytest.warns(rsjax.RsjaxWarning, match="as few as 16 runs"):
         split = rsjax.run(*case, memory=budget, **options)
     xr.testing.assert_allclose(split, rsjax.run(*case, out=tmp_path, **options))
+    with pytest.raises(rsjax.TooLargeError, match="a coarser resolution"):
+        rsjax.run(*case, memory=1000, **options)
     with pytest.raises(rsjax.TooLargeError, match="a smaller block_size"):
         rsjax.run(*case, memory=budget, block_size=64, **options)
     with pytest.warns(rsjax.RsjaxWarning), pytest.raises(rsjax.TooLargeError, match="more memory to resume"):
