@@ -21,6 +21,7 @@ def log_gamma(key: jax.Array, shape: jax.Array) -> jax.Array:
         first_key, rest_key = jax.random.split(jax.random.fold_in(key, 2**31))
         drawn = settle(_attempt(first_key, centre))
         failed, room = jnp.isnan(drawn), len(shape) // 16
+        # `jnp.flatnonzero` finds the same places, and makes the whole draw about a sixth slower on a CPU.
         slots = jnp.where(failed, jnp.cumsum(failed) - 1, room)
         places = jnp.full(room, len(shape)).at[slots].set(jnp.arange(len(shape)), mode="drop")
         redrawn = _complete(rest_key, centre.at[places].get(mode="clip"), jnp.full(room, jnp.nan))

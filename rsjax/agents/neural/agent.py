@@ -156,7 +156,7 @@ class NeuralDisRL(Agent):
     def final_policy(self, context: Context, state: State, key: jax.Array) -> NeuralPolicy:
         """The greedy policy of the mean of the members' laws, with neither optimism nor random actions.
 
-        Where there are two teams, it is that of the team which promises more.
+        Where a spectral measure splits the ensemble in two, the mean is over the half that promises more.
         """
         teams = 1 if state.utilities is None else len(state.utilities)
 
