@@ -12,8 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from report import print_table
 
-from rsjax import agents, bellman, envs, risk
-from rsjax.bellman.evaluation import Evaluator
+from rsjax import agents, bellman, envs, operators, risk
 from rsjax.core.numerics import fresh, to_device
 from rsjax.mdp import rollout
 from rsjax.sweep import loop
@@ -38,10 +37,8 @@ def main():
         return jax.lax.scan(episode, carry, first + jnp.arange(CHUNK))
 
     @jax.jit
-    def score(evaluator, measure, policies):
-        return jax.vmap(lambda policy: measure.value(evaluator.mdp.lattice.atoms, evaluator.return_probs(policy)))(
-            policies
-        )
+    def score(mdp, measure, policies):
+        return jax.vmap(lambda policy: measure.value(mdp.lattice.atoms, operators.forward_push(mdp, policy)))(policies)
 
     for measure in (risk.CVaR(0.2), risk.CVaR(0.7)):
         optimum = bellman.plan(mdp, measure).value
@@ -52,7 +49,7 @@ def main():
             carry, record = play(shared, setting, carry, first)
             policies, played = jax.device_get(record)
             with jax.enable_x64(True):
-                regret += float((optimum - score(Evaluator.of(fresh(mdp)), measure, policies)).sum())
+                regret += float((optimum - score(fresh(mdp), measure, policies)).sum())
             pair, outcome = 2 * played.observation[:, :-1] + played.action, 3 * played.observation[:, 1:] + played.shift
             np.add.at(counts, (np.arange(6), pair, outcome), 1)
         inverse = np.linalg.inv(np.eye(3) + np.einsum("hp,pi,pj->hij", counts.sum(-1), psi, psi))

@@ -10,7 +10,7 @@ from rsjax.core.errors import InputError, RsjaxWarning, TooLargeError
 from rsjax.core.version import __version__ as __version__
 
 if TYPE_CHECKING:
-    from rsjax import agents, analysis, bellman, envs, hypotheses, io, mdp, plot, risk, sweep
+    from rsjax import agents, analysis, bellman, envs, hypotheses, io, mdp, operators, plot, risk, sweep
     from rsjax.bellman import evaluate, solve
     from rsjax.core.node import Node, static
     from rsjax.io import load
@@ -39,6 +39,7 @@ __all__ = [
     "load",
     "mdp",
     "open_results",
+    "operators",
     "plot",
     "risk",
     "run",

@@ -6,6 +6,9 @@ import jax
 import matplotlib
 import pytest
 
+from rsjax.native import library
+from tests.backends import using
+
 matplotlib.use("Agg")
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=15)
 hypothesis.settings.load_profile("seeded")
@@ -26,3 +29,19 @@ def quick_compile():
     jax.config.update("jax_disable_most_optimizations", True)
     yield
     jax.config.update("jax_disable_most_optimizations", False)
+
+
+@pytest.fixture
+def kernels():
+    """Skip a test that needs the native kernels where they are not compiled. `.ci/run` checks that they are."""
+    if isinstance(reason := library.load(), str) or jax.default_backend() != "cpu":
+        pytest.skip(f"the native kernels are not in use: {reason}")
+
+
+@pytest.fixture(params=["jax", "native"])
+def backend(request):
+    """Run a test on each back end."""
+    if request.param == "native":
+        request.getfixturevalue("kernels")
+    with using(request.param):
+        yield request.param

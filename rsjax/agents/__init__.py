@@ -20,6 +20,7 @@ from rsjax.agents.linear_cvar import LinearCVaR
 from rsjax.agents.lsvi_ucb import LSVIUCB
 from rsjax.agents.optimistic_mdp import OptimisticMDP
 from rsjax.agents.posterior_sampling import PosteriorSampling
+from rsjax.agents.replan import Replan
 from rsjax.agents.ucbvi import UCBVI, CVaRUCBVI
 from rsjax.agents.uniform import Uniform
 
@@ -47,6 +48,7 @@ __all__ = [
     "RSDisRLLowRank",
     "RSDisRLM",
     "RSDisRLV",
+    "Replan",
     "Task",
     "Truth",
     "Uniform",

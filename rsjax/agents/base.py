@@ -4,90 +4,11 @@ from collections.abc import Mapping
 from typing import Any, ClassVar, Self
 
 import jax
-import numpy as np
 
-from rsjax.core.checks import is_traced
-from rsjax.core.errors import InputError
-from rsjax.core.node import Leaf, Node, static
-from rsjax.mdp import MDP, Lattice, Policy, Problem, Trajectory
+from rsjax.core.node import Leaf, Node
+from rsjax.mdp import MDP, Policy, Trajectory
+from rsjax.mdp.task import Task
 from rsjax.risk import RiskMeasure
-
-
-class Task(Node):
-    """All that a learner knows of a problem. It never holds the true transitions or rewards.
-
-    Attributes:
-        horizon: H.
-        num_actions: A.
-        return_range: The least and greatest return.
-        num_states: S. This and the fields up to `features` are None for a problem with no table.
-        num_outcomes: O, a bound on the outcomes of one (step, state, action).
-        num_distinct_outcomes: A bound on the (next state, reward) pairs of one step.
-        stationary: Whether every step has the same outcomes, so that a learner may pool its counts.
-        lattice: The return lattice.
-        allowed: [T, S, A], the actions that exist.
-        start: [S], the law of the first state.
-        features: φ, [S, A, d], or None for one-hot features.
-        observation_shape: () in an MDP, whose observation is the state's index.
-        models: The problem's model class, if it has one; likewise `values` and `policies`.
-    """
-
-    horizon: int = static()
-    num_actions: int = static()
-    return_range: tuple[float, float] = static()
-    num_states: int = static(default=None)
-    num_outcomes: int = static(default=None)
-    num_distinct_outcomes: int = static(default=None)
-    stationary: bool = static(default=None)
-    lattice: Lattice = static(default=None)
-    allowed: Leaf = None
-    start: Leaf = None
-    features: Leaf = None
-    observation_shape: tuple[int, ...] = static(default=())
-    models: Any = None
-    values: Any = None
-    policies: Any = None
-
-    @property
-    def tabular(self) -> bool:
-        """Whether the problem has a table."""
-        return self.lattice is not None
-
-    @property
-    def num_features(self) -> int:
-        """d, which is SA for one-hot features."""
-        return self.num_states * self.num_actions if self.features is None else self.features.shape[-1]
-
-    @classmethod
-    def of(cls, problem: Problem) -> Self:
-        """What a learner may know of `problem`."""
-        world = problem.mdp
-        classes = {"models": problem.models, "values": problem.values, "policies": problem.policies}
-        if not isinstance(world, MDP):
-            bounds: Any = getattr(world, "return_range", None)
-            if np.shape(bounds) != (2,) or not bounds[0] < bounds[1]:
-                raise InputError(f"{type(world).__name__}.return_range is {bounds}; give (lowest, highest) returns.")
-            shape = jax.eval_shape(world.reset, jax.random.key(0))[0].shape
-            return cls(world.horizon, world.num_actions, tuple(world.return_range), observation_shape=shape, **classes)
-        lattice = world.lattice
-        distinct = world.num_states * lattice.span
-        if not is_traced(world.next_state, world.shift):
-            seen = len(np.unique(np.asarray(world.next_state, np.int64) * lattice.span + np.asarray(world.shift)))
-            distinct = min(distinct, 1 << (seen - 1).bit_length())
-        return cls(
-            horizon=world.horizon,
-            num_actions=world.num_actions,
-            return_range=(lattice.lowest, lattice.highest),
-            num_states=world.num_states,
-            num_outcomes=world.num_outcomes,
-            num_distinct_outcomes=distinct,
-            stationary=len(world.shift) == 1,
-            lattice=lattice,
-            allowed=world.allowed,
-            start=world.start,
-            features=problem.features,
-            **classes,
-        )
 
 
 class Context(Node):
@@ -115,12 +36,15 @@ class Decision(Node):
         executed: The policies to play, stacked on a leading axis. By default `policy` is played once.
         choice: For an agent with a `menu`, the index there of `policy`.
         note: Whatever `update` and `audit` need to know.
+        repeated: For an agent that does not plan in every episode, whether `policy` is that of the last episode. It is
+            then not scored again. An agent gives it in every episode or in none, and it is false in the first.
     """
 
     policy: Policy
     executed: Policy | None = None
     choice: Leaf = None
     note: Any = None
+    repeated: Leaf = None
 
 
 class Truth(Node):
@@ -205,6 +129,13 @@ class Agent(Node):
     def update(self, context: Context, state: Any, decision: Decision, trajectory: Trajectory, key: jax.Array) -> Any:
         """The state after an episode. With ``decision.executed``, the trajectory has the same leading axis."""
         raise NotImplementedError
+
+    def information_gain(self, context: Context, state: Any, trajectory: Trajectory) -> jax.Array | None:
+        """By how much `update` would raise log det Λ of each of the agent's regressions, for `Replan`'s doubling rule.
+
+        By default it is None, and that rule counts visits.
+        """
+        return None
 
     def final_policy(self, context: Context, state: Any, key: jax.Array) -> Policy:
         """The policy to take away: by default the next one planned. Monte Carlo scores are of this policy."""

@@ -5,15 +5,17 @@ from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from rsjax.agents.base import Agent, Context, Decision, Task
 from rsjax.agents.objectives import cvar_objective
-from rsjax.agents.outcomes import Counts, Outcomes
 from rsjax.core.checks import check_flag, check_number
-from rsjax.core.kernels import total
 from rsjax.core.node import Leaf, static
-from rsjax.core.steps import at_step
 from rsjax.mdp import Trajectory
+from rsjax.operators import (
+    Counts,
+    best_threshold,
+)
 from rsjax.risk import CVaR, RiskMeasure
 
 
@@ -55,7 +57,7 @@ class CountingAgent(Agent):
         return Counts.empty(context.task, pooled=self.pooled)
 
     def estimate(self, context: Context, state: Counts) -> Any:
-        """The Q-values, the greedy policy and its optimistic value."""
+        """The optimistic values, and their greedy policy."""
         raise NotImplementedError
 
     def plan(self, context: Context, state: Counts, key: jax.Array) -> Decision:
@@ -66,10 +68,15 @@ class CountingAgent(Agent):
     ) -> Counts:
         return state.add(context.task, trajectory)
 
-    def _seen(self, state: Counts, step: Leaf) -> tuple[Outcomes, jax.Array, jax.Array]:
-        """A step's empirical model, which pairs have been tried, and L / n with n at least 1."""
-        visits = total(at_step(state.count, step), -1)
-        return state.empirical(step), visits > 0, self.log_term / jnp.maximum(visits, 1)
+    def _rate(self, state: Counts) -> jax.Array:
+        """L / n, with n at least 1: [T, S, A]."""
+        return self.log_term / jnp.maximum(state.visits(), 1)
+
+
+def range_to_go(task: Task) -> np.ndarray:
+    """R at each step, the range of the sum of the rewards that remain: [H, 1, 1]."""
+    low, high = task.to_go
+    return (high - low)[:-1, None, None]
 
 
 class CountingCVaRAgent(CountingAgent):
@@ -88,3 +95,8 @@ class CountingCVaRAgent(CountingAgent):
 
     def objective(self, risk: RiskMeasure) -> RiskMeasure:
         return cvar_objective(self, risk, self.tau)
+
+    def plan(self, context: Context, state: Counts, key: jax.Array) -> Decision:
+        assert isinstance(context.risk, CVaR)
+        shortfall = self.estimate(context, state)
+        return Decision(shortfall.greedy(best_threshold(shortfall, context.risk.tau)))

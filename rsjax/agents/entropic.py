@@ -2,14 +2,20 @@
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from rsjax.agents.base import Context
-from rsjax.agents.counting import CountingAgent
-from rsjax.agents.markov import MarkovPlan, highest_to_go, lowest_to_go, plan_markov, reward_of
+from rsjax.agents.counting import CountingAgent, range_to_go
 from rsjax.agents.objectives import entropic_objective
-from rsjax.agents.outcomes import Counts
 from rsjax.core.kernels import running_total
 from rsjax.core.node import Leaf
+from rsjax.core.steps import at_step
+from rsjax.operators import (
+    Counts,
+    MarkovPlan,
+    value_iteration,
+)
+from rsjax.operators.markov import iterate, targets_of
 from rsjax.risk import Entropic, RiskMeasure
 from rsjax.risk.entropic import certainty_equivalent
 
@@ -42,20 +48,10 @@ class RSVI2(_EntropicAgent):
     def estimate(self, context: Context, state: Counts) -> MarkovPlan:
         task, risk = context.task, context.risk
         assert isinstance(risk, Entropic)
-        neutral = risk.aversion == 0
-        beta = jnp.where(neutral, 1, -risk.aversion)
-
-        def backup(step: Leaf, value: jax.Array) -> jax.Array:
-            seen, tried, rate = self._seen(state, step)
-            low, high = lowest_to_go(task, step), highest_to_go(task, step)
-            fitted = certainty_equivalent(reward_of(task, step, seen) + seen.read(value), seen.weight, risk.aversion)
-            scale, extent = self.bonus * jnp.sqrt(task.num_states * rate), beta * (high - low)
-            # The logarithm of the move over the mean, so that nothing overflows.
-            ratio = jnp.log(-scale * jnp.expm1(-jnp.abs(extent))) + jnp.maximum(extent, 0) - beta * (fitted - low)
-            moved = jnp.where(beta > 0, jax.nn.softplus(ratio), jnp.log1p(-jnp.exp(jnp.minimum(ratio, 0)))) / beta
-            return jnp.where(tried, jnp.minimum(fitted + jnp.where(neutral, scale * (high - low), moved), high), high)
-
-        return plan_markov(task, backup)
+        bonus = self.bonus * range_to_go(task) * jnp.sqrt(task.num_states * self._rate(state))
+        return value_iteration(
+            task, state.model(), jnp.where(state.visits() > 0, bonus, jnp.inf), aversion=risk.aversion
+        )
 
 
 class RODI(_EntropicAgent):
@@ -68,18 +64,18 @@ class RODI(_EntropicAgent):
     def estimate(self, context: Context, state: Counts) -> MarkovPlan:
         task, risk = context.task, context.risk
         assert isinstance(risk, Entropic)
+        model, highest = state.model(), task.lattice.step * np.array(task.lattice.high, float)
+        radius = self.bonus * jnp.sqrt(2 * task.num_states * self._rate(state))
+        mass = jnp.where(state.visits() > 0, jnp.minimum(radius / 2, 1), 1)
 
         def backup(step: Leaf, value: jax.Array) -> jax.Array:
-            seen, tried, rate = self._seen(state, step)
-            outcome = reward_of(task, step, seen) + seen.read(value)
+            seen, moved = model.at(step), at_step(mass, step)[..., None]
+            outcome = targets_of(task, step, seen, value)
             order = jnp.argsort(outcome, -1)
             outcome = jnp.broadcast_to(jnp.take_along_axis(outcome, order, -1), seen.weight.shape)
             weight = jnp.take_along_axis(seen.weight, order.reshape((1,) * (3 - order.ndim) + order.shape), -1)
-            moved = jnp.where(tried, jnp.minimum(self.bonus * jnp.sqrt(2 * task.num_states * rate) / 2, 1), 1)[
-                ..., None
-            ]
             kept = jnp.where(moved < 1, jnp.clip(running_total(weight) - moved, 0, weight), 0)
-            best = jnp.full_like(moved, highest_to_go(task, step) - highest_to_go(task, step + 1) + value.max())
+            best = jnp.full_like(moved, jnp.asarray(highest)[step] + value.max())
             return certainty_equivalent(jnp.append(outcome, best, -1), jnp.append(kept, moved, -1), risk.aversion)
 
-        return plan_markov(task, backup)
+        return iterate(task, backup)

@@ -9,12 +9,16 @@ import numpy as np
 
 from rsjax.agents.base import Agent, Context, Decision, Task
 from rsjax.agents.objectives import cvar_objective
-from rsjax.agents.ridge import empty_ridge, informative_features
-from rsjax.agents.shortfall import ShortfallPlan, plan_shortfall
-from rsjax.core.checks import check_number, is_traced
-from rsjax.core.kernels import settle
-from rsjax.core.node import Leaf
+from rsjax.core.checks import check_flag, check_number, is_traced
+from rsjax.core.node import Leaf, static
 from rsjax.mdp import Trajectory
+from rsjax.operators import (
+    Induction,
+    Ridge,
+    backward_induction,
+    best_threshold,
+)
+from rsjax.operators.ridge import informative_features
 from rsjax.risk import CVaR, RiskMeasure
 
 
@@ -30,12 +34,15 @@ class LinearCVaR(Agent):
         regulariser: λ.
         tau: The level to optimise. By default, that of the CVaR by which the run is scored.
         delta: δ, for the "theory" bonus.
+        pooled: Whether one regression serves all the steps, which needs a stationary, undiscounted problem. Each
+            episode then gives it H samples.
     """
 
     bonus: Leaf = None
     regulariser: Leaf = 1.0
     tau: Leaf = None
     delta: Leaf = 0.05
+    pooled: bool = static(default=False)
 
     def __post_init__(self) -> None:
         if self.bonus is not None:
@@ -44,6 +51,7 @@ class LinearCVaR(Agent):
             CVaR(self.tau)
         check_number("regulariser", self.regulariser, above=0)
         check_number("delta", self.delta, above=0, below=1)
+        check_flag("pooled", self.pooled)
 
     def objective(self, risk: RiskMeasure) -> RiskMeasure:
         return cvar_objective(self, risk, self.tau)
@@ -62,25 +70,26 @@ class LinearCVaR(Agent):
         features = informative_features(task)
         return None if features is None else square_features(features)
 
-    def init(self, context: Context, key: jax.Array) -> Any:
-        return empty_ridge(context.task, context.prepared, self.regulariser)
+    def init(self, context: Context, key: jax.Array) -> Ridge:
+        return Ridge.empty(context.task, context.prepared, self.regulariser, pooled=self.pooled)
 
-    def estimate(self, context: Context, state: Any) -> ShortfallPlan:
-        """The Q-values, the greedy policy and its optimistic CVaR."""
-        task, features = context.task, context.prepared
-        bonus = settle(self.bonus / task.lattice.step * state.uncertainty(features))
+    def estimate(self, context: Context, state: Ridge) -> Induction:
+        """The optimistic shortfall: Q = ψᵀw − β‖ψ‖ in the Λ⁻¹ norm, and V = max(min Q, 0)."""
+        psi = context.prepared
+        return backward_induction(context.task, state.model(psi), self.bonus * state.norm(psi))
 
-        def backup(step: Leaf, value: jax.Array, width: int) -> jax.Array:
-            return state.spread(features, state.outcomes(step).expect(value, width)) - bonus[step][..., None]
-
+    def plan(self, context: Context, state: Ridge, key: jax.Array) -> Decision:
         assert isinstance(context.risk, CVaR)
-        return plan_shortfall(task, context.risk.tau, backup)
+        shortfall = self.estimate(context, state)
+        return Decision(shortfall.greedy(best_threshold(shortfall, context.risk.tau)))
 
-    def plan(self, context: Context, state: Any, key: jax.Array) -> Decision:
-        return Decision(self.estimate(context, state).policy)
-
-    def update(self, context: Context, state: Any, decision: Decision, trajectory: Trajectory, key: jax.Array) -> Any:
+    def update(
+        self, context: Context, state: Ridge, decision: Decision, trajectory: Trajectory, key: jax.Array
+    ) -> Ridge:
         return state.add(context.task, context.prepared, trajectory)
+
+    def information_gain(self, context: Context, state: Ridge, trajectory: Trajectory) -> jax.Array | None:
+        return state.information_gain(context.prepared, trajectory)
 
 
 def square_features(features: Leaf) -> Leaf:

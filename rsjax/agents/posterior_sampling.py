@@ -9,18 +9,21 @@ import numpy as np
 from rsjax import bellman
 from rsjax.agents.base import Agent, Context, Decision, Task
 from rsjax.agents.gamma import log_gamma
-from rsjax.agents.markov import plan_markov, reward_of
 from rsjax.agents.objectives import warn_of_mean
-from rsjax.agents.outcomes import Counts, Outcomes
-from rsjax.agents.shortfall import plan_shortfall
 from rsjax.bellman.planning import can_trace
 from rsjax.core.checks import check_flag, check_number
 from rsjax.core.errors import InputError, unknown
-from rsjax.core.kernels import settle, total
+from rsjax.core.kernels import settle
 from rsjax.core.node import Leaf, static
-from rsjax.core.steps import at_step
 from rsjax.hypotheses import optimal_plans
 from rsjax.mdp import MDP, Labels, Policy, Trajectory
+from rsjax.operators import (
+    Counts,
+    OutcomeWeights,
+    backward_induction,
+    best_threshold,
+    value_iteration,
+)
 from rsjax.risk import CVaR, Mean, RiskMeasure
 
 
@@ -99,20 +102,16 @@ def _optimal_policy(task: Task, risk: RiskMeasure, kernel: jax.Array) -> Policy:
         kernel = jnp.where(np.arange(kernel.shape[-1]) % lattice.span <= spans, jnp.maximum(kernel, 1e-30), 0)
         kernel = kernel / kernel.sum(-1, keepdims=True)
 
-    def model(step: Leaf) -> Outcomes:
-        return Outcomes(at_step(kernel, step), None, lattice.span)
-
-    def mean_backup(step: Leaf, value: jax.Array) -> jax.Array:
-        return total(model(step).weight * (reward_of(task, step, model(step)) + model(step).read(value)), -1)
-
-    # The learners' recursions are the faster for small dense models; the planners serve every other measure.
+    model = OutcomeWeights(kernel, None, lattice.span)
+    # The prior gives weight to every reward at every step, so a drawn model need not keep to a stated return range.
+    task = task.replace(return_range=(lattice.lowest, lattice.highest))
+    # The learners' operators are the faster for dense models; the planners serve every other measure.
     if isinstance(risk, CVaR):
-        return plan_shortfall(task, risk.tau, lambda step, value, width: model(step).expect(value, width)).policy
+        shortfall = backward_induction(task, model, proper=True)
+        return shortfall.greedy(best_threshold(shortfall, risk.tau))
     if isinstance(risk, Mean):
-        return plan_markov(task, mean_backup).policy
-    next_state, shift = (
-        jnp.broadcast_to(jnp.int32(part), kernel.shape) for part in (model(0).next_state, model(0).shift)
-    )
+        return value_iteration(task, model).policy
+    next_state, shift = (jnp.broadcast_to(jnp.int32(part), kernel.shape) for part in (model.next_state, model.shift))
     reward = lattice.step * (np.asarray(lattice.low[: len(kernel)], float)[:, None, None, None] + shift)
     labels = Labels(tuple(range(task.num_states)), tuple(range(task.num_actions)))
     allowed = jnp.broadcast_to(task.allowed, kernel.shape[:-1])

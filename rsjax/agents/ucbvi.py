@@ -6,14 +6,23 @@ import jax
 import jax.numpy as jnp
 
 from rsjax.agents.base import Context
-from rsjax.agents.counting import CountingAgent, CountingCVaRAgent
-from rsjax.agents.markov import MarkovPlan, highest_to_go, lowest_to_go, plan_markov, reward_of
-from rsjax.agents.outcomes import Counts
-from rsjax.agents.shortfall import ShortfallPlan, plan_shortfall, worst_shortfall
+from rsjax.agents.counting import CountingAgent, CountingCVaRAgent, range_to_go
 from rsjax.core.errors import unknown
 from rsjax.core.kernels import settle, total
 from rsjax.core.node import Leaf, static
-from rsjax.risk import CVaR, Mean, RiskMeasure
+from rsjax.core.steps import at_step
+from rsjax.operators import (
+    Counts,
+    Induction,
+    MarkovPlan,
+    backward_induction,
+    value_iteration,
+)
+from rsjax.operators.induction import Choice, choose
+from rsjax.operators.markov import iterate, of_action, targets_of, to_go
+from rsjax.operators.outcomes import next_columns
+from rsjax.operators.shortfall import induct_shortfall, shortfall_window, worst_shortfall
+from rsjax.risk import Mean, RiskMeasure
 
 
 class _Bounded(CountingAgent):
@@ -32,13 +41,17 @@ class _Bounded(CountingAgent):
             raise unknown("bound", self.bound, ["hoeffding", "bernstein"])
 
     def _bernstein(
-        self, weight: jax.Array, hopeful: jax.Array, wary: jax.Array, rate: jax.Array, extent: Leaf
+        self, weight: jax.Array, optimistic: jax.Array, pessimistic: jax.Array, rate: jax.Array, extent: Leaf
     ) -> tuple[jax.Array, jax.Array, jax.Array]:
         """The means of two arrays of next values, whose third axis is that of the outcomes, and the bonus."""
-        mean = settle(total(weight * hopeful, 2))
-        spread = jnp.sqrt(total(weight * (hopeful - mean[:, :, None]) ** 2, 2))
-        gap = jnp.sqrt(total(weight * (hopeful - wary) ** 2, 2))
-        return mean, total(weight * wary, 2), settle(self.bonus * (jnp.sqrt(2 * rate) * (spread + gap) + extent * rate))
+        mean = settle(total(weight * optimistic, 2))
+        spread = jnp.sqrt(total(weight * (optimistic - mean[:, :, None]) ** 2, 2))
+        gap = jnp.sqrt(total(weight * (optimistic - pessimistic) ** 2, 2))
+        return (
+            mean,
+            total(weight * pessimistic, 2),
+            settle(self.bonus * (jnp.sqrt(2 * rate) * (spread + gap) + extent * rate)),
+        )
 
 
 class UCBVI(_Bounded):
@@ -51,20 +64,20 @@ class UCBVI(_Bounded):
         return Mean()
 
     def estimate(self, context: Context, state: Counts) -> MarkovPlan:
-        task, paired = context.task, self.bound == "bernstein"
+        task, model, rate, tried = context.task, state.model(), self._rate(state), state.visits() > 0
+        if self.bound == "hoeffding":
+            return value_iteration(
+                task, model, jnp.where(tried, self.bonus * range_to_go(task) * jnp.sqrt(rate), jnp.inf)
+            )
 
         def backup(step: Leaf, values: Any) -> Any:
-            seen, tried, rate = self._seen(state, step)
-            reward, low, high = reward_of(task, step, seen), lowest_to_go(task, step), highest_to_go(task, step)
-            if not paired:
-                q = total(seen.weight * (reward + seen.read(values)), -1) + self.bonus * (high - low) * jnp.sqrt(rate)
-                return jnp.where(tried, jnp.minimum(q, high), high)
-            hopeful, wary = (reward + seen.read(value) for value in values)
-            upper, lower, bonus = self._bernstein(seen.weight, hopeful, wary, rate, high - low)
+            seen, known, (low, high) = model.at(step), at_step(tried, step), to_go(task, step)
+            optimistic, pessimistic = (targets_of(task, step, seen, value) for value in values)
+            upper, lower, bonus = self._bernstein(seen.weight, optimistic, pessimistic, at_step(rate, step), high - low)
             upper, lower = jnp.minimum(upper + bonus, high), jnp.maximum(lower - bonus, low)
-            return jnp.where(tried, upper, high), jnp.where(tried, lower, low)
+            return jnp.where(known, upper, high), jnp.where(known, lower, low)
 
-        return plan_markov(task, backup, paired=paired)
+        return iterate(task, backup, paired=True)
 
 
 class CVaRUCBVI(_Bounded, CountingCVaRAgent):
@@ -73,17 +86,20 @@ class CVaRUCBVI(_Bounded, CountingCVaRAgent):
     R is the range of the returns.
     """
 
-    def estimate(self, context: Context, state: Counts) -> ShortfallPlan:
-        task, paired, extent = context.task, self.bound == "bernstein", context.task.lattice.size - 1
+    def estimate(self, context: Context, state: Counts) -> Induction:
+        task, model, rate, tried = context.task, state.model(), self._rate(state), state.visits() > 0
+        (low, high), window = task.return_levels, shortfall_window(task)
+        if self.bound == "hoeffding":
+            return backward_induction(task, model, self.bonus * task.lattice.step * (high - low) * jnp.sqrt(rate))
 
-        def backup(step: Leaf, values: Any, width: int) -> Any:
-            seen, tried, rate = self._seen(state, step)
-            if not paired:
-                return seen.expect(values, width) - settle(self.bonus * extent * jnp.sqrt(rate))[..., None]
-            hopeful, wary = settle([seen.columns(value, width) for value in values])
-            lower, upper, bonus = self._bernstein(seen.weight[..., None], hopeful, wary, rate[..., None], extent)
-            worst = worst_shortfall(task, width)
-            return lower - bonus, jnp.where(tried[..., None], jnp.minimum(upper + bonus, worst), worst)
+        def back_up(step: Leaf, values: Any, width: int) -> Choice:
+            seen, known, scale = model.at(step), at_step(tried, step)[..., None], at_step(rate, step)[..., None]
+            optimistic, pessimistic = settle([next_columns(seen, value, width) for value in values])
+            lower, upper, bonus = self._bernstein(seen.weight[..., None], optimistic, pessimistic, scale, high - low)
+            value, action, q = choose(lower - bonus, at_step(task.allowed, step), floor=0)
+            worst = worst_shortfall(window, step, width)
+            return Choice(
+                (value, of_action(jnp.where(known, jnp.minimum(upper + bonus, worst), worst), action)), action, q
+            )
 
-        assert isinstance(context.risk, CVaR)
-        return plan_shortfall(task, context.risk.tau, backup, paired=paired)
+        return induct_shortfall(task, window, back_up, copies=2)

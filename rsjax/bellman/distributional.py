@@ -8,8 +8,6 @@ quadratic in the lattice, so use `evaluate` where the law of the whole return is
 import jax
 import jax.numpy as jnp
 
-from rsjax.bellman.evaluation import tabulate
-from rsjax.bellman.recursion import add_outcomes
 from rsjax.core.checks import check_count
 from rsjax.core.errors import InputError, TooLargeError
 from rsjax.core.memory import format_bytes, memory_budget
@@ -17,6 +15,8 @@ from rsjax.core.node import Leaf
 from rsjax.core.numerics import float64_on_host
 from rsjax.mdp import MDP, Policy
 from rsjax.mdp.problem import ProblemLike, as_mdp
+from rsjax.mdp.tabulate import tabulate
+from rsjax.operators.outcomes import true_model, weighted_sum
 
 
 @float64_on_host
@@ -74,14 +74,14 @@ def _mix(laws: jax.Array, rule: jax.Array) -> jax.Array:
 
 @jax.jit(static_argnums=2)
 def _backup(mdp: MDP, mixed: jax.Array, step: int) -> jax.Array:
-    states, levels, actions, values = _shape(mdp, step)
+    _, levels, _, values = _shape(mdp, step)
     most = values - mixed.shape[2]
     padded = jnp.pad(mixed, [(0, 0), (0, 0), (most, most)])
 
     def shifted(state: jax.Array, shift: jax.Array) -> jax.Array:
         return jax.lax.dynamic_slice(padded, (state, shift, most - shift), (1, levels, values))[0]
 
-    return jnp.swapaxes(add_outcomes(mdp, step, shifted, jnp.zeros((states, actions, levels, values))), 1, 2)
+    return jnp.swapaxes(weighted_sum(true_model(mdp, step), shifted), 1, 2)
 
 
 def _shape(mdp: MDP, step: int) -> tuple[int, int, int, int]:

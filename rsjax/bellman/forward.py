@@ -5,8 +5,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from rsjax.bellman.windows import row
+from rsjax.core.steps import host_row
 from rsjax.mdp import MDP, TablePolicy
+from rsjax.mdp.policy import column_of
 
 SLICE_COST = 200
 """Adding one slice costs about as much as scattering this many entries."""
@@ -47,13 +48,13 @@ def run_forward(mdp: MDP, policy: TablePolicy) -> Outcome:
         if step == settled:
             probs[base : base + occupancy.shape[1]] = occupancy.sum(0)
             occupancy, base = _merge_edges(occupancy, base, tables[step:], offsets[step:])
-        to, shift, probability = (row(array, step) for array in (mdp.next_state, mdp.shift, mdp.probability))
+        to, shift, probability = (host_row(array, step) for array in (mdp.next_state, mdp.shift, mdp.probability))
         now = _Step(to, shift, probability, table, base + offsets[step])
         occupied = occupancy != 0
         dense = np.count_nonzero(occupied) > SLICE_COST * np.count_nonzero(occupied.any(1))
         occupancy, moved, visits = (_add_slices if dense else _scatter)(now, occupancy, occupied)
         base += moved
-        mean += mdp.discount**step * float((visits * (now.probability * row(mdp.reward, step)).sum(-1)).sum())
+        mean += mdp.discount**step * float((visits * (now.probability * host_row(mdp.reward, step)).sum(-1)).sum())
     if settled == mdp.horizon:
         probs[base : base + occupancy.shape[1]] = occupancy.sum(0)
     elif probs.any():
@@ -79,7 +80,7 @@ def _merge_edges(
 def _scatter(now: _Step, occupancy: np.ndarray, occupied: np.ndarray) -> tuple[np.ndarray, int, np.ndarray]:
     """The next occupancy, how far its first level has moved, and the probability of each (state, action)."""
     state, level = np.nonzero(occupied)
-    mass, rule = occupancy[state, level], now.table[state, np.clip(level + now.offset, 0, now.table.shape[1] - 1)]
+    mass, rule = occupancy[state, level], now.table[state, column_of(level, now.offset, now.table.shape[1])]
     action = rule
     if rule.ndim == 2:
         entry, action = np.nonzero(rule)

@@ -5,10 +5,10 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from rsjax.bellman.evaluation import Evaluator
 from rsjax.bellman.markov import plan_markov
 from rsjax.core.steps import at_step, stages
 from rsjax.mdp import MDP, TablePolicy
+from rsjax.operators import forward_push, prepare_push
 from rsjax.risk import Entropic, RiskMeasure
 
 ITERATIONS = 300
@@ -23,7 +23,7 @@ Blocks = tuple[jax.Array, ...]
 @jax.jit
 def plan_by_gradient(mdp: MDP, risk: RiskMeasure) -> tuple[jax.Array, TablePolicy]:
     """The best policy met on the ascents, or at either end of one with its likeliest actions made certain."""
-    lattice, evaluator, parts = mdp.lattice, Evaluator.of(mdp), stages(mdp.horizon)
+    lattice, prepared, parts = mdp.lattice, prepare_push(mdp), stages(mdp.horizon)
     allowed = [jax.vmap(lambda step: at_step(mdp.allowed, step))(np.array(stage))[:, :, None] for stage in parts]
     optimiser = optax.adam(optax.cosine_decay_schedule(_LEARNING_RATE, ITERATIONS, 0.003), b2=0.99, eps=1e-15)
 
@@ -34,7 +34,7 @@ def plan_by_gradient(mdp: MDP, risk: RiskMeasure) -> tuple[jax.Array, TablePolic
 
     def objective(logits: Blocks, certain: jax.Array) -> tuple[jax.Array, TablePolicy]:
         policy = policy_of(logits, certain)
-        return risk.value(jnp.asarray(lattice.atoms), evaluator.return_probs(policy)), policy
+        return risk.value(jnp.asarray(lattice.atoms), forward_push(mdp, policy, prepared)), policy
 
     def start(aversion: jax.Array, logit: jax.Array) -> Blocks:
         actions = plan_markov(mdp, Entropic(aversion / (lattice.width or 1)), rounded=True)[2].blocks[0]

@@ -8,7 +8,7 @@ import numpy as np
 
 from rsjax.core.node import Leaf
 from rsjax.core.numerics import first_maximum
-from rsjax.core.steps import at_step
+from rsjax.core.steps import at_step, backward
 from rsjax.mdp import MDP, TablePolicy
 from rsjax.mdp.policy import action_dtype
 from rsjax.risk import Entropic, EVaR, Mean
@@ -114,12 +114,12 @@ def _infinite_aversion() -> float:
 def _width(mdp: MDP, rounded: bool) -> jax.Array:
     """The width of the range of returns over all policies, or 1 if there is only one return."""
 
-    def back(ends: jax.Array, step: jax.Array) -> tuple[jax.Array, None]:
+    def back(ends: jax.Array, step: Leaf, _: range) -> tuple[jax.Array, None]:
         rewards = _rewards(mdp, step, rounded)
         totals = jnp.stack([-rewards, rewards]) + ends[:, at_step(mdp.next_state, step)]
         return jnp.where(at_step(mdp.probability, step) > 0, totals, -jnp.inf).max((2, 3)), None
 
-    ends = jax.lax.scan(back, jnp.zeros((2, mdp.num_states)), jnp.arange(mdp.horizon), reverse=True)[0]
+    ends = backward(back, jnp.zeros((2, mdp.num_states)), [range(mdp.horizon)])[0]
     width = jnp.where(mdp.start > 0, ends, -jnp.inf).max(1).sum()
     return jnp.where(width > 0, width, 1.0)
 
@@ -138,7 +138,7 @@ def _average(values: jax.Array, probs: jax.Array, aversion: Leaf) -> jax.Array:
 
 
 def _optimise(mdp: MDP, aversion: Leaf, rounded: bool) -> tuple[jax.Array, TablePolicy]:
-    def back(values: jax.Array, step: jax.Array) -> tuple[jax.Array, jax.Array]:
+    def back(values: jax.Array, step: Leaf, _: range) -> tuple[jax.Array, jax.Array]:
         probs = at_step(mdp.probability, step)
         totals = _rewards(mdp, step, rounded) + values[at_step(mdp.next_state, step)]
         q = jnp.where(at_step(mdp.allowed, step), _average(totals, probs, aversion), -jnp.inf)
@@ -146,7 +146,7 @@ def _optimise(mdp: MDP, aversion: Leaf, rounded: bool) -> tuple[jax.Array, Table
         values, actions = first_maximum(q, axis=1, scale=jnp.where(q == q.max(1, keepdims=True), sizes, 0).max(1))
         return values, actions.astype(action_dtype(mdp.num_actions))
 
-    values, actions = jax.lax.scan(back, jnp.zeros(mdp.num_states), jnp.arange(mdp.horizon), reverse=True)
+    values, (actions,) = backward(back, jnp.zeros(mdp.num_states), [range(mdp.horizon)])
     policy = TablePolicy((actions[:, :, None],), jnp.zeros(mdp.horizon, jnp.int32), mdp.num_actions)
     return _average(values, jnp.asarray(mdp.start), aversion), policy
 
@@ -154,11 +154,11 @@ def _optimise(mdp: MDP, aversion: Leaf, rounded: bool) -> tuple[jax.Array, Table
 def _follow(mdp: MDP, table: jax.Array, aversion: Leaf, rounded: bool) -> jax.Array:
     """The entropic risk under [H, S] actions or [H, S, A] probabilities."""
 
-    def back(values: jax.Array, step: jax.Array) -> tuple[jax.Array, None]:
+    def back(values: jax.Array, step: Leaf, _: range) -> tuple[jax.Array, None]:
         taken = (jnp.arange(mdp.num_states), table[step]) if table.ndim == 2 else ...
         totals = _rewards(mdp, step, rounded)[taken] + values[at_step(mdp.next_state, step)[taken]]
         q = _average(totals, at_step(mdp.probability, step)[taken], aversion)
         return q if table.ndim == 2 else _average(q, table[step], aversion), None
 
-    values = jax.lax.scan(back, jnp.zeros(mdp.num_states), jnp.arange(mdp.horizon), reverse=True)[0]
+    values = backward(back, jnp.zeros(mdp.num_states), [range(mdp.horizon)])[0]
     return _average(values, jnp.asarray(mdp.start), aversion)

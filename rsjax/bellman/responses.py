@@ -12,7 +12,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from rsjax.bellman.evaluation import Evaluator
 from rsjax.bellman.forward import run_forward
 from rsjax.bellman.tiles import minimise
 from rsjax.bellman.windows import Penalty
@@ -20,6 +19,7 @@ from rsjax.core.checks import is_traced
 from rsjax.core.node import Leaf
 from rsjax.core.numerics import to_device, to_host
 from rsjax.mdp import MDP, Distribution, TablePolicy
+from rsjax.operators import forward_push, prepare_push
 from rsjax.risk import RiskMeasure
 
 _BATCH_ENTRIES = 2**19
@@ -65,7 +65,7 @@ def respond(mdp: MDP, risk: RiskMeasure, penalty: Leaf) -> tuple[Response, Table
     """The best response to a penalty of each of the N returns. It can be traced."""
     found = minimise(mdp, _as_penalty(penalty))
     if is_traced(found):
-        probs: Leaf = Evaluator.of(mdp).return_probs(found.policy)
+        probs: Leaf = forward_push(mdp, found.policy, prepare_push(mdp))
         return Response(found.expected[0], probs, risk.value(jnp.asarray(mdp.lattice.atoms), probs)), found.policy
     found = to_host(found)
     probs = run_forward(mdp, found.policy).probs

@@ -5,7 +5,7 @@ import math
 
 import numpy as np
 
-from rsjax.bellman.evaluation import as_planned, evaluate, tabulate
+from rsjax.bellman.evaluation import as_planned, evaluate
 from rsjax.bellman.forward import run_forward
 from rsjax.bellman.markov import MarkovMeasure, plan_markov, score_markov
 from rsjax.bellman.planning import plan_unchecked, single, single_risk
@@ -18,6 +18,7 @@ from rsjax.core.numerics import once_on_host
 from rsjax.mdp import MDP, Distribution, Policy, TablePolicy
 from rsjax.mdp.model import Sense
 from rsjax.mdp.problem import ProblemLike
+from rsjax.mdp.tabulate import tabulate
 from rsjax.risk import OCE, EVaR, ExpectedUtility, Mean, RiskMeasure, SpectralMeasure
 from rsjax.risk.cvar import FiniteMixture
 

@@ -7,8 +7,8 @@ import numpy as np
 from rsjax.bellman.tiles import minimise
 from rsjax.bellman.windows import Penalty
 from rsjax.core.node import Leaf
-from rsjax.core.numerics import first_maximum
 from rsjax.mdp import MDP, TablePolicy
+from rsjax.operators.induction import maximise_threshold
 from rsjax.risk import CVaR, MeanCVaR, VaR
 
 ThresholdMeasure = CVaR | MeanCVaR | VaR
@@ -35,7 +35,7 @@ def plan_threshold(mdp: MDP, risk: ThresholdMeasure) -> tuple[Leaf, TablePolicy]
     """The optimal value and policy. Of thresholds that tie, the largest is taken."""
     found = minimise(mdp, threshold_penalty(mdp, risk))
     level, threshold = _best_threshold(risk, found.expected, found.first)
-    return mdp.lattice.lowest + mdp.lattice.step * level, found.policy.replace(offset=found.policy.offset - threshold)
+    return mdp.lattice.lowest + mdp.lattice.step * level, found.greedy(threshold)
 
 
 @jax.jit
@@ -44,9 +44,7 @@ def _best_threshold(risk: ThresholdMeasure, expected: jax.Array, first: Leaf) ->
     if isinstance(risk, VaR):
         threshold = jnp.where(risk.admits(expected), thresholds, thresholds[-1]).max()
         return threshold * 1.0, threshold.astype(jnp.int32)
-    objective = thresholds - (expected / risk.tau if isinstance(risk, CVaR) else expected)
-    best, index = first_maximum(objective)
-    return best, thresholds[index].astype(jnp.int32)
+    return maximise_threshold(expected, first, risk.tau if isinstance(risk, CVaR) else 1.0)
 
 
 def best_cvars(mdp: MDP, taus: Leaf) -> Leaf:

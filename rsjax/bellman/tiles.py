@@ -16,13 +16,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from rsjax.bellman.recursion import Minimum, recurse
-from rsjax.bellman.windows import Penalty, Windows, row
+from rsjax.bellman.recursion import recurse
+from rsjax.bellman.windows import Penalty, Windows
 from rsjax.core.checks import is_traced
 from rsjax.core.node import Leaf
 from rsjax.core.numerics import tie_tolerance
+from rsjax.core.steps import host_row
 from rsjax.mdp import MDP, TablePolicy
 from rsjax.mdp.policy import action_dtype
+from rsjax.operators import Induction
 
 Pair = tuple[jax.Array, jax.Array]
 
@@ -38,7 +40,7 @@ def is_large(mdp: MDP) -> bool:
     return not is_traced(mdp) and mdp.probability[0].size * mdp.horizon * mdp.lattice.size > LEAST_TILED_WORK
 
 
-def minimise(mdp: MDP, penalty: Penalty) -> Minimum:
+def minimise(mdp: MDP, penalty: Penalty) -> Induction:
     """Minimise the expected penalty, by the form of the recursion that suits the MDP."""
     if is_traced(penalty) or not is_large(mdp):
         return recurse(mdp, penalty)
@@ -112,7 +114,7 @@ def _group_shape(mdp: MDP) -> tuple[int, int]:
     return min(groups.items(), key=lambda item: (item[0] + 3) * item[1])
 
 
-def recurse_in_tiles(mdp: MDP, penalty: Penalty) -> Minimum:
+def recurse_in_tiles(mdp: MDP, penalty: Penalty) -> Induction:
     """Minimise the expected penalty. It needs float64, and its tables are only as wide as this MDP needs."""
     penalty = jax.tree.map(lambda leaf: np.asarray(leaf, np.float64), penalty)
     penalty = penalty.trimmed() if penalty.anchored else penalty
@@ -128,10 +130,10 @@ def recurse_in_tiles(mdp: MDP, penalty: Penalty) -> Minimum:
         block = np.empty((len(stage), mdp.num_states, layout.columns.cover(stage)[1]), dtype)
         for step in reversed(stage):
             if groups is None or not mdp.stationary:
-                groups = _group(row(mdp.probability, step), *shape)
-            to, starts = row(mdp.next_state, step).ravel()[groups.slot], layout.starts(step)
+                groups = _group(host_row(mdp.probability, step), *shape)
+            to, starts = host_row(mdp.next_state, step).ravel()[groups.slot], layout.starts(step)
             source = windows.first[step, groups.slot // mdp.probability[0, 0].size]
-            column = source + row(mdp.shift, step).ravel()[groups.slot] - windows.first[step + 1, to]
+            column = source + host_row(mdp.shift, step).ravel()[groups.slot] - windows.first[step + 1, to]
             reads = (column, layout.tiles[step + 1, to] * tile, next_starts[to])
             rows = (starts, layout.tiles[step], np.argsort(-layout.tiles[step]))
             values, actions = _step(values, actions, following, groups, reads, rows, slopes, tile)
@@ -148,7 +150,9 @@ def recurse_in_tiles(mdp: MDP, penalty: Penalty) -> Minimum:
         for s in possible
     )
     offset = -windows.first[:-1].min(1).astype(np.int32)
-    return Minimum(expected, TablePolicy(tuple(blocks[::-1]), offset, mdp.num_actions, mdp.lattice), int(positions[0]))
+    return Induction(
+        expected, TablePolicy(tuple(blocks[::-1]), offset, mdp.num_actions, mdp.lattice), int(positions[0])
+    )
 
 
 def _continued(values: np.ndarray, columns: np.ndarray, penalty: Penalty) -> np.ndarray:

@@ -12,6 +12,7 @@ from typing import Self
 import numpy as np
 
 from rsjax.core.node import Leaf, Node, static
+from rsjax.core.steps import host_row
 from rsjax.mdp import MDP, Lattice
 
 _MOST_STAGES = 12
@@ -121,11 +122,6 @@ def _areas(first: np.ndarray, last: np.ndarray) -> np.ndarray:
     return (np.maximum.accumulate(last) - np.minimum.accumulate(first) + 1.0) * np.arange(1, len(first) + 1)
 
 
-def row(table: Leaf, step: int) -> np.ndarray:
-    """Row `step` of a concrete table whose first axis is the horizon, or has length 1 and serves every step."""
-    return np.asarray(table[step if len(table) > 1 else 0])
-
-
 def _extremes(mdp: MDP, *, for_mean: bool, guaranteed: bool) -> tuple[np.ndarray, np.ndarray]:
     """The least and the most that the shifts from each (step, state) on can sum to.
 
@@ -135,7 +131,8 @@ def _extremes(mdp: MDP, *, for_mean: bool, guaranteed: bool) -> tuple[np.ndarray
     least, most = np.zeros((2, mdp.horizon + 1, mdp.num_states), np.int64)
     mean, states, far = np.zeros(mdp.num_states), np.arange(mdp.num_states), mdp.lattice.size
     for step in reversed(range(mdp.horizon)):
-        to, shift, probs, allowed = (row(t, step) for t in (mdp.next_state, mdp.shift, mdp.probability, mdp.allowed))
+        tables = mdp.next_state, mdp.shift, mdp.probability, mdp.allowed
+        to, shift, probs, allowed = (host_row(table, step) for table in tables)
         low = np.where(probs > 0, shift + least[step + 1, to], far).min(-1)
         high = np.where(probs > 0, shift + most[step + 1, to], 0).max(-1)
         if for_mean:

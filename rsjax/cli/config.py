@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import inspect
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +11,7 @@ from rsjax import agents
 from rsjax.agents.registry import KINDS
 from rsjax.cli.plugins import load_class
 from rsjax.cli.schema import Config, Env, Kind
-from rsjax.core.checks import check_count
+from rsjax.core.checks import check_count, check_number
 from rsjax.core.errors import InputError, unknown
 from rsjax.core.node import Node
 from rsjax.envs.registry import PROBLEMS
@@ -24,6 +24,7 @@ from rsjax.sweep.request import Problems, Request
 
 _EXECUTORS = {"submitit": Submitit, "dask": Dask}
 _MOST_INSTANCES = 100_000
+_REPLAN_HINT = 'Give the factor by which the episodes grow between plans, such as 1.01, or "doubling".'
 
 
 def request_of(config: Config, folder: Path) -> Request:
@@ -59,10 +60,10 @@ def _within(table: str) -> Iterator[None]:
         raise type(error)(f"in [{table}], {error}") from None
 
 
-def _construct(maker: Any, parameters: dict[str, Any]) -> Any:
+def _construct(maker: Any, parameters: dict[str, Any], also: Sequence[str] = ()) -> Any:
     accepted = inspect.signature(maker).parameters
     for name in parameters.keys() - accepted.keys():
-        raise unknown("key", name, ["kind", *accepted])
+        raise unknown("key", name, ["kind", *accepted, *also])
     for name, parameter in accepted.items():
         if parameter.default is parameter.empty and name not in parameters:
             raise InputError(f"{name} is missing; add it.")
@@ -84,7 +85,13 @@ def _agent(table: Kind, folder: Path) -> Grid:
             swept[name] = [_value(maker, name, choice, folder) for choice in value["sweep"]]
         else:
             fixed[name] = _value(maker, name, value, folder)
-    return Grid(_construct(maker, fixed | {name: values[0] for name, values in swept.items()}), **swept)
+    first = fixed | {name: values[0] for name, values in swept.items()}
+    if "replan" not in first or "replan" in maker.__dataclass_fields__:
+        return Grid(_construct(maker, first, also=["replan"]), **swept)
+    for rule in swept.get("replan", [first["replan"]]):
+        check_number("replan", rule, at_least=1, names=["doubling"], hint=_REPLAN_HINT)
+    rule = first.pop("replan")
+    return Grid(agents.Replan(_construct(maker, first, also=["replan"])).replace(replan=rule), **swept)
 
 
 def _value(maker: Any, name: str, value: Any, folder: Path) -> Any:
@@ -93,7 +100,9 @@ def _value(maker: Any, name: str, value: Any, folder: Path) -> Any:
         return load_class(value, folder, Node)()
     if not isinstance(value, list):
         return value
-    default = next((field.default for field in dataclasses.fields(maker) if field.name == name), ())
+    default = next(
+        (field.default for field in dataclasses.fields(maker) if field.name == name), None if name == "replan" else ()
+    )
     if default is None or isinstance(default, int | float | str):
         raise InputError(f"{name} is {value}; to try each value, write {name} = {{sweep = {value}}}.")
     return tuple(value)
@@ -126,8 +135,8 @@ def _problem(env: Env, params: dict[str, Any], folder: Path) -> ProblemLike:
             source = path
     problem = load(source, params=params, **options)
     tables = {name: table for name in ("models", "values", "policies") if (table := getattr(env, name)) is not None}
-    if not tables:
-        return problem
-    from rsjax.cli.classes import attach_classes
+    if tables:
+        from rsjax.cli.classes import attach_classes
 
-    return attach_classes(as_problem(problem), tables, folder)
+        problem = attach_classes(as_problem(problem), tables, folder)
+    return problem if env.return_range is None else as_problem(problem).replace(return_range=env.return_range)

@@ -15,7 +15,7 @@ _progress = click.option("--progress/--no-progress", default=None, help="Show a 
 @click.command()
 @click.argument("config", type=click.Path(dir_okay=False, path_type=Path))
 @click.option("--out", metavar="DIR", type=click.Path(path_type=Path), help="The folder for results and checkpoints.")
-@click.option("--dry-run", is_flag=True, help="Print the runs, memory and disk needed, and stop.")
+@click.option("--dry-run", is_flag=True, help="Print the runs, memory and disk needed, with advice, and stop.")
 @_memory
 @_progress
 def run(config: Path, out: Path | None, dry_run: bool, memory: str | None, progress: bool | None) -> None:
@@ -55,13 +55,15 @@ def _sweep(path: Path, out: Path | None, memory: str | None, progress: bool | No
 
     from rsjax.cli import reports
     from rsjax.cli.config import conditions_of, request_of
+    from rsjax.sweep.advice import advice
     from rsjax.sweep.driver import execute, survey_needs
     from rsjax.sweep.results import RESULTS
 
     conditions = conditions_of(config, out or Path(), memory, progress)
     request = request_of(config, path.parent)
     if out is None:
-        click.echo(survey_needs(request, conditions.memory)[1])
+        groundwork, needs = survey_needs(request, conditions.memory)
+        click.echo("\n".join([str(needs), *(f"advice: {line}" for line in advice(request, groundwork))]))
         return
     before = (out / RESULTS).stat().st_mtime_ns if (out / RESULTS).exists() else None
     try:

@@ -5,12 +5,14 @@ stage the width is fixed and the loop is a scan, so compile time does not grow w
 gets one stage a step, and no padding.
 """
 
-from collections.abc import Callable, Iterable
+import functools
+from collections.abc import Callable, Iterable, Sequence
 from itertools import pairwise
 from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from rsjax.core.node import Leaf
 
@@ -41,6 +43,42 @@ def scan_stage(
     return jax.lax.scan(body, carry, jnp.arange(stage.start, stage.stop, dtype=jnp.int32), reverse=reverse)
 
 
+def backward(
+    back_up: Callable[[Carry, Leaf, range], tuple[Carry, Any]],
+    value: Carry,
+    parts: Sequence[range],
+    enter: Callable[[Carry, range], Carry] = lambda value, stage: value,
+) -> tuple[Carry, tuple[Any, ...]]:
+    """The backward loop: ``value, output = back_up(value, step, stage)`` from the last step of `parts` to the first.
+
+    `enter` gives the value the shape that it keeps throughout a stage. Returns the first step's value, and each stage's
+    stacked outputs.
+    """
+    outputs = []
+    for stage in reversed(parts):
+        body = functools.partial(lambda stage, value, step: back_up(value, step, stage), stage)
+        value, output = scan_stage(body, enter(value, stage), stage, reverse=True)
+        outputs.append(output)
+    return value, tuple(reversed(outputs))
+
+
+def replace_if(condition: Leaf, make: Callable[[], Carry], old: Carry) -> Carry:
+    """``make() if condition else old``, at no cost where the condition is false.
+
+    It is a loop of one turn or none. `jax.lax.cond` would copy `old`, and under `jax.vmap` would always call `make`.
+    """
+
+    def turn(_: Any) -> tuple[jax.Array, Carry]:
+        return jnp.asarray(False), jax.tree.map(lambda new, like: jnp.asarray(new, like.dtype), make(), old)
+
+    return jax.lax.while_loop(lambda carry: carry[0], turn, (jnp.asarray(condition), old))[1]
+
+
 def at_step(array: Leaf, step: Leaf) -> jax.Array:
     """Row `step` of an array whose first axis is the horizon, or has length 1 and serves every step."""
     return jnp.asarray(array)[step if len(array) > 1 else 0]
+
+
+def host_row(array: Leaf, step: int) -> np.ndarray:
+    """`at_step` for a concrete array, in NumPy."""
+    return np.asarray(array[step if len(array) > 1 else 0])

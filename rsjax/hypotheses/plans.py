@@ -9,12 +9,13 @@ import jax.numpy as jnp
 import numpy as np
 
 from rsjax import bellman
-from rsjax.bellman.evaluation import Evaluator
 from rsjax.core.checks import is_traced
 from rsjax.core.node import Leaf, Node
 from rsjax.core.numerics import once_on_host
 from rsjax.hypotheses.models import ModelClass
-from rsjax.mdp import MDP, TablePolicy
+from rsjax.mdp import MDP, Policy, TablePolicy
+from rsjax.mdp.policy import column_of
+from rsjax.operators import forward_push
 from rsjax.risk import RiskMeasure, parse
 
 _MOST_REMEMBERED = 16
@@ -50,6 +51,11 @@ def view_of(stacked: TablePolicy, index: Leaf) -> TablePolicy:
     return _Member(stacked.blocks, jnp.asarray(stacked.offset)[index], stacked.num_actions, stacked.lattice, index)
 
 
+def own_tables(policy: Policy) -> Policy:
+    """`policy`, with tables of its own if it is a view of a stack."""
+    return policy._own() if isinstance(policy, _Member) else policy
+
+
 def copy_of(stacked: Any, index: Leaf) -> Any:
     """Entry `index` of any stacked pytree."""
     return jax.tree.map(lambda leaf: jnp.asarray(leaf)[index] if is_traced(index) else leaf[index], stacked)
@@ -69,7 +75,7 @@ class _Member(TablePolicy):
             if stage.start < first + block.shape[1]:
                 break
             first += block.shape[1]
-        column = jnp.clip(level + self.offset[step], 0, block.shape[3] - 1)
+        column = column_of(level, self.offset[step], block.shape[3])
         return jnp.asarray(block)[self.index, step - first, state, column]
 
     def rule(self, stage: range, step: Leaf, levels: int) -> jax.Array:
@@ -110,7 +116,7 @@ def _plan_all(mdps: MDP, risk: RiskMeasure) -> ModelPlans:
 @jax.jit
 def _own_laws(mdps: MDP, policies: TablePolicy) -> jax.Array:
     entries = mdps.num_states * mdps.num_actions * mdps.lattice.size
-    return map_in_batches(lambda mdp, policy: Evaluator(mdp, None).return_probs(policy), (mdps, policies), entries)
+    return map_in_batches(forward_push, (mdps, policies), entries)
 
 
 def map_in_batches(function: Any, stacks: tuple[Any, ...], entries: int) -> Any:

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 import scipy.special
 
-from rsjax.bellman.evaluation import as_planned, tabulate
+from rsjax.bellman.evaluation import as_planned
 from rsjax.core.checks import check_number, finite_array, is_traced
 from rsjax.core.errors import InputError
 from rsjax.core.node import Leaf, static
@@ -26,8 +26,9 @@ from rsjax.hypotheses.base import (
 from rsjax.hypotheses.models import ModelClass
 from rsjax.hypotheses.plans import copy_of, optimal_plans
 from rsjax.mdp import MDP, Lattice, Policy, TablePolicy
-from rsjax.mdp.policy import action_dtype
+from rsjax.mdp.policy import action_dtype, column_of
 from rsjax.mdp.problem import ProblemLike, as_mdp
+from rsjax.mdp.tabulate import tabulate
 from rsjax.risk import RiskMeasure
 
 
@@ -198,7 +199,7 @@ def step_rules(mdp: MDP, policy: TablePolicy) -> list[np.ndarray]:
     rules = []
     for step, table in enumerate(itertools.chain(*map(np.asarray, policy.blocks))):
         levels = np.arange(mdp.lattice.levels[step] if table.shape[1] > 1 else 1)
-        rule = table[:, np.clip(levels + int(policy.offset[step]), 0, table.shape[1] - 1)]
+        rule = table[:, column_of(levels, int(policy.offset[step]), table.shape[1])]
         rules.append(rule.astype(np.float64) if policy.randomised else np.eye(mdp.num_actions)[rule])
     return rules
 

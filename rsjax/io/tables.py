@@ -10,13 +10,16 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from rsjax.bellman.evaluation import as_planned, tabulate
+from rsjax.bellman.evaluation import as_planned
 from rsjax.core.errors import InputError, TooLargeError
 from rsjax.core.numerics import float64_on_host
+from rsjax.core.steps import host_row
 from rsjax.io.archive import replacing
 from rsjax.io.policies import setting_of, writable
 from rsjax.mdp import MDP, Policy, TablePolicy
+from rsjax.mdp.policy import column_of
 from rsjax.mdp.problem import ProblemLike, as_mdp
+from rsjax.mdp.tabulate import tabulate
 
 MOST_ROWS = 1_000_000
 """About what a spreadsheet can hold."""
@@ -142,13 +145,12 @@ def _walk(mdp: MDP, table: TablePolicy) -> Iterator[tuple[Any, ...]]:
     occupancy = np.asarray(mdp.start, np.float64)[:, None]
     for step, rule in enumerate(rules):
         next_state, probability, shift, allowed = (
-            np.asarray(array[step if len(array) > 1 else 0])
-            for array in (mdp.next_state, mdp.probability, mdp.shift, mdp.allowed)
+            host_row(array, step) for array in (mdp.next_state, mdp.probability, mdp.shift, mdp.allowed)
         )
         moved = np.zeros((mdp.num_states, 1 if markov else mdp.lattice.levels[step + 1]))
         for state in np.flatnonzero(occupancy.any(1) & ~np.asarray(mdp.terminal)):
             levels = np.flatnonzero(occupancy[state])
-            choices = rule[state, np.clip(levels + int(table.offset[step]), 0, rule.shape[1] - 1)]
+            choices = rule[state, column_of(levels, int(table.offset[step]), rule.shape[1])]
             changes = np.flatnonzero((choices[1:] != choices[:-1]).any(tuple(range(1, choices.ndim)))) + 1
             for begin, end in zip([0, *changes], [*changes, len(levels)], strict=True):
                 first, last, choice = levels[begin], levels[end - 1], choices[begin]

@@ -135,7 +135,12 @@ class TablePolicy(Policy):
         return jnp.asarray(self.blocks[index]), firsts[index]
 
     def _column(self, block: jax.Array, step: Leaf, level: Leaf) -> jax.Array:
-        return jnp.clip(level + jnp.asarray(self.offset)[step], 0, block.shape[2] - 1)
+        return column_of(level, jnp.asarray(self.offset)[step], block.shape[2])
+
+
+def column_of(level: Leaf, offset: Leaf, width: int) -> Leaf:
+    """The column of a table that serves a level, in NumPy or in JAX."""
+    return (level + offset).clip(0, width - 1)
 
 
 def action_dtype(num_actions: int) -> type[np.signedinteger]:

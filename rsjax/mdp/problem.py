@@ -1,14 +1,15 @@
 """A problem: an MDP or an environment, with what learners may know about it."""
 
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
 from rsjax.core.checks import check_count, finite_array, is_traced
 from rsjax.core.errors import InputError
-from rsjax.core.node import Leaf, Node
+from rsjax.core.node import Leaf, Node, static
 from rsjax.mdp.environment import Environment
 from rsjax.mdp.model import MDP
+from rsjax.mdp.reach import reachable_returns
 
 
 class Problem(Node):
@@ -22,6 +23,9 @@ class Problem(Node):
         models: A `rsjax.hypotheses.ModelClass`.
         values: A `rsjax.hypotheses.ValueClass`.
         policies: A `rsjax.hypotheses.PolicyClass`.
+        return_range: What learners know of the return: ``(low, high)`` in the problem's own units (rewards or costs),
+            or "reachable" for the least and the greatest return that can occur. It narrows their thresholds, their
+            caps on values and their bonuses. By default they know only the range of each step's reward.
     """
 
     mdp: Any
@@ -29,6 +33,7 @@ class Problem(Node):
     models: Any = None
     values: Any = None
     policies: Any = None
+    return_range: tuple[float, float] | str | None = static(default=None)
 
     def __post_init__(self) -> None:
         if isinstance(self.mdp, Environment):
@@ -45,6 +50,8 @@ class Problem(Node):
                 raise InputError(f"{name} is a {type(part).__name__}; build the class with rsjax.hypotheses.")
         if self.classes:  # The truth and its classes must share one lattice.
             vars(self).update(self.classes[0].reconcile(self))
+        if self.return_range is not None:
+            self._check_return_range()
         if self.features is None:
             return
         if not isinstance(self.mdp, MDP):
@@ -57,6 +64,37 @@ class Problem(Node):
                 f"features has shape {shape}; it must be ({sizes[0]}, {sizes[1]}, d), one vector per state and action."
             )
 
+    def _check_return_range(self) -> None:
+        given, known = self.return_range, isinstance(self.mdp, MDP) and not is_traced(self.mdp)
+        if isinstance(given, str) and given == "reachable":
+            if not known:
+                raise InputError(
+                    'return_range is "reachable", which needs a table that is not traced; give (low, high).'
+                )
+            return
+        bounds = np.array(given, object)
+        numeric = bounds.shape == (2,) and all(np.asarray(bound).dtype.kind in "iuf" for bound in bounds)
+        if not numeric or not bounds[0] <= bounds[1]:
+            raise InputError(f'return_range is {given!r}; give "reachable", or (low, high) with low at most high.')
+        object.__setattr__(self, "return_range", tuple(map(float, bounds)))
+        if known:
+            (low, high), (least, most) = stated_range(self), reachable_returns(self.mdp)
+            noise = 1e-9 * max(abs(least), abs(most))
+            if low > least + noise or high < most - noise:
+                least, most = (0.0 - most, 0.0 - least) if self.mdp.labels.sense == "cost" else (least, most)
+                raise InputError(
+                    f"return_range is ({bounds[0]:.10g}, {bounds[1]:.10g}), but the total {self.mdp.labels.sense} "
+                    f'can be anywhere from {least:.10g} to {most:.10g}. Widen it, or set it to "reachable".'
+                )
+
+    def rounded(self) -> Self:
+        """The problem with the rewards that its lattice holds, and its `return_range` widened by their rounding."""
+        if not isinstance(self.mdp, MDP):
+            return self
+        bounds, error = self.return_range, self.mdp.lattice.largest_error
+        widened = (bounds[0] - error, bounds[1] + error) if isinstance(bounds, tuple) else bounds
+        return self.replace(mdp=self.mdp.rounded(), return_range=widened)
+
     @property
     def classes(self) -> list[Any]:
         """The hypothesis classes that the problem has."""
@@ -64,10 +102,18 @@ class Problem(Node):
 
     def __repr__(self) -> str:
         parts = [repr(self.mdp)] + ([] if self.features is None else [f"{self.features.shape[-1]} features"])
+        parts += [] if self.return_range is None else [f"return_range={self.return_range!r}"]
         return f"Problem({', '.join([*parts, *map(repr, self.classes)])})"
 
 
 ProblemLike = Problem | MDP | Environment
+
+
+def stated_range(problem: Problem) -> tuple[float, float]:
+    """The two numbers of a tabular problem's `return_range`, in reward units."""
+    assert isinstance(problem.return_range, tuple)
+    low, high = problem.return_range
+    return (-high, -low) if problem.mdp.labels.sense == "cost" else (low, high)
 
 
 def as_problem(problem: ProblemLike) -> Problem:

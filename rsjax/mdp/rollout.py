@@ -6,12 +6,18 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from rsjax.core.kernels import total
+from rsjax import native
+from rsjax.core.kernels import running_total, total
 from rsjax.core.node import Leaf, Node
 from rsjax.core.steps import at_step, scan_stage, stages
 from rsjax.mdp.environment import Environment
+from rsjax.mdp.lattice import Lattice
 from rsjax.mdp.model import MDP
 from rsjax.mdp.policy import Policy, TablePolicy
+from rsjax.mdp.rules import rules_of
+from rsjax.native import calls
+
+_MOST_ACCUMULATED_ENTRIES = 10_000
 
 
 class Trajectory(Node):
@@ -56,22 +62,48 @@ def _action_draws(key: jax.Array, horizon: int) -> jax.Array:
 
 
 def _play_table(mdp: MDP, policy: Policy, key: jax.Array) -> Trajectory:
-    lattice = mdp.lattice
+    lattice, rules = mdp.lattice, rules_of(policy)
     draws = jax.random.uniform(key, (mdp.horizon + 1,), jnp.float32)
-    action_draws = _action_draws(key, mdp.horizon)
-    cumulative = jnp.cumsum(mdp.probability, -1)
-    base = jnp.asarray(lattice.step * np.asarray(lattice.base, np.float64))
-    table = policy if isinstance(policy, TablePolicy) else None
+    if rules is not None and native.serves(mdp):
+        state, action, shift, level = native.dispatch(
+            lambda mdp, _, rules, draws: calls.rollout(mdp, rules, draws),
+            lambda mdp, policy, _, draws: _follow(mdp, policy, draws, None),
+            *(mdp, policy, rules, draws),
+        )
+    else:
+        state, action, shift, level = _follow(mdp, policy, draws, _action_draws(key, mdp.horizon))
+    return Trajectory(
+        observation=state,
+        action=action,
+        reward=lattice.step * (jnp.asarray(np.asarray(lattice.low, np.float64)) + shift),
+        so_far=_base(lattice) + lattice.step * level,
+        terminated=jnp.asarray(mdp.terminal)[state[1:]],
+        shift=shift,
+        level=level,
+    )
+
+
+def _base(lattice: Lattice) -> jax.Array:
+    return jnp.asarray(lattice.step * np.asarray(lattice.base, np.float64))
+
+
+def _follow(mdp: MDP, policy: Policy, draws: jax.Array, action_draws: Leaf) -> tuple[jax.Array, ...]:
+    """The states, actions, shifts and levels to which these uniform draws lead."""
+    lattice, table = mdp.lattice, policy if isinstance(policy, TablePolicy) else None
+    # A large table is accumulated only along the rows that are visited.
+    small = mdp.probability.size <= _MOST_ACCUMULATED_ENTRIES
+    chances = jnp.cumsum(mdp.probability, -1) if small else mdp.probability
 
     def play(stage: range, position: Any) -> tuple[Any, Any]:
         def move(position: Any, step: Leaf) -> tuple[Any, Any]:
             state, level = position
             if table is None:
-                choice = policy.action_probs(step, state, base[step] + lattice.step * level)
+                choice = policy.action_probs(step, state, _base(lattice)[step] + lattice.step * level)
             else:
                 choice = table.lookup(stage, step, state, level)
             action = (inverse_cdf(jnp.cumsum(choice), action_draws[step]) if choice.ndim else choice).astype(jnp.int32)
-            outcome = inverse_cdf(at_step(cumulative, step)[state, action], draws[step + 1])
+            row = at_step(chances, step)[state, action]
+            outcome = inverse_cdf(row if small else running_total(row), draws[step + 1])
             shift = at_step(mdp.shift, step)[state, action, outcome]
             position = at_step(mdp.next_state, step)[state, action, outcome], level + shift
             return position, (action, shift, *position)
@@ -84,16 +116,7 @@ def _play_table(mdp: MDP, policy: Policy, key: jax.Array) -> Trajectory:
         position, part = play(stage, position)
         parts.append(part)
     action, shift, state, level = (jnp.concatenate(column) for column in zip(*parts, strict=True))
-    level = jnp.append(first[1], level)
-    return Trajectory(
-        observation=jnp.append(first[0], state),
-        action=action,
-        reward=lattice.step * (jnp.asarray(np.asarray(lattice.low, np.float64)) + shift),
-        so_far=base + lattice.step * level,
-        terminated=jnp.asarray(mdp.terminal)[state],
-        shift=shift,
-        level=level,
-    )
+    return jnp.append(first[0], state), action, shift, jnp.append(first[1], level)
 
 
 def _play_environment(env: Environment, policy: Policy, key: jax.Array) -> Trajectory:

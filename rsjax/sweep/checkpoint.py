@@ -22,11 +22,17 @@ _STATE, _RECORDS, VERSION = "rsjax checkpoint", "rsjax records", 1
 
 @dataclasses.dataclass(frozen=True)
 class Saved:
-    """A state file's header. `ends` holds the last episode of each file of records."""
+    """A state file's header.
+
+    Attributes:
+        ends: The last episode of each file of records.
+        backends: The back ends that have played episodes. A header without them is from before there was a choice.
+    """
 
     runs: list[Run]
     width: int
     ends: list[int]
+    backends: list[str]
 
     @property
     def episode(self) -> int:
@@ -65,7 +71,8 @@ class Checkpoint:
     def read(self) -> tuple[Saved, dict[str, np.ndarray]]:
         """The header and the arrays of the state, checked against their checksums."""
         header, arrays = read_archive(self.folder / "state.npz", _STATE, VERSION)
-        return Saved([tuple(run) for run in header["runs"]], header["width"], header["ends"]), arrays
+        runs = [tuple(run) for run in header["runs"]]
+        return Saved(runs, header["width"], header["ends"], header.get("backends", ["jax"])), arrays
 
     def restore(self, like: Any) -> tuple[Saved, Any]:
         """The header, and the carry in the form of `like`. Spare lanes repeat the last run."""

@@ -15,13 +15,15 @@ from typing import Any
 import xarray as xr
 from tqdm.auto import tqdm
 
+from rsjax import native
 from rsjax.core.checks import check_number
 from rsjax.core.errors import InputError, TooLargeError
 from rsjax.core.memory import format_bytes, memory_budget
+from rsjax.mdp import MDP
 from rsjax.sweep.executors import Executor, distribute
 from rsjax.sweep.folder import claim, is_finished, locked, manifest_of, survey
 from rsjax.sweep.jobs import Block, Groundwork, lay_groundwork, new_blocks
-from rsjax.sweep.needs import Estimate, narrow_to_fit
+from rsjax.sweep.needs import Estimate, narrow_to_fit, spread_over_cores
 from rsjax.sweep.policies import check_storable, write_policies
 from rsjax.sweep.record import Record
 from rsjax.sweep.request import Agents, Problems, Request, Risks
@@ -59,7 +61,7 @@ def run(
         dtype: "float32" or "float64". Optima are always planned in float64.
         rollouts: The episodes of each Monte Carlo score, for problems with no table.
         block_size: The runs that are batched together. By default it follows from the size of one run, and is
-            cut down if a block would not fit in `memory`. Another size may round differently.
+            cut down to use every core and to fit in `memory`. Another size may round differently.
         out: A folder for the results and checkpoints. The same call resumes there, and one with more seeds or
             episodes extends it. Any other change is refused.
         memory: The budget for arrays, such as "2GB". By default, half of the machine's memory.
@@ -112,7 +114,10 @@ class Conditions:
 
 def survey_needs(request: Request, memory: int | str | None) -> tuple[Groundwork, Estimate]:
     """Do the work that comes before the first episode, and size the rest."""
-    groundwork, budget = lay_groundwork(request), memory_budget(memory)
+    native.advise([problem.mdp for problem in request.problems.values() if isinstance(problem.mdp, MDP)])
+    with native.pinned():
+        groundwork, budget = lay_groundwork(request), memory_budget(memory)
+    spread_over_cores(request, groundwork.jobs)
     narrow_to_fit(request, groundwork.jobs, budget)
     return groundwork, Estimate.of(request, new_blocks(request, groundwork.jobs, set()), budget)
 
@@ -139,7 +144,7 @@ def execute(request: Request, conditions: Conditions, attributes: Mapping[str, A
 def _execute_in(
     folder: Path, request: Request, groundwork: Groundwork, conditions: Conditions, attributes: Mapping[str, Any]
 ) -> xr.Dataset:
-    with locked(folder), _exit_on_sigterm():
+    with locked(folder), _exit_on_sigterm(), native.pinned():
         claim(folder, manifest_of(request, groundwork))
         finished = is_finished(folder, request)
         if finished and not conditions.keep_policies:

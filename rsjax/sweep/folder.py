@@ -20,6 +20,8 @@ from rsjax.sweep.results import RESULTS, open_results
 
 MANIFEST, VERSION = "sweep.json", 1
 _ADVICE = "Undo the change to resume it, or choose another folder."
+_ADDED_FIELDS = {"pooled": "False", "return_range": "None"}
+"""What a manifest means if it lacks one of these fields, which not every version had."""
 
 
 @contextlib.contextmanager
@@ -95,6 +97,8 @@ def _check_same(folder: Path, stored: dict[str, Any], manifest: dict[str, Any]) 
         # Only stored paths count, so a field that a later version adds does not orphan the folder.
         return [path for path, text in stored[part].items() if manifest[part].get(path, text) != text]
 
+    added = {path: text for path in manifest["inputs"] if (text := _ADDED_FIELDS.get(path.rpartition(".")[2]))}
+    stored = {**stored, "inputs": added | stored["inputs"]}
     if changed := changes("inputs"):
         listed = [f"{path} was {stored['inputs'][path]} and is now {manifest['inputs'][path]}" for path in changed[:3]]
         raise InputError(f"{folder} holds a different sweep: {'; '.join(listed)}. {_ADVICE}")

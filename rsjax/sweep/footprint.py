@@ -8,6 +8,7 @@ from typing import Any, Self
 import jax
 import numpy as np
 from jax.extend import core
+from jax.interpreters import partial_eval
 
 from rsjax.core.steps import MOST_UNROLLED_STEPS
 from rsjax.sweep import loop, program
@@ -43,7 +44,7 @@ class Footprint:
         common, run = (shared, np.int32(0)), (lane, carry)
         steps: list[Any] = [program.play_one, *([functools.partial(program.score_one, rollouts)] if rollouts else [])]
         own = [False] * len(jax.tree.leaves(common)) + [True] * len(jax.tree.leaves(run))
-        peaks = [_peak(jax.make_jaxpr(step)(common, run).jaxpr, own) for step in steps]
+        peaks = [_peak(_without_dead_code(jax.make_jaxpr(step)(common, run).jaxpr), own) for step in steps]
         names = tuple(program.variables(program.Layout(False, rollouts), carry))
         state = tree_bytes(carry)
         per_run = 4 * state + max(peak[True] for peak in peaks) + 16 * program.STOPS * len(names)
@@ -77,6 +78,10 @@ def _bytes(array: Any) -> int:
 
 def _power_of_two(limit: int) -> int:
     return 1 << (max(limit, 1).bit_length() - 1)
+
+
+def _without_dead_code(jaxpr: Any) -> Any:
+    return partial_eval.dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars), instantiate=True)[0]
 
 
 def _peak(jaxpr: Any, own: list[bool]) -> dict[bool, int]:

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from rsjax.agents.base import Agent
+from rsjax.agents.replan import Replan
 from rsjax.core.errors import InputError
 from rsjax.core.numerics import fresh
 
@@ -52,8 +53,9 @@ class Entry:
 def expand(agents: Agent | Grid | Mapping[str, Agent | Grid]) -> list[Entry]:
     """One entry per setting. A lone agent or grid is labelled with its class's name."""
     if not isinstance(agents, Mapping):
-        _check_agent("agents", agents.agent if isinstance(agents, Grid) else agents)
-        agents = {type(agents.agent if isinstance(agents, Grid) else agents).__name__: agents}
+        lone = agents.agent if isinstance(agents, Grid) else agents
+        _check_agent("agents", lone)
+        agents = {type(lone.agent if isinstance(lone, Replan) else lone).__name__: agents}
     entries = []
     for label, item in agents.items():
         if not isinstance(item, Grid):
@@ -61,7 +63,11 @@ def expand(agents: Agent | Grid | Mapping[str, Agent | Grid]) -> list[Entry]:
         grid = item if isinstance(item, Grid) else Grid(item)
         for values in itertools.product(*grid.values.values()):
             swept = dict(zip(grid.values, values, strict=True))
-            entries.append(Entry(str(label), swept, fresh(grid.agent.replace(**swept))))
+            agent = grid.agent.replace(**swept)
+            if isinstance(agent, Replan):  # It is another algorithm, so its name always shows the rule.
+                swept = {name: value for name, value in swept.items() if name not in ("growth", "rule")}
+                swept["replan"] = agent.growth if agent.rule == "growth" else agent.rule
+            entries.append(Entry(str(label), swept, fresh(agent)))
     return entries
 
 

@@ -98,7 +98,7 @@ def lay_groundwork(request: Request) -> Groundwork:
                 ready = loop.set_up(common, entry.agent, risk, optimum[index, level, 0], request.episodes)
                 shared, settings[row, index, level] = to_host(ready)
             setting = _cast(settings[row, index, level], request.dtype)
-            prepared = jax.tree.leaves(shared.replace(world=None, task=None, kernel=None))
+            prepared = jax.tree.leaves(shared.replace(world=None, task=None, push=None))
             group = index, _shapes(setting), _shapes(shared), digest(*(np.asarray(x).tobytes() for x in prepared))
             if group not in jobs:
                 shared = _cast(shared, request.dtype)

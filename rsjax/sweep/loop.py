@@ -1,6 +1,7 @@
 """One run's episodes, as pure functions. `simulate` and the batched driver both call these."""
 
 import dataclasses
+import functools
 from typing import Any, TypeVar
 
 import jax
@@ -8,11 +9,14 @@ import jax.numpy as jnp
 import numpy as np
 
 from rsjax.agents.base import Agent, Audit, Context, Decision, Task, Truth
-from rsjax.bellman.evaluation import Evaluator, tabulate
+from rsjax.agents.replan import Replan
 from rsjax.core.errors import InputError
 from rsjax.core.node import Leaf, Node
 from rsjax.core.numerics import Sum
-from rsjax.mdp import MDP, Environment, Policy, Problem, rollout
+from rsjax.core.steps import replace_if
+from rsjax.mdp import MDP, Environment, Policy, Problem, TablePolicy, rollout
+from rsjax.mdp.tabulate import tabulate
+from rsjax.operators import prepare_push
 from rsjax.risk import RiskMeasure
 from rsjax.sweep.names import OUTLINE_VARIABLES, RUN_DIMENSIONS
 from rsjax.sweep.scoring import origin, score, score_menu
@@ -29,7 +33,7 @@ class Shared(Node):
     world: MDP | Environment
     task: Task
     prepared: Any = None
-    kernel: Leaf = None
+    push: Any = None
     menu_probs: Leaf = None
     menu_gaps: Leaf = None
     audit: Any = None
@@ -53,12 +57,14 @@ class Carry(Node):
     summed: dict[str, Sum]
     least: dict[str, jax.Array]
     latest: dict[str, jax.Array]
+    scored: tuple[jax.Array, jax.Array] | None = None
+    """The return law and the regret of the last episode, for an agent whose policies are `repeated`."""
 
 
 def share(problem: Problem) -> Shared:
     """The part of `Shared` that depends on the problem alone."""
     world = problem.mdp
-    return Shared(world, Task.of(problem), kernel=Evaluator.of(world).kernel if isinstance(world, MDP) else None)
+    return Shared(world, Task.of(problem), push=prepare_push(world) if isinstance(world, MDP) else None)
 
 
 def set_up(shared: Shared, agent: Agent, risk: RiskMeasure, optimum: Leaf, episodes: int) -> tuple[Shared, Setting]:
@@ -83,6 +89,8 @@ def set_up(shared: Shared, agent: Agent, risk: RiskMeasure, optimum: Leaf, episo
 
 def _with_floats(node: Settings) -> Settings:
     """`node` with whole numbers as floats, except where it declares an int: ``bonus=1`` is ``bonus=1.0``."""
+    if isinstance(node, Replan):
+        return node.replace(agent=_with_floats(node.agent))
     changes = {
         field.name: float(value)
         for field in dataclasses.fields(node)
@@ -104,24 +112,26 @@ def begin(shared: Shared, setting: Setting, key: jax.Array) -> Carry:
     with jax.default_matmul_precision("highest"):
         state = setting.agent.init(_context(shared, setting, 0), stream(key, _INIT, 0))
     state = jax.tree.map(lambda leaf: jnp.asarray(leaf).astype(jnp.result_type(leaf)), state)
-    after, audit = jax.eval_shape(_play, shared, setting, state, key, jnp.int32(0))
+    after, audit, scored = jax.eval_shape(_play, shared, setting, state, None, key, jnp.int32(0))
     _check_state(setting.agent, state, after)
     return Carry(
         state,
         {name: Sum.of(0.0) for name in audit.summed or {}},
         {name: jnp.asarray(jnp.inf, float) for name in audit.least or {}},
         {name: jnp.asarray(jnp.nan, float) for name in audit.latest or {}},
+        jax.tree.map(jnp.zeros_like, scored),
     )
 
 
 def play_episode(shared: Shared, setting: Setting, carry: Carry, key: jax.Array, episode: Leaf) -> Carry:
     """Plan, score, act and learn. `episode` counts from 0."""
-    state, audit = _play(shared, setting, carry.state, key, episode)
+    state, audit, scored = _play(shared, setting, carry.state, carry.scored, key, episode)
     return Carry(
         state,
         {name: carry.summed[name].add(value) for name, value in (audit.summed or {}).items()},
         {name: jnp.minimum(carry.least[name], value) for name, value in (audit.least or {}).items()},
         {name: jnp.asarray(value, float) for name, value in (audit.latest or {}).items()},
+        scored,
     )
 
 
@@ -138,7 +148,9 @@ def _context(shared: Shared, setting: Setting, episode: Leaf) -> Context:
 
 
 @jax.jit  # Traced once, however often its shapes are asked for.
-def _play(shared: Shared, setting: Setting, state: Any, key: jax.Array, episode: Leaf) -> tuple[Any, Audit]:
+def _play(
+    shared: Shared, setting: Setting, state: Any, scored: Any, key: jax.Array, episode: Leaf
+) -> tuple[Any, Audit, Any]:
     agent, world, context = setting.agent, shared.world, _context(shared, setting, episode)
     with jax.default_matmul_precision("highest"):
         decision = agent.plan(context, state, stream(key, _PLAN, episode))
@@ -148,23 +160,33 @@ def _play(shared: Shared, setting: Setting, state: Any, key: jax.Array, episode:
             )
         world_key = stream(key, WORLD_STREAM, episode)
         if decision.executed is None:
-            policy = tabulate(world, decision.policy) if isinstance(world, MDP) else decision.policy
+            policy = decision.policy
+            # The score needs a table, which is then the faster to play. A repeated policy is not scored.
+            if isinstance(world, MDP) and (decision.repeated is None or isinstance(policy, TablePolicy)):
+                policy = tabulate(world, policy)
             trajectory = rollout(world, policy, world_key)
         else:
             keys = jax.random.split(world_key, len(jax.tree.leaves(decision.executed)[0]))
             trajectory = jax.vmap(rollout, (None, 0, 0))(world, decision.executed, keys)
-        audit = _score(shared, setting, context, state, decision) if isinstance(world, MDP) else Audit()
-        return agent.update(context, state, decision, trajectory, stream(key, _UPDATE, episode)), audit
+        scored = _score(shared, setting, decision, scored) if isinstance(world, MDP) else None
+        audit = Audit() if scored is None else _audit(shared, setting, context, state, decision, scored)
+        state = agent.update(context, state, decision, trajectory, stream(key, _UPDATE, episode))
+        return state, audit, None if decision.repeated is None else scored
 
 
-def _score(shared: Shared, setting: Setting, context: Context, state: Any, decision: Decision) -> Audit:
-    """The episode's exact regret, with the agent's own diagnostics."""
+def _score(shared: Shared, setting: Setting, decision: Decision, last: Any) -> tuple[jax.Array, jax.Array]:
+    """The return law of the episode's policy, and its exact regret. `last` is that of the episode before, if kept."""
+    if decision.choice is not None:
+        return shared.menu_probs[decision.choice], shared.menu_gaps[decision.choice]
     mdp: Any = shared.world
-    risk, optimum = setting.risk, setting.optimum
-    if decision.choice is None:
-        probs, gap = score(Evaluator(mdp, shared.kernel), risk, setting.target, decision.policy)
-    else:
-        probs, gap = shared.menu_probs[decision.choice], shared.menu_gaps[decision.choice]
+    anew = functools.partial(score, mdp, setting.risk, setting.target, decision.policy, shared.push)
+    return anew() if last is None else replace_if(jnp.logical_not(decision.repeated), anew, last)
+
+
+def _audit(shared: Shared, setting: Setting, context: Context, state: Any, decision: Decision, scored: Any) -> Audit:
+    """The episode's regret, with the agent's own diagnostics."""
+    mdp: Any = shared.world
+    risk, optimum, (probs, gap) = setting.risk, setting.optimum, scored
     values = None if shared.menu_gaps is None else optimum - shared.menu_gaps
     truth = Truth(mdp, risk, optimum, shared.menu_probs, values, shared.audit, probs, optimum - gap)
     audit = setting.agent.audit(context, state, decision, truth)

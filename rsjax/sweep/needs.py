@@ -1,5 +1,6 @@
 """What a sweep needs, worked out before it runs."""
 
+import collections
 import dataclasses
 import math
 import warnings
@@ -10,6 +11,9 @@ from rsjax.core.memory import format_bytes
 from rsjax.sweep.jobs import Block, Job
 from rsjax.sweep.request import Request
 from rsjax.sweep.worker import RECORD_BUFFER_BYTES, slots
+
+_LEAST_VECTOR = 4
+"""With the run axis last, fewer runs than this cost as much as this many."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -80,6 +84,22 @@ class Estimate:
             f"memory: {format_bytes(self.memory)} for arrays, and about 1 GB for Python and JAX\n"
             f"disk:   {format_bytes(self.disk)}"
         )
+
+
+def spread_over_cores(request: Request, jobs: list[Job]) -> None:
+    """Narrow each job's blocks, so that they are about equally full and each kind of program has work for every core.
+
+    The widths follow from the whole request, so a sweep that is resumed on the same machine has the same blocks.
+    """
+    if request.block_size is not None:
+        return
+    kinds = collections.Counter(job.kind for job in jobs)
+    for job in jobs:
+        runs, cores = len(job.settings) * len(request.seeds), math.ceil(len(slots()) / kinds[job.kind])
+        width = math.ceil(runs / (cores * math.ceil(runs / job.width / cores)))
+        # A few widths serve all sizes, so that the compilation cache serves a sweep with other seeds.
+        unit = _LEAST_VECTOR if job.layout.runs_last else 1 << max(width.bit_length() - 3, 0)
+        job.width = min(job.width, unit * math.ceil(width / unit))
 
 
 def narrow_to_fit(request: Request, jobs: list[Job], budget: int) -> None:

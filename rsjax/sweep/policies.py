@@ -7,11 +7,11 @@ import jax
 import numpy as np
 
 from rsjax import io
-from rsjax.bellman.evaluation import tabulate
 from rsjax.core.errors import InputError, unknown
 from rsjax.core.numerics import once_on_host
 from rsjax.io.policies import can_save, kind_of
 from rsjax.mdp import Policy
+from rsjax.mdp.tabulate import tabulate
 from rsjax.sweep import program
 from rsjax.sweep.checkpoint import Checkpoint
 from rsjax.sweep.jobs import Block, Job, Run

@@ -90,7 +90,7 @@ class Request:
             raise unknown("dtype", dtype, ["float32", "float64"])
         ready = {str(label): coarsened(str(label), fresh(as_problem(problem))) for label, problem in given.items()}
         request = cls(
-            problems={label: rounded(problem) for label, problem in ready.items()},
+            problems={label: problem.rounded() for label, problem in ready.items()},
             originals=list(ready.values()),
             labelled=isinstance(problems, Mapping),
             entries=entries,
@@ -149,8 +149,3 @@ def coarsened(label: str, problem: Problem) -> Problem:
             stacklevel=5,
         )
     return problem.replace(mdp=mdp)
-
-
-def rounded(problem: Problem) -> Problem:
-    """`problem` with the rewards that its lattice holds."""
-    return problem.replace(mdp=problem.mdp.rounded()) if isinstance(problem.mdp, MDP) else problem

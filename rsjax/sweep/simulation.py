@@ -5,7 +5,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from rsjax import bellman
+from rsjax import bellman, native
 from rsjax.agents.base import Agent
 from rsjax.core.checks import check_count, is_traced
 from rsjax.core.node import Leaf, Node
@@ -14,7 +14,7 @@ from rsjax.mdp import MDP, Policy
 from rsjax.mdp.problem import ProblemLike, as_problem
 from rsjax.risk import RiskMeasure
 from rsjax.sweep import loop
-from rsjax.sweep.request import coarsened, rounded
+from rsjax.sweep.request import coarsened
 
 
 class Simulation(Node):
@@ -45,9 +45,11 @@ def simulate(problem: ProblemLike, agent: Agent, risk: RiskMeasure, key: jax.Arr
     optimum: Leaf = jnp.nan
     if isinstance(problem.mdp, MDP):
         if not is_traced(problem.mdp):
-            problem = rounded(coarsened("the problem", problem))
+            problem = coarsened("the problem", problem).rounded()
         optimum = bellman.plan(problem.mdp, risk).value
-    return _simulate(*to_device(fresh(loop.set_up(loop.share(problem), agent, risk, optimum, episodes))), key, episodes)
+    with native.pinned():
+        ready = loop.set_up(loop.share(problem), agent, risk, optimum, episodes)
+        return _simulate(*to_device(fresh(ready)), key, episodes)
 
 
 @jax.jit(static_argnums=3)

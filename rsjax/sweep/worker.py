@@ -15,6 +15,7 @@ import filelock
 import jax
 import numpy as np
 
+from rsjax import native
 from rsjax.sweep import program
 from rsjax.sweep.checkpoint import Checkpoint, Saved
 from rsjax.sweep.jobs import Block
@@ -62,7 +63,7 @@ def do_work(work: Work, progress: Callable[[int], object] = int) -> float:
     def run(block: Block) -> None:
         device = free.get()
         try:
-            with jax.enable_x64(block.job.dtype == "float64"):
+            with jax.enable_x64(block.job.dtype == "float64"), native.pinned():
                 worker.run(block, device)
         finally:
             free.put(device)
@@ -103,9 +104,10 @@ class _Worker:
         begin, advance = self._compiled(key, job.layout, shared, lanes, device)
         if checkpoint.exists:
             saved, carry = checkpoint.restore(begin.out_info)
-            ends, carry = saved.ends, jax.device_put(carry, device)
+            ends, backends, carry = saved.ends, saved.backends, jax.device_put(carry, device)
         else:
-            ends, carry = [], begin(shared, lanes)
+            ends, backends, carry = [], [], begin(shared, lanes)
+        backends = sorted({*backends, native.backend()})
         episode, last_save = ends[-1] if ends else 0, time.monotonic()
         stops: list[np.ndarray] = []
         rows: list[dict[str, np.ndarray]] = []
@@ -124,7 +126,7 @@ class _Worker:
             if episode == points[-1] or full or self.stop.is_set() or now - last_save >= self.work.checkpoint_seconds:
                 ends = [*ends, episode]
                 joined = {name: np.concatenate([row[name] for row in rows], 1) for name in parts}
-                checkpoint.save(Saved(block.runs, block.width, ends), carry, np.concatenate(stops), joined)
+                checkpoint.save(Saved(block.runs, block.width, ends, backends), carry, np.concatenate(stops), joined)
                 stops, rows, last_save = [], [], time.monotonic()
 
     def _compiled(

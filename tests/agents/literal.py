@@ -25,9 +25,11 @@ class Sizes:
         """Every value of (reward so far − threshold) at step h."""
         return range(h * self.low - self.horizon * self.high, h * self.high - self.horizon * self.low + 1)
 
+    def data(self, history, h):
+        return [episode[i] for episode in history for i in (range(self.horizon) if self.pooled else [h])]
+
     def samples(self, history, h, s, a):
-        steps = range(self.horizon) if self.pooled else [h]
-        return [episode[i][2:] for episode in history for i in steps if episode[i][:2] == (s, a)]
+        return [sample[2:] for sample in self.data(history, h) if sample[:2] == (s, a)]
 
     def table(self, fill, *shape):
         return np.full((*self.allowed.shape, *shape), fill, float)
@@ -40,7 +42,7 @@ def algorithm_10(sizes, history, phi, beta, lam):
     psi = np.einsum("sai,saj->saij", phi, phi).reshape(*phi.shape[:2], -1)
     value, tables = sizes.last_shortfall(), []
     for h in reversed(range(sizes.horizon)):
-        data = [episode[h] for episode in history]
+        data = sizes.data(history, h)
         seen = np.array([psi[s, a] for s, a, _, _ in data]).reshape(-1, psi.shape[-1])
         inverse = np.linalg.inv(seen.T @ seen + lam * np.eye(psi.shape[-1]))
         bonus = beta * np.sqrt(((psi @ inverse) * psi).sum(-1))
@@ -55,7 +57,7 @@ def algorithm_10(sizes, history, phi, beta, lam):
 def lsvi_ucb(sizes, history, phi, beta, lam):
     value, tables = np.zeros(len(phi)), []
     for h in reversed(range(sizes.horizon)):
-        data = [episode[h] for episode in history]
+        data = sizes.data(history, h)
         inverse = np.linalg.inv(
             sum(np.outer(phi[s, a], phi[s, a]) for s, a, _, _ in data) + lam * np.eye(phi.shape[-1])
         )

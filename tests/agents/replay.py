@@ -1,7 +1,6 @@
 """Feeding one history to an agent and to its transcription."""
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from rsjax import Problem, TablePolicy
@@ -63,8 +62,19 @@ def learner(problem, agent, risk, episodes):
     return agent, estimate
 
 
-def assert_same_q(ours, literal, tolerance):
-    steps = [q for stage in ours for q in stage] if isinstance(ours, tuple) else list(jnp.asarray(ours))
+def by_budget(found, step, columns, table, slope=0):
+    """A step's table, whose last axis is the window, over the transcriptions' budgets, which begin at position 1 − N.
+
+    Outside the window the library takes the values as known: they keep `slope` on the left, and stay on the right.
+    """
+    wanted = np.arange(columns) + 1 - found.policy.lattice.size + np.asarray(found.policy.offset)[step]
+    return table[..., wanted.clip(0, table.shape[-1] - 1)] + slope * wanted.clip(max=0)
+
+
+def assert_same_q(found, literal, tolerance, slope=0):
+    windowed = isinstance(found.q, tuple)
+    steps = [q for stage in found.q for q in np.asarray(stage)] if windowed else np.asarray(found.q)
     assert len(steps) == len(literal)
-    for q, expected in zip(steps, literal, strict=True):
-        np.testing.assert_allclose(q[..., : expected.shape[-1]], expected, atol=tolerance, rtol=0)
+    for step, (q, expected) in enumerate(zip(steps, literal, strict=True)):
+        q = by_budget(found, step, expected.shape[-1], q, slope) if windowed else q
+        np.testing.assert_allclose(q, expected, atol=tolerance, rtol=0)

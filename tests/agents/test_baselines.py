@@ -8,9 +8,9 @@ import scipy.stats
 import rsjax
 from rsjax import agents, bellman, hypotheses, risk
 from rsjax.agents.gamma import log_gamma
-from rsjax.agents.outcomes import Counts
 from rsjax.core.numerics import to_device
 from rsjax.mdp import from_arrays
+from rsjax.operators import Counts
 from tests.agents import literal
 from tests.agents.replay import assert_same_q, awkward, explore, history_of, learner, sizes_of
 
@@ -40,6 +40,7 @@ RULES = {
     ("states", "outcomes", "pooled"), [(3, 4, False), (5, 2, True)], ids=["dense", "sparse pooled"]
 )
 @pytest.mark.parametrize("name", RULES)
+@pytest.mark.usefixtures("backend")
 def test_each_baseline_is_its_rule(name, states, outcomes, pooled):
     (agent, measure, rule), problem = RULES[name], awkward(states=states, outcomes=outcomes)
     played = explore(problem, 40)
@@ -47,7 +48,7 @@ def test_each_baseline_is_its_rule(name, states, outcomes, pooled):
         agent, estimate = learner(problem, agent.replace(bonus=0.05, pooled=pooled), measure, 40)
         events = (6 if name == "optimistic-mdp" else 3) * states * 2
         expected = rule(sizes_of(problem, pooled), history_of(played), 0.05, np.log(events * 40 / 0.05))
-        assert_same_q(jax.jit(estimate)(played).q, expected, 1e-9)
+        assert_same_q(jax.jit(estimate)(played), expected, 1e-9, slope=-(name == "optimistic-mdp"))
 
 
 @pytest.mark.parametrize("name", [*RULES, "linear-cvar", "lsvi-ucb"])
@@ -58,8 +59,10 @@ def test_optimism_holds_at_the_theoretical_bonus_and_fails_without_one(name):
     theory = learner(problem, agent.replace(bonus="theory"), measure, 3000)[0].bonus
 
     def value(bonus, played):
-        found = learner(problem, agent.replace(bonus=bonus), measure, 3000)[1](played).value
-        return measure.value(found, problem.mdp.start) if found.ndim else found
+        found = learner(problem, agent.replace(bonus=bonus), measure, 3000)[1](played)
+        return (
+            found.cvar(measure.tau) if isinstance(measure, risk.CVaR) else measure.value(found.value, problem.mdp.start)
+        )
 
     values = jax.jit(jax.vmap(value, (None, 0)))
     assert values(np.float32(theory), played).min() >= optimum
@@ -93,6 +96,7 @@ def test_a_long_vector_of_gamma_draws_has_each_entrys_law():
 
 
 @pytest.mark.parametrize("measure", [risk.CVaR(0.3), risk.Mean(), risk.Entropic(0.5)], ids=lambda measure: measure.spec)
+@pytest.mark.usefixtures("backend")
 def test_posterior_sampling_plays_the_optimum_of_its_draw(measure):
     problem, agent, key = awkward(states=3, outcomes=4), agents.PosteriorSampling(), jax.random.key(4)
     context = to_device(agents.Context(agents.Task.of(problem), measure))

@@ -5,12 +5,12 @@ import pytest
 
 import rsjax
 from rsjax import agents, envs, risk
-from rsjax.agents.ridge import DenseRidge
 from rsjax.mdp import from_outcomes
+from rsjax.operators import Ridge, best_threshold
 from rsjax.sweep.lanes import map_lanes
 from rsjax.sweep.program import compile_for
 from tests.agents import literal
-from tests.agents.replay import assert_same_q, awkward, explore, history_of, learner, sizes_of
+from tests.agents.replay import assert_same_q, awkward, by_budget, explore, history_of, learner, sizes_of
 
 
 def with_features(problem, size):
@@ -38,34 +38,40 @@ def features_of(problem):
     return np.eye(pairs).reshape(-1, 2, pairs) if problem.features is None else problem.features
 
 
-@pytest.mark.parametrize("name", PROBLEMS)
-@pytest.mark.usefixtures("quick_compile")
-def test_linear_cvar_is_algorithm_10(name):
+@pytest.mark.parametrize(
+    ("name", "pooled"),
+    [*((name, False) for name in PROBLEMS), *((name, True) for name in list(PROBLEMS)[2:])],
+)
+@pytest.mark.usefixtures("quick_compile", "backend")
+def test_linear_cvar_is_algorithm_10(name, pooled):
     problem, tau = PROBLEMS[name](), 0.3
-    played, sizes = explore(problem, 60), sizes_of(problem)
+    played, sizes = explore(problem, 60), sizes_of(problem, pooled)
     with jax.enable_x64(True):
-        plan = jax.jit(learner(problem, agents.LinearCVaR(bonus=0.2, regulariser=0.5), risk.CVaR(tau), 60)[1])(played)
+        agent = agents.LinearCVaR(bonus=0.2, regulariser=0.5, pooled=pooled)
+        plan = jax.jit(learner(problem, agent, risk.CVaR(tau), 60)[1])(played)
         expected = literal.algorithm_10(sizes, history_of(played), features_of(problem), 0.2, 0.5)
-        plan = jax.device_get(plan)
-    assert_same_q(plan.q, expected, 1e-9)
+        plan, value, policy = jax.device_get((plan, plan.cvar(tau), plan.greedy(best_threshold(plan, tau))))
+    assert_same_q(plan, expected, 1e-9)
     thresholds = -np.array(sizes.budgets(0))
     objective = thresholds - problem.mdp.start @ np.maximum(expected[0].min(1), 0) / tau
-    assert plan.value == pytest.approx(objective.max(), abs=1e-9)
-    assert plan.policy.offset[0] == objective.round(9).argmax()
-    for rule, q in zip((rule for block in plan.policy.blocks for rule in block), expected, strict=True):
-        np.testing.assert_array_equal(rule[:, : q.shape[-1]], q.round(9).argmin(1))
+    assert value == pytest.approx(objective.max(), abs=1e-9)
+    assert policy.offset[0] == objective.round(9).argmax()
+    for step, (rule, q) in enumerate(zip((rule for block in policy.blocks for rule in block), expected, strict=True)):
+        np.testing.assert_array_equal(by_budget(plan, step, q.shape[-1], rule), q.round(9).argmin(1))
 
 
+@pytest.mark.parametrize("pooled", [False, True])
 @pytest.mark.parametrize("name", ["dense", "observed outcomes as columns", "one-hot, sparse"])
-@pytest.mark.usefixtures("quick_compile")
-def test_lsvi_ucb_is_its_rule(name):
+@pytest.mark.usefixtures("quick_compile", "backend")
+def test_lsvi_ucb_is_its_rule(name, pooled):
     problem = PROBLEMS[name]()
+    if pooled and not problem.mdp.stationary:
+        problem = with_features(awkward(states=3, outcomes=4), 3)
     played = explore(problem, 60)
     with jax.enable_x64(True):
-        plan = jax.jit(learner(problem, agents.LSVIUCB(bonus=0.7), risk.Mean(), 60)[1])(played)
-        assert_same_q(
-            plan.q, literal.lsvi_ucb(sizes_of(problem), history_of(played), features_of(problem), 0.7, 1), 1e-9
-        )
+        plan = jax.jit(learner(problem, agents.LSVIUCB(bonus=0.7, pooled=pooled), risk.Mean(), 60)[1])(played)
+    expected = literal.lsvi_ucb(sizes_of(problem, pooled), history_of(played), features_of(problem), 0.7, 1)
+    assert_same_q(plan, expected, 1e-9)
 
 
 def test_a_production_batch_is_algorithm_10_in_every_run():
@@ -74,12 +80,12 @@ def test_a_production_batch_is_algorithm_10_in_every_run():
     played = explore(problem, 1024, 12)
     estimate = learner(problem, agents.LinearCVaR(bonus=0.1), risk.CVaR(0.2), 12)[1]
     lanes = jax.tree.map(lambda leaf: np.moveaxis(leaf, 0, -1), played)
-    batched = jax.jit(lambda lanes: map_lanes(lambda _, run: estimate(run).q, None, lanes))
-    q = jax.device_get(compile_for(batched.lower(lanes), jax.default_backend())(lanes))
+    batched = jax.jit(lambda lanes: map_lanes(lambda _, run: estimate(run), None, lanes))
+    found = jax.device_get(compile_for(batched.lower(lanes), jax.default_backend())(lanes))
     for run in range(1024):
         history = history_of(jax.tree.map(lambda leaf, run=run: leaf[run], played))
         expected = literal.algorithm_10(sizes_of(problem), history, problem.features, 0.1, 1)
-        assert_same_q(tuple(stage[..., run] for stage in q), expected, 2e-5)
+        assert_same_q(jax.tree.map(lambda leaf, run=run: leaf[..., run], found), expected, 2e-5)
 
 
 def test_the_installed_jaxlib_sums_batched_squares_rightly():
@@ -114,13 +120,13 @@ def test_float32_ridge_stays_sound_after_a_million_nearly_collinear_episodes():
         def sweep(_, ridge):
             return jax.lax.scan(lambda fit, one: (fit.add(task, jnp.asarray(features), one), None), ridge, played)[0]
 
-        return jax.lax.fori_loop(0, 1000, sweep, DenseRidge.empty(task, features, 1.0))
+        return jax.lax.fori_loop(0, 1000, sweep, Ridge.empty(task, features, 1.0))
 
     ridge, seen = fit(), features[0, played.action[:, 0]]
     inverse = np.linalg.inv(np.eye(3) + 1000 * seen.T @ seen)
     outcomes = np.eye(9)[played.observation[:, 1] * 3 + played.shift[:, 0]]
     exact = np.sqrt(np.einsum("ai,ij,aj->a", features[0], inverse, features[0]))
-    np.testing.assert_allclose(ridge.uncertainty(jnp.asarray(features))[0, 0], exact, rtol=1e-3)
+    np.testing.assert_allclose(ridge.norm(jnp.asarray(features))[0, 0], exact, rtol=1e-3)
     np.testing.assert_allclose(
         features[0] @ ridge.weight.total[0], features[0] @ inverse @ seen.T @ outcomes * 1000, atol=1e-4
     )

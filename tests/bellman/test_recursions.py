@@ -7,12 +7,13 @@ import pytest
 import rsjax
 from rsjax import InputError, TablePolicy, bellman, risk
 from rsjax.bellman import forward, windows
-from rsjax.bellman.evaluation import Evaluator
 from rsjax.bellman.recursion import recurse
 from rsjax.bellman.thresholds import threshold_penalty
 from rsjax.bellman.tiles import recurse_in_tiles
 from rsjax.bellman.windows import Penalty
 from rsjax.core.numerics import once_on_host
+from rsjax.operators import forward_push, prepare_push
+from rsjax.operators.reachable import Reachable
 from tests.bellman.brute_force import random_mdp, tiny_mdps, true_law
 
 pytestmark = pytest.mark.usefixtures("quick_compile")
@@ -26,11 +27,13 @@ def random_policy(mdp, seed, *, randomised):
 
 
 @once_on_host
-@jax.jit
 def traced_forward(mdp, policy):
-    return Evaluator.of(mdp).return_probs(policy)
+    """The law by each form of the operator."""
+    forms = None, prepare_push(mdp), Reachable.of(mdp)
+    return jax.jit(lambda mdp, policy, forms: [forward_push(mdp, policy, form) for form in forms])(mdp, policy, forms)
 
 
+@pytest.mark.usefixtures("backend")
 @pytest.mark.parametrize("randomised", [False, True])
 def test_forward_and_backward_recursions_agree_with_following_every_path(randomised, monkeypatch):
     for seed, mdp in enumerate(tiny_mdps("exact")):
@@ -42,7 +45,7 @@ def test_forward_and_backward_recursions_agree_with_following_every_path(randomi
         first = mdp.start[:, None] * (rule if randomised else np.eye(mdp.num_actions)[rule])
         backward = np.einsum("sa,sax->x", first, bellman.reward_to_go(mdp, policy)[0][:, 0])
         np.testing.assert_allclose(backward, expected, atol=1e-14)
-        np.testing.assert_allclose(traced_forward(mdp, policy), expected, atol=1e-14)
+        np.testing.assert_allclose(traced_forward(mdp, policy), [expected] * 3, atol=1e-14)
         for cost in (0, 10**9):  # By slices, then by scattering.
             monkeypatch.setattr(forward, "SLICE_COST", cost)
             np.testing.assert_allclose(forward.run_forward(mdp, policy).probs, expected, atol=1e-14)

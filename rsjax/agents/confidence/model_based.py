@@ -10,7 +10,6 @@ from rsjax.agents.confidence.estimator import ModelEstimator
 from rsjax.agents.confidence.losses import summed
 from rsjax.agents.confidence.meta import Comparison, ConfidenceAgent, cdf_errors, for_estimator, warn_if_far
 from rsjax.agents.confidence.model_estimators import ModelLSR, ModelMLE
-from rsjax.bellman.evaluation import Evaluator
 from rsjax.core.errors import InputError
 from rsjax.core.node import Leaf
 from rsjax.core.numerics import once_on_host
@@ -19,6 +18,7 @@ from rsjax.hypotheses import optimal_plans
 from rsjax.hypotheses.base import SAME
 from rsjax.hypotheses.plans import copy_of, map_in_batches
 from rsjax.mdp import MDP, Policy, TablePolicy, Trajectory
+from rsjax.operators import forward_push
 from rsjax.risk import RiskMeasure
 
 
@@ -125,10 +125,10 @@ class RSDisRLLowRank(RSDisRLM):
 @jax.jit
 def _executed_regret(mdp: MDP, risk: RiskMeasure, optimum: Leaf, policies: TablePolicy) -> jax.Array:
     """[N]: the regret of the H exploring policies of each model, summed."""
-    evaluator, atoms = Evaluator(mdp, None), jnp.asarray(mdp.lattice.atoms)
+    atoms = jnp.asarray(mdp.lattice.atoms)
 
     def regret(policy: TablePolicy) -> jax.Array:
-        probs = jax.vmap(evaluator.return_probs)(explorations(policy, mdp.allowed))
+        probs = jax.vmap(forward_push, (None, 0))(mdp, explorations(policy, mdp.allowed))
         return (optimum - jax.vmap(risk.value, (None, 0))(atoms, probs)).sum()
 
     return map_in_batches(regret, (policies,), mdp.horizon**2 * mdp.num_states * mdp.num_actions * mdp.lattice.size)

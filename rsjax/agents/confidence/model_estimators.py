@@ -13,7 +13,7 @@ from rsjax.agents.confidence.losses import Losses, spread
 from rsjax.core.kernels import matmul, settle, total
 from rsjax.core.node import Leaf, Node
 from rsjax.core.numerics import Sum, first_maximum, once_on_host
-from rsjax.core.steps import at_step
+from rsjax.core.steps import at_step, backward
 from rsjax.hypotheses import ModelClass, optimal_plans
 from rsjax.hypotheses.base import check_memory
 from rsjax.hypotheses.plans import map_in_batches
@@ -192,10 +192,11 @@ def _next_cdfs(mdp: MDP, policy: TablePolicy) -> jax.Array:
     """
     levels, values = _table_shape(mdp, policy)
     state, level = jnp.arange(mdp.num_states)[:, None], jnp.arange(levels)
-    rules = [jax.vmap(lambda h, s=stage: policy.rule(s, h, levels))(jnp.asarray(stage)) for stage in policy.stages()]
+    parts = [jax.vmap(lambda h, s=stage: policy.rule(s, h, levels))(jnp.asarray(stage)) for stage in policy.stages()]
+    rules = jnp.concatenate(parts)
 
-    def back(following: jax.Array, now: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
-        step, rule = now
+    def back(following: jax.Array, step: Leaf, _: range) -> tuple[jax.Array, jax.Array]:
+        rule = rules[step]
         padded = jnp.pad(following, [(0, 0), (0, 0), (mdp.lattice.span - 1, 0)])
 
         def add(index: jax.Array, cdf: jax.Array) -> jax.Array:
@@ -210,4 +211,4 @@ def _next_cdfs(mdp: MDP, policy: TablePolicy) -> jax.Array:
         return jax.lax.fori_loop(0, count, add, jnp.zeros_like(following)), padded
 
     ended = jnp.ones((mdp.num_states, levels, values))
-    return jax.lax.scan(back, ended, (jnp.arange(mdp.horizon), jnp.concatenate(rules)), reverse=True)[1]
+    return backward(back, ended, [range(mdp.horizon)])[1][0]

@@ -1,4 +1,4 @@
-"""One step of the forward recursion on an occupancy [S, levels], by a dense kernel or by sparse outcomes.
+"""One step of the forward push on an occupancy [S, levels], by a dense kernel or by sparse outcomes.
 
 A rule is [S, levels] actions or [S, levels, A] probabilities. The result has `levels` columns.
 """

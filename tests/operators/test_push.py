@@ -1,4 +1,4 @@
-"""The forms of the traced evaluator, which scores every episode, against the separate NumPy recursion."""
+"""The forms of the forward push, which scores every episode, against the separate NumPy recursion."""
 
 import jax
 import numpy as np
@@ -6,8 +6,9 @@ import pytest
 
 import rsjax
 from rsjax import TablePolicy, bellman, envs
-from rsjax.bellman.evaluation import Evaluator
 from rsjax.mdp import rollout
+from rsjax.operators import forward_push, prepare_push
+from rsjax.operators.reachable import Reachable
 from tests.agents.replay import awkward
 
 pytestmark = pytest.mark.usefixtures("quick_compile")
@@ -23,16 +24,17 @@ MDPS = {
 
 @pytest.mark.parametrize("randomised", [False, True])
 @pytest.mark.parametrize("name", MDPS)
-def test_evaluation_and_rollouts_agree_with_numpy(name, randomised):
+def test_evaluation_and_rollouts_agree_with_numpy(name, randomised, backend):
     mdp, generator = MDPS[name](), np.random.default_rng(0)
     weights = generator.uniform(size=(mdp.horizon, mdp.num_states, 4, mdp.num_actions)) * mdp.allowed[:, :, None]
     table = weights / weights.sum(-1, keepdims=True) if randomised else weights.argmax(-1)
     policy = TablePolicy.from_levels(table, mdp.lattice, mdp.num_actions)
     policy = policy.replace(offset=1 - np.array(mdp.lattice.levels[:-1]) // 2)
-    law, evaluator = rsjax.evaluate(mdp, policy), Evaluator.of(mdp)
-    assert isinstance(evaluator.kernel, tuple) == name.startswith("independent")
-    assert (evaluator.kernel is None) == name.startswith("sparse")
-    np.testing.assert_allclose(jax.jit(Evaluator.return_probs)(evaluator, policy), law.probs, atol=1e-6)
+    law, prepared = rsjax.evaluate(mdp, policy), prepare_push(mdp)
+    assert isinstance(prepared, tuple) == name.startswith("independent")
+    assert isinstance(prepared, Reachable if backend == "jax" else type(None)) == name.startswith("sparse")
+    for form in [prepared, *[None] * isinstance(prepared, Reachable)]:
+        np.testing.assert_allclose(jax.jit(forward_push)(mdp, policy, form), law.probs, atol=1e-6)
     if name in ("joint, unrolled", "sparse, discounted"):
         played = jax.jit(jax.vmap(rollout, (None, None, 0)))(mdp, policy, jax.random.split(jax.random.key(0), 40_000))
         sampled = np.bincount(played.level[:, -1], minlength=mdp.lattice.size) / 40_000

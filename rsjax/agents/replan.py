@@ -1,0 +1,170 @@
+"""Planning only now and then, for any agent."""
+
+import math
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from rsjax.agents.base import Agent, Audit, Context, Decision, Task, Truth
+from rsjax.core.checks import check_number, is_traced
+from rsjax.core.errors import InputError, unknown
+from rsjax.core.node import Leaf, Node, static
+from rsjax.core.steps import replace_if
+from rsjax.hypotheses.plans import own_tables
+from rsjax.mdp import Policy, Trajectory
+from rsjax.risk import RiskMeasure
+
+_DEFAULT_GROWTH = 1.01
+
+
+class Replan(Agent):
+    """An agent that keeps its policy until it has much more data. It learns from every episode all the same.
+
+    The episodes between two plans cost only their rollout and update, and their regret is still exact. This is another
+    algorithm than the agent alone, so the results' labels show the rule. The diagnostic `plans` counts the plans.
+
+    Attributes:
+        agent: The learner.
+        growth: Under the rule "growth", plan when the number of finished episodes has grown by this factor since the
+            last plan. K episodes then take about log K / log(growth) plans. At 1 it plans in every episode.
+        rule: "growth", or "doubling": plan when the visits to some (step, state, action) have doubled since the last
+            plan. An agent with features waits instead until some det Λ has doubled, and one on a problem with no table
+            until the number of episodes has.
+    """
+
+    agent: Agent
+    growth: float = static(default=_DEFAULT_GROWTH)
+    rule: str = static(default="growth")
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.agent, Agent) or isinstance(self.agent, Replan):
+            raise InputError(f"Replan's agent is {self.agent!r}; give a learner such as agents.LinearCVaR().")
+        if self.rule not in ("growth", "doubling"):
+            raise unknown("rule", self.rule, ["growth", "doubling"])
+        if is_traced(self.growth) or np.ndim(self.growth):
+            raise InputError("growth must be one plain number; sweep it with a Grid.")
+        check_number(
+            "growth", self.growth, at_least=1, hint="It is the factor by which the episodes grow between plans."
+        )
+        if self.rule == "doubling" and self.growth != _DEFAULT_GROWTH:
+            raise InputError('the rule "doubling" has no growth; give one or the other.')
+        object.__setattr__(self, "growth", float(self.growth))
+
+    @property
+    def needs_table(self) -> bool:  # type: ignore[override]
+        return self.agent.needs_table
+
+    @property
+    def block_size(self) -> int | None:  # type: ignore[override]
+        return self.agent.block_size
+
+    def replace(self, **changes: Any) -> Self:
+        """A copy with some fields changed.
+
+        They may be the learner's, so that a `Grid` can sweep those. The key `replan` takes a growth or "doubling", as
+        in a configuration file.
+        """
+        if (rule := changes.pop("replan", None)) is not None:
+            doubling = isinstance(rule, str)
+            changes |= {"rule": rule, "growth": _DEFAULT_GROWTH} if doubling else {"rule": "growth", "growth": rule}
+        own = {name: changes.pop(name) for name in list(changes) if name in self.__dataclass_fields__}
+        return super().replace(**own | {"agent": own.get("agent", self.agent).replace(**changes)} if changes else own)
+
+    def objective(self, risk: RiskMeasure) -> RiskMeasure:
+        return self.agent.objective(risk)
+
+    def resolve(self, task: Task, risk: RiskMeasure, episodes: int) -> Self:
+        return self.replace(agent=self.agent.resolve(task, risk, episodes))
+
+    def prepare(self, task: Task, risk: RiskMeasure) -> Any:
+        return self.agent.prepare(task, risk)
+
+    def menu(self, context: Context) -> Policy | None:
+        return self.agent.menu(context)
+
+    def init(self, context: Context, key: jax.Array) -> "ReplanState":
+        learned = self.agent.init(context, key)
+        state = ReplanState(learned, None, self._no_evidence(context, learned))
+        shapes = jax.eval_shape(self._new_plan, context, state, key)
+        return state.replace(plan=jax.tree.map(lambda leaf: jnp.zeros(leaf.shape, leaf.dtype), shapes))
+
+    def plan(self, context: Context, state: "ReplanState", key: jax.Array) -> Decision:
+        if state.evidence is None:
+            growth, last = 2.0 if self.rule == "doubling" else self.growth, state.plan.episode
+            due = context.episode - last >= (growth - 1) * (1 - 1e-6) * last  # Rounding must not delay a plan.
+        else:
+            due = state.doubled | (context.episode == 0)
+        plan = replace_if(due, lambda: self._new_plan(context, state, key), state.plan)
+        return plan.decision.replace(note=plan, repeated=~due)
+
+    def update(
+        self, context: Context, state: "ReplanState", decision: Decision, trajectory: Trajectory, key: jax.Array
+    ) -> "ReplanState":
+        plan, evidence, doubled = decision.note, state.evidence, state.doubled
+        if evidence is not None and evidence.ndim == 1:
+            gain: Leaf = self.agent.information_gain(context, state.learned, trajectory)
+            evidence = jnp.where(decision.repeated, evidence, 0) + gain
+            doubled = (evidence >= math.log(2)).any()
+        elif evidence is not None:
+            steps = jnp.arange(context.task.horizon) % len(evidence)
+            visited = steps, trajectory.observation[..., :-1], trajectory.action
+            evidence = evidence.at[visited].add(1)
+            doubled = (evidence[visited] - plan.visits[visited] >= plan.visits[visited]).any()
+        return ReplanState(
+            self.agent.update(context, state.learned, plan.decision, trajectory, key), plan, evidence, doubled
+        )
+
+    def final_policy(self, context: Context, state: "ReplanState", key: jax.Array) -> Policy:
+        return self.agent.final_policy(context, state.learned, key)
+
+    def prepare_audit(self, context: Context, truth: Truth) -> Any:
+        return self.agent.prepare_audit(context, truth)
+
+    def audit(self, context: Context, state: "ReplanState", decision: Decision, truth: Truth) -> Audit:
+        audit = self.agent.audit(context, state.learned, decision.note.decision, truth)
+        return audit.replace(summed={**(audit.summed or {}), "plans": 1.0 - decision.repeated})
+
+    def _new_plan(self, context: Context, state: "ReplanState", key: jax.Array) -> "KeptPlan":
+        decision = self.agent.plan(context, state.learned, key)
+        if not isinstance(decision, Decision):
+            name = type(self.agent).__name__
+            raise InputError(f"{name}.plan returned a {type(decision).__name__}; return Decision(policy).")
+        visits = state.evidence if jnp.ndim(state.evidence) == 3 else None
+        return KeptPlan(decision.replace(policy=own_tables(decision.policy)), jnp.int32(context.episode), visits)
+
+    def _no_evidence(self, context: Context, learned: Any) -> jax.Array | None:
+        task = context.task
+        if self.rule != "doubling" or not task.tabular:
+            return None
+        steps, states = jnp.zeros(task.horizon, jnp.int32), jnp.zeros(task.horizon + 1, jnp.int32)
+        blank = Trajectory(states, steps, 1.0 * steps, 1.0 * states, steps > 0, steps, states)
+        if (gain := jax.eval_shape(self.agent.information_gain, context, learned, blank)) is not None:
+            return jnp.zeros(gain.size)
+        pooled = getattr(self.agent, "pooled", False)
+        return jnp.zeros((1 if pooled else task.horizon, task.num_states, task.num_actions), jnp.int32)
+
+
+class KeptPlan(Node):
+    """The last decision, with the number of episodes and the visits from which it was made."""
+
+    decision: Decision
+    episode: Leaf
+    visits: Leaf
+
+
+class ReplanState(Node):
+    """What `Replan` carries.
+
+    Attributes:
+        learned: The learner's own state.
+        plan: A `KeptPlan`.
+        evidence: What the rule "doubling" watches: the visits [T, S, A], or the rise of each log det Λ since the plan.
+        doubled: Whether it has doubled.
+    """
+
+    learned: Any
+    plan: Any
+    evidence: Leaf
+    doubled: Leaf = False

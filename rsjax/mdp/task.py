@@ -1,0 +1,121 @@
+"""What a learner may know of a problem."""
+
+import math
+from typing import Any, Self
+
+import jax
+import numpy as np
+
+from rsjax.core.checks import is_traced
+from rsjax.core.errors import InputError
+from rsjax.core.node import Leaf, Node, static
+from rsjax.mdp.lattice import Lattice
+from rsjax.mdp.model import MDP
+from rsjax.mdp.problem import Problem, stated_range
+from rsjax.mdp.reach import reachable_returns
+
+
+class Task(Node):
+    """All that a learner knows of a problem. It never holds the true transitions or rewards.
+
+    Attributes:
+        horizon: H.
+        num_actions: A.
+        return_range: Bounds on the return, in reward units. With a table they are points of the lattice: its ends,
+            unless the problem states a narrower range.
+        num_states: S. This and the fields up to `features` are None for a problem with no table.
+        num_outcomes: O, a bound on the outcomes of one (step, state, action).
+        num_distinct_outcomes: A bound on the (next state, reward) pairs of one step.
+        stationary: Whether every step has the same outcomes, so that a learner may pool its counts.
+        lattice: The return lattice.
+        allowed: [T, S, A], the actions that exist.
+        start: [S], the law of the first state.
+        features: φ, [S, A, d], or None for one-hot features.
+        observation_shape: () in an MDP, whose observation is the state's index.
+        models: The problem's model class, if it has one; likewise `values` and `policies`.
+    """
+
+    horizon: int = static()
+    num_actions: int = static()
+    return_range: tuple[float, float] = static()
+    num_states: int = static(default=None)
+    num_outcomes: int = static(default=None)
+    num_distinct_outcomes: int = static(default=None)
+    stationary: bool = static(default=None)
+    lattice: Lattice = static(default=None)
+    allowed: Leaf = None
+    start: Leaf = None
+    features: Leaf = None
+    observation_shape: tuple[int, ...] = static(default=())
+    models: Any = None
+    values: Any = None
+    policies: Any = None
+
+    @property
+    def tabular(self) -> bool:
+        """Whether the problem has a table."""
+        return self.lattice is not None
+
+    @property
+    def num_features(self) -> int:
+        """d, which is SA for one-hot features."""
+        return self.num_states * self.num_actions if self.features is None else self.features.shape[-1]
+
+    @property
+    def return_levels(self) -> tuple[int, int]:
+        """The indices of the ends of `return_range` among the lattice's returns."""
+        low, high = (round((bound - self.lattice.lowest) / self.lattice.step) for bound in self.return_range)
+        return low, high
+
+    @property
+    def to_go(self) -> tuple[np.ndarray, np.ndarray]:
+        """Bounds, [H + 1] each, on the sum of the rewards from each step on, in reward units."""
+        lattice, (low, high) = self.lattice, self.return_levels
+        levels = np.array(lattice.levels)
+        least = lattice.base[-1] - np.array(lattice.base, np.float64)
+        # The return is within its bounds, whichever level the reward so far has.
+        above = np.maximum(low - (levels - 1), 0), np.minimum(lattice.size - levels, high)
+        return lattice.step * (least + above[0]), lattice.step * (least + above[1])
+
+    @classmethod
+    def of(cls, problem: Problem) -> Self:
+        """What a learner may know of `problem`."""
+        world = problem.mdp
+        classes = {"models": problem.models, "values": problem.values, "policies": problem.policies}
+        if not isinstance(world, MDP):
+            bounds: Any = problem.return_range or getattr(world, "return_range", None)
+            if np.shape(bounds) != (2,) or not bounds[0] < bounds[1]:
+                raise InputError(f"{type(world).__name__}.return_range is {bounds}; give (lowest, highest) returns.")
+            shape = jax.eval_shape(world.reset, jax.random.key(0))[0].shape
+            return cls(world.horizon, world.num_actions, tuple(bounds), observation_shape=shape, **classes)
+        lattice = world.lattice
+        distinct = world.num_states * lattice.span
+        if not is_traced(world.next_state, world.shift):
+            seen = len(np.unique(np.asarray(world.next_state, np.int64) * lattice.span + np.asarray(world.shift)))
+            distinct = min(distinct, 1 << (seen - 1).bit_length())
+        return cls(
+            horizon=world.horizon,
+            num_actions=world.num_actions,
+            return_range=_known_range(problem),
+            num_states=world.num_states,
+            num_outcomes=world.num_outcomes,
+            num_distinct_outcomes=distinct,
+            stationary=len(world.shift) == 1,
+            lattice=lattice,
+            allowed=world.allowed,
+            start=world.start,
+            features=problem.features,
+            **classes,
+        )
+
+
+def _known_range(problem: Problem) -> tuple[float, float]:
+    """The first and the last of the lattice's returns that the problem's `return_range` leaves possible."""
+    lattice = problem.mdp.lattice
+    if problem.return_range is None:
+        return lattice.lowest, lattice.highest
+    problem = problem.rounded()
+    bounds = reachable_returns(problem.mdp) if problem.return_range == "reachable" else stated_range(problem)
+    low, high = np.clip((np.array(bounds) - lattice.lowest) / lattice.step, 0, lattice.size - 1)
+    levels = math.ceil(low - 1e-3), math.floor(high + 1e-3)
+    return lattice.step * (lattice.base[-1] + levels[0]), lattice.step * (lattice.base[-1] + levels[1])

@@ -1,0 +1,110 @@
+"""The calls of the kernels. Each passes its arrays in the order in which `src/binding.cc` reads them."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from rsjax.core.numerics import tie_tolerance
+
+Shape = jax.ShapeDtypeStruct
+
+
+def shortfall(
+    model: Any,
+    bonus: jax.Array,
+    allowed: jax.Array,
+    start: jax.Array,
+    *,
+    first: Sequence[int],
+    top: Sequence[int],
+    tables: Sequence[Shape],
+    proper: bool,
+) -> tuple[jax.Array, Any, jax.Array, jax.Array, Any]:
+    """The start's shortfall, the heads, ends and tails of the policy's `tables`, and Q.
+
+    Q comes from a second call, which skips nothing. XLA drops that call where Q is not read.
+    """
+    real, rows = bonus.dtype, Shape((len(top), len(start)), np.int32)
+    arguments = [*_model(model, real), bonus, allowed, start.astype(real), _integers(first), _integers(top)]
+    results = [Shape(tables[0].shape[2:], real), rows, rows, *tables]
+    q = [Shape((*table.shape[:2], allowed.shape[-1], table.shape[2]), real) for table in tables]
+    attributes = {"span": np.int32(model.span), "proper": proper, "tolerance": tie_tolerance(real)}
+    expected, ends, tails, *heads = _call("shortfall", arguments, results, **attributes)
+    with_q = _call("shortfall", arguments, [*results, *q], **attributes)
+    return expected, tuple(heads), ends, tails, tuple(with_q[len(results) :])
+
+
+def markov(
+    model: Any,
+    bonus: jax.Array,
+    allowed: jax.Array,
+    aversion: jax.Array | None,
+    *,
+    by_step: Sequence[np.ndarray],
+    unit: float,
+) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """V at the first step, the actions [H, S] and Q. `by_step` is the least reward, and the bounds on what remains."""
+    real, shape = bonus.dtype, (len(by_step[0]), *allowed.shape[1:])
+    arguments = [*_model(model, real), bonus, allowed, *(_optional(array, real) for array in (*by_step, aversion))]
+    results = [Shape(shape[1:2], real), Shape(shape[:2], np.int32)]
+    attributes = {"span": np.int32(model.span), "unit": float(unit), "tolerance": tie_tolerance(real)}
+    value, actions = _call("markov", arguments, results, **attributes)
+    return value, actions, _call("markov", arguments, [*results, Shape(shape, real)], **attributes)[-1]
+
+
+def push(mdp: Any, rules: Any) -> jax.Array:
+    """The law of the return."""
+    return _call("push", _policy_in_world(mdp, rules), [Shape((mdp.lattice.size,), jnp.result_type(float))])[0]
+
+
+def rollout(mdp: Any, rules: Any, draws: jax.Array) -> tuple[jax.Array, ...]:
+    """The states, actions, shifts and levels of one episode."""
+    lengths = mdp.horizon + 1, mdp.horizon, mdp.horizon, mdp.horizon + 1
+    return tuple(_call("rollout", [*_policy_in_world(mdp, rules), draws], [Shape((n,), np.int32) for n in lengths]))
+
+
+def count(counts: Any, states: jax.Array, actions: jax.Array, shifts: jax.Array) -> Any:
+    """The counts with one more episode, updated in place."""
+    tables = {name: table for name in ("count", "code") if (table := getattr(counts, name)) is not None}
+    call = jax.ffi.ffi_call(
+        "rsjax_count",
+        [Shape(table.shape, np.int32) for table in tables.values()],
+        vmap_method="broadcast_all",
+        input_output_aliases={1 + index: index for index in range(len(tables))},
+    )
+    arguments = _integers(actions), counts.count, _optional(counts.code, np.int32), _integers(states), _integers(shifts)
+    return counts.replace(**dict(zip(tables, call(*arguments, span=np.int32(counts.span)), strict=True)))
+
+
+def _call(name: str, arguments: Sequence[Any], results: Sequence[Shape], **attributes: Any) -> Sequence[jax.Array]:
+    return jax.ffi.ffi_call(f"rsjax_{name}", results, vmap_method="expand_dims")(*arguments, **attributes)
+
+
+def _integers(array: Any) -> jax.Array:
+    return jnp.asarray(array, np.int32)
+
+
+def _optional(array: Any, dtype: Any) -> jax.Array:
+    return jnp.zeros(0, dtype) if array is None else jnp.asarray(array, dtype)
+
+
+def _model(model: Any, real: Any) -> list[jax.Array]:
+    weight = model.weight.astype(real if jnp.issubdtype(model.weight.dtype, jnp.floating) else np.int32)
+    return [weight, _optional(model.code, np.int32), _optional(model.divisor, real), _optional(model.radius, real)]
+
+
+def _policy_in_world(mdp: Any, rules: Any) -> list[jax.Array]:
+    narrow = all(head.dtype == np.int8 for head in rules.heads)
+    return [
+        _integers(rules.offset),
+        mdp.probability.astype(float),
+        _optional(rules.ends, np.int32),
+        _optional(rules.tails, np.int32),
+        _integers(mdp.next_state),
+        _integers(mdp.shift),
+        mdp.start.astype(float),
+        *(head if narrow else _integers(head) for head in rules.heads),
+    ]

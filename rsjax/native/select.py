@@ -1,0 +1,76 @@
+"""Which back end an operator uses. Operators ask at their entry, and nothing else does."""
+
+import contextlib
+import os
+import warnings
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import jax
+
+from rsjax.core.errors import RsjaxWarning
+from rsjax.core.steps import MOST_UNROLLED_STEPS
+from rsjax.native import library
+
+T = TypeVar("T")
+
+_MOST_TINY_ENTRIES = 10_000
+_PINNED = jax.make_user_context()
+
+
+def backend() -> str:
+    """The back end of the operators: "native" or "jax".
+
+    It is "native" on a CPU where the kernels are compiled, unless the environment sets ``RSJAX_NATIVE=0``. Tiny
+    problems, and whatever no kernel covers, use the JAX forms on either.
+    """
+    return _PINNED.value or ("native" if _wanted() and not isinstance(library.load(), str) else "jax")
+
+
+def pinned() -> contextlib.AbstractContextManager[Any]:
+    """A context in which the back end stays what it is now, and is part of the key of JAX's compiled programs."""
+    return _PINNED(backend())
+
+
+def serves(problem: Any) -> bool:
+    """Whether to use the kernels for an MDP or a task.
+
+    A tiny problem is faster in JAX, which unrolls its steps and vectorises across runs.
+    """
+    return not _is_tiny(problem) and backend() == "native"
+
+
+def advise(problems: list[Any]) -> None:
+    """Say how to get the kernels, if they are missing and one of these MDPs would gain from them."""
+    if _wanted() and not all(map(_is_tiny, problems)) and isinstance(reason := library.load(), str):
+        warnings.warn(
+            f"this sweep would run several times faster with rsjax's native kernels, but {reason}. Install a C++ "
+            "compiler and run `python -m rsjax.native`, or set RSJAX_NATIVE=0 to go on without this message.",
+            RsjaxWarning,
+            stacklevel=4,
+        )
+
+
+def dispatch(kernel: Callable[..., T], definition: Callable[..., T], *arguments: Any) -> T:
+    """``kernel(*arguments)`` on a CPU. Other devices, and derivatives, get ``definition(*arguments)``.
+
+    Neither function may close over a traced value.
+    """
+
+    @jax.custom_jvp
+    def call(*arguments: Any) -> T:
+        return jax.lax.platform_dependent(*arguments, cpu=kernel, default=definition)
+
+    call.defjvp(lambda primals, tangents: jax.jvp(definition, primals, tangents))
+    # `custom_jvp` refuses a NumPy array that `vmap` has wrapped, so each is copied. Compiled, the copy is nothing.
+    return call(*jax.tree.map(jax.numpy.array, arguments))
+
+
+def _wanted() -> bool:
+    switched_off = os.environ.get("RSJAX_NATIVE", "").strip().lower() in ("0", "false", "no", "off")
+    return not switched_off and jax.default_backend() == "cpu"
+
+
+def _is_tiny(problem: Any) -> bool:
+    entries = problem.horizon * problem.num_states * problem.num_actions * problem.lattice.size
+    return problem.horizon <= MOST_UNROLLED_STEPS and entries <= _MOST_TINY_ENTRIES

@@ -1,0 +1,159 @@
+// Vectors, and the readers of models and policies that the kernels share.
+
+#if defined(__AVX512F__)
+constexpr int kVectorBytes = 64;
+#elif defined(__AVX2__)
+constexpr int kVectorBytes = 32;
+#else
+constexpr int kVectorBytes = 16;
+#endif
+
+constexpr const char* kBadOutcome = "an outcome's next state or reward is out of range";
+
+template <class T, int Lanes>
+struct VectorOf {
+  typedef T Type __attribute__((vector_size(sizeof(T) * Lanes)));
+};
+template <class Real>
+constexpr int kLanes = kVectorBytes / sizeof(Real);
+template <class Real>
+using Vector = typename VectorOf<Real, kLanes<Real>>::Type;
+
+template <class Real>
+Vector<Real> load(const Real* from) {
+  Vector<Real> vector;
+  memcpy(&vector, from, sizeof vector);
+  return vector;
+}
+
+template <class Real>
+void store(Real* to, Vector<Real> vector) {
+  memcpy(to, &vector, sizeof vector);
+}
+
+// Bit i says whether from[i] is not 0, for one vector's worth of entries.
+template <class Real>
+unsigned nonzero_lanes(const Real* from) {
+#if defined(__AVX512F__)
+  if constexpr (sizeof(Real) == 4) return _mm512_cmp_ps_mask(_mm512_loadu_ps(from), _mm512_setzero_ps(), _CMP_NEQ_UQ);
+  else return _mm512_cmp_pd_mask(_mm512_loadu_pd(from), _mm512_setzero_pd(), _CMP_NEQ_UQ);
+#elif defined(__AVX2__)
+  if constexpr (sizeof(Real) == 4) return _mm256_movemask_ps((__m256)(load(from) != 0));
+  else return _mm256_movemask_pd((__m256d)(load(from) != 0));
+#else
+  unsigned bits = 0;
+  for (int lane = 0; lane < kLanes<Real>; lane++) bits |= unsigned(from[lane] != 0) << lane;
+  return bits;
+#endif
+}
+
+template <class T>
+T lesser(T a, T b) {
+  return a < b ? a : b;
+}
+
+template <class T>
+T greater(T a, T b) {
+  return a > b ? a : b;
+}
+
+bool within(int64_t index, int64_t size) { return index >= 0 && index < size; }
+
+template <class T>
+const T* at(ByStep array, int step) {
+  return array.data ? static_cast<const T*>(array.data) + step * array.stride : nullptr;
+}
+
+template <class T>
+T* take(Scratch& scratch, int64_t count) {
+  return static_cast<T*>(scratch.take(&scratch, sizeof(T) * count));
+}
+
+// Runs a kernel that is written as a class.
+template <class Class, class Call>
+const char* run(const Call& call, Scratch& scratch) {
+  return Class(call, scratch).run();
+}
+
+// The most that a number may exceed `least` and still tie with it, as in rsjax.core.numerics.first_minimum.
+template <class Number, class Real>
+Number tie_limit(Number least, Real tolerance, Real scale) {
+  return least + tolerance * (scale + (least < 0 ? -least : least));
+}
+
+template <class Real>
+struct Outcome {
+  int state, shift;
+  Real weight;
+};
+
+// Lists the outcomes of one (step, state, action) that have weight.
+template <class Real>
+class OutcomeReader {
+ public:
+  OutcomeReader(const Model& model, Sizes sizes, Scratch& scratch)
+      : found(take<Outcome<Real>>(scratch, sizes.outcomes)), model_(model), sizes_(sizes) {}
+
+  // Fills `found`, and returns how many there are.
+  int read(int step, int64_t pair) {
+    return model_.counted ? read(at<int32_t>(model_.weight, step), step, pair)
+                          : read(at<Real>(model_.weight, step), step, pair);
+  }
+
+  Outcome<Real>* const found;
+  const char* error = nullptr;
+
+ private:
+  template <class Weight>
+  int read(const Weight* weights, int step, int64_t pair) {
+    const int32_t* codes = at<int32_t>(model_.code, step);
+    const Real* divisors = at<Real>(model_.divisor, step);
+    const int64_t first = pair * sizes_.outcomes;
+    const int span = model_.span;
+    int count = 0;
+    for (int column = 0; column < sizes_.outcomes; column++) {
+      const Weight weight = weights[first + column];
+      if (weight == 0) continue;
+      const int code = codes ? codes[first + column] : column;
+      if (!within(code, int64_t(sizes_.states) * span)) {
+        error = kBadOutcome;
+        continue;
+      }
+      found[count++] = {code / span, code % span, divisors ? Real(weight) / divisors[pair] : Real(weight)};
+    }
+    return count;
+  }
+
+  const Model model_;
+  const Sizes sizes_;
+};
+
+// One state's decision rule at one step.
+class Rule {
+ public:
+  Rule(const Rules& rules, const int32_t* offset, int states, int step, int state)
+      : row_(rules.rows[step]), wide_(rules.wide), width_(rules.widths[step]), offset_(offset[step]) {
+    const int64_t index = int64_t(step) * states + state;
+    first_ = int64_t(state) * width_;
+    end_ = rules.ends ? lesser(rules.ends[index], width_) : width_;
+    tail_ = end_ < width_ ? rules.tails[index] : entry(width_ - 1);
+  }
+
+  int action(int level) const {
+    const int64_t column = greater<int64_t>(level + offset_, 0);
+    return column < end_ ? entry(column) : tail_;
+  }
+
+  // Whether every level from this one on has the same action.
+  bool constant_from(int level) const { return width_ == 1 || greater<int64_t>(level + offset_, 0) >= end_; }
+
+ private:
+  int entry(int64_t column) const {
+    return wide_ ? static_cast<const int32_t*>(row_)[first_ + column] : static_cast<const int8_t*>(row_)[first_ + column];
+  }
+
+  const void* row_;
+  bool wide_;
+  int width_, end_, tail_;
+  int64_t offset_, first_;
+};

@@ -1,0 +1,28 @@
+// The kernels for the instruction set that RSJAX_INSTRUCTIONS names. No result depends on the width of a vector, so
+// every instruction set gives the same bits.
+#include "kernels.h"
+
+#include <math.h>
+#include <string.h>
+#ifdef __AVX2__
+#include <immintrin.h>
+#endif
+
+namespace rsjax {
+namespace {
+#include "common.h"
+#include "episode.h"
+#include "markov.h"
+#include "push.h"
+#include "shortfall.h"
+}  // namespace
+
+const Kernels RSJAX_INSTRUCTIONS = {
+    {run<Shortfall<float>>, run<Shortfall<double>>},
+    {run<Markov<float>>, run<Markov<double>>},
+    {run<Push<float>>, run<Push<double>>},
+    {rollout<float>, rollout<double>},
+    count,
+};
+
+}  // namespace rsjax

@@ -1,0 +1,249 @@
+// Backward induction on the expected shortfall. Its definition is rsjax.operators.shortfall.
+//
+// A state's values are 0 from some column on, which is called their end. An action's Q is a constant, minus its bonus,
+// plus one term for each outcome that has been seen, and a term reaches only as far as its next state's end. The tail
+// is the action with the least constant. Values are never negative, so the tail wins wherever its own terms have ended,
+// and only the columns before that are computed. For a state with an untried action that is usually none.
+
+template <class Real>
+class Shortfall {
+  using Reals = Vector<Real>;
+  using Integers = decltype(Reals{} < Reals{});
+  static constexpr int kVector = kLanes<Real>, kTile = 4 * kVector;
+
+  // It can be read from column -margin_ to column end + kTile.
+  struct Row {
+    const Real* value;
+    int end;
+  };
+  struct Term {
+    const Real* source;
+    Real weight;
+    int reach;
+  };
+  struct Choice {
+    const Term *begin, *end;
+    Real constant;
+    int action, reach;
+  };
+
+ public:
+  Shortfall(const ShortfallCall& call, Scratch& scratch)
+      : call_(call), sizes_(call.sizes), reader_(call.model, call.sizes, scratch), tolerance_(call.tolerance) {
+    int widest = 0;
+    for (int step = 0; step < sizes_.horizon; step++) {
+      margin_ = greater(margin_, call.first[step + 1] - call.first[step]);
+      widest = greater(widest, call.rules.widths[step]);
+    }
+    margin_ = whole_vectors(margin_);
+    for (int i = 0; i < 2; i++) {
+      buffers_[i] = take<Real>(scratch, sizes_.states * room(widest));
+      rows_[i] = take<Row>(scratch, sizes_.states);
+    }
+    shared_ = take<Real>(scratch, room(0) + room(1 - call.first[sizes_.horizon]));
+    terms_ = take<Term>(scratch, int64_t(sizes_.actions) * (call.model.radius.data ? 3 : 1) * sizes_.outcomes);
+    choices_ = take<Choice>(scratch, sizes_.actions);
+    tile_ = take<Real>(scratch, int64_t(sizes_.actions) * kTile);
+    by_state_ = take<Real>(scratch, sizes_.states);
+    by_shift_ = take<Real>(scratch, call.model.span);
+  }
+
+  const char* run() {
+    skipping_ = !call_.q && !has_negative_weight();
+    zero_ = finish(shared_ + margin_, 0);
+    Real* last = shared_ + room(0) + margin_;
+    const int end = -call_.first[sizes_.horizon];
+    for (int column = 0; column < end; column++) last[column] = end - column;
+    const Row terminal = finish(last, end);
+    for (int state = 0; state < sizes_.states; state++) rows_[sizes_.horizon & 1][state] = terminal;
+
+    for (step_ = sizes_.horizon - 1; step_ >= 0; step_--) {
+      next_ = rows_[~step_ & 1];
+      free_ = buffers_[step_ & 1];
+      width_ = call_.rules.widths[step_];
+      moved_ = call_.first[step_] - call_.first[step_ + 1];
+      for (int state = 0; state < sizes_.states; state++) rows_[step_ & 1][state] = back_up(state);
+    }
+
+    Real* expected = static_cast<Real*>(call_.expected);
+    memset(expected, 0, sizeof(Real) * width_);
+    for (int state = 0; state < sizes_.states; state++) {
+      const Real start = static_cast<const Real*>(call_.start)[state];
+      const Row row = rows_[0][state];
+      if (start != 0)
+        for (int column = 0; column < row.end; column++) expected[column] += start * row.value[column];
+    }
+    return reader_.error;
+  }
+
+ private:
+  static int whole_vectors(int columns) { return (columns + kVector - 1) / kVector * kVector; }
+  int64_t room(int columns) const { return int64_t(margin_) + whole_vectors(columns) + kTile; }
+
+  bool has_negative_weight() const {
+    if (call_.model.counted) return false;
+    const int64_t count = call_.model.weight.stride * (sizes_.horizon - 1) +
+                          int64_t(sizes_.states) * sizes_.actions * sizes_.outcomes;
+    int negative = 0;
+    for (int64_t i = 0; i < count; i++) negative |= at<Real>(call_.model.weight, 0)[i] < 0;
+    return negative;
+  }
+
+  // Writes the zeros after a row's end, and the margin before its first column.
+  Row finish(Real* value, int end) const {
+    for (int column = 0; column < kTile; column += kVector) store(value + end + column, Reals{});
+    const Real edge = value[0], slope = call_.proper;
+    for (int column = -margin_; column < 0; column++) value[column] = edge - slope * column;
+    return {value, end || call_.proper ? end : -margin_};
+  }
+
+  Row back_up(int state) {
+    const int actions = sizes_.actions;
+    const int64_t pairs = int64_t(state) * actions, index = int64_t(step_) * sizes_.states + state;
+    const bool* allowed = at<bool>(call_.allowed, step_) + pairs;
+    const Real* bonus = at<Real>(call_.bonus, step_) + pairs;
+
+    Real least = INFINITY;
+    for (int action = 0; action < actions; action++) least = lesser<Real>(allowed[action] ? -bonus[action] : least, least);
+    const Real limit = tie_limit(least, tolerance_, Real(1));
+    int tail = 0;
+    while (tail < actions - 1 && !(allowed[tail] && -bonus[tail] <= limit)) tail++;
+    call_.rules.tails[index] = tail;
+
+    unused_ = terms_;
+    const Choice of_tail = choice(pairs, tail, -bonus[tail]);
+    const bool tail_wins = skipping_ && of_tail.constant == least && least <= 0;
+    const int columns = call_.rules.ends[index] = tail_wins ? lesser(of_tail.reach, width_) : width_;
+    if (columns == 0) return zero_;
+
+    // An action cannot win after one that has no terms and no greater constant.
+    int count = 0;
+    Real bar = INFINITY;
+    for (int action = 0; action < actions; action++) {
+      if (!allowed[action] || -bonus[action] >= bar) continue;
+      choices_[count] = action == tail ? of_tail : choice(pairs, action, -bonus[action]);
+      if (skipping_ && choices_[count].reach == 0) bar = -bonus[action];
+      count++;
+    }
+    if (call_.q)
+      for (int64_t i = 0; i < int64_t(actions) * width_; i++) q_row(state, 0)[i] = INFINITY;
+
+    Real* value = free_ + margin_;
+    int column = 0;
+    for (; columns - column > 3 * kVector; column += kTile) minimise<4>(state, count, column, value);
+    if (columns - column > kVector) minimise<2>(state, count, column, value), column += 2 * kVector;
+    if (columns > column) minimise<1>(state, count, column, value);
+
+    int end = columns;
+    while (end >= kVector && !nonzero_lanes(value + end - kVector)) end -= kVector;
+    while (end > 0 && value[end - 1] == 0) end--;
+    if (end == 0) return zero_;
+    free_ += room(end);
+    return finish(value, end);
+  }
+
+  Choice choice(int64_t pairs, int action, Real constant) {
+    Choice made = {unused_, nullptr, constant, action, 0};
+    const int count = reader_.read(step_, pairs + action);
+    if (call_.model.radius.data) {
+      add_optimistic_terms(made, count, at<Real>(call_.model.radius, step_)[pairs + action]);
+    } else {
+      for (const Outcome<Real>* seen = reader_.found; seen < reader_.found + count; seen++)
+        add_term(made, next_[seen->state], seen->shift, seen->weight);
+    }
+    made.end = unused_;
+    return made;
+  }
+
+  void add_term(Choice& made, Row next, int shift, Real weight) {
+    const int reach = next.end - shift - moved_;
+    if (reach <= 0 || weight == 0) return;
+    *unused_++ = {next.value + shift + moved_, weight, reach};
+    made.reach = greater(made.reach, reach);
+  }
+
+  // The model of rsjax.operators.optimism. The absorbing state's values are 0 in the window, so the mass that goes
+  // there with the highest reward needs no term.
+  void add_optimistic_terms(Choice& made, int count, Real radius) {
+    const Outcome<Real>*begin = reader_.found, *end = begin + count;
+    int lowest = call_.model.span, highest = -1;
+    for (auto seen = begin; seen < end; seen++) {
+      by_state_[seen->state] += seen->weight, by_shift_[seen->shift] += seen->weight;
+      lowest = lesser(lowest, seen->shift), highest = greater(highest, seen->shift);
+    }
+    auto share_kept = [radius](Real mass, Real up_to) { return lesser(greater(up_to - radius, Real(0)), mass) / mass; };
+    int whole = lowest;  // Rewards from this one on keep all their mass.
+    for (Real up_to = 0; whole <= highest && up_to < radius; whole++)
+      if (Real& mass = by_shift_[whole]; mass > 0) up_to += mass, mass = share_kept(mass, up_to);
+    for (auto seen = begin; seen < end; seen++) {
+      const Real stays = share_kept(by_state_[seen->state], by_state_[seen->state]);
+      const Real keeps = seen->shift < whole ? by_shift_[seen->shift] : 1;
+      add_term(made, next_[seen->state], seen->shift, seen->weight * stays * keeps);
+      add_term(made, next_[seen->state], call_.top[step_], seen->weight * stays * (1 - keeps));
+      add_term(made, zero_, seen->shift, seen->weight * (1 - stays) * keeps);
+    }
+    for (auto seen = begin; seen < end; seen++) by_state_[seen->state] = by_shift_[seen->shift] = 0;
+  }
+
+  // The values and actions of this many vectors of columns.
+  template <int Vectors>
+  void minimise(int state, int count, int column, Real* value) {
+    Reals least[Vectors];
+    for (Reals& part : least) part = Reals{} + Real(INFINITY);
+    for (int i = 0; i < count; i++) {
+      Reals q[Vectors] = {};
+      for (const Term* term = choices_[i].begin; term < choices_[i].end; term++)
+        if (column < term->reach)
+          for (int v = 0; v < Vectors; v++) q[v] += term->weight * load(term->source + column + v * kVector);
+      for (int v = 0; v < Vectors; v++) {
+        q[v] += choices_[i].constant;
+        least[v] = lesser(q[v], least[v]);
+        store(tile_ + i * kTile + v * kVector, q[v]);
+      }
+    }
+    Reals limit[Vectors];
+    Integers best[Vectors];
+    for (int v = 0; v < Vectors; v++) {
+      store(value + column + v * kVector, greater(least[v], Reals{}));
+      limit[v] = tie_limit(least[v], tolerance_, Real(1)), best[v] = Integers{};
+    }
+    for (int i = count - 1; i >= 0; i--)
+      for (int v = 0; v < Vectors; v++)
+        best[v] = load(tile_ + i * kTile + v * kVector) <= limit[v] ? Integers{} + choices_[i].action : best[v];
+    for (int v = 0; v < Vectors; v++) {
+      if (call_.rules.wide) write_actions<int32_t>(state, column + v * kVector, best[v]);
+      else write_actions<int8_t>(state, column + v * kVector, best[v]);
+    }
+    for (int i = 0; call_.q && i < count; i++)
+      memcpy(q_row(state, choices_[i].action) + column, tile_ + i * kTile,
+             sizeof(Real) * lesser(Vectors * kVector, width_ - column));
+  }
+
+  template <class Action>
+  void write_actions(int state, int column, Integers best) const {
+    const auto actions = __builtin_convertvector(best, typename VectorOf<Action, kVector>::Type);
+    Action* to = static_cast<Action*>(call_.rules.rows[step_]) + int64_t(state) * width_ + column;
+    if (column + kVector <= width_) memcpy(to, &actions, sizeof actions);
+    else memcpy(to, &actions, sizeof(Action) * (width_ - column));
+  }
+
+  Real* q_row(int state, int action) const {
+    return static_cast<Real*>(call_.q[step_]) + (int64_t(state) * sizes_.actions + action) * width_;
+  }
+
+  const ShortfallCall call_;
+  const Sizes sizes_;
+  OutcomeReader<Real> reader_;
+  const Real tolerance_;
+  int margin_ = 0;
+  bool skipping_;
+  Real *buffers_[2], *shared_, *tile_, *by_state_, *by_shift_;  // The last two are all 0 between uses.
+  Row *rows_[2], zero_;
+  Term *terms_, *unused_;
+  Choice* choices_;
+
+  // The step that is being backed up. Its column c is column c + moved_ of the next step.
+  int step_, width_ = 0, moved_;
+  const Row* next_;
+  Real* free_;
+};

@@ -1,0 +1,48 @@
+"""What the learners' operators do at their entry: check their arrays, and choose the back end."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from rsjax import native
+from rsjax.core.errors import InputError
+from rsjax.core.node import Leaf
+from rsjax.mdp.task import Task
+from rsjax.operators.outcomes import OutcomeWeights
+
+
+def by_pair(task: Task, name: str, array: Leaf) -> jax.Array:
+    """`array` as [T, S, A] floats."""
+    array, pairs = jnp.asarray(array, float), (task.num_states, task.num_actions)
+    shape = (len(array) if array.ndim == 3 else 1, *pairs)
+    fits = all(length in (1, wanted) for length, wanted in zip(array.shape[::-1], shape[::-1], strict=False))
+    if array.ndim > 3 or not fits or shape[0] not in (1, task.horizon):
+        raise InputError(f"{name} has shape {array.shape}; it must broadcast to (H, S, A) = {(task.horizon, *pairs)}.")
+    return jnp.broadcast_to(array, shape)
+
+
+def checked(task: Task, model: OutcomeWeights) -> OutcomeWeights:
+    """`model`, if it has the task's sizes, with its divisor and its radius as [T, S, A]."""
+    if not isinstance(model, OutcomeWeights):
+        raise InputError(f"the model is a {type(model).__name__}; give OutcomeWeights, such as counts.model().")
+    shape, span = np.shape(model.weight), task.lattice.span
+    rows = (task.num_states, task.num_actions) if model.features is None else model.features.shape[2:]
+    columns = task.num_states * span if model.code is None else np.shape(model.code)[-1]
+    if shape not in ((1, *rows, columns), (task.horizon, *rows, columns)) or model.span != span:
+        raise InputError(
+            f"the model has weights of shape {shape} and span {model.span}; this task needs "
+            f"{(task.horizon, *rows, columns)}, or a first axis of 1, and span {span}."
+        )
+    given = {name: array for name in ("divisor", "radius") if (array := getattr(model, name)) is not None}
+    return model.replace(**{name: by_pair(task, name, array) for name, array in given.items()})
+
+
+def has_kernel(task: Task, model: OutcomeWeights) -> bool:
+    """Whether a kernel serves this model. Features, and real weights on every outcome, leave it nothing to skip."""
+    sparse = jnp.issubdtype(model.weight.dtype, jnp.integer) if model.code is None else np.ndim(model.code) == 4
+    return model.features is None and bool(sparse) and native.serves(task)
+
+
+def sizes_of(task: Task) -> Task:
+    """`task` without the arrays that no operator reads."""
+    return task.replace(features=None, models=None, values=None, policies=None)

@@ -1,0 +1,134 @@
+"""A model as weights on (next state, reward), and expectations under it."""
+
+from collections.abc import Callable
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from rsjax.core.kernels import MOST_UNROLLED_TERMS, add_up, matmul, resize, settle, total
+from rsjax.core.node import Leaf, Node, static
+from rsjax.core.steps import at_step
+from rsjax.mdp import MDP
+
+_MOST_SLICED_SHIFTS = 32
+
+
+class OutcomeWeights(Node):
+    """A model: for each step, state and action, weights on C outcomes. They need not sum to 1.
+
+    The outcome with next state s′ and the reward of index `shift` has the code ``s′ * span + shift``. `Counts` and
+    `Ridge` make their own models, so most agents never build one.
+
+    Attributes:
+        weight: [T, S, A, C], counts or real numbers. With `features` it is [T, D, C].
+        code: The outcome of each column, shaped like `weight`, or [T, C] with `features`. None if column c has code c.
+        span: M.
+        divisor: [T, S, A] positive numbers by which the weights are divided, or None.
+        features: ψ, [S, A, D], or None. The weights of (s, a) at step h are then ψ(s, a)ᵀ ``weight[h]``.
+        radius: [T, S, A], or None. With it, `backward_induction` plans in the optimistic version of this model, where
+            each transition probability and the reward's CDF are lowered by the radius.
+    """
+
+    weight: Leaf
+    code: Leaf
+    span: int = static()
+    divisor: Leaf = None
+    features: Leaf = None
+    radius: Leaf = None
+
+    def at(self, step: Leaf) -> Self:
+        """The model of one step, without the first axis, and with its weights divided."""
+        code, radius = (None if array is None else at_step(array, step) for array in (self.code, self.radius))
+        weight = at_step(self.weight, step).astype(float)
+        if self.divisor is not None:
+            weight = settle(weight / at_step(self.divisor, step)[..., None])
+        return self.replace(weight=weight, code=code, divisor=None, radius=radius)
+
+    @property
+    def next_state(self) -> Leaf:
+        """The next state of each column."""
+        return self._codes() // self.span
+
+    @property
+    def shift(self) -> Leaf:
+        """The reward of each column, as an index."""
+        return self._codes() % self.span
+
+    def _codes(self) -> Leaf:
+        return np.arange(self.weight.shape[-1]) if self.code is None else jnp.maximum(self.code, 0)
+
+
+def true_model(mdp: MDP, step: Leaf, span: int | None = None) -> OutcomeWeights:
+    """One step of an MDP. `span` may be less than the lattice's, if it covers this step's rewards."""
+    span = span or mdp.lattice.span
+    code = at_step(mdp.next_state, step).astype(int) * span + at_step(mdp.shift, step)
+    return OutcomeWeights(at_step(mdp.probability, step), code, span)
+
+
+def expectation(model: OutcomeWeights, value: jax.Array, width: int) -> jax.Array:
+    """Σ weight(s′, shift | s, a) · value[s′, u + shift], for each state, action and column u below `width`.
+
+    Args:
+        model: The model of one step, from `OutcomeWeights.at`.
+        value: [S, columns]. It counts as 0 beyond its last column.
+        width: The number of columns to compute.
+
+    Returns:
+        [S, A, width].
+    """
+    weight, padded = model.weight, resize(value, width + model.span - 1)
+    if model.code is None and weight.shape[-1] <= MOST_UNROLLED_TERMS:
+        places = enumerate(zip(model.next_state, model.shift, strict=True))
+        sums = add_up(weight[..., c : c + 1] * padded[state, shift : shift + width] for c, (state, shift) in places)
+    elif np.ndim(model.next_state) == 1:  # Every row has the same outcomes, so this is a matrix product.
+        flat = matmul(weight.reshape(-1, weight.shape[-1]), settle(next_columns(model, value, width)))
+        sums = flat.reshape(*weight.shape[:-1], width)
+    else:
+        sums = weighted_sum(model, lambda state, shift: window_of(padded, state, shift, width))
+    return predict(model, sums)
+
+
+def weighted_sum(model: OutcomeWeights, term: Callable[[Leaf, Leaf], jax.Array]) -> jax.Array:
+    """Σ weight · ``term(next state, shift)`` for one step of a model whose codes are [S, A, C]: [S, A, ...]."""
+
+    def weighted(weight: jax.Array, state: jax.Array, shift: jax.Array) -> jax.Array:
+        terms = jax.vmap(jax.vmap(term))(state, shift)
+        return jnp.expand_dims(weight, range(2, terms.ndim)) * terms
+
+    def add(sums: jax.Array, outcome: Any) -> tuple[jax.Array, None]:
+        return sums + weighted(*outcome), None
+
+    tables = [jnp.moveaxis(table, -1, 0) for table in (model.weight, model.next_state, model.shift)]
+    sums = weighted(*(table[0] for table in tables))
+    return sums if len(tables[0]) == 1 else jax.lax.scan(add, sums, [table[1:] for table in tables])[0]
+
+
+def predict(model: OutcomeWeights, sums: jax.Array) -> jax.Array:
+    """The expectation for each state and action, from the weighted sums of the model's rows."""
+    return sums if model.features is None else matmul(model.features, settle(sums))
+
+
+def next_values(model: OutcomeWeights, value: jax.Array) -> jax.Array:
+    """``value[next_state]`` for each column of one step's model, from a vector over states."""
+    return jnp.repeat(value, model.span) if model.code is None else value[model.next_state]
+
+
+def next_columns(model: OutcomeWeights, value: jax.Array, width: int) -> jax.Array:
+    """``value[next_state, u + shift]`` for each column of one step's model, and each u below `width`."""
+    padded = resize(value, width + model.span - 1)
+    if model.code is None and model.span <= _MOST_SLICED_SHIFTS:
+        return jnp.stack([padded[:, shift : shift + width] for shift in range(model.span)], 1).reshape(-1, width)
+    windows = jnp.vectorize(lambda state, shift: window_of(padded, state, shift, width), signature="(),()->(w)")
+    return windows(model.next_state, model.shift)
+
+
+def window_of(padded: jax.Array, state: Leaf, shift: Leaf, width: int) -> jax.Array:
+    """``padded[state, shift : shift + width]`` for traced indices."""
+    return jax.lax.dynamic_slice(padded, (state, shift), (1, width), allow_negative_indices=False)[0]
+
+
+def mean_of(model: OutcomeWeights, targets: jax.Array) -> jax.Array:
+    """The expectation [S, A] of one number for each column of one step's model."""
+    return predict(model, total(model.weight * targets, -1)[..., None])[..., 0]

@@ -1,0 +1,139 @@
+"""Ridge regression of each step's outcome on features, at a cost that does not grow with the episode."""
+
+from typing import Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from rsjax.core.checks import is_traced
+from rsjax.core.kernels import matmul, settle, total
+from rsjax.core.node import Leaf, Node, static
+from rsjax.core.numerics import Sum
+from rsjax.mdp import Trajectory
+from rsjax.mdp.task import Task
+from rsjax.operators.counts import Counts, separate_steps, slot_of
+from rsjax.operators.outcomes import OutcomeWeights
+
+
+class Ridge(Node):
+    """The ridge regression of the outcome (next state, reward) on features ψ, with Λ = λI + Σᵢ ψᵢψᵢᵀ at each step.
+
+    Every target in Linear-CVaR and LSVI-UCB is a function V of the outcome. So it is enough to regress the outcome's
+    indicator, and apply the fit to the function: ψᵀΛ⁻¹ Σᵢ ψᵢ V(outcomeᵢ) = ψᵀWV, with W = Λ⁻¹ Σᵢ ψᵢ onehot(outcomeᵢ)ᵀ.
+
+    Every method takes the same `features`: [S, A, D], or None for one-hot features.
+    """
+
+    @staticmethod
+    def empty(task: Task, features: Leaf, regulariser: Leaf = 1.0, *, pooled: bool = False) -> "Ridge":
+        """The fit to no data. `pooled` makes one regression serve all the steps of a stationary problem."""
+        if features is None:
+            return DiagonalRidge(Counts.empty(task, pooled=pooled), jnp.asarray(regulariser, float))
+        steps, size, span = separate_steps(task, pooled), features.shape[-1], task.lattice.span
+        sparse = 4 * task.num_distinct_outcomes <= task.num_states * span
+        columns = task.num_distinct_outcomes if sparse else task.num_states * span
+        return DenseRidge(
+            Sum.of(jnp.broadcast_to(jnp.eye(size) / jnp.sqrt(regulariser), (steps, size, size))),
+            Sum.of(jnp.zeros((steps, size, columns))),
+            jnp.full((steps, columns), -1, jnp.int32) if sparse else None,
+            span,
+        )
+
+    def add(self, task: Task, features: Leaf, trajectory: Trajectory) -> Self:
+        """The fit with one more episode."""
+        raise NotImplementedError
+
+    def norm(self, features: Leaf) -> jax.Array:
+        """‖ψ(s, a)‖ in the Λ⁻¹ norm: [T, S, A]."""
+        raise NotImplementedError
+
+    def model(self, features: Leaf) -> OutcomeWeights:
+        """The fitted weights ψ(s, a)ᵀW."""
+        raise NotImplementedError
+
+    def information_gain(self, features: Leaf, trajectory: Trajectory) -> jax.Array | None:
+        """By how much `add` would raise each log det Λ: [T]. None for one-hot features, where counts say more."""
+        return None
+
+
+class DenseRidge(Ridge):
+    """Recursive least squares in Potter's square-root form.
+
+    Λ⁻¹ is kept as a factor, so it cannot lose positive definiteness, and W is corrected by its prediction error, so
+    rounding is not multiplied by the condition number of Λ. With compensated sums, float32 needs no refactoring.
+
+    Attributes:
+        root: [T, D, D], with Λ⁻¹ = root rootᵀ.
+        weight: W, [T, D, C].
+        code: [T, C], the outcomes in the order first seen, or None with a column for every (next state, reward).
+        span: M.
+    """
+
+    root: Sum
+    weight: Sum
+    code: jax.Array | None
+    span: int = static()
+
+    def add(self, task: Task, features: Leaf, trajectory: Trajectory) -> Self:
+        samples = self._visited(features, trajectory), trajectory.observation[1:] * self.span + trajectory.shift
+        if len(self.root.total) == task.horizon:
+            return self._update(*samples)
+        one_by_one = jax.tree.map(lambda sample: sample[:, None], samples)
+        return jax.lax.scan(lambda fit, sample: (fit._update(*sample), None), self, one_by_one)[0]
+
+    def norm(self, features: Leaf) -> jax.Array:
+        whitened = matmul(features.reshape(-1, features.shape[-1]), self.root.total)
+        return jnp.sqrt(total(whitened**2, -1)).reshape(-1, *features.shape[:2])
+
+    def model(self, features: Leaf) -> OutcomeWeights:
+        return OutcomeWeights(self.weight.total, self.code, self.span, features=features)
+
+    def information_gain(self, features: Leaf, trajectory: Trajectory) -> jax.Array:
+        root = self.root.total
+        whitened = matmul(self._visited(features, trajectory).reshape(len(root), -1, root.shape[-1]), root)
+        if whitened.shape[1] == 1:
+            return jnp.log1p(total(whitened[:, 0] ** 2, -1))
+        return jnp.linalg.slogdet(jnp.eye(root.shape[-1]) + matmul(jnp.swapaxes(whitened, 1, 2), whitened))[1]
+
+    def _visited(self, features: Leaf, trajectory: Trajectory) -> jax.Array:
+        return jnp.asarray(features)[trajectory.observation[:-1], trajectory.action][:, None]
+
+    def _update(self, visited: jax.Array, column: jax.Array) -> Self:
+        """The fit with one more sample in each regression: features [T, 1, D], and outcome codes [T]."""
+        root, weight, code = self.root.total, self.weight.total, self.code
+        if code is not None:
+            column, seen = slot_of(code, column), column
+            code = code.at[jnp.arange(len(code)), column].set(seen)
+        visited, column = settle((visited, column))
+        whitened = settle(matmul(visited, root))
+        shrink = settle(1 / (1 + total(whitened**2, -1)[..., None]))
+        gain = settle(shrink * matmul(root, jnp.swapaxes(whitened, 1, 2)))
+        surprise = settle((column[:, None, None] == jnp.arange(weight.shape[-1])) - matmul(visited, weight))
+        damped = settle(whitened / (1 + jnp.sqrt(shrink)))
+        return self.replace(root=self.root.add(-gain * damped), weight=self.weight.add(gain * surprise), code=code)
+
+
+class DiagonalRidge(Ridge):
+    """The same fit for one-hot features, where Λ is diagonal: n + λ."""
+
+    counts: Counts
+    regulariser: Leaf
+
+    def add(self, task: Task, features: None, trajectory: Trajectory) -> Self:
+        return self.replace(counts=self.counts.add(task, trajectory))
+
+    def norm(self, features: None) -> jax.Array:
+        return 1 / jnp.sqrt(self.counts.visits() + self.regulariser)
+
+    def model(self, features: None) -> OutcomeWeights:
+        return self.counts.model().replace(divisor=self.counts.visits() + self.regulariser)
+
+
+def informative_features(task: Task) -> Leaf:
+    """The problem's features, or None if it has none or they are one-hot, so that the diagonal fit serves."""
+    if task.features is None or is_traced(task.features):
+        return task.features
+    flat = np.asarray(task.features).reshape(-1, task.features.shape[-1])
+    one_hot = np.isin(flat, (0, 1)).all() and (flat.sum(1) == 1).all() and (flat.sum(0) <= 1).all()
+    return None if one_hot else task.features

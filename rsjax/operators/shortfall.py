@@ -1,0 +1,125 @@
+"""A learner's backward induction on the expected shortfall E[(b − Z)⁺], for every threshold b at once."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from rsjax import native
+from rsjax.core.kernels import add_up, settle
+from rsjax.core.node import Leaf
+from rsjax.core.steps import at_step, stages
+from rsjax.mdp.policy import action_dtype
+from rsjax.mdp.rules import Rules, table_of
+from rsjax.mdp.task import Task
+from rsjax.native import calls
+from rsjax.operators.entry import by_pair, checked, has_kernel, sizes_of
+from rsjax.operators.induction import Choice, Induction, Window, choose, induct
+from rsjax.operators.optimism import optimistic_step
+from rsjax.operators.outcomes import OutcomeWeights, expectation, window_of
+
+# On a CPU, rows at least this wide are backed up one state at a time, if a state has no more than this many terms.
+_LEAST_SERIAL_WIDTH, _MOST_SERIAL_TERMS = 512, 32
+
+
+def backward_induction(task: Task, model: OutcomeWeights, bonus: Leaf = 0.0, *, proper: bool = False) -> Induction:
+    """Minimise the expected shortfall under `model`, less a bonus. This is the recursion of Algorithm 10.
+
+    With y the reward so far less the threshold, V_H(s, y) = (−y)⁺, and then backwards
+
+        Q_h(s, y, a) = Σ weight_h(s′, r | s, a) · V_{h+1}(s′, y + r) − bonus_h(s, a),
+        V_h(s, y) = max(min_a Q_h(s, y, a), 0).
+
+    The policy is the argmin of the unclipped Q, with ties to the lowest action. V is taken to be 0 for y > 0, where no
+    shortfall can follow. The thresholds are the lattice's returns within ``task.return_range``.
+
+    Args:
+        task: The sizes of the problem.
+        model: The weights.
+        bonus: [T, S, A], or anything that broadcasts to it, in reward units. It should not be negative.
+        proper: A promise that there is no bonus, and that each pair's weights are probabilities. V then falls with
+            slope −1 wherever a shortfall is certain, so those columns are not computed. A radius implies it.
+    """
+    model, proper = checked(task, model), proper or model.radius is not None
+    window, bonus = shortfall_window(task, proper), settle(by_pair(task, "bonus", bonus) / task.lattice.step)
+    definition = functools.partial(_definition, window, proper)
+    if not has_kernel(task, model):
+        return definition(task, model, bonus)
+
+    def kernel(task: Task, model: OutcomeWeights, bonus: jax.Array) -> Any:
+        shapes = [(len(stage), task.num_states, width) for stage, width in window.widths.items()]
+        tables = [jax.ShapeDtypeStruct(shape, action_dtype(task.num_actions)) for shape in shapes]
+        options: Any = {"first": window.first, "top": np.diff(task.lattice.levels), "tables": tables, "proper": proper}
+        expected, *rest = calls.shortfall(model, bonus, task.allowed, task.start, **options)
+        return window.at_start(expected), *rest
+
+    def with_whole_rows(*arguments: Any) -> Any:
+        found, rows = definition(*arguments), jnp.zeros((task.horizon, task.num_states), jnp.int32)
+        return found.expected, found.policy.blocks, rows + max(window.widths.values()), rows, found.q
+
+    expected, heads, ends, tails, q = native.dispatch(kernel, with_whole_rows, sizes_of(task), model, bonus)
+    policy = table_of(Rules(heads, window.offset(), ends, tails), task.num_actions, task.lattice)
+    return Induction(expected, policy, window.start, q)
+
+
+def shortfall_window(task: Task, proper: bool = False) -> Window:
+    """The positions at which the shortfall is not known beforehand, and that an episode can reach."""
+    (low, high), levels = task.return_levels, np.array(task.lattice.levels)
+    remaining = task.lattice.size - levels
+    first = np.maximum(-remaining, -high) if proper else np.maximum(low - remaining, 0) - high
+    widths = np.minimum(levels - 1 - low, 0) - first + 1
+    by_stage = {stage: int(widths[stage.start : stage.stop].max()) for stage in stages(task.horizon)}
+    return Window(tuple(first.tolist()), by_stage, -high, high - low + 1)
+
+
+def induct_shortfall(
+    task: Task, window: Window, back_up: Callable[[Leaf, Any, int], Choice], *, proper: bool = False, copies: int = 0
+) -> Induction:
+    """`induct` from the shortfall after the last step. With `copies`, the values are a tuple of that many."""
+    width = 1 - window.first[-1]
+    last = jnp.broadcast_to(worst_shortfall(window, -1, width), (task.num_states, width))
+    return induct(task, window, (last,) * copies or last, back_up, (-1.0 if proper else None, None))
+
+
+def worst_shortfall(window: Window, step: Leaf, width: int) -> jax.Array:
+    """The shortfall in each column of a step if every remaining reward is the lowest."""
+    first = window.first[step] if isinstance(step, int) else jnp.asarray(window.first)[step]
+    return jnp.maximum(-1.0 * first - jnp.arange(width), 0)
+
+
+def _definition(window: Window, proper: bool, task: Task, model: OutcomeWeights, bonus: jax.Array) -> Induction:
+    def back_up(step: Leaf, following: jax.Array, width: int) -> Choice:
+        now, less, allowed = model.at(step), at_step(bonus, step), at_step(task.allowed, step)
+        if now.radius is not None:
+            now, following = optimistic_step(task, window, step, now, following)
+        if width >= _LEAST_SERIAL_WIDTH and _suits_serial_form(now):
+            return _state_by_state(now, less, allowed, following, width)
+        return choose(expectation(now, following, width) - less[..., None], allowed, floor=0)
+
+    return induct_shortfall(task, window, back_up, proper=proper)
+
+
+def _suits_serial_form(model: OutcomeWeights) -> bool:
+    return np.ndim(model.code) == 3 and model.weight[0].size <= _MOST_SERIAL_TERMS and jax.default_backend() == "cpu"
+
+
+def _state_by_state(
+    model: OutcomeWeights, bonus: jax.Array, allowed: jax.Array, following: jax.Array, width: int
+) -> Choice:
+    """The same backup as one pass over slices for each state, whose Q then stays in the processor's cache."""
+    following = settle(following)
+
+    def one_state(row: Any) -> Choice:
+        *tables, bonus, allowed = row
+        q = [
+            add_up(
+                weight * window_of(following, state, shift, width) for weight, state, shift in zip(*pair, strict=True)
+            )
+            for pair in zip(*tables, strict=True)
+        ]
+        return choose(jnp.stack(q) - bonus[:, None], allowed, floor=0)
+
+    return jax.lax.map(one_state, (model.weight, model.next_state, model.shift, bonus, allowed))

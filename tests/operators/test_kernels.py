@@ -1,0 +1,250 @@
+"""Each native kernel against its JAX form. `.ci/sanitise.py` runs this file under the sanitisers too."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from rsjax import TablePolicy, operators
+from rsjax.agents import Task
+from rsjax.core.numerics import fresh, to_device
+from rsjax.mdp import rollout
+from rsjax.native import calls, library
+from tests.backends import using
+from tests.operators.problems import SIZES, counts_of, episodes_of, random_policy, random_problem
+
+pytestmark = pytest.mark.usefixtures("quick_compile", "kernels")
+
+PRECISIONS = [(name, True) for name in SIZES] + [("ragged", False), ("wide", False)]
+
+
+@functools.cache
+def problem_of(name):
+    return random_problem(list(SIZES).index(name), **SIZES[name])
+
+
+def on_both(function):
+    """`function` compiled with the kernels, and without."""
+
+    def compiled(backend, *arguments):
+        with using(backend):
+            lowered = jax.jit(lambda *arguments: function(*arguments)).lower(*arguments)
+        assert ("custom_call @rsjax" in lowered.as_text()) == (backend == "native")
+        return lowered.compile()
+
+    programs = {}
+
+    def call(*arguments):
+        if not programs:
+            programs.update({backend: compiled(backend, *arguments) for backend in ("native", "jax")})
+        return [jax.device_get(program(*arguments)) for program in programs.values()]
+
+    return call
+
+
+def learners_data(name, double, pooled=False):
+    """The task, and the counts after 3, 30 and 1,000 episodes: from nearly nothing tried to nearly everything."""
+    problem = fresh(problem_of(name))
+    with using("jax"):
+        played, count = episodes_of(problem.mdp, 1000), functools.partial(counts_of, problem, pooled=pooled)
+        counts = [count(jax.tree.map(lambda leaf, k=k: leaf[:k], played)) for k in (3, 30, 1000)]
+    return to_device(Task.of(problem)), counts
+
+
+def assert_same_choice(ours, theirs, q, double):
+    """In float32, rounding may choose between actions whose Q-values all but tie."""
+    if double:
+        np.testing.assert_array_equal(ours, theirs)
+    chosen = [np.take_along_axis(q, actions[:, :, None].astype(int), 2) for actions in (ours, theirs)]
+    np.testing.assert_allclose(*chosen, rtol=1e-5, atol=1e-5)
+
+
+def assert_same_induction(ours, theirs, double):
+    close = functools.partial(
+        np.testing.assert_allclose, rtol=1e-11 if double else 1e-4, atol=1e-11 if double else 1e-4
+    )
+    close(ours.expected, theirs.expected)
+    np.testing.assert_array_equal(ours.policy.offset, theirs.policy.offset)
+    for *blocks, our_q, q in zip(ours.policy.blocks, theirs.policy.blocks, ours.q, theirs.q, strict=True):
+        close(our_q, q)
+        assert blocks[0].dtype == blocks[1].dtype
+        assert_same_choice(*blocks, q, double)
+
+
+@pytest.mark.parametrize(("name", "double"), PRECISIONS)
+@pytest.mark.parametrize("optimistic", [False, True], ids=["bonus", "radius"])
+def test_backward_induction(name, double, optimistic):
+    with jax.enable_x64(double):
+        task, data = learners_data(name, double, pooled=name == "wide")
+
+        @on_both
+        def induce(counts, scale):
+            size = scale / jnp.sqrt(counts.visits() + 1)
+            if optimistic:
+                return operators.backward_induction(task, counts.model().replace(radius=size))
+            return operators.backward_induction(task, counts.model().replace(divisor=counts.visits() + 1), size)
+
+        for counts in data:
+            for scale in (0.0, 0.3, 5.0):
+                assert_same_induction(*induce(counts, scale), double)
+
+
+@pytest.mark.parametrize("proper", [False, True])
+def test_backward_induction_within_a_return_range(proper):
+    with jax.enable_x64(True):
+        task, data = learners_data("ragged", True)
+        task = task.replace(return_range=(task.lattice.lowest + 14, task.lattice.highest - 17))
+        induce = on_both(
+            lambda counts: operators.backward_induction(task, counts.model(), 0.1 * (not proper), proper=proper)
+        )
+        for counts in data:
+            assert_same_induction(*induce(counts), True)
+
+
+def test_backward_induction_skips_nothing_that_negative_weights_or_bonuses_would_change():
+    with jax.enable_x64(True):
+        task, (*_, counts) = learners_data("ragged", True)
+        induce = on_both(lambda model, bonus: operators.backward_induction(task, model, bonus))
+        random, model = np.random.default_rng(0), counts.model()
+        for low_weight, low_bonus in [(0, 0), (-1, 0), (0, -1)]:
+            weight = model.weight * random.uniform(low_weight, 1, model.weight.shape)
+            bonus = random.uniform(low_bonus, 1, weight.shape[:3])
+            assert_same_induction(*induce(model.replace(weight=weight), bonus), True)
+
+
+@pytest.mark.parametrize(("name", "double"), PRECISIONS)
+@pytest.mark.parametrize("aversions", [[None], [0.0, 1e-6, -0.02, 0.4, -0.4, 60.0, -60.0]], ids=["mean", "entropic"])
+def test_value_iteration(name, double, aversions):
+    with jax.enable_x64(double):
+        task, data = learners_data(name, double, pooled=name == "wide")
+
+        @on_both
+        def iterate(counts, scale, aversion):
+            bonus = jnp.where(counts.visits() > 0, scale / jnp.sqrt(counts.visits()), jnp.inf)
+            return operators.value_iteration(task, counts.model(), bonus, aversion=aversion)
+
+        tolerance = 1e-9 if double else 1e-3
+        for counts in data:
+            for scale, aversion in [(scale, aversion) for scale in (0.0, 0.1, 30.0) for aversion in aversions]:
+                ours, theirs = iterate(counts, scale, aversion)
+                np.testing.assert_allclose(ours.q, theirs.q, atol=tolerance)
+                np.testing.assert_allclose(ours.value, theirs.value, atol=tolerance)
+                tables = (np.concatenate(plan.policy.blocks) for plan in (ours, theirs))
+                assert_same_choice(*tables, theirs.q[..., None], double and aversion is None)
+
+
+@pytest.mark.parametrize(("name", "double"), PRECISIONS)
+def test_forward_push_and_rollout(name, double):
+    with jax.enable_x64(double):
+        task, data = learners_data(name, double)
+        mdp, keys = fresh(problem_of(name).mdp), jax.random.split(jax.random.key(1), 200)
+
+        def score_and_play(policy):
+            return operators.forward_push(mdp, policy), jax.vmap(rollout, (None, None, 0))(mdp, policy, keys)
+
+        def learned(counts, threshold):
+            """Only the policy's short form is read here. The bonus keeps ties apart, so both back ends agree on it."""
+            bonus = np.random.default_rng(0).uniform(size=counts.count.shape[:3])
+            return score_and_play(operators.backward_induction(task, counts.model(), bonus).greedy(threshold))
+
+        given, planned = on_both(score_and_play), on_both(learned)
+        pairs = [given(random_policy(mdp, seed)) for seed in range(3)]
+        pairs += [planned(counts, level) for counts in data for level in (0, mdp.lattice.size // 2) if double]
+        for (our_probs, ours), (probs, theirs) in pairs:
+            assert probs.sum() == pytest.approx(1, abs=1e-5)
+            np.testing.assert_allclose(our_probs, probs, atol=1e-14 if double else 1e-6)
+            jax.tree.map(np.testing.assert_array_equal, ours, theirs)
+
+
+@pytest.mark.parametrize(("name", "pooled"), [*((name, False) for name in SIZES), ("ragged", True), ("wide", True)])
+def test_counts(name, pooled):
+    problem = problem_of(name)
+    played = jax.tree.map(lambda leaf: leaf.reshape(2, 3, 50, -1), episodes_of(problem.mdp, 300))
+    ours, theirs = on_both(jax.vmap(jax.vmap(lambda played: counts_of(problem, played, pooled))))(played)
+    assert theirs.count.sum() == 300 * problem.mdp.horizon
+    jax.tree.map(np.testing.assert_array_equal, ours, theirs)
+
+
+def test_nested_batches_and_derivatives():
+    with jax.enable_x64(True):
+        task, data = learners_data("ragged", True)
+        stacked, scales = jax.tree.map(lambda *leaves: np.stack(leaves), *data), np.array([0.1, 0.7])
+
+        def estimates(counts, scale):
+            model, bonus = counts.model(), scale / jnp.sqrt(counts.visits() + 1)
+            cvar = operators.backward_induction(task, model, bonus).cvar(0.4)
+            return cvar + task.start @ operators.value_iteration(task, model, bonus).value
+
+        def batched(function):
+            return jax.vmap(jax.vmap(function, (None, 0)), (0, None))(stacked, scales)
+
+        ours, theirs = on_both(lambda: batched(estimates))()
+        np.testing.assert_allclose(ours, theirs, atol=1e-11)
+        with using("native"):
+            slopes = jax.jit(lambda: batched(jax.grad(estimates, 1)))()
+            differences = jax.jit(lambda: batched(lambda counts, scale: estimates(counts, scale + 1e-7)))() - ours
+        assert slopes.max() > 0
+        np.testing.assert_allclose(slopes, differences / 1e-7, atol=1e-5)
+
+
+@pytest.mark.parametrize("double", [False, True])
+def test_every_instruction_set_gives_the_same_bits(double):
+    choose = library.load().rsjax_use_instructions
+    with jax.enable_x64(double):
+        task, (*_, counts) = learners_data("wide", double)
+
+        @jax.jit
+        def everything():
+            found = [
+                operators.backward_induction(task, counts.model(), 0.3),
+                operators.backward_induction(task, counts.model().replace(radius=0.05)),
+            ]
+            return found, operators.forward_push(fresh(problem_of("wide").mdp), found[0].greedy(200))
+
+        with using("native"):
+            best = jax.device_get(everything())
+            try:
+                for index in range(choose(-1)):
+                    choose(index)
+                    jax.tree.map(np.testing.assert_array_equal, jax.device_get(everything()), best)
+            finally:
+                choose(-1)
+
+
+def test_an_action_that_does_not_exist_loses_its_mass():
+    mdp = problem_of("ragged").mdp
+    for action in (-1, 3, 127):
+        policy = TablePolicy((np.full((10, 7, 1), action, np.int8),), np.zeros(10, np.int32), 3)
+        with using("native"):
+            assert operators.forward_push(mdp, policy).sum() == 0
+            assert rollout(mdp, policy, jax.random.key(0)).observation.max() < 7
+
+
+def test_indices_and_shapes_are_checked():
+    task, (*_, counts) = learners_data("ragged", False)
+    mdp, model = problem_of("ragged").mdp, counts.model()
+    policy, one = random_policy(mdp, 0), jax.tree.map(lambda leaf: leaf[0], episodes_of(mdp, 1))
+    wild = model.replace(code=model.code + 1000)
+    cases = {
+        "out of range": [
+            lambda: operators.backward_induction(task, wild).expected,
+            lambda: operators.value_iteration(task, wild).value,
+            lambda: operators.forward_push(mdp.replace(next_state=mdp.next_state + 7), policy),
+            lambda: operators.forward_push(mdp.replace(shift=mdp.shift + 50), policy),
+            lambda: rollout(mdp.replace(next_state=mdp.next_state - 7), policy, jax.random.key(0)),
+            lambda: counts.add(task, one.replace(observation=one.observation + 7)),
+        ],
+        "more outcomes": [lambda: counts.replace(code=0 * counts.code + 41).add(task, one)],
+        "allowed has the wrong shape": [
+            lambda: calls.markov(model, counts.visits(), task.allowed[..., :2], None, by_step=[np.ones(10)] * 3, unit=1)
+        ],
+    }
+    with using("native"):
+        before = operators.forward_push(mdp, policy)
+        for message, functions in cases.items():
+            for function in functions:
+                with pytest.raises((jax.errors.JaxRuntimeError, ValueError), match=f"rsjax kernel: .*{message}"):
+                    jax.block_until_ready(jax.jit(function)())
+        np.testing.assert_array_equal(operators.forward_push(mdp, policy), before)
