@@ -24,7 +24,7 @@ PROBLEMS = {  # The source, the options of rsjax.load, tau, Linear-CVaR's bonus 
     "taxi": ("gym:Taxi-v4", {"horizon": 30}, 0.3, 1.0, 4000),
 }
 BASELINES = ["ucbvi", "cvar-ucbvi", "optimistic-mdp", "lsvi-ucb", "rsvi2"]
-SEEDS, JAX_SECONDS = 2, 2.0
+SEEDS, JAX_SECONDS = 2, 4.0
 
 
 def load(name, data):
@@ -36,21 +36,22 @@ def seconds_an_episode(name, data, kind, *, whole):
     """The CPU time of a sweep, less that of a sweep of one episode.
 
     The kernels' work grows as a learner sees more, so they play the `whole` number of episodes. The work of the JAX
-    forms is the same in every episode, so a few seconds of it are enough.
+    forms is the same in every episode, so a few seconds of it are enough. They get a full block for each of two cores.
     """
     mdp, (tau, bonus, episodes) = load(name, data), PROBLEMS[name][2:]
     agent = agents.LinearCVaR(bonus=bonus) if kind == "linear-cvar" else getattr(agents, KINDS[kind])()
-    agent = agent.replace(aversion=1 / mdp.lattice.width) if kind == "rsvi2" else agent
+    case = mdp, agent.replace(aversion=1 / mdp.lattice.width) if kind == "rsvi2" else agent, f"cvar:{tau}"
+    seeds = SEEDS if whole else SEEDS * 256 // rsjax.sweep.estimate(*case, episodes=1, seeds=256).blocks
 
     def seconds(episodes):
         started = time.process_time()
-        rsjax.run(mdp, agent, f"cvar:{tau}", episodes=episodes, seeds=SEEDS, progress=False)
+        rsjax.run(*case, episodes=episodes, seeds=seeds, progress=False)
         return time.process_time() - started
 
     fixed, played = min(seconds(1) for _ in range(3)), episodes if whole else 4
     while (taken := seconds(played) - fixed) < JAX_SECONDS and played < episodes:
         played = min(4 * played, episodes)
-    return taken / (SEEDS * (played - 1))
+    return taken / (seeds * (played - 1))
 
 
 def in_child(arguments, name, kind, whole, **environment):

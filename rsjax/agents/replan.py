@@ -131,7 +131,7 @@ class Replan(Agent):
         if not isinstance(decision, Decision):
             name = type(self.agent).__name__
             raise InputError(f"{name}.plan returned a {type(decision).__name__}; return Decision(policy).")
-        visits = state.evidence if jnp.ndim(state.evidence) == 3 else None
+        visits = state.evidence if state.evidence is not None and state.evidence.ndim == 3 else None
         return KeptPlan(decision.replace(policy=own_tables(decision.policy)), jnp.int32(context.episode), visits)
 
     def _no_evidence(self, context: Context, learned: Any) -> jax.Array | None:

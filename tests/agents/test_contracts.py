@@ -14,6 +14,7 @@ from rsjax.sweep import program
 from rsjax.sweep.jobs import lay_groundwork
 from rsjax.sweep.request import Request
 from tests.agents.replay import awkward
+from tests.backends import using
 
 CVAR, ENTROPIC = risk.CVaR(0.6), risk.Entropic(0.5)
 TABLE = {
@@ -65,15 +66,28 @@ def test_regret_is_finite_and_never_negative_and_learners_learn(name):
         assert each[:, 750:].mean() < gap / 2
 
 
-@pytest.mark.parametrize("name", TABLE)
-@pytest.mark.usefixtures("quick_compile")
-def test_it_lowers_for_cuda_with_full_precision_products_and_no_host_callbacks(name):
-    agent, measure = TABLE[name]
+def lowered_for(platform, agent, measure):
     job = lay_groundwork(Request.of(problem(), agent, measure, episodes=10, seeds=2)).jobs[0]
     lanes = job.lanes([(0, 0, 0, 0)], 2)
     arguments = job.shared, lanes, jax.eval_shape(program.begin, job.shared, lanes)
     bounds = np.zeros(program.STOPS + 1, np.int32), np.int32(0), np.int32(0)
-    text = program.advance.trace(job.layout, *arguments, *bounds).lower(lowering_platforms=("cuda",)).as_text()
+    return program.advance.trace(job.layout, *arguments, *bounds).lower(lowering_platforms=(platform,)).as_text()
+
+
+@pytest.mark.parametrize("name", ["linear-cvar", "optimistic-mdp", "rsvi2"])
+@pytest.mark.usefixtures("quick_compile", "kernels")
+def test_a_program_with_native_kernels_lowers_for_cuda_without_them(name):
+    agent, measure = TABLE[name]
+    with using("native"):
+        cpu, cuda = (lowered_for(platform, agents.Replan(agent), measure) for platform in ("cpu", "cuda"))
+    assert "custom_call @rsjax" in cpu
+    assert not re.search("custom_call @rsjax|callback", cuda)
+
+
+@pytest.mark.parametrize("name", TABLE)
+@pytest.mark.usefixtures("quick_compile")
+def test_it_lowers_for_cuda_with_full_precision_products_and_no_host_callbacks(name):
+    text = lowered_for("cuda", *TABLE[name])
     assert not re.search("callback|infeed|outfeed|lapack", text)
     products = [line for line in text.splitlines() if re.search("dot_general|convolution", line) and "xf32" in line]
     assert all("HIGHEST, HIGHEST" in line for line in products)

@@ -14,6 +14,7 @@ from rsjax.bellman.windows import Penalty
 from rsjax.core.numerics import once_on_host
 from rsjax.operators import forward_push, prepare_push
 from rsjax.operators.reachable import Reachable
+from tests.backends import using
 from tests.bellman.brute_force import random_mdp, tiny_mdps, true_law
 
 pytestmark = pytest.mark.usefixtures("quick_compile")
@@ -28,12 +29,22 @@ def random_policy(mdp, seed, *, randomised):
 
 @once_on_host
 def traced_forward(mdp, policy):
-    """The law by each form of the operator."""
-    forms = None, prepare_push(mdp), Reachable.of(mdp)
-    return jax.jit(lambda mdp, policy, forms: [forward_push(mdp, policy, form) for form in forms])(mdp, policy, forms)
+    """The law by each form of the operator in JAX."""
+    with using("jax"):
+        forms = None, prepare_push(mdp), Reachable.of(mdp)
+        return jax.jit(lambda *given: [forward_push(*given[:2], form) for form in given[2]])(mdp, policy, forms)
 
 
-@pytest.mark.usefixtures("backend")
+@pytest.mark.usefixtures("kernels")
+def test_the_native_push_agrees_with_following_every_path():
+    for seed, mdp in enumerate(tiny_mdps("exact")):
+        policy = random_policy(mdp, seed, randomised=False)
+        returns, probs = true_law(mdp, policy)
+        expected = np.bincount((returns[0] - mdp.lattice.lowest).astype(int), probs[0], mdp.lattice.size)
+        with using("native"):
+            np.testing.assert_allclose(jax.jit(forward_push)(mdp, policy), expected, atol=1e-14)
+
+
 @pytest.mark.parametrize("randomised", [False, True])
 def test_forward_and_backward_recursions_agree_with_following_every_path(randomised, monkeypatch):
     for seed, mdp in enumerate(tiny_mdps("exact")):

@@ -1,0 +1,37 @@
+"""Run the kernels' tests under the address and undefined-behaviour sanitisers. Any arguments go to pytest.
+
+The kernels are built with both in a scratch folder. Python is not built with them, so their runtimes are preloaded.
+"""
+
+import os
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+from rsjax.native.build import build, compiler
+
+FLAGS = ["-O1", "-g1", "-fsanitize=address,undefined", "-fno-sanitize-recover=all", "-Wall", "-Wextra", "-Werror"]
+# Python leaks at exit. XLA's compiler allocates so often that recording each stack would take most of the time.
+OPTIONS = "detect_leaks=0:malloc_context_size=0:quarantine_size_mb=4"
+TESTS = """
+import pathlib, sys, pytest
+from rsjax.native import library
+library.FOLDER = pathlib.Path(sys.argv[1])
+assert not isinstance(library.load(), str), library.load()
+sys.exit(pytest.main(["-q", "--capture=sys", "tests/operators/test_kernels.py", *sys.argv[2:]]))
+"""
+
+
+def runtime(name):
+    return subprocess.check_output([*compiler(), f"-print-file-name={name}"], text=True).strip()
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as scratch:
+        build(Path(scratch), FLAGS)
+        # The C++ library must be there when the sanitiser starts, or it cannot follow an exception.
+        preload = " ".join(map(runtime, ["libasan.so", "libstdc++.so"]))
+        environment = os.environ | {"LD_PRELOAD": preload, "ASAN_OPTIONS": OPTIONS}
+        command = [sys.executable, "-c", TESTS, scratch, *sys.argv[1:]]
+        sys.exit(subprocess.run(command, cwd=Path(__file__).parents[1], env=environment).returncode)

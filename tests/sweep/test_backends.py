@@ -1,0 +1,147 @@
+"""Sweeps that are large enough for the native kernels."""
+
+import json
+import signal
+import warnings
+
+import jax
+import numpy as np
+import pytest
+import xarray as xr
+from click.testing import CliRunner
+
+import rsjax
+from rsjax import agents, envs
+from rsjax.cli import main
+from rsjax.native import library
+from rsjax.sweep import needs
+from rsjax.sweep.driver import survey_needs
+from rsjax.sweep.request import Request
+from tests.backends import using
+from tests.sweep.commands import saves, start, wait_for
+from tests.sweep.toys import Greedy, bandit
+
+CONFIG = """
+episodes = 20_000
+seeds = 3
+risk = "cvar:0.3"
+checkpoint_seconds = 0
+
+[env]
+source = "gamblers-ruin"
+return_range = "reachable"
+
+[agents.linear]
+kind = "linear-cvar"
+pooled = true
+replan = 1.001
+"""
+
+
+def call(folder, text, *options):
+    (folder / "sweep.toml").write_text(text)
+    return CliRunner().invoke(main, ["run", str(folder / "sweep.toml"), *map(str, options)], catch_exceptions=False)
+
+
+@pytest.mark.usefixtures("kernels", "quick_compile")
+def test_both_back_ends_give_one_regret_and_a_sweep_can_change_between_them(tmp_path):
+    def sweep(backend, episodes, out=None):
+        case = envs.gamblers_ruin(), agents.LinearCVaR(), "cvar:0.3"
+        with using(backend):
+            return rsjax.run(*case, episodes=episodes, seeds=2, record=50, dtype="float64", out=out)
+
+    native, begun, mixed = sweep("native", 200), sweep("jax", 100, tmp_path), sweep("native", 200, tmp_path)
+    assert [results.backend for results in (native, begun, mixed)] == ["native", "jax", "jax, native"]
+    assert native.cumulative_regret.min() > 0
+    xr.testing.assert_allclose(native, mixed, rtol=1e-9)
+
+
+def test_a_killed_sweep_resumes_identically(tmp_path, cache):
+    assert call(tmp_path, CONFIG, "--out", tmp_path / "unbroken").exit_code == 0
+    process = start("rsjax", "run", tmp_path / "sweep.toml", "--out", tmp_path / "out", cache=cache)
+    wait_for(lambda: saves(tmp_path / "out") >= 3, process)
+    process.send_signal(signal.SIGKILL)
+    process.communicate()
+    assert call(tmp_path, CONFIG, "--out", tmp_path / "out").exit_code == 0
+    resumed, unbroken = (rsjax.open_results(tmp_path / name) for name in ("out", "unbroken"))
+    xr.testing.assert_equal(resumed, unbroken)
+    assert 0 < resumed.played_episodes < unbroken.played_episodes
+    assert (resumed.agent.item(), resumed.backend) == ("linear[replan=1.001]", rsjax.operators.backend())
+
+
+def test_missing_kernels_are_mentioned_once_and_only_where_they_would_help(monkeypatch):
+    def messages(problem):
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            rsjax.sweep.estimate({"a": problem, "b": problem}, agents.UCBVI(), "mean", episodes=5, seeds=2)
+        return [str(warning.message) for warning in caught]
+
+    monkeypatch.setattr(library, "load", lambda: "they are missing")
+    monkeypatch.setattr(jax, "default_backend", lambda: "cpu")
+    monkeypatch.delenv("RSJAX_NATIVE", raising=False)
+    (message,) = messages(envs.riverswim())
+    assert "they are missing. Install a C++ compiler and run `python -m rsjax.native`" in message
+    assert not messages(envs.zero_mean())
+    monkeypatch.setenv("RSJAX_NATIVE", "0")
+    assert not messages(envs.riverswim())
+
+
+@pytest.mark.parametrize(
+    ("cores", "seeds", "width"), [(2, 8, 4), (8, 8, 1), (16, 8, 1), (2, 3, 2), (2, 64, 32), (2, 66, 20), (4, 4096, 32)]
+)
+def test_blocks_are_narrowed_to_use_every_core_and_leave_few_lanes_spare(monkeypatch, cores, seeds, width):
+    monkeypatch.setattr(needs, "slots", lambda: [None] * cores)
+    request = Request.of(envs.riverswim(states=3, horizon=9), agents.UCBVI(), "mean", episodes=5, seeds=seeds)
+    groundwork, estimate = survey_needs(request, None)
+    assert (groundwork.jobs[0].width, estimate.concurrency) == (width, min(cores, seeds))
+
+
+def test_a_setting_that_a_stored_sweep_does_not_mention_must_be_at_its_default(tmp_path):
+    def sweep(problem, episodes):
+        return rsjax.run(problem, Greedy(), "mean", episodes=episodes, seeds=1, record=1, out=tmp_path)
+
+    sweep(bandit(), 2)
+    manifest = json.loads((tmp_path / "sweep.json").read_text())
+    del manifest["inputs"]["problems.problem.return_range"]
+    (tmp_path / "sweep.json").write_text(json.dumps(manifest))
+    with pytest.raises(rsjax.InputError, match="return_range was None"):
+        sweep(rsjax.Problem(bandit(), return_range="reachable"), 3)
+    assert sweep(bandit(), 3).played_episodes == 1
+
+
+def test_a_dry_run_advises_on_a_large_problem_until_the_advice_is_taken(tmp_path):
+    taken = CONFIG.replace('"gamblers-ruin"', '"gym:FrozenLake8x8-v1"\nhorizon = 100')
+    plain = "\n".join(line for line in taken.splitlines() if not line.startswith(("return_range", "pooled", "replan")))
+    advice = [line for line in call(tmp_path, plain, "--dry-run").stdout.splitlines() if line.startswith("advice")]
+    assert [line.split()[1] for line in advice] == ["replan", "pooled", "return_range"]
+    assert "span only 2 of the lattice's 101 points" in advice[2]
+    assert "advice" not in call(tmp_path, taken, "--dry-run").stdout
+
+
+@pytest.mark.usefixtures("quick_compile")
+def test_the_rule_can_be_swept_beside_an_agent_that_has_none(tmp_path):
+    text = CONFIG.replace("20_000", "64").replace("1.001", '{sweep = [2, "doubling"]}')
+    assert call(tmp_path, text + '[agents.u]\nkind = "uniform"', "--out", tmp_path / "out").exit_code == 0
+    results = rsjax.open_results(tmp_path / "out")
+    assert results.agent.values.tolist() == ["linear[replan=2]", "linear[replan=doubling]", "u"]
+    np.testing.assert_array_equal(results.plans[0, ..., -1], 7)  # After 0, 1, 2, 4, 8, 16 and 32 episodes.
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ("1.001", "0.5", "in [agents.linear], replan is 0.5"),
+        ("1.001", "true", "in [agents.linear], replan is True"),
+        ("1.001", '"double"', "doubling"),
+        ("1.001", "[1.1, 2]", "write replan = {sweep = [1.1, 2]}"),
+        ("replan", "replna", "Did you mean 'replan'?"),
+        ("true", '"yes"', "pooled is 'yes'"),
+        ("[env]", "[env]\ndiscount = 0.5", "is discounted"),
+        ('"reachable"', "[0, 0.5]", "in [env], return_range is (0, 0.5), but the total reward can be"),
+    ],
+)
+def test_bad_settings_are_refused_with_the_cause(tmp_path, old, new, message):
+    outcome = call(tmp_path, CONFIG.replace(old, new), "--out", tmp_path / "out")
+    assert outcome.exit_code == 2
+    assert message in outcome.stderr
+    assert not (tmp_path / "out").exists()
