@@ -11,7 +11,7 @@ from rsjax.agents.base import Agent, Audit, Context, Decision, Task, Truth
 from rsjax.core.checks import check_number, is_traced
 from rsjax.core.errors import InputError, unknown
 from rsjax.core.node import Leaf, Node, static
-from rsjax.core.steps import replace_if
+from rsjax.core.rarely import replace_if
 from rsjax.hypotheses.plans import own_tables
 from rsjax.mdp import Policy, Trajectory
 from rsjax.risk import RiskMeasure

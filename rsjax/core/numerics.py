@@ -80,17 +80,23 @@ def first_minimum(values: jax.Array, *, axis: int = 0, scale: Leaf = 1.0) -> tup
     Mask entries with +inf.
     """
     count = values.shape[axis]
-    unrolled = count <= _MOST_UNROLLED_CHOICES  # XLA fuses selections, and does not fuse reductions.
-    parts = [jax.lax.index_in_dim(values, i, axis, keepdims=False) for i in range(count)] if unrolled else []
-    least = functools.reduce(jnp.minimum, parts) if unrolled else values.min(axis)
-    limit = least + tie_tolerance(values.dtype) * (scale + jnp.abs(least))
-    if not unrolled:
-        order = jax.lax.broadcasted_iota(jnp.int32, values.shape, axis % values.ndim)
-        return least, jnp.where(values <= jnp.expand_dims(limit, axis), order, count - 1).min(axis)
-    index = jnp.full(least.shape, count - 1, jnp.int32)
-    for i in reversed(range(count - 1)):
+    if count <= _MOST_UNROLLED_CHOICES:  # XLA fuses selections, and does not fuse reductions.
+        return first_minimum_of([jax.lax.index_in_dim(values, i, axis, keepdims=False) for i in range(count)], scale)
+    least, order = values.min(axis), jax.lax.broadcasted_iota(jnp.int32, values.shape, axis % values.ndim)
+    return least, jnp.where(values <= jnp.expand_dims(_tie_limit(least, scale), axis), order, count - 1).min(axis)
+
+
+def first_minimum_of(parts: list[jax.Array], scale: Leaf = 1.0) -> tuple[jax.Array, jax.Array]:
+    """`first_minimum` across a few arrays of one shape, which need not be stacked."""
+    least = functools.reduce(jnp.minimum, parts)
+    limit, index = _tie_limit(least, scale), jnp.full(least.shape, len(parts) - 1, jnp.int32)
+    for i in reversed(range(len(parts) - 1)):
         index = jnp.where(parts[i] <= limit, i, index)
     return least, index
+
+
+def _tie_limit(least: jax.Array, scale: Leaf) -> jax.Array:
+    return least + tie_tolerance(least.dtype) * (scale + jnp.abs(least))
 
 
 def first_maximum(values: jax.Array, *, axis: int = 0, scale: Leaf = 1.0) -> tuple[jax.Array, jax.Array]:

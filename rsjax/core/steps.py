@@ -62,18 +62,6 @@ def backward(
     return value, tuple(reversed(outputs))
 
 
-def replace_if(condition: Leaf, make: Callable[[], Carry], old: Carry) -> Carry:
-    """``make() if condition else old``, at no cost where the condition is false.
-
-    It is a loop of one turn or none. `jax.lax.cond` would copy `old`, and under `jax.vmap` would always call `make`.
-    """
-
-    def turn(_: Any) -> tuple[jax.Array, Carry]:
-        return jnp.asarray(False), jax.tree.map(lambda new, like: jnp.asarray(new, like.dtype), make(), old)
-
-    return jax.lax.while_loop(lambda carry: carry[0], turn, (jnp.asarray(condition), old))[1]
-
-
 def at_step(array: Leaf, step: Leaf) -> jax.Array:
     """Row `step` of an array whose first axis is the horizon, or has length 1 and serves every step."""
     return jnp.asarray(array)[step if len(array) > 1 else 0]

@@ -11,6 +11,7 @@ import numpy as np
 from rsjax import native
 from rsjax.core.kernels import add_up, settle
 from rsjax.core.node import Leaf
+from rsjax.core.numerics import first_minimum_of
 from rsjax.core.steps import at_step, stages
 from rsjax.mdp.policy import action_dtype
 from rsjax.mdp.rules import Rules, table_of
@@ -109,17 +110,18 @@ def _suits_serial_form(model: OutcomeWeights) -> bool:
 def _state_by_state(
     model: OutcomeWeights, bonus: jax.Array, allowed: jax.Array, following: jax.Array, width: int
 ) -> Choice:
-    """The same backup as one pass over slices for each state, whose Q then stays in the processor's cache."""
+    """The same backup as one pass over slices for each state, in which Q is never stored."""
     following = settle(following)
 
-    def one_state(row: Any) -> Choice:
-        *tables, bonus, allowed = row
-        q = [
-            add_up(
-                weight * window_of(following, state, shift, width) for weight, state, shift in zip(*pair, strict=True)
-            )
-            for pair in zip(*tables, strict=True)
-        ]
-        return choose(jnp.stack(q) - bonus[:, None], allowed, floor=0)
+    def one_action(weights: jax.Array, states: jax.Array, shifts: jax.Array, constant: jax.Array) -> jax.Array:
+        outcomes = zip(weights, states, shifts, strict=True)
+        return (
+            add_up(weight * window_of(following, state, shift, width) for weight, state, shift in outcomes) + constant
+        )
 
-    return jax.lax.map(one_state, (model.weight, model.next_state, model.shift, bonus, allowed))
+    def one_state(row: Any) -> Choice:
+        q = [one_action(*pair) for pair in zip(*row, strict=True)]
+        least, action = first_minimum_of(q)
+        return Choice(jnp.maximum(least, 0), action.astype(action_dtype(len(q))), jnp.stack(q))
+
+    return jax.lax.map(one_state, (model.weight, model.next_state, model.shift, jnp.where(allowed, -bonus, jnp.inf)))

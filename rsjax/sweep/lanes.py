@@ -119,6 +119,16 @@ def _call(equation: core.JaxprEqn, values: list[_Value], count: int) -> list[_Va
     return _evaluate(equation.params["jaxpr"], values, count)
 
 
+def _custom(equation: core.JaxprEqn, values: list[_Value], count: int) -> list[_Value] | None:
+    """A function with its own rule for `jax.vmap` may give one result for all the runs, which must stay one."""
+    axes = tuple(-1 if value.batched else None for value in values)
+    try:
+        arrays = jax.vmap(lambda *arrays: _bind(equation, arrays), axes, None)(*(value.array for value in values))
+    except ValueError:
+        return None
+    return [_Value(array, False) for array in arrays]
+
+
 _ELEMENTWISE = """abs add and clamp convert_element_type div eq exp expm1 floor ge gt integer_pow le log log1p lt
 max min mul ne neg not or rem round rsqrt select_n shift_left shift_right_logical sign sqrt square sub xor"""
 _ALONG_AXES = "argmax argmin concatenate reduce_and reduce_max reduce_min reduce_or reduce_sum rev squeeze stack"
@@ -139,4 +149,5 @@ _RULES: dict[str, Rule] = {
     "pad": _pad,
     "optimization_barrier": _barrier,
     "jit": _call,
+    "custom_vmap_call": _custom,
 }

@@ -13,7 +13,7 @@ from rsjax.agents.replan import Replan
 from rsjax.core.errors import InputError
 from rsjax.core.node import Leaf, Node
 from rsjax.core.numerics import Sum
-from rsjax.core.steps import replace_if
+from rsjax.core.rarely import replace_if
 from rsjax.mdp import MDP, Environment, Policy, Problem, TablePolicy, rollout
 from rsjax.mdp.tabulate import tabulate
 from rsjax.operators import prepare_push

@@ -1,7 +1,7 @@
 """The compiled program that advances one block of runs.
 
-A block's width and layout depend on the problem and the agent, and not on the size of the sweep or of any machine that
-can hold one block. Every run is thus computed by the same instructions, and its numbers depend on its seed alone.
+A block's layout depends on the problem and the agent alone, and no run reads another's arrays. So a run's numbers do
+not depend on the other runs of its block.
 """
 
 import dataclasses
@@ -111,12 +111,10 @@ def advance(
     Only the first `scored` bounds get a Monte Carlo score. Each record is [STOPS, 2, runs]: a value, and the rounding
     error to take off it. The bounds are data, so one program serves every length, stride and chunk.
     """
-    width, mapped = len(lanes.key), map_lanes if layout.runs_last else _map_first
-
-    def move(tree: Any, source: int, target: int) -> Any:
-        return jax.tree.map(lambda leaf: jnp.moveaxis(leaf, source, target), tree) if layout.runs_last else tree
-
-    lanes, carry = move((lanes, carry), 0, -1)
+    width = len(lanes.key)
+    enter, mapped, leave = _arrangement(layout, width)
+    lanes, carry = jax.tree.map(enter, (lanes, carry))
+    zero = enter(jnp.zeros(width))
 
     def play(episode: jax.Array, carry: loop.Carry) -> loop.Carry:
         return mapped(play_one, (shared, episode), (lanes, carry))
@@ -130,15 +128,24 @@ def advance(
             plain |= jax.lax.cond(
                 index < scored,
                 lambda: mapped(score, (shared, bounds[index + 1]), (lanes, carry)),
-                lambda: dict.fromkeys(monte_carlo.NAMES, jnp.zeros(width)),
+                lambda: dict.fromkeys(monte_carlo.NAMES, zero),
             )
         now = {name: jnp.stack([tally.total, tally.excess]) for name, tally in carry.summed.items()}
-        now |= {name: jnp.stack([value, jnp.zeros(width)]) for name, value in plain.items()}
-        return carry, {name: records[name].at[index].set(now[name]) for name in records}
+        now |= {name: jnp.stack([value, zero]) for name, value in plain.items()}
+        return carry, {name: records[name].at[index].set(now[name].reshape(2, width)) for name in records}
 
     empty = {name: jnp.zeros((STOPS, 2, width)) for name in variables(layout, carry)}
     carry, records = jax.lax.fori_loop(jnp.int32(0), count, leg, (carry, empty))
-    return move(carry, -1, 0), records
+    return jax.tree.map(leave, carry), records
+
+
+def _arrangement(layout: Layout, width: int) -> tuple[Callable[..., Any], Callable[..., Any], Callable[..., Any]]:
+    """How an array enters the loop over episodes, how a function is mapped over the runs there, and how it leaves."""
+    if layout.runs_last:
+        return lambda leaf: jnp.moveaxis(leaf, 0, -1), map_lanes, lambda leaf: jnp.moveaxis(leaf, -1, 0)
+    if width == 1:  # If a lone run kept its axis within the loop, XLA would copy its state in every episode.
+        return lambda leaf: leaf[0], lambda function, shared, run: function(shared, run), lambda leaf: leaf[None]
+    return lambda leaf: leaf, _map_first, lambda leaf: leaf
 
 
 def variables(layout: Layout, carry: loop.Carry) -> list[str]:

@@ -12,9 +12,12 @@ from rsjax import Grid, InputError, agents, envs, risk
 from rsjax.agents import Context, Replan, Task
 from rsjax.core.numerics import to_device
 from rsjax.mdp import rollout
-from rsjax.sweep import loop
+from rsjax.sweep import loop, program
+from rsjax.sweep.jobs import lay_groundwork
+from rsjax.sweep.request import Request
 from tests.agents import test_contracts
 from tests.agents.replay import awkward
+from tests.backends import using
 from tests.neural.test_learning import CashOut
 from tests.operators.problems import SIZES, random_problem
 
@@ -104,6 +107,28 @@ def test_the_regret_of_an_episode_changes_only_with_a_plan(name):
     changed = np.abs(np.diff(run.cumulative_regret, 2)) > 1e-4
     assert not (changed & (np.diff(run.diagnostics["plans"])[1:] == 0)).any()
     assert 5 < run.diagnostics["plans"][-1] < 60
+
+
+def computations_with(text, marker):
+    """The names of the computations of a compiled program that hold a line with `marker`."""
+    return {body.split()[0] for body in text.split("\n\n") if marker in body}
+
+
+@pytest.mark.usefixtures("kernels")
+@pytest.mark.parametrize(("width", "runs_last"), [(1, False), (3, False), (3, True)])
+def test_the_compiler_leaves_planning_and_scoring_out_of_the_ordinary_episode(width, runs_last):
+    problem = random_problem(0, **SIZES["wide"])
+    with using("native"):
+        job = lay_groundwork(Request.of(problem, Replan(agents.UCBVI()), "mean", episodes=9, seeds=1)).jobs[0]
+        lanes = job.lanes([(0, 0, 0, 0)], width)
+        arguments = job.shared, lanes, jax.eval_shape(program.begin, job.shared, lanes)
+        bounds = np.zeros(program.STOPS + 1, np.int32), np.int32(0), np.int32(0)
+        text = program.compile_for(
+            program.advance.lower(program.Layout(runs_last, 0), *arguments, *bounds), "cpu"
+        ).as_text()
+    places = [computations_with(text, f'target="rsjax_{kernel}"') for kernel in ("rollout", "markov", "push")]
+    assert [len(place) for place in places] == [1, 1, 1]
+    assert len(set.union(*places)) == 3
 
 
 def test_without_a_table_the_doubling_rule_counts_episodes():

@@ -10,12 +10,12 @@ the time to compile. Policy files hold these vectors, so their order is part of 
 import dataclasses
 import functools
 import math
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from flax import nnx
+from flax import linen  # flax.nnx imports private names of JAX, and breaks with its newest release.
 
 from rsjax.agents.neural.support import Support
 from rsjax.core.node import Leaf
@@ -66,46 +66,43 @@ class Architecture:
         if self.num_states is None:
             numbers = jnp.append(numbers, jnp.asarray(observation, jnp.float32))
         inputs = numbers, jnp.asarray(step) - BEFORE_START, jnp.asarray(observation), jnp.asarray(action)
-        tilt = _layout(self, "prior").build(prior)(*inputs) * np.linspace(-1, 1, self.support.size, dtype=np.float32)
-        return _layout(self, "fitted").build(fitted)(*inputs) + tilt
+        tilt = _layout(self, "prior").apply(prior, *inputs) * np.linspace(-1, 1, self.support.size, dtype=np.float32)
+        return _layout(self, "fitted").apply(fitted, *inputs) + tilt
 
     def blank_observation(self) -> jax.Array:
         """The observation of `BEFORE_START`."""
         return jnp.zeros(self.observation_shape, jnp.float32 if self.num_states is None else jnp.int32)
 
 
-class _Network(nnx.Module):
+class _Network(linen.Module):
     """A perceptron with two hidden layers. Indices enter the first one through embeddings."""
 
-    def __init__(self, sizes: Architecture, role: Role, rngs: nnx.Rngs) -> None:
-        width, outputs = (sizes.width, sizes.support.size) if role == "fitted" else (_PRIOR_WIDTH, 1)
-        linear = functools.partial(nnx.Linear, precision="highest", rngs=rngs)
-        self.numbers = linear(2 + (math.prod(sizes.observation_shape) if sizes.num_states is None else 0), width)
-        self.step = nnx.Embed(sizes.horizon + 1, width, rngs=rngs)
-        self.state = None if sizes.num_states is None else nnx.Embed(sizes.num_states, width, rngs=rngs)
-        self.action = nnx.Embed(sizes.num_actions, width, rngs=rngs)
-        self.hidden = linear(width, width)
-        self.output = linear(width, outputs)
+    sizes: Architecture
+    role: Role
 
+    @linen.compact
     def __call__(self, numbers: jax.Array, step: jax.Array, state: jax.Array, action: jax.Array) -> jax.Array:
-        shared = self.numbers(numbers) + self.step(step)
-        if self.state is not None:
-            shared += self.state(state)
-        return self.output(nnx.relu(self.hidden(nnx.relu(shared + self.action(action)))))
+        sizes, dense = self.sizes, functools.partial(linen.Dense, precision="highest")
+        width, outputs = (sizes.width, sizes.support.size) if self.role == "fitted" else (_PRIOR_WIDTH, 1)
+        shared = dense(width, name="numbers")(numbers) + linen.Embed(sizes.horizon + 1, width, name="step")(step)
+        if sizes.num_states is not None:
+            shared += linen.Embed(sizes.num_states, width, name="state")(state)
+        first = linen.relu(shared + linen.Embed(sizes.num_actions, width, name="action")(action))
+        return dense(outputs, name="output")(linen.relu(dense(width, name="hidden")(first)))
 
 
 class _Layout(NamedTuple):
-    """A network's graph, and the shape of each (layer, array) in the order of the vector."""
+    """A network, and the shape of each (layer, array) in the order of the vector."""
 
-    graph: Any
+    network: _Network
     shapes: dict[tuple[str, str], tuple[int, ...]]
 
-    def build(self, weights: Leaf) -> _Network:
+    def apply(self, weights: Leaf, *inputs: jax.Array) -> Leaf:
         parts = jax.lax.split(jnp.asarray(weights, jnp.float32), [math.prod(shape) for shape in self.shapes.values()])
         layers: dict[str, dict[str, jax.Array]] = {}
         for ((layer, name), shape), part in zip(self.shapes.items(), parts, strict=True):
             layers.setdefault(layer, {})[name] = part.reshape(shape)
-        return nnx.merge(self.graph, layers)
+        return self.network.apply({"params": layers}, *inputs)
 
     def deviations(self, output_scale: Leaf) -> jax.Array:
         """The standard deviation of each weight at the start."""
@@ -122,6 +119,7 @@ class _Layout(NamedTuple):
 
 @functools.cache
 def _layout(sizes: Architecture, role: Role) -> _Layout:
-    graph, state = nnx.split(nnx.eval_shape(lambda: _Network(sizes, role, nnx.Rngs(0))))
-    layers = nnx.to_pure_dict(state)
-    return _Layout(graph, {(a, b): layers[a][b].shape for a in sorted(layers) for b in sorted(layers[a])})
+    network, index = _Network(sizes, role), np.int32(0)
+    numbers = np.zeros(2 + (math.prod(sizes.observation_shape) if sizes.num_states is None else 0), np.float32)
+    layers = jax.eval_shape(lambda: network.init(jax.random.key(0), numbers, index, index, index))["params"]
+    return _Layout(network, {(a, b): layers[a][b].shape for a in sorted(layers) for b in sorted(layers[a])})
