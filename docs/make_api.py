@@ -10,7 +10,7 @@ from pathlib import Path
 
 import rsjax
 
-PACKAGES = ["mdp", "risk", "bellman", "hypotheses", "envs", "io", "agents", "sweep", "analysis", "plot"]
+PACKAGES = ["mdp", "risk", "operators", "bellman", "hypotheses", "envs", "io", "agents", "sweep", "analysis", "plot"]
 # Members that the packages call on each other, and that users are not promised.
 INTERNAL = re.compile(
     r"\w+\.(estimate|draw_kernel|on_lattice|fits|sizes|payments|check|reconcile|locate|from_stack|classes|admits)"

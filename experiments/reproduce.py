@@ -27,12 +27,13 @@ def steps(out, given):
     summary = [HERE / "confidence_summary.py", *(out / name for name in CONFIDENCE), "--out", out / "confidence"]
     benchmarks = HERE / "benchmarks"
     return {
-        **{name: stored(name) for name in ("figure1", "liang_luo", "ranking", "features")},
+        **{name: stored(name) for name in ("figure1", "liang_luo", "ranking", "features", "large_problems")},
         "discounted": [[HERE / "discounted.py", *passed("data")]] if given.data else [],
         "confidence": [*sweeps, summary],
         **{name: stored(name) for name in ("sqrt_k", "neural_trading", "neural_exploration")},
         "precision": [[HERE / "precision.py"]],
         "speed": [[benchmarks / "headline.py", *passed("yardstick", "limit", "rlberry")]],
+        "speed_large": [[benchmarks / "large.py", *passed("data")]] if given.data else [],
         "speed_scaling": [[benchmarks / "scaling.py"]],
         "speed_agents": [[benchmarks / "each_agent.py"]],
         "speed_planning": [[benchmarks / "planning.py", *passed("data")]],

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from rsjax import native
-from rsjax.core.kernels import running_total, total
+from rsjax.core.kernels import total
 from rsjax.core.node import Leaf, Node
 from rsjax.core.steps import at_step, scan_stage, stages
 from rsjax.mdp.environment import Environment
@@ -16,8 +16,6 @@ from rsjax.mdp.model import MDP
 from rsjax.mdp.policy import Policy, TablePolicy
 from rsjax.mdp.rules import rules_of
 from rsjax.native import calls
-
-_MOST_ACCUMULATED_ENTRIES = 10_000
 
 
 class Trajectory(Node):
@@ -90,9 +88,7 @@ def _base(lattice: Lattice) -> jax.Array:
 def _follow(mdp: MDP, policy: Policy, draws: jax.Array, action_draws: Leaf) -> tuple[jax.Array, ...]:
     """The states, actions, shifts and levels to which these uniform draws lead."""
     lattice, table = mdp.lattice, policy if isinstance(policy, TablePolicy) else None
-    # A large table is accumulated only along the rows that are visited.
-    small = mdp.probability.size <= _MOST_ACCUMULATED_ENTRIES
-    chances = jnp.cumsum(mdp.probability, -1) if small else mdp.probability
+    cumulative = jnp.cumsum(mdp.probability, -1)
 
     def play(stage: range, position: Any) -> tuple[Any, Any]:
         def move(position: Any, step: Leaf) -> tuple[Any, Any]:
@@ -102,8 +98,7 @@ def _follow(mdp: MDP, policy: Policy, draws: jax.Array, action_draws: Leaf) -> t
             else:
                 choice = table.lookup(stage, step, state, level)
             action = (inverse_cdf(jnp.cumsum(choice), action_draws[step]) if choice.ndim else choice).astype(jnp.int32)
-            row = at_step(chances, step)[state, action]
-            outcome = inverse_cdf(row if small else running_total(row), draws[step + 1])
+            outcome = inverse_cdf(at_step(cumulative, step)[state, action], draws[step + 1])
             shift = at_step(mdp.shift, step)[state, action, outcome]
             position = at_step(mdp.next_state, step)[state, action, outcome], level + shift
             return position, (action, shift, *position)
