@@ -61,8 +61,8 @@ def write_results(
     tiles = -(-sizes // [32, 1024])
     tile = (1, 1, 1, *(-(-sizes // tiles)).tolist())
     written = sum(len(job.settings) * len(job.footprint.variables) for job in groundwork.jobs) * int(tiles.prod())
-    headers = [Checkpoint.of(folder, block).read()[0] for block in blocks]
-    attributes = {"backend": ", ".join(sorted({name for saved in headers for name in saved.backends})), **attributes}
+    backends = {name for block in blocks for name in Checkpoint.of(folder, block).read()[0].backends}
+    attributes = {"backend": ", ".join(sorted(backends)), **attributes}
     with replacing(folder / RESULTS) as scratch:
         _check_room(scratch, written * (8 * math.prod(tile) + 200) + 10**6)
         outline(request, groundwork).assign_attrs(attributes).to_netcdf(scratch, engine="h5netcdf")
@@ -71,10 +71,10 @@ def write_results(
                 file.create_variable(name, RUN_DIMENSIONS, np.float64, fillvalue=np.nan, chunks=tile)
         with h5py.File(scratch, "a") as file:  # h5netcdf takes a millisecond a write.
             stored = {name: file[name] for name in names}
-            for block, saved in zip(blocks, headers, strict=True):
+            for block in blocks:
                 checkpoint = Checkpoint.of(folder, block)
                 places = [(run[:3], column[run[3]] - lane) for lane, run in enumerate(block.runs)]
-                for episodes, records in checkpoint.records(saved):
+                for episodes, records in checkpoint.records(checkpoint.read()[0]):
                     wanted = points[np.searchsorted(points, episodes)] == episodes
                     if not wanted.any():
                         continue

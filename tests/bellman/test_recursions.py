@@ -41,7 +41,7 @@ def test_the_native_push_agrees_with_following_every_path():
         policy = random_policy(mdp, seed, randomised=False)
         returns, probs = true_law(mdp, policy)
         expected = np.bincount((returns[0] - mdp.lattice.lowest).astype(int), probs[0], mdp.lattice.size)
-        with using("native"):
+        with using("native"), jax.enable_x64(True):
             np.testing.assert_allclose(jax.jit(forward_push)(mdp, policy), expected, atol=1e-14)
 
 

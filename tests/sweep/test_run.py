@@ -160,7 +160,7 @@ def test_results_larger_than_memory_stream_to_disk_and_open_lazily(tmp_path, mon
     options = {"episodes": 500, "seeds": 2560, "record": "all", "memory": "12MB"}
     with pytest.raises(rsjax.TooLargeError, match="Set out"):
         rsjax.run(bandit(), Greedy(), "cvar:1", **options)
-    rsjax.run(bandit(), Greedy(), "cvar:1", episodes=1, seeds=1)
+    rsjax.run(bandit(), Greedy(), "cvar:1", episodes=1, seeds=2560)  # It compiles for blocks of the same width.
     tracemalloc.start()
     with rsjax.run(bandit(), Greedy(), "cvar:1", out=tmp_path, **options) as results:
         peak = tracemalloc.get_traced_memory()[1]
