@@ -1,19 +1,24 @@
-"""Episodes a second of every agent through `rsjax.run`, with exact regret, at the demo's size and at a larger one."""
+"""Episodes a second of CPU time for every agent, with exact regret, at the demo's size and at a larger one."""
 
 import argparse
+import time
 
 import jax
+import numpy as np
 
 import rsjax
 from rsjax import agents, envs, hypotheses
 from rsjax.agents.registry import KINDS
-from rsjax.sweep.worker import slots
+from rsjax.sweep import program
+from rsjax.sweep.jobs import lay_groundwork
+from rsjax.sweep.request import Request
 
 SIZES = {
     "S = 3, A = 2, d = 2, H = 6, M = 3": {"states": 3, "actions": 2, "dimension": 2, "horizon": 6, "rewards": 3},
     "S = 50, A = 5, d = 8, H = 20, M = 5": {"states": 50, "actions": 5, "dimension": 8, "horizon": 20, "rewards": 5},
 }
-SECONDS = 1.5
+SECONDS = 0.25
+CLOCK = time.process_time if jax.default_backend() == "cpu" else time.perf_counter
 
 
 def problem_for(kind, sizes):
@@ -30,20 +35,27 @@ def problem_for(kind, sizes):
 
 
 def rate(kind, sizes):
-    """Fill every core with one block, compile, and lengthen the sweep until it can be timed."""
-    case = (
-        problem_for(kind, sizes),
-        getattr(agents, KINDS[kind])(),
-        "entropic:1" if kind in ("rsvi2", "rodi") else "cvar:0.2",
-    )
-    seeds = len(slots()) * 4096 // rsjax.sweep.estimate(*case, episodes=1, seeds=4096).blocks
-    episodes, seconds = 2, 0.0
-    rsjax.run(*case, episodes=1, seeds=seeds, progress=False)
-    while seconds < SECONDS:
-        episodes *= int(min(30, max(2, 1.5 * SECONDS / (seconds or SECONDS))))
-        results = rsjax.run(*case, episodes=episodes, seeds=seeds, progress=False)
-        seconds = results.wall_seconds
-    return results.played_episodes / seconds
+    """Compile the episode loop of one full block, lengthen it until it can be timed, and take the best of three."""
+    agent, risk = getattr(agents, KINDS[kind])(), "entropic:1" if kind in ("rsvi2", "rodi") else "cvar:0.2"
+    job = lay_groundwork(Request.of(problem_for(kind, sizes), agent, risk, episodes=1000, seeds=1)).jobs[0]
+    shared, lanes = jax.device_put((job.shared, job.lanes([(0, 0, 0, seed) for seed in range(job.width)], job.width)))
+    carry, one = program.begin(shared, lanes), np.int32(1)
+
+    def arguments(episodes):
+        return shared, lanes, carry, np.array([0] + [episodes] * program.STOPS, np.int32), one, one
+
+    advance = program.compile_for(program.advance.lower(job.layout, *arguments(1)), jax.default_backend())
+
+    def seconds(episodes):
+        started = CLOCK()
+        jax.block_until_ready(advance(*arguments(episodes)))
+        return CLOCK() - started
+
+    episodes = 1
+    seconds(episodes)
+    while seconds(episodes) < SECONDS:
+        episodes *= 3
+    return job.width * episodes / min(seconds(episodes) for _ in range(3))
 
 
 def main():
