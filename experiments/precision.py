@@ -13,9 +13,10 @@ import numpy as np
 from report import print_table
 
 from rsjax import agents, bellman, envs, operators, risk
-from rsjax.core.numerics import fresh, to_device
+from rsjax.core.numerics import new_views, to_device
 from rsjax.mdp import rollout
-from rsjax.sweep import loop
+from rsjax.sweep.episode import loop
+from rsjax.sweep.episode.setup import prepare_problem, set_up
 
 CHUNK = 10_000
 
@@ -42,14 +43,14 @@ def main():
 
     for measure in (risk.CVaR(0.2), risk.CVaR(0.7)):
         optimum = bellman.plan(mdp, measure).value
-        shared, setting = loop.set_up(loop.share(fresh(problem)), agent, measure, optimum, episodes)
+        shared, setting = set_up(prepare_problem(new_views(problem)), agent, measure, optimum, episodes)
         psi, (shared, setting) = shared.prepared.reshape(6, -1).copy(), to_device((shared, setting))
         carry, regret, counts = loop.begin(shared, setting, jax.random.key(0)), 0.0, np.zeros((6, 6, 9))
         for first in range(0, episodes, CHUNK):
             carry, record = play(shared, setting, carry, first)
             policies, played = jax.device_get(record)
             with jax.enable_x64(True):
-                regret += float((optimum - score(fresh(mdp), measure, policies)).sum())
+                regret += float((optimum - score(new_views(mdp), measure, policies)).sum())
             pair, outcome = 2 * played.observation[:, :-1] + played.action, 3 * played.observation[:, 1:] + played.shift
             np.add.at(counts, (np.arange(6), pair, outcome), 1)
         inverse = np.linalg.inv(np.eye(3) + np.einsum("hp,pi,pj->hij", counts.sum(-1), psi, psi))

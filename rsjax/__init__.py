@@ -6,8 +6,8 @@ Names are imported when first used, so that the command line starts without JAX.
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from rsjax.core.errors import InputError, RsjaxWarning, TooLargeError
-from rsjax.core.version import __version__ as __version__
+from rsjax.errors import InputError, RsjaxWarning, TooLargeError
+from rsjax.version import __version__ as __version__
 
 if TYPE_CHECKING:
     from rsjax import agents, analysis, bellman, envs, hypotheses, io, mdp, operators, plot, risk, sweep
@@ -17,45 +17,19 @@ if TYPE_CHECKING:
     from rsjax.mdp import MDP, Distribution, Environment, Policy, Problem, TablePolicy
     from rsjax.sweep import Grid, open_results, run, simulate
 
-__all__ = [
-    "MDP",
-    "Distribution",
-    "Environment",
-    "Grid",
-    "InputError",
-    "Node",
-    "Policy",
-    "Problem",
-    "RsjaxWarning",
-    "TablePolicy",
-    "TooLargeError",
-    "agents",
-    "analysis",
-    "bellman",
-    "envs",
-    "evaluate",
-    "hypotheses",
-    "io",
-    "load",
-    "mdp",
-    "open_results",
-    "operators",
-    "plot",
-    "risk",
-    "run",
-    "simulate",
-    "solve",
-    "static",
-    "sweep",
-]
-
 _HOMES = {
     "bellman": ("evaluate", "solve"),
-    "core.node": ("Node", "static"),
+    "core": ("Node", "static"),
     "io": ("load",),
     "mdp": ("MDP", "Distribution", "Environment", "Policy", "Problem", "TablePolicy"),
     "sweep": ("Grid", "open_results", "run", "simulate"),
 }
+
+__all__ = [
+    "MDP", "Distribution", "Environment", "Grid", "InputError", "Node", "Policy", "Problem", "RsjaxWarning",
+    "TablePolicy", "TooLargeError", "agents", "analysis", "bellman", "envs", "evaluate", "hypotheses", "io", "load",
+    "mdp", "open_results", "operators", "plot", "risk", "run", "simulate", "solve", "static", "sweep",
+]  # fmt: skip
 
 
 def __getattr__(name: str) -> Any:

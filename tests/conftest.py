@@ -5,6 +5,7 @@ import hypothesis
 import jax
 import matplotlib
 import pytest
+from jax._src import compiler
 
 from rsjax.native import library
 from tests.backends import using
@@ -23,9 +24,26 @@ def data():
     return folder
 
 
+def pytest_configure(config):
+    """The tests mostly compile, so workers and later runs share a compilation cache. `--cache-clear` empties it."""
+    jax.config.update("jax_compilation_cache_dir", str(config.cache.mkdir("jax")))
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+
+
 @pytest.fixture
-def quick_compile():
+def quick_compile(monkeypatch):
     """Skip LLVM's optimisations, for tests that compile for seconds and then run for milliseconds."""
+    if jax.__version_info__ < (
+        0,
+        11,
+    ):  # There the older code generator is a third quicker, and JAX has no switch for it.
+        options = compiler.get_compile_options
+
+        def with_older_generator(*arguments, env_options_overrides=None, **others):
+            overrides = {**(env_options_overrides or {}), "xla_cpu_use_fusion_emitters": False}
+            return options(*arguments, env_options_overrides=overrides, **others)
+
+        monkeypatch.setattr(compiler, "get_compile_options", with_older_generator)
     jax.config.update("jax_disable_most_optimizations", True)
     yield
     jax.config.update("jax_disable_most_optimizations", False)

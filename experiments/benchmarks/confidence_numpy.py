@@ -10,8 +10,8 @@ import numpy as np
 import rsjax
 from rsjax import bellman, hypotheses
 from rsjax.agents import ModelLSR, Task
-from rsjax.bellman.forward import run_forward
-from rsjax.hypotheses.policies import step_rules
+from rsjax.hypotheses.policy_class import step_rules
+from rsjax.operators.forward.host import push_on_host
 
 
 def simulator(mdp, risk, policies):
@@ -23,7 +23,7 @@ def simulator(mdp, risk, policies):
     for index, policy in enumerate(policies):
         for step, rule in enumerate(step_rules(mdp, policy)):
             actions[index, step] = rule.argmax(-1)[:, np.minimum(np.arange(shape[1]), rule.shape[1] - 1)]
-    laws = [rsjax.Distribution(mdp.lattice.atoms, run_forward(mdp, policy).probs) for policy in policies]
+    laws = [rsjax.Distribution(mdp.lattice.atoms, push_on_host(mdp, policy).probs) for policy in policies]
     gaps = bellman.plan(mdp, risk).value - np.array([cvar(law, risk.tau) for law in laws])
 
     def play(policy, draws, uniform=()):

@@ -9,9 +9,10 @@ import numpy as np
 import rsjax
 from rsjax import agents, envs, hypotheses
 from rsjax.agents.registry import KINDS
-from rsjax.sweep import program
-from rsjax.sweep.jobs import lay_groundwork
-from rsjax.sweep.request import Request
+from rsjax.core.xla.barriers import compile_for
+from rsjax.sweep.episode import program
+from rsjax.sweep.plan.jobs import prepare_sweep
+from rsjax.sweep.request.arguments import Request
 
 SIZES = {
     "S = 3, A = 2, d = 2, H = 6, M = 3": {"states": 3, "actions": 2, "dimension": 2, "horizon": 6, "rewards": 3},
@@ -37,14 +38,14 @@ def problem_for(kind, sizes):
 def rate(kind, sizes):
     """Compile the episode loop of one full block, lengthen it until it can be timed, and take the best of three."""
     agent, risk = getattr(agents, KINDS[kind])(), "entropic:1" if kind in ("rsvi2", "rodi") else "cvar:0.2"
-    job = lay_groundwork(Request.of(problem_for(kind, sizes), agent, risk, episodes=1000, seeds=1)).jobs[0]
-    shared, lanes = jax.device_put((job.shared, job.lanes([(0, 0, 0, seed) for seed in range(job.width)], job.width)))
-    carry, one = program.begin(shared, lanes), np.int32(1)
+    job = prepare_sweep(Request.of(problem_for(kind, sizes), agent, risk, episodes=1000, seeds=1)).jobs[0]
+    shared, batch = jax.device_put((job.shared, job.batch([(0, 0, 0, seed) for seed in range(job.width)], job.width)))
+    carry, one = program.begin(shared, batch), np.int32(1)
 
     def arguments(episodes):
-        return shared, lanes, carry, np.array([0] + [episodes] * program.STOPS, np.int32), one, one
+        return shared, batch, carry, np.array([0] + [episodes] * program.STOPS, np.int32), one, one
 
-    advance = program.compile_for(program.advance.lower(job.layout, *arguments(1)), jax.default_backend())
+    advance = compile_for(program.advance.lower(job.options, *arguments(1)), jax.default_backend())
 
     def seconds(episodes):
         started = CLOCK()

@@ -16,8 +16,8 @@ import numpy as np
 
 import rsjax
 from rsjax import bellman, risk
-from rsjax.bellman.thresholds import shortfall_penalty
-from rsjax.bellman.windows import Windows
+from rsjax.bellman.penalties.windows import StateWindows
+from rsjax.bellman.planners.thresholds import shortfall_penalty
 
 TAU = 0.1
 TAXI = """
@@ -90,8 +90,10 @@ def compare(file, repeats):
     mdp = rsjax.load(file, horizon=10, start=10, resolution=0.01)
     runs = {
         "rsjax, with the policy": lambda: bellman.plan(mdp, risk.CVaR(TAU)).value,
-        "NumPy, with the policy": lambda: numpy_plan(mdp, Windows.of_lattice(mdp.lattice, shortfall_penalty()))[0],
-        "NumPy on rsjax's narrower windows": lambda: numpy_plan(mdp, Windows.of_model(mdp, shortfall_penalty()))[0],
+        "NumPy, with the policy": lambda: numpy_plan(mdp, StateWindows.of_lattice(mdp.lattice, shortfall_penalty()))[0],
+        "NumPy on rsjax's narrower windows": lambda: numpy_plan(mdp, StateWindows.of_model(mdp, shortfall_penalty()))[
+            0
+        ],
         "rsjax, the value at 1 level": lambda: bellman.optimal_cvar(mdp, [TAU])[0],
         "rsjax, the values at 100 levels": lambda: bellman.optimal_cvar(mdp, np.arange(1, 101) / 100)[9],
     }

@@ -3,59 +3,35 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from rsjax.agents.base import Agent, Audit, Context, Decision, Task, Truth
-from rsjax.agents.confidence import (
-    ModelEstimator,
-    ModelLSR,
-    ModelMLE,
-    RSDisRLLowRank,
-    RSDisRLM,
-    RSDisRLV,
-    ValueEstimator,
-    ValueLSR,
-    ValueMLE,
-)
-from rsjax.agents.entropic import RODI, RSVI2
+from rsjax.agents.baselines.cvar_ucbvi import CVaRUCBVI
+from rsjax.agents.baselines.lsvi_ucb import LSVIUCB
+from rsjax.agents.baselines.optimistic_mdp import OptimisticMDP
+from rsjax.agents.baselines.posterior_sampling import PosteriorSampling
+from rsjax.agents.baselines.rodi import RODI
+from rsjax.agents.baselines.rsvi2 import RSVI2
+from rsjax.agents.baselines.ucbvi import UCBVI
+from rsjax.agents.baselines.uniform import Uniform
+from rsjax.agents.confidence.estimator import ModelEstimator, ValueEstimator
+from rsjax.agents.confidence.model_lsr import ModelLSR
+from rsjax.agents.confidence.model_mle import ModelMLE
+from rsjax.agents.confidence.value_lsr import ValueLSR
+from rsjax.agents.confidence.value_mle import ValueMLE
 from rsjax.agents.linear_cvar import LinearCVaR
-from rsjax.agents.lsvi_ucb import LSVIUCB
-from rsjax.agents.optimistic_mdp import OptimisticMDP
-from rsjax.agents.posterior_sampling import PosteriorSampling
+from rsjax.agents.protocol import Agent, Audit, Context, Decision, Task, Truth
 from rsjax.agents.replan import Replan
-from rsjax.agents.ucbvi import UCBVI, CVaRUCBVI
-from rsjax.agents.uniform import Uniform
+from rsjax.agents.rs_disrl_low_rank import RSDisRLLowRank
+from rsjax.agents.rs_disrl_m import RSDisRLM
+from rsjax.agents.rs_disrl_v import RSDisRLV
 
 if TYPE_CHECKING:
     from rsjax.agents.neural import NeuralDisRL, NeuralPolicy
 
 __all__ = [
-    "LSVIUCB",
-    "RODI",
-    "RSVI2",
-    "UCBVI",
-    "Agent",
-    "Audit",
-    "CVaRUCBVI",
-    "Context",
-    "Decision",
-    "LinearCVaR",
-    "ModelEstimator",
-    "ModelLSR",
-    "ModelMLE",
-    "NeuralDisRL",
-    "NeuralPolicy",
-    "OptimisticMDP",
-    "PosteriorSampling",
-    "RSDisRLLowRank",
-    "RSDisRLM",
-    "RSDisRLV",
-    "Replan",
-    "Task",
-    "Truth",
-    "Uniform",
-    "ValueEstimator",
-    "ValueLSR",
+    "LSVIUCB", "RODI", "RSVI2", "UCBVI", "Agent", "Audit", "CVaRUCBVI", "Context", "Decision", "LinearCVaR",
+    "ModelEstimator", "ModelLSR", "ModelMLE", "NeuralDisRL", "NeuralPolicy", "OptimisticMDP", "PosteriorSampling",
+    "RSDisRLLowRank", "RSDisRLM", "RSDisRLV", "Replan", "Task", "Truth", "Uniform", "ValueEstimator", "ValueLSR",
     "ValueMLE",
-]
+]  # fmt: skip
 
 
 def __getattr__(name: str) -> Any:

@@ -7,26 +7,26 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from rsjax.agents.base import Agent, Context, Decision, Task
-from rsjax.agents.objectives import cvar_objective
-from rsjax.core.checks import check_flag, check_number, is_traced
-from rsjax.core.node import Leaf, static
+from rsjax.agents.objectives import cvar_objective, tau_of
+from rsjax.agents.protocol import Agent, Context, Decision, Task, resolved
+from rsjax.core import Array, Scalar, check_flag, check_number, is_traced, static
 from rsjax.mdp import Trajectory
-from rsjax.operators import (
-    Induction,
-    Ridge,
-    backward_induction,
-    best_threshold,
-)
-from rsjax.operators.ridge import informative_features
-from rsjax.risk import CVaR, RiskMeasure
+from rsjax.operators import Ridge, backward_induction, best_threshold
+from rsjax.operators.statistics.ridge import informative_features
+from rsjax.risk import RiskMeasure
+from rsjax.risk.base import check_tau
 
 
 class LinearCVaR(Agent):
-    """Optimistic least-squares value iteration on the expected shortfall (Algorithm 10).
+    """RSRL-Linear-CVaR (Algorithm 10): optimistic least-squares value iteration on the expected shortfall.
 
-    With ψ = φ ⊗ φ, each step regresses the next shortfall on ψ and subtracts a bonus:
-    Q(s, y, a) = ψ(s, a)ᵀw(y) − β‖ψ(s, a)‖ in the Λ⁻¹ norm. The threshold maximises b − V(s₁, −b) / tau.
+    Let ψ = φ ⊗ φ, and let y be the reward so far less a threshold b. Each episode computes, backwards over the steps
+    from V_{H+1}(s, y) = (−y)⁺,
+
+        Λ_h = λI + Σᵢ ψᵢψᵢᵀ,    w_h(y) = Λ_h⁻¹ Σᵢ ψᵢ V_{h+1}(s′ᵢ, y + rᵢ),
+        Q_h(s, y, a) = ψ(s, a)ᵀw_h(y) − β‖ψ(s, a)‖ in the Λ_h⁻¹ norm,    V_h(s, y) = max(min_a Q_h(s, y, a), 0),
+
+    and plays the greedy policy from the threshold that maximises b − V_1(s_1, −b) / tau.
 
     Attributes:
         bonus: β, in reward units. "theory" is d²H√(M log(d²MK/δ)), which is for rewards in [0, 1] and too large to
@@ -36,63 +36,67 @@ class LinearCVaR(Agent):
         delta: δ, for the "theory" bonus.
         pooled: Whether one regression serves all the steps, which needs a stationary, undiscounted problem. Each
             episode then gives it H samples.
+
+    >>> import rsjax
+    >>> problem, key = rsjax.envs.zero_mean(horizon=2), jax.random.key(0)
+    >>> run = rsjax.simulate(problem, LinearCVaR(), rsjax.risk.CVaR(0.2), key, episodes=50)
+    >>> run.cumulative_regret.shape
+    (50,)
     """
 
-    bonus: Leaf = None
-    regulariser: Leaf = 1.0
-    tau: Leaf = None
-    delta: Leaf = 0.05
+    bonus: Scalar | str | None = None
+    regulariser: Scalar = 1.0
+    tau: Scalar | None = None
+    delta: Scalar = 0.05
     pooled: bool = static(default=False)
 
     def __post_init__(self) -> None:
-        if self.bonus is not None:
-            check_number("bonus", self.bonus, at_least=0, names=["theory"])
-        if self.tau is not None:
-            CVaR(self.tau)
+        check_number("bonus", self.bonus, at_least=0, names=["theory"], optional=True)
         check_number("regulariser", self.regulariser, above=0)
         check_number("delta", self.delta, above=0, below=1)
         check_flag("pooled", self.pooled)
+        if self.tau is not None:
+            check_tau(self.tau)
 
     def objective(self, risk: RiskMeasure) -> RiskMeasure:
         return cvar_objective(self, risk, self.tau)
 
     def resolve(self, task: Task, risk: RiskMeasure, episodes: int) -> Self:
-        span = task.lattice.span
-        if self.bonus is None:
-            return self.replace(bonus=task.lattice.step * (span - 1) / 20)
+        """The input β."""
+        span, size = task.lattice.span, task.num_features**2
         if isinstance(self.bonus, str):
-            size = task.num_features**2
             confidence = math.log(size * span * episodes) - jnp.log(self.delta)
             return self.replace(bonus=size * task.horizon * jnp.sqrt(span * confidence))
-        return self
+        return self.replace(bonus=task.lattice.step * (span - 1) / 20) if self.bonus is None else self
 
-    def prepare(self, task: Task, risk: RiskMeasure) -> Leaf:
+    def prepare(self, task: Task, risk: RiskMeasure) -> Array | None:
+        """The input ψ, or None for one-hot features."""
         features = informative_features(task)
         return None if features is None else square_features(features)
 
     def init(self, context: Context, key: jax.Array) -> Ridge:
+        """Before any data, Λ_h = λI and w_h = 0."""
         return Ridge.empty(context.task, context.prepared, self.regulariser, pooled=self.pooled)
 
-    def estimate(self, context: Context, state: Ridge) -> Induction:
-        """The optimistic shortfall: Q = ψᵀw − β‖ψ‖ in the Λ⁻¹ norm, and V = max(min Q, 0)."""
-        psi = context.prepared
-        return backward_induction(context.task, state.model(psi), self.bonus * state.norm(psi))
-
     def plan(self, context: Context, state: Ridge, key: jax.Array) -> Decision:
-        assert isinstance(context.risk, CVaR)
-        shortfall = self.estimate(context, state)
-        return Decision(shortfall.greedy(best_threshold(shortfall, context.risk.tau)))
+        """The loop over h, and the choice of b_k. The runner then executes π^k."""
+        task, psi, beta = context.task, context.prepared, resolved(self.bonus)
+        bonus = beta * state.norm(psi)  # β‖ψ(s, a)‖ in the Λ_h⁻¹ norm
+        shortfall = backward_induction(task, state.model(psi), bonus)  # Q_h = ψᵀw_h − bonus, V_h = max(min Q_h, 0)
+        threshold = best_threshold(shortfall, tau_of(context))  # b_k = argmax of b − V_1(s_1, −b) / tau
+        return Decision(shortfall.greedy(threshold))  # π^k = argmin of Q_h, started from y = −b_k
 
     def update(
         self, context: Context, state: Ridge, decision: Decision, trajectory: Trajectory, key: jax.Array
     ) -> Ridge:
+        """Add the episode's terms to the sums in Λ_h and w_h."""
         return state.add(context.task, context.prepared, trajectory)
 
     def information_gain(self, context: Context, state: Ridge, trajectory: Trajectory) -> jax.Array | None:
         return state.information_gain(context.prepared, trajectory)
 
 
-def square_features(features: Leaf) -> Leaf:
+def square_features(features: Array) -> Array:
     """φ ⊗ φ in an orthonormal basis of a space that holds it: [S, A, D], with D ≤ min(d(d + 1)/2, SA).
 
     Ridge regression depends on inner products alone, and ⟨ψ, ψ′⟩ = ⟨φ, φ′⟩², so the results are those of the full ψ.

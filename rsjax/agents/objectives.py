@@ -2,13 +2,12 @@
 
 import warnings
 
-from rsjax.agents.base import Agent
-from rsjax.core.errors import RsjaxWarning
-from rsjax.core.node import Leaf
+from rsjax.agents.protocol import Agent, Context
+from rsjax.core import RsjaxWarning, Scalar
 from rsjax.risk import CVaR, Entropic, Mean, RiskMeasure
 
 
-def cvar_objective(agent: Agent, risk: RiskMeasure, tau: Leaf) -> RiskMeasure:
+def cvar_objective(agent: Agent, risk: RiskMeasure, tau: Scalar | None) -> RiskMeasure:
     """CVaR at the agent's own `tau` if it has one, else at the level it is scored by, else at 1: the mean."""
     if tau is None and not isinstance(risk, CVaR):
         warn_of_mean(agent, risk, "Set its tau to optimise a CVaR.")
@@ -16,7 +15,7 @@ def cvar_objective(agent: Agent, risk: RiskMeasure, tau: Leaf) -> RiskMeasure:
     return risk if tau is None else CVaR(tau)
 
 
-def entropic_objective(agent: Agent, risk: RiskMeasure, aversion: Leaf) -> RiskMeasure:
+def entropic_objective(agent: Agent, risk: RiskMeasure, aversion: Scalar | None) -> RiskMeasure:
     """Entropic risk at the agent's own `aversion` if it has one, else at that it is scored by, else at 0: the mean."""
     if aversion is None and not isinstance(risk, Entropic):
         warn_of_mean(agent, risk, "Set its aversion to optimise an entropic risk.")
@@ -33,3 +32,15 @@ def warn_of_mean(agent: Agent, risk: RiskMeasure, advice: str) -> None:
             RsjaxWarning,
             stacklevel=3,
         )
+
+
+def tau_of(context: Context) -> Scalar:
+    """The level of the CVaR that `cvar_objective` chose."""
+    assert isinstance(context.risk, CVaR)
+    return context.risk.tau
+
+
+def aversion_of(context: Context) -> Scalar:
+    """The aversion of the entropic risk that `entropic_objective` chose."""
+    assert isinstance(context.risk, Entropic)
+    return context.risk.aversion

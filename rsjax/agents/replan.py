@@ -7,13 +7,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from rsjax.agents.base import Agent, Audit, Context, Decision, Task, Truth
-from rsjax.core.checks import check_number, is_traced
-from rsjax.core.errors import InputError, unknown
-from rsjax.core.node import Leaf, Node, static
-from rsjax.core.rarely import replace_if
-from rsjax.hypotheses.plans import own_tables
+from rsjax.agents.protocol import Agent, Audit, Context, Decision, Task, Truth, checked_decision
+from rsjax.core import Array, Index, InputError, Node, check_choice, check_number, is_traced, static
+from rsjax.core.xla.branches import replace_if
 from rsjax.mdp import Policy, Trajectory
+from rsjax.mdp.policies.view import PolicyView
 from rsjax.risk import RiskMeasure
 
 _DEFAULT_GROWTH = 1.01
@@ -41,8 +39,7 @@ class Replan(Agent):
     def __post_init__(self) -> None:
         if not isinstance(self.agent, Agent) or isinstance(self.agent, Replan):
             raise InputError(f"Replan's agent is {self.agent!r}; give a learner such as agents.LinearCVaR().")
-        if self.rule not in ("growth", "doubling"):
-            raise unknown("rule", self.rule, ["growth", "doubling"])
+        check_choice("rule", self.rule, ["growth", "doubling"])
         if is_traced(self.growth) or np.ndim(self.growth):
             raise InputError("growth must be one plain number; sweep it with a Grid.")
         check_number(
@@ -104,8 +101,8 @@ class Replan(Agent):
     ) -> "ReplanState":
         plan, evidence, doubled = decision.note, state.evidence, state.doubled
         if evidence is not None and evidence.ndim == 1:
-            gain: Leaf = self.agent.information_gain(context, state.learned, trajectory)
-            evidence = jnp.where(decision.repeated, evidence, 0) + gain
+            gain = jnp.asarray(self.agent.information_gain(context, state.learned, trajectory))
+            evidence = jnp.where(jnp.asarray(decision.repeated), evidence, 0) + gain
             doubled = (evidence >= math.log(2)).any()
         elif evidence is not None:
             steps = jnp.arange(context.task.horizon) % len(evidence)
@@ -124,15 +121,14 @@ class Replan(Agent):
 
     def audit(self, context: Context, state: "ReplanState", decision: Decision, truth: Truth) -> Audit:
         audit = self.agent.audit(context, state.learned, decision.note.decision, truth)
-        return audit.replace(summed={**(audit.summed or {}), "plans": 1.0 - decision.repeated})
+        return audit.replace(summed={**(audit.summed or {}), "plans": 1.0 - jnp.asarray(decision.repeated)})
 
     def _new_plan(self, context: Context, state: "ReplanState", key: jax.Array) -> "KeptPlan":
-        decision = self.agent.plan(context, state.learned, key)
-        if not isinstance(decision, Decision):
-            name = type(self.agent).__name__
-            raise InputError(f"{name}.plan returned a {type(decision).__name__}; return Decision(policy).")
+        decision = checked_decision(self.agent, context, state.learned, key)
         visits = state.evidence if state.evidence is not None and state.evidence.ndim == 3 else None
-        return KeptPlan(decision.replace(policy=own_tables(decision.policy)), jnp.int32(context.episode), visits)
+        if isinstance(decision.policy, PolicyView):  # The state must not hold the whole stack.
+            decision = decision.replace(policy=decision.policy.copy())
+        return KeptPlan(decision, jnp.int32(context.episode), visits)
 
     def _no_evidence(self, context: Context, learned: Any) -> jax.Array | None:
         task = context.task
@@ -150,21 +146,15 @@ class KeptPlan(Node):
     """The last decision, with the number of episodes and the visits from which it was made."""
 
     decision: Decision
-    episode: Leaf
-    visits: Leaf
+    episode: Index
+    visits: jax.Array | None
 
 
 class ReplanState(Node):
-    """What `Replan` carries.
+    """What `Replan` carries."""
 
-    Attributes:
-        learned: The learner's own state.
-        plan: A `KeptPlan`.
-        evidence: What the rule "doubling" watches: the visits [T, S, A], or the rise of each log det Λ since the plan.
-        doubled: Whether it has doubled.
-    """
-
-    learned: Any
-    plan: Any
-    evidence: Leaf
-    doubled: Leaf = False
+    learned: Any  # The learner's own state.
+    plan: Any  # A `KeptPlan`.
+    # What the rule "doubling" watches: the visits [T, S, A], or the rise of each log det Λ since the plan.
+    evidence: jax.Array | None
+    doubled: Array | bool = False  # Whether it has doubled.

@@ -9,7 +9,7 @@ import pandas as pd
 import xarray as xr
 
 from rsjax.analysis.samples import run_variables, select
-from rsjax.io.tables import write_csv
+from rsjax.io.tables.writing import write_csv
 from rsjax.sweep.names import RUN_DIMENSIONS
 
 _ROWS_AT_ONCE = 200_000

@@ -1,16 +1,17 @@
 """Results as independent samples, read one (agent, problem, risk) at a time, and bootstrap intervals over them."""
 
+import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
+import scipy.stats
 import xarray as xr
 
-from rsjax.core.errors import InputError, unknown
+from rsjax.core import InputError, check_choice, unknown
 from rsjax.sweep.names import OUTLINE_VARIABLES, RUN_DIMENSIONS
 
-POOLED = "all"
-"""The problem's label where problems are the samples."""
+POOLED = "all"  # The problem's label where problems are the samples.
 _RESAMPLES = 2000
 _WEIGHTS_AT_ONCE = 4 * 10**6
 
@@ -39,8 +40,7 @@ def sample_unit(results: xr.Dataset, over: str | None) -> str:
     """What counts as one sample: by default a problem if there are several instances of one generator, else a seed."""
     if over is None:
         return "problem" if results.attrs.get("instances") and results.sizes.get("problem", 1) > 1 else "seed"
-    if over not in ("seed", "problem"):
-        raise unknown("over", over, ["seed", "problem"])
+    check_choice("over", over, ["seed", "problem"])
     return over
 
 
@@ -62,11 +62,16 @@ def bootstrap(rows: np.ndarray, statistic: Callable[[np.ndarray], Any] = np.asar
     count, value = len(rows), statistic(rows.mean(0))
     if count < 2:
         return value, value * np.nan, value * np.nan
-    generator, means = np.random.default_rng(seed), []
-    for size in np.diff([*range(0, _RESAMPLES, max(1, _WEIGHTS_AT_ONCE // count)), _RESAMPLES]):
-        picks = generator.integers(count, size=(size, count)) + count * np.arange(size)[:, None]
-        means.append(np.bincount(picks.ravel(), minlength=size * count).reshape(size, count) @ rows / count)
-    return value, *np.quantile(statistic(np.concatenate(means)), [0.025, 0.975], axis=0)
+
+    def of_resamples(picks: np.ndarray, axis: int) -> np.ndarray:
+        # Resampling row numbers, and counting them, makes the means one matrix product.
+        counts = np.apply_along_axis(np.bincount, axis, picks, minlength=count)
+        return np.moveaxis(statistic(counts @ rows / count), 0, -1)
+
+    options = {"n_resamples": _RESAMPLES, "batch": max(1, _WEIGHTS_AT_ONCE // count), "method": "percentile"}
+    with warnings.catch_warnings(action="ignore", category=scipy.stats.DegenerateDataWarning):  # NaN stays NaN.
+        found = scipy.stats.bootstrap([np.arange(count)], of_resamples, rng=np.random.default_rng(seed), **options)
+    return value, *found.confidence_interval
 
 
 def is_bracketed(results: xr.Dataset) -> xr.DataArray:

@@ -9,7 +9,7 @@ import pandas as pd
 import xarray as xr
 
 from rsjax.analysis.samples import bootstrap, sample_unit, samples, select
-from rsjax.core.errors import InputError, unknown
+from rsjax.core import InputError, unknown
 
 _MOST_FITTED_POINTS = 50
 

@@ -5,22 +5,23 @@ X = N − Y + 1 the values of the reward-to-go: entry x is ``lattice.step * (sum
 quadratic in the lattice, so use `evaluate` where the law of the whole return is enough.
 """
 
+import math
+
 import jax
 import jax.numpy as jnp
 
-from rsjax.core.checks import check_count
-from rsjax.core.errors import InputError, TooLargeError
-from rsjax.core.memory import format_bytes, memory_budget
-from rsjax.core.node import Leaf
+from rsjax.core import Array, Index, InputError, check_count, check_memory
 from rsjax.core.numerics import float64_on_host
-from rsjax.mdp import MDP, Policy
+from rsjax.core.steps import at_step, backward
+from rsjax.core.xla.barriers import materialise
+from rsjax.mdp import MDP, Lattice, Policy, TablePolicy
+from rsjax.mdp.policies.tabulate import tabulate
 from rsjax.mdp.problem import ProblemLike, as_mdp
-from rsjax.mdp.tabulate import tabulate
 from rsjax.operators.outcomes import true_model, weighted_sum
 
 
 @float64_on_host
-def backup(problem: ProblemLike, step: int, following: Leaf = None, rule: Leaf = None) -> Leaf:
+def backup(problem: ProblemLike, step: int, following: Array | None = None, rule: Array | None = None) -> Array:
     """One application of the operator: f(x | s, y, a) = E[f′(x − r | s′, y + r, a′)], with a′ drawn from `rule`.
 
     It can be traced, and is linear in `following`. An action that its state does not have gets zeros.
@@ -37,7 +38,7 @@ def backup(problem: ProblemLike, step: int, following: Leaf = None, rule: Leaf =
     mdp = as_mdp(problem)
     step = check_count("step", step, at_least=0, at_most=mdp.horizon - 1)
     _check_size(mdp, range(step, step + 1))
-    shape = _shape(mdp, step + 1)
+    shape = law_shape(mdp, step + 1)
     if step == mdp.horizon - 1 and following is None:
         return _backup(mdp, jnp.ones((*shape[:2], 1)), step)
     if getattr(following, "shape", None) != shape or getattr(rule, "shape", None) not in (shape[:2], shape[:3]):
@@ -49,7 +50,7 @@ def backup(problem: ProblemLike, step: int, following: Leaf = None, rule: Leaf =
 
 
 @float64_on_host
-def reward_to_go(problem: ProblemLike, policy: Policy) -> tuple[Leaf, ...]:
+def reward_to_go(problem: ProblemLike, policy: Policy) -> tuple[Array, ...]:
     """The laws of the reward-to-go under `policy` from every (state, level, action), by step. It can be traced."""
     mdp = as_mdp(problem)
     _check_size(mdp, range(mdp.horizon))
@@ -62,7 +63,7 @@ def _reward_to_go(mdp: MDP, policy: Policy) -> tuple[jax.Array, ...]:
     mixed = jnp.ones((mdp.num_states, mdp.lattice.size, 1))
     for step in reversed(range(mdp.horizon)):
         laws.append(_backup(mdp, mixed, step))
-        mixed = _mix(laws[-1], table.rule(range(step, step + 1), step, mdp.lattice.levels[step]))
+        mixed = _mix(laws[-1], table._rule(range(step, step + 1), step, mdp.lattice.levels[step]))
     return tuple(reversed(laws))
 
 
@@ -74,7 +75,7 @@ def _mix(laws: jax.Array, rule: jax.Array) -> jax.Array:
 
 @jax.jit(static_argnums=2)
 def _backup(mdp: MDP, mixed: jax.Array, step: int) -> jax.Array:
-    _, levels, _, values = _shape(mdp, step)
+    _, levels, _, values = law_shape(mdp, step)
     most = values - mixed.shape[2]
     padded = jnp.pad(mixed, [(0, 0), (0, 0), (most, most)])
 
@@ -84,17 +85,59 @@ def _backup(mdp: MDP, mixed: jax.Array, step: int) -> jax.Array:
     return jnp.swapaxes(weighted_sum(true_model(mdp, step), shifted), 1, 2)
 
 
-def _shape(mdp: MDP, step: int) -> tuple[int, int, int, int]:
+def law_shape(mdp: MDP, step: int) -> tuple[int, int, int, int]:
+    """(S, Y, A, X): the shape of the laws of one step."""
     levels = mdp.lattice.levels[step]
     return mdp.num_states, levels, mdp.num_actions, mdp.lattice.size - levels + 1
 
 
 def _check_size(mdp: MDP, steps: range) -> None:
-    sizes = [
-        8 * states * levels * actions * values for states, levels, actions, values in (_shape(mdp, h) for h in steps)
-    ]
-    if (needed := sum(sizes) + 2 * max(sizes)) > memory_budget():
-        raise TooLargeError(
-            f"the laws of the reward-to-go over {mdp.lattice.size:,} returns need {format_bytes(needed)}, and the "
-            f"limit is {format_bytes(memory_budget())}. Use a coarser resolution, or call evaluate."
-        )
+    sizes = [8 * math.prod(law_shape(mdp, step)) for step in steps]
+    what = f"the laws of the reward-to-go over {mdp.lattice.size:,} returns"
+    check_memory(what, sum(sizes) + 2 * max(sizes), "Use a coarser resolution, or call evaluate.")
+
+
+def next_cdfs(mdp: MDP, policy: TablePolicy) -> jax.Array:
+    """At each step h, the CDF of the reward-to-go from step h + 1, as [H, S, Y, M − 1 + N].
+
+    Unlike `reward_to_go`, this keeps one level for a Markov policy and scans the steps.
+    """
+    levels, values = levels_in_use(mdp, policy), mdp.lattice.size
+    state, level = jnp.arange(mdp.num_states)[:, None], jnp.arange(levels)
+    parts = [jax.vmap(lambda h, s=stage: policy._rule(s, h, levels))(jnp.asarray(stage)) for stage in policy._stages()]
+    rules = jnp.concatenate(parts)
+
+    def back(following: jax.Array, step: Index, _: range) -> tuple[jax.Array, jax.Array]:
+        rule = rules[step]
+        padded = jnp.pad(following, [(0, 0), (0, 0), (mdp.lattice.span - 1, 0)])
+
+        def add(index: jax.Array, cdf: jax.Array) -> jax.Array:
+            action, outcome = jnp.divmod(index, mdp.num_outcomes)
+            taken, weight = (jnp.full(rule.shape[:2], action), rule[..., action]) if policy.randomised else (rule, 1)
+            to, shift, chance = (
+                at_step(table, step)[state, taken, outcome] for table in (mdp.next_state, mdp.shift, mdp.probability)
+            )
+            return cdf + (weight * chance)[..., None] * shifted_cdfs(padded, (to,), level, shift, mdp.lattice)
+
+        count = mdp.num_outcomes * (mdp.num_actions if policy.randomised else 1)
+        return jax.lax.fori_loop(0, count, add, jnp.zeros_like(following)), padded
+
+    ended = jnp.ones((mdp.num_states, levels, values))
+    return backward(back, ended, [range(mdp.horizon)])[1][0]
+
+
+def shifted_cdfs(table: Array, leading: tuple[Index, ...], level: Index, shift: Array, lattice: Lattice) -> jax.Array:
+    """F(x − r | ..., y + r) for every x, from a table [..., levels, M − 1 + X] whose rows begin with M − 1 zeros."""
+    corners = jnp.broadcast_arrays(*leading, jnp.minimum(level + shift, table.shape[-2] - 1), lattice.span - 1 - shift)
+    sizes = (1,) * (table.ndim - 1) + (lattice.size,)
+
+    def row(*corner: jax.Array) -> jax.Array:
+        return jax.lax.dynamic_slice(table, corner, sizes, allow_negative_indices=False).ravel()
+
+    rows = jnp.vectorize(row, signature=",".join(["()"] * table.ndim) + "->(x)")
+    return materialise(rows(*(corner.astype(jnp.int32) for corner in corners)))
+
+
+def levels_in_use(mdp: MDP, policy: TablePolicy) -> int:
+    """The number of levels that `next_cdfs` keeps."""
+    return 1 if policy.is_markov else mdp.lattice.levels[-2]

@@ -5,32 +5,34 @@ from typing import Any
 import jax
 import numpy as np
 
-from rsjax.bellman.forward import run_forward
-from rsjax.bellman.sizes import check_size
-from rsjax.core.checks import is_traced
-from rsjax.core.errors import InputError
-from rsjax.core.memory import memory_budget
-from rsjax.core.node import Leaf
+from rsjax.bellman.resources import check_fits, evaluation_bytes
+from rsjax.core import Array, InputError, is_traced, memory_budget
 from rsjax.core.numerics import float64_on_host
 from rsjax.mdp import MDP, Distribution, Policy, TablePolicy
+from rsjax.mdp.policies.tabulate import tabulate
 from rsjax.mdp.problem import ProblemLike, as_mdp
-from rsjax.mdp.tabulate import tabulate
 from rsjax.operators import forward_push, prepare_push
+from rsjax.operators.forward.host import push_on_host
 
 
 @float64_on_host
 def evaluate(problem: ProblemLike, policy: Policy) -> Distribution:
     """The exact law of the return of `policy`, on the lattice and in the problem's own units (rewards or costs).
 
-    It can be traced. Called directly, it checks the policy, works in float64, and uses the resolution at which the
-    policy was planned.
+    This is the law of Z^π of Section 4, found by `rsjax.operators.forward_push`. It can be traced. Called directly, it
+    checks the policy, works in float64, and uses the resolution at which the policy was planned.
+
+    >>> from rsjax.mdp import from_arrays
+    >>> coin = from_arrays([[[1.0]]], [0, 1], reward_probs=[[[0.5, 0.5]]], horizon=2)
+    >>> evaluate(coin, TablePolicy.markov([[0], [0]])).probs
+    array([0.25, 0.5 , 0.25])
     """
     mdp = as_planned(as_mdp(problem), policy)
     if is_traced(mdp, policy, jax.lax.full((), 0, np.int32)):
-        probs: Leaf = forward_push(mdp, policy, prepare_push(mdp))
+        probs: Array = forward_push(mdp, policy, prepare_push(mdp))
     else:
-        check_size(mdp, None, memory_budget())
-        probs = run_forward(mdp, tabulate(mdp, policy)).probs
+        check_fits(mdp, evaluation_bytes, memory_budget())
+        probs = push_on_host(mdp, tabulate(mdp, policy)).probs
     if not is_traced(probs) and abs(float(probs.sum()) - 1) > 1e-4:
         raise InputError(
             f"with probability {1 - float(probs.sum()):.3g} the policy takes an action that its state does not have; "

@@ -1,45 +1,24 @@
-"""The planner for each risk measure. They work in reward units, on the rewards as the MDP's lattice has them."""
+"""Planning with the planner of a measure's family: in reward units, on the rewards as the MDP's lattice has them."""
 
 import dataclasses
-from collections.abc import Callable
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 
-from rsjax.bellman.gradient import plan_by_gradient
-from rsjax.bellman.markov import MarkovMeasure, plan_markov
-from rsjax.bellman.responses import batch_size, member, respond, run_searches
-from rsjax.bellman.searches import HUGE_PENALTY, search_oce, search_spectral
-from rsjax.bellman.sizes import by_gradient, by_search, check_size, needed_bytes, search_budget
-from rsjax.bellman.thresholds import ThresholdMeasure, best_cvars, plan_threshold, shortfall_penalty
-from rsjax.bellman.tiles import minimise
-from rsjax.core.checks import finite_array, is_traced
-from rsjax.core.errors import InputError, TooLargeError
-from rsjax.core.memory import format_bytes, memory_budget
-from rsjax.core.node import Leaf, Node
+from rsjax.bellman.penalties.responses import batch_size
+from rsjax.bellman.planners import planner_for
+from rsjax.bellman.planners.base import Plan, Planner
+from rsjax.bellman.planners.thresholds import best_cvars, shortfall_penalty
+from rsjax.bellman.planners.utility import best_for_utility
+from rsjax.bellman.resources import check_fits, recursion_bytes
+from rsjax.core import Array, InputError, check_memory, check_shapes, finite_array, is_traced, memory_budget
 from rsjax.core.numerics import once_on_host
-from rsjax.mdp import MDP, TablePolicy
+from rsjax.core.stacks import member
+from rsjax.mdp import MDP
 from rsjax.mdp.problem import ProblemLike, as_mdp
-from rsjax.risk import OCE, CVaR, CVaRMixture, ExpectedUtility, RiskMeasure, SpectralMeasure, parse
+from rsjax.risk import CVaRMixture, RiskMeasure, parse
 from rsjax.risk.base import check_tau
-
-
-class Plan(Node):
-    """A policy and bounds on the optimum, in reward units and on the MDP's lattice.
-
-    Attributes:
-        value: The risk measure of the policy's return.
-        lower: The same: no optimum is below it.
-        upper: No optimum is above it. It equals `value` if the policy is optimal, and is infinite if no bound is known.
-        policy: The policy.
-    """
-
-    value: Leaf
-    lower: Leaf
-    upper: Leaf
-    policy: TablePolicy
 
 
 @once_on_host
@@ -50,34 +29,14 @@ def plan(problem: ProblemLike, risk: RiskMeasure | str) -> Plan:
     except for an OCE, a mixture of CVaRs or a continuous spectrum, whose searches run on the host.
 
     >>> from rsjax.envs.linear import zero_mean
-    >>> round(float(plan(zero_mean(), CVaR(0.2)).value), 6)
+    >>> round(float(plan(zero_mean(), "cvar:0.2").value), 6)
     -1.407335
     """
     mdp, risk = single(problem), single_risk(risk)
-    if not is_traced(mdp, risk) and not isinstance(risk, MarkovMeasure):
-        check_size(mdp, risk, memory_budget())
-    return plan_unchecked(mdp, risk)
-
-
-def can_trace(risk: RiskMeasure) -> bool:
-    """Whether `plan` accepts a traced MDP, or traced parameters, for this measure."""
-    return not by_search(risk)
-
-
-def plan_unchecked(mdp: MDP, risk: RiskMeasure) -> Plan:
-    """`plan`, for arguments that have been checked."""
-    if by_search(risk):
-        return jax.tree.map(lambda leaf: leaf[0], _search(jax.tree.map(lambda leaf: leaf[None], mdp), risk))
-    if isinstance(risk, MarkovMeasure):
-        value, upper, policy = plan_markov(mdp, risk, rounded=True)
-        return Plan(value, value, upper, policy)
-    if isinstance(risk, ThresholdMeasure):
-        value, policy = plan_threshold(mdp, risk)
-    elif isinstance(risk, ExpectedUtility):
-        value, policy = _plan_utility(mdp, risk)
-    else:
-        value, policy = plan_by_gradient(mdp, risk)
-    return Plan(value, value, np.float64(np.inf) if by_gradient(risk) else value, policy)
+    planner = _checked_planner(mdp, risk)
+    if not is_traced(mdp, risk) and planner._uses_lattice:
+        check_fits(mdp, lambda mdp: planner.memory(mdp, risk), memory_budget())
+    return planner.plan(mdp, risk)
 
 
 @once_on_host
@@ -86,13 +45,38 @@ def plan_stack(models: MDP, risk: RiskMeasure | str) -> Plan:
     risk = single_risk(risk)
     if not isinstance(models, MDP) or np.ndim(models.start) != 2:
         raise InputError(f"models is {type(models).__name__} with no axis of models; pass rsjax.mdp.stack(mdps).")
-    if not is_traced(models, risk) and not isinstance(risk, MarkovMeasure):
-        _check_stack_size(models, risk)
-    return _search(models, risk) if by_search(risk) else _map_models(plan_unchecked, models, risk)
+    planner, count, size = _checked_planner(models, risk), len(models.start), models.lattice.size
+    if not is_traced(models, risk) and planner._uses_lattice:
+        working = max(
+            32 * models.num_states * models.num_actions * size * batch_size(models),
+            planner.memory(member(models, 0), risk),
+        )
+        what = f"the policies of {count:,} models with {size:,} possible returns"
+        check_memory(
+            what, count * planner._bytes_per_model(models) + working, "Use fewer models or a coarser resolution."
+        )
+    return planner._plan_stack(models, risk)
 
 
 @once_on_host
-def optimal_cvar(problem: ProblemLike, taus: Any) -> Leaf:
+def maximise_utility(problem: ProblemLike, utility: Array, risk: RiskMeasure | str) -> Plan:
+    """The policy that maximises E[u(Z)], and its value under `risk`. A `Planner` of your own can build on this.
+
+    `utility` is u at each of the N returns ``mdp.lattice.atoms``. One backward induction over (state, reward so far)
+    finds the policy. The plan's `upper` is infinite: replace it if you know a bound. It can be traced.
+
+    >>> from rsjax.envs import history_matters
+    >>> mdp = history_matters()
+    >>> round(float(maximise_utility(mdp, np.minimum(mdp.lattice.atoms - 5000, 0), "cvar:0.1").value))
+    -1000
+    """
+    mdp = single(problem)
+    check_shapes(None, atoms=(mdp.lattice.atoms, "N"), utility=(utility := jnp.asarray(utility, float), "N"))
+    return best_for_utility(mdp, single_risk(risk), utility).replace(upper=np.float64(np.inf))
+
+
+@once_on_host
+def optimal_cvar(problem: ProblemLike, taus: Any) -> Array:
     """The optimal CVaR at each of `taus`, all from one recursion. It can be traced.
 
     >>> from rsjax.envs.linear import zero_mean
@@ -102,7 +86,7 @@ def optimal_cvar(problem: ProblemLike, taus: Any) -> Leaf:
     mdp, taus = single(problem), jnp.asarray(taus, float) if is_traced(taus) else finite_array("taus", taus)
     check_tau(taus, "taus")
     if not is_traced(mdp):
-        check_size(mdp, CVaR(1.0), memory_budget())
+        check_fits(mdp, lambda mdp: recursion_bytes(mdp, shortfall_penalty(), 1), memory_budget())
     return best_cvars(mdp, taus)
 
 
@@ -127,61 +111,10 @@ def single_risk(risk: RiskMeasure | str) -> RiskMeasure:
     return risk
 
 
-@jax.jit(static_argnums=0)
-def _map_models(function: Callable[[MDP, Any], Any], models: MDP, argument: Any) -> Any:
-    """`function` on every model. The last batch is padded, so that one batch is compiled."""
-    count = len(models.start)
-    batches = -(-count // (1 if isinstance(argument, RiskMeasure) and by_gradient(argument) else batch_size(models)))
-    indices = np.minimum(np.arange(batches * -(-count // batches)), count - 1).reshape(batches, -1)
-    results = jax.lax.map(jax.vmap(lambda index: function(member(models, index), argument)), indices)
-    return jax.tree.map(lambda leaf: leaf.reshape(-1, *leaf.shape[2:])[:count], results)
-
-
-def _check_stack_size(models: MDP, risk: RiskMeasure) -> None:
-    lattice, count = models.lattice, len(models.start)
-    table = models.horizon * models.num_states * lattice.size * (8 * models.num_actions if by_gradient(risk) else 1)
-    working = 32 * models.num_states * models.num_actions * lattice.size * batch_size(models)
-    needed = (
-        2 * count * table
-        + max(working, needed_bytes(member(models, 0), risk))
-        + by_search(risk) * count * 160 * lattice.size
-    )
-    if needed > memory_budget():
-        raise TooLargeError(
-            f"the policies of {count:,} models with {lattice.size:,} possible returns need {format_bytes(needed)}, and "
-            f"the limit is {format_bytes(memory_budget())}. Use fewer models or a coarser resolution."
-        )
-
-
-def _plan_utility(mdp: MDP, risk: ExpectedUtility) -> tuple[Leaf, TablePolicy]:
-    """A return whose utility is NaN is avoided like one whose utility is −∞. Penalties have to stay finite."""
-    penalty = -risk.utility(mdp.lattice.atoms)
-    huge = HUGE_PENALTY if penalty.dtype == jnp.float64 else 1e36
-    response, policy = respond(mdp, risk, jnp.clip(jnp.where(jnp.isnan(penalty), huge, penalty), -huge, huge))
-    return response.value, policy
-
-
-def _search(models: MDP, risk: RiskMeasure) -> Plan:
-    if is_traced(models, risk):
+def _checked_planner(mdp: MDP, risk: RiskMeasure) -> Planner:
+    if not (planner := planner_for(risk)).traceable and is_traced(mdp, risk):
         raise InputError(
             f"the planner for {type(risk).__name__} searches on the host, so the MDP and the measure cannot be traced. "
             "Close over them instead of passing them through jit or vmap; bellman.plan_stack plans many models."
         )
-    first, count = member(models, 0), len(models.start)
-    budget = search_budget(first)
-    if isinstance(risk, OCE):
-        searches = [search_oce(risk, models.lattice, budget) for _ in range(count)]
-    else:
-        assert isinstance(risk, SpectralMeasure)
-        shortfalls = [_shortfall(first)] if count == 1 else np.asarray(_map_models(_shortfall, models, None))
-        searches = [search_spectral(risk, models.lattice, np.asarray(curve), budget) for curve in shortfalls]
-    value, upper, policy = run_searches(models, risk, searches)
-    return Plan(value, value, upper, policy)
-
-
-def _shortfall(mdp: MDP, _: None = None) -> Leaf:
-    """The least expected shortfall below each level."""
-    found = minimise(mdp, shortfall_penalty())
-    columns = -found.first - np.arange(mdp.lattice.size)
-    expected = found.expected if is_traced(found) else np.asarray(found.expected)
-    return expected[np.clip(columns, 0, len(expected) - 1)] - np.minimum(columns, 0)
+    return planner

@@ -6,30 +6,18 @@ import math
 import numpy as np
 
 from rsjax.bellman.evaluation import as_planned, evaluate
-from rsjax.bellman.forward import run_forward
-from rsjax.bellman.markov import MarkovMeasure, plan_markov, score_markov
-from rsjax.bellman.planning import plan_unchecked, single, single_risk
-from rsjax.bellman.sizes import check_size, fit_to
-from rsjax.bellman.thresholds import ThresholdMeasure
-from rsjax.core.checks import is_traced
-from rsjax.core.errors import InputError
-from rsjax.core.memory import memory_budget
+from rsjax.bellman.planners import planner_for
+from rsjax.bellman.planners.entropic import EntropicPlanner
+from rsjax.bellman.planning import single, single_risk
+from rsjax.bellman.resources import check_fits, coarsen_to_afford, coarsen_to_fit
+from rsjax.core import InputError, Scalar, is_traced, memory_budget
 from rsjax.core.numerics import once_on_host
 from rsjax.mdp import MDP, Distribution, Policy, TablePolicy
 from rsjax.mdp.model import Sense
+from rsjax.mdp.policies.tabulate import tabulate
 from rsjax.mdp.problem import ProblemLike
-from rsjax.mdp.tabulate import tabulate
-from rsjax.risk import OCE, EVaR, ExpectedUtility, Mean, RiskMeasure, SpectralMeasure
-from rsjax.risk.cvar import FiniteMixture
-
-_METHODS = (
-    (EVaR, "a search over entropic aversions"),
-    (MarkovMeasure, "a recursion over states"),
-    (ThresholdMeasure | ExpectedUtility, "a recursion over state and reward so far"),
-    (FiniteMixture | OCE, "branch and bound over thresholds"),
-    (SpectralMeasure, "a local search over thresholds, bounded by the separate CVaR optima"),
-    (RiskMeasure, "gradient ascent, which finds a local optimum and gives no bound on the best"),
-)
+from rsjax.operators.forward.host import push_on_host
+from rsjax.risk import Mean, RiskMeasure
 
 
 @dataclasses.dataclass(frozen=True)
@@ -78,12 +66,12 @@ class Solution:
     @property
     def method(self) -> str:
         """How the policy was found, in words."""
-        return next(text for kind, text in _METHODS if isinstance(self.risk, kind))
+        return planner_for(self.risk).method
 
     def __repr__(self) -> str:
         lower, upper = ("unknown" if bound is None else f"{bound:.8g}" for bound in (self.lower, self.upper))
         certificate = "optimal" if self.exact else f"optimum from {lower} to {upper}"
-        if not (self.exact or self.mdp.lattice.exact or isinstance(self.risk, MarkovMeasure)):
+        if planner_for(self.risk)._uses_lattice and not (self.exact or self.mdp.lattice.exact):
             certificate += f" at resolution {self.mdp.lattice.step:g}"
         return f"Solution({self.risk.spec} {self.sense} {self.value:.8g}, {certificate}, mean {self.mean:.8g})"
 
@@ -109,32 +97,41 @@ def solve(
     (-1.407335, True)
     """
     risk = single_risk(risk)
-    mdp = prepare(problem, risk, resolution, memory)
-    if isinstance(risk, MarkovMeasure):
-        value, upper, policy = once_on_host(plan_markov)(mdp, risk, rounded=False)
-        bounds = _in_units(mdp, value, value, upper)
+    mdp, planner = on_affordable_lattice(problem, risk, resolution, memory), planner_for(risk)
+    if isinstance(planner, EntropicPlanner):  # It can work on the unrounded rewards.
+        found = once_on_host(planner.plan)(mdp, risk, rounded=False)
+        bounds = _in_units(mdp, found.value, found.lower, found.upper)
     else:
-        found = once_on_host(plan_unchecked)(mdp, risk)
-        bounds, policy = _allow_for_rounding(mdp, risk, found.value, found.upper), found.policy
+        found = once_on_host(planner.plan)(mdp, risk)
+        bounds = _allow_for_rounding(mdp, risk, found.value, found.upper)
     if not math.isfinite(bounds.value):
         raise InputError(
             f"{risk.spec} is {bounds.value} for the best policy found. Make the function finite on the returns that "
             f"can occur, which lie from {mdp.lattice.lowest:g} to {mdp.lattice.highest:g} in reward units."
         )
-    probs, mean = run_forward(mdp, policy)
+    probs, mean = push_on_host(mdp, policy := found.policy)
     sense = mdp.labels.sense
     law = Distribution(mdp.lattice.atoms, probs).in_sense(sense)
     mean = mean if sense == "reward" else 0.0 - mean
     return Solution(bounds.value, bounds.lower, bounds.upper, policy, law, mean, risk, sense, mdp)
 
 
-def prepare(
+def on_affordable_lattice(
     problem: ProblemLike, risk: RiskMeasure, resolution: float | None, memory: int | str | None, policies: int = 1
 ) -> MDP:
-    """The MDP on the lattice that will be used, which is known to fit with this many policies."""
-    mdp, budget = _concrete(problem, risk), memory_budget(memory)
-    mdp = fit_to(mdp, risk, budget, policies) if resolution is None else mdp.with_resolution(resolution)
-    check_size(mdp, risk, budget, policies)
+    """The MDP on a lattice on which its planner is affordable, and this many policies fit in `memory`.
+
+    A resolution that the user chose is kept. So is an exact lattice, unless planning on it would take too long.
+    """
+    mdp, budget, planner = _concrete(problem, risk), memory_budget(memory), planner_for(risk)
+    bytes_for = lambda mdp: planner.memory(mdp, risk, policies)  # noqa: E731
+    if resolution is not None:
+        mdp = mdp.with_resolution(resolution)
+    elif mdp.lattice.automatic:
+        mdp = coarsen_to_afford(mdp, *planner._affordable_work)
+        if not mdp.lattice.exact and bytes_for(mdp) > budget:
+            mdp = coarsen_to_fit(mdp, bytes_for, budget) or mdp
+    check_fits(mdp, bytes_for, budget)
     return mdp
 
 
@@ -145,18 +142,18 @@ def score(problem: ProblemLike, policy: Policy, risk: RiskMeasure | str) -> Scor
     else uses the lattice that the policy was planned on, with the rounding in the bounds.
     """
     risk = single_risk(risk)
-    mdp = as_planned(_concrete(problem, risk), policy)
-    if isinstance(policy, TablePolicy) and policy.is_markov and isinstance(risk, MarkovMeasure):
+    mdp, planner = as_planned(_concrete(problem, risk), policy), planner_for(risk)
+    if isinstance(policy, TablePolicy) and policy.is_markov and isinstance(planner, EntropicPlanner):
         # Evaluating with no rewards costs little, and checks that the policy takes only actions that exist.
         evaluate(
             mdp.replace(reward=0 * mdp.reward).with_resolution(None),
             TablePolicy(policy.blocks, policy.offset, policy.num_actions),
         )
-        value = once_on_host(score_markov)(mdp, policy, risk, rounded=False)
+        value = once_on_host(planner.score)(mdp, policy, risk, rounded=False)
         return _in_units(mdp, value, value, value)
     value = risk(evaluate(mdp, policy).in_sense("reward"))
     if isinstance(risk, Mean) and not mdp.lattice.exact:
-        value = run_forward(mdp, once_on_host(tabulate)(mdp, policy)).mean
+        value = push_on_host(mdp, once_on_host(tabulate)(mdp, policy)).mean
         return _in_units(mdp, value, value, value)
     return _allow_for_rounding(mdp, risk, value, value)
 
@@ -168,14 +165,14 @@ def _concrete(problem: ProblemLike, risk: RiskMeasure) -> MDP:
     return mdp
 
 
-def _allow_for_rounding(mdp: MDP, risk: RiskMeasure, value: float, upper: float) -> Score:
+def _allow_for_rounding(mdp: MDP, risk: RiskMeasure, value: Scalar, upper: Scalar) -> Score:
     """Bounds on the truth from a value and an upper bound on the lattice."""
     if not (risk.monetary or mdp.lattice.exact):
         return _in_units(mdp, value, -math.inf, math.inf)
     return _in_units(mdp, value, value + mdp.lattice.error[0], upper + mdp.lattice.error[1])
 
 
-def _in_units(mdp: MDP, value: float, lower: float, upper: float) -> Score:
+def _in_units(mdp: MDP, value: Scalar, lower: Scalar, upper: Scalar) -> Score:
     if mdp.labels.sense == "cost":
         value, lower, upper = -value, -upper, -lower
     return Score(float(value) + 0.0, *(float(bound) + 0.0 if np.isfinite(bound) else None for bound in (lower, upper)))

@@ -5,19 +5,18 @@ import heapq
 
 import numpy as np
 
-from rsjax.bellman.forward import run_forward
+from rsjax.bellman.planners.thresholds import MeanCVaRPlanner
 from rsjax.bellman.planning import single_risk
-from rsjax.bellman.solution import prepare
-from rsjax.bellman.thresholds import plan_threshold
-from rsjax.core.checks import check_count
+from rsjax.bellman.solution import on_affordable_lattice
+from rsjax.core import check_count
 from rsjax.core.numerics import once_on_host
 from rsjax.mdp import MDP, Distribution, TablePolicy
 from rsjax.mdp.model import Sense
 from rsjax.mdp.problem import ProblemLike
+from rsjax.operators.forward.host import push_on_host
 from rsjax.risk import CVaR, MeanCVaR
 
-_END_WEIGHT = 1e-7
-"""At each end the other objective keeps this weight, to choose among the policies that tie."""
+_END_WEIGHT = 1e-7  # At each end the other objective keeps this weight, to choose among the policies that tie.
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -57,13 +56,13 @@ def frontier(
     corners. An efficient policy that lies under the hull is not found. The other options are those of `solve`.
     """
     points, cvar = check_count("points", points, at_least=2, at_most=1000), single_risk(CVaR(tau))
-    mdp = prepare(problem, MeanCVaR(tau, 0.5), resolution, memory, points)
+    mdp = on_affordable_lattice(problem, MeanCVaR(tau, 0.5), resolution, memory, points)
     noise, found = 1e-11 * mdp.lattice.width, {}
     spans: dict[float, list[float]] = {}  # The weights between which each corner is known to be optimal.
 
     def corner(weight: float) -> np.ndarray:
-        policy = once_on_host(plan_threshold)(mdp, MeanCVaR(tau, weight))[1]
-        law = Distribution(mdp.lattice.atoms, run_forward(mdp, policy).probs)
+        policy = once_on_host(MeanCVaRPlanner().plan)(mdp, MeanCVaR(tau, weight)).policy
+        law = Distribution(mdp.lattice.atoms, push_on_host(mdp, policy).probs)
         found[weight] = np.array([law.atoms @ law.probs, cvar(law)]), policy
         spans[weight] = [weight, weight]
         return found[weight][0]

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from rsjax import bellman
-from rsjax.bellman.markov import MarkovMeasure
+from rsjax.bellman.planners import planner_for
 from rsjax.mdp import MDP, Distribution, Policy
 from rsjax.risk import CVaR, Mean, RiskMeasure
 
@@ -80,7 +80,7 @@ def describe(found: Answer, rival_name: str) -> str:
     ]
     if not lattice.exact:
         rounded = f"{'discounted ' * (solution.mdp.discount < 1)}{sense}s go to multiples of {lattice.step:g}"
-        spared = "the value and the mean are" if isinstance(solution.risk, MarkovMeasure) else "the mean above is"
+        spared = "the mean above is" if planner_for(solution.risk)._uses_lattice else "the value and the mean are"
         lines.append(_line("rounding", f"{rounded} (--resolution); {spared} not rounded"))
     if found.rival is not None:
         value, mean = _bounded(found.rival.score, "its true value lies"), found.rival.mean

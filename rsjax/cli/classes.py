@@ -1,25 +1,26 @@
 """Hypothesis classes from the [env.models], [env.policies] and [env.values] tables of a configuration."""
 
 import dataclasses
-import inspect
-import zipfile
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import pydantic
 
 from rsjax import hypotheses, io
-from rsjax.core.errors import InputError, unknown
+from rsjax.core import InputError, check_choice, unknown
+from rsjax.core.checks import check_keywords
 from rsjax.envs.registry import PROBLEMS
 from rsjax.hypotheses import ModelClass, PolicyClass, ValueClass
+from rsjax.io.arrays import read_arrays
+from rsjax.io.files import read_bytes
 from rsjax.mdp import MDP, Problem
 from rsjax.mdp.problem import ProblemLike, as_mdp, as_problem
 
 
 @dataclasses.dataclass(frozen=True)
-class _Site:
+class _Basis:
     """The problem so far, whose horizon and start the models take, and the folder that paths start from."""
 
     problem: Problem
@@ -40,11 +41,7 @@ class _Site:
         return as_mdp(io.load(source if named else self.folder / source, params=params or None, **self.options))
 
     def arrays(self, path: str, required: Sequence[str], optional: Sequence[str] = ()) -> dict[str, Any]:
-        try:
-            with np.load(self.folder / path, allow_pickle=False) as archive:
-                arrays = dict(archive)
-        except (OSError, ValueError, TypeError, EOFError, zipfile.BadZipFile) as error:
-            raise InputError(f"path {path!r} cannot be read as an .npz file of numbers: {error}") from None
+        arrays = read_arrays(read_bytes(self.folder / path, expansion=4), path)
         for name in sorted(arrays.keys() - {*required, *optional}):
             raise unknown(f"array in {path}", name, [*required, *optional])
         if missing := [name for name in required if name not in arrays]:
@@ -57,61 +54,63 @@ class _Site:
         return found
 
 
-def _file_models(site: _Site, *, path: str) -> ModelClass:
-    return ModelClass.of(io.load_models(site.folder / path, **site.options))
+def _file_models(basis: _Basis, *, path: str) -> ModelClass:
+    return ModelClass.of(io.load_models(basis.folder / path, **basis.options))
 
 
-def _listed_models(site: _Site, *, sources: list[str]) -> ModelClass:
-    return ModelClass.of([site.load(source) for source in sources])
+def _listed_models(basis: _Basis, *, sources: list[str]) -> ModelClass:
+    return ModelClass.of([basis.load(source) for source in sources])
 
 
-def _product_models(site: _Site, *, sources: list[str]) -> ModelClass:
-    return hypotheses.product_models([[site.load(source) for source in sources]] * site.problem.mdp.horizon)
+def _product_models(basis: _Basis, *, sources: list[str]) -> ModelClass:
+    return hypotheses.product_models([[basis.load(source) for source in sources]] * basis.problem.mdp.horizon)
 
 
-def _grid_models(site: _Site, *, source: str, grid: dict[str, list[Any]]) -> ModelClass:
-    return hypotheses.grid_models(lambda **point: site.load(source, **point), grid)
+def _grid_models(basis: _Basis, *, source: str, grid: dict[str, list[Any]]) -> ModelClass:
+    return hypotheses.grid_models(lambda **point: basis.load(source, **point), grid)
 
 
 def _mixture_models(
-    site: _Site, *, sources: list[str], divisions: int | None = None, weights: list[list[float]] | None = None
+    basis: _Basis, *, sources: list[str], divisions: int | None = None, weights: list[list[float]] | None = None
 ) -> ModelClass:
-    return hypotheses.mixture_models([site.load(source) for source in sources], weights=weights, divisions=divisions)
+    return hypotheses.mixture_models([basis.load(source) for source in sources], weights=weights, divisions=divisions)
 
 
-def _low_rank_models(site: _Site, *, path: str) -> ModelClass:
-    labels, arrays = site.problem.mdp.labels, site.arrays(path, ["phis", "psis", "rewards"], ["reward_probs"])
-    return hypotheses.low_rank_models(**arrays, **dataclasses.asdict(labels), **site.options)
+def _low_rank_models(basis: _Basis, *, path: str) -> ModelClass:
+    labels, arrays = basis.problem.mdp.labels, basis.arrays(path, ["phis", "psis", "rewards"], ["reward_probs"])
+    return hypotheses.low_rank_models(**arrays, **dataclasses.asdict(labels), **basis.options)
 
 
-def _all_policies(site: _Site, *, markov: bool = False) -> PolicyClass:
-    return hypotheses.all_policies(site.problem, markov=markov)
+def _all_policies(basis: _Basis, *, markov: bool = False) -> PolicyClass:
+    return hypotheses.all_policies(basis.problem, markov=markov)
 
 
-def _optimal_policies(site: _Site, *, risk: str | list[str]) -> PolicyClass:
-    return hypotheses.optimal_policies(site.needs("models"), risk)
+def _optimal_policies(basis: _Basis, *, risk: str | list[str]) -> PolicyClass:
+    return hypotheses.optimal_policies(basis.needs("models"), risk)
 
 
-def _softmax_policies(site: _Site, *, path: str, sharpness: float = 1.0) -> PolicyClass:
-    return hypotheses.softmax_policies(site.problem, site.arrays(path, ["utilities"])["utilities"], sharpness=sharpness)
+def _softmax_policies(basis: _Basis, *, path: str, sharpness: float = 1.0) -> PolicyClass:
+    return hypotheses.softmax_policies(
+        basis.problem, basis.arrays(path, ["utilities"])["utilities"], sharpness=sharpness
+    )
 
 
-def _listed_policies(site: _Site, *, paths: list[str]) -> PolicyClass:
-    return PolicyClass.of(site.problem, [io.load_policy(site.folder / path) for path in paths])
+def _listed_policies(basis: _Basis, *, paths: list[str]) -> PolicyClass:
+    return PolicyClass.of(basis.problem, [io.load_policy(basis.folder / path) for path in paths])
 
 
-def _closure_values(site: _Site) -> ValueClass:
-    return hypotheses.closure_values(site.needs("models"), site.needs("policies"))
+def _closure_values(basis: _Basis) -> ValueClass:
+    return hypotheses.closure_values(basis.needs("models"), basis.needs("policies"))
 
 
-def _model_values(site: _Site) -> ValueClass:
-    return hypotheses.model_values(site.needs("models"), site.needs("policies"))
+def _model_values(basis: _Basis) -> ValueClass:
+    return hypotheses.model_values(basis.needs("models"), basis.needs("policies"))
 
 
-def _file_values(site: _Site, *, path: str) -> ValueClass:
-    names = [f"step_{step}" for step in range(site.problem.mdp.horizon)]
-    arrays = site.arrays(path, names)
-    return ValueClass.of(site.problem, [arrays[name] for name in names])
+def _file_values(basis: _Basis, *, path: str) -> ValueClass:
+    names = [f"step_{step}" for step in range(basis.problem.mdp.horizon)]
+    arrays = basis.arrays(path, names)
+    return ValueClass.of(basis.problem, [arrays[name] for name in names])
 
 
 # In the order of building: policies may come from the models, and values from both.
@@ -145,7 +144,7 @@ def attach_classes(problem: ProblemLike, tables: Mapping[str, Any], folder: Path
             try:
                 as_mdp(problem)
                 builder, arguments = _read(tables[name], kinds)
-                problem = problem.replace(**{name: builder(_Site(problem, Path(folder)), **arguments)})
+                problem = problem.replace(**{name: builder(_Basis(problem, Path(folder)), **arguments)})
             except InputError as error:
                 raise type(error)(f"[env.{name}]: {error}") from None
     return problem
@@ -156,17 +155,11 @@ def _read(table: Any, kinds: Mapping[str, Callable[..., Any]]) -> tuple[Callable
     if not isinstance(table, Mapping) or not isinstance(table.get("kind"), str):
         raise InputError(f"it must be a table with a kind, one of: {', '.join(kinds)}.")
     arguments = dict(table)
-    if (kind := arguments.pop("kind")) not in kinds:
-        raise unknown("kind", kind, kinds)
-    _, *parameters = inspect.signature(kinds[kind]).parameters.values()
-    for key in sorted(arguments.keys() - {parameter.name for parameter in parameters}):
-        raise unknown(f"key of kind {kind!r}", key, (parameter.name for parameter in parameters))
-    for parameter in parameters:
-        if (key := parameter.name) in arguments:
-            try:
-                pydantic.TypeAdapter(parameter.annotation).validate_python(arguments[key], strict=True)
-            except pydantic.ValidationError as error:
-                raise InputError(f"{key} is {arguments[key]!r}. {error.errors()[0]['msg']}.") from None
-        elif parameter.default is parameter.empty:
-            raise InputError(f"kind {kind!r} needs the key {key}; add it.")
+    check_choice("kind", kind := arguments.pop("kind"), kinds)
+    check_keywords(f"key of kind {kind!r}", functools.partial(kinds[kind], None), arguments)
+    for key, value in arguments.items():
+        try:
+            pydantic.TypeAdapter(kinds[kind].__annotations__[key]).validate_python(value, strict=True)
+        except pydantic.ValidationError as error:
+            raise InputError(f"{key} is {value!r}. {error.errors()[0]['msg']}.") from None
     return kinds[kind], arguments

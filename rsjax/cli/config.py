@@ -11,16 +11,15 @@ from rsjax import agents
 from rsjax.agents.registry import KINDS
 from rsjax.cli.plugins import load_class
 from rsjax.cli.schema import Config, Env, Kind
-from rsjax.core.checks import check_count, check_number
-from rsjax.core.errors import InputError, unknown
-from rsjax.core.node import Node
+from rsjax.core import InputError, Node, check_choice, check_count, check_number, unknown
+from rsjax.core.checks import check_keywords
 from rsjax.envs.registry import PROBLEMS
 from rsjax.io import load
 from rsjax.mdp import Environment
 from rsjax.mdp.problem import ProblemLike, as_problem
 from rsjax.sweep import Dask, Grid, Submitit
-from rsjax.sweep.driver import Conditions
-from rsjax.sweep.request import Problems, Request
+from rsjax.sweep.play.remaining import RunOptions
+from rsjax.sweep.request.arguments import Problems, Request
 
 _EXECUTORS = {"submitit": Submitit, "dask": Dask}
 _MOST_INSTANCES = 100_000
@@ -41,15 +40,14 @@ def request_of(config: Config, folder: Path) -> Request:
     return Request.of(problems, learners, config.risk, name=config.env.source.rpartition("/")[2], **options)
 
 
-def conditions_of(config: Config, out: Path, memory: str | None, progress: bool | None) -> Conditions:
+def options_of(config: Config, out: Path, memory: str | None, progress: bool | None) -> RunOptions:
     """Where and how the sweep runs. The command line's `memory` goes before the file's."""
     executor = None
     if config.executor is not None:
         with _within("executor"):
-            if config.executor.kind not in _EXECUTORS:
-                raise unknown("kind", config.executor.kind, _EXECUTORS)
+            check_choice("kind", config.executor.kind, _EXECUTORS)
             executor = _construct(_EXECUTORS[config.executor.kind], config.executor.parameters)
-    return Conditions(out, memory or config.memory, executor, config.checkpoint_seconds, config.keep_policies, progress)
+    return RunOptions(out, memory or config.memory, executor, config.checkpoint_seconds, config.keep_policies, progress)
 
 
 @contextlib.contextmanager
@@ -61,12 +59,7 @@ def _within(table: str) -> Iterator[None]:
 
 
 def _construct(maker: Any, parameters: dict[str, Any], also: Sequence[str] = ()) -> Any:
-    accepted = inspect.signature(maker).parameters
-    for name in parameters.keys() - accepted.keys():
-        raise unknown("key", name, ["kind", *accepted, *also])
-    for name, parameter in accepted.items():
-        if parameter.default is parameter.empty and name not in parameters:
-            raise InputError(f"{name} is missing; add it.")
+    check_keywords("key", maker, parameters, ["kind", *also])
     return maker(**parameters)
 
 

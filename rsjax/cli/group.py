@@ -13,8 +13,8 @@ from rsjax.cli.listing import listing
 from rsjax.cli.reports import export, plot, summary
 from rsjax.cli.solve import solve
 from rsjax.cli.sweeps import demo, run
-from rsjax.core.errors import InputError, RsjaxWarning
-from rsjax.core.version import __version__
+from rsjax.errors import InputError, RsjaxWarning
+from rsjax.version import __version__
 
 _LOG_LEVEL = "TF_CPP_MIN_LOG_LEVEL"
 

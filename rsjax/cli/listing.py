@@ -8,6 +8,8 @@ from typing import Any
 
 import click
 
+import rsjax
+
 
 @click.command("list")
 @click.argument("what", required=False, type=click.Choice(["problems", "agents", "risks"]))
@@ -30,16 +32,13 @@ def _problems() -> dict[str, list[str]]:
 
 
 def _agents() -> dict[str, list[str]]:
-    from rsjax import agents
     from rsjax.agents.registry import KINDS
 
-    return {kind: _describe(getattr(agents, name)) for kind, name in KINDS.items()}
+    return {kind: _describe(getattr(rsjax.agents, name)) for kind, name in KINDS.items()}
 
 
 def _risks() -> dict[str, list[str]]:
-    from rsjax import risk
-
-    return {form: [meaning] for form, meaning in risk.SPECS.items()}
+    return {form: [meaning] for form, meaning in rsjax.risk.SPECS.items()}
 
 
 def _describe(maker: Any) -> list[str]:

@@ -6,9 +6,9 @@ import types
 from pathlib import Path
 from typing import Any
 
-from rsjax.core.errors import InputError, unknown
-from rsjax.sweep.executors import PLUGIN_PREFIX
-from rsjax.sweep.fingerprint import digest
+from rsjax.core import InputError, unknown
+from rsjax.core.numerics import digest
+from rsjax.sweep.play.executors import PLUGIN_PREFIX
 
 
 def load_class(reference: str, folder: Path, base: type) -> Any:

@@ -5,7 +5,8 @@ from typing import Any
 
 import click
 
-from rsjax.core.errors import unknown
+import rsjax
+from rsjax.errors import unknown
 
 _FORMATS = (".png", ".pdf", ".svg")
 
@@ -29,13 +30,11 @@ def summary(
     results: Path, compare: tuple[str, str] | None, exponent: bool, variable: str | None, over: str | None
 ) -> None:
     """Summarise stored RESULTS, with 95% bootstrap intervals."""
-    from rsjax import analysis, open_results
-
-    with open_results(results) as stored:
+    with rsjax.open_results(results) as stored:
         if compare:
-            click.echo(_table(analysis.compare(stored, *compare, variable=variable, over=over)))
+            click.echo(_table(rsjax.analysis.compare(stored, *compare, variable=variable, over=over)))
         if exponent:
-            click.echo(_table(analysis.exponent(stored, over=over)))
+            click.echo(_table(rsjax.analysis.exponent(stored, over=over)))
         if not compare and not exponent:
             click.echo(describe(stored, variable, over))
 
@@ -58,9 +57,7 @@ def plot(
     results: Path, out: Path, overwrite: bool, variable: str | None, over: str | None, **chosen: tuple[str, ...]
 ) -> None:
     """Plot stored RESULTS again."""
-    from rsjax import open_results
-
-    with open_results(results) as stored:
+    with rsjax.open_results(results) as stored:
         for dimension, names in chosen.items():
             for name in set(names) - set(stored[dimension].values):
                 raise unknown(dimension, name, stored[dimension].values)
@@ -77,19 +74,16 @@ def plot(
 @_overwrite
 def export(results: Path, out: Path, overwrite: bool) -> None:
     """Write stored RESULTS as CSV, one row for each run and recorded episode."""
-    from rsjax import analysis, open_results
-
-    with open_results(results) as stored:
-        analysis.export_csv(stored, out, overwrite=overwrite)
+    with rsjax.open_results(results) as stored:
+        rsjax.analysis.export_csv(stored, out, overwrite=overwrite)
     click.echo(f"Wrote {out}")
 
 
 def describe(results: Any, variable: str | None = None, over: str | None = None) -> str:
     """The summary table, with whatever a reader must know to read it rightly."""
-    from rsjax import analysis
     from rsjax.analysis.samples import is_bracketed, sample_unit, select
 
-    table, unit = analysis.summary(results, variable=variable, over=over), sample_unit(results, over)
+    table, unit = rsjax.analysis.summary(results, variable=variable, over=over), sample_unit(results, over)
     name, episodes = select(results, variable).name, int(results.episode[-1])
     lines = [
         f"{name} after {episodes:,} episodes: the mean and its 95% interval over {results.sizes[unit]:,} {unit}s",
@@ -125,19 +119,14 @@ def save_plot(results: Any, path: Path, *, overwrite: bool, **options: Any) -> N
     """Draw the learning curves, in the format that the file's name asks for."""
     import matplotlib.pyplot as plt
 
-    from rsjax.io.archive import replacing
-    from rsjax.io.policies import writable
-    from rsjax.plot import regret
+    from rsjax.io.files import replacing, writing
 
     if path.suffix.lower() not in _FORMATS:
         raise unknown("picture format", path.suffix, _FORMATS)
-    path = writable(path, overwrite)
-    figure = regret(results, **options)[0].figure
-    try:
-        with replacing(path) as scratch:
-            figure.savefig(scratch, dpi=130)
-    finally:
-        plt.close(figure)
+    with writing(path, overwrite) as target, replacing(target) as scratch:
+        figure = rsjax.plot.regret(results, **options)[0].figure
+        plt.close(figure)  # It can still be saved.
+        figure.savefig(scratch, dpi=130)
 
 
 def _table(frame: Any) -> str:

@@ -1,6 +1,5 @@
 """The keys of a configuration file, and their types. Values are checked by the library, where they are used."""
 
-import codecs
 import re
 import tomllib
 from pathlib import Path
@@ -8,7 +7,8 @@ from typing import Any, Self
 
 import pydantic
 
-from rsjax.core.errors import InputError, unknown
+from rsjax.errors import InputError, unknown
+from rsjax.text import decode
 
 _LARGEST_FILE = 10**7
 
@@ -100,7 +100,7 @@ def read_config(path: Path) -> Config:
         ) from None
     if len(content) > _LARGEST_FILE:
         raise InputError(f"{path} is over 10 MB, so it is not a configuration file.")
-    text = _decode(content)
+    text = decode(content, str(path))
     try:
         return Config.parse(text)
     except tomllib.TOMLDecodeError as error:
@@ -109,16 +109,6 @@ def read_config(path: Path) -> Config:
         raise InputError(f"{path} is not valid TOML: {error}. The line is {line[:200]!r}.") from None
     except pydantic.ValidationError as error:
         raise InputError(f"{path}: {' '.join(map(_explain, error.errors()))}") from None
-
-
-def _decode(content: bytes) -> str:
-    """Text as editors and Windows shells save it."""
-    utf16 = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    try:
-        text = content.decode("utf-16" if utf16 else "utf-8-sig")
-    except UnicodeDecodeError:
-        text = content.decode("cp1252", errors="replace")
-    return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
 def _explain(error: Any) -> str:

@@ -8,7 +8,7 @@ from typing import Any
 
 import click
 
-from rsjax.core.errors import InputError
+from rsjax.errors import InputError
 
 _EXAMPLES = """\b
 Examples:

@@ -1,6 +1,5 @@
 """The folder that `rsjax solve --out` writes."""
 
-import hashlib
 import json
 import os
 import re
@@ -16,8 +15,10 @@ from matplotlib.figure import Figure
 
 from rsjax import io
 from rsjax.cli.answers import Answer, as_json, frontier_rows
-from rsjax.core.errors import InputError, RsjaxWarning, TooLargeError
-from rsjax.io.tables import tidy, write_csv
+from rsjax.core import InputError, RsjaxWarning, TooLargeError
+from rsjax.core.numerics import digest
+from rsjax.io.policy.export import tidy
+from rsjax.io.tables.writing import write_csv
 from rsjax.plot import solution as pictures
 from rsjax.risk import RiskMeasure
 
@@ -73,7 +74,7 @@ def _names(measures: Sequence[RiskMeasure]) -> list[str]:
 def _stem(measure: RiskMeasure) -> str:
     """The measure's SPEC as a file name that every system allows."""
     stem = re.sub(r"[^\w.-]", "_", measure.spec)
-    return stem if len(stem) <= 80 else f"{stem[:70]}_{hashlib.sha256(stem.encode()).hexdigest()[:8]}"
+    return stem if len(stem) <= 80 else f"{stem[:70]}_{digest(stem.encode())[:8]}"
 
 
 def _write_summary(folder: Path, found: Sequence[Answer]) -> None:

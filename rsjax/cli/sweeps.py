@@ -54,22 +54,20 @@ def _sweep(path: Path, out: Path | None, memory: str | None, progress: bool | No
     config = read_config(path)  # Before JAX is imported, so that a mistyped key is reported at once.
 
     from rsjax.cli import reports
-    from rsjax.cli.config import conditions_of, request_of
-    from rsjax.sweep.advice import advice
-    from rsjax.sweep.driver import execute, survey_needs
-    from rsjax.sweep.results import RESULTS
+    from rsjax.cli.config import options_of, request_of
+    from rsjax.sweep.driver import execute, plan_sweep
+    from rsjax.sweep.names import RESULTS
+    from rsjax.sweep.plan.advice import advice
 
-    conditions = conditions_of(config, out or Path(), memory, progress)
+    options = options_of(config, out or Path(), memory, progress)
     request = request_of(config, path.parent)
     if out is None:
-        groundwork, needs = survey_needs(request, conditions.memory)
-        click.echo("\n".join([str(needs), *(f"advice: {line}" for line in advice(request, groundwork))]))
+        sweep, needs = plan_sweep(request, options.memory)
+        click.echo("\n".join([str(needs), *(f"advice: {line}" for line in advice(sweep))]))
         return
     before = (out / RESULTS).stat().st_mtime_ns if (out / RESULTS).exists() else None
     try:
-        results = execute(
-            request, conditions, {"configuration_file": config.text, "instances": config.env.instances or 0}
-        )
+        results = execute(request, options, {"configuration_file": config.text, "instances": config.env.instances or 0})
     except (KeyboardInterrupt, SystemExit, OSError):
         click.echo(f"The work so far is in {out}. Run the same command to continue.", err=True)
         raise

@@ -1,14 +1,15 @@
 """Checks of users' values. Those that look at numbers skip tracers."""
 
+import inspect
 import math
 import numbers
-from collections.abc import Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 
-from rsjax.core.errors import InputError, unknown
+from rsjax.errors import InputError, unknown
 
 
 def is_traced(*trees: Any) -> bool:
@@ -26,9 +27,10 @@ def check_number(
     at_most: float | None = None,
     names: Sequence[str] = (),
     hint: str = "",
+    optional: bool = False,
 ) -> None:
-    """Require a finite number (or an array of them) within the bounds, or one of `names`."""
-    if is_traced(value):
+    """Require a finite number (or an array of them) within the bounds, or one of `names`, or None if `optional`."""
+    if is_traced(value) or (optional and value is None):
         return
     if isinstance(value, str) and names:
         if value not in names:
@@ -70,3 +72,22 @@ def check_flag(name: str, value: Any) -> None:
     """Require true or false."""
     if not isinstance(value, bool | np.bool_):
         raise InputError(f"{name} is {value!r}; it must be true or false.")
+
+
+def check_keywords(what: str, function: Callable[..., Any], given: Collection[str], also: Sequence[str] = ()) -> None:
+    """Require the names `given` to be parameters of `function`, and to include those that have no default.
+
+    `what` is the user's word for such a name. `also` are further names to suggest for a mistyped one.
+    """
+    accepted = inspect.signature(function).parameters
+    for name in sorted(set(given) - accepted.keys()):
+        raise unknown(what, name, [*accepted, *also])
+    for name, parameter in accepted.items():
+        if parameter.default is parameter.empty and name not in given:
+            raise InputError(f"{name} is missing: this kind needs the key {name}. Add it.")
+
+
+def check_choice(name: str, value: Any, choices: Collection[str]) -> None:
+    """Require one of the names in `choices`."""
+    if not isinstance(value, str) or value not in choices:
+        raise unknown(name, value, choices)

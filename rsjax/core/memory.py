@@ -1,11 +1,11 @@
-"""Memory budgets: reading them, printing them, and finding the default."""
+"""Memory budgets: reading them, printing them, and refusing what would exceed them."""
 
 import re
 from pathlib import Path
 
 import psutil
 
-from rsjax.core.errors import InputError
+from rsjax.errors import InputError, TooLargeError
 
 _UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12}
 
@@ -19,6 +19,14 @@ def memory_budget(memory: int | float | str | None = None) -> int:
         raise InputError(f'memory is {memory!r}; give a positive size such as "500MB" or "2GB".')
     unit = match[2] or ""
     return int(float(match[1]) * (1024 ** list(_UNITS).index(unit) if match[3] else _UNITS[unit]))
+
+
+def check_memory(what: str, needed: float, advice: str, *, share: float = 1.0, budget: int | None = None) -> None:
+    """Refuse `what`, before it is allocated, if it needs more bytes than this share of the budget."""
+    if needed > (limit := share * (memory_budget() if budget is None else budget)):
+        raise TooLargeError(
+            f"{what} would need {format_bytes(needed)}, and the limit is {format_bytes(limit)}. {advice}"
+        )
 
 
 def format_bytes(count: float) -> str:

@@ -1,15 +1,21 @@
-"""The base class of every pytree in the library."""
+"""The base class of every pytree in the library, and the types of its leaves."""
 
 import dataclasses
 from collections.abc import Callable, Iterable
 from typing import Any, ClassVar, Self, TypeAlias, dataclass_transform
 
 import jax
+import numpy as np
 
-from rsjax.core.errors import unknown
+from rsjax.errors import unknown
 
-Leaf: TypeAlias = Any
-"""A number or an array: NumPy (float64) on the host, JAX under a transformation."""
+Array: TypeAlias = jax.Array | np.ndarray
+"""An array: NumPy (float64) on the host, and JAX under a transformation."""
+Scalar: TypeAlias = float | Array
+"""One real number, which may be traced."""
+Index: TypeAlias = int | Array
+"""One whole number, such as a step or a state, which may be traced."""
+NO_TABLE: Any = None  # The default of an array that only a problem with a table has.
 
 
 def static(**options: Any) -> Any:

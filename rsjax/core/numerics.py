@@ -1,6 +1,7 @@
 """Floating-point conventions: precision on the host, ties, and long sums."""
 
 import functools
+import hashlib
 from collections.abc import Callable
 from typing import Any, ParamSpec, Self, TypeVar
 
@@ -9,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from rsjax.core.checks import is_traced
-from rsjax.core.node import Leaf, Node
+from rsjax.core.node import Node, Scalar
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -25,7 +26,7 @@ def once_on_host(function: Callable[P, T]) -> Callable[P, T]:
         if is_traced(args, kwargs):
             return function(*args, **kwargs)
         with jax.core.eval_context(), jax.enable_x64(True):
-            wide_args, wide_kwargs = jax.tree.map(_widened, fresh(to_host((args, kwargs))))
+            wide_args, wide_kwargs = jax.tree.map(_widened, new_views(to_host((args, kwargs))))
             return to_host(function(*wide_args, **wide_kwargs))
 
     return wrapped
@@ -39,13 +40,13 @@ def float64_on_host(function: Callable[P, T]) -> Callable[P, T]:
     def wrapped(*args: P.args, **kwargs: P.kwargs) -> T:
         if not is_traced(args, kwargs, jax.lax.full((), 0, np.int32)):
             return on_host(*args, **kwargs)
-        new_args, new_kwargs = fresh((args, kwargs))
+        new_args, new_kwargs = new_views((args, kwargs))
         return function(*new_args, **new_kwargs)
 
     return wrapped
 
 
-def fresh(tree: T) -> T:
+def new_views(tree: T) -> T:
     """The same pytree with new NumPy array objects, which share the old ones' memory.
 
     JAX remembers, by identity, the precision in which it first traced a NumPy array. An array that is used both in and
@@ -73,7 +74,7 @@ def tie_tolerance(dtype: Any) -> float:
     return 1e-12 if jnp.dtype(dtype) == jnp.float64 else 2e-6
 
 
-def first_minimum(values: jax.Array, *, axis: int = 0, scale: Leaf = 1.0) -> tuple[jax.Array, jax.Array]:
+def first_minimum(values: jax.Array, *, axis: int = 0, scale: Scalar = 1.0) -> tuple[jax.Array, jax.Array]:
     """The minimum along `axis` and the first index that ties with it.
 
     A value ties if it is within `tie_tolerance` times ``scale + |minimum|``, so that rounding does not decide.
@@ -86,7 +87,7 @@ def first_minimum(values: jax.Array, *, axis: int = 0, scale: Leaf = 1.0) -> tup
     return least, jnp.where(values <= jnp.expand_dims(_tie_limit(least, scale), axis), order, count - 1).min(axis)
 
 
-def first_minimum_of(parts: list[jax.Array], scale: Leaf = 1.0) -> tuple[jax.Array, jax.Array]:
+def first_minimum_of(parts: list[jax.Array], scale: Scalar = 1.0) -> tuple[jax.Array, jax.Array]:
     """`first_minimum` across a few arrays of one shape, which need not be stacked."""
     least = functools.reduce(jnp.minimum, parts)
     limit, index = _tie_limit(least, scale), jnp.full(least.shape, len(parts) - 1, jnp.int32)
@@ -95,11 +96,11 @@ def first_minimum_of(parts: list[jax.Array], scale: Leaf = 1.0) -> tuple[jax.Arr
     return least, index
 
 
-def _tie_limit(least: jax.Array, scale: Leaf) -> jax.Array:
+def _tie_limit(least: jax.Array, scale: Scalar) -> jax.Array:
     return least + tie_tolerance(least.dtype) * (scale + jnp.abs(least))
 
 
-def first_maximum(values: jax.Array, *, axis: int = 0, scale: Leaf = 1.0) -> tuple[jax.Array, jax.Array]:
+def first_maximum(values: jax.Array, *, axis: int = 0, scale: Scalar = 1.0) -> tuple[jax.Array, jax.Array]:
     """The maximum along `axis` and the first index that ties with it. Mask entries with -inf."""
     least, index = first_minimum(-values, axis=axis, scale=scale)
     return -least, index
@@ -109,17 +110,21 @@ class Sum(Node):
     """A running total with Kahan's compensation: float32 stays accurate over millions of small additions."""
 
     total: jax.Array
-    excess: jax.Array
-    """What rounding has added to `total`, to be taken off the next term."""
+    excess: jax.Array  # What rounding has added to `total`, to be taken off the next term.
 
     @classmethod
-    def of(cls, value: Leaf) -> Self:
+    def of(cls, value: Scalar) -> Self:
         """A total that starts at `value`."""
         total = jnp.asarray(value, float)
         return cls(total, jnp.zeros_like(total))
 
-    def add(self, term: Leaf) -> Self:
+    def add(self, term: Scalar) -> Self:
         """The total with one more finite term."""
         term = term - self.excess
         total = self.total + term
         return type(self)(total, (total - self.total) - term)
+
+
+def digest(*parts: bytes) -> str:
+    """A short hash, by which arrays and files are told apart."""
+    return hashlib.sha256(b"\0".join(parts)).hexdigest()[:16]

@@ -14,7 +14,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from rsjax.core.node import Leaf
+from rsjax.core.node import Array, Index
 
 Carry = TypeVar("Carry")
 
@@ -34,7 +34,7 @@ def stages(horizon: int, cuts: Iterable[int] = ()) -> list[range]:
 
 
 def scan_stage(
-    body: Callable[[Carry, Leaf], tuple[Carry, Any]], carry: Carry, stage: range, *, reverse: bool = False
+    body: Callable[[Carry, Index], tuple[Carry, Any]], carry: Carry, stage: range, *, reverse: bool = False
 ) -> tuple[Carry, Any]:
     """`jax.lax.scan` over the steps of a stage. A single step is called directly, with a Python int."""
     if len(stage) == 1:
@@ -44,15 +44,16 @@ def scan_stage(
 
 
 def backward(
-    back_up: Callable[[Carry, Leaf, range], tuple[Carry, Any]],
+    back_up: Callable[[Carry, Index, range], tuple[Carry, Any]],
     value: Carry,
     parts: Sequence[range],
     enter: Callable[[Carry, range], Carry] = lambda value, stage: value,
 ) -> tuple[Carry, tuple[Any, ...]]:
-    """The backward loop: ``value, output = back_up(value, step, stage)`` from the last step of `parts` to the first.
+    """The backward loop, which every recursion over steps uses.
 
-    `enter` gives the value the shape that it keeps throughout a stage. Returns the first step's value, and each stage's
-    stacked outputs.
+    It computes ``value, output = back_up(value, step, stage)`` from the last step of the stages `parts` to the first.
+    `enter` gives the value the shape that it keeps throughout a stage. The result is the first step's value, and each
+    stage's stacked outputs.
     """
     outputs = []
     for stage in reversed(parts):
@@ -62,11 +63,11 @@ def backward(
     return value, tuple(reversed(outputs))
 
 
-def at_step(array: Leaf, step: Leaf) -> jax.Array:
+def at_step(array: Array, step: Index) -> jax.Array:
     """Row `step` of an array whose first axis is the horizon, or has length 1 and serves every step."""
     return jnp.asarray(array)[step if len(array) > 1 else 0]
 
 
-def host_row(array: Leaf, step: int) -> np.ndarray:
-    """`at_step` for a concrete array, in NumPy."""
+def at_step_on_host(array: Array | Sequence[np.ndarray], step: int) -> np.ndarray:
+    """The same row as `at_step` gives, in NumPy, for an array and a step that are not traced."""
     return np.asarray(array[step if len(array) > 1 else 0])

@@ -15,20 +15,7 @@ from rsjax.envs.trading import Trading, trading
 from rsjax.envs.with_classes import hidden_arm, random_low_rank, random_models, random_values
 
 __all__ = [
-    "Trading",
-    "betting_game",
-    "gamblers_ruin",
-    "hidden_arm",
-    "history_matters",
-    "inventory",
-    "liang_luo",
-    "machine_replacement",
-    "random_linear",
-    "random_low_rank",
-    "random_models",
-    "random_tabular",
-    "random_values",
-    "riverswim",
-    "trading",
-    "zero_mean",
-]
+    "Trading", "betting_game", "gamblers_ruin", "hidden_arm", "history_matters", "inventory", "liang_luo",
+    "machine_replacement", "random_linear", "random_low_rank", "random_models", "random_tabular", "random_values",
+    "riverswim", "trading", "zero_mean",
+]  # fmt: skip

@@ -6,22 +6,15 @@ from typing import Any
 
 import numpy as np
 
-from rsjax.core.checks import check_count, check_number
-from rsjax.envs.registry import built_in
+from rsjax.core import check_count, check_number
 from rsjax.envs.sampling import check_sizes, random_laws
 from rsjax.mdp import MDP, from_arrays, from_outcomes
 from rsjax.mdp.model import Id
 
 __all__ = [
-    "betting_game",
-    "gamblers_ruin",
-    "history_matters",
-    "inventory",
-    "liang_luo",
-    "machine_replacement",
-    "random_tabular",
-    "riverswim",
-]
+    "betting_game", "gamblers_ruin", "history_matters", "inventory", "liang_luo", "machine_replacement",
+    "random_tabular", "riverswim",
+]  # fmt: skip
 
 
 def _from_rows(rows: Iterable[Sequence[Any]], states: Sequence[Id], actions: Sequence[Id], **options: Any) -> MDP:
@@ -29,7 +22,6 @@ def _from_rows(rows: Iterable[Sequence[Any]], states: Sequence[Id], actions: Seq
     return from_outcomes(*zip(*rows, strict=True), states=states, actions=actions, **options)
 
 
-@built_in("riverswim")
 def riverswim(*, horizon: int = 20, states: int = 6, small: float = 1, large: float = 5) -> MDP:
     """A chain with a small sure reward at the near bank and a large one upstream: a test of exploration.
 
@@ -47,7 +39,6 @@ def riverswim(*, horizon: int = 20, states: int = 6, small: float = 1, large: fl
     return _from_rows(rows, range(states), ["left", "right"], horizon=horizon)
 
 
-@built_in("machine-replacement")
 def machine_replacement(
     *, horizon: int = 12, states: int = 5, failure: float = 0.2, replacement: float = 2, breakdown: float = 8
 ) -> MDP:
@@ -69,7 +60,6 @@ def machine_replacement(
     return _from_rows(rows, range(states), ["run", "replace"], horizon=horizon)
 
 
-@built_in("gamblers-ruin")
 def gamblers_ruin(*, horizon: int = 10, target: int = 8, win: float = 0.6) -> MDP:
     """Stake part of a capital on a biased coin until it is lost or reaches a target.
 
@@ -87,7 +77,6 @@ def gamblers_ruin(*, horizon: int = 10, target: int = 8, win: float = 0.6) -> MD
     return _from_rows(rows, range(target + 1), range(target // 2 + 1), horizon=horizon, start=target // 2)
 
 
-@built_in("inventory")
 def inventory(
     *, horizon: int = 6, capacity: int = 3, demand: float = 0.5, price: float = 3, cost: float = 1, holding: float = 1
 ) -> MDP:
@@ -113,7 +102,6 @@ def inventory(
     return _from_rows(rows, sizes, sizes, horizon=horizon)
 
 
-@built_in("betting-game")
 def betting_game(*, horizon: int = 10) -> MDP:
     """The betting game of Rigter, Duckworth, Lacerda and Hawes: favourable bets with a rare jackpot.
 
@@ -132,7 +120,6 @@ def betting_game(*, horizon: int = 10) -> MDP:
     return from_outcomes(*outcomes, step=step, horizon=horizon, start=5)
 
 
-@built_in("history-matters")
 def history_matters(*, horizon: int = 2) -> MDP:
     """Two steps in which the best CVaR policy must remember its first reward, so that no Markov policy is optimal.
 
@@ -149,7 +136,6 @@ def history_matters(*, horizon: int = 2) -> MDP:
     return _from_rows(rows, ["start", "choice", "end"], ["hold", "gamble"], horizon=horizon)
 
 
-@built_in("liang-luo")
 def liang_luo(*, horizon: int = 5) -> MDP:
     """Four risky actions and a safe one: the experiment in §8.1 of Liang and Luo (JMLR 25, 2024).
 
@@ -163,7 +149,6 @@ def liang_luo(*, horizon: int = 5) -> MDP:
     return from_arrays(transitions, rewards, horizon=horizon, actions=range(1, 6))
 
 
-@built_in("random-tabular")
 def random_tabular(*, seed: int = 0, states: int = 5, actions: int = 3, horizon: int = 6, rewards: int = 3) -> MDP:
     """A random MDP: each state and action has its own Dirichlet laws of next state and of reward.
 

@@ -2,15 +2,13 @@
 
 import numpy as np
 
-from rsjax.core.checks import check_count
-from rsjax.envs.registry import built_in
+from rsjax.core import check_count
 from rsjax.envs.sampling import check_sizes, random_laws
 from rsjax.mdp import Problem, from_linear
 
 __all__ = ["random_linear", "zero_mean"]
 
 
-@built_in("zero-mean")
 def zero_mean(*, horizon: int = 6) -> Problem:
     """A linear MDP in which every action has mean reward 0, so that only risk tells policies apart.
 
@@ -26,7 +24,6 @@ def zero_mean(*, horizon: int = 6) -> Problem:
     )
 
 
-@built_in("random-linear")
 def random_linear(
     *, seed: int = 0, states: int = 10, actions: int = 3, horizon: int = 6, rewards: int = 3, dimension: int = 3
 ) -> Problem:

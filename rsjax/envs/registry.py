@@ -1,19 +1,11 @@
-"""The built-in problems by name."""
+"""The built-in problems by the names that commands and configuration files use."""
 
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
-Builder = TypeVar("Builder", bound=Callable[..., Any])
+from rsjax import envs
 
-PROBLEMS: dict[str, Callable[..., Any]] = {}
-"""Each builder takes keyword arguments only. One that takes `seed` is a generator of instances."""
-
-
-def built_in(name: str) -> Callable[[Builder], Builder]:
-    """Register a builder under the name that commands and configuration files use."""
-
-    def register(builder: Builder) -> Builder:
-        PROBLEMS[name] = builder
-        return builder
-
-    return register
+PROBLEMS: dict[str, Callable[..., Any]] = {
+    name.replace("_", "-"): getattr(envs, name) for name in envs.__all__ if name.islower()
+}
+"""Every function that `rsjax.envs` exports. Each takes keywords only, and one that takes `seed` generates instances."""

@@ -2,9 +2,7 @@
 
 import numpy as np
 
-from rsjax.core.checks import check_count
-from rsjax.core.errors import TooLargeError
-from rsjax.core.memory import format_bytes, memory_budget
+from rsjax.core import check_count, check_memory
 
 _BYTES_PER_OUTCOME = 200
 _UNIFORM_SHARE = 1e-6
@@ -18,9 +16,5 @@ def random_laws(generator: np.random.Generator, shape: tuple[int, ...], size: in
 def check_sizes(states: int, actions: int, rewards: int) -> None:
     """Require sizes at which a dense MDP can be built."""
     outcomes = check_count("states", states) ** 2 * check_count("actions", actions) * check_count("rewards", rewards)
-    if outcomes * _BYTES_PER_OUTCOME > memory_budget():
-        raise TooLargeError(
-            f"{states:,} states, {actions:,} actions and {rewards:,} rewards give {outcomes:,} outcomes, which need "
-            f"{format_bytes(outcomes * _BYTES_PER_OUTCOME)} to build, and the limit is "
-            f"{format_bytes(memory_budget())}. Use fewer states."
-        )
+    what = f"building the {outcomes:,} outcomes of {states:,} states, {actions:,} actions and {rewards:,} rewards"
+    check_memory(what, outcomes * _BYTES_PER_OUTCOME, "Use fewer states.")

@@ -1,17 +1,14 @@
 """Trading a mean-reverting asset: a problem with continuous states, and its discretisation for the exact planner."""
 
 import math
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from scipy import special
 
-from rsjax.core.checks import check_count, check_number
-from rsjax.core.errors import TooLargeError
-from rsjax.core.memory import format_bytes, memory_budget
-from rsjax.core.node import Leaf, static
-from rsjax.envs.registry import built_in
+from rsjax.core import Index, Scalar, check_count, check_memory, check_number, static
 from rsjax.mdp import MDP, Environment, Policy, from_outcomes
 
 __all__ = ["Trading", "trading"]
@@ -19,16 +16,15 @@ __all__ = ["Trading", "trading"]
 _REACH = 4.5  # Standard deviations that the grid covers: 7 parts in a million lie beyond.
 _BYTES_TO_BUILD_AN_OUTCOME = 200
 
-State = tuple[jax.Array, jax.Array, jax.Array]
-"""The step, the price and the inventory."""
+State = tuple[jax.Array, jax.Array, jax.Array]  # The step, the price and the inventory.
 
 
 class Trading(Environment):
     """The environment that `trading` builds and describes."""
 
-    persistence: Leaf
-    volatility: Leaf
-    cost: Leaf
+    persistence: Scalar
+    volatility: Scalar
+    cost: Scalar
     limit: int = static()
     horizon: int = static()
     return_range: tuple[float, float] = static()
@@ -39,13 +35,13 @@ class Trading(Environment):
         return 2 * self.limit + 1
 
     @property
-    def spread(self) -> Leaf:
+    def spread(self) -> Scalar:
         """The standard deviation of the price's stationary law."""
         return self.volatility / (1 - self.persistence**2) ** 0.5
 
     def reset(self, key: jax.Array) -> tuple[jax.Array, State]:
         """No inventory, and a price from the stationary law."""
-        state = jnp.int32(0), self.spread * jax.random.normal(key, dtype=jnp.float32), jnp.int32(0)
+        state = jnp.int32(0), jax.random.normal(key, dtype=jnp.float32) * self.spread, jnp.int32(0)
         return self._observe(state), state
 
     def step(self, key: jax.Array, state: State, action: jax.Array) -> tuple[jax.Array, State, jax.Array, jax.Array]:
@@ -64,11 +60,7 @@ class Trading(Environment):
         tick, edge = self._grid(spacing)
         count, jump = self.num_actions, math.ceil(_REACH / spacing)
         shape = (self.horizon, 2 * edge + 1, count, count, 2 * jump + 1)
-        if (needed := _BYTES_TO_BUILD_AN_OUTCOME * math.prod(shape)) > memory_budget():
-            raise TooLargeError(
-                f"spacing {spacing:g} needs {format_bytes(needed)}, and the limit is {format_bytes(memory_budget())}. "
-                "Use a wider spacing."
-            )
+        check_memory(f"spacing {spacing:g}", _BYTES_TO_BUILD_AN_OUTCOME * math.prod(shape), "Use a wider spacing.")
         step, point, inventory, action, move = np.indices(shape, sparse=True)
         prices = tick * np.arange(-edge, edge + 1)
         expected = float(self.persistence) * prices[point]
@@ -100,18 +92,18 @@ class Trading(Environment):
         _, price, inventory = state
         return jnp.stack([price / self.spread, inventory / self.limit])
 
-    def _profit(self, step: Leaf, price: Leaf, moved: Leaf, inventory: Leaf, held: Leaf) -> Leaf:
+    def _profit(self, step: Any, price: Any, moved: Any, inventory: Any, held: Any) -> Any:
         traded = abs(held - inventory) + (step == self.horizon - 1) * abs(held)
         return held * (moved - price) - self.cost * traded
 
 
 class _NearestPrice(Policy):
     on_grid: Policy
-    ticks_per_spread: Leaf
+    ticks_per_spread: Scalar
     edge: int = static()
     limit: int = static()
 
-    def action_probs(self, step: Leaf, observation: Leaf, so_far: Leaf) -> jax.Array:
+    def action_probs(self, step: Index, observation: Any, so_far: Scalar) -> jax.Array:
         point = jnp.clip(jnp.round(observation[0] * self.ticks_per_spread), -self.edge, self.edge) + self.edge
         state = point * (2 * self.limit + 1) + jnp.round(observation[1] * self.limit) + self.limit
         return self.on_grid.action_probs(step, state.astype(jnp.int32), so_far)
@@ -123,7 +115,6 @@ def _cells(centres: np.ndarray, width: float) -> np.ndarray:
     return np.diff(inner, prepend=0, append=1)
 
 
-@built_in("trading")
 def trading(
     *, horizon: int = 10, persistence: float = 0.5, volatility: float = 1.0, cost: float = 0.1, limit: int = 2
 ) -> Trading:

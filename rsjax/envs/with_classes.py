@@ -4,18 +4,14 @@ from typing import Any
 
 import numpy as np
 
-from rsjax.core.checks import check_count, check_number
-from rsjax.envs.registry import built_in
+from rsjax.core import check_count, check_number
 from rsjax.envs.sampling import check_sizes, random_laws
 from rsjax.hypotheses import ModelClass, all_policies, closure_values, low_rank_models
 from rsjax.hypotheses.base import check_size
 from rsjax.mdp import Problem, from_arrays
 from rsjax.mdp.build import Start
 
-__all__ = ["hidden_arm", "random_low_rank", "random_models", "random_values"]
 
-
-@built_in("random-models")
 def random_models(
     *,
     seed: int = 0,
@@ -47,7 +43,6 @@ def random_models(
     return _with_truth(ModelClass.of(members), generator)
 
 
-@built_in("random-low-rank")
 def random_low_rank(
     *,
     seed: int = 0,
@@ -80,7 +75,6 @@ def random_low_rank(
     return _with_truth(models, generator)
 
 
-@built_in("random-values")
 def random_values(
     *, seed: int = 0, models: int = 2, states: int = 2, actions: int = 2, horizon: int = 3, rewards: int = 2
 ) -> Problem:
@@ -92,7 +86,6 @@ def random_values(
     return problem.replace(policies=policies, values=closure_values(problem.models, policies))
 
 
-@built_in("hidden-arm")
 def hidden_arm(*, gap: float = 0.1, actions: int = 2, horizon: int = 2) -> Problem:
     """One action wins 1 with probability ½ + `gap`, the others with ½; each model names another action as the one.
 

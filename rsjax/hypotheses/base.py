@@ -5,57 +5,49 @@ from typing import Any, ClassVar, Self
 
 import numpy as np
 
-from rsjax.core.checks import is_traced
-from rsjax.core.errors import InputError, TooLargeError
-from rsjax.core.memory import format_bytes, memory_budget
-from rsjax.core.node import Node
+from rsjax.core import InputError, Node, TooLargeError, check_memory, is_traced
 from rsjax.mdp import MDP, Lattice, Problem
-from rsjax.mdp.lattice import fit_lattice
+from rsjax.mdp.resolution import AtomLimits, choose_lattice, finest_chosen
 
-MOST_MEMBERS = 100_000
-"""The most models, policies, or return laws of one step, that a class may hold."""
-SAME = 1e-5
-"""Two laws this near each other count as equal when a class is compared with the truth."""
+MOST_MEMBERS = 100_000  # The most models, policies, or return laws of one step, that a class may hold.
+MEMORY_SHARE = 1 / 4  # The share of the memory budget that one table may take, since making it takes copies.
+SAME = 1e-5  # Two laws this near each other count as equal when a class is compared with the truth.
 
 # Every member is planned or stored over the whole lattice, so a class affords fewer returns than one MDP does.
-_EXACT_ATOMS, _ROUNDED_ATOMS = 20_000, 1_000
+_LIMITS = AtomLimits(exact=20_000, rounded=1_000)
 _DECIMALS = 12
 
 
 class HypothesisClass(Node):
     """A finite set of candidates that a `Problem` carries for its learners."""
 
-    slot: ClassVar[str]
-    """The field of `Problem` that holds this kind of class."""
+    slot: ClassVar[str]  # The field of `Problem` that holds this kind of class.
 
     @property
-    def sizes(self) -> tuple[int, int, int]:
+    def _sizes(self) -> tuple[int, int, int]:
         """(H, S, A)."""
         raise NotImplementedError
 
-    def fits(self, lattice: Lattice) -> bool:
-        """Whether the class's levels and returns are those of `lattice`."""
+    def _fits(self, lattice: Lattice) -> bool:
+        """Whether the class's lattice has the points of `lattice`, whatever was rounded to reach them."""
+        own = self.lattice  # type: ignore[attr-defined]
+        return (own.step, own.low, own.high) == (lattice.step, lattice.low, lattice.high)
+
+    def _on_lattice(self, lattice: Lattice) -> Self:
+        """The same class on a lattice that covers its rewards."""
         raise NotImplementedError
 
-    def on_lattice(self, lattice: Lattice) -> Self:
-        """The same class on a lattice that covers its `payments`."""
-        raise NotImplementedError
-
-    def payments(self) -> list["Payments"]:
-        """The rewards that a shared lattice has to cover."""
-        return []
-
-    def check(self, mdp: MDP) -> None:
+    def _check(self, mdp: MDP) -> None:
         """Refuse an MDP that the class cannot describe."""
         sizes = (mdp.horizon, mdp.num_states, mdp.num_actions)
-        if self.sizes != sizes:
+        if self._sizes != sizes:
             raise InputError(
-                f"{self.slot} is for (steps, states, actions) = {self.sizes}, and the MDP has {sizes}; "
+                f"{self.slot} is for (steps, states, actions) = {self._sizes}, and the MDP has {sizes}; "
                 "build the class with the problem's horizon, states and actions."
             )
 
     @staticmethod
-    def reconcile(problem: Problem) -> dict[str, Any]:
+    def _reconcile(problem: Problem) -> dict[str, Any]:
         """The fields of `problem` that have to change for its MDP and its classes to share one lattice.
 
         The truth may pay rewards that no member of a class pays, and the other way round. `Problem` calls this.
@@ -72,38 +64,19 @@ class HypothesisClass(Node):
                 raise InputError(f"{slot} is a {type(part).__name__}; give a rsjax.hypotheses.{wanted}.")
         traced = is_traced(mdp, parts)
         for part in () if traced else parts.values():
-            part.check(mdp)
-        if all(part.fits(mdp.lattice) for part in parts.values()):
+            part._check(mdp)
+        if all(part._fits(mdp.lattice) for part in parts.values()):
             return {}
         if traced:
             raise InputError("the MDP and its classes are on different lattices; build the Problem before tracing it.")
-        needs = [need for part in parts.values() for need in part.payments()]
-        lattice = shared_lattice([payments_of(mdp), *needs]) if needs else mdp.lattice
-        return {"mdp": mdp.on_lattice(lattice)} | {slot: part.on_lattice(lattice) for slot, part in parts.items()}
+        paying = [part for slot, part in parts.items() if slot != "policies"]
+        lattice = shared_lattice([mdp, *paying]) if paying else mdp.lattice
+        return {"mdp": mdp._on_lattice(lattice)} | {slot: part._on_lattice(lattice) for slot, part in parts.items()}
 
 
-Payments = tuple[Lattice, list[np.ndarray]]
-"""The lattice that something is on, and the discounted rewards that each of its steps can pay."""
-
-
-def payments_of(mdp: MDP) -> Payments:
-    """What an MDP, or a stack of them, can pay."""
-    rewards, used = (np.moveaxis(np.asarray(table), -4, 0) for table in (mdp.reward, mdp.probability))
-    rows = [np.unique(reward[probability > 0]) for reward, probability in zip(rewards, used, strict=True)]
-    return mdp.lattice, [mdp.discount**step * rows[step % len(rows)] for step in range(mdp.horizon)]
-
-
-def shared_lattice(needs: Sequence[Payments], resolution: float | None = None) -> Lattice:
-    """One lattice for all of `needs`. Without a `resolution`, the finest one that a user chose is kept."""
-    if resolution is None:
-        resolution = min((lattice.resolution for lattice, _ in needs if lattice.resolution), default=None)
-    rewards = [np.concatenate(step) for step in zip(*(paid for _, paid in needs), strict=True)]
-    return fit_lattice(rewards, resolution=resolution, exact_atoms=_EXACT_ATOMS, rounded_atoms=_ROUNDED_ATOMS)
-
-
-def same_points(first: Lattice, second: Lattice) -> bool:
-    """Whether two lattices have the same points, whatever was rounded to reach them."""
-    return (first.step, first.low, first.high) == (second.step, second.low, second.high)
+def shared_lattice(sources: Sequence[Any], resolution: float | None = None) -> Lattice:
+    """One lattice for these MDPs and classes. Without a `resolution`, the finest one that a user chose is kept."""
+    return choose_lattice(sources, finest_chosen(sources) if resolution is None else resolution, _LIMITS)
 
 
 def move_levels(table: np.ndarray, step: int, old: Lattice, new: Lattice) -> np.ndarray:
@@ -132,13 +105,7 @@ def check_size(what: str, members: int, bytes_each: float, advice: str) -> None:
         digits = int(int(members).bit_length() * np.log10(2))
         count = f"{members:,}" if digits < 18 else f"about 10^{digits}"
         raise TooLargeError(f"the class would have {count} {what}, and the limit is {MOST_MEMBERS:,}. {advice}")
-    check_memory(f"{members:,} {what}", members * bytes_each, advice)
-
-
-def check_memory(what: str, needed: float, advice: str) -> None:
-    """Refuse tables that would not fit in memory with the copies that making them takes."""
-    if needed > (limit := memory_budget() / 4):
-        raise TooLargeError(f"{what} need {format_bytes(needed)}, and the limit is {format_bytes(limit)}. {advice}")
+    check_memory(f"{members:,} {what}", members * bytes_each, advice, share=MEMORY_SHARE)
 
 
 def listed(name: str, items: Any, kind: type) -> list[Any]:

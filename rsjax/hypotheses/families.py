@@ -8,10 +8,9 @@ from typing import Any
 import jax
 import numpy as np
 
-from rsjax.core.checks import check_count, finite_array
-from rsjax.core.errors import InputError
+from rsjax.core import InputError, check_count, finite_array
 from rsjax.hypotheses.base import check_size, listed
-from rsjax.hypotheses.models import FEWER_MODELS, ModelClass, check_model_count
+from rsjax.hypotheses.model_class import FEWER_MODELS, ModelClass, check_model_count
 from rsjax.mdp import MDP, from_arrays
 from rsjax.mdp.build import PROBABILITY_TOLERANCE
 from rsjax.mdp.problem import ProblemLike, as_mdp
@@ -37,7 +36,7 @@ def product_models(steps: Sequence[Sequence[MDP]], *, resolution: float | None =
 
     tables = {name: pick(getattr(pool, name)) for name in ("next_state", "probability", "reward", "shift", "allowed")}
     stacked = pool.replace(**tables, terminal=pool.terminal[chosen].all(1), start=pool.start[chosen[:, 0]])
-    return ModelClass.from_stack(stacked)
+    return ModelClass._from_stack(stacked)
 
 
 def grid_models(
@@ -92,7 +91,7 @@ def mixture_models(
     check_model_count(len(weights), wide)
     stacked = jax.tree.map(lambda leaf: np.broadcast_to(leaf, (len(weights), *leaf.shape)), wide)
     shares = np.repeat(weights, pool.num_outcomes, 1)[:, None, None, None]
-    return ModelClass.from_stack(stacked.replace(probability=stacked.probability * shares))
+    return ModelClass._from_stack(stacked.replace(probability=stacked.probability * shares))
 
 
 def simplex_grid(dimension: int, divisions: int) -> np.ndarray:

@@ -1,39 +1,25 @@
-"""The container of every stored policy and checkpoint: an .npz of plain arrays with a versioned JSON header."""
+""".npz files. A stored policy or checkpoint is one with a versioned JSON header beside its arrays."""
 
-import contextlib
 import json
-import os
 import tokenize
-import uuid
 import zipfile
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 
-from rsjax.core.errors import InputError, TooLargeError
-from rsjax.core.memory import format_bytes, memory_budget
+from rsjax.core import InputError, check_memory
+from rsjax.io.files import replacing
 
-_HEADER = "header.json"
+HEADER = "header.json"
+_BROKEN_ZIP = zipfile.BadZipFile, zlib.error, EOFError, OSError, RuntimeError
+_BROKEN_ARRAY = ValueError, TypeError, KeyError, SyntaxError, tokenize.TokenError, MemoryError
 
 
 class DamagedFileError(InputError):
     """A stored file that is cut short, fails its checksums, or is not of the expected kind."""
-
-
-@contextlib.contextmanager
-def replacing(path: Path) -> Iterator[Path]:
-    """A scratch path beside `path`, which replaces it once the block has written it whole. A failure loses nothing."""
-    scratch = path.with_name(f".{path.stem}.{uuid.uuid4().hex[:12]}.partial{path.suffix}")
-    try:
-        yield scratch
-        with scratch.open("r+b") as file:
-            os.fsync(file.fileno())
-        scratch.replace(path)
-    finally:
-        scratch.unlink(missing_ok=True)
 
 
 def write_archive(
@@ -42,52 +28,58 @@ def write_archive(
     """Store `arrays` and a JSON `header`, atomically."""
     method = zipfile.ZIP_DEFLATED if compress else zipfile.ZIP_STORED
     with replacing(path) as scratch, zipfile.ZipFile(scratch, "w", method, compresslevel=1) as archive:
-        archive.writestr(_HEADER, json.dumps({"format": kind, "version": version, **header}))
+        archive.writestr(HEADER, json.dumps({"format": kind, "version": version, **header}))
         for name, array in arrays.items():
             with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
                 np.lib.format.write_array(member, np.asarray(array), allow_pickle=False)
 
 
 def read_archive(
-    path: Path, kind: str, version: int, *, prefix: str = ""
+    path: Path, kind: str, version: int, *, with_arrays: bool = True
 ) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
-    """The header, and the arrays whose names start with `prefix`, of a file no newer than `version`.
-
-    Unpacked, the file may take at most half of this machine's memory.
-    """
+    """The header and the arrays of a file of this kind that is no newer than `version`."""
     with path.open("rb") as file:
-        try:
-            with zipfile.ZipFile(file) as archive:
-                if (size := sum(member.file_size for member in archive.infolist())) > memory_budget():
-                    raise TooLargeError(
-                        f"{path} unpacks to {format_bytes(size)}, and the limit is {format_bytes(memory_budget())}, "
-                        "half of this machine's memory."
-                    )
-                header = json.loads(archive.read(_HEADER))
-                found, stored = header["format"], int(header["version"])
-                arrays = {}
-                for name in archive.namelist():
-                    if name != _HEADER and name.startswith(prefix):
-                        with archive.open(name) as member:
-                            arrays[name.removesuffix(".npy")] = np.lib.format.read_array(member, allow_pickle=False)
-                            member.read()  # The checksum is tested at the end of the member.
-        except TooLargeError:
-            raise
-        except (
-            zipfile.BadZipFile,
-            zlib.error,
-            KeyError,
-            ValueError,
-            TypeError,
-            EOFError,
-            RuntimeError,
-            OSError,
-            SyntaxError,
-            tokenize.TokenError,
-        ) as error:
-            raise DamagedFileError(f"{path} is damaged, or is not an {kind} file: {error}") from None
-    if found != kind:
-        raise DamagedFileError(f"{path} is an {found} file, not an {kind} file.")
-    if stored > version:
-        raise InputError(f"{path} has format version {stored}, and this rsjax reads up to {version}. Upgrade rsjax.")
+        arrays = read_npz(file, str(path), with_arrays=with_arrays)
+    header = arrays.pop(HEADER, None)
+    if not isinstance(header, dict) or not isinstance(header.get("version"), int):
+        raise DamagedFileError(f"{path} is damaged, or is not an {kind} file: it has no header with a version.")
+    if header.get("format") != kind:
+        raise DamagedFileError(f"{path} is an {header.get('format')} file, not an {kind} file.")
+    check_version(path, header["version"], version)
     return header, arrays
+
+
+def check_version(path: Path, found: int, newest: int) -> None:
+    """Refuse a file that a later rsjax wrote in a later format."""
+    if found > newest:
+        raise InputError(f"{path} has format version {found}, and this rsjax reads up to {newest}. Upgrade rsjax.")
+
+
+def read_npz(file: IO[bytes], name: str, *, share: float = 1.0, with_arrays: bool = True) -> dict[str, Any]:
+    """The arrays of an .npz file, and its header if it has one. Unpacked, it may take this share of the memory budget.
+
+    Nothing is unpickled, and every checksum is tested.
+    """
+    members: dict[str, Any] = {}
+    try:
+        with zipfile.ZipFile(file) as archive:
+            size = sum(entry.file_size for entry in archive.infolist())
+            check_memory(f"to unpack, {name}", size, "Give a large MDP as a transition table.", share=share)
+            if HEADER in archive.namelist():
+                members[HEADER] = json.loads(archive.read(HEADER))
+            for key in (key for key in archive.namelist() if key != HEADER and with_arrays):
+                if not key.endswith(".npy"):
+                    raise DamagedFileError(f"{name} is a workbook or an archive; save the sheet as CSV.")
+                with archive.open(key) as stream:
+                    if b"'|O'" in stream.peek(128)[:128]:  # type: ignore[attr-defined]
+                        raise DamagedFileError(
+                            f"{name}: {key[:-4]} holds Python objects, which are never unpickled. Save it as a plain "
+                            "array of numbers or text; a sparse matrix needs .toarray()."
+                        )
+                    members[key[:-4]] = np.lib.format.read_array(stream, allow_pickle=False)
+                    stream.read()  # The checksum is tested at the end of the stream.
+    except InputError:
+        raise
+    except (*_BROKEN_ZIP, *_BROKEN_ARRAY) as error:
+        raise DamagedFileError(f"{name} is damaged, or is not an .npz file: {error}") from None
+    return members

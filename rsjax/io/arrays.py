@@ -1,17 +1,13 @@
 """MDPs in arrays: .npz files, and the (A, S, S) layout of pymdptoolbox."""
 
 import io
-import tokenize
-import zipfile
-import zlib
 from typing import Any
 
 import numpy as np
 import scipy.sparse
 
-from rsjax.core.checks import finite_array
-from rsjax.core.errors import InputError, TooLargeError, unknown
-from rsjax.core.memory import format_bytes, memory_budget
+from rsjax.core import InputError, finite_array, unknown
+from rsjax.io.archive import HEADER, read_npz
 from rsjax.mdp import MDP, Problem, from_arrays, from_outcomes
 
 _SYNONYMS = {"p": "transitions", "t": "transitions", "r": "rewards", "reward": "rewards", "cost": "costs"}
@@ -20,43 +16,10 @@ _NAMES = ("transitions", "rewards", "costs", "reward_probs", "allowed", "start",
 _LAYOUTS = ("state-first", "action-first")
 
 
-def read_npz(content: bytes, name: str) -> dict[str, np.ndarray]:
-    """The arrays of an .npz file. Nothing is unpickled."""
-    arrays = {}
-    try:
-        with zipfile.ZipFile(io.BytesIO(content)) as archive:
-            members = archive.infolist()
-            if "header.json" in archive.namelist():
-                raise InputError(f"{name} is a stored policy or checkpoint, not a problem.")
-            if not all(member.filename.endswith(".npy") for member in members):
-                raise InputError(f"{name} is a workbook or an archive; save the sheet as CSV.")
-            if (size := 4 * sum(member.file_size for member in members)) > memory_budget():
-                raise TooLargeError(
-                    f"{name} needs {format_bytes(size)} to unpack and check, and the limit is "
-                    f"{format_bytes(memory_budget())}. List only the possible outcomes, in a transition table."
-                )
-            for member in members:
-                key = member.filename.removesuffix(".npy")
-                data = archive.read(member)
-                if b"'|O'" in data[:128]:
-                    raise InputError(
-                        f"{name}: {key} holds Python objects, which are never unpickled. Save it as a plain array of "
-                        "numbers or text; a sparse matrix needs .toarray()."
-                    )
-                arrays[key] = np.lib.format.read_array(io.BytesIO(data), allow_pickle=False)
-    except InputError:
-        raise
-    except (
-        zipfile.BadZipFile,
-        zlib.error,
-        tokenize.TokenError,
-        ValueError,
-        EOFError,
-        RuntimeError,
-        SyntaxError,
-        MemoryError,
-    ) as error:
-        raise InputError(f"{name} is damaged, or is not an .npz file: {error}") from None
+def read_arrays(content: bytes, name: str) -> dict[str, np.ndarray]:
+    """The arrays of a user's .npz file. Checking them takes copies, so they may fill a quarter of the memory budget."""
+    if HEADER in (arrays := read_npz(io.BytesIO(content), name, share=1 / 4)):
+        raise InputError(f"{name} is a stored policy or checkpoint, not a problem.")
     return arrays
 
 

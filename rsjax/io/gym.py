@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from rsjax.core.errors import InputError, unknown
+from rsjax.core import InputError, unknown
 from rsjax.io.termination import end_episodes
 from rsjax.mdp import MDP, Labels, from_outcomes
 from rsjax.mdp.build import Start, start_law

@@ -4,8 +4,8 @@ import inspect
 from collections.abc import Mapping
 from typing import Any
 
-from rsjax.core.checks import check_count, check_number
-from rsjax.core.errors import InputError, unknown
+from rsjax.core import InputError, check_count, check_number
+from rsjax.core.checks import check_keywords
 from rsjax.envs.registry import PROBLEMS
 from rsjax.mdp import MDP, Problem
 from rsjax.mdp.build import MOST_STEPS, start_law
@@ -16,9 +16,8 @@ def build(name: str, params: Mapping[str, Any], **options: Any) -> ProblemLike:
     """A built-in problem. An option goes to the builder if it takes it, and is otherwise applied to the result."""
     builder = PROBLEMS[name]
     takes = inspect.signature(builder).parameters
+    check_keywords(f"parameter of {name}", builder, params)
     for key, value in params.items():
-        if key not in takes:
-            raise unknown(f"parameter of {name}", key, takes)
         if options.get(key) not in (None, value):
             raise InputError(f"{key} is {options[key]!r}, and {value!r} in the params of {name}; give it once.")
     given = {key: value for key, value in options.items() if value is not None}
@@ -34,7 +33,7 @@ def adjust(problem: ProblemLike, name: str, **options: Any) -> ProblemLike:
     whole, first = as_problem(problem), next(iter(options))
     if not isinstance(whole.mdp, MDP):
         raise InputError(f"{name} has no table of outcomes, so {first} does not apply to it; leave {first} out.")
-    if any(part is not None for part in (whole.models, whole.values, whole.policies)):
+    if whole._classes:
         raise InputError(f"the hypothesis classes of {name} are built for its own {first}; leave {first} out.")
     mdp = _adjust(whole.mdp, name, **options)
     return problem.replace(mdp=mdp) if isinstance(problem, Problem) else mdp

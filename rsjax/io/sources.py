@@ -7,11 +7,12 @@ from typing import Any
 
 import pandas as pd
 
-from rsjax.core.errors import InputError, unknown
+from rsjax.core import InputError, unknown
 from rsjax.envs.registry import PROBLEMS
 from rsjax.io import arrays, gym, named
-from rsjax.io.sheet import parse_frame, parse_text, read_bytes
-from rsjax.io.transitions import COLUMNS, Outcomes, all_models, one_model, read_outcomes
+from rsjax.io.files import read_bytes
+from rsjax.io.tables.sheet import parse_frame, parse_text
+from rsjax.io.tables.transitions import COLUMNS, TransitionTable, all_models, one_model, read_transitions
 from rsjax.mdp import MDP, Environment, Problem
 from rsjax.mdp.build import Start
 from rsjax.mdp.model import Id, align
@@ -58,7 +59,7 @@ def load(
     found = _open(source)
     if params:
         raise InputError(f"params is {dict(params)}, but only built-in problems and gym:ID take params; leave it out.")
-    if isinstance(found, Outcomes):
+    if isinstance(found, TransitionTable):
         return one_model(found, model, **plain)
     _refuse_model(model, "this source")
     if isinstance(source, str | os.PathLike):
@@ -93,7 +94,7 @@ def load_models(
     The options are those of `load`.
     """
     found = _open(source)
-    if not isinstance(found, Outcomes):
+    if not isinstance(found, TransitionTable):
         raise InputError("only a transition table can hold several models; give the path of one, or a pandas frame.")
     discount = 1.0 if discount is None else discount
     mdps = all_models(found, horizon=horizon, start=start, discount=discount, resolution=resolution)
@@ -103,7 +104,7 @@ def load_models(
 def _open(source: Any) -> Any:
     """The outcomes of a table, the arrays of an .npz file, or None if `source` is neither."""
     if isinstance(source, pd.DataFrame):
-        return read_outcomes(parse_frame(source, "the frame", COLUMNS))
+        return read_transitions(parse_frame(source, "the frame", COLUMNS))
     if not isinstance(source, str | os.PathLike):
         return None
     path = Path(os.path.expanduser(source))  # noqa: PTH111 (Path.expanduser raises for an unknown user)
@@ -111,14 +112,14 @@ def _open(source: Any) -> Any:
         raise _not_found(path)
     content = read_bytes(path, expansion=4) if path.suffix.lower() == ".npz" else read_bytes(path)
     if not content.startswith(b"PK\x03\x04"):
-        return read_outcomes(parse_text(content, str(source), COLUMNS))
-    named_arrays = arrays.read_npz(content, str(source))
+        return read_transitions(parse_text(content, str(source), COLUMNS))
+    named_arrays = arrays.read_arrays(content, str(source))
     if COLUMNS.missing(list(named_arrays)):
         return named_arrays
     if len({array.shape for array in named_arrays.values()}) > 1 or any(a.ndim != 1 for a in named_arrays.values()):
         shapes = ", ".join(f"{key} {array.shape}" for key, array in named_arrays.items())
         raise InputError(f"{source} has the shapes {shapes}; a table's columns must be vectors of one length.")
-    return read_outcomes(parse_frame(pd.DataFrame(named_arrays), str(source), COLUMNS))
+    return read_transitions(parse_frame(pd.DataFrame(named_arrays), str(source), COLUMNS))
 
 
 def _not_found(path: Path) -> InputError:

@@ -5,16 +5,13 @@ from typing import Any
 
 import numpy as np
 
-from rsjax.core.checks import check_count, check_number, finite_array
-from rsjax.core.errors import InputError, TooLargeError, unknown
-from rsjax.core.memory import format_bytes, memory_budget
+from rsjax.core import InputError, check_choice, check_count, check_memory, check_number, finite_array
 from rsjax.mdp.lattice import Lattice
 from rsjax.mdp.model import MDP, Id, Labels, Sense
 from rsjax.mdp.problem import Problem
 
 MOST_STEPS = 100_000
-PROBABILITY_TOLERANCE = 1e-4
-"""Probabilities whose sum is this near 1 are normalised; others are refused."""
+PROBABILITY_TOLERANCE = 1e-4  # Probabilities whose sum is this near 1 are normalised; others are refused.
 
 Start = Id | Mapping[Id, float] | Sequence[float] | np.ndarray | None
 
@@ -59,8 +56,7 @@ def from_outcomes(
     """
     horizon = check_count("horizon", horizon, at_most=MOST_STEPS)
     check_number("discount", discount, above=0, at_most=1)
-    if sense not in ("reward", "cost"):
-        raise unknown("sense", sense, ["reward", "cost"])
+    check_choice("sense", sense, ["reward", "cost"])
     probability, reward = finite_array("probability", probability), finite_array("reward", reward)
     if probability.ndim != 1 or not probability.size or reward.shape != probability.shape:
         raise InputError(
@@ -92,9 +88,9 @@ def from_outcomes(
     )
     return MDP(
         *tables,
-        shift=None,
-        allowed=tables[1].any(-1),
-        terminal=idle.reshape(shape[:2]).all(0),
+        shift=np.zeros(0),
+        allowed=tables[1].max(-1) > 0,
+        terminal=idle.reshape(shape[:2]).min(0),
         start=start_law(start, labels),
         horizon=horizon,
         discount=float(discount),
@@ -279,9 +275,5 @@ def _tabulate(
 
 def _check_size(shape: tuple[int, int, int], outcomes: int, shift_rows: int) -> None:
     needed = shape[1] * shape[2] * outcomes * (20 * shape[0] + 4 * shift_rows)
-    if needed > memory_budget():
-        raise TooLargeError(
-            f"{shape[1]:,} states with {shape[2]:,} actions of up to {outcomes:,} outcomes need "
-            f"{format_bytes(needed)}, and the limit is {format_bytes(memory_budget())}. Use fewer states, fewer "
-            "distinct actions or fewer steps."
-        )
+    what = f"{shape[1]:,} states with {shape[2]:,} actions of up to {outcomes:,} outcomes"
+    check_memory(what, needed, "Use fewer states, fewer distinct actions or fewer steps.")

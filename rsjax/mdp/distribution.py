@@ -5,9 +5,7 @@ from typing import Any, Self
 import jax.numpy as jnp
 import numpy as np
 
-from rsjax.core.checks import finite_array, is_traced
-from rsjax.core.errors import InputError
-from rsjax.core.node import Leaf, Node, static
+from rsjax.core import Array, InputError, Node, finite_array, is_traced, static
 from rsjax.mdp.model import Sense
 
 
@@ -20,8 +18,8 @@ class Distribution(Node):
         sense: With "cost" the atoms are costs, the worst outcomes are the largest, and risk measures answer in costs.
     """
 
-    atoms: Leaf
-    probs: Leaf
+    atoms: Array
+    probs: Array
     sense: Sense = static(default="reward")
 
     def __post_init__(self) -> None:
@@ -50,7 +48,7 @@ class Distribution(Node):
         atoms = jnp.sort(samples) if is_traced(samples) else finite_array("samples", samples)
         return cls(atoms, np.full(len(atoms), 1 / len(atoms)))
 
-    def cdf(self) -> Leaf:
+    def cdf(self) -> Array:
         """P(Z ≤ atom) at each atom."""
         return self.probs.cumsum(-1)
 

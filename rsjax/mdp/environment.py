@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, Any
 
 import jax
 
-from rsjax.core.node import Node
+from rsjax.core import Node
 
 
 class Environment(Node):

@@ -1,28 +1,19 @@
-"""The lattice on which returns lie, and how it is chosen."""
+"""The lattice on which returns lie."""
 
 import dataclasses
 import functools
 import itertools
-import math
-from collections.abc import Sequence
-from fractions import Fraction
 
 import numpy as np
-
-from rsjax.core.checks import check_number
-from rsjax.core.errors import TooLargeError
-
-NOISE = 1e-11
-"""A reward this near a lattice point, relative to the largest reward, is on it."""
-MOST_ATOMS = 2**30
-_LARGEST_DENOMINATOR = 10**6
 
 
 @dataclasses.dataclass(frozen=True)
 class Lattice:
-    """The discounted reward of step h is ``step * (low[h] + shift)``, for a whole shift from 0 to ``high[h] - low[h]``.
+    """The evenly spaced points on which every reward, and so every reward so far and every return, lies.
 
-    The sum of the shifts before step h is the *level*: the reward so far, as an index.
+    The discounted reward of step h is ``step * (low[h] + shift)``, for a whole *shift* from 0 to ``high[h] - low[h]``.
+    The sum of the shifts before step h is the *level*. It is the index of the reward so far, which the paper calls y_h
+    (Section 5). The glossary of docs/architecture.md works through an example.
 
     Attributes:
         step: The distance between neighbouring points.
@@ -30,6 +21,10 @@ class Lattice:
         high: The greatest reward of each step, in units of `step`.
         error: The true return less the lattice's lies between these two. Both are 0 if nothing was rounded.
         resolution: What the user asked to round to, of which `step` is a multiple. None if the library chose.
+
+    >>> lattice = Lattice(0.5, low=(-1, 0), high=(1, 2))
+    >>> lattice.so_far(1), lattice.atoms
+    (array([-0.5,  0. ,  0.5]), array([-0.5,  0. ,  0.5,  1. ,  1.5]))
     """
 
     step: float
@@ -100,73 +95,3 @@ class Lattice:
     def atoms(self) -> np.ndarray:
         """The N returns, in ascending order."""
         return self.so_far(len(self.low))
-
-
-def fit_lattice(
-    rewards: Sequence[np.ndarray], *, resolution: float | None, exact_atoms: int, rounded_atoms: int
-) -> Lattice:
-    """The lattice for the discounted rewards that each step can pay.
-
-    Without a `resolution`, take the rewards' common step if that gives at most `exact_atoms` returns. Otherwise
-    round them to the finest step of the form 1, 2 or 5 times a power of ten that gives about `rounded_atoms` at most.
-    """
-    if resolution is not None:
-        check_number("resolution", resolution, above=0)
-        return _round_to(rewards, float(resolution), float(resolution))
-    width = sum(float(np.ptp(values)) for values in rewards)
-    step = common_step(np.concatenate(rewards))
-    if step is None or width / step >= exact_atoms:
-        step = round_up(width / rounded_atoms) if width > 0 else round_up(1e-12 * max(abs(r[0]) for r in rewards))
-    return _round_to(rewards, step, None)
-
-
-def common_step(values: np.ndarray) -> float | None:
-    """The largest number of which every value is a whole multiple up to float noise, or None.
-
-    >>> common_step(np.array([0.1 + 0.2, 0.5, -1.0]))
-    0.1
-    """
-    largest = float(np.abs(values).max())
-    if largest == 0:
-        return 1.0
-    ratios, parts = np.unique(values) / largest, 1
-    while (off := np.abs(ratios * parts - np.round(ratios * parts)) > NOISE * parts).any():
-        finer = math.lcm(parts, Fraction(ratios[off][0]).limit_denominator(_LARGEST_DENOMINATOR).denominator)
-        if finer == parts or finer > _LARGEST_DENOMINATOR:
-            return None
-        parts = finer
-    return _tidy(largest / parts)
-
-
-def round_up(value: float) -> float:
-    """The least number of the form 1, 2 or 5 times a power of ten that is at least `value`."""
-    exponent = math.floor(math.log10(value))
-    return next(step for digit in (1, 2, 5, 10) if (step := float(f"{digit}e{exponent}")) >= value)
-
-
-def _tidy(step: float) -> float:
-    """`step` without float noise, where it is a short decimal."""
-    short = float(f"{step:.8g}")
-    return short if abs(short - step) <= 1e-12 * step else step
-
-
-def _round_to(rewards: Sequence[np.ndarray], step: float, resolution: float | None) -> Lattice:
-    largest = max(float(np.abs(values).max()) for values in rewards)
-    width = sum(float(np.ptp(values)) for values in rewards)
-    if width / step > MOST_ATOMS or largest / step > 2**53:
-        raise TooLargeError(
-            f"resolution {step:g} gives {max(width, largest) / step:.3g} possible returns, and the limit is "
-            f"{MOST_ATOMS:,}. Use a coarser resolution, such as {round_up(max(width, largest) / 1e5):g}."
-        )
-    units = [np.round(values / step).astype(np.int64) for values in rewards]
-    factor = int(np.gcd.reduce(np.concatenate(units))) or 1
-    errors = [values - step * whole for values, whole in zip(rewards, units, strict=True)]
-    exact = max(np.abs(error).max() for error in errors) <= min(2 * NOISE * largest, 1e-4 * step)
-    below, above = sum(min(error.min(), 0) for error in errors), sum(max(error.max(), 0) for error in errors)
-    return Lattice(
-        step=_tidy(step * factor),
-        low=tuple(int(whole.min()) // factor for whole in units),
-        high=tuple(int(whole.max()) // factor for whole in units),
-        error=(0.0, 0.0) if exact else (float(below), float(above)),
-        resolution=resolution,
-    )

@@ -1,8 +1,4 @@
-"""The finite-horizon MDP.
-
-Shapes, here and everywhere: H steps, S states, A actions, O outcomes of one (state, action), M lattice points in one
-reward, N returns, d features. T is H, or 1 for an array that serves every step.
-"""
+"""The finite-horizon MDP. The letters in shapes are those of `rsjax.core.shapes.LEGEND`."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -12,15 +8,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from rsjax.core.errors import InputError, unknown
-from rsjax.core.node import Leaf, Node, static
-from rsjax.mdp.lattice import MOST_ATOMS, Lattice, fit_lattice
+from rsjax.core import Array, InputError, Node, static, unknown
+from rsjax.core.steps import at_step_on_host
+from rsjax.mdp.lattice import Lattice
+from rsjax.mdp.resolution import choose_lattice, finest_chosen
 
 Id: TypeAlias = int | float | str
 Sense: TypeAlias = Literal["reward", "cost"]
-
-# What the automatic lattice may cost a planner: multiply-adds, and entries of the policy's table.
-_EXACT_WORK, _ROUNDED_WORK, _TABLE_ENTRIES, _MOST_ROUNDED_ATOMS = 2e11, 1e10, 2e9, 200_000
 
 
 @dataclasses.dataclass(frozen=True)
@@ -65,13 +59,13 @@ class MDP(Node):
         start: [S], the law of the first state.
     """
 
-    next_state: Leaf
-    probability: Leaf
-    reward: Leaf
-    shift: Leaf
-    allowed: Leaf
-    terminal: Leaf
-    start: Leaf
+    next_state: Array
+    probability: Array
+    reward: Array
+    shift: Array
+    allowed: Array
+    terminal: Array
+    start: Array
     horizon: int = static()
     discount: float = static()
     lattice: Lattice = static()
@@ -113,20 +107,25 @@ class MDP(Node):
 
     def with_resolution(self, resolution: float | None) -> Self:
         """The same MDP with its discounted rewards rounded to multiples of `resolution`; None chooses one."""
-        return self.on_lattice(choose_lattice([self], resolution))
+        return self._on_lattice(choose_lattice([self], resolution))
 
-    def on_lattice(self, lattice: Lattice) -> Self:
+    def _on_lattice(self, lattice: Lattice) -> Self:
         """The same MDP on a lattice that covers its rewards."""
         steady = self.stationary and self.discount == 1 and len(set(lattice.low)) == 1
         shift = np.zeros((1 if steady else self.horizon, *self.probability.shape[1:]), np.int32)
         for step in range(len(shift)):
-            row = 0 if self.stationary else step
-            units = np.round(self.discount**step * np.asarray(self.reward[row]) / lattice.step)
-            used = np.asarray(self.probability[row]) > 0
+            units = np.round(self.discount**step * at_step_on_host(self.reward, step) / lattice.step)
+            used = at_step_on_host(self.probability, step) > 0
             shift[step] = np.where(
                 used, np.clip(units - lattice.low[step], 0, lattice.high[step] - lattice.low[step]), 0
             )
         return self.replace(shift=shift, lattice=lattice)
+
+    def _possible_rewards(self) -> list[np.ndarray]:
+        """The discounted rewards that each step can pay, in this MDP or in any MDP of a stack."""
+        rewards, used = (np.moveaxis(np.asarray(table, float), -4, 0) for table in (self.reward, self.probability))
+        rows = [np.unique(reward[probability > 0]) for reward, probability in zip(rewards, used, strict=True)]
+        return [self.discount**step * at_step_on_host(rows, step) for step in range(self.horizon)]
 
     def rounded(self) -> Self:
         """The undiscounted MDP whose rewards are this one's lattice points. Learners and their regret use it."""
@@ -141,31 +140,6 @@ class MDP(Node):
             discount=1.0,
             lattice=dataclasses.replace(self.lattice, error=(0.0, 0.0)),
         )
-
-
-def choose_lattice(mdps: Sequence[MDP], resolution: float | None, *, most_atoms: int = MOST_ATOMS) -> Lattice:
-    """One lattice for MDPs of one horizon and discount: exact where a planner can afford that."""
-    first = mdps[0]
-    rows = max(len(mdp.probability) for mdp in mdps)
-    paid = [np.unique(np.concatenate([_paid(mdp, row) for mdp in mdps])) for row in range(rows)]
-    rewards = [first.discount**step * paid[step % rows] for step in range(first.horizon)]
-    ranges = np.array([np.ptp(values) for values in rewards])
-    # The recursion's window at a step is the range that remains: this is their sum, in whole lattices.
-    windows = max(1.0, float(ranges[::-1].cumsum().sum() / ranges.sum())) if ranges.any() else 1.0
-    work = windows * first.probability[0].size + first.horizon * first.num_states * first.num_outcomes
-    fitting = _TABLE_ENTRIES / (first.num_states * (windows + 64))
-    affordable = max(100, int(min(_ROUNDED_WORK / work, fitting / 8, _MOST_ROUNDED_ATOMS)))
-    return fit_lattice(
-        rewards,
-        resolution=resolution,
-        exact_atoms=min(max(affordable, int(min(_EXACT_WORK / work, fitting))), most_atoms),
-        rounded_atoms=min(affordable, most_atoms),
-    )
-
-
-def _paid(mdp: MDP, step: int) -> np.ndarray:
-    row = 0 if mdp.stationary else step
-    return np.asarray(mdp.reward[row], np.float64)[np.asarray(mdp.probability[row]) > 0]
 
 
 def align(mdps: Sequence[MDP], *, resolution: float | None = None) -> list[MDP]:
@@ -185,12 +159,10 @@ def align(mdps: Sequence[MDP], *, resolution: float | None = None) -> list[MDP]:
                     f"{name} is {getattr(mdp, name)} in MDP {index} and {getattr(first, name)} in MDP 0; "
                     "MDPs that are used together need the same states, actions, horizon and discount."
                 )
-    if resolution is None:
-        resolution = min((mdp.lattice.resolution for mdp in mdps if mdp.lattice.resolution), default=None)
-    lattice = choose_lattice(mdps, resolution)
+    lattice = choose_lattice(mdps, finest_chosen(mdps) if resolution is None else resolution)
     rows, outcomes = max(len(mdp.probability) for mdp in mdps), max(mdp.num_outcomes for mdp in mdps)
 
-    def widen(array: np.ndarray) -> np.ndarray:
+    def widen(array: Array) -> np.ndarray:
         padded = np.pad(array, [(0, 0)] * 3 + [(0, outcomes - array.shape[-1])])
         return np.broadcast_to(padded, (rows, *padded.shape[1:]))
 
@@ -201,7 +173,7 @@ def align(mdps: Sequence[MDP], *, resolution: float | None = None) -> list[MDP]:
             reward=widen(mdp.reward),
             allowed=np.broadcast_to(mdp.allowed, (rows, *mdp.allowed.shape[1:])),
             labels=first.labels,
-        ).on_lattice(lattice)
+        )._on_lattice(lattice)
         for mdp in mdps
     ]
 

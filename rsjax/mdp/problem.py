@@ -4,9 +4,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from rsjax.core.checks import check_count, finite_array, is_traced
-from rsjax.core.errors import InputError
-from rsjax.core.node import Leaf, Node, static
+from rsjax.core import Array, InputError, Node, check_count, finite_array, is_traced, static
 from rsjax.mdp.environment import Environment
 from rsjax.mdp.model import MDP
 from rsjax.mdp.reach import reachable_returns
@@ -29,7 +27,7 @@ class Problem(Node):
     """
 
     mdp: Any
-    features: Leaf = None
+    features: Array | None = None
     models: Any = None
     values: Any = None
     policies: Any = None
@@ -46,10 +44,10 @@ class Problem(Node):
             )
         for name in ("models", "values", "policies"):
             part = getattr(self, name)
-            if part is not None and not hasattr(part, "reconcile"):
+            if part is not None and not hasattr(part, "_reconcile"):
                 raise InputError(f"{name} is a {type(part).__name__}; build the class with rsjax.hypotheses.")
-        if self.classes:  # The truth and its classes must share one lattice.
-            vars(self).update(self.classes[0].reconcile(self))
+        if self._classes:  # The truth and its classes must share one lattice.
+            vars(self).update(self._classes[0]._reconcile(self))
         if self.return_range is not None:
             self._check_return_range()
         if self.features is None:
@@ -96,14 +94,14 @@ class Problem(Node):
         return self.replace(mdp=self.mdp.rounded(), return_range=widened)
 
     @property
-    def classes(self) -> list[Any]:
+    def _classes(self) -> list[Any]:
         """The hypothesis classes that the problem has."""
         return [part for part in (self.models, self.values, self.policies) if part is not None]
 
     def __repr__(self) -> str:
         parts = [repr(self.mdp)] + ([] if self.features is None else [f"{self.features.shape[-1]} features"])
         parts += [] if self.return_range is None else [f"return_range={self.return_range!r}"]
-        return f"Problem({', '.join([*parts, *map(repr, self.classes)])})"
+        return f"Problem({', '.join([*parts, *map(repr, self._classes)])})"
 
 
 ProblemLike = Problem | MDP | Environment

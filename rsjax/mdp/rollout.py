@@ -7,14 +7,16 @@ import jax.numpy as jnp
 import numpy as np
 
 from rsjax import native
-from rsjax.core.kernels import total
-from rsjax.core.node import Leaf, Node
+from rsjax.core import Array, Index, Node
+from rsjax.core.arrays import total
+from rsjax.core.node import NO_TABLE
 from rsjax.core.steps import at_step, scan_stage, stages
 from rsjax.mdp.environment import Environment
 from rsjax.mdp.lattice import Lattice
 from rsjax.mdp.model import MDP
-from rsjax.mdp.policy import Policy, TablePolicy
-from rsjax.mdp.rules import rules_of
+from rsjax.mdp.policies.compact import compact_form
+from rsjax.mdp.policies.table import Policy, TablePolicy
+from rsjax.mdp.reach import lattice_rewards
 from rsjax.native import calls
 
 
@@ -31,13 +33,13 @@ class Trajectory(Node):
         level: [H + 1], the index of the reward so far. None without a table.
     """
 
-    observation: Leaf
-    action: Leaf
-    reward: Leaf
-    so_far: Leaf
-    terminated: Leaf
-    shift: Leaf = None
-    level: Leaf = None
+    observation: Array
+    action: Array
+    reward: Array
+    so_far: Array
+    terminated: Array
+    shift: Array = NO_TABLE
+    level: Array = NO_TABLE
 
 
 def rollout(world: MDP | Environment, policy: Policy, key: jax.Array) -> Trajectory:
@@ -60,20 +62,20 @@ def _action_draws(key: jax.Array, horizon: int) -> jax.Array:
 
 
 def _play_table(mdp: MDP, policy: Policy, key: jax.Array) -> Trajectory:
-    lattice, rules = mdp.lattice, rules_of(policy)
+    lattice, compact = mdp.lattice, compact_form(policy)
     draws = jax.random.uniform(key, (mdp.horizon + 1,), jnp.float32)
-    if rules is not None and native.serves(mdp):
+    if compact is not None and native.serves(mdp):
         state, action, shift, level = native.dispatch(
-            lambda mdp, _, rules, draws: calls.rollout(mdp, rules, draws),
-            lambda mdp, policy, _, draws: _follow(mdp, policy, draws, None),
-            *(mdp, policy, rules, draws),
+            lambda mdp, _, compact, draws: calls.rollout(mdp, compact, draws),
+            lambda mdp, policy, _, draws: _follow(mdp, policy, draws, draws),  # It draws no action.
+            *(mdp, policy, compact, draws),
         )
     else:
         state, action, shift, level = _follow(mdp, policy, draws, _action_draws(key, mdp.horizon))
     return Trajectory(
         observation=state,
         action=action,
-        reward=lattice.step * (jnp.asarray(np.asarray(lattice.low, np.float64)) + shift),
+        reward=lattice_rewards(lattice, slice(None), shift),
         so_far=_base(lattice) + lattice.step * level,
         terminated=jnp.asarray(mdp.terminal)[state[1:]],
         shift=shift,
@@ -85,18 +87,18 @@ def _base(lattice: Lattice) -> jax.Array:
     return jnp.asarray(lattice.step * np.asarray(lattice.base, np.float64))
 
 
-def _follow(mdp: MDP, policy: Policy, draws: jax.Array, action_draws: Leaf) -> tuple[jax.Array, ...]:
+def _follow(mdp: MDP, policy: Policy, draws: jax.Array, action_draws: jax.Array) -> tuple[jax.Array, ...]:
     """The states, actions, shifts and levels to which these uniform draws lead."""
     lattice, table = mdp.lattice, policy if isinstance(policy, TablePolicy) else None
     cumulative = jnp.cumsum(mdp.probability, -1)
 
     def play(stage: range, position: Any) -> tuple[Any, Any]:
-        def move(position: Any, step: Leaf) -> tuple[Any, Any]:
+        def move(position: Any, step: Index) -> tuple[Any, Any]:
             state, level = position
             if table is None:
                 choice = policy.action_probs(step, state, _base(lattice)[step] + lattice.step * level)
             else:
-                choice = table.lookup(stage, step, state, level)
+                choice = table._lookup(stage, step, state, level)
             action = (inverse_cdf(jnp.cumsum(choice), action_draws[step]) if choice.ndim else choice).astype(jnp.int32)
             outcome = inverse_cdf(at_step(cumulative, step)[state, action], draws[step + 1])
             shift = at_step(mdp.shift, step)[state, action, outcome]
@@ -107,7 +109,7 @@ def _follow(mdp: MDP, policy: Policy, draws: jax.Array, action_draws: Leaf) -> t
 
     first = inverse_cdf(jnp.cumsum(mdp.start), draws[0]), jnp.zeros((), jnp.int32)
     position, parts = first, []
-    for stage in stages(mdp.horizon) if table is None else table.stages():
+    for stage in stages(mdp.horizon) if table is None else table._stages():
         position, part = play(stage, position)
         parts.append(part)
     action, shift, state, level = (jnp.concatenate(column) for column in zip(*parts, strict=True))
@@ -129,8 +131,6 @@ def _play_environment(env: Environment, policy: Policy, key: jax.Array) -> Traje
         return (observation, state, so_far, ended), (observation, action, reward, so_far, ended)
 
     first, state = jax.tree.map(jnp.asarray, env.reset(keys[0]))
-    position = (first, state, jnp.zeros(()), jnp.asarray(False))
-    observation, action, reward, so_far, ended = jax.lax.scan(move, position, jnp.arange(env.horizon, dtype=jnp.int32))[
-        1
-    ]
+    position, steps = (first, state, jnp.zeros(()), jnp.asarray(False)), jnp.arange(env.horizon, dtype=jnp.int32)
+    observation, action, reward, so_far, ended = jax.lax.scan(move, position, steps)[1]
     return Trajectory(jnp.concatenate([first[None], observation]), action, reward, jnp.append(0.0, so_far), ended)

@@ -6,9 +6,8 @@ from typing import Any, Self
 import jax
 import numpy as np
 
-from rsjax.core.checks import is_traced
-from rsjax.core.errors import InputError
-from rsjax.core.node import Leaf, Node, static
+from rsjax.core import Array, InputError, Node, is_traced, static
+from rsjax.core.node import NO_TABLE
 from rsjax.mdp.lattice import Lattice
 from rsjax.mdp.model import MDP
 from rsjax.mdp.problem import Problem, stated_range
@@ -43,9 +42,9 @@ class Task(Node):
     num_distinct_outcomes: int = static(default=None)
     stationary: bool = static(default=None)
     lattice: Lattice = static(default=None)
-    allowed: Leaf = None
-    start: Leaf = None
-    features: Leaf = None
+    allowed: Array = NO_TABLE
+    start: Array = NO_TABLE
+    features: Array | None = None
     observation_shape: tuple[int, ...] = static(default=())
     models: Any = None
     values: Any = None
@@ -76,6 +75,12 @@ class Task(Node):
         # The return is within its bounds, whichever level the reward so far has.
         above = np.maximum(low - (levels - 1), 0), np.minimum(lattice.size - levels, high)
         return lattice.step * (least + above[0]), lattice.step * (least + above[1])
+
+    @property
+    def range_to_go(self) -> np.ndarray:
+        """The width of `to_go` at each step, as [H, 1, 1]. It is the usual scale of a bonus on [T, S, A]."""
+        low, high = self.to_go
+        return (high - low)[:-1, None, None]
 
     @classmethod
     def of(cls, problem: Problem) -> Self:

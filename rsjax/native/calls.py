@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from rsjax.core import Array
 from rsjax.core.numerics import tie_tolerance
 
 Shape = jax.ShapeDtypeStruct
@@ -14,9 +15,9 @@ Shape = jax.ShapeDtypeStruct
 
 def shortfall(
     model: Any,
-    bonus: jax.Array,
-    allowed: jax.Array,
-    start: jax.Array,
+    bonus: Array,
+    allowed: Array,
+    start: Array,
     *,
     first: Sequence[int],
     top: Sequence[int],
@@ -39,9 +40,9 @@ def shortfall(
 
 def markov(
     model: Any,
-    bonus: jax.Array,
-    allowed: jax.Array,
-    aversion: jax.Array | None,
+    bonus: Array,
+    allowed: Array,
+    aversion: Array | None,
     *,
     by_step: Sequence[np.ndarray],
     unit: float,
@@ -55,18 +56,18 @@ def markov(
     return value, actions, _call("markov", arguments, [*results, Shape(shape, real)], **attributes)[-1]
 
 
-def push(mdp: Any, rules: Any) -> jax.Array:
+def push(mdp: Any, compact: Any) -> jax.Array:
     """The law of the return."""
-    return _call("push", _policy_in_world(mdp, rules), [Shape((mdp.lattice.size,), jnp.result_type(float))])[0]
+    return _call("push", _policy_in_world(mdp, compact), [Shape((mdp.lattice.size,), jnp.result_type(float))])[0]
 
 
-def rollout(mdp: Any, rules: Any, draws: jax.Array) -> tuple[jax.Array, ...]:
+def rollout(mdp: Any, compact: Any, draws: jax.Array) -> tuple[jax.Array, ...]:
     """The states, actions, shifts and levels of one episode."""
     lengths = mdp.horizon + 1, mdp.horizon, mdp.horizon, mdp.horizon + 1
-    return tuple(_call("rollout", [*_policy_in_world(mdp, rules), draws], [Shape((n,), np.int32) for n in lengths]))
+    return tuple(_call("rollout", [*_policy_in_world(mdp, compact), draws], [Shape((n,), np.int32) for n in lengths]))
 
 
-def count(counts: Any, states: jax.Array, actions: jax.Array, shifts: jax.Array) -> Any:
+def count(counts: Any, states: Array, actions: Array, shifts: Array) -> Any:
     """The counts with one more episode, updated in place."""
     tables = {name: table for name in ("count", "code") if (table := getattr(counts, name)) is not None}
     call = jax.ffi.ffi_call(
@@ -96,15 +97,15 @@ def _model(model: Any, real: Any) -> list[jax.Array]:
     return [weight, _optional(model.code, np.int32), _optional(model.divisor, real), _optional(model.radius, real)]
 
 
-def _policy_in_world(mdp: Any, rules: Any) -> list[jax.Array]:
-    narrow = all(head.dtype == np.int8 for head in rules.heads)
+def _policy_in_world(mdp: Any, compact: Any) -> list[jax.Array]:
+    narrow = all(head.dtype == np.int8 for head in compact.heads)
     return [
-        _integers(rules.offset),
+        _integers(compact.offset),
         mdp.probability.astype(float),
-        _optional(rules.ends, np.int32),
-        _optional(rules.tails, np.int32),
+        _optional(compact.ends, np.int32),
+        _optional(compact.tails, np.int32),
         _integers(mdp.next_state),
         _integers(mdp.shift),
         mdp.start.astype(float),
-        *(head if narrow else _integers(head) for head in rules.heads),
+        *(head if narrow else _integers(head) for head in compact.heads),
     ]

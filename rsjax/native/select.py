@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 import jax
 
-from rsjax.core.errors import RsjaxWarning
+from rsjax.core import RsjaxWarning
 from rsjax.core.steps import MOST_UNROLLED_STEPS
 from rsjax.native import library
 

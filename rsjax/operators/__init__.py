@@ -1,29 +1,23 @@
-"""The operators from which the learners, the planners and the scorer are built.
+"""The public parts from which the learners, the planners and the scorer are built.
 
-Each is written for one run, and works under `jax.jit`, `jax.vmap` and `jax.grad`. On a CPU, those that can skip work
-use a native kernel.
+Each is written for one run, and works under `jax.jit`, `jax.vmap` and `jax.grad`. Each checks the shapes of its arrays.
+On a CPU, those that can skip work use a native kernel.
 """
 
 from rsjax.native import backend
-from rsjax.operators.counts import Counts
-from rsjax.operators.induction import Induction, best_threshold
-from rsjax.operators.markov import MarkovPlan, value_iteration
+from rsjax.operators.backward.induction import Induction, best_threshold
+from rsjax.operators.backward.shortfall import backward_induction
+from rsjax.operators.backward.value_iteration import MarkovPlan, value_iteration
+from rsjax.operators.forward.push import forward_push, prepare_push
+from rsjax.operators.optimism import Ranking, most_optimistic
 from rsjax.operators.outcomes import OutcomeWeights, expectation
-from rsjax.operators.push import forward_push, prepare_push
-from rsjax.operators.ridge import Ridge
-from rsjax.operators.shortfall import backward_induction
+from rsjax.operators.statistics.bonuses import BernsteinBonus, bernstein_bonus, hoeffding_bonus
+from rsjax.operators.statistics.counts import Counts
+from rsjax.operators.statistics.dirichlet import sample_dirichlet
+from rsjax.operators.statistics.ridge import Ridge
 
 __all__ = [
-    "Counts",
-    "Induction",
-    "MarkovPlan",
-    "OutcomeWeights",
-    "Ridge",
-    "backend",
-    "backward_induction",
-    "best_threshold",
-    "expectation",
-    "forward_push",
-    "prepare_push",
-    "value_iteration",
-]
+    "BernsteinBonus", "Counts", "Induction", "MarkovPlan", "OutcomeWeights", "Ranking", "Ridge", "backend",
+    "backward_induction", "bernstein_bonus", "best_threshold", "expectation", "forward_push", "hoeffding_bonus",
+    "most_optimistic", "prepare_push", "sample_dirichlet", "value_iteration",
+]  # fmt: skip

@@ -5,13 +5,13 @@ import jax.numpy as jnp
 import numpy as np
 
 from rsjax import native
-from rsjax.core.errors import InputError
-from rsjax.core.node import Leaf
+from rsjax.core import InputError, Scalar, check_shapes
+from rsjax.mdp import Trajectory
 from rsjax.mdp.task import Task
 from rsjax.operators.outcomes import OutcomeWeights
 
 
-def by_pair(task: Task, name: str, array: Leaf) -> jax.Array:
+def by_pair(task: Task, name: str, array: Scalar) -> jax.Array:
     """`array` as [T, S, A] floats."""
     array, pairs = jnp.asarray(array, float), (task.num_states, task.num_actions)
     shape = (len(array) if array.ndim == 3 else 1, *pairs)
@@ -25,16 +25,21 @@ def checked(task: Task, model: OutcomeWeights) -> OutcomeWeights:
     """`model`, if it has the task's sizes, with its divisor and its radius as [T, S, A]."""
     if not isinstance(model, OutcomeWeights):
         raise InputError(f"the model is a {type(model).__name__}; give OutcomeWeights, such as counts.model().")
-    shape, span = np.shape(model.weight), task.lattice.span
-    rows = (task.num_states, task.num_actions) if model.features is None else model.features.shape[2:]
-    columns = task.num_states * span if model.code is None else np.shape(model.code)[-1]
-    if shape not in ((1, *rows, columns), (task.horizon, *rows, columns)) or model.span != span:
+    rows, codes = ("T S A C", "T S A C") if model.features is None else ("T D C", "T C")
+    check_shapes(task, features=(model.features, "S A D"), weight=(model.weight, rows), code=(model.code, codes))
+    span, columns = task.lattice.span, model.weight.shape[-1]
+    if model.span != span or (model.code is None and columns != task.num_states * span):
         raise InputError(
-            f"the model has weights of shape {shape} and span {model.span}; this task needs "
-            f"{(task.horizon, *rows, columns)}, or a first axis of 1, and span {span}."
+            f"the model has span {model.span} and {columns} columns; this task needs span {span} and, in a model "
+            f"without codes, {task.num_states * span} columns."
         )
     given = {name: array for name in ("divisor", "radius") if (array := getattr(model, name)) is not None}
     return model.replace(**{name: by_pair(task, name, array) for name, array in given.items()})
+
+
+def check_episode(task: Task, trajectory: Trajectory) -> None:
+    """Require one episode of the task's horizon."""
+    check_shapes(task, observation=(trajectory.observation, "H+1"), action=(trajectory.action, "H"))
 
 
 def has_kernel(task: Task, model: OutcomeWeights) -> bool:

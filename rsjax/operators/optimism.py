@@ -1,62 +1,78 @@
-"""The optimistic version of an empirical model, after Bastani, Ma, Shen and Xu (2022).
+"""Optimism over a finite class: the best of the candidates that are in a confidence set.
 
-Each transition probability is lowered by the radius ε, and that mass goes to an absorbing state that pays the highest
-reward. The reward's CDF is lowered by ε, and that mass goes to the highest reward. Next state and reward stay coupled
-as they were observed. A pair with no weight goes to the absorbing state with the highest reward.
+A set is given by each candidate's *violation*: how far it is outside the set, which is at most 0 for a member.
 """
+
+from collections.abc import Callable, Sequence
+from typing import Self
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
-from rsjax.core.kernels import running_total, settle, total
-from rsjax.core.node import Leaf
-from rsjax.mdp.task import Task
-from rsjax.operators.induction import Window
-from rsjax.operators.outcomes import OutcomeWeights
+from rsjax.core import Array, Node, Scalar, check_shapes
+from rsjax.core.numerics import once_on_host, tie_tolerance
+from rsjax.core.xla.barriers import materialise
+from rsjax.core.xla.reductions import greatest, least, summed
 
 
-def optimistic_step(
-    task: Task, window: Window, step: Leaf, seen: OutcomeWeights, following: jax.Array
-) -> tuple[OutcomeWeights, jax.Array]:
-    """One step's optimistic model, and the next values with a last row for the absorbing state.
+class Ranking(Node):
+    """Candidates sorted by their value. Values do not depend on the data, so they are sorted once.
 
-    The outcome with that state and the highest reward has no shortfall within the window, so it is left out.
+    Attributes:
+        order: The candidates, from the least preferred to the most.
+        rank: The place in `order` of each candidate.
     """
-    levels = np.array(task.lattice.levels)
-    top = jnp.asarray(np.diff(levels))[step]
-    certain = jnp.asarray(levels[1:] - task.lattice.size - window.first[:-1])[step]
-    absorbed = jnp.maximum(1.0 * certain - jnp.arange(following.shape[1]), 0)
-    lowered = (_lower_dense if seen.code is None else _lower_sparse)(seen, seen.radius[..., None], top, task.num_states)
-    return lowered, settle(jnp.concatenate([following, absorbed[None]]))
+
+    order: Array
+    rank: Array
+
+    @classmethod
+    def of(cls, values: Array, scale: Scalar = 1.0) -> Self:
+        """The ranking by `values`. Of values that differ only by rounding at this `scale`, the first is preferred."""
+        check_shapes(None, values=(values, "candidates"))
+        return cls(*_sort(values, scale))
 
 
-def _share_kept(mass: jax.Array, up_to: jax.Array, epsilon: jax.Array) -> jax.Array:
-    """The part of `mass` that stays when ε is taken from the bottom of a pile that reaches `up_to` at its top."""
-    return settle(jnp.clip(up_to - epsilon, 0, mass) / jnp.where(mass > 0, mass, 1))
+def most_optimistic(ranking: Ranking, violation: jax.Array) -> jax.Array:
+    """The index of the candidate with the highest value among those whose violation is at most 0.
+
+    This is the argmax of line 4 of Algorithms 1 and 2. If the set is empty, those that violate it least compete.
+
+    >>> int(most_optimistic(Ranking.of(jnp.array([1.0, 3.0, 2.0])), jnp.array([-1.0, 0.5, 0.0])))
+    2
+    """
+    check_shapes(None, rank=(ranking.rank, "candidates"), violation=(violation, "candidates"))
+    violation = materialise(violation)
+    limit = jnp.maximum(least(violation), 0)
+    best = greatest(violation, ranking.rank, of=lambda violation, rank: jnp.where(violation <= limit, rank, 0))
+    return materialise(jnp.asarray(ranking.order)[best])
 
 
-def _lower_dense(seen: OutcomeWeights, epsilon: jax.Array, top: Leaf, absorbing: int) -> OutcomeWeights:
-    pairs = seen.weight.shape[:2]
-    joint = seen.weight.reshape(*pairs, absorbing, seen.span)
-    to_state, to_reward = settle((total(joint, -1), total(joint, -2)))
-    staying = joint * _share_kept(to_state, to_state, epsilon)[..., None]
-    joint = settle(jnp.concatenate([staying, total(joint - staying, -2)[..., None, :]], -2))
-    kept = joint * _share_kept(to_reward, running_total(to_reward), epsilon)[..., None, :]
-    weight = kept + settle(total(joint - kept, -1))[..., None] * (jnp.arange(seen.span) == top)
-    return OutcomeWeights(settle(weight.reshape(*pairs, -1)), None, seen.span)
+def count_members(violation: jax.Array) -> jax.Array:
+    """The size of the set."""
+    return summed(violation, of=lambda violation: (violation <= 0).astype(jnp.int32))
 
 
-def _lower_sparse(seen: OutcomeWeights, epsilon: jax.Array, top: Leaf, absorbing: int) -> OutcomeWeights:
-    state, shift, weight = seen.next_state, seen.shift, seen.weight
+def along_chains(
+    rule_of: Sequence[Array], rest_of: Sequence[Array], steps: list[jax.Array], link: Callable[..., jax.Array]
+) -> jax.Array:
+    """A backward pass over the chains (f_1, …, f_H) of a value class, for each tail of a policy class.
 
-    def mass(related: jax.Array) -> jax.Array:
-        return total(related * weight[..., None, :], -1)
+    `steps` has a number for each step's [rules, next candidates, candidates]. From the last step on, `link` joins a
+    step's [tails, next candidates, candidates] to the result so far. The last result is [tails, candidates for f_1].
+    """
+    steps = materialise(steps)
+    rest = steps[-1][0]
+    for step in reversed(range(len(steps) - 1)):
+        rest = materialise(link(steps[step][rule_of[step + 1]], rest[rest_of[step + 1]]))
+    return rest
 
-    to_state = mass(state[..., None] == state[..., None, :])
-    stays = _share_kept(to_state, to_state, epsilon)
-    own, other = shift[..., None], shift[..., None, :]
-    keeps = _share_kept(mass(other == own), mass(other <= own), epsilon)
-    weights = [weight * stays * keeps, weight * stays * (1 - keeps), weight * (1 - stays) * keeps]
-    codes = [to * seen.span + paid for to, paid in [(state, shift), (state, top), (absorbing, shift)]]
-    return OutcomeWeights(jnp.concatenate(weights, -1), jnp.concatenate(codes, -1), seen.span)
+
+@once_on_host
+@jax.jit
+def _sort(values: jax.Array, scale: Scalar) -> tuple[jax.Array, jax.Array]:
+    ascending = jnp.argsort(values)
+    ordered = values[ascending]
+    apart = jnp.diff(ordered, prepend=ordered[0]) > tie_tolerance(values.dtype) * (scale + jnp.abs(ordered))
+    order = ascending[jnp.lexsort((-ascending, apart.cumsum()))]
+    return order.astype(jnp.int32), jnp.argsort(order).astype(jnp.int32)

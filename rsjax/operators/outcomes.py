@@ -7,9 +7,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from rsjax.core.kernels import MOST_UNROLLED_TERMS, add_up, matmul, resize, settle, total
-from rsjax.core.node import Leaf, Node, static
+from rsjax.core import Array, Index, Node, check_shapes, static
+from rsjax.core.arrays import MOST_UNROLLED_TERMS, add_up, matmul, resize, total
 from rsjax.core.steps import at_step
+from rsjax.core.xla.barriers import materialise
 from rsjax.mdp import MDP
 
 _MOST_SLICED_SHIFTS = 32
@@ -31,36 +32,42 @@ class OutcomeWeights(Node):
             each transition probability and the reward's CDF are lowered by the radius.
     """
 
-    weight: Leaf
-    code: Leaf
+    weight: Array
+    code: Array | None
     span: int = static()
-    divisor: Leaf = None
-    features: Leaf = None
-    radius: Leaf = None
+    divisor: Array | None = None
+    features: Array | None = None
+    radius: Array | None = None
 
-    def at(self, step: Leaf) -> Self:
+    @classmethod
+    def of(cls, mdp: MDP) -> Self:
+        """The true model of an MDP."""
+        span = mdp.lattice.span
+        return cls(jnp.broadcast_to(mdp.probability, mdp.shift.shape), mdp.next_state * span + mdp.shift, span)
+
+    def at(self, step: Index) -> Self:
         """The model of one step, without the first axis, and with its weights divided."""
         code, radius = (None if array is None else at_step(array, step) for array in (self.code, self.radius))
         weight = at_step(self.weight, step).astype(float)
         if self.divisor is not None:
-            weight = settle(weight / at_step(self.divisor, step)[..., None])
+            weight = materialise(weight / at_step(self.divisor, step)[..., None])
         return self.replace(weight=weight, code=code, divisor=None, radius=radius)
 
     @property
-    def next_state(self) -> Leaf:
+    def next_state(self) -> Array:
         """The next state of each column."""
         return self._codes() // self.span
 
     @property
-    def shift(self) -> Leaf:
+    def shift(self) -> Array:
         """The reward of each column, as an index."""
         return self._codes() % self.span
 
-    def _codes(self) -> Leaf:
+    def _codes(self) -> Array:
         return np.arange(self.weight.shape[-1]) if self.code is None else jnp.maximum(self.code, 0)
 
 
-def true_model(mdp: MDP, step: Leaf, span: int | None = None) -> OutcomeWeights:
+def true_model(mdp: MDP, step: Index, span: int | None = None) -> OutcomeWeights:
     """One step of an MDP. `span` may be less than the lattice's, if it covers this step's rewards."""
     span = span or mdp.lattice.span
     code = at_step(mdp.next_state, step).astype(int) * span + at_step(mdp.shift, step)
@@ -78,19 +85,20 @@ def expectation(model: OutcomeWeights, value: jax.Array, width: int) -> jax.Arra
     Returns:
         [S, A, width].
     """
+    check_shapes(None, weight=(model.weight, "S A C" if model.features is None else "D C"), value=(value, "states Y"))
     weight, padded = model.weight, resize(value, width + model.span - 1)
     if model.code is None and weight.shape[-1] <= MOST_UNROLLED_TERMS:
         places = enumerate(zip(model.next_state, model.shift, strict=True))
         sums = add_up(weight[..., c : c + 1] * padded[state, shift : shift + width] for c, (state, shift) in places)
     elif np.ndim(model.next_state) == 1:  # Every row has the same outcomes, so this is a matrix product.
-        flat = matmul(weight.reshape(-1, weight.shape[-1]), settle(next_columns(model, value, width)))
+        flat = matmul(weight.reshape(-1, weight.shape[-1]), materialise(next_columns(model, value, width)))
         sums = flat.reshape(*weight.shape[:-1], width)
     else:
         sums = weighted_sum(model, lambda state, shift: window_of(padded, state, shift, width))
     return predict(model, sums)
 
 
-def weighted_sum(model: OutcomeWeights, term: Callable[[Leaf, Leaf], jax.Array]) -> jax.Array:
+def weighted_sum(model: OutcomeWeights, term: Callable[[jax.Array, jax.Array], jax.Array]) -> jax.Array:
     """Σ weight · ``term(next state, shift)`` for one step of a model whose codes are [S, A, C]: [S, A, ...]."""
 
     def weighted(weight: jax.Array, state: jax.Array, shift: jax.Array) -> jax.Array:
@@ -107,7 +115,7 @@ def weighted_sum(model: OutcomeWeights, term: Callable[[Leaf, Leaf], jax.Array])
 
 def predict(model: OutcomeWeights, sums: jax.Array) -> jax.Array:
     """The expectation for each state and action, from the weighted sums of the model's rows."""
-    return sums if model.features is None else matmul(model.features, settle(sums))
+    return sums if model.features is None else matmul(model.features, materialise(sums))
 
 
 def next_values(model: OutcomeWeights, value: jax.Array) -> jax.Array:
@@ -124,7 +132,7 @@ def next_columns(model: OutcomeWeights, value: jax.Array, width: int) -> jax.Arr
     return windows(model.next_state, model.shift)
 
 
-def window_of(padded: jax.Array, state: Leaf, shift: Leaf, width: int) -> jax.Array:
+def window_of(padded: jax.Array, state: Index, shift: Array, width: int) -> jax.Array:
     """``padded[state, shift : shift + width]`` for traced indices."""
     return jax.lax.dynamic_slice(padded, (state, shift), (1, width), allow_negative_indices=False)[0]
 

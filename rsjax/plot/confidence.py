@@ -1,15 +1,13 @@
 """Pictures of the confidence-set agents' diagnostics."""
 
-from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 import xarray as xr
-from matplotlib.axes import Axes
 
-from rsjax.analysis.samples import samples, select
-from rsjax.core.errors import InputError
-from rsjax.plot.style import band, legend, line_styles, panels, thinned
+from rsjax.analysis.samples import select
+from rsjax.core import InputError
+from rsjax.plot.style import band, curves_by_panel, legend, panels, thinned
 
 
 def bound(results: xr.Dataset, *, axes: Any = None) -> np.ndarray:
@@ -29,8 +27,8 @@ def bound(results: xr.Dataset, *, axes: Any = None) -> np.ndarray:
     if "cumulative_class_regret" in results:
         regret = select(results, "cumulative_class_regret").fillna(regret)
     regret, constants = thinned(regret).sel(agent=errors.agent), results.lipschitz.broadcast_like(errors[0, :, :, 0, 0])
-    grid, lines, episodes = _grid(errors, axes), {}, errors.episode.values
-    for ax, labels, rows, style in _cells(errors, grid, "regret, and its bound (thin)"):
+    grid, lines, episodes = panels(errors.sizes["problem"], errors.sizes["risk"], axes), {}, errors.episode.values
+    for ax, labels, rows, style in curves_by_panel(errors, grid, "regret, and its bound (thin)"):
         lines[labels["agent"]] = band(ax, episodes, regret.sel(labels).values, linewidth=2, **style)
         constant = float(constants.sel(problem=labels["problem"], risk=labels["risk"]))
         if np.isfinite(constant):
@@ -50,8 +48,8 @@ def set_size(results: xr.Dataset, *, axes: Any = None) -> np.ndarray:
     The arguments and the answer are those of `bound`.
     """
     sizes = _diagnostic(results, "set_size")
-    grid, lines = _grid(sizes, axes), {}
-    for ax, labels, rows, style in _cells(sizes, grid, "size of the confidence set"):
+    grid, lines = panels(sizes.sizes["problem"], sizes.sizes["risk"], axes), {}
+    for ax, labels, rows, style in curves_by_panel(sizes, grid, "size of the confidence set"):
         lines[labels["agent"]] = band(ax, sizes.episode.values, rows, **style)
         ax.set_yscale("symlog", linthresh=1, linscale=0.3)
         ax.set_xscale("log")
@@ -70,23 +68,3 @@ def _diagnostic(results: xr.Dataset, name: str) -> xr.DataArray:
         if recorded.any():
             return values.isel(agent=recorded)
     raise InputError(f"no agent in these results records {name}; run rs-disrl-m, rs-disrl-low-rank or rs-disrl-v.")
-
-
-def _grid(values: xr.DataArray, axes: Any) -> np.ndarray:
-    problems, risks = values.sizes["problem"], values.sizes["risk"]
-    return panels(problems * risks, axes, per_row=risks if problems > 1 and 1 < risks <= 6 else 4)
-
-
-def _cells(
-    values: xr.DataArray, grid: np.ndarray, quantity: str
-) -> Iterator[tuple[Axes, dict[str, str], np.ndarray, dict[str, Any]]]:
-    """Each (problem, risk, agent): its labelled axes, its labels, its [seeds, episodes] values and its line's style."""
-    styles = dict(zip(values.agent.values, line_styles(), strict=False))
-    for index, (labels, rows) in enumerate(samples(values, "seed")):
-        ax = grid[index // len(styles)]
-        title = labels["risk"] if values.sizes["problem"] == 1 else f"{labels['problem']}, {labels['risk']}"
-        ax.set_title(title, parse_math=False, fontsize="medium")
-        ax.set_xlabel("episode")
-        if (spec := ax.get_subplotspec()) is None or spec.is_first_col():
-            ax.set_ylabel(quantity)
-        yield ax, labels, rows, styles[labels["agent"]]

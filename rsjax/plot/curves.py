@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
-from rsjax.analysis.samples import POOLED, is_bracketed, sample_unit, samples, select
-from rsjax.plot.style import band, legend, line_styles, panels, thinned
+from rsjax.analysis.samples import POOLED, is_bracketed, sample_unit, select
+from rsjax.plot.style import band, curves_by_panel, legend, panels, thinned
 
 
 def regret(
@@ -24,20 +24,16 @@ def regret(
         The axes, as a flat array.
     """
     values, unit = thinned(select(results, variable)), sample_unit(results, over)
-    problems = [POOLED] if unit == "problem" else list(values.problem.values)
-    risks, count = values.sizes["risk"], values.sizes[unit]
-    grid = panels(len(problems) * risks, axes, per_row=risks if len(problems) > 1 and 1 < risks <= 6 else 4)
-    styles = dict(zip(values.agent.values, line_styles(), strict=False))
-    lines = {}
-    for index, (labels, rows) in enumerate(samples(values, unit)):
-        ax, agent = grid[index // len(styles)], labels["agent"]
+    grid = panels(1 if unit == "problem" else values.sizes["problem"], values.sizes["risk"], axes)
+    quantity, count, lines = (
+        str(values.name).replace("_", " ").replace("monte carlo", "Monte Carlo"),
+        values.sizes[unit],
+        {},
+    )
+    for ax, labels, rows, style in curves_by_panel(values, grid, quantity, unit):
         if np.isfinite(rows).any():
-            lines[agent] = band(ax, values.episode.values, rows, **styles[agent])
-        title = labels["risk"] if len(problems) == 1 else f"{labels['problem']}, {labels['risk']}"
-        ax.set_title(title + _caveat(results, labels), parse_math=False, fontsize="medium")
-        ax.set_xlabel("episode")
-        if (spec := ax.get_subplotspec()) is None or spec.is_first_col():
-            ax.set_ylabel(str(values.name).replace("_", " ").replace("monte carlo", "Monte Carlo"), parse_math=False)
+            lines[labels["agent"]] = band(ax, values.episode.values, rows, **style)
+        ax.title.set_text(ax.get_title() + _caveat(results, labels))
     if lines:
         title = f"mean and 95% band over {count:,} {unit}s" if count > 1 else f"one {unit}"
         legend(grid, lines, outside=axes is None, title=title)

@@ -13,12 +13,11 @@ from matplotlib.collections import PolyCollection
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
 from rsjax.bellman import Frontier, Solution
-from rsjax.core.checks import check_count
-from rsjax.core.errors import InputError
+from rsjax.core import InputError, check_count
 from rsjax.io import policy_table
 from rsjax.mdp import MDP, Distribution, Policy
 from rsjax.mdp.problem import ProblemLike, as_mdp
-from rsjax.plot.style import line_styles
+from rsjax.plot.style import line_styles, plain_legend
 
 _MOST_BARS, _MOST_TICKS, _HIDDEN_MASS = 70, 25, 1e-3
 _HATCHES = ["", "///", "...", "xx", "\\\\\\", "oo", "||", "--"]
@@ -52,11 +51,11 @@ def distribution(law: Any, *, ax: Axes | None = None) -> Axes:
     centres = atoms[0] + gap * (each * np.arange(len(heights)) + (each - 1) / 2)
     ax.bar(centres[heights > 0], heights[heights > 0], 0.85 * gap * each, color="#8fb1d4", edgecolor="#3b6ea5", lw=0.5)
     if len(distinct) == 1:
-        ax.set_xlim(atoms[0] - 5 * gap, atoms[0] + 5 * gap)
+        ax.set_xlim(float(atoms[0] - 5 * gap), float(atoms[0] + 5 * gap))
     lines = [
         ax.axvline(value, color="black", ls=style) for value, style in zip(marks.values(), ["--", "-"], strict=False)
     ]
-    _legend(ax, lines, [f"{name}: {value:.5g}" for name, value in marks.items()])
+    plain_legend(ax, lines, [f"{name}: {value:.5g}" for name, value in marks.items()])
     ax.set_ylabel("probability" if each == 1 else f"probability per {gap * each:.3g}")
     hidden = float(shown.probs[~inside].sum())
     ax.set_xlabel(_total(shown.sense) + (f" (a probability of {100 * hidden:.1g}% lies out of view)" if hidden else ""))
@@ -123,7 +122,7 @@ def frontier(frontier: Frontier, *, ax: Axes | None = None) -> Axes:
     ax.plot(cvar, mean, "o-", color=_FILLS[0], ms=4)
     ends = [ax.plot(cvar[i], mean[i], shape, color="black", mfc="none", ms=11)[0] for i, shape in [(0, "s"), (-1, "D")]]
     names = [f"{name}: mean {mean[i]:.5g}, CVaR {cvar[i]:.5g}" for i, name in [(0, "best mean"), (-1, "safest")]]
-    _legend(ax, ends, names)
+    plain_legend(ax, ends, names)
     ax.set_xlabel(f"CVaR: mean {total} of the worst {100 * float(frontier.tau):.6g}%")
     ax.set_ylabel(f"mean {total}")
     gain, price = abs(cvar[-1] - cvar[0]), abs(mean[-1] - mean[0])
@@ -156,13 +155,6 @@ def _bulk(law: Distribution) -> tuple[float, float]:
     return float(law.atoms[first]), float(law.atoms[last])
 
 
-def _legend(ax: Axes, handles: Sequence[Any], labels: Sequence[str], **options: Any) -> None:
-    """A legend whose labels are shown as they are, even with dollar signs or a leading underscore."""
-    legend = ax.legend(handles, ["-"] * len(labels), **options)
-    for text, label in zip(legend.get_texts(), labels, strict=True):
-        text.set(text=label, parse_math=False)
-
-
 def _short(name: Any) -> str:
     text = " ".join(str(name).split())
     return text if len(text) <= 24 else f"{text[:23]}…"
@@ -181,7 +173,7 @@ def _curves(laws: Mapping[str, Distribution], ax: Axes | None) -> Axes:
         atoms, cdf = law.atoms[law.probs > 0], law.cdf()[law.probs > 0]
         ends = min(low, atoms[0]), max(high, atoms[-1])
         lines += ax.step(np.r_[ends[0], atoms, ends[1]], np.r_[0, cdf, 1], where="post", **style)
-    _legend(ax, lines, list(laws))
+    plain_legend(ax, lines, list(laws))
     total = _total(senses.pop())
     ax.set(xlim=(low, high), xlabel=total, ylabel=f"probability of this {total} or less")
     ax.yaxis.set_major_formatter(PercentFormatter(1))
@@ -217,7 +209,7 @@ def _draw_runs(ax: Axes, mdp: MDP, rows: pd.DataFrame, left: np.ndarray, right: 
         for part in parts:
             ax.add_collection(part)
         place = {"loc": "upper left", "bbox_to_anchor": (1.01, 1), "handleheight": 1.5}
-        _legend(ax, parts, [_short(action) for action in actions], title="action", **place)
+        plain_legend(ax, parts, [_short(action) for action in actions], title="action", **place)
     ticks = range(0, len(states), math.ceil(len(states) / _MOST_TICKS) or 1)
     ax.set_yticks(ticks, [_short(states[tick]) for tick in ticks], parse_math=False)
     ax.set_ylabel("state")

@@ -1,7 +1,7 @@
 """Lines that differ in greyscale, confidence bands, and grids of panels."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import cycle
 from typing import Any
 
@@ -10,8 +10,8 @@ import numpy as np
 import xarray as xr
 from matplotlib.axes import Axes
 
-from rsjax.analysis.samples import bootstrap
-from rsjax.core.errors import InputError
+from rsjax.analysis.samples import bootstrap, samples
+from rsjax.core import InputError
 
 # Okabe and Ito's colours, in an order that alternates dark and light.
 _COLOURS = ["#000000", "#D55E00", "#0072B2", "#E69F00", "#009E73", "#CC79A7", "#56B4E9"]
@@ -42,19 +42,17 @@ def band(ax: Axes, episodes: Any, rows: np.ndarray, **style: Any) -> Any:
     return line
 
 
-def panels(count: int, axes: Any = None, *, per_row: int = _COLUMNS) -> np.ndarray:
-    """`count` axes as a flat array: the caller's, or those of a new figure."""
+def panels(problems: int, risks: int, axes: Any = None) -> np.ndarray:
+    """Axes for each problem and risk measure, as a flat array: the caller's, or those of a new figure."""
+    count = problems * risks
     if axes is not None:
-        given = np.ravel(axes)
-        if len(given) != count:
+        if len(given := np.ravel(axes)) != count:
             raise InputError(f"axes holds {len(given)} axes; this plot has {count} panels, so give {count}.")
         return given
     if count > MOST_PANELS:
-        raise InputError(
-            f"this plot has {count} panels, and the limit is {MOST_PANELS}; select some with .sel(), "
-            'or pass over="problem".'
-        )
-    columns = min(count, per_row)
+        advice = 'select some with .sel(), or pass over="problem"'
+        raise InputError(f"this plot has {count} panels, and the limit is {MOST_PANELS}; {advice}.")
+    columns = risks if problems > 1 and 1 < risks <= 6 else min(count, _COLUMNS)
     rows = math.ceil(count / columns)
     size = (max(3.1 * columns + 0.4, 5.5), 2.9 * rows + 0.8)
     figure, grid = plt.subplots(rows, columns, figsize=size, squeeze=False, layout="constrained")
@@ -65,20 +63,30 @@ def panels(count: int, axes: Any = None, *, per_row: int = _COLUMNS) -> np.ndarr
     return grid.ravel()[:count]
 
 
+def curves_by_panel(
+    values: xr.DataArray, grid: np.ndarray, quantity: str, over: str = "seed"
+) -> Iterator[tuple[Axes, dict[str, str], np.ndarray, dict[str, Any]]]:
+    """For each (problem, risk, agent): its labelled axes, its labels, its [samples, episodes] values and its style."""
+    styles = dict(zip(values.agent.values, line_styles(), strict=False))
+    for index, (labels, rows) in enumerate(samples(values, over)):
+        ax = grid[index // len(styles)]
+        title = labels["risk"] if len(grid) == values.sizes["risk"] else f"{labels['problem']}, {labels['risk']}"
+        ax.set_title(title, parse_math=False, fontsize="medium")
+        ax.set_xlabel("episode")
+        if (spec := ax.get_subplotspec()) is None or spec.is_first_col():
+            ax.set_ylabel(quantity, parse_math=False)
+        yield ax, labels, rows, styles[labels["agent"]]
+
+
 def legend(axes: np.ndarray, lines: dict[str, Any], *, outside: bool, title: str | None = None) -> None:
-    """One legend for all panels: under a figure that is ours, else in the first panel. Labels stay plain text."""
-    if outside:
-        columns = max(1, min(len(lines), int(axes[0].figure.get_figwidth() * 11 / (max(map(len, lines)) + 8))))
-        made = axes[0].figure.legend(
-            lines.values(),
-            lines.keys(),
-            loc="outside lower center",
-            ncols=columns,
-            frameon=False,
-            title=title,
-            handlelength=3,
-        )
-    else:
-        made = axes[0].legend(lines.values(), lines.keys(), frameon=False, title=title, handlelength=3)
-    for text in made.get_texts():
-        text.set_parse_math(False)
+    """One legend for all panels: under a figure that is ours, else in the first panel."""
+    columns = max(1, min(len(lines), int(axes[0].figure.get_figwidth() * 11 / (max(map(len, lines)) + 8))))
+    holder, place = (axes[0].figure, {"loc": "outside lower center", "ncols": columns}) if outside else (axes[0], {})
+    plain_legend(holder, list(lines.values()), list(lines), frameon=False, title=title, handlelength=3, **place)
+
+
+def plain_legend(holder: Any, handles: Sequence[Any], labels: Sequence[str], **options: Any) -> None:
+    """A legend whose labels are shown as they are, even with dollar signs or a leading underscore."""
+    legend = holder.legend(handles, ["-"] * len(labels), **options)
+    for text, label in zip(legend.get_texts(), labels, strict=True):
+        text.set(text=label, parse_math=False)

@@ -8,22 +8,6 @@ from rsjax.risk.specs import SPECS, parse
 from rsjax.risk.spectral import ExponentialSpectral, PowerSpectral, SpectralMeasure, Wang
 
 __all__ = [
-    "OCE",
-    "SPECS",
-    "CVaR",
-    "CVaRMixture",
-    "EVaR",
-    "Entropic",
-    "ExpectedUtility",
-    "ExponentialSpectral",
-    "Functional",
-    "Mean",
-    "MeanCVaR",
-    "PowerSpectral",
-    "RiskMeasure",
-    "Spectral",
-    "SpectralMeasure",
-    "VaR",
-    "Wang",
-    "parse",
-]
+    "OCE", "SPECS", "CVaR", "CVaRMixture", "EVaR", "Entropic", "ExpectedUtility", "ExponentialSpectral", "Functional",
+    "Mean", "MeanCVaR", "PowerSpectral", "RiskMeasure", "Spectral", "SpectralMeasure", "VaR", "Wang", "parse",
+]  # fmt: skip

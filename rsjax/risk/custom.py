@@ -9,9 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from rsjax.core.checks import check_number
-from rsjax.core.errors import InputError
-from rsjax.core.node import Leaf, static
+from rsjax.core import InputError, Scalar, check_number, static
 from rsjax.risk.base import RiskMeasure, support_range
 from rsjax.risk.spectral import SpectralMeasure
 
@@ -57,7 +55,7 @@ class _FromUtility(_FromFunction):
         super().__post_init__()
         self._check_traceable("an elementwise utility(x)", 1, (3,))
 
-    def utility(self, x: Leaf) -> jax.Array:
+    def utility(self, x: Scalar) -> jax.Array:
         """The utility of each return."""
         return jnp.asarray(self.function(jnp.asarray(x, float)), float)
 
@@ -156,7 +154,7 @@ class Spectral(_FromFunction, SpectralMeasure):
         super().__post_init__()
         _integrate(self.function, self.name)
 
-    def distortion(self, u: Leaf) -> jax.Array:
+    def distortion(self, u: Scalar) -> jax.Array:
         # New array objects: JAX remembers, by identity, the precision in which it first traced a NumPy array.
         return jnp.interp(u, *(table.view() for table in _integrate(self.function, self.name)))
 

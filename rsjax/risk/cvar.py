@@ -6,10 +6,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from rsjax.core.checks import check_number, finite_array, is_traced
-from rsjax.core.errors import InputError
-from rsjax.core.kernels import resize, running_total, total
-from rsjax.core.node import Leaf
+from rsjax.core import Array, InputError, Scalar, check_number, finite_array, is_traced
+from rsjax.core.arrays import resize, running_total, total
 from rsjax.risk.base import RiskMeasure, check_tau, percent
 from rsjax.risk.spectral import SpectralMeasure
 
@@ -22,7 +20,7 @@ def _mass_before(probs: jax.Array) -> jax.Array:
 class FiniteMixture(SpectralMeasure):
     """A spectral measure whose `mixture` of CVaRs is exact."""
 
-    def distortion(self, u: Leaf) -> jax.Array:
+    def distortion(self, u: Scalar) -> jax.Array:
         taus, weights = self.mixture()
         return total(weights * jnp.minimum(jnp.asarray(u)[..., None] / taus, 1), -1)
 
@@ -35,19 +33,17 @@ class FiniteMixture(SpectralMeasure):
 class Mean(FiniteMixture):
     """The expected return."""
 
+    _spec: ClassVar[str] = "mean"
+
     def value(self, atoms: jax.Array, probs: jax.Array) -> jax.Array:
         return total(atoms * probs)
 
     def mixture(self, count: int = 16) -> tuple[jax.Array, jax.Array]:
         return jnp.ones(1), jnp.ones(1)
 
-    def utility(self, x: Leaf) -> jax.Array:
+    def utility(self, x: Scalar) -> jax.Array:
         """The u of its form max over b of b + E[u(Z − b)]."""
         return jnp.asarray(x)
-
-    @property
-    def spec(self) -> str:
-        return "mean"
 
     def describe(self) -> str:
         return "the mean"
@@ -61,7 +57,8 @@ class CVaR(FiniteMixture):
     1.5
     """
 
-    tau: Leaf
+    tau: Scalar
+    _spec: ClassVar[str] = "cvar:{tau}"
 
     def __post_init__(self) -> None:
         check_tau(self.tau)
@@ -72,13 +69,9 @@ class CVaR(FiniteMixture):
     def mixture(self, count: int = 16) -> tuple[jax.Array, jax.Array]:
         return jnp.asarray([self.tau], float), jnp.ones(1)
 
-    def utility(self, x: Leaf) -> jax.Array:
+    def utility(self, x: Scalar) -> jax.Array:
         """The u of its form max over b of b + E[u(Z − b)]."""
         return jnp.minimum(x, 0) / self.tau
-
-    @property
-    def spec(self) -> str:
-        return f"cvar:{float(self.tau):.12g}"
 
     def describe(self) -> str:
         return f"the mean of the worst {percent(self.tau)}"
@@ -87,8 +80,9 @@ class CVaR(FiniteMixture):
 class MeanCVaR(FiniteMixture):
     """`weight` times the CVaR at `tau`, plus 1 − `weight` times the mean."""
 
-    tau: Leaf
-    weight: Leaf
+    tau: Scalar
+    weight: Scalar
+    _spec: ClassVar[str] = "mean-cvar:{tau},{weight}"
 
     def __post_init__(self) -> None:
         check_tau(self.tau)
@@ -97,13 +91,9 @@ class MeanCVaR(FiniteMixture):
     def mixture(self, count: int = 16) -> tuple[jax.Array, jax.Array]:
         return jnp.asarray([self.tau, 1], float), jnp.asarray([self.weight, 1 - self.weight], float)
 
-    def utility(self, x: Leaf) -> jax.Array:
+    def utility(self, x: Scalar) -> jax.Array:
         """The u of its form max over b of b + E[u(Z − b)]."""
         return self.weight * jnp.minimum(x, 0) / self.tau + (1 - self.weight) * x
-
-    @property
-    def spec(self) -> str:
-        return f"mean-cvar:{float(self.tau):.12g},{float(self.weight):.12g}"
 
     def describe(self) -> str:
         weight = float(self.weight)
@@ -118,8 +108,8 @@ class CVaRMixture(FiniteMixture):
     1.75
     """
 
-    taus: Leaf
-    weights: Leaf
+    taus: Array
+    weights: Array
 
     def __post_init__(self) -> None:
         if is_traced(self.taus, self.weights):
@@ -159,24 +149,21 @@ class VaR(RiskMeasure):
 
     monetary: ClassVar[bool] = True
 
-    tau: Leaf
+    tau: Scalar
+    _spec: ClassVar[str] = "var:{tau}"
 
     def __post_init__(self) -> None:
         check_number(
             "tau", self.tau, above=0, below=1, hint="It is the mass of the worst outcomes; at 1, VaR is infinite."
         )
 
-    def admits(self, mass: jax.Array) -> jax.Array:
+    def _admits(self, mass: jax.Array) -> jax.Array:
         """Whether `mass` is at most tau, up to rounding."""
         tolerance = 1e-11 if mass.dtype == jnp.float64 else 5e-6
         return mass <= jnp.minimum(self.tau * (1 + tolerance), (1 + self.tau) / 2)
 
     def value(self, atoms: jax.Array, probs: jax.Array) -> jax.Array:
-        return jnp.where(self.admits(_mass_before(probs)) & (probs > 0), atoms, atoms[0]).max()
-
-    @property
-    def spec(self) -> str:
-        return f"var:{float(self.tau):.12g}"
+        return jnp.where(self._admits(_mass_before(probs)) & (probs > 0), atoms, atoms[0]).max()
 
     def describe(self) -> str:
         return f"the outcome that is met or beaten with probability {percent(1 - self.tau)}"

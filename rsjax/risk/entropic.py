@@ -6,12 +6,11 @@ from typing import ClassVar
 import jax
 import jax.numpy as jnp
 
-from rsjax.core.checks import check_number
-from rsjax.core.node import Leaf
+from rsjax.core import Array, Scalar, check_number
 from rsjax.risk.base import RiskMeasure, check_tau, percent, support_range
 
 
-def certainty_equivalent(values: jax.Array, probs: jax.Array, aversion: Leaf) -> jax.Array:
+def certainty_equivalent(values: Array, probs: Array, aversion: Scalar) -> jax.Array:
     """−log E[exp(−aversion·X)] / aversion over the last axis, and the mean at aversion 0.
 
     It is measured from the extreme value that has positive probability, so nothing overflows.
@@ -39,7 +38,8 @@ class Entropic(RiskMeasure):
 
     monetary: ClassVar[bool] = True
 
-    aversion: Leaf
+    aversion: Scalar
+    _spec: ClassVar[str] = "entropic:{aversion}"
 
     def __post_init__(self) -> None:
         check_number("aversion", self.aversion, hint="Positive is risk-averse, 0 is the mean, negative seeks risk.")
@@ -47,7 +47,7 @@ class Entropic(RiskMeasure):
     def value(self, atoms: jax.Array, probs: jax.Array) -> jax.Array:
         return certainty_equivalent(atoms, probs, self.aversion)
 
-    def utility(self, x: Leaf) -> jax.Array:
+    def utility(self, x: Scalar) -> jax.Array:
         """The u of its form max over b of b + E[u(Z − b)], which it has where the aversion is at least 0."""
         rate = jnp.where(self.aversion == 0, 1.0, self.aversion)
         return jnp.where(self.aversion == 0, x, -jnp.expm1(-1.0 * self.aversion * x) / rate)
@@ -57,10 +57,6 @@ class Entropic(RiskMeasure):
         if rate * (high - low) > 700:
             return math.inf
         return math.expm1(rate * (high - low)) / rate if rate else high - low
-
-    @property
-    def spec(self) -> str:
-        return f"entropic:{float(self.aversion):.12g}"
 
     def describe(self) -> str:
         attitude = "risk-averse" if self.aversion > 0 else "risk-seeking" if self.aversion < 0 else "the mean"
@@ -80,7 +76,8 @@ class EVaR(RiskMeasure):
 
     monetary: ClassVar[bool] = True
 
-    tau: Leaf
+    tau: Scalar
+    _spec: ClassVar[str] = "evar:{tau}"
 
     def __post_init__(self) -> None:
         check_tau(self.tau)
@@ -108,10 +105,6 @@ class EVaR(RiskMeasure):
 
     def lipschitz(self, low: float, high: float) -> float | None:
         return None if self.tau < 1 else high - low
-
-    @property
-    def spec(self) -> str:
-        return f"evar:{float(self.tau):.12g}"
 
     def describe(self) -> str:
         return f"the entropic value at risk, a cautious bound on the mean of the worst {percent(self.tau)}"

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
-from rsjax.core.errors import InputError, unknown
+from rsjax.core import InputError, unknown
 from rsjax.risk.base import RiskMeasure
 from rsjax.risk.custom import OCE, ExpectedUtility, Functional, Spectral
 from rsjax.risk.cvar import CVaR, CVaRMixture, Mean, MeanCVaR, VaR

@@ -8,9 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.scipy.special import ndtr, ndtri
 
-from rsjax.core.checks import check_count, check_number
-from rsjax.core.kernels import resize, running_total, total
-from rsjax.core.node import Leaf
+from rsjax.core import Scalar, check_count, check_number
+from rsjax.core.arrays import resize, running_total, total
 from rsjax.risk.base import RiskMeasure
 
 
@@ -19,11 +18,11 @@ class SpectralMeasure(RiskMeasure):
 
     monetary: ClassVar[bool] = True
 
-    def distortion(self, u: Leaf) -> jax.Array:
+    def distortion(self, u: Scalar) -> jax.Array:
         """g(u) = ∫ φ over [0, u], elementwise: the weight of the worst `u` of the outcomes. It is concave."""
         raise NotImplementedError
 
-    def density(self, u: Leaf) -> jax.Array:
+    def density(self, u: Scalar) -> jax.Array:
         """The spectrum φ(u), elementwise. The ends are read from just inside, so it is always finite."""
         u = jnp.asarray(u, float)
         margin = float(jnp.finfo(u.dtype).eps)
@@ -52,20 +51,17 @@ class PowerSpectral(SpectralMeasure):
     0.25
     """
 
-    exponent: Leaf
+    exponent: Scalar
+    _spec: ClassVar[str] = "power:{exponent}"
 
     def __post_init__(self) -> None:
         check_number("exponent", self.exponent, at_least=1, hint="1 is the mean, and larger is more averse.")
 
-    def distortion(self, u: Leaf) -> jax.Array:
+    def distortion(self, u: Scalar) -> jax.Array:
         return jnp.where(u < 1, -jnp.expm1(self.exponent * jnp.log1p(-jnp.where(u < 1, u, 0.0))), 1.0)
 
     def lipschitz(self, low: float, high: float) -> float:
         return (high - low) * float(self.exponent)
-
-    @property
-    def spec(self) -> str:
-        return f"power:{float(self.exponent):.12g}"
 
     def describe(self) -> str:
         return f"the mean of the quantiles under a power spectrum with exponent {float(self.exponent):.6g}"
@@ -74,20 +70,17 @@ class PowerSpectral(SpectralMeasure):
 class ExponentialSpectral(SpectralMeasure):
     """The spectrum λ·exp(−λu) / (1 − exp(−λ)) for a `rate` λ > 0."""
 
-    rate: Leaf
+    rate: Scalar
+    _spec: ClassVar[str] = "exponential:{rate}"
 
     def __post_init__(self) -> None:
         check_number("rate", self.rate, above=0, hint="Near 0 is the mean, and larger is more averse.")
 
-    def distortion(self, u: Leaf) -> jax.Array:
+    def distortion(self, u: Scalar) -> jax.Array:
         return jnp.expm1(-1.0 * self.rate * u) / jnp.expm1(-1.0 * self.rate)
 
     def lipschitz(self, low: float, high: float) -> float:
         return (high - low) * float(self.rate) / -math.expm1(-float(self.rate))
-
-    @property
-    def spec(self) -> str:
-        return f"exponential:{float(self.rate):.12g}"
 
     def describe(self) -> str:
         return f"the mean of the quantiles under an exponential spectrum with rate {float(self.rate):.6g}"
@@ -99,21 +92,18 @@ class Wang(SpectralMeasure):
     Its spectrum is unbounded, so it has no Lipschitz constant unless the shift is 0.
     """
 
-    shift: Leaf
+    shift: Scalar
+    _spec: ClassVar[str] = "wang:{shift}"
 
     def __post_init__(self) -> None:
         check_number("shift", self.shift, at_least=0, hint="0 is the mean, and larger is more averse.")
 
-    def distortion(self, u: Leaf) -> jax.Array:
+    def distortion(self, u: Scalar) -> jax.Array:
         inside = (u > 0) & (u < 1)
         return jnp.where(inside, ndtr(ndtri(jnp.where(inside, u, 0.5)) + self.shift), u)
 
     def lipschitz(self, low: float, high: float) -> float | None:
         return None if self.shift > 0 else high - low
-
-    @property
-    def spec(self) -> str:
-        return f"wang:{float(self.shift):.12g}"
 
     def describe(self) -> str:
         return f"the mean under Wang's transform with shift {float(self.shift):.6g}"

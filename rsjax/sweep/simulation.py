@@ -6,15 +6,15 @@ import jax
 import jax.numpy as jnp
 
 from rsjax import bellman, native
-from rsjax.agents.base import Agent
-from rsjax.core.checks import check_count, is_traced
-from rsjax.core.node import Leaf, Node
-from rsjax.core.numerics import fresh, to_device
+from rsjax.agents import Agent
+from rsjax.core import Array, Node, Scalar, check_count, is_traced
+from rsjax.core.numerics import new_views, to_device
 from rsjax.mdp import MDP, Policy
 from rsjax.mdp.problem import ProblemLike, as_problem
 from rsjax.risk import RiskMeasure
-from rsjax.sweep import loop
-from rsjax.sweep.request import coarsened
+from rsjax.sweep.episode import loop
+from rsjax.sweep.episode.setup import PreparedProblem, RunParameters, prepare_problem, set_up
+from rsjax.sweep.request.arguments import coarsened
 
 
 class Simulation(Node):
@@ -28,9 +28,9 @@ class Simulation(Node):
         policy: The policy that it would hand over.
     """
 
-    cumulative_regret: Leaf
-    optimum: Leaf
-    diagnostics: dict[str, Leaf]
+    cumulative_regret: Array
+    optimum: Scalar
+    diagnostics: dict[str, jax.Array]
     state: Any
     policy: Policy
 
@@ -41,25 +41,25 @@ def simulate(problem: ProblemLike, agent: Agent, risk: RiskMeasure, key: jax.Arr
     With ``key=jax.random.key(seed)`` it meets the same draws as that seed of `rsjax.run` on a single problem.
     """
     episodes = check_count("episodes", episodes)
-    problem, agent, risk = fresh((as_problem(problem), agent, risk))
-    optimum: Leaf = jnp.nan
+    problem, agent, risk = new_views((as_problem(problem), agent, risk))
+    optimum: Scalar = jnp.nan
     if isinstance(problem.mdp, MDP):
         if not is_traced(problem.mdp):
             problem = coarsened("the problem", problem).rounded()
         optimum = bellman.plan(problem.mdp, risk).value
     with native.pinned():
-        ready = loop.set_up(loop.share(problem), agent, risk, optimum, episodes)
-        return _simulate(*to_device(fresh(ready)), key, episodes)
+        ready = set_up(prepare_problem(problem), agent, risk, optimum, episodes)
+        return _simulate(*to_device(new_views(ready)), key, episodes)
 
 
 @jax.jit(static_argnums=3)
-def _simulate(shared: loop.Shared, setting: loop.Setting, key: jax.Array, episodes: int) -> Simulation:
+def _simulate(shared: PreparedProblem, parameters: RunParameters, key: jax.Array, episodes: int) -> Simulation:
     def advance(carry: loop.Carry, episode: jax.Array) -> tuple[loop.Carry, dict[str, jax.Array]]:
-        carry = loop.play_episode(shared, setting, carry, key, episode)
+        carry = loop.play_episode(shared, parameters, carry, key, episode)
         return carry, {name: tally.total for name, tally in carry.summed.items()} | carry.least | carry.latest
 
-    carry, record = jax.lax.scan(advance, loop.begin(shared, setting, key), jnp.arange(episodes, dtype=jnp.int32))
+    carry, record = jax.lax.scan(advance, loop.begin(shared, parameters, key), jnp.arange(episodes, dtype=jnp.int32))
     regret = record.pop("cumulative_regret", jnp.full(episodes, jnp.nan))
     return Simulation(
-        regret, setting.optimum, record, carry.state, loop.final_policy(shared, setting, carry, key, episodes)
+        regret, parameters.optimum, record, carry.state, loop.final_policy(shared, parameters, carry, key, episodes)
     )

@@ -1,5 +1,8 @@
 """Feeding one history to an agent and to its transcription."""
 
+import sys
+from unittest import mock
+
 import jax
 import numpy as np
 
@@ -57,9 +60,24 @@ def learner(problem, agent, risk, episodes):
         def update(state, trajectory):
             return agent.update(context, state, None, trajectory, None), None
 
-        return agent.estimate(context, jax.lax.scan(update, agent.init(context, None), played)[0])
+        return values_behind_plan(agent, context, jax.lax.scan(update, agent.init(context, None), played)[0])
 
     return agent, estimate
+
+
+def values_behind_plan(agent, context, state):
+    """What the induction that `agent.plan` calls returns to it."""
+    module, found = sys.modules[type(agent).__module__], []
+    (name,) = vars(module).keys() & {"backward_induction", "value_iteration", "markov_induction"}
+    induction = getattr(module, name)
+
+    def spy(*arguments, **options):
+        found.append(induction(*arguments, **options))
+        return found[-1]
+
+    with mock.patch.object(module, name, spy):
+        agent.plan(context, state, None)
+    return found.pop()
 
 
 def by_budget(found, step, columns, table, slope=0):

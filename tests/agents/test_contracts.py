@@ -10,9 +10,9 @@ import pytest
 import rsjax
 from rsjax import agents, envs, hypotheses, risk
 from rsjax.agents.registry import KINDS
-from rsjax.sweep import program
-from rsjax.sweep.jobs import lay_groundwork
-from rsjax.sweep.request import Request
+from rsjax.sweep.episode import program
+from rsjax.sweep.plan.jobs import prepare_sweep
+from rsjax.sweep.request.arguments import Request
 from tests.agents.replay import awkward
 from tests.backends import using
 
@@ -67,11 +67,11 @@ def test_regret_is_finite_and_never_negative_and_learners_learn(name):
 
 
 def lowered_for(platform, agent, measure):
-    job = lay_groundwork(Request.of(problem(), agent, measure, episodes=10, seeds=2)).jobs[0]
-    lanes = job.lanes([(0, 0, 0, 0)], 2)
-    arguments = job.shared, lanes, jax.eval_shape(program.begin, job.shared, lanes)
+    job = prepare_sweep(Request.of(problem(), agent, measure, episodes=10, seeds=2)).jobs[0]
+    batch = job.batch([(0, 0, 0, 0)], 2)
+    arguments = job.shared, batch, jax.eval_shape(program.begin, job.shared, batch)
     bounds = np.zeros(program.STOPS + 1, np.int32), np.int32(0), np.int32(0)
-    return program.advance.trace(job.layout, *arguments, *bounds).lower(lowering_platforms=(platform,)).as_text()
+    return program.advance.trace(job.options, *arguments, *bounds).lower(lowering_platforms=(platform,)).as_text()
 
 
 @pytest.mark.parametrize("name", ["linear-cvar", "optimistic-mdp", "rsvi2"])

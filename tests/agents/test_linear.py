@@ -5,10 +5,10 @@ import pytest
 
 import rsjax
 from rsjax import agents, envs, risk
+from rsjax.core.xla.barriers import compile_for
+from rsjax.core.xla.batch_last import vmap_last
 from rsjax.mdp import from_outcomes
 from rsjax.operators import Ridge, best_threshold
-from rsjax.sweep.lanes import map_lanes
-from rsjax.sweep.program import compile_for
 from tests.agents import literal
 from tests.agents.replay import assert_same_q, awkward, by_budget, explore, history_of, learner, sizes_of
 
@@ -80,7 +80,7 @@ def test_a_production_batch_is_algorithm_10_in_every_run():
     played = explore(problem, 1024, 12)
     estimate = learner(problem, agents.LinearCVaR(bonus=0.1), risk.CVaR(0.2), 12)[1]
     lanes = jax.tree.map(lambda leaf: np.moveaxis(leaf, 0, -1), played)
-    batched = jax.jit(lambda lanes: map_lanes(lambda _, run: estimate(run), None, lanes))
+    batched = jax.jit(lambda lanes: vmap_last(lambda _, run: estimate(run), None, lanes))
     found = jax.device_get(compile_for(batched.lower(lanes), jax.default_backend())(lanes))
     for run in range(1024):
         history = history_of(jax.tree.map(lambda leaf, run=run: leaf[run], played))

@@ -11,10 +11,11 @@ import rsjax
 from rsjax import Grid, InputError, agents, envs, risk
 from rsjax.agents import Context, Replan, Task
 from rsjax.core.numerics import to_device
+from rsjax.core.xla.barriers import compile_for
 from rsjax.mdp import rollout
-from rsjax.sweep import loop, program
-from rsjax.sweep.jobs import lay_groundwork
-from rsjax.sweep.request import Request
+from rsjax.sweep.episode import loop, program
+from rsjax.sweep.plan.jobs import prepare_sweep
+from rsjax.sweep.request.arguments import Request
 from tests.agents import test_contracts
 from tests.agents.replay import awkward
 from tests.backends import using
@@ -119,12 +120,12 @@ def computations_with(text, marker):
 def test_the_compiler_leaves_planning_and_scoring_out_of_the_ordinary_episode(width, runs_last):
     problem = random_problem(0, **SIZES["wide"])
     with using("native"):
-        job = lay_groundwork(Request.of(problem, Replan(agents.UCBVI()), "mean", episodes=9, seeds=1)).jobs[0]
-        lanes = job.lanes([(0, 0, 0, 0)], width)
-        arguments = job.shared, lanes, jax.eval_shape(program.begin, job.shared, lanes)
+        job = prepare_sweep(Request.of(problem, Replan(agents.UCBVI()), "mean", episodes=9, seeds=1)).jobs[0]
+        batch = job.batch([(0, 0, 0, 0)], width)
+        arguments = job.shared, batch, jax.eval_shape(program.begin, job.shared, batch)
         bounds = np.zeros(program.STOPS + 1, np.int32), np.int32(0), np.int32(0)
-        text = program.compile_for(
-            program.advance.lower(program.Layout(runs_last, 0), *arguments, *bounds), "cpu"
+        text = compile_for(
+            program.advance.lower(program.ProgramOptions(runs_last, 0), *arguments, *bounds), "cpu"
         ).as_text()
     places = [computations_with(text, f'target="rsjax_{kernel}"') for kernel in ("rollout", "markov", "push")]
     assert [len(place) for place in places] == [1, 1, 1]

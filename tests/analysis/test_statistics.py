@@ -5,6 +5,7 @@ from matplotlib import pyplot as plt
 
 import rsjax
 from rsjax import analysis
+from rsjax.analysis.samples import bootstrap
 
 
 def results_of(values, episodes):
@@ -58,3 +59,10 @@ def test_the_plot_draws_the_means_on_the_callers_axes_and_marks_a_bracket():
     (one,) = rsjax.plot.regret(results.sel(agent="b", problem="p0", seed=0))
     np.testing.assert_allclose(one.lines[0].get_ydata(), values[1, 0, 0])
     plt.close(one.figure)
+
+
+@pytest.mark.parametrize("count", [7, 3000])
+def test_the_interval_is_the_percentile_bootstrap_of_the_seeded_draws(count):
+    rows = np.random.default_rng(1).exponential(size=(count, 2))
+    means = rows[np.random.default_rng(5).integers(count, size=(2000, count))].mean(1)
+    np.testing.assert_allclose(bootstrap(rows, seed=5)[1:], np.quantile(means, [0.025, 0.975], axis=0), rtol=1e-12)

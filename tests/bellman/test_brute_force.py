@@ -6,8 +6,7 @@ import pytest
 
 import rsjax
 from rsjax import bellman, risk
-from rsjax.bellman import tiles
-from rsjax.bellman.searches import search_spectral
+from rsjax.bellman.penalties import tiles
 from rsjax.mdp import stack
 from tests.bellman.brute_force import all_laws, random_mdp, tiny_mdps, true_law
 from tests.risk import definitions
@@ -70,7 +69,7 @@ def test_the_tiny_mdps_are_hard_enough_to_tell_planners_apart():
 
 
 def test_a_search_that_runs_out_of_budget_stays_honest(monkeypatch):
-    monkeypatch.setattr(bellman.planning, "search_spectral", lambda *given: search_spectral(*given[:3], 2))
+    monkeypatch.setattr("rsjax.bellman.planners.search.search_budget", lambda mdp: 2)
     measure, definition = MEASURES["three-cvars"]
     solutions = [rsjax.solve(mdp, measure) for mdp in tiny_mdps("exact")]
     for mdp, solution in zip(tiny_mdps("exact"), solutions, strict=True):

@@ -6,14 +6,15 @@ import pytest
 
 import rsjax
 from rsjax import InputError, TablePolicy, bellman, risk
-from rsjax.bellman import forward, windows
-from rsjax.bellman.recursion import recurse
-from rsjax.bellman.thresholds import threshold_penalty
-from rsjax.bellman.tiles import recurse_in_tiles
-from rsjax.bellman.windows import Penalty
+from rsjax.bellman.penalties import windows
+from rsjax.bellman.penalties.recursion import recurse
+from rsjax.bellman.penalties.tiles import recurse_in_tiles
+from rsjax.bellman.penalties.windows import Penalty
+from rsjax.bellman.planners import planner_for
 from rsjax.core.numerics import once_on_host
 from rsjax.operators import forward_push, prepare_push
-from rsjax.operators.reachable import Reachable
+from rsjax.operators.forward import host
+from rsjax.operators.forward.reachable import Reachable
 from tests.backends import using
 from tests.bellman.brute_force import random_mdp, tiny_mdps, true_law
 
@@ -58,8 +59,8 @@ def test_forward_and_backward_recursions_agree_with_following_every_path(randomi
         np.testing.assert_allclose(backward, expected, atol=1e-14)
         np.testing.assert_allclose(traced_forward(mdp, policy), [expected] * 3, atol=1e-14)
         for cost in (0, 10**9):  # By slices, then by scattering.
-            monkeypatch.setattr(forward, "SLICE_COST", cost)
-            np.testing.assert_allclose(forward.run_forward(mdp, policy).probs, expected, atol=1e-14)
+            monkeypatch.setattr(host, "SLICE_COST", cost)
+            np.testing.assert_allclose(host.push_on_host(mdp, policy).probs, expected, atol=1e-14)
 
 
 def test_the_operator_is_definition_5_1():
@@ -85,14 +86,14 @@ def test_unrounded_rewards_count_in_the_mean_after_the_level_has_stopped_moving(
     assert mdp.lattice.levels[3] == mdp.lattice.size
     for policy in (random_policy(mdp, 0, randomised=False), TablePolicy.markov(np.ones((6, 3), int))):
         returns, probs = true_law(mdp, policy)
-        assert forward.run_forward(mdp, policy).mean == pytest.approx((returns * probs).sum(), abs=1e-13)
+        assert host.push_on_host(mdp, policy).mean == pytest.approx((returns * probs).sum(), abs=1e-13)
 
 
 def penalties(mdp):
     levels = np.arange(mdp.lattice.size, dtype=float)
     middle = mdp.lattice.size // 2
     return {
-        **{spec: threshold_penalty(mdp, risk.parse(spec)) for spec in ("cvar:0.1", "mean-cvar:0.1,0.3", "var:0.1")},
+        **{m.spec: planner_for(m).penalty(mdp, m) for m in (risk.CVaR(0.1), risk.MeanCVaR(0.1, 0.3), risk.VaR(0.1))},
         "wavy": Penalty(np.sin(levels / 9)),
         "straight": Penalty(-0.1 * levels),
         "convex": Penalty(0.3 * np.maximum(middle - levels, 0) + np.maximum(middle - 40 - levels, 0) - 0.1 * levels),
@@ -120,7 +121,7 @@ def test_tiles_on_narrow_windows_agree_with_the_recursion_on_the_whole_lattice(m
             inside = np.clip(columns, 0, len(penalty.values) - 1)
             paid = penalty.values[inside] + np.where(columns < 0, penalty.left, penalty.right) * (columns - inside)
             for found in (whole, tiled):
-                probs = forward.run_forward(mdp, found.policy.replace(offset=found.policy.offset + position)).probs
+                probs = host.push_on_host(mdp, found.policy.replace(offset=found.policy.offset + position)).probs
                 assert probs @ paid == pytest.approx(whole.expected[position - whole.first], abs=1e-8), name
 
 

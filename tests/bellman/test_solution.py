@@ -10,7 +10,8 @@ import pytest
 
 import rsjax
 from rsjax import InputError, TablePolicy, TooLargeError, bellman, risk
-from rsjax.bellman import sizes
+from rsjax.bellman.planners import planner_for
+from rsjax.bellman.solution import on_affordable_lattice
 from rsjax.mdp import from_arrays, from_outcomes, stack
 from tests.bellman.brute_force import random_mdp, tiny_mdps, true_law
 from tests.risk.definitions import MEASURES
@@ -108,13 +109,14 @@ def test_scoring_a_policy_that_takes_a_missing_action_is_refused():
 def test_a_problem_that_is_too_large_is_refused_early_with_a_resolution_that_fits(spec):
     mdp = random_mdp(0, real=True, horizon=20)
     tracemalloc.start()
-    with pytest.raises(TooLargeError, match=r"possible returns \(resolution 1e-06\) need [\d.]+ GB") as refusal:
+    with pytest.raises(TooLargeError, match=r"possible returns \(resolution 1e-06\) would need [\d.]+ GB") as refusal:
         rsjax.solve(mdp, spec, resolution=1e-6, memory="50MB")
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < 5e6
     fitting = float(re.search(r"Resolution (\S+) would fit", str(refusal.value))[1])
-    assert 1e7 < sizes.needed_bytes(mdp.with_resolution(fitting), risk.parse(spec)) <= 5e7
+    measure = risk.parse(spec)
+    assert 1e7 < planner_for(measure).memory(mdp.with_resolution(fitting), measure) <= 5e7
 
 
 def test_an_automatic_resolution_follows_the_memory_and_the_planner():
@@ -122,7 +124,10 @@ def test_an_automatic_resolution_follows_the_memory_and_the_planner():
     solution = rsjax.solve(mdp, "cvar:0.1", memory="3MB")
     assert solution.mdp.lattice.step > mdp.lattice.step
     assert solution.upper - solution.lower == pytest.approx(np.ptp(solution.mdp.lattice.error))
-    steps = [sizes.fit_to(mdp, measure, 10**10).lattice.step for measure in (risk.CVaR(0.1), risk.Functional(jnp.vdot))]
+    steps = [
+        on_affordable_lattice(mdp, measure, None, 10**10).lattice.step
+        for measure in (risk.CVaR(0.1), risk.Functional(jnp.vdot))
+    ]
     assert mdp.lattice.step == steps[0] < steps[1]
 
 

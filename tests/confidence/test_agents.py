@@ -8,11 +8,12 @@ import pytest
 import rsjax
 from rsjax import InputError, Problem, RsjaxWarning, TooLargeError, agents, envs, hypotheses, io, risk
 from rsjax.agents import Task
-from rsjax.agents.confidence.losses import Losses, greatest, least, summed
-from rsjax.agents.confidence.model_based import explorations
-from rsjax.agents.confidence.model_estimators import _next_cdfs
+from rsjax.agents.rs_disrl_low_rank import explorations
+from rsjax.bellman.distributional import next_cdfs
+from rsjax.core.xla.reductions import greatest, least, summed
 from rsjax.hypotheses import ModelClass, ValueClass
 from rsjax.mdp import TablePolicy, from_arrays
+from rsjax.operators.statistics.losses import Losses
 
 MEASURE, KEY = risk.CVaR(0.5), jax.random.key(0)
 
@@ -118,7 +119,7 @@ def test_regression_targets_of_a_randomised_policy_are_those_of_the_bellman_oper
     policy = TablePolicy.from_levels(np.random.default_rng(0).dirichlet([1, 1], (3, 2, 3)), mdp.lattice)
     laws = rsjax.bellman.reward_to_go(mdp, policy)[1]
     expected = np.einsum("sya,syax->syx", policy.blocks[0][1, :, :2], laws).cumsum(-1)
-    np.testing.assert_allclose(jax.jit(_next_cdfs)(mdp, policy)[0, :, :2, 1:4], expected, atol=1e-6)
+    np.testing.assert_allclose(jax.jit(next_cdfs)(mdp, policy)[0, :, :2, 1:4], expected, atol=1e-6)
 
 
 def test_losses_keep_their_accuracy_over_a_million_episodes():

@@ -8,8 +8,9 @@ import pytest
 
 from rsjax import Problem, agents, hypotheses, risk
 from rsjax.agents import Context, Task
+from rsjax.agents.rs_disrl_v import first_step_violation
 from rsjax.core.numerics import to_device, to_host
-from rsjax.hypotheses.policies import step_rules
+from rsjax.hypotheses.policy_class import step_rules
 from rsjax.mdp import from_arrays, rollout
 from tests.confidence import pseudocode
 
@@ -35,7 +36,8 @@ def record(problem, agent, measure, episodes):
             else:
                 seen = jax.vmap(rollout, (None, 0, 0))(world, decision.executed, jax.random.split(playing, H))
             choice, violation = decision.note
-            noted = (violation, choice, seen, jax.random.key_data(updating), agent._violation(context.task, violation))
+            starts = first_step_violation(context.task.policies, violation) if task.policies else violation
+            noted = (violation, choice, seen, jax.random.key_data(updating), starts)
             return agent.update(context, state, decision, seen, updating), noted
 
         keys = jax.random.split(jax.random.key(0), episodes)

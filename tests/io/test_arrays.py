@@ -117,6 +117,6 @@ def test_damaged_and_foreign_archives(tmp_path, monkeypatch):
     with pytest.raises(InputError, match="save the sheet as CSV"):
         rsjax.load(tmp_path / "mdp.xlsx", horizon=3)
     path.write_bytes(whole)
-    monkeypatch.setattr("rsjax.io.arrays.memory_budget", lambda: 100)
+    monkeypatch.setattr("rsjax.core.memory.memory_budget", lambda: 100)
     with pytest.raises(TooLargeError, match="to unpack"):
         rsjax.load(path, horizon=3)

@@ -13,7 +13,7 @@ import pytest
 
 import rsjax
 from rsjax import InputError, TablePolicy, TooLargeError, envs, io
-from rsjax.io.tables import write_csv
+from rsjax.io.tables.writing import write_csv
 from rsjax.mdp import from_outcomes
 from tests.io.outcomes import outcomes, start
 
@@ -174,8 +174,8 @@ def test_what_cannot_be_saved_or_loaded(tmp_path):
 
 def test_a_file_that_would_not_fit_in_memory_is_refused_before_it_is_unpacked(tmp_path, monkeypatch):
     io.save_policy(tmp_path / "p.npz", random_policy(RUIN), RUIN)
-    monkeypatch.setattr("rsjax.io.archive.memory_budget", lambda: 100)
-    with pytest.raises(TooLargeError, match=r"unpacks to .* the limit is 100 B"):
+    monkeypatch.setattr("rsjax.core.memory.memory_budget", lambda: 100)
+    with pytest.raises(TooLargeError, match=r"to unpack, .* would need .* the limit is 100 B"):
         io.load_policy(tmp_path / "p.npz")
 
 
@@ -228,7 +228,7 @@ def test_exported_ids_stay_text_and_are_read_back(tmp_path):
 
 
 def test_a_table_of_too_many_rows_is_refused(monkeypatch):
-    monkeypatch.setattr("rsjax.io.tables.MOST_ROWS", 2)
+    monkeypatch.setattr("rsjax.io.policy.export.MOST_ROWS", 2)
     with pytest.raises(TooLargeError, match="passes 2 rows"):
         io.policy_table(RUIN, io.markov_policy(RUIN, {1: 1, 2: 1, 3: 1}))
 

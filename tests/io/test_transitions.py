@@ -252,7 +252,7 @@ def test_frames():
 
 
 def test_a_file_too_large_for_memory_is_refused(read, monkeypatch):
-    monkeypatch.setattr("rsjax.io.sheet.memory_budget", lambda: 1000)
+    monkeypatch.setattr("rsjax.io.files.memory_budget", lambda: 1000)
     with pytest.raises(TooLargeError, match="larger than 25 B"):
         read(CLEAN)
 

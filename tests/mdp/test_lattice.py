@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 import rsjax
 from rsjax import TooLargeError
 from rsjax.mdp import from_outcomes
-from rsjax.mdp.lattice import common_step
+from rsjax.mdp.resolution import common_step
 
 
 def repeated_draws(rewards, horizon=3, **options):

@@ -9,7 +9,7 @@ import pytest
 
 from rsjax import TablePolicy, operators
 from rsjax.agents import Task
-from rsjax.core.numerics import fresh, to_device
+from rsjax.core.numerics import new_views, to_device
 from rsjax.mdp import rollout
 from rsjax.native import calls, library
 from tests.backends import using
@@ -46,7 +46,7 @@ def on_both(function):
 
 def learners_data(name, double, pooled=False):
     """The task, and the counts after 3, 30 and 1,000 episodes: from nearly nothing tried to nearly everything."""
-    problem = fresh(problem_of(name))
+    problem = new_views(problem_of(name))
     with using("jax"):
         played, count = episodes_of(problem.mdp, 1000), functools.partial(counts_of, problem, pooled=pooled)
         counts = [count(jax.tree.map(lambda leaf, k=k: leaf[:k], played)) for k in (3, 30, 1000)]
@@ -139,7 +139,7 @@ def test_value_iteration(name, double, aversions):
 def test_forward_push_and_rollout(name, double):
     with jax.enable_x64(double):
         task, data = learners_data(name, double)
-        mdp, keys = fresh(problem_of(name).mdp), jax.random.split(jax.random.key(1), 200)
+        mdp, keys = new_views(problem_of(name).mdp), jax.random.split(jax.random.key(1), 200)
 
         def score_and_play(policy):
             return operators.forward_push(mdp, policy), jax.vmap(rollout, (None, None, 0))(mdp, policy, keys)
@@ -201,7 +201,7 @@ def test_every_instruction_set_gives_the_same_bits(double):
                 operators.backward_induction(task, counts.model(), 0.3),
                 operators.backward_induction(task, counts.model().replace(radius=0.05)),
             ]
-            return found, operators.forward_push(fresh(problem_of("wide").mdp), found[0].greedy(200))
+            return found, operators.forward_push(new_views(problem_of("wide").mdp), found[0].greedy(200))
 
         with using("native"):
             best = jax.device_get(everything())

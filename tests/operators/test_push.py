@@ -8,7 +8,7 @@ import rsjax
 from rsjax import TablePolicy, bellman, envs
 from rsjax.mdp import rollout
 from rsjax.operators import forward_push, prepare_push
-from rsjax.operators.reachable import Reachable
+from rsjax.operators.forward.reachable import Reachable
 from tests.agents.replay import awkward
 
 pytestmark = pytest.mark.usefixtures("quick_compile")

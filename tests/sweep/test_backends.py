@@ -14,9 +14,8 @@ import rsjax
 from rsjax import agents, envs
 from rsjax.cli import main
 from rsjax.native import library
-from rsjax.sweep import needs
-from rsjax.sweep.driver import survey_needs
-from rsjax.sweep.request import Request
+from rsjax.sweep.driver import plan_sweep
+from rsjax.sweep.request.arguments import Request
 from tests.backends import using
 from tests.sweep.commands import saves, start, wait_for
 from tests.sweep.toys import Greedy, bandit
@@ -90,10 +89,10 @@ def test_missing_kernels_are_mentioned_once_and_only_where_they_would_help(monke
     ("cores", "seeds", "width"), [(2, 8, 4), (8, 8, 1), (16, 8, 1), (2, 3, 2), (2, 64, 32), (2, 66, 20), (4, 4096, 32)]
 )
 def test_blocks_are_narrowed_to_use_every_core_and_leave_few_lanes_spare(monkeypatch, cores, seeds, width):
-    monkeypatch.setattr(needs, "slots", lambda: [None] * cores)
+    monkeypatch.setattr("rsjax.sweep.plan.resources.slots", lambda: [None] * cores)
     request = Request.of(envs.riverswim(states=3, horizon=9), agents.UCBVI(), "mean", episodes=5, seeds=seeds)
-    groundwork, estimate = survey_needs(request, None)
-    assert (groundwork.jobs[0].width, estimate.concurrency) == (width, min(cores, seeds))
+    sweep, estimate = plan_sweep(request, None)
+    assert (sweep.jobs[0].width, estimate.concurrency) == (width, min(cores, seeds))
 
 
 def test_a_setting_that_a_stored_sweep_does_not_mention_must_be_at_its_default(tmp_path):

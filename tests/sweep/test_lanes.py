@@ -3,7 +3,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from rsjax.sweep.lanes import map_lanes
+from rsjax.core.xla.batch_last import vmap_last
 
 pytestmark = pytest.mark.usefixtures("quick_compile")
 
@@ -27,7 +27,7 @@ FUNCTIONS = {
 def test_the_run_axis_last_gives_what_vmap_gives(name):
     generator = np.random.default_rng(0)
     shared, lanes = generator.normal(size=(3, 4)), generator.normal(size=(3, 4, 5))
-    ours = jax.jit(map_lanes, static_argnums=0)(FUNCTIONS[name], shared, lanes)
+    ours = jax.jit(vmap_last, static_argnums=0)(FUNCTIONS[name], shared, lanes)
     theirs = jax.jit(jax.vmap(FUNCTIONS[name], (None, -1), -1))(shared, lanes)
     for found, expected in zip(jax.tree.leaves(ours), jax.tree.leaves(theirs), strict=True):
         np.testing.assert_allclose(found, expected, rtol=1e-5, atol=1e-6, strict=True)

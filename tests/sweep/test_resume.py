@@ -12,8 +12,8 @@ import xarray as xr
 
 import rsjax
 from rsjax import InputError, agents, envs
-from rsjax.sweep.fingerprint import describe
-from rsjax.sweep.folder import locked
+from rsjax.sweep.store.fingerprint import describe
+from rsjax.sweep.store.folder import locked
 from tests.sweep.commands import saves, start, wait_for, write_sweep
 from tests.sweep.toys import Greedy, bandit
 
@@ -129,7 +129,7 @@ def test_an_abandoned_extension_does_not_lock_the_folder(tmp_path, monkeypatch):
 
     def abandon(**changes):
         with monkeypatch.context() as patch:
-            patch.setattr("rsjax.sweep.driver.do_work", interrupt)
+            patch.setattr("rsjax.sweep.play.remaining.play_blocks", interrupt)
             with pytest.raises(KeyboardInterrupt):
                 sweep(tmp_path, **changes)
 

@@ -6,11 +6,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from rsjax.agents.base import Context, Task
-from rsjax.core.checks import is_traced
-from rsjax.core.errors import InputError
-from rsjax.core.kernels import matmul
-from rsjax.core.node import Leaf, Node
+from rsjax.agents.protocol import Context, Task
+from rsjax.core import Array, Index, InputError, Node, Scalar, is_traced
+from rsjax.core.arrays import matmul
 from rsjax.mdp import Trajectory
 from rsjax.risk import RiskMeasure
 
@@ -18,10 +16,11 @@ from rsjax.risk import RiskMeasure
 class Estimator(Node):
     """Turns trajectories into a confidence set. A subclass gives `init`, `update` and `violation`.
 
-    The methods are pure and are written for one run. ``context.prepared`` is the answer of this class's `prepare`.
+    It is M-Est in line 6 of Algorithm 1, or V-Est in that of Algorithm 2. The methods are pure and are written for one
+    run. ``context.prepared`` is the answer of this class's `prepare`.
     """
 
-    def radius(self, name: str, task: Task, *, delta: Leaf, episodes: int) -> Leaf:
+    def radius(self, name: str, task: Task, *, delta: Scalar, episodes: int) -> Array:
         """The radius called "tight" or "theory": one that keeps the truth in the set with probability 1 − `delta`."""
         raise InputError(f"{type(self).__name__} has no radius named {name!r}; give the agent a number as its radius.")
 
@@ -34,25 +33,26 @@ class Estimator(Node):
         raise NotImplementedError
 
     def update(
-        self, context: Context, state: Any, trajectory: Trajectory, *, choice: Leaf, radius: Leaf, key: jax.Array
+        self, context: Context, state: Any, trajectory: Trajectory, *, choice: Index, radius: Scalar, key: jax.Array
     ) -> Any:
         """The statistics after one more trajectory. `choice` is the index of the optimistic model or policy."""
         raise NotImplementedError
 
-    def violation(self, context: Context, state: Any, radius: Leaf) -> Any:
+    def violation(self, context: Context, state: Any, radius: Scalar) -> Any:
         """How far outside the confidence set each candidate is: at most 0 for its members."""
         raise NotImplementedError
 
 
 class ModelEstimator(Estimator):
-    """An estimator over ``context.task.models``. Its `violation` is [N], one number per model."""
+    """An estimator over ``context.task.models``. Its `violation` has one number for each model."""
 
 
 class ValueEstimator(Estimator):
     """An estimator over ``context.task.values`` and ``context.task.policies``.
 
     Its `violation` has one array [G, J', J] per step h: the constraint on each of the step's J candidates, given one of
-    the G decision rules and one of the J' candidates of step h + 1. At the last step G and J' are 1.
+    the G decision rules and one of the J' candidates of step h + 1. At the last step G and J' are 1. So policies that
+    agree at a step share that step's statistics.
     """
 
     @staticmethod
@@ -62,7 +62,7 @@ class ValueEstimator(Estimator):
         return list(zip(rules, (*task.values.counts[1:], 1), task.values.counts, strict=True))
 
     @staticmethod
-    def visited(table: Leaf, trajectory: Trajectory, step: int) -> jax.Array:
+    def visited(table: Array, trajectory: Trajectory, step: int) -> jax.Array:
         """The entries [members, ...] of a table [members, S, levels, ...] at the trajectory's state and level."""
         level = trajectory.level[step] if table.shape[2] > 1 else 0
         return jnp.asarray(table)[:, trajectory.observation[step], level]
@@ -78,6 +78,22 @@ class ValueEstimator(Estimator):
         return jnp.swapaxes(matmul(rules[None], cdfs), 0, 1)
 
 
-def log(value: Leaf) -> Leaf:
+def log(value: Scalar) -> Array:
     """The logarithm, in float64 unless `value` is traced."""
     return jnp.log(value) if is_traced(value) else np.log(value)
+
+
+def visited_cell(table: jax.Array, trajectory: Trajectory, step: int) -> tuple[Index, ...]:
+    """The (state, level, action) of a step, as an index into a table [S, levels, A, ...]."""
+    level = trajectory.level[step] if table.shape[1] > 1 else 0
+    return trajectory.observation[step], level, trajectory.action[step]
+
+
+def log_constraints(task: Task) -> float:
+    """The logarithm of H|Π|J², which bounds the number of constraints on the true chains."""
+    return np.log(float(task.horizon * len(task.policies) * max(task.values.counts) ** 2))
+
+
+def log_members(task: Task) -> float:
+    """The sum log|F| + log|Π|, where F is the set of chains."""
+    return np.log([*task.values.counts, len(task.policies)]).sum()

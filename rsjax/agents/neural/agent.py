@@ -8,16 +8,16 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from rsjax.agents.base import Agent, Context, Decision, Task
 from rsjax.agents.neural.fitting import LOSSES, bellman_target, training_thresholds
 from rsjax.agents.neural.network import Architecture
 from rsjax.agents.neural.policy import NeuralPolicy
 from rsjax.agents.neural.replay import TRIES, Replay, Transition
 from rsjax.agents.neural.support import Support
-from rsjax.agents.neural.utility import aversion_of, initial_utilities, nearest_objective, refit_utilities, refitted
-from rsjax.core.checks import check_count, check_number, finite_array
-from rsjax.core.errors import InputError, unknown
-from rsjax.core.node import Leaf, Node, static
+from rsjax.agents.neural.utility import initial_utilities, markov_aversion, nearest_objective, refit_utilities, refitted
+from rsjax.agents.protocol import Agent, Context, Decision, Task
+from rsjax.core import Array, Index, Node, Scalar, check_choice, check_count, check_number, finite_array, static
+from rsjax.core.arrays import random_words
+from rsjax.errors import InputError
 from rsjax.mdp import Trajectory
 from rsjax.risk import RiskMeasure
 
@@ -25,23 +25,14 @@ _ADAM = optax.scale_by_adam()
 
 
 class Member(Node):
-    """One member of the ensemble, or all of them stacked.
+    """One member of the ensemble, or all of them stacked."""
 
-    Attributes:
-        weights: The network that takes the gradient steps.
-        averaged: Its moving average, which gives the targets and the policies.
-        prior: The random prior.
-        moments: Adam's state.
-        threshold: The threshold b that the member thinks best.
-        value: What it thinks that b is worth.
-    """
-
-    weights: jax.Array
-    averaged: jax.Array
-    prior: jax.Array
-    moments: Any
-    threshold: jax.Array
-    value: jax.Array
+    weights: jax.Array  # The network that takes the gradient steps.
+    averaged: jax.Array  # Its moving average, which gives the targets and the policies.
+    prior: jax.Array  # The random prior.
+    moments: Any  # Adam's state.
+    threshold: jax.Array  # The threshold b that the member thinks best.
+    value: jax.Array  # What it thinks that b is worth.
 
 
 class State(Node):
@@ -49,9 +40,9 @@ class State(Node):
 
     ensemble: Member
     replay: Replay
-    utilities: Leaf
+    utilities: jax.Array | None
 
-    def utility(self, member: Leaf) -> Leaf:
+    def utility(self, member: Index) -> jax.Array | None:
         """The utility that one member maximises."""
         return None if self.utilities is None else self.utilities[member % len(self.utilities)]
 
@@ -84,10 +75,10 @@ class NeuralDisRL(Agent):
     block_size: ClassVar[int | None] = 4
 
     estimator: str = static(default="mle")
-    learning_rate: Leaf = 3e-3
-    target_rate: Leaf = 0.02
-    prior_scale: Leaf = 3.0
-    exploration: Leaf = 16.0
+    learning_rate: Scalar = 3e-3
+    target_rate: Scalar = 0.02
+    prior_scale: Scalar = 3.0
+    exploration: Scalar = 16.0
     members: int = static(default=10)
     width: int = static(default=32)
     atoms: int = static(default=51)
@@ -98,8 +89,7 @@ class NeuralDisRL(Agent):
     capacity: int = static(default=100_000)
 
     def __post_init__(self) -> None:
-        if not isinstance(self.estimator, str) or self.estimator not in LOSSES:
-            raise unknown("estimator", self.estimator, LOSSES)
+        check_choice("estimator", self.estimator, LOSSES)
         check_number("learning_rate", self.learning_rate, above=0)
         check_number("target_rate", self.target_rate, above=0, at_most=1)
         check_number("prior_scale", self.prior_scale, at_least=0)
@@ -163,13 +153,13 @@ class NeuralDisRL(Agent):
         def propose(team: jax.Array) -> tuple[NeuralPolicy, jax.Array]:
             members = team + teams * jnp.arange(self.members // teams)
             policy = self._policy(context, jax.tree.map(lambda x: x[members], state.ensemble), state.utility(team))
-            threshold, value, _ = policy.best_threshold(refitted(context.risk))
+            threshold, value, _ = policy._best_threshold(refitted(context.risk))
             return policy.replace(threshold=threshold), value
 
         policies, values = jax.vmap(propose)(jnp.arange(teams))
         return jax.tree.map(lambda leaf: leaf[values.argmax()], policies)
 
-    def _train(self, context: Context, state: State, key: jax.Array) -> tuple[Member, Leaf]:
+    def _train(self, context: Context, state: State, key: jax.Array) -> tuple[Member, jax.Array | None]:
         """One round: fit every member, and let each choose its threshold."""
 
         def train(member: Member, index: jax.Array, draws: jax.Array) -> tuple[Member, jax.Array]:
@@ -180,24 +170,22 @@ class NeuralDisRL(Agent):
                 return self._fit(self._alone(context, member, utility), member, batch, seen, draws[:, 0]), None
 
             member = jax.lax.scan(step, member, draws)[0]
-            threshold, value, law = self._alone(context, member, utility).best_threshold(refitted(context.risk))
+            threshold, value, law = self._alone(context, member, utility)._best_threshold(refitted(context.risk))
             return member.replace(threshold=threshold, value=value), law
 
-        # Drawn flat: with short last axes, XLA unrolls the generator and takes many seconds to compile it.
-        draws = jax.random.bits(key, (self.members * self.updates * self.batch_size * (1 + TRIES),), jnp.uint32)
-        draws = draws.reshape(self.members, self.updates, self.batch_size, 1 + TRIES)
+        draws = random_words(key, (self.members, self.updates, self.batch_size, 1 + TRIES))
         ensemble, laws = jax.vmap(train)(state.ensemble, jnp.arange(self.members), draws)
         return ensemble, refit_utilities(context.risk, self._support(context.task), state.utilities, laws)
 
-    def _fit(self, policy: NeuralPolicy, member: Member, batch: Transition, seen: Leaf, draws: Leaf) -> Member:
+    def _fit(self, policy: NeuralPolicy, member: Member, batch: Transition, seen: Array, draws: jax.Array) -> Member:
         """One gradient step of `member` towards the Bellman targets of its own `policy`."""
-        sizes = policy.architecture
+        sizes = policy._architecture
         surplus = batch.so_far - training_thresholds(draws, sizes.support, member.threshold)
         targets = jax.vmap(bellman_target, (None, 0, 0))(policy, batch, surplus)
 
         def loss(weights: jax.Array) -> jax.Array:
             def error(one: Transition, surplus: jax.Array, target: jax.Array) -> jax.Array:
-                inputs = one.step, one.observation, policy.network_input(surplus), one.action
+                inputs = one.step, one.observation, policy._network_input(surplus), one.action
                 return LOSSES[self.estimator](sizes.logits(weights, member.prior, *inputs), target)
 
             return (seen * jax.vmap(error)(batch, surplus, targets)).mean()
@@ -207,20 +195,20 @@ class NeuralDisRL(Agent):
         averaged = optax.incremental_update(weights, member.averaged, _single(self.target_rate))
         return member.replace(weights=weights, averaged=averaged, moments=moments)
 
-    def _alone(self, context: Context, member: Member, utility: Leaf) -> NeuralPolicy:
+    def _alone(self, context: Context, member: Member, utility: Array | None) -> NeuralPolicy:
         """The greedy policy of one member, at its own threshold."""
         policy = self._policy(context, jax.tree.map(lambda leaf: leaf[None], member), utility)
         return policy.replace(threshold=member.threshold)
 
-    def _policy(self, context: Context, ensemble: Member, utility: Leaf) -> NeuralPolicy:
+    def _policy(self, context: Context, ensemble: Member, utility: Array | None) -> NeuralPolicy:
         task = context.task
         return NeuralPolicy(
             fitted=ensemble.averaged,
             prior=ensemble.prior,
-            threshold=np.float32(0),
+            threshold=np.zeros((), np.float32),
             utility=utility,
-            aversion=aversion_of(context.risk),
-            epsilon=np.float32(0),
+            aversion=markov_aversion(context.risk),
+            epsilon=np.zeros((), np.float32),
             allowed=task.allowed,
             horizon=task.horizon,
             num_actions=task.num_actions,
@@ -235,5 +223,5 @@ class NeuralDisRL(Agent):
         return Support.covering(self.support[0], self.support[1], self.atoms)
 
 
-def _single(number: Leaf) -> jax.Array:
+def _single(number: Scalar) -> jax.Array:
     return jnp.asarray(number, jnp.float32)

@@ -5,7 +5,8 @@ import jax.numpy as jnp
 
 from rsjax.agents.neural.policy import NeuralPolicy
 from rsjax.agents.neural.replay import Transition
-from rsjax.agents.neural.support import Support, cumulate
+from rsjax.agents.neural.support import Support
+from rsjax.core.arrays import cumulate
 
 
 def bellman_target(policy: NeuralPolicy, transition: Transition, surplus: jax.Array) -> jax.Array:
@@ -13,9 +14,9 @@ def bellman_target(policy: NeuralPolicy, transition: Transition, surplus: jax.Ar
 
     `surplus` is the reward so far less the threshold, before this transition.
     """
-    support = policy.architecture.support
+    support = policy._architecture.support
     step = jnp.minimum(transition.step + 1, policy.horizon - 1)
-    law = policy.greedy(step, transition.next_observation, surplus + transition.reward)[1]
+    law = policy._greedy(step, transition.next_observation, surplus + transition.reward)[1]
     return support.shift(jnp.where(transition.last, support.atoms >= 0, cumulate(law)), transition.reward)
 
 

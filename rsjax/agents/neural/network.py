@@ -10,7 +10,7 @@ the time to compile. Policy files hold these vectors, so their order is part of 
 import dataclasses
 import functools
 import math
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -18,7 +18,7 @@ import numpy as np
 from flax import linen  # flax.nnx imports private names of JAX, and breaks with its newest release.
 
 from rsjax.agents.neural.support import Support
-from rsjax.core.node import Leaf
+from rsjax.core import Array, Index, Scalar
 
 Role = Literal["fitted", "prior"]
 
@@ -42,19 +42,19 @@ class Architecture:
 
     def num_weights(self, role: Role) -> int:
         """The length of a network's vector of weights."""
-        return sum(math.prod(shape) for shape in _layout(self, role).shapes.values())
+        return sum(math.prod(shape) for shape in _flat_network(self, role).shapes.values())
 
-    def initial(self, key: jax.Array, members: int, prior_scale: Leaf) -> tuple[jax.Array, jax.Array]:
+    def initial(self, key: jax.Array, members: int, prior_scale: Scalar) -> tuple[jax.Array, jax.Array]:
         """[members, weights] at random, for the fitted networks and for their priors, which are never trained."""
         split = self.num_weights("fitted")
         noise = jax.random.normal(key, (members * (split + self.num_weights("prior")),), jnp.float32).reshape(
             members, -1
         )
-        fitted, prior = _layout(self, "fitted"), _layout(self, "prior")
+        fitted, prior = _flat_network(self, "fitted"), _flat_network(self, "prior")
         return noise[:, :split] * fitted.deviations(1.0), noise[:, split:] * prior.deviations(prior_scale)
 
     def logits(
-        self, fitted: Leaf, prior: Leaf, step: Leaf, observation: Leaf, surplus: Leaf, action: Leaf
+        self, fitted: Array, prior: Array, step: Index, observation: Index, surplus: Scalar, action: Index
     ) -> jax.Array:
         """[..., N] logits, for an action or an array of them.
 
@@ -66,8 +66,10 @@ class Architecture:
         if self.num_states is None:
             numbers = jnp.append(numbers, jnp.asarray(observation, jnp.float32))
         inputs = numbers, jnp.asarray(step) - BEFORE_START, jnp.asarray(observation), jnp.asarray(action)
-        tilt = _layout(self, "prior").apply(prior, *inputs) * np.linspace(-1, 1, self.support.size, dtype=np.float32)
-        return _layout(self, "fitted").apply(fitted, *inputs) + tilt
+        tilt = _flat_network(self, "prior").apply(prior, *inputs) * np.linspace(
+            -1, 1, self.support.size, dtype=np.float32
+        )
+        return _flat_network(self, "fitted").apply(fitted, *inputs) + tilt
 
     def blank_observation(self) -> jax.Array:
         """The observation of `BEFORE_START`."""
@@ -91,23 +93,23 @@ class _Network(linen.Module):
         return dense(outputs, name="output")(linen.relu(dense(width, name="hidden")(first)))
 
 
-class _Layout(NamedTuple):
+class _FlatNetwork(NamedTuple):
     """A network, and the shape of each (layer, array) in the order of the vector."""
 
     network: _Network
     shapes: dict[tuple[str, str], tuple[int, ...]]
 
-    def apply(self, weights: Leaf, *inputs: jax.Array) -> Leaf:
+    def apply(self, weights: Array, *inputs: jax.Array) -> Any:
         parts = jax.lax.split(jnp.asarray(weights, jnp.float32), [math.prod(shape) for shape in self.shapes.values()])
         layers: dict[str, dict[str, jax.Array]] = {}
         for ((layer, name), shape), part in zip(self.shapes.items(), parts, strict=True):
             layers.setdefault(layer, {})[name] = part.reshape(shape)
         return self.network.apply({"params": layers}, *inputs)
 
-    def deviations(self, output_scale: Leaf) -> jax.Array:
+    def deviations(self, output_scale: Scalar) -> jax.Array:
         """The standard deviation of each weight at the start."""
 
-        def deviation(layer: str, name: str, rows: int) -> Leaf:
+        def deviation(layer: str, name: str, rows: int) -> Scalar:
             if name == "kernel":
                 return {"hidden": math.sqrt(2), "output": output_scale}.get(layer, 1) / math.sqrt(rows)
             # Steps start alike, but for their place in `numbers`, so that what is learned at one carries to the next.
@@ -118,8 +120,8 @@ class _Layout(NamedTuple):
 
 
 @functools.cache
-def _layout(sizes: Architecture, role: Role) -> _Layout:
+def _flat_network(sizes: Architecture, role: Role) -> _FlatNetwork:
     network, index = _Network(sizes, role), np.int32(0)
     numbers = np.zeros(2 + (math.prod(sizes.observation_shape) if sizes.num_states is None else 0), np.float32)
     layers = jax.eval_shape(lambda: network.init(jax.random.key(0), numbers, index, index, index))["params"]
-    return _Layout(network, {(a, b): layers[a][b].shape for a in sorted(layers) for b in sorted(layers[a])})
+    return _FlatNetwork(network, {(a, b): layers[a][b].shape for a in sorted(layers) for b in sorted(layers[a])})

@@ -6,9 +6,7 @@ import numpy as np
 
 from rsjax.agents.neural.network import BEFORE_START, Architecture
 from rsjax.agents.neural.support import REFINEMENT, Support
-from rsjax.core.checks import check_count, check_number, finite_array, is_traced
-from rsjax.core.errors import InputError
-from rsjax.core.node import Leaf, static
+from rsjax.core import Array, Index, InputError, Scalar, check_count, check_number, finite_array, is_traced, static
 from rsjax.core.numerics import first_maximum
 from rsjax.core.steps import at_step
 from rsjax.mdp import Policy
@@ -37,13 +35,13 @@ class NeuralPolicy(Policy):
         width: The units in a hidden layer.
     """
 
-    fitted: Leaf
-    prior: Leaf
-    threshold: Leaf
-    utility: Leaf
-    aversion: Leaf
-    epsilon: Leaf
-    allowed: Leaf
+    fitted: Array
+    prior: Array
+    threshold: Array
+    utility: Array | None
+    aversion: Scalar | None
+    epsilon: Array
+    allowed: Array | None
     horizon: int = static()
     num_actions: int = static()
     observation_shape: tuple[int, ...] = static()
@@ -54,7 +52,7 @@ class NeuralPolicy(Policy):
         for name in ("horizon", "num_actions", "width"):
             check_count(name, getattr(self, name))
         check_number("the support's spacing", self.support[0], above=0)
-        sizes, members = self.architecture, np.shape(self.fitted)[:1]
+        sizes, members = self._architecture, np.shape(self.fitted)[:1]
         shapes = {
             "fitted": (*members, sizes.num_weights("fitted")),
             "prior": (*members, sizes.num_weights("prior")),
@@ -72,36 +70,36 @@ class NeuralPolicy(Policy):
         seen = "state indices" if self.allowed is not None else f"observations of shape {self.observation_shape}"
         return f"NeuralPolicy({self.horizon} steps, {self.num_actions} actions, {seen})"
 
-    def __call__(self, step: Leaf, observation: Leaf, so_far: Leaf) -> jax.Array:
+    def __call__(self, step: Index, observation: Index, so_far: Scalar) -> jax.Array:
         """The index of the greedy action at `step` (from 0). `so_far` is the sum of the earlier rewards."""
         return self.action_probs(step, observation, so_far).argmax()
 
     @property
-    def architecture(self) -> Architecture:
+    def _architecture(self) -> Architecture:
         """The sizes of a member."""
         states = None if self.allowed is None else self.allowed.shape[-2]
         support = Support(*self.support)
         return Architecture(self.horizon, self.num_actions, states, self.observation_shape, support, self.width)
 
-    def action_probs(self, step: Leaf, observation: Leaf, so_far: Leaf) -> jax.Array:
+    def action_probs(self, step: Index, observation: Index, so_far: Scalar) -> jax.Array:
         """The A probabilities at `step`."""
         self._check(step, observation, so_far)
         return _action_probs(self, step, jnp.asarray(observation), so_far)
 
-    def greedy(self, step: Leaf, observation: Leaf, surplus: Leaf) -> tuple[jax.Array, jax.Array]:
+    def _greedy(self, step: Index, observation: Index, surplus: Scalar) -> tuple[jax.Array, jax.Array]:
         """The best action, and the [N] probabilities of its reward-to-go. `surplus` is the reward so far less b."""
         laws = self._laws(step, observation, surplus, jnp.arange(self.num_actions))
         scores = jnp.where(self._exists(step, observation), self._score(laws, surplus), -jnp.inf)
         action = first_maximum(scores, scale=0.0)[1]
         return action, laws[action]
 
-    def best_threshold(self, judge: RiskMeasure | None = None) -> tuple[jax.Array, jax.Array, jax.Array]:
+    def _best_threshold(self, judge: RiskMeasure | None = None) -> tuple[jax.Array, jax.Array, jax.Array]:
         """The b that maximises b + E[u(return − b)] before the start is drawn, that value, and the return's law.
 
         With a `judge`, the b whose law it rates highest, among those that lie in the lower half of their own law. The
         laws at other thresholds are extrapolations, and the best of many such is usually just the most mistaken.
         """
-        sizes = self.architecture
+        sizes = self._architecture
 
         def assess(threshold: jax.Array) -> tuple[jax.Array, jax.Array]:
             law = self._laws(BEFORE_START, sizes.blank_observation(), -threshold, 0)
@@ -116,29 +114,29 @@ class NeuralPolicy(Policy):
         value, index = first_maximum(values, scale=0.0)
         return thresholds[index], value, laws[index]
 
-    def network_input(self, surplus: Leaf) -> Leaf:
+    def _network_input(self, surplus: Scalar) -> Scalar:
         """The surplus as the networks see it: not at all, where the policy does not depend on it."""
         return 0.0 if self.utility is None else surplus
 
-    def _laws(self, step: Leaf, observation: Leaf, surplus: Leaf, action: Leaf) -> jax.Array:
-        inputs = step, observation, self.network_input(surplus), action
-        logits = jax.vmap(self.architecture.logits, (0, 0, None, None, None, None))(self.fitted, self.prior, *inputs)
+    def _laws(self, step: Index, observation: Index, surplus: Scalar, action: Index) -> jax.Array:
+        inputs = step, observation, self._network_input(surplus), action
+        logits = jax.vmap(self._architecture.logits, (0, 0, None, None, None, None))(self.fitted, self.prior, *inputs)
         return jax.nn.softmax(logits).mean(0)
 
-    def _score(self, laws: jax.Array, surplus: Leaf) -> jax.Array:
+    def _score(self, laws: jax.Array, surplus: Scalar) -> jax.Array:
         support = Support(*self.support)
         if self.utility is None:
-            return certainty_equivalent(jnp.asarray(support.atoms), laws, self.aversion)
+            return certainty_equivalent(jnp.asarray(support.atoms), laws, jnp.asarray(self.aversion))
         table = jnp.asarray(self.utility)
         place = (jnp.asarray(surplus, jnp.float32) + support.atoms) * (REFINEMENT / support.spacing) + len(table) // 2
         index = jnp.clip(jnp.floor(place), 0, len(table) - 2)
         left, right = table[index.astype(jnp.int32)], table[index.astype(jnp.int32) + 1]
         return (laws * (left + (place - index) * (right - left))).sum(-1)
 
-    def _exists(self, step: Leaf, observation: Leaf) -> jax.Array:
+    def _exists(self, step: Index, observation: Index) -> jax.Array:
         return jnp.ones(self.num_actions, bool) if self.allowed is None else at_step(self.allowed, step)[observation]
 
-    def _check(self, step: Leaf, observation: Leaf, so_far: Leaf) -> None:
+    def _check(self, step: Index, observation: Index, so_far: Scalar) -> None:
         if np.ndim(self.threshold):
             raise InputError("this is a batch of policies; take one with jax.tree.map(lambda x: x[i], policy).")
         given = {"step": (step, ()), "observation": (observation, self.observation_shape), "so_far": (so_far, ())}
@@ -150,14 +148,14 @@ class NeuralPolicy(Policy):
             _check_index("observation", observation, self.allowed.shape[-2])
 
 
-def _check_index(name: str, value: Leaf, count: int) -> None:
+def _check_index(name: str, value: Scalar, count: int) -> None:
     if not is_traced(value):
         check_count(name, np.asarray(value).tolist(), at_least=0, at_most=count - 1)
 
 
 @jax.jit
-def _action_probs(policy: NeuralPolicy, step: Leaf, observation: jax.Array, so_far: Leaf) -> jax.Array:
-    action, law = policy.greedy(step, observation, so_far - policy.threshold)
+def _action_probs(policy: NeuralPolicy, step: Index, observation: jax.Array, so_far: Scalar) -> jax.Array:
+    action, law = policy._greedy(step, observation, so_far - policy.threshold)
     exists, epsilon = policy._exists(step, observation), jnp.asarray(policy.epsilon, float)
     probs = (1 - epsilon) * jax.nn.one_hot(action, policy.num_actions) + epsilon * exists / exists.sum()
     # Neither a broken network nor a question about another problem may pass for a choice.

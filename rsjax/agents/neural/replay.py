@@ -6,11 +6,11 @@ import jax
 import jax.numpy as jnp
 
 from rsjax.agents.neural.network import BEFORE_START
-from rsjax.core.node import Node
+from rsjax.core import Array, Node
+from rsjax.core.arrays import random_words
 from rsjax.mdp import Trajectory
 
-TRIES = 4
-"""Draws for each place in a batch. One place in 16 finds nothing that its member sees."""
+TRIES = 4  # Draws for each place in a batch. One place in 16 finds nothing that its member sees.
 
 
 class Transition(Node):
@@ -26,19 +26,12 @@ class Transition(Node):
 
 
 class Replay(Node):
-    """The latest transitions, in a ring.
+    """The latest transitions, in a ring."""
 
-    Attributes:
-        transitions: [capacity, ...].
-        seen_by: [capacity, members], the bootstrap masks.
-        cursor: Where the next transition goes.
-        size: How many are held.
-    """
-
-    transitions: Transition
-    seen_by: jax.Array
-    cursor: jax.Array
-    size: jax.Array
+    transitions: Transition  # [capacity, ...].
+    seen_by: jax.Array  # [capacity, members], the bootstrap masks.
+    cursor: jax.Array  # Where the next transition goes.
+    size: jax.Array  # How many are held.
 
     @classmethod
     def empty(cls, capacity: int, members: int, observation: jax.Array) -> Self:
@@ -52,7 +45,7 @@ class Replay(Node):
         """The buffer with one more episode: the draw of its start state, and its steps up to termination."""
         (capacity, members), horizon = self.seen_by.shape, len(trajectory.action)
 
-        def after_blank(values: jax.Array) -> jax.Array:
+        def after_blank(values: Array) -> jax.Array:
             return jnp.concatenate([jnp.zeros_like(values[:1]), values])
 
         step = jnp.arange(BEFORE_START, horizon, dtype=jnp.int32)
@@ -63,12 +56,12 @@ class Replay(Node):
             so_far=after_blank(trajectory.so_far[:-1]),
             action=after_blank(trajectory.action),
             reward=after_blank(trajectory.reward),
-            next_observation=trajectory.observation,
+            next_observation=jnp.asarray(trajectory.observation),
             last=last,
         )
         order, count = step - BEFORE_START, last.argmax().astype(jnp.int32) + 1
         slots = jnp.where(order < count, (self.cursor + order) % capacity, capacity)
-        masks = jax.random.bits(key, ((horizon + 1) * members,), jnp.uint32).reshape(-1, members) % 2 == 0
+        masks = random_words(key, (horizon + 1, members)) % 2 == 0
         transitions, seen_by = jax.tree.map(
             lambda ring, rows: ring.at[slots].set(rows.astype(ring.dtype), mode="drop"),
             (self.transitions, self.seen_by),

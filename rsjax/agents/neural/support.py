@@ -8,10 +8,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from rsjax.agents.base import Task
+from rsjax.agents.protocol import Task
 
-REFINEMENT = 4
-"""Thresholds and utilities lie on a grid this many times finer than the atoms."""
+REFINEMENT = 4  # Thresholds and utilities lie on a grid this many times finer than the atoms.
 
 
 class Support(NamedTuple):
@@ -76,8 +75,3 @@ class Support(NamedTuple):
         padded = jnp.pad(cdf, self.size + 1, constant_values=(0, 1))
         window = jax.lax.dynamic_slice_in_dim(padded, self.size - whole.astype(jnp.int32), self.size)
         return jnp.append(window[1:] + (places - whole) * (window[:-1] - window[1:]), jnp.ones(1, cdf.dtype))
-
-
-def cumulate(probs: jax.Array) -> jax.Array:
-    """The CDF along the last axis. For a batch of short laws, a product is much faster than `jnp.cumsum`."""
-    return jnp.matmul(probs, jnp.tri(probs.shape[-1], dtype=probs.dtype).T, precision="highest")

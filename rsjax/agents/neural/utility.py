@@ -13,9 +13,9 @@ import warnings
 import jax
 import jax.numpy as jnp
 
-from rsjax.agents.neural.support import Support, cumulate
-from rsjax.core.checks import is_traced
-from rsjax.core.errors import RsjaxWarning
+from rsjax.agents.neural.support import Support
+from rsjax.core import RsjaxWarning, is_traced
+from rsjax.core.arrays import cumulate
 from rsjax.risk import OCE, CVaR, Entropic, EVaR, Mean, MeanCVaR, RiskMeasure, SpectralMeasure, VaR
 
 _LARGEST_UTILITY = 1e30  # An exponential utility overflows float32.
@@ -40,7 +40,7 @@ def nearest_objective(risk: RiskMeasure) -> RiskMeasure:
     return substitute
 
 
-def aversion_of(risk: RiskMeasure) -> jax.Array | None:
+def markov_aversion(risk: RiskMeasure) -> jax.Array | None:
     """The aversion of a measure whose best policy ignores the reward so far, else None."""
     if isinstance(risk, Mean | Entropic):
         return jnp.asarray(getattr(risk, "aversion", 0), jnp.float32)

@@ -1,0 +1,117 @@
+"""Posterior sampling: draw one model, and play its optimal policy."""
+
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from rsjax.agents.objectives import warn_of_mean
+from rsjax.agents.protocol import Agent, Context, Decision, Task
+from rsjax.bellman.planners import planner_for
+from rsjax.core import InputError, Scalar, check_choice, check_flag, check_number, static
+from rsjax.hypotheses import optimal_plans
+from rsjax.mdp import MDP, Labels, Policy, Trajectory
+from rsjax.operators import (
+    Counts,
+    OutcomeWeights,
+    backward_induction,
+    best_threshold,
+    sample_dirichlet,
+    value_iteration,
+)
+from rsjax.risk import CVaR, Mean, RiskMeasure
+
+
+class PosteriorSampling(Agent):
+    """Thompson sampling: each episode, draw a model from the posterior and plan exactly for the risk measure.
+
+    Attributes:
+        prior: "dirichlet" is uniform over every (next state, reward) of each step, state and action. "models" is
+            uniform over the problem's model class.
+        bonus: Widens the posterior: each observation counts 1 / bonus² times. 1 is Bayes' rule.
+        concentration: The Dirichlet prior's total weight, in observations.
+        pooled: Whether the steps share one Dirichlet posterior, which needs a stationary, undiscounted problem.
+    """
+
+    prior: str = static(default="dirichlet")
+    bonus: Scalar = 1.0
+    concentration: Scalar = 1.0
+    pooled: bool = static(default=False)
+
+    def __post_init__(self) -> None:
+        check_choice("prior", self.prior, ["dirichlet", "models"])
+        check_number("bonus", self.bonus, at_least=1e-6)
+        check_number("concentration", self.concentration, at_least=1e-6, at_most=1e12)
+        check_flag("pooled", self.pooled)
+
+    def objective(self, risk: RiskMeasure) -> RiskMeasure:
+        if self.prior == "models" or planner_for(risk).traceable:
+            return risk
+        warn_of_mean(self, risk, 'With prior = "models" it optimises any measure.')
+        return Mean()
+
+    def resolve(self, task: Task, risk: RiskMeasure, episodes: int) -> Self:
+        if self.prior == "models" and task.models is None:
+            raise InputError('prior is "models", but the problem has no model class; give it one.')
+        return self
+
+    def prepare(self, task: Task, risk: RiskMeasure) -> Any:
+        """Each model's optimal policy, or else the planner, which so reaches the workers of a cluster too."""
+        return optimal_plans(task.models, risk) if self.prior == "models" else planner_for(risk)
+
+    def menu(self, context: Context) -> Policy | None:
+        return context.prepared.policies if self.prior == "models" else None
+
+    def init(self, context: Context, key: jax.Array) -> Any:
+        if self.prior == "models":
+            return jnp.zeros(len(context.task.models))
+        return Counts.empty(context.task, pooled=self.pooled, dense=True)
+
+    def _draw_kernel(self, state: Counts, key: jax.Array) -> jax.Array:
+        """One draw of the outcomes' probabilities from the Dirichlet posterior: [T, S, A, S·M]."""
+        weights = state.count / self.bonus**2 + self.concentration / state.count.shape[-1]
+        return sample_dirichlet(key, weights)
+
+    def plan(self, context: Context, state: Any, key: jax.Array) -> Decision:
+        if self.prior == "dirichlet":
+            return Decision(_optimal_policy(context, self._draw_kernel(state, key)))
+        choice = jax.random.categorical(key, state / self.bonus**2)
+        return Decision(context.prepared.policy(choice), choice=choice)
+
+    def update(self, context: Context, state: Any, decision: Decision, trajectory: Trajectory, key: jax.Array) -> Any:
+        if self.prior == "dirichlet":
+            return state.add(context.task, trajectory)
+        updated = state + context.task.models.log_likelihood(trajectory)
+        # An episode that every model rules out says nothing about which is nearest.
+        return jnp.where(jnp.isfinite(updated.max()), updated - updated.max(), state)
+
+    def final_policy(self, context: Context, state: Any, key: jax.Array) -> Policy:
+        decision = self.plan(context, state, key)
+        return decision.policy if decision.choice is None else context.prepared.copy_policy(decision.choice)
+
+
+def _optimal_policy(context: Context, kernel: jax.Array) -> Policy:
+    """The optimal policy of the model with these probabilities of every (next state, reward)."""
+    task, risk, lattice = context.task, context.risk, context.task.lattice
+    spans = np.diff(lattice.levels)[:, None, None, None]
+    if spans.min() < lattice.span - 1:  # Some steps cannot pay every reward.
+        kernel = jnp.where(np.arange(kernel.shape[-1]) % lattice.span <= spans, jnp.maximum(kernel, 1e-30), 0)
+        kernel = kernel / kernel.sum(-1, keepdims=True)
+
+    model = OutcomeWeights(kernel, None, lattice.span)
+    # The prior gives weight to every reward at every step, so a drawn model need not keep to a stated return range.
+    task = task.replace(return_range=(lattice.lowest, lattice.highest))
+    # The learners' operators are the faster for dense models; the planners serve every other measure.
+    if isinstance(risk, CVaR):
+        shortfall = backward_induction(task, model, proper=True)
+        return shortfall.greedy(best_threshold(shortfall, risk.tau))
+    if isinstance(risk, Mean):
+        return value_iteration(task, model).policy
+    next_state, shift = (jnp.broadcast_to(jnp.int32(part), kernel.shape) for part in (model.next_state, model.shift))
+    reward = lattice.step * (np.asarray(lattice.low[: len(kernel)], float)[:, None, None, None] + shift)
+    labels = Labels(tuple(range(task.num_states)), tuple(range(task.num_actions)))
+    allowed = jnp.broadcast_to(task.allowed, kernel.shape[:-1])
+    shift, terminal = jnp.minimum(shift, spans[: len(kernel)]), jnp.zeros(task.num_states, bool)
+    mdp = MDP(next_state, kernel, reward, shift, allowed, terminal, task.start, task.horizon, 1.0, lattice, labels)
+    return (context.prepared or planner_for(risk)).plan(mdp, risk).policy

@@ -1,0 +1,36 @@
+"""The agent that does not learn."""
+
+from typing import Any, ClassVar
+
+import jax
+import jax.numpy as jnp
+
+from rsjax.agents.protocol import Agent, Context, Decision
+from rsjax.core import Index, Scalar, static
+from rsjax.mdp import Policy, TablePolicy, Trajectory
+
+
+class Uniform(Agent):
+    """Every action that a state has, with equal probability. Its regret is the scale for that of the others."""
+
+    needs_table: ClassVar[bool] = False
+
+    def init(self, context: Context, key: jax.Array) -> None:
+        return None
+
+    def plan(self, context: Context, state: None, key: jax.Array) -> Decision:
+        task = context.task
+        if not task.tabular:
+            return Decision(_UniformPolicy(task.num_actions))
+        probs = task.allowed / task.allowed.sum(-1, keepdims=True, dtype=float)
+        return Decision(TablePolicy.markov(jnp.broadcast_to(probs, (task.horizon, *probs.shape[1:]))))
+
+    def update(self, context: Context, state: Any, decision: Decision, trajectory: Trajectory, key: jax.Array) -> None:
+        return None
+
+
+class _UniformPolicy(Policy):
+    num_actions: int = static()
+
+    def action_probs(self, step: Index, observation: Index, so_far: Scalar) -> jax.Array:
+        return jnp.full(self.num_actions, 1 / self.num_actions)

@@ -1,0 +1,66 @@
+"""V-Est-LSR: Algorithm 8."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from rsjax.agents.confidence.estimator import ValueEstimator, log, log_constraints, log_members, visited_cell
+from rsjax.agents.protocol import Context, Task
+from rsjax.core import Array, Scalar, check_memory
+from rsjax.core.arrays import total
+from rsjax.core.numerics import once_on_host
+from rsjax.hypotheses.base import MEMORY_SHARE
+from rsjax.mdp import Trajectory
+from rsjax.operators.statistics.least_squares import TableRegression, most_uncertain
+from rsjax.risk import RiskMeasure
+
+
+class ValueLSR(ValueEstimator):
+    """V-Est-LSR (Algorithm 8): the candidates whose CDFs are near the least-squares one's, at the points seen so far.
+
+    Each transition regresses F_h(x | s, y, a) on the next step's CDF at x − r, at the x where the present set disagrees
+    most (Eq. 9). The constraint is that the squared distance from the least-squares candidate, Eq. (8), is at most γ.
+    """
+
+    def radius(self, name: str, task: Task, *, delta: Scalar, episodes: int) -> Array:
+        """The radius 2 log(H|Π|J²/δ), by Lemma H.2 with σ = ½, or 16 log(HK²/δ) + log|Π| + log|F| as in Theorem 7.5."""
+        if name == "tight":
+            return 2 * (log_constraints(task) - log(delta))
+        return 16 * log(float(task.horizon * episodes**2) / delta) + log_members(task)
+
+    def prepare(self, task: Task, risk: RiskMeasure) -> list[Array]:
+        """The CDFs of each step, [S, levels, A, X, J]."""
+        pairs = zip(self.shapes(task), task.values.laws, strict=True)
+        needed = 8.0 * sum(rules * targets * laws[0].size for (rules, targets, _), laws in pairs)
+        check_memory(
+            "the regression counts of one run", needed, 'Use estimator="mle", or smaller classes.', share=MEMORY_SHARE
+        )
+        return _cdfs(task.values.laws)
+
+    def init(self, context: Context) -> list[TableRegression]:
+        return list(map(TableRegression.empty, self.shapes(context.task), context.prepared))
+
+    def update(
+        self, context: Context, state: list[TableRegression], trajectory: Trajectory, *, radius: Scalar, **unused: Any
+    ) -> list[TableRegression]:
+        return [self._regress(context, old, trajectory, step, radius) for step, old in enumerate(state)]
+
+    def violation(self, context: Context, state: list[TableRegression], radius: Scalar) -> list[jax.Array]:
+        return [step.distance - radius for step in state]  # Eq. (8)
+
+    def _regress(
+        self, context: Context, old: TableRegression, trajectory: Trajectory, step: int, radius: Scalar
+    ) -> TableRegression:
+        table = context.prepared[step]
+        cell = visited_cell(table, trajectory, step)
+        x = most_uncertain(table[cell], old.distance, radius)  # Eq. (9), for each rule and candidate of the next step
+        following, at = self.targets(context.task, trajectory, step), x[..., None] - trajectory.shift[step]
+        target = total(following * (jnp.minimum(at, following.shape[2] - 1) == jnp.arange(following.shape[2])), 2)
+        return old.add(table, (*cell, x), target)
+
+
+@once_on_host
+@jax.jit
+def _cdfs(laws: tuple[Array, ...]) -> list[Array]:
+    return [jnp.moveaxis(step.cumsum(-1), 0, -1) for step in laws]

@@ -1,0 +1,166 @@
+"""The protocol that every learner follows, and what it may see."""
+
+from collections.abc import Mapping
+from typing import Any, ClassVar, Self
+
+import jax
+
+from rsjax.core import Array, Index, InputError, Node, Scalar
+from rsjax.mdp import MDP, Policy, Trajectory
+from rsjax.mdp.task import Task
+from rsjax.risk import RiskMeasure
+
+
+class Context(Node):
+    """What an agent is given at every call.
+
+    Attributes:
+        task: What it knows of the problem.
+        risk: The measure that it optimises: the answer of `Agent.objective`.
+        prepared: The answer of `Agent.prepare`.
+        episode: The number of finished episodes. It is the same for every run of a batch, so a `jax.lax.cond` on it
+            runs one branch only.
+    """
+
+    task: Task
+    risk: RiskMeasure
+    prepared: Any = None
+    episode: Index = 0
+
+
+class Decision(Node):
+    """An agent's plan for one episode.
+
+    Attributes:
+        policy: The policy that is scored.
+        executed: The policies to play, stacked on a leading axis. By default `policy` is played once.
+        choice: For an agent with a `menu`, the index there of `policy`.
+        note: Whatever `update` and `audit` need to know.
+        repeated: For an agent that does not plan in every episode, whether `policy` is that of the last episode. It is
+            then not scored again. An agent gives it in every episode or in none, and it is false in the first.
+    """
+
+    policy: Policy
+    executed: Policy | None = None
+    choice: Index | None = None
+    note: Any = None
+    repeated: Array | None = None
+
+
+class Truth(Node):
+    """What an audit may see. Values are in reward units, under the measure that the run is scored by.
+
+    Attributes:
+        mdp: The true model.
+        risk: The measure that the run is scored by.
+        optimum: The reference for regret.
+        menu_probs: [P, N], the true return law of each policy of the agent's `menu`, or None.
+        menu_values: [P], their true values, or None.
+        prepared: The answer of `Agent.prepare_audit`.
+        probs: [N], the true return law of this episode's policy. None in `prepare_audit`.
+        value: Its true value. None in `prepare_audit`.
+    """
+
+    mdp: MDP
+    risk: RiskMeasure
+    optimum: Scalar
+    menu_probs: Array | None = None
+    menu_values: Array | None = None
+    prepared: Any = None
+    probs: Array | None = None
+    value: Scalar | None = None
+
+
+class Audit(Node):
+    """One episode's diagnostics: scalars by name, grouped by how the results accumulate them.
+
+    Attributes:
+        latest: Recorded as they are.
+        summed: Recorded as their sum over the episodes so far.
+        least: Recorded as their minimum over the episodes so far.
+    """
+
+    latest: Mapping[str, Array] | None = None
+    summed: Mapping[str, Array] | None = None
+    least: Mapping[str, Array] | None = None
+
+
+class Agent(Node):
+    """A learner: a frozen pytree of settings, with pure methods written for one run.
+
+    In each episode the runner calls `plan`, plays the policy that it returns, and passes the trajectory to `update`.
+    Those are lines 4, 5 and 6 of the paper's Algorithms 1 and 2. A subclass gives these two methods and `init`. Its
+    numeric fields are leaves, which a sweep batches; sizes are declared with `rsjax.static`.
+
+    The other methods are optional. `objective`, `resolve`, `prepare`, `menu` and `prepare_audit` run once, before the
+    first episode: on the host in `rsjax.run`, and under the caller's transformations in `rsjax.simulate`.
+    """
+
+    needs_table: ClassVar[bool] = True
+    """Whether the agent is limited to MDPs."""
+    block_size: ClassVar[int | None] = None
+    """How many of its runs a CPU batches together. By default, as many as fit in the processor's cache."""
+
+    def objective(self, risk: RiskMeasure) -> RiskMeasure:
+        """The measure that the agent optimises when it is scored by `risk`. Results record any difference."""
+        return risk
+
+    def resolve(self, task: Task, risk: RiskMeasure, episodes: int) -> Self:
+        """The agent with names such as "theory", and defaults that depend on the problem, turned into numbers.
+
+        This is the only place that sees the number of episodes. A sweep can be extended if the answer stays the same.
+        """
+        return self
+
+    def prepare(self, task: Task, risk: RiskMeasure) -> Any:
+        """Do the work that no seed changes. The resulting pytree comes back as ``context.prepared``."""
+        return None
+
+    def menu(self, context: Context) -> Policy | None:
+        """Every policy that `plan` can choose, stacked, if there are finitely many. Each is then scored only once."""
+        return None
+
+    def init(self, context: Context, key: jax.Array) -> Any:
+        """The state before any data: a pytree of arrays whose shapes and types never change."""
+        raise NotImplementedError
+
+    def plan(self, context: Context, state: Any, key: jax.Array) -> Decision:
+        """The decision for the next episode."""
+        raise NotImplementedError
+
+    def update(self, context: Context, state: Any, decision: Decision, trajectory: Trajectory, key: jax.Array) -> Any:
+        """The state after an episode. With ``decision.executed``, the trajectory has the same leading axis."""
+        raise NotImplementedError
+
+    def information_gain(self, context: Context, state: Any, trajectory: Trajectory) -> jax.Array | None:
+        """By how much `update` would raise log det Λ of each of the agent's regressions, for `Replan`'s doubling rule.
+
+        By default it is None, and that rule counts visits.
+        """
+        return None
+
+    def final_policy(self, context: Context, state: Any, key: jax.Array) -> Policy:
+        """The policy to take away: by default the next one planned. Monte Carlo scores are of this policy."""
+        return self.plan(context, state, key).policy
+
+    def prepare_audit(self, context: Context, truth: Truth) -> Any:
+        """The part of `audit` that no seed changes. It comes back as ``truth.prepared``."""
+        return None
+
+    def audit(self, context: Context, state: Any, decision: Decision, truth: Truth) -> Audit:
+        """Diagnostics of the state that made `decision`. They see the truth and cannot change the state."""
+        return Audit()
+
+
+def resolved(setting: Scalar | str | None) -> Scalar:
+    """A setting that `Agent.resolve` has turned into a number."""
+    if setting is None or isinstance(setting, str):
+        raise InputError(f"a setting is still {setting!r}; call the agent's resolve before its other methods.")
+    return setting
+
+
+def checked_decision(agent: Agent, context: Context, state: Any, key: jax.Array) -> Decision:
+    """The agent's `plan`, which must be a `Decision`."""
+    if not isinstance(decision := agent.plan(context, state, key), Decision):
+        raise InputError(f"{type(agent).__name__}.plan returned a {type(decision).__name__}; return Decision(policy).")
+    return decision

@@ -1,0 +1,81 @@
+"""Sums, products and look-ups that are fast for tiny arrays as well as for large ones."""
+
+import functools
+import math
+import operator
+from collections.abc import Iterable
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from rsjax.core.node import Array, Index
+from rsjax.core.xla.barriers import materialise
+
+MOST_UNROLLED_TERMS = 16
+_MOST_SELECTED_COLUMNS = 32
+
+
+def add_up(terms: Iterable[Array]) -> jax.Array:
+    """The sum of at least one array."""
+    return jnp.asarray(functools.reduce(operator.add, terms))
+
+
+def matmul(left: Array, right: Array) -> jax.Array:
+    """``left @ right`` for stacks of matrices, at full precision on every device.
+
+    A short inner axis is written out as a sum of products, which XLA fuses with its neighbours and vectorises
+    across runs. A library call for each tiny matrix costs many times the arithmetic.
+    """
+    inner = left.shape[-1]
+    if inner > MOST_UNROLLED_TERMS:
+        return jnp.matmul(left, right, precision="highest")
+    return add_up(left[..., i : i + 1] * right[..., i : i + 1, :] for i in range(inner))
+
+
+def total(values: Array, axis: int = 0) -> jax.Array:
+    """The sum along `axis`, written out where the axis is short."""
+    if values.shape[axis] > MOST_UNROLLED_TERMS:
+        return jnp.sum(values, axis, dtype=values.dtype)
+    parts = (jax.lax.index_in_dim(values, i, axis, keepdims=False) for i in range(values.shape[axis]))
+    return add_up(parts)
+
+
+def running_total(values: Array) -> jax.Array:
+    """The cumulative sum along the last axis."""
+    size = values.shape[-1]
+    if size > MOST_UNROLLED_TERMS:
+        return jnp.cumsum(values, -1)
+    return add_up(jnp.where(np.arange(size) >= i, values[..., i : i + 1], 0) for i in range(size))
+
+
+def take_columns(table: jax.Array, index: Array) -> jax.Array:
+    """``table[:, index]`` for a vector of indices that are in range. Few columns are selected, not gathered."""
+    if table.shape[1] > _MOST_SELECTED_COLUMNS or table.dtype.itemsize > 1:
+        return table.at[:, index].get(mode="promise_in_bounds", wrap_negative_indices=False)
+    index = materialise(index.astype(jnp.int8))
+    taken = table[:, :1]
+    for column in range(1, table.shape[1]):
+        taken = jnp.where(index == column, table[:, column : column + 1], taken)
+    return materialise(taken)
+
+
+def take_rows(table: jax.Array, *index: Index) -> jax.Array:
+    """``table[index]`` for indices that are in range. They are computed once, and not for each entry of a row."""
+    return table.at[materialise(index)].get(mode="promise_in_bounds")
+
+
+def resize(values: jax.Array, width: int, *, before: int = 0) -> jax.Array:
+    """Put `before` zeros ahead of the last axis, then pad it with zeros or cut it to `width`."""
+    padding = [(0, 0, 0)] * (values.ndim - 1) + [(before, width - before - values.shape[-1], 0)]
+    return jax.lax.pad(values, jnp.zeros((), values.dtype), padding)
+
+
+def cumulate(probs: jax.Array) -> jax.Array:
+    """The CDF along the last axis. For a batch of short laws, a product is much faster than `jnp.cumsum`."""
+    return jnp.matmul(probs, jnp.tri(probs.shape[-1], dtype=probs.dtype).T, precision="highest")
+
+
+def random_words(key: jax.Array, shape: tuple[int, ...]) -> jax.Array:
+    """Random 32-bit words. They are drawn flat, since XLA takes many seconds to compile a draw with short last axes."""
+    return jax.random.bits(key, (math.prod(shape),), jnp.uint32).reshape(shape)

@@ -1,0 +1,1 @@
+"""Advice to the XLA compiler. Nothing here changes a value: it changes how fast the value is computed."""

@@ -1,0 +1,209 @@
+"""Model classes: stacks of MDPs on one lattice (Assumption 6.1)."""
+
+from collections.abc import Iterable, Iterator
+from typing import Any, ClassVar, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from rsjax.core import Array, InputError, Scalar, check_memory
+from rsjax.core.arrays import total
+from rsjax.core.numerics import once_on_host
+from rsjax.core.xla.barriers import materialise
+from rsjax.hypotheses.base import MEMORY_SHARE, HypothesisClass, check_size, listed, shared_lattice
+from rsjax.mdp import MDP, Lattice, Trajectory, stack
+
+_STEPWISE = ("next_state", "probability", "reward", "shift", "allowed")
+_BYTES_PER_OUTCOME = 32
+_MOST_UNROLLED_ROWS = 8
+FEWER_MODELS = "Use fewer candidates."
+
+
+class ModelClass(HypothesisClass):
+    """N candidate MDPs that share their states, actions, start and lattice, and differ in outcomes.
+
+    Build one with `ModelClass.of` or a ``*_models`` function. ``models[i]`` is an MDP and ``len(models)`` is N.
+
+    Attributes:
+        mdps: The models as one MDP with a leading axis, for `jax.vmap`. Its rewards are on the lattice.
+        outcomes: [T, S, A, U], every outcome that some model allows, as ``next_state * span + shift``; -1 pads.
+        log_probs: [T, S, A, U + 1, N]. The last row is for an outcome that no model allows.
+        unrounded: The models as they were given, if they have a discount or rewards off the lattice. Else None.
+    """
+
+    slot: ClassVar[str] = "models"
+
+    mdps: MDP
+    outcomes: Array
+    log_probs: Array
+    unrounded: MDP | None = None
+
+    @classmethod
+    def of(cls, mdps: Iterable[MDP], *, resolution: float | None = None) -> Self:
+        """The class of these MDPs.
+
+        Without a `resolution` it keeps one that was given to the MDPs, or takes the common step of their rewards if
+        that gives fewer than 20,000 returns, or rounds them to about 1,000 returns.
+
+        >>> from rsjax.mdp import from_arrays
+        >>> ModelClass.of([from_arrays([[[1.0]]], [[reward]], horizon=2) for reward in (0, 1)])
+        ModelClass(2 models, Lattice(3 returns from 0 to 2 by 1, exact))
+        """
+        members = listed("mdps", mdps, MDP)
+        check_model_count(len(members), members[0])
+        stacked = stack(members, resolution=resolution)
+        for index, mdp in enumerate(members):
+            _check_known_parts(mdp, members[0], f"model {index}", "model 0")
+        return cls._from_stack(stacked, resolution=resolution)
+
+    @classmethod
+    def _from_stack(cls, stacked: MDP, *, resolution: float | None = None) -> Self:
+        """The class of the MDPs along a leading axis, such as `rsjax.mdp.stack` makes."""
+        return cls._on(stacked, shared_lattice([stacked], resolution))
+
+    @classmethod
+    def _on(cls, stacked: MDP, lattice: Lattice) -> Self:
+        count = len(stacked.start)
+        placed = _merge(stacked)._on_lattice(lattice)
+        rounded = placed.rounded()
+        mdps = _split(rounded, count)
+        return cls(mdps, *_outcome_table(mdps), None if rounded is placed else _split(placed, count))
+
+    def __len__(self) -> int:
+        return self.log_probs.shape[-1]
+
+    def __getitem__(self, index: int) -> MDP:
+        return jax.tree.map(lambda leaf: np.asarray(leaf[index]), self.unrounded or self.mdps)
+
+    def __iter__(self) -> Iterator[MDP]:
+        return (self[index] for index in range(len(self)))
+
+    def __repr__(self) -> str:
+        return f"ModelClass({len(self):,} models, {self.lattice!r})"
+
+    @property
+    def lattice(self) -> Lattice:
+        """The lattice of every model."""
+        return (self.unrounded or self.mdps).lattice
+
+    @property
+    def _sizes(self) -> tuple[int, int, int]:
+        return self.mdps.horizon, self.mdps.num_states, self.mdps.num_actions
+
+    def _on_lattice(self, lattice: Lattice) -> Self:
+        return self if self._fits(lattice) else self._on(self.unrounded or self.mdps, lattice)
+
+    def _possible_rewards(self) -> list[np.ndarray]:
+        return (self.unrounded or self.mdps)._possible_rewards()
+
+    def _check(self, mdp: MDP) -> None:
+        super()._check(mdp)
+        first = self[0]
+        _check_known_parts(first, mdp, "the model class", "the problem")
+        if first.discount != mdp.discount and not self._fits(mdp.lattice):
+            raise InputError(
+                f"discount is {first.discount:g} in the model class and {mdp.discount:g} in the problem; give both the "
+                "same one."
+            )
+
+    def _locate(self, trajectory: Trajectory) -> tuple[tuple[Array, ...], Array]:
+        """Each step's (row, state, action) in `outcomes`, and the index of its outcome there: U if it is not listed."""
+        rows, _, _, count = self.outcomes.shape
+        step = jnp.arange(self.mdps.horizon, dtype=jnp.int32) * (rows > 1)
+        place = (step, trajectory.observation[:-1], trajectory.action)
+        seen = trajectory.observation[1:] * self.lattice.span + trajectory.shift
+        matches = jnp.asarray(self.outcomes)[place] == seen[:, None]
+        return place, count + total(matches * (jnp.arange(count, dtype=jnp.int32) - count), 1)
+
+    def log_likelihood(self, trajectory: Trajectory, *, floor: Scalar | None = None) -> jax.Array:
+        """[N]: the sum over the steps of log P_θ(s', r | s, a), which is -inf for a model that rules one out.
+
+        With a `floor`, no step counts for less than that. It can be traced.
+        """
+        table = jnp.asarray(self.log_probs)
+        place, outcome = self._locate(trajectory)
+        rows = materialise(jnp.ravel_multi_index((*place, outcome), table.shape[:-1], mode="clip"))
+
+        def read(index: jax.Array) -> jax.Array:
+            found = table.reshape(-1, len(self)).at[index].get(mode="promise_in_bounds", wrap_negative_indices=False)
+            return found if floor is None else jnp.where(found < floor, floor, found)
+
+        if len(rows) > _MOST_UNROLLED_ROWS:
+            return read(rows).sum(0)
+        return sum((read(row) for row in rows[1:]), read(rows[0]))
+
+    def distance(self, mdp: MDP) -> Array:
+        """[N]: each model's largest total variation distance from `mdp`, over every step, state and action.
+
+        `mdp` must be on the class's lattice, as it is in a `Problem`.
+        """
+        return once_on_host(_distance)(self.outcomes, self.log_probs, mdp)
+
+
+@jax.jit
+def _distance(outcomes: jax.Array, log_probs: jax.Array, mdp: MDP) -> jax.Array:
+    codes = mdp.next_state * mdp.lattice.span + mdp.shift
+    true = ((codes[..., None] == outcomes[..., None, :]) * mdp.probability[..., None]).sum(-2)
+    shortfall = jnp.maximum(jnp.exp(log_probs[..., :-1, :]) - true[..., None], 0)
+    return shortfall.sum(-2).max((0, 1, 2))
+
+
+def check_model_count(count: int, example: MDP, *, per_step: bool = False) -> None:
+    """Refuse to build `count` models like `example`."""
+    rows = example.horizon if per_step else len(example.shift)
+    check_size("models", count, rows * example.probability[0].size * _BYTES_PER_OUTCOME, FEWER_MODELS)
+
+
+def _check_known_parts(mdp: MDP, reference: MDP, name: str, other: str) -> None:
+    """Learners know the start, the actions that exist and the meaning of ids, so candidates cannot differ in them."""
+    ours, theirs = mdp.labels, reference.labels
+    orders = zip((ours.states, ours.actions), (theirs.states, theirs.actions), strict=True)
+    differences = {
+        "start": np.abs(mdp.start - reference.start).max() > 1e-6,
+        "actions in each state": (mdp.allowed != reference.allowed).any(),
+        "sense (rewards or costs)": ours.sense != theirs.sense,
+        "order of ids": any(first != second and set(first) == set(second) for first, second in orders),
+    }
+    for what, differs in differences.items():
+        if differs:
+            raise InputError(f"{name} and {other} differ in their {what}, which learners know; give both the same.")
+
+
+def _merge(stacked: MDP) -> MDP:
+    """A stack as one MDP with N times the states, so that the methods of `MDP` treat every model at once."""
+
+    def merge(table: Any) -> np.ndarray:
+        table = np.moveaxis(np.asarray(table), 0, 1)
+        return table.reshape(len(table), -1, *table.shape[3:])
+
+    return stacked.replace(**{name: merge(getattr(stacked, name)) for name in _STEPWISE})
+
+
+def _split(merged: MDP, count: int) -> MDP:
+    def split(table: np.ndarray) -> np.ndarray:
+        return np.ascontiguousarray(np.moveaxis(table.reshape(len(table), count, -1, *table.shape[2:]), 1, 0))
+
+    return merged.replace(**{name: split(getattr(merged, name)) for name in _STEPWISE})
+
+
+def _outcome_table(mdps: MDP) -> tuple[np.ndarray, np.ndarray]:
+    """The `outcomes` and `log_probs` of a stack."""
+    count, *shape, _ = mdps.shift.shape
+    pairs, codes = int(np.prod(shape)), mdps.num_states * mdps.lattice.span
+    if codes >= 2**31:
+        raise InputError(f"one step has {codes:,} possible outcomes, and the limit is 2^31. Use a coarser resolution.")
+    probability = np.broadcast_to(mdps.probability, mdps.shift.shape).reshape(count, pairs, -1)
+    code = (mdps.next_state.astype(np.int64) * mdps.lattice.span + mdps.shift).reshape(count, pairs, -1)
+    model, pair, _ = used = np.nonzero(probability)
+    keys, entry = np.unique(pair * codes + code[used], return_inverse=True)
+    slot = np.arange(len(keys)) - np.searchsorted(keys, keys // codes * codes)
+    width = int(slot.max()) + 1
+    needed = 8 * pairs * width * count
+    check_memory(f"the likelihoods of {count:,} models", needed, "Use a coarser resolution.", share=MEMORY_SHARE)
+    outcomes = np.full((pairs, width), -1, np.int32)
+    outcomes[keys // codes, slot] = keys % codes
+    cell = (pair * (width + 1) + slot[entry]) * count + model
+    probs = np.bincount(cell, probability[used], pairs * (width + 1) * count)
+    with np.errstate(divide="ignore"):
+        return outcomes.reshape(*shape, width), np.log(probs).reshape(*shape, width + 1, count)

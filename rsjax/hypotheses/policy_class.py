@@ -1,0 +1,195 @@
+"""Policy classes: the finite Π that RS-DisRL-V searches."""
+
+import itertools
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, ClassVar, Self
+
+import jax.numpy as jnp
+import numpy as np
+import scipy.special
+
+from rsjax.bellman.evaluation import as_planned
+from rsjax.core import Array, Index, InputError, check_number, finite_array, is_traced, static
+from rsjax.core.numerics import once_on_host
+from rsjax.core.stacks import member
+from rsjax.core.steps import at_step_on_host
+from rsjax.hypotheses.base import HypothesisClass, check_size, distinct, drop_levels, listed, move_levels
+from rsjax.hypotheses.model_class import ModelClass
+from rsjax.hypotheses.plans import optimal_plans
+from rsjax.mdp import MDP, Lattice, Policy, TablePolicy
+from rsjax.mdp.policies.table import action_dtype, column_of, step_tables
+from rsjax.mdp.policies.tabulate import tabulate
+from rsjax.mdp.problem import ProblemLike, as_mdp
+from rsjax.risk import RiskMeasure
+
+
+class PolicyClass(HypothesisClass):
+    """P policies, stored so that those which agree at a step, or from a step on, share that part.
+
+    Build one with `PolicyClass.of` or a ``*_policies`` function. ``policies[i]`` is a `TablePolicy`. A *tail* of step h
+    is what a policy does from h on. The tails of step 0 are the P policies, and after the last step there is one.
+
+    Attributes:
+        rules: For each step, its distinct decision rules [G, S, levels, A]. One level serves all if none uses it.
+        rule_of: For each step, the rule of each of its tails.
+        rest_of: For each step, the next step's tail that each of its tails goes on with.
+        lattice: The lattice that gives levels their meaning.
+        randomised: Whether any rule is.
+    """
+
+    slot: ClassVar[str] = "policies"
+
+    rules: tuple[Array, ...]
+    rule_of: tuple[Array, ...]
+    rest_of: tuple[Array, ...]
+    lattice: Lattice = static()
+    randomised: bool = static()
+
+    @classmethod
+    def of(cls, problem: ProblemLike, policies: Iterable[Policy]) -> Self:
+        """The class of these policies, in this order. Only the sizes, actions and lattice of `problem` are used."""
+        mdp, members = as_mdp(problem), listed("policies", policies, Policy)
+        check_size("policies", len(members), _bytes_of_one(mdp), "List fewer policies.")
+        for policy in members:
+            as_planned(mdp, policy)  # Refuses a policy of other sizes.
+        tables = zip(*(step_rules(mdp, _tabulate(mdp, policy)) for policy in members), strict=True)
+        return cls._from_tables(mdp, [np.stack(np.broadcast_arrays(*table)) for table in tables])
+
+    @classmethod
+    def _from_tables(cls, mdp: MDP, tables: Sequence[np.ndarray], *, repeats: bool = True) -> Self:
+        rules, chosen = zip(*(distinct(drop_levels(table)) for table in tables), strict=True)
+        index = np.stack(chosen, 1)
+        return cls._from_rules(mdp, rules, index if repeats else distinct(index)[0])
+
+    @classmethod
+    def _from_rules(cls, mdp: MDP, rules: Sequence[np.ndarray], index: np.ndarray) -> Self:
+        rest = np.zeros(len(index), np.int32)
+        links: list[np.ndarray] = []
+        for step in reversed(range(len(rules))):
+            pairs = np.stack([index[:, step], rest], 1).astype(np.int32)
+            if step:
+                pairs, rest = distinct(pairs)
+            links.insert(0, pairs)
+        randomised = any(((rule != 0) & (rule != 1)).any() for rule in rules)
+        rule_of, rest_of = (tuple(pairs[:, column].copy() for pairs in links) for column in range(2))
+        built = cls(tuple(rules), rule_of, rest_of, mdp.lattice, randomised)
+        built._check(mdp)
+        return built
+
+    def __len__(self) -> int:
+        return len(self.rule_of[0])
+
+    def __getitem__(self, index: Index) -> TablePolicy:
+        """One policy. The index may be traced; an array of indices gives a stack."""
+        array = jnp.asarray if is_traced(self, index) else np.asarray
+        blocks, shape = [], np.shape(index)
+        for rules, rule_of, rest_of in zip(self.rules, self.rule_of, self.rest_of, strict=True):
+            table = array(rules) if self.randomised else array(rules).argmax(-1).astype(action_dtype(self._sizes[2]))
+            blocks.append(table[:, None][array(rule_of)[index]])
+            index = array(rest_of)[index]
+        return TablePolicy(tuple(blocks), np.zeros((*shape, len(blocks)), np.int32), self._sizes[2], self.lattice)
+
+    def __iter__(self) -> Iterator[TablePolicy]:
+        return (self[index] for index in range(len(self)))
+
+    def __repr__(self) -> str:
+        return f"PolicyClass({len(self):,} policies)"
+
+    @property
+    def _sizes(self) -> tuple[int, int, int]:
+        return len(self.rules), self.rules[0].shape[1], self.rules[0].shape[3]
+
+    def _on_lattice(self, lattice: Lattice) -> Self:
+        rules = (move_levels(np.asarray(rule), step, self.lattice, lattice) for step, rule in enumerate(self.rules))
+        return self.replace(rules=tuple(rules), lattice=lattice)
+
+    def _check(self, mdp: MDP) -> None:
+        super()._check(mdp)
+        for step, rules in enumerate(self.rules):
+            taken = np.asarray(rules).any((0, 2)) & ~at_step_on_host(mdp.allowed, step)
+            for state, action in np.argwhere(taken):
+                raise InputError(
+                    f"at step {step} a policy takes action {mdp.labels.actions[action]!r} in state "
+                    f"{mdp.labels.states[state]!r}, which does not have it; choose among mdp.allowed."
+                )
+
+
+def all_policies(problem: ProblemLike, *, markov: bool = False) -> PolicyClass:
+    """Every deterministic policy of a tiny problem: all decision rules on (state, reward so far), at every step.
+
+    With `markov`, the rules ignore the reward so far. At the first step they differ only in the possible start states.
+
+    >>> from rsjax.mdp import from_arrays
+    >>> all_policies(from_arrays([[[1.0], [1.0]]], [[0, 1]], horizon=2))
+    PolicyClass(8 policies)
+    """
+    mdp = as_mdp(problem)
+    levels = [1 if markov else count for count in mdp.lattice.levels[:-1]]
+    choices = [[np.flatnonzero(row) for row in at_step_on_host(mdp.allowed, step)] for step in range(mdp.horizon)]
+    choices[0] = [actions if mass else actions[:1] for actions, mass in zip(choices[0], mdp.start, strict=True)]
+    branching = [math.prod(map(len, step)) for step in choices]
+    advice = "Use optimal_policies, or a list of your own." if markov else "Try markov=True, or use optimal_policies."
+    digits = sum(width * math.log10(count) for count, width in zip(branching, levels, strict=True))
+    check_size("policies", round(10**digits) if digits < 12 else 10 ** min(int(digits), 10**6), 0, advice)
+    rules = []
+    for step, width in zip(choices, levels, strict=True):
+        cells = itertools.product(*(actions for actions in step for _ in range(width)))
+        rules.append(np.eye(mdp.num_actions)[np.array(list(cells)).reshape(-1, mdp.num_states, width)])
+    index = np.array(list(itertools.product(*(range(len(rule)) for rule in rules))))
+    return PolicyClass._from_rules(mdp, rules, index)
+
+
+def optimal_policies(models: ModelClass, risks: RiskMeasure | str | Sequence[RiskMeasure | str]) -> PolicyClass:
+    """The optimal policy of every model under each of `risks`, without repeats."""
+    measures = [risks] if isinstance(risks, RiskMeasure | str) else listed("risks", risks, object)
+    mdp = models[0]
+    check_size("policies", len(models) * len(measures), _bytes_of_one(mdp), "Use fewer models or a shorter horizon.")
+    stacks = [optimal_plans(models, measure).policies for measure in measures]
+    members = [member(stack, index) for stack in stacks for index in range(len(models))]
+    tables = [np.stack(np.broadcast_arrays(*step)) for step in zip(*(step_rules(mdp, p) for p in members), strict=True)]
+    unused = mdp.start == 0  # What a policy would do in a state that it never starts in must not tell it apart.
+    tables[0][:, unused] = tables[0][0, unused]
+    return PolicyClass._from_tables(mdp, tables, repeats=False)
+
+
+def softmax_policies(problem: ProblemLike, utilities: Any, *, sharpness: float = 1.0) -> PolicyClass:
+    """π(a | s, y) ∝ exp(sharpness · u(s, y, a)) over the actions that exist, for each utility u (Appendix E.1).
+
+    Args:
+        problem: Gives the sizes, actions and lattice.
+        utilities: [P, S, A], [P, H, S, A] or [P, H, S, levels, A], with the levels of the last step.
+        sharpness: The multiplier that the paper calls the temperature τ. At 0 every policy is uniform.
+    """
+    mdp, table = as_mdp(problem), finite_array("utilities", utilities)
+    check_number("sharpness", sharpness, at_least=0)
+    horizon, states, actions, levels = mdp.horizon, mdp.num_states, mdp.num_actions, mdp.lattice.levels
+    shapes = [(states, actions), (horizon, states, actions), (horizon, states, levels[-2], actions)]
+    if table.shape[1:] not in shapes or not len(table):
+        raise InputError(f"utilities has shape {table.shape}; after the axis of policies it must be one of {shapes}.")
+    check_size("policies", len(table), 8 * horizon * states * actions, "Use fewer utilities.")
+    table = table[:, None] if table.ndim == 3 else table
+    table = table[:, :, :, None] if table.ndim == 4 else table
+
+    def rules(step: int) -> np.ndarray:
+        logits = sharpness * at_step_on_host(table.swapaxes(0, 1), step)[:, :, : levels[step]]
+        return scipy.special.softmax(np.where(at_step_on_host(mdp.allowed, step)[:, None], logits, -np.inf), -1)
+
+    return PolicyClass._from_tables(mdp, [rules(step) for step in range(horizon)])
+
+
+def step_rules(mdp: MDP, policy: TablePolicy) -> list[np.ndarray]:
+    """The probabilities [S, levels, A] of each step of a table on the lattice of `mdp`; one level if it is Markov."""
+    rules = []
+    for step, table in enumerate(step_tables(policy)):
+        levels = np.arange(mdp.lattice.levels[step] if table.shape[1] > 1 else 1)
+        rule = table[:, column_of(levels, int(policy.offset[step]), table.shape[1])]
+        rules.append(rule.astype(np.float64) if policy.randomised else np.eye(mdp.num_actions)[rule])
+    return rules
+
+
+def _bytes_of_one(mdp: MDP) -> int:
+    return 8 * mdp.num_states * mdp.num_actions * sum(mdp.lattice.levels[:-1])
+
+
+_tabulate = once_on_host(tabulate)

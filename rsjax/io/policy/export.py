@@ -1,0 +1,124 @@
+"""A policy as a table that a person can read: the user's ids and units, and only the rows that can be reached."""
+
+import itertools
+import os
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from rsjax.bellman.evaluation import as_planned
+from rsjax.core import Array, InputError, TooLargeError
+from rsjax.core.numerics import float64_on_host
+from rsjax.core.steps import at_step_on_host
+from rsjax.io.policy.file import context_of
+from rsjax.io.tables.writing import LONG_NUMBER, write_csv
+from rsjax.mdp import MDP, Policy, TablePolicy
+from rsjax.mdp.policies.table import column_of, step_tables
+from rsjax.mdp.policies.tabulate import tabulate
+from rsjax.mdp.problem import ProblemLike, as_mdp
+from rsjax.operators.forward.host import push_one_step
+
+MOST_ROWS = 1_000_000  # About what a spreadsheet can hold.
+
+_FLOOR = 1e-150  # Visit probabilities are kept above this, so that underflow never hides a row that can be reached.
+
+
+def policy_table(problem: ProblemLike, policy: Policy) -> pd.DataFrame:
+    """What `policy` does wherever it can get to, one row for each run of the reward so far with one action.
+
+    The columns are `step` (from 0), `state`, `reward_so_far_from` and `reward_so_far_to` (inclusive; `cost_so_far_...`
+    in a cost problem; absent for a Markov policy), `action`, `action_probability` (only if it randomises) and
+    `visit_probability`, the chance that an episode uses the row. The reward so far is discounted and on the lattice.
+    Terminal states have no rows.
+
+    >>> from rsjax import envs, solve
+    >>> mdp = envs.history_matters()
+    >>> policy_table(mdp, solve(mdp, "cvar:0.1").policy)[["state", "reward_so_far_to", "action"]]
+        state  reward_so_far_to  action
+    0   start               0.0    hold
+    1  choice           -5000.0  gamble
+    2  choice            5000.0    hold
+    """
+    mdp = as_mdp(problem)
+    context_of(mdp, policy)
+    mdp = as_planned(mdp, policy)
+    table = float64_on_host(tabulate)(mdp, policy)
+    rows = []
+    for row in _walk(mdp, table):
+        rows.append(row)
+        if len(rows) > MOST_ROWS:
+            raise TooLargeError(
+                f"the policy's table passes {MOST_ROWS:,} rows at step {row[0]}, which is the limit. Use a coarser "
+                f"resolution than {mdp.lattice.step:g}, or a shorter horizon."
+            )
+    values = np.array(rows, np.float64).reshape(-1, 7).T
+    step, state, first, last, action = values[:5].astype(np.int64)
+    labels, lattice = mdp.labels, mdp.lattice
+    low, high = (tidy(lattice.step * (np.take(lattice.base, step) + level)) for level in (first, last))
+    if labels.sense == "cost":
+        low, high = 0.0 - high, 0.0 - low
+    so_far = {f"{labels.sense}_so_far_from": low, f"{labels.sense}_so_far_to": high}
+    frame = pd.DataFrame(
+        {
+            "step": step,
+            "state": _column(labels.states, state),
+            **({} if table.is_markov else so_far),
+            "action": _column(labels.actions, action),
+            **({"action_probability": values[5]} if (values[5] < 1).any() else {}),
+            "visit_probability": values[6],
+        }
+    )
+    return frame.iloc[np.lexsort((action, low, state, step))].reset_index(drop=True)
+
+
+def export_policy(
+    path: str | os.PathLike[str], policy: Policy, problem: ProblemLike, *, overwrite: bool = False
+) -> None:
+    """Write `policy_table` as a CSV file for a spreadsheet.
+
+    An id that a spreadsheet would run or convert, such as =A1, 007 or 1/2, is written after an apostrophe.
+    """
+    write_csv(path, policy_table(problem, policy), overwrite=overwrite)
+
+
+def tidy(values: Array) -> np.ndarray:
+    """Multiples of a lattice's step, without the noise of the multiplication.
+
+    >>> tidy(0.1 * np.array([3])).item()
+    0.3
+    """
+    distinct, inverse = np.unique(values, return_inverse=True)
+    return np.array([float(f"{value:.15g}") for value in distinct])[inverse]
+
+
+def _column(ids: tuple[Any, ...], indices: np.ndarray) -> pd.Series:
+    """The ids at `indices`. A mixture of types is kept as it is."""
+    short = all(isinstance(item, int) and abs(item) < LONG_NUMBER for item in ids)
+    return pd.Series([ids[index] for index in indices], dtype=np.int64 if short else object)
+
+
+def _walk(mdp: MDP, table: TablePolicy) -> Iterator[tuple[Any, ...]]:
+    """Each (step, state, first level, last level, action, its probability, the row's probability) that is reached."""
+    mdp = mdp.replace(shift=0 * mdp.shift) if table.is_markov else mdp  # Then one level stands for all.
+    occupancy, base = np.asarray(mdp.start, np.float64)[:, None], 0
+    for step, rule in enumerate(step_tables(table)):
+        occupancy = np.maximum(occupancy, _FLOOR * (occupancy > 0)) * ~np.asarray(mdp.terminal)[:, None]
+        offset, allowed = base + int(table.offset[step]), at_step_on_host(mdp.allowed, step)
+        for state in np.flatnonzero(occupancy.any(1)):
+            levels = np.flatnonzero(occupancy[state])
+            choices = rule[state, column_of(levels, offset, rule.shape[1])]
+            changes = np.flatnonzero((choices[1:] != choices[:-1]).any(tuple(range(1, choices.ndim)))) + 1
+            for begin, end in itertools.pairwise([0, *changes, len(levels)]):
+                first, last, choice = levels[begin], levels[end - 1], choices[begin]
+                for action in np.flatnonzero(choice) if choice.ndim else [choice]:
+                    if not allowed[state, action]:
+                        raise InputError(
+                            f"at step {step} the policy takes action {mdp.labels.actions[action]!r} in state "
+                            f"{mdp.labels.states[state]!r}, which does not have it; choose among mdp.allowed."
+                        )
+                    chance, visits = choice[action] if choice.ndim else 1, occupancy[state, first : last + 1].sum()
+                    yield step, state, base + first, base + last, action, chance, chance * visits
+        occupancy, moved, _ = push_one_step(mdp, step, rule, offset, occupancy)
+        base += moved

@@ -1,0 +1,1 @@
+"""Policies, and the forms in which their tables are kept."""

@@ -1,0 +1,104 @@
+"""Counting what has followed each step, state and action."""
+
+from typing import Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from rsjax import native
+from rsjax.core import Array, InputError, Node, static
+from rsjax.core.arrays import total
+from rsjax.core.xla.barriers import materialise
+from rsjax.mdp import Trajectory
+from rsjax.mdp.task import Task
+from rsjax.native import calls
+from rsjax.operators.entry import check_episode
+from rsjax.operators.outcomes import OutcomeWeights
+
+# A gathered element costs about as much as this many multiply-adds in a matrix product.
+_GATHER_COST = 8
+_MOST_COMPARED_ENTRIES = 1024
+
+
+class Counts(Node):
+    """How often each outcome has followed each (step, state, action). `model` gives the empirical model, count / n.
+
+    Small problems have a column for every (next state, reward). Others have O columns, given to outcomes as they
+    are first seen, so that memory follows the problem's own size.
+
+    Attributes:
+        count: [T, S, A, C] integers. T is 1 where the steps are pooled.
+        code: [T, S, A, C], as in `OutcomeWeights`, with -1 in a free column. None with a column for every outcome.
+        span: M.
+
+    >>> import rsjax
+    >>> problem = rsjax.envs.zero_mean(horizon=2)
+    >>> task, policy = rsjax.agents.Task.of(problem), rsjax.TablePolicy.markov(np.zeros((2, 3)), 2)
+    >>> counts = Counts.empty(task).add(task, rsjax.mdp.rollout(problem.mdp, policy, jax.random.key(0)))
+    >>> counts.visits().shape, float(counts.visits().sum())
+    ((2, 3, 2), 2.0)
+    """
+
+    count: jax.Array
+    code: jax.Array | None
+    span: int = static()
+
+    @classmethod
+    def empty(cls, task: Task, *, pooled: bool = False, dense: bool = False) -> Self:
+        """No counts yet. `pooled` shares them between the steps of a stationary problem.
+
+        `dense` asks for a column for every outcome, whatever the size.
+        """
+        shape, span = (separate_steps(task, pooled), task.num_states, task.num_actions), task.lattice.span
+        if dense or task.num_states * span <= _GATHER_COST * task.num_outcomes:
+            return cls(jnp.zeros((*shape, task.num_states * span), jnp.int32), None, span)
+        empty = jnp.zeros((*shape, task.num_outcomes), jnp.int32)
+        return cls(empty, empty - 1, span)
+
+    def add(self, task: Task, trajectory: Trajectory) -> Self:
+        """The counts with one more episode."""
+        check_episode(task, trajectory)
+        episode = trajectory.observation, trajectory.action, trajectory.shift
+        return native.dispatch(calls.count, Counts._add, self, *episode) if native.serves(task) else self._add(*episode)
+
+    def visits(self) -> jax.Array:
+        """n(h, s, a), as floats: [T, S, A]."""
+        return total(self.count, -1).astype(float)
+
+    def model(self) -> OutcomeWeights:
+        """The empirical model: the counts over n. A pair that was never tried has no weight at all."""
+        return OutcomeWeights(self.count, self.code, self.span, jnp.maximum(self.visits(), 1))
+
+    def _add(self, states: Array, actions: Array, shifts: Array) -> Self:
+        horizon, pooled = len(actions), len(self.count) < len(actions)
+        seen = states[1:] * self.span + shifts
+        place = (jnp.arange(horizon) * (not pooled), states[:-1], actions)
+        if self.code is None and self.count[0].size * horizon <= _MOST_COMPARED_ENTRIES:
+            entry = materialise((place[1] * self.count.shape[2] + place[2]) * self.count.shape[-1] + seen)
+            hits = entry[:, None, None, None] == np.arange(self.count[0].size).reshape(self.count.shape[1:])
+            hits = hits.astype(jnp.int32)
+            return self.replace(count=self.count + (total(hits) if pooled else hits))
+        if self.code is None:
+            return self.replace(count=self.count.at[*place, seen].add(1))
+        if not pooled:
+            return self._record(place, seen)
+        # One episode can meet two new outcomes of one pair, and they must not take the same column.
+        return jax.lax.scan(lambda counts, row: (counts._record(*row), None), self, (place, seen))[0]
+
+    def _record(self, place: tuple[Array, ...], seen: Array) -> Self:
+        assert self.code is not None
+        where = (*place, slot_of(self.code[place], seen))
+        return self.replace(count=self.count.at[where].add(1), code=self.code.at[where].set(seen))
+
+
+def separate_steps(task: Task, pooled: bool) -> int:
+    """T: the number of steps that keep their own data."""
+    if pooled and not task.stationary:
+        raise InputError("pooled is true, but this problem changes with the step or is discounted; set it to false.")
+    return 1 if pooled else task.horizon
+
+
+def slot_of(codes: Array, code: Array) -> jax.Array:
+    """The column of `codes` [..., C] that holds `code` [...], else the first free one. Free columns hold -1."""
+    return jnp.argmax((codes == code[..., None]) | (codes < 0), -1).astype(jnp.int32)

@@ -1,0 +1,140 @@
+"""Ridge regression of each step's outcome on features, at a cost that does not grow with the episode."""
+
+from typing import Self, TypeAlias
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from rsjax.core import Array, Node, Scalar, check_shapes, is_traced, static
+from rsjax.core.arrays import matmul, total
+from rsjax.core.numerics import Sum
+from rsjax.core.xla.barriers import materialise
+from rsjax.mdp import Trajectory
+from rsjax.mdp.task import Task
+from rsjax.operators.entry import check_episode
+from rsjax.operators.outcomes import OutcomeWeights
+from rsjax.operators.statistics.counts import Counts, separate_steps, slot_of
+
+Features: TypeAlias = Array | None  # [S, A, D], or None for one-hot features.
+
+
+class Ridge(Node):
+    """The ridge regression of the outcome (next state, reward) on features ψ, with Λ = λI + Σᵢ ψᵢψᵢᵀ at each step.
+
+    Every target in Linear-CVaR and LSVI-UCB is a function V of the outcome. So it is enough to regress the outcome's
+    indicator, and apply the fit to the function: ψᵀΛ⁻¹ Σᵢ ψᵢ V(outcomeᵢ) = ψᵀWV, with W = Λ⁻¹ Σᵢ ψᵢ onehot(outcomeᵢ)ᵀ.
+
+    These are the Λ and w of Algorithm 10. Every method takes the same `features`: [S, A, D], or None
+    for one-hot features.
+    """
+
+    @staticmethod
+    def empty(task: Task, features: Features, regulariser: Scalar = 1.0, *, pooled: bool = False) -> "Ridge":
+        """The fit to no data. `pooled` makes one regression serve all the steps of a stationary problem."""
+        check_shapes(task, features=(features, "S A D"))
+        if features is None:
+            return DiagonalRidge(Counts.empty(task, pooled=pooled), jnp.asarray(regulariser, float))
+        steps, size, span = separate_steps(task, pooled), features.shape[-1], task.lattice.span
+        sparse = 4 * task.num_distinct_outcomes <= task.num_states * span
+        columns = task.num_distinct_outcomes if sparse else task.num_states * span
+        return DenseRidge(
+            Sum.of(jnp.broadcast_to(jnp.eye(size) / jnp.sqrt(regulariser), (steps, size, size))),
+            Sum.of(jnp.zeros((steps, size, columns))),
+            jnp.full((steps, columns), -1, jnp.int32) if sparse else None,
+            span,
+        )
+
+    def add(self, task: Task, features: Features, trajectory: Trajectory) -> Self:
+        """The fit with one more episode."""
+        raise NotImplementedError
+
+    def norm(self, features: Features) -> jax.Array:
+        """‖ψ(s, a)‖ in the Λ⁻¹ norm, √(ψᵀΛ⁻¹ψ), as [T, S, A]. A multiple of it is the usual bonus."""
+        raise NotImplementedError
+
+    def model(self, features: Features) -> OutcomeWeights:
+        """The fitted weights ψ(s, a)ᵀW."""
+        raise NotImplementedError
+
+    def information_gain(self, features: Features, trajectory: Trajectory) -> jax.Array | None:
+        """By how much `add` would raise each log det Λ: [T]. None for one-hot features, where counts say more."""
+        return None
+
+
+class DenseRidge(Ridge):
+    """Recursive least squares in Potter's square-root form.
+
+    Λ⁻¹ is kept as a factor, so it cannot lose positive definiteness, and W is corrected by its prediction error, so
+    rounding is not multiplied by the condition number of Λ. With compensated sums, float32 needs no refactoring.
+    """
+
+    root: Sum  # [T, D, D], with Λ⁻¹ = root rootᵀ.
+    weight: Sum  # W, [T, D, C].
+    # [T, C], the outcomes in the order first seen, or None with a column for every (next state, reward).
+    code: jax.Array | None
+    span: int = static()  # M.
+
+    def add(self, task: Task, features: Features, trajectory: Trajectory) -> Self:
+        check_episode(task, trajectory)
+        samples = self._visited(features, trajectory), trajectory.observation[1:] * self.span + trajectory.shift
+        if len(self.root.total) == task.horizon:
+            return self._update(*samples)
+        one_by_one = jax.tree.map(lambda sample: sample[:, None], samples)
+        return jax.lax.scan(lambda fit, sample: (fit._update(*sample), None), self, one_by_one)[0]
+
+    def norm(self, features: Features) -> jax.Array:
+        whitened = matmul((features := jnp.asarray(features)).reshape(-1, features.shape[-1]), self.root.total)
+        return jnp.sqrt(total(whitened**2, -1)).reshape(-1, *features.shape[:2])
+
+    def model(self, features: Features) -> OutcomeWeights:
+        return OutcomeWeights(self.weight.total, self.code, self.span, features=features)
+
+    def information_gain(self, features: Features, trajectory: Trajectory) -> jax.Array:
+        root = self.root.total
+        whitened = matmul(self._visited(features, trajectory).reshape(len(root), -1, root.shape[-1]), root)
+        if whitened.shape[1] == 1:
+            return jnp.log1p(total(whitened[:, 0] ** 2, -1))
+        return jnp.linalg.slogdet(jnp.eye(root.shape[-1]) + matmul(jnp.swapaxes(whitened, 1, 2), whitened))[1]
+
+    def _visited(self, features: Features, trajectory: Trajectory) -> jax.Array:
+        return jnp.asarray(features)[trajectory.observation[:-1], trajectory.action][:, None]
+
+    def _update(self, visited: Array, column: Array) -> Self:
+        """The fit with one more sample in each regression: features [T, 1, D], and outcome codes [T]."""
+        root, weight, code = self.root.total, self.weight.total, self.code
+        if code is not None:
+            column, seen = slot_of(code, column), column
+            code = code.at[jnp.arange(len(code)), column].set(seen)
+        visited, column = materialise((visited, column))
+        whitened = materialise(matmul(visited, root))
+        shrink = materialise(1 / (1 + total(whitened**2, -1)[..., None]))
+        gain = materialise(shrink * matmul(root, jnp.swapaxes(whitened, 1, 2)))
+        surprise = materialise((column[:, None, None] == jnp.arange(weight.shape[-1])) - matmul(visited, weight))
+        damped = materialise(whitened / (1 + jnp.sqrt(shrink)))
+        return self.replace(root=self.root.add(-gain * damped), weight=self.weight.add(gain * surprise), code=code)
+
+
+class DiagonalRidge(Ridge):
+    """The same fit for one-hot features, where Λ is diagonal: n + λ."""
+
+    counts: Counts
+    regulariser: Scalar
+
+    def add(self, task: Task, features: Features, trajectory: Trajectory) -> Self:
+        return self.replace(counts=self.counts.add(task, trajectory))
+
+    def norm(self, features: Features) -> jax.Array:
+        return 1 / jnp.sqrt(self.counts.visits() + self.regulariser)
+
+    def model(self, features: Features) -> OutcomeWeights:
+        return self.counts.model().replace(divisor=self.counts.visits() + self.regulariser)
+
+
+def informative_features(task: Task) -> Features:
+    """The problem's features, or None if it has none or they are one-hot, so that the diagonal fit serves."""
+    if task.features is None or is_traced(task.features):
+        return task.features
+    flat = np.asarray(task.features).reshape(-1, task.features.shape[-1])
+    one_hot = np.isin(flat, (0, 1)).all() and (flat.sum(1) == 1).all() and (flat.sum(0) <= 1).all()
+    return None if one_hot else task.features

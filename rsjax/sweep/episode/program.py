@@ -1,0 +1,130 @@
+"""The compiled program that advances one block of runs.
+
+A block's layout depends on the problem and the agent alone, and no run reads another's arrays. So a run's numbers do
+not depend on the other runs of its block.
+"""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from rsjax.core import Array, Index, Node
+from rsjax.core.xla.batch_last import vmap_last
+from rsjax.mdp import Policy
+from rsjax.sweep.episode import loop
+from rsjax.sweep.episode.scoring import SAMPLED_NAMES
+from rsjax.sweep.episode.setup import PreparedProblem, RunParameters
+
+STOPS = 256  # The most recorded episodes in one call.
+
+
+class RunBatch(Node):
+    """The runs of a block: each leaf has a leading run axis. Keys are raw words."""
+
+    parameters: RunParameters
+    key: Array
+
+
+@dataclasses.dataclass(frozen=True)
+class ProgramOptions:
+    """The static part of a program."""
+
+    runs_last: bool  # Whether to compute with the run axis last. Arguments and results always have it first.
+    rollouts: int  # The episodes of one Monte Carlo score, or 0 where regret is exact.
+
+
+def begin_one(shared: PreparedProblem, run: RunBatch) -> loop.Carry:
+    """One run's carry before the first episode."""
+    return loop.begin(shared, run.parameters, jax.random.wrap_key_data(jnp.asarray(run.key), impl="threefry2x32"))
+
+
+def for_one_run(function: Callable[..., Any], *more: Any) -> Callable[[Any, Any], Any]:
+    """A function of `loop`, with its arguments in two groups: those that the runs share, and a run's own."""
+
+    def call(common: tuple[PreparedProblem, Index], own: tuple[RunBatch, loop.Carry]) -> Any:
+        (shared, episode), (run, carry) = common, own
+        key = jax.random.wrap_key_data(jnp.asarray(run.key), impl="threefry2x32")
+        return function(shared, run.parameters, carry, key, episode, *more)
+
+    return call
+
+
+def _map_first(function: Callable[[Any, Any], Any], shared: Any, batch: Any) -> Any:
+    if len(jax.tree.leaves(batch)[0]) > 1:
+        return jax.vmap(function, (None, 0))(shared, batch)
+    # Without vmap, slices stay slices and branches stay branches.
+    return jax.tree.map(lambda leaf: jnp.asarray(leaf)[None], function(shared, jax.tree.map(lambda x: x[0], batch)))
+
+
+@jax.jit(keep_unused=True)  # A carry that needs no argument would otherwise be made on the first device.
+def begin(shared: PreparedProblem, batch: RunBatch) -> loop.Carry:
+    """The carry of every run before the first episode."""
+    return jax.tree.map(lambda leaf: leaf.astype(leaf.dtype), _map_first(begin_one, shared, batch))
+
+
+@jax.jit
+def final_policies(shared: PreparedProblem, batch: RunBatch, carry: loop.Carry, episodes: Index) -> Policy:
+    """The policy that each run hands over."""
+    return _map_first(for_one_run(loop.final_policy), (shared, episodes), (batch, carry))
+
+
+@jax.jit(static_argnums=0)
+def advance(
+    options: ProgramOptions,
+    shared: PreparedProblem,
+    batch: RunBatch,
+    carry: loop.Carry,
+    bounds: Array,
+    count: Index,
+    scored: Index,
+) -> tuple[loop.Carry, dict[str, jax.Array]]:
+    """Play from episode ``bounds[0]`` to ``bounds[count]``, and record at each bound after the first.
+
+    Only the first `scored` bounds get a Monte Carlo score. Each record is [STOPS, 2, runs]: a value, and the rounding
+    error to take off it. The bounds are data, so one program serves every length, stride and chunk.
+    """
+    width = len(batch.key)
+    enter, mapped, leave = _arrangement(options, width)
+    batch, carry = jax.tree.map(enter, (batch, carry))
+    zero = enter(jnp.zeros(width))
+
+    def play(episode: jax.Array, carry: loop.Carry) -> loop.Carry:
+        return mapped(for_one_run(loop.play_episode), (shared, episode), (batch, carry))
+
+    def leg(index: jax.Array, progress: tuple[loop.Carry, Any]) -> tuple[loop.Carry, Any]:
+        carry, records = progress
+        carry = jax.lax.fori_loop(bounds[index], bounds[index + 1], play, carry)
+        plain = carry.least | carry.latest
+        if options.rollouts:
+            score = for_one_run(loop.sampled_score, options.rollouts)
+            plain |= jax.lax.cond(
+                index < scored,
+                lambda: mapped(score, (shared, bounds[index + 1]), (batch, carry)),
+                lambda: dict.fromkeys(SAMPLED_NAMES, zero),
+            )
+        now = {name: jnp.stack([tally.total, tally.excess]) for name, tally in carry.summed.items()}
+        now |= {name: jnp.stack([value, zero]) for name, value in plain.items()}
+        return carry, {name: records[name].at[index].set(now[name].reshape(2, width)) for name in records}
+
+    empty = {name: jnp.zeros((STOPS, 2, width)) for name in variables(options, carry)}
+    carry, records = jax.lax.fori_loop(jnp.int32(0), count, leg, (carry, empty))
+    return jax.tree.map(leave, carry), records
+
+
+def _arrangement(
+    options: ProgramOptions, width: int
+) -> tuple[Callable[..., Any], Callable[..., Any], Callable[..., Any]]:
+    """How an array enters the loop over episodes, how a function is mapped over the runs there, and how it leaves."""
+    if options.runs_last:
+        return lambda leaf: jnp.moveaxis(leaf, 0, -1), vmap_last, lambda leaf: jnp.moveaxis(leaf, -1, 0)
+    if width == 1:  # If a lone run kept its axis within the loop, XLA would copy its state in every episode.
+        return lambda leaf: leaf[0], lambda function, shared, run: function(shared, run), lambda leaf: leaf[None]
+    return lambda leaf: leaf, _map_first, lambda leaf: leaf
+
+
+def variables(options: ProgramOptions, carry: loop.Carry) -> list[str]:
+    """The names that a program records."""
+    return [*carry.summed, *carry.least, *carry.latest, *(SAMPLED_NAMES if options.rollouts else ())]

@@ -1,0 +1,63 @@
+"""A policy's score: its exact regret, free of rounding errors that would pile up, or else a Monte Carlo value."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from rsjax.core import Scalar
+from rsjax.core.arrays import total
+from rsjax.core.stacks import map_in_batches
+from rsjax.mdp import MDP, Environment, Lattice, Policy, rollout
+from rsjax.operators import forward_push
+from rsjax.risk import RiskMeasure
+
+SAMPLED_NAMES = ("monte_carlo_value", "monte_carlo_lower", "monte_carlo_upper")
+_RESAMPLES = 200
+_ROLLOUTS_AT_ONCE = 125
+
+
+def origin(lattice: Lattice, risk: RiskMeasure) -> float:
+    """The return from which values are measured: the nearest to 0, so that a large constant costs no precision."""
+    return min(max(0.0, lattice.lowest), lattice.highest) if risk.monetary else 0.0
+
+
+def score(
+    mdp: MDP, risk: RiskMeasure, target: Scalar, policy: Policy, prepared: Any = None
+) -> tuple[jax.Array, jax.Array]:
+    """The return law of `policy`, and its regret against `target`, which is the optimum less `origin`."""
+    lattice, probs = mdp.lattice, forward_push(mdp, policy, prepared)
+    mass, atoms = total(probs), jnp.asarray(lattice.atoms - origin(lattice, risk))
+    probs = probs / mass
+    gap = target - risk.value(atoms, probs)
+    noise = 8 * jnp.finfo(gap.dtype).eps * (jnp.abs(target) + total(jnp.abs(atoms) * probs))
+    # More mass than rounding explains is lost when a policy takes an action that does not exist.
+    whole = jnp.abs(mass - 1) <= 8 * np.finfo(np.float32).eps * (mdp.horizon + 4)
+    return probs, jnp.where(whole, jnp.where(jnp.abs(gap) <= noise, 0, gap), jnp.nan)
+
+
+@jax.jit
+def score_menu(mdp: MDP, risk: RiskMeasure, target: Scalar, menu: Policy) -> tuple[jax.Array, jax.Array]:
+    """`score` for a stack of policies. This runs once, so it takes the sparse form, which compiles faster."""
+    entries = mdp.num_states * mdp.num_actions * mdp.lattice.size
+    return map_in_batches(lambda policy: score(mdp, risk, target, policy), (menu,), entries)
+
+
+def monte_carlo(
+    world: MDP | Environment, policy: Policy, risk: RiskMeasure, key: jax.Array, rollouts: int
+) -> dict[str, jax.Array]:
+    """The measure of the empirical law of `rollouts` returns, and its 95% percentile bootstrap interval."""
+    play_key, resample_key = jax.random.split(key)
+
+    def resample(key: jax.Array) -> jax.Array:
+        picks = jax.random.randint(key, (rollouts,), 0, rollouts, jnp.int32)
+        return risk.value(returns, jnp.bincount(picks, length=rollouts) / rollouts)
+
+    with jax.default_matmul_precision("highest"):
+        keys = jax.random.split(play_key, rollouts)
+        play = lambda key: rollout(world, policy, key).so_far[-1]  # noqa: E731
+        returns = jnp.sort(jax.lax.map(play, keys, batch_size=_ROLLOUTS_AT_ONCE))
+        values = jax.lax.map(resample, jax.random.split(resample_key, _RESAMPLES))
+        value = risk.value(returns, jnp.full(rollouts, 1 / rollouts))
+    return dict(zip(SAMPLED_NAMES, (value, *jnp.quantile(values, jnp.array([0.025, 0.975]))), strict=True))

@@ -1,0 +1,82 @@
+"""Playing the episodes that remain, here or through an executor, with a progress bar."""
+
+import contextlib
+import dataclasses
+import shutil
+import signal
+import sys
+import threading
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+from tqdm.auto import tqdm
+
+from rsjax.core import InputError, check_memory, check_number, memory_budget
+from rsjax.sweep.plan.jobs import Block, PreparedSweep
+from rsjax.sweep.plan.resources import estimate_blocks
+from rsjax.sweep.play.executors import Executor, distribute
+from rsjax.sweep.play.worker import WorkUnit, play_blocks
+
+
+@dataclasses.dataclass(frozen=True)
+class RunOptions:
+    """The arguments of `run` that do not change its numbers."""
+
+    out: str | Path | None
+    memory: int | str | None = None
+    executor: Executor | None = None
+    checkpoint_seconds: float = 30.0
+    keep_policies: bool = False
+    progress: bool | None = None
+
+    def __post_init__(self) -> None:
+        memory_budget(self.memory)
+        check_number("checkpoint_seconds", self.checkpoint_seconds, at_least=0)
+        if self.out is None and (self.executor is not None or self.keep_policies):
+            raise InputError("executor and keep_policies need a folder to write to; set out.")
+
+
+def play(folder: Path, sweep: PreparedSweep, found: list[tuple[Block, int]], options: RunOptions) -> dict[str, float]:
+    """Play what remains after the episodes that each block has finished. Returns how many and how long it took."""
+    request = sweep.request
+    needs = estimate_blocks(request, [block for block, _ in found], memory_budget(options.memory))
+    if not any(done for _, done in found):
+        advice = f"That is the free disk of {folder}. Record fewer episodes, or choose another folder."
+        check_memory("this sweep's files", needs.disk, advice, budget=shutil.disk_usage(folder).free)
+    left = {id(block): len(block.runs) * (request.episodes - done) for block, done in found}
+    pending = [block for block, _ in found if left[id(block)]]
+    work = WorkUnit(pending, request.points, folder, options.checkpoint_seconds, needs.fitting)
+    total, started, compiling = needs.runs * needs.episodes, time.monotonic(), 0.0
+    shown = (sys.stderr.isatty() or "ipykernel" in sys.modules) if options.progress is None else options.progress
+    with tqdm(
+        total=total, initial=total - sum(left.values()), unit=" episodes", unit_scale=True, disable=not shown
+    ) as bar:
+        lock = threading.Lock()
+
+        def advance(episodes: int) -> None:
+            with lock:
+                bar.update(episodes)
+
+        if pending and options.executor is None:
+            compiling = play_blocks(work, advance)
+        elif pending and options.executor is not None:
+            distribute(work, options.executor, lambda unit: advance(sum(left[id(block)] for block in unit.blocks)))
+    return {
+        "played_episodes": sum(left.values()),
+        "wall_seconds": time.monotonic() - started,
+        "compile_seconds": compiling,
+    }
+
+
+@contextlib.contextmanager
+def exit_on_sigterm() -> Iterator[None]:
+    """Turn SIGTERM into an exception, so that blocks save their progress as they do after Ctrl-C."""
+    if threading.current_thread() is not threading.main_thread() or signal.getsignal(signal.SIGTERM) != signal.SIG_DFL:
+        yield
+        return
+    signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)

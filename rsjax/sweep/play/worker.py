@@ -1,0 +1,140 @@
+"""Running blocks on this machine: one thread for each CPU core or accelerator, each taking the next block."""
+
+import dataclasses
+import queue
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor, as_completed
+from pathlib import Path
+from typing import Any
+
+import filelock
+import jax
+import numpy as np
+
+from rsjax import native
+from rsjax.core.xla.barriers import compile_for
+from rsjax.sweep.episode import program
+from rsjax.sweep.plan.jobs import Block
+from rsjax.sweep.plan.resources import RECORD_BUFFER_BYTES, slots
+from rsjax.sweep.store.checkpoint import Checkpoint, CheckpointHeader
+
+_CHUNK_SECONDS = 0.25
+
+
+@dataclasses.dataclass(frozen=True)
+class WorkUnit:
+    """Blocks to bring up to the last of `points`, with all that another process needs to do so."""
+
+    blocks: list[Block]
+    points: np.ndarray
+    folder: Path
+    checkpoint_seconds: float
+    concurrency: int  # The most blocks that the memory budget allows at once.
+
+
+def play_blocks(work: WorkUnit, progress: Callable[[int], object] = int) -> float:
+    """Run the blocks, calling `progress` with the episodes played. Returns the seconds spent compiling.
+
+    If this is interrupted, or one block fails, the others save their progress first.
+    """
+    devices = slots()[: work.concurrency]
+    free: queue.SimpleQueue[Any] = queue.SimpleQueue()
+    for device in devices:
+        free.put(device)
+    worker = _Worker(work, progress)
+
+    def run(block: Block) -> None:
+        device = free.get()
+        try:
+            with jax.enable_x64(block.job.dtype == "float64"), native.pinned():
+                worker.run(block, device)
+        finally:
+            free.put(device)
+
+    # The first block of each kind goes ahead, so that different programs compile side by side.
+    firsts = {id(block) for block in {block.job.kind: block for block in reversed(work.blocks)}.values()}
+    with ThreadPoolExecutor(len(devices)) as pool:
+        try:
+            ordered = sorted(work.blocks, key=lambda block: id(block) not in firsts)
+            for future in as_completed([pool.submit(run, block) for block in ordered]):
+                future.result()
+        finally:
+            worker.stop.set()
+            pool.shutdown(cancel_futures=True)
+    return worker.compile_seconds
+
+
+class _Worker:
+    def __init__(self, work: WorkUnit, progress: Callable[[int], object]) -> None:
+        self.work, self.progress = work, progress
+        self.stop = threading.Event()
+        self.compile_seconds = 0.0
+        self._programs: dict[Any, Any] = {}
+        self._locks: dict[Any, threading.Lock] = {}
+        self._chunks: dict[Any, int] = {}
+
+    def run(self, block: Block, device: Any) -> None:
+        checkpoint = Checkpoint.of(self.work.folder, block)
+        checkpoint.folder.mkdir(parents=True, exist_ok=True)
+        # A cluster job can outlive the driver that sent it, and meet the job of the next one.
+        with filelock.FileLock(checkpoint.folder / "lock"):
+            self._advance(block, device, checkpoint)
+
+    def _advance(self, block: Block, device: Any, checkpoint: Checkpoint) -> None:
+        job, points, runs = block.job, self.work.points, len(block.runs)
+        shared, batch = jax.device_put((job.shared, job.batch(block.runs, block.width)), device)
+        key = job.kind, block.width, device
+        begin, advance = self._compiled(key, job.options, shared, batch, device)
+        if checkpoint.exists:
+            header, carry = checkpoint.restore(begin.out_info)
+            ends, backends, carry = header.ends, header.backends, jax.device_put(carry, device)
+        else:
+            ends, backends, carry = [], [], begin(shared, batch)
+        backends = sorted({*backends, native.backend()})
+        episode, last_save = ends[-1] if ends else 0, time.monotonic()
+        stops: list[np.ndarray] = []
+        rows: list[dict[str, np.ndarray]] = []
+        while episode < points[-1] and not (self.stop.is_set() and not stops):
+            started, chunk = time.monotonic(), self._chunks.get(key, 1)
+            reached, bounds, count = _next_bounds(points, episode, chunk)
+            carry, records = advance(shared, batch, carry, bounds, np.int32(count), np.int32(len(reached)))
+            parts = {name: np.asarray(part)[: len(reached), :, :runs].astype(float) for name, part in records.items()}
+            stops.append(reached)
+            rows.append({name: (part[:, 0] - part[:, 1]).T for name, part in parts.items()})
+            now, played = time.monotonic(), int(bounds[count]) - episode
+            self._chunks[key] = max(1, min(8 * chunk, int(played * _CHUNK_SECONDS / (now - started + 1e-6)), 10**8))
+            episode += played
+            self.progress(played * runs)
+            full = 8 * runs * len(parts) * sum(map(len, stops)) >= RECORD_BUFFER_BYTES
+            if episode == points[-1] or full or self.stop.is_set() or now - last_save >= self.work.checkpoint_seconds:
+                ends = [*ends, episode]
+                joined = {name: np.concatenate([row[name] for row in rows], 1) for name in parts}
+                checkpoint.save(
+                    CheckpointHeader(block.runs, block.width, ends, backends), carry, np.concatenate(stops), joined
+                )
+                stops, rows, last_save = [], [], time.monotonic()
+
+    def _compiled(
+        self, key: Any, options: program.ProgramOptions, shared: Any, batch: program.RunBatch, device: Any
+    ) -> tuple[Any, Any]:
+        with self._locks.setdefault(key, threading.Lock()):
+            if key not in self._programs:
+                started = time.monotonic()
+                begin = program.begin.lower(shared, batch).compile()
+                bounds = np.zeros(program.STOPS + 1, np.int32), np.int32(0), np.int32(0)
+                advance = program.advance.lower(options, shared, batch, begin.out_info, *bounds)
+                self._programs[key] = begin, compile_for(advance, device.platform)
+                self.compile_seconds += time.monotonic() - started
+            return self._programs[key]
+
+
+def _next_bounds(points: np.ndarray, episode: int, chunk: int) -> tuple[np.ndarray, np.ndarray, int]:
+    """The recorded episodes within the next chunk, the bounds for `program.advance`, and how many legs they make."""
+    first, end = np.searchsorted(points, [episode, episode + chunk], side="right")
+    reached = points[first : min(end, first + program.STOPS)]
+    legs = reached if len(reached) else [episode + chunk]
+    bounds = np.zeros(program.STOPS + 1, np.int32)
+    bounds[: len(legs) + 1] = [episode, *legs]
+    return reached, bounds, len(legs)

@@ -1,0 +1,1 @@
+"""Stage 1 of a sweep: check the user's arguments."""

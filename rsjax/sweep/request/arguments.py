@@ -1,0 +1,136 @@
+"""A sweep's inputs, checked and in one form."""
+
+import dataclasses
+import functools
+import warnings
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, Self
+
+import numpy as np
+
+from rsjax.agents import Agent
+from rsjax.core import InputError, RsjaxWarning, check_choice, check_count
+from rsjax.core.numerics import new_views
+from rsjax.mdp import MDP, Problem
+from rsjax.mdp.problem import ProblemLike, as_problem
+from rsjax.mdp.resolution import choose_lattice, planner_limits
+from rsjax.risk import RiskMeasure, parse
+from rsjax.sweep.request.grid import AgentEntry, Grid, expand
+from rsjax.sweep.request.record import Record, recorded_episodes
+
+Problems = ProblemLike | Mapping[str, ProblemLike]
+Agents = Agent | Grid | Mapping[str, Agent | Grid]
+Risks = RiskMeasure | str | Sequence[RiskMeasure | str]
+
+MOST_RUNS = 10**7
+_SAMPLED_POINTS = 20  # The default number of records where each costs a Monte Carlo score.
+_ROUNDED_ATOMS = 1000  # A learner plans every episode, so it gets a coarser automatic lattice than `solve` does.
+
+
+@dataclasses.dataclass(frozen=True)
+class Request:
+    """Everything that decides a sweep's numbers."""
+
+    problems: dict[str, Problem]  # By label, each with its rewards on its lattice.
+    originals: list[Problem]  # The same problems, with their own rewards and discount.
+    labelled: bool  # Whether the problems came as a mapping. Each then has its own draws.
+    entries: list[AgentEntry]
+    risks: list[RiskMeasure]
+    episodes: int
+    seeds: list[int]
+    record: Record
+    dtype: str
+    rollouts: int
+    block_size: int | None
+
+    @classmethod
+    def of(
+        cls,
+        problems: Problems,
+        agents: Agents,
+        risks: Risks,
+        episodes: int,
+        seeds: int | Iterable[int],
+        record: Record = None,
+        dtype: Any = "float32",
+        rollouts: int = 1000,
+        block_size: int | None = None,
+        name: str = "problem",
+    ) -> Self:
+        """Check the arguments of `rsjax.run`. `name` labels a problem that is given alone."""
+        episodes = check_count("episodes", episodes, at_most=10**9)
+        listed = [risks] if isinstance(risks, str) or not np.iterable(risks) else list(risks)
+        measures = [parse(risk) for risk in listed]
+        given = problems if isinstance(problems, Mapping) else {name: problems}
+        entries = expand(agents)
+        if not np.iterable(seeds):
+            seeds = range(check_count("seeds", seeds, at_most=MOST_RUNS))
+        seeds = [check_count("a seed", np.asarray(seed).tolist(), at_least=0) for seed in seeds]
+        _distinct("risk", [measure.spec for measure in measures])
+        _distinct("agents", [entry.name for entry in entries])
+        _distinct("problems", [str(label) for label in given])
+        _distinct("seeds", seeds)
+        if (runs := len(given) * len(entries) * len(measures) * len(seeds)) > MOST_RUNS:
+            raise InputError(f"this sweep has {runs:,} runs, and the limit is {MOST_RUNS:,}; split it by seeds.")
+        check_choice("dtype", dtype := getattr(dtype, "__name__", str(dtype)), ["float32", "float64"])
+        ready = {str(label): coarsened(str(label), new_views(as_problem(problem))) for label, problem in given.items()}
+        request = cls(
+            problems={label: problem.rounded() for label, problem in ready.items()},
+            originals=list(ready.values()),
+            labelled=isinstance(problems, Mapping),
+            entries=entries,
+            risks=new_views(measures),
+            episodes=episodes,
+            seeds=seeds,
+            record=dict(record) if isinstance(record, Mapping) else np.asarray(record).tolist(),
+            dtype=dtype,
+            rollouts=check_count("rollouts", rollouts, at_least=10),
+            block_size=None if block_size is None else check_count("block_size", block_size),
+        )
+        assert request.points[-1] == episodes  # This also checks `record`.
+        return request
+
+    @functools.cached_property
+    def points(self) -> np.ndarray:
+        """The recorded episodes."""
+        exact = all(isinstance(problem.mdp, MDP) for problem in self.originals)
+        return recorded_episodes(self.record, self.episodes, default_points=200 if exact else _SAMPLED_POINTS)
+
+    @functools.cached_property
+    def seed_set(self) -> frozenset[int]:
+        """The seeds, for look-up."""
+        return frozenset(self.seeds)
+
+    @property
+    def shape(self) -> tuple[int, int, int, int]:
+        """The number of agents, problems, risk measures and seeds."""
+        return len(self.entries), len(self.problems), len(self.risks), len(self.seeds)
+
+
+def _distinct(what: str, names: Sequence[Any]) -> None:
+    if not names:
+        raise InputError(f"{what} is empty; give at least one.")
+    values, counts = np.unique(names, return_counts=True)
+    if counts.max() > 1:
+        raise InputError(
+            f"{what} lists {values[counts.argmax()].item()!r} more than once; remove or rename the repeat."
+        )
+
+
+def coarsened(label: str, problem: Problem) -> Problem:
+    """`problem` on a lattice that a learner can afford, with a warning if the library has rounded its rewards."""
+    mdp = problem.mdp
+    if not isinstance(mdp, MDP):
+        return problem
+    # A short discounted horizon has a common step, but a uselessly fine one.
+    if mdp.lattice.automatic and (mdp.discount < 1 or not mdp.lattice.exact) and not problem._classes:
+        mdp = mdp._on_lattice(choose_lattice([mdp], None, planner_limits(mdp, mdp._possible_rewards(), _ROUNDED_ATOMS)))
+    if mdp.lattice.automatic and not mdp.lattice.exact:
+        warnings.warn(
+            f"the rewards of {label!r} are rounded to multiples of {mdp.lattice.step:g}, which moves a return by at "
+            f"most {mdp.lattice.largest_error:.3g}. Regret is exact for the rounded problem. Set resolution to choose "
+            "the step yourself.",
+            RsjaxWarning,
+            stacklevel=5,
+        )
+    return problem.replace(mdp=mdp)

@@ -1,0 +1,84 @@
+"""Grids of an agent's settings, and their labels."""
+
+import dataclasses
+import itertools
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import numpy as np
+
+from rsjax.agents import Agent
+from rsjax.agents.replan import Replan
+from rsjax.core import InputError
+from rsjax.core.numerics import new_views
+
+
+class Grid:
+    """Every combination of some of an agent's parameters: ``Grid(LinearCVaR(), bonus=[0.1, 0.3])``.
+
+    Numbers are a batch axis of one compiled program. A static parameter compiles once per value.
+    """
+
+    def __init__(self, agent: Agent, /, **values: Iterable[Any]) -> None:
+        _check_agent("the grid's agent", agent)
+        self.agent = agent
+        self.values: dict[str, list[Any]] = {}
+        for name, choices in values.items():
+            listed = [] if isinstance(choices, str) or not np.iterable(choices) else [_plain(x) for x in choices]
+            if not listed or len(set(map(_show, listed))) < len(listed):
+                raise InputError(f"the grid's {name} is {choices!r}; give a list of distinct values.")
+            for value in listed:
+                agent.replace(**{name: value})
+            self.values[name] = listed
+
+    def __repr__(self) -> str:
+        return f"Grid({', '.join([repr(self.agent), *(f'{name}={values}' for name, values in self.values.items())])})"
+
+
+@dataclasses.dataclass(frozen=True)
+class AgentEntry:
+    """One entry of the results' `agent` dimension."""
+
+    label: str
+    swept: dict[str, Any]
+    agent: Agent
+
+    @property
+    def name(self) -> str:
+        """The label with the swept parameters, such as ``linear[bonus=0.1]``."""
+        settings = ",".join(f"{name}={_show(value)}" for name, value in self.swept.items())
+        return f"{self.label}[{settings}]" if settings else self.label
+
+
+def expand(agents: Agent | Grid | Mapping[str, Agent | Grid]) -> list[AgentEntry]:
+    """One entry per setting. A lone agent or grid is labelled with its class's name."""
+    if not isinstance(agents, Mapping):
+        lone = agents.agent if isinstance(agents, Grid) else agents
+        _check_agent("agents", lone)
+        agents = {type(lone.agent if isinstance(lone, Replan) else lone).__name__: agents}
+    entries = []
+    for label, item in agents.items():
+        if not isinstance(item, Grid):
+            _check_agent(f"agent {label!r}", item)
+        grid = item if isinstance(item, Grid) else Grid(item)
+        for values in itertools.product(*grid.values.values()):
+            swept = dict(zip(grid.values, values, strict=True))
+            agent = grid.agent.replace(**swept)
+            if isinstance(agent, Replan):  # It is another algorithm, so its name always shows the rule.
+                swept = {name: value for name, value in swept.items() if name not in ("growth", "rule")}
+                swept["replan"] = agent.growth if agent.rule == "growth" else agent.rule
+            entries.append(AgentEntry(str(label), swept, new_views(agent)))
+    return entries
+
+
+def _check_agent(what: str, agent: Any) -> None:
+    if not isinstance(agent, Agent):
+        raise InputError(f"{what} is {agent!r}; give an agent such as agents.LinearCVaR(), or a mapping from labels.")
+
+
+def _plain(value: Any) -> Any:
+    return value.item() if getattr(value, "ndim", None) == 0 else value
+
+
+def _show(value: Any) -> str:
+    return f"{value:.12g}" if isinstance(value, float) else str(value)

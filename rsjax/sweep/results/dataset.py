@@ -1,0 +1,170 @@
+"""The results file: written block by block from the checkpoints, and opened lazily."""
+
+import errno
+import importlib.metadata
+import itertools
+import json
+import math
+import numbers
+import os
+import shutil
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import h5netcdf
+import h5py
+import jax
+import numpy as np
+import xarray as xr
+
+from rsjax.core import InputError, format_bytes
+from rsjax.io.archive import check_version
+from rsjax.io.files import replacing
+from rsjax.mdp import MDP
+from rsjax.sweep.names import RESULTS, RUN_DIMENSIONS
+from rsjax.sweep.plan.jobs import Block, PreparedSweep
+from rsjax.sweep.request.arguments import Request
+from rsjax.sweep.store.checkpoint import Checkpoint
+from rsjax.sweep.store.folder import UNDO_ADVICE, check_covers
+from rsjax.version import __version__
+
+VERSION = 1
+_LOADED_BYTES = 10**8
+
+
+def open_results(path: str | Path) -> xr.Dataset:
+    """The results in a sweep's folder, or in a results file. Over 100 MB, values stay on disk until they are read."""
+    file = Path(path) / RESULTS if Path(path).is_dir() else Path(path)
+    if not file.is_file():
+        raise InputError(f"{file} does not exist; give the folder of a finished sweep, or its {RESULTS}.")
+    try:
+        results = xr.open_dataset(file, engine="h5netcdf")
+    except (OSError, ValueError, KeyError, RuntimeError) as error:
+        raise InputError(f"{file} is damaged, or is not a results file: {error}") from None
+    if (version := results.attrs.get("format_version")) != VERSION:
+        results.close()
+        if version is None:
+            raise InputError(f"{file} was not written by rsjax.")
+        check_version(file, version, VERSION)
+    if results.nbytes <= _LOADED_BYTES:
+        results.load().close()
+    return results
+
+
+def write_results(folder: Path, sweep: PreparedSweep, blocks: list[Block], attributes: Mapping[str, Any]) -> None:
+    """Gather the finished blocks into the results file. Only one file of records is in memory at a time."""
+    request = sweep.request
+    names = dict.fromkeys(["cumulative_regret", *(name for job in sweep.jobs for name in job.resources.variables)])
+    column = {seed: index for index, seed in enumerate(request.seeds)}
+    points, sizes = request.points, np.array([len(request.seeds), len(request.points)])
+    tiles = -(-sizes // [32, 1024])
+    tile = (1, 1, 1, *(-(-sizes // tiles)).tolist())
+    written = sum(len(job.cells) * len(job.resources.variables) for job in sweep.jobs) * int(tiles.prod())
+    backends = {name for block in blocks for name in Checkpoint.of(folder, block).header().backends}
+    attributes = {"backend": ", ".join(sorted(backends)), **attributes}
+    with replacing(folder / RESULTS) as scratch:
+        _check_room(scratch, written * (8 * math.prod(tile) + 200) + 10**6)
+        _outline(sweep).assign_attrs(attributes).to_netcdf(scratch, engine="h5netcdf")
+        with h5netcdf.File(scratch, "a") as file:
+            for name in names:
+                file.create_variable(name, RUN_DIMENSIONS, np.float64, fillvalue=np.nan, chunks=tile)
+        with h5py.File(scratch, "a") as file:  # h5netcdf takes a millisecond a write.
+            stored = {name: file[name] for name in names}
+            for block in blocks:
+                checkpoint = Checkpoint.of(folder, block)
+                places = [(run[:3], column[run[3]] - row) for row, run in enumerate(block.runs)]
+                for episodes, records in checkpoint.records(checkpoint.header()):
+                    wanted = points[np.searchsorted(points, episodes)] == episodes
+                    if not wanted.any():
+                        continue
+                    first, row = np.searchsorted(points, episodes[wanted][0]), 0
+                    for (cell, offset), neighbours in itertools.groupby(places):
+                        end = row + len(list(neighbours))
+                        target = (*cell, slice(offset + row, offset + end), slice(first, first + wanted.sum()))
+                        for name, values in records.items():
+                            stored[name][target] = values[row:end, wanted]
+                        row = end
+
+
+def _check_room(path: Path, size: int) -> None:
+    """Raise OSError unless `size` bytes can be written. HDF5 crashes the process if the disk fills under it."""
+    if shutil.disk_usage(path.parent).free < size:
+        raise OSError(errno.ENOSPC, f"{RESULTS} needs {format_bytes(size)} of free disk", str(path.parent))
+    if hasattr(os, "posix_fallocate"):  # This meets quotas too.
+        with path.open("wb") as file:
+            try:
+                os.posix_fallocate(file.fileno(), 0, size)
+            except OSError as error:
+                if error.errno not in (errno.EOPNOTSUPP, errno.EINVAL):
+                    raise
+
+
+def _outline(sweep: PreparedSweep) -> xr.Dataset:
+    """The results without the runs' own variables."""
+    request, entries, problems = sweep.request, sweep.request.entries, sweep.request.originals
+    rounding = [problem.mdp.lattice.largest_error if isinstance(problem.mdp, MDP) else 0.0 for problem in problems]
+    senses = [problem.mdp.labels.sense if isinstance(problem.mdp, MDP) else "reward" for problem in problems]
+    costs = np.array([sense == "cost" for sense in senses])[:, None, None]
+    optimum = np.where(costs, 0.0 - sweep.optimum[..., ::-1], sweep.optimum)
+    ranges = {cell[1]: job.shared.task.return_range for job in sweep.jobs for cell in job.cells}
+    lipschitz = [[risk.lipschitz(*ranges[index]) for risk in request.risks] for index in range(len(problems))]
+    optimised = [
+        [sweep.parameters[row, 0, level].objective.spec for level in range(len(request.risks))]
+        for row in range(len(entries))
+    ]
+    dataset = xr.Dataset(
+        {
+            "optimum_lower": (("problem", "risk"), optimum[..., 0]),
+            "optimum_upper": (("problem", "risk"), optimum[..., 1]),
+            "lipschitz": (("problem", "risk"), np.array(lipschitz, float)),
+            "rounding_error": ("problem", rounding),
+            "sense": ("problem", senses),
+            "optimised": (("agent", "risk"), optimised),
+        },
+        {
+            "agent": [entry.name for entry in entries],
+            "problem": list(request.problems),
+            "risk": [risk.spec for risk in request.risks],
+            "seed": request.seeds,
+            "episode": request.points,
+            "label": ("agent", [entry.label for entry in entries]),
+        },
+        {
+            "format_version": VERSION,
+            "rsjax_version": __version__,
+            **{f"{name}_version": importlib.metadata.version(name) for name in ("jax", "jaxlib", "numpy")},
+            "device": jax.local_devices()[0].device_kind,
+            "dtype": request.dtype,
+            "configuration": json.dumps(_configuration(request)),
+        },
+    )
+    taken = {*dataset.variables, *(name for job in sweep.jobs for name in job.resources.variables)}
+    for name in dict.fromkeys(name for entry in entries for name in entry.swept):
+        values = [entry.swept.get(name) for entry in entries]
+        if all(value is None or isinstance(value, numbers.Real) for value in values):
+            array = np.array(values, float)
+        else:
+            array = np.array(["" if value is None else str(value) for value in values])
+        dataset.coords[f"agent_{name}" if name in taken else name] = ("agent", array)
+    return dataset
+
+
+def _configuration(request: Request) -> dict[str, Any]:
+    return {
+        "agents": {entry.name: repr(entry.agent) for entry in request.entries},
+        "problems": {label: repr(problem) for label, problem in request.problems.items()},
+        "risk": [risk.spec for risk in request.risks],
+        **{name: getattr(request, name) for name in ("episodes", "seeds", "record", "dtype", "rollouts", "block_size")},
+    }
+
+
+def is_finished(folder: Path, request: Request) -> bool:
+    """Whether the stored results are those of `request`. Results that it would cut short are refused."""
+    try:
+        with open_results(folder) as results:
+            seeds, episodes = results.seed.values.tolist(), int(results.episode[-1])
+    except InputError:
+        return False
+    check_covers(request, seeds, episodes, f"{folder} holds", UNDO_ADVICE)
+    return (seeds, episodes) == (request.seeds, request.episodes)

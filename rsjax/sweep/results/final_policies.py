@@ -1,0 +1,74 @@
+"""The last policy of every run of a stored sweep."""
+
+import operator
+from pathlib import Path
+
+import jax
+import numpy as np
+
+from rsjax import io
+from rsjax.core import InputError, unknown
+from rsjax.core.numerics import once_on_host
+from rsjax.io.policy.file import check_savable, kind_of
+from rsjax.mdp import Policy
+from rsjax.mdp.policies.tabulate import tabulate
+from rsjax.sweep.episode import program
+from rsjax.sweep.plan.jobs import Block, Job, Run
+from rsjax.sweep.request.arguments import Request
+from rsjax.sweep.results.dataset import open_results
+from rsjax.sweep.store.checkpoint import Checkpoint
+
+
+def check_storable(jobs: list[Job]) -> None:
+    """Refuse, before any work, policies that can neither be saved as they are nor turned into tables."""
+    for job in (job for job in jobs if not job.shared.task.tabular):
+        batch = job.batch([(*next(iter(job.cells)), 0)], 1)
+        with jax.enable_x64(job.dtype == "float64"):
+            carry = jax.eval_shape(program.begin, job.shared, batch)
+            check_savable(jax.eval_shape(program.final_policies, job.shared, batch, carry, np.int32(0)))
+
+
+def write_policies(folder: Path, request: Request, blocks: list[Block]) -> None:
+    """Store each run's final policy, from its checkpoint."""
+    (folder / "policies").mkdir(exist_ok=True)
+    labels = list(request.problems)
+    for block in blocks:
+        shared, batch = block.job.shared, block.job.batch(block.runs, block.width)
+        with jax.enable_x64(request.dtype == "float64"):
+            header, carry = Checkpoint.of(folder, block).restore(jax.eval_shape(program.begin, shared, batch))
+            policies = jax.device_get(program.final_policies(shared, batch, carry, np.int32(header.episode)))
+        for row, run in enumerate(block.runs):
+            policy = jax.tree.map(operator.itemgetter(row), policies)
+            if shared.task.tabular and kind_of(policy) is None:
+                policy = once_on_host(tabulate)(request.problems[labels[run[1]]].mdp, policy)
+            io.save_policy(_path(folder, run), policy, request.originals[run[1]], overwrite=True)
+
+
+def open_policy(
+    folder: str | Path,
+    *,
+    agent: str | None = None,
+    problem: str | None = None,
+    risk: str | None = None,
+    seed: int | None = None,
+) -> Policy:
+    """The final policy of one run of a sweep that was stored with ``keep_policies=True``.
+
+    The run is named as in the results. A dimension with a single entry may be left out.
+    """
+    place = []
+    with open_results(folder) as results:
+        for name, wanted in {"agent": agent, "problem": problem, "risk": risk, "seed": seed}.items():
+            choices = results[name].values.tolist()
+            if wanted not in choices and (wanted is not None or len(choices) > 1):
+                raise unknown(name, wanted, choices)
+            index = 0 if wanted is None else choices.index(wanted)
+            place.append(choices[index] if name == "seed" else index)
+    path = _path(Path(folder), (place[0], place[1], place[2], place[3]))
+    if not path.exists():
+        raise InputError(f"{folder} holds no policy for this run; run the sweep again with keep_policies set to true.")
+    return io.load_policy(path)
+
+
+def _path(folder: Path, run: Run) -> Path:
+    return folder / "policies" / "agent{}-problem{}-risk{}-seed{}.npz".format(*run)
