@@ -9,20 +9,23 @@ import textwrap
 from pathlib import Path
 
 import rsjax
+from rsjax.core.shapes import LEGEND
 
 PACKAGES = ["mdp", "risk", "operators", "bellman", "hypotheses", "envs", "io", "agents", "sweep", "analysis", "plot"]
-# Members that the packages call on each other, and that users are not promised.
-INTERNAL = re.compile(
-    r"\w+\.(estimate|draw_kernel|on_lattice|fits|sizes|payments|check|reconcile|locate|from_stack|classes|admits)"
-    r"|TablePolicy\.(stages|lookup|rule)|NeuralPolicy\.(architecture|greedy|best_threshold|network_input)|Estimate\.of"
-)
-HEAD = """# API reference
+LETTERS = "\n".join(f"| {letter} | {meaning} |" for letter, meaning in LEGEND.items())
+HEAD = f"""# API reference
 
 Made from the docstrings by `python docs/make_api.py`. The names on this page are the public interface; members that
-are not listed are private. Shapes use H
-steps, S states, A actions, O outcomes of a pair, M lattice points of one reward, N returns and d features; T is H, or 1
-for an array that serves every step.
+are not listed are private. The [glossary](architecture.md#glossary) defines levels, shifts and columns.
+
+| in a shape | counts |
+|---|---|
+{LETTERS}
 """
+TABLES = {
+    "PLANNERS": "A dict from a class of risk measure to its `Planner`. You can add to it.",
+    "SPECS": "A dict from each form of SPEC to its meaning.",
+}
 
 
 def signature(item):
@@ -39,6 +42,8 @@ def markdown(doc):
         title, _, body = paragraph.partition("\n")
         if paragraph.startswith(">>>"):
             parts.append(f"```pycon\n{paragraph}\n```")
+        elif paragraph.startswith("    "):
+            parts.append(f"```text\n{textwrap.dedent(paragraph)}\n```")
         elif title in ("Args:", "Attributes:"):
             parts.append(re.sub(r"^([*\w]+):", r"- `\1`:", textwrap.dedent(body), flags=re.M).replace("\n    ", "\n  "))
         else:
@@ -56,7 +61,7 @@ def members(cls, public):
             yield markdown("\nAttributes:" + inspect.getdoc(owner).partition("Attributes:")[2])
         for name, member in vars(owner).items():
             doc = getattr(member, "__doc__", None)
-            if not doc or name.startswith("_") or name in listed or INTERNAL.fullmatch(f"{cls.__name__}.{name}"):
+            if not doc or name.startswith("_") or name in listed:
                 continue
             listed.add(name)
             if inspect.isroutine(member) or isinstance(member, property):
@@ -66,7 +71,7 @@ def members(cls, public):
 
 def entry(name, item, public):
     if not callable(item):
-        return [f"### `{name}`"]
+        return [f"### `{name}`", TABLES[name]]
     plain = isinstance(item, type) and (issubclass(item, BaseException) or "__init__" not in vars(item))
     call = "" if plain and not dataclasses.is_dataclass(item) else signature(item)
     parts = [f"### `{name}{call}`", markdown(item.__doc__)]

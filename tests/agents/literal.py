@@ -95,12 +95,12 @@ def optimistic_mdp(sizes, history, bonus, log_term):
     return tables
 
 
-def _width(bound, hopeful, wary, extent, log_term):
-    n = len(hopeful)
+def _width(bound, optimistic, pessimistic, extent, log_term):
+    n = len(optimistic)
     if bound == "hoeffding":
         return extent * math.sqrt(log_term / n)
-    gap = np.mean((np.array(hopeful) - wary) ** 2)
-    return math.sqrt(2 * log_term * np.var(hopeful) / n) + math.sqrt(2 * log_term * gap / n) + extent * log_term / n
+    gap = np.mean((np.array(optimistic) - pessimistic) ** 2)
+    return math.sqrt(2 * log_term * np.var(optimistic) / n) + math.sqrt(2 * log_term * gap / n) + extent * log_term / n
 
 
 def ucbvi(sizes, history, bonus, log_term, bound):
@@ -108,13 +108,16 @@ def ucbvi(sizes, history, bonus, log_term, bound):
     tables = []
     for h in reversed(range(sizes.horizon)):
         low, high = (sizes.horizon - h) * sizes.low, (sizes.horizon - h) * sizes.high
-        q, wary_q = np.where(sizes.allowed, high, -np.inf), sizes.table(low)
+        q, pessimistic_q = np.where(sizes.allowed, high, -np.inf), sizes.table(low)
         for s, a in sizes.pairs():
             if seen := sizes.samples(history, h, s, a):
-                hopeful, wary = ([r + value[t] for r, t in seen] for value in (upper, lower))
-                width = bonus * _width(bound, hopeful, wary, high - low, log_term)
-                q[s, a], wary_q[s, a] = min(np.mean(hopeful) + width, high), max(np.mean(wary) - width, low)
-        upper, lower = q.max(1), wary_q[np.arange(len(q)), q.round(10).argmax(1)]
+                optimistic, pessimistic = ([r + value[t] for r, t in seen] for value in (upper, lower))
+                width = bonus * _width(bound, optimistic, pessimistic, high - low, log_term)
+                q[s, a], pessimistic_q[s, a] = (
+                    min(np.mean(optimistic) + width, high),
+                    max(np.mean(pessimistic) - width, low),
+                )
+        upper, lower = q.max(1), pessimistic_q[np.arange(len(q)), q.round(10).argmax(1)]
         tables.insert(0, q)
     return tables
 
@@ -123,16 +126,16 @@ def cvar_ucbvi(sizes, history, bonus, log_term, bound):
     lower = upper = sizes.last_shortfall()
     extent, tables = sizes.horizon * (sizes.high - sizes.low), []
     for h in reversed(range(sizes.horizon)):
-        q, wary_q = sizes.table(np.inf, len(sizes.budgets(h))), sizes.table(np.inf, len(sizes.budgets(h)))
+        q, pessimistic_q = sizes.table(np.inf, len(sizes.budgets(h))), sizes.table(np.inf, len(sizes.budgets(h)))
         for s, a in sizes.pairs():
             seen = sizes.samples(history, h, s, a)
             for column, y in enumerate(sizes.budgets(h)):
-                hopeful, wary = ([value[y + r][t] for r, t in seen] or [0.0] for value in (lower, upper))
-                width = bonus * _width(bound, hopeful, wary, extent, log_term)
+                optimistic, pessimistic = ([value[y + r][t] for r, t in seen] or [0.0] for value in (lower, upper))
+                width = bonus * _width(bound, optimistic, pessimistic, extent, log_term)
                 worst = max(-y - (sizes.horizon - h) * sizes.low, 0)
-                q[s, a, column] = np.mean(hopeful) - width
-                wary_q[s, a, column] = min(np.mean(wary) + width, worst) if seen else worst
-        chosen = np.take_along_axis(wary_q, q.round(10).argmin(1)[:, None], 1)[:, 0]
+                q[s, a, column] = np.mean(optimistic) - width
+                pessimistic_q[s, a, column] = min(np.mean(pessimistic) + width, worst) if seen else worst
+        chosen = np.take_along_axis(pessimistic_q, q.round(10).argmin(1)[:, None], 1)[:, 0]
         lower, upper = (dict(zip(sizes.budgets(h), v.T, strict=True)) for v in (np.maximum(q.min(1), 0), chosen))
         tables.insert(0, q)
     return tables

@@ -102,10 +102,10 @@ def _column(ids: tuple[Any, ...], indices: np.ndarray) -> pd.Series:
 def _walk(mdp: MDP, table: TablePolicy) -> Iterator[tuple[Any, ...]]:
     """Each (step, state, first level, last level, action, its probability, the row's probability) that is reached."""
     mdp = mdp.replace(shift=0 * mdp.shift) if table.is_markov else mdp  # Then one level stands for all.
-    occupancy, base = np.asarray(mdp.start, np.float64)[:, None], 0
+    occupancy, bottom = np.asarray(mdp.start, np.float64)[:, None], 0
     for step, rule in enumerate(step_tables(table)):
         occupancy = np.maximum(occupancy, _FLOOR * (occupancy > 0)) * ~np.asarray(mdp.terminal)[:, None]
-        offset, allowed = base + int(table.offset[step]), at_step_on_host(mdp.allowed, step)
+        offset, allowed = bottom + int(table.offset[step]), at_step_on_host(mdp.allowed, step)
         for state in np.flatnonzero(occupancy.any(1)):
             levels = np.flatnonzero(occupancy[state])
             choices = rule[state, column_of(levels, offset, rule.shape[1])]
@@ -119,6 +119,6 @@ def _walk(mdp: MDP, table: TablePolicy) -> Iterator[tuple[Any, ...]]:
                             f"{mdp.labels.states[state]!r}, which does not have it; choose among mdp.allowed."
                         )
                     chance, visits = choice[action] if choice.ndim else 1, occupancy[state, first : last + 1].sum()
-                    yield step, state, base + first, base + last, action, chance, chance * visits
+                    yield step, state, bottom + first, bottom + last, action, chance, chance * visits
         occupancy, moved, _ = push_one_step(mdp, step, rule, offset, occupancy)
-        base += moved
+        bottom += moved

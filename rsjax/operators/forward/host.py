@@ -38,16 +38,16 @@ def push_on_host(mdp: MDP, policy: TablePolicy) -> Evaluation:
     # edge of the table act alike from then on, so they are merged.
     settled = lattice.levels.index(lattice.size)
     offsets = np.asarray(policy.offset).tolist()
-    occupancy, base = np.asarray(mdp.start, np.float64)[:, None], 0
+    occupancy, bottom = np.asarray(mdp.start, np.float64)[:, None], 0
     for step, table in enumerate(tables):
         if step == settled:
-            probs[base : base + occupancy.shape[1]] = occupancy.sum(0)
-            occupancy, base = _merge_edges(occupancy, base, tables[step:], offsets[step:])
-        occupancy, moved, visits = push_one_step(mdp, step, table, base + offsets[step], occupancy)
+            probs[bottom : bottom + occupancy.shape[1]] = occupancy.sum(0)
+            occupancy, bottom = _merge_edges(occupancy, bottom, tables[step:], offsets[step:])
+        occupancy, moved, visits = push_one_step(mdp, step, table, bottom + offsets[step], occupancy)
         means = (at_step_on_host(mdp.probability, step) * at_step_on_host(mdp.reward, step)).sum(-1)
-        base, mean = base + moved, mean + mdp.discount**step * float((visits * means).sum())
+        bottom, mean = bottom + moved, mean + mdp.discount**step * float((visits * means).sum())
     if settled == mdp.horizon:
-        probs[base : base + occupancy.shape[1]] = occupancy.sum(0)
+        probs[bottom : bottom + occupancy.shape[1]] = occupancy.sum(0)
     elif probs.any():
         probs *= occupancy.sum() / probs.sum()
     return Evaluation(probs, mean)
@@ -67,18 +67,18 @@ def push_one_step(
 
 
 def _merge_edges(
-    occupancy: np.ndarray, base: int, tables: list[np.ndarray], offsets: list[int]
+    occupancy: np.ndarray, bottom: int, tables: list[np.ndarray], offsets: list[int]
 ) -> tuple[np.ndarray, int]:
     """The occupancy over only those levels that the tables tell apart, and the first of them."""
     edges = [
-        (-offset - base, table.shape[1] - 1 - offset - base) for table, offset in zip(tables, offsets, strict=True)
+        (-offset - bottom, table.shape[1] - 1 - offset - bottom) for table, offset in zip(tables, offsets, strict=True)
     ]
     edges = [(low, high) for low, high in edges if high > low] or [(0, 0)]
     low, high = np.clip([np.min(edges), np.max(edges)], 0, occupancy.shape[1] - 1).tolist()
     merged = occupancy[:, low : high + 1].copy()
     merged[:, 0] += occupancy[:, :low].sum(1)
     merged[:, -1] += occupancy[:, high + 1 :].sum(1)
-    return merged, base + low
+    return merged, bottom + low
 
 
 def _scatter(now: _Step, occupancy: np.ndarray, occupied: np.ndarray) -> tuple[np.ndarray, int, np.ndarray]:

@@ -18,7 +18,7 @@ _RESAMPLES = 200
 _ROLLOUTS_AT_ONCE = 125
 
 
-def origin(lattice: Lattice, risk: RiskMeasure) -> float:
+def reference_return(lattice: Lattice, risk: RiskMeasure) -> float:
     """The return from which values are measured: the nearest to 0, so that a large constant costs no precision."""
     return min(max(0.0, lattice.lowest), lattice.highest) if risk.monetary else 0.0
 
@@ -26,9 +26,9 @@ def origin(lattice: Lattice, risk: RiskMeasure) -> float:
 def score(
     mdp: MDP, risk: RiskMeasure, target: Scalar, policy: Policy, prepared: Any = None
 ) -> tuple[jax.Array, jax.Array]:
-    """The return law of `policy`, and its regret against `target`, which is the optimum less `origin`."""
+    """The return law of `policy`, and its regret against `target`, the optimum less the `reference_return`."""
     lattice, probs = mdp.lattice, forward_push(mdp, policy, prepared)
-    mass, atoms = total(probs), jnp.asarray(lattice.atoms - origin(lattice, risk))
+    mass, atoms = total(probs), jnp.asarray(lattice.atoms - reference_return(lattice, risk))
     probs = probs / mass
     gap = target - risk.value(atoms, probs)
     noise = 8 * jnp.finfo(gap.dtype).eps * (jnp.abs(target) + total(jnp.abs(atoms) * probs))

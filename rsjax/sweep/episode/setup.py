@@ -12,7 +12,7 @@ from rsjax.mdp import MDP, Environment, Problem
 from rsjax.mdp.task import Task
 from rsjax.operators import prepare_push
 from rsjax.risk import RiskMeasure
-from rsjax.sweep.episode.scoring import origin, score_menu
+from rsjax.sweep.episode.scoring import reference_return, score_menu
 
 Settings = TypeVar("Settings", Agent, RiskMeasure)
 
@@ -36,7 +36,7 @@ class RunParameters(Node):
     objective: RiskMeasure
     risk: RiskMeasure
     optimum: Scalar
-    target: Scalar  # The optimum less `scoring.origin`, subtracted before the precision is lowered.
+    target: Scalar  # The optimum less `scoring.reference_return`, subtracted before the precision is lowered.
 
 
 def prepare_problem(problem: Problem) -> PreparedProblem:
@@ -55,7 +55,7 @@ def set_up(
     agent, risk = _with_floats(agent), _with_floats(risk)
     objective = agent.objective(risk)
     agent = agent.resolve(task, objective, episodes)
-    target = optimum - origin(world.lattice, risk) if isinstance(world, MDP) else optimum
+    target = optimum - reference_return(world.lattice, risk) if isinstance(world, MDP) else optimum
     with jax.default_matmul_precision("highest"):
         shared = shared.replace(prepared=agent.prepare(task, objective))
         if isinstance(world, MDP):
