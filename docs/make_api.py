@@ -58,7 +58,9 @@ def members(cls, public):
         if owner is not cls and (owner in public or not owner.__module__.startswith("rsjax")):
             continue
         if owner is not cls and "Attributes:" in (owner.__doc__ or ""):
-            yield markdown("\nAttributes:" + inspect.getdoc(owner).partition("Attributes:")[2])
+            fields = re.split(r"\n(?=    \w+:)", inspect.getdoc(owner).partition("Attributes:")[2])
+            if inherited := [field for field in fields if field and f"{field.split()[0]} " not in cls.__doc__]:
+                yield markdown("\n".join(["\nAttributes:", *inherited]))
         for name, member in vars(owner).items():
             doc = getattr(member, "__doc__", None)
             if not doc or name.startswith("_") or name in listed:

@@ -11,12 +11,9 @@ from rsjax.agents.baselines.rodi import RODI
 from rsjax.agents.baselines.rsvi2 import RSVI2
 from rsjax.agents.baselines.ucbvi import UCBVI
 from rsjax.agents.baselines.uniform import Uniform
-from rsjax.agents.confidence.estimator import ModelEstimator, ValueEstimator
-from rsjax.agents.confidence.model_lsr import ModelLSR
-from rsjax.agents.confidence.model_mle import ModelMLE
-from rsjax.agents.confidence.value_lsr import ValueLSR
-from rsjax.agents.confidence.value_mle import ValueMLE
+from rsjax.agents.confidence import ModelEstimator, ModelLSR, ModelMLE, ValueEstimator, ValueLSR, ValueMLE
 from rsjax.agents.linear_cvar import LinearCVaR
+from rsjax.agents.objectives import cvar_objective, entropic_objective
 from rsjax.agents.protocol import Agent, Audit, Context, Decision, Task, Truth
 from rsjax.agents.replan import Replan
 from rsjax.agents.rs_disrl_low_rank import RSDisRLLowRank
@@ -30,7 +27,7 @@ __all__ = [
     "LSVIUCB", "RODI", "RSVI2", "UCBVI", "Agent", "Audit", "CVaRUCBVI", "Context", "Decision", "LinearCVaR",
     "ModelEstimator", "ModelLSR", "ModelMLE", "NeuralDisRL", "NeuralPolicy", "OptimisticMDP", "PosteriorSampling",
     "RSDisRLLowRank", "RSDisRLM", "RSDisRLV", "Replan", "Task", "Truth", "Uniform", "ValueEstimator", "ValueLSR",
-    "ValueMLE",
+    "ValueMLE", "cvar_objective", "entropic_objective",
 ]  # fmt: skip
 
 

@@ -32,7 +32,7 @@ class LinearCVaR(Agent):
         bonus: β, in reward units. "theory" is d²H√(M log(d²MK/δ)), which is for rewards in [0, 1] and too large to
             learn with. The default is a twentieth of the range of one reward.
         regulariser: λ.
-        tau: The level to optimise. By default, that of the CVaR by which the run is scored.
+        tau: The tail mass to optimise. By default, that of the CVaR by which the run is scored.
         delta: δ, for the "theory" bonus.
         pooled: Whether one regression serves all the steps, which needs a stationary, undiscounted problem. Each
             episode then gives it H samples.
@@ -89,7 +89,7 @@ class LinearCVaR(Agent):
     def update(
         self, context: Context, state: Ridge, decision: Decision, trajectory: Trajectory, key: jax.Array
     ) -> Ridge:
-        """Add the episode's terms to the sums in Λ_h and w_h."""
+        """Add the episode to Λ_h, and to the matrix W_h with w_h(y) = W_h V_{h+1}(·, y + ·) for every y."""
         return state.add(context.task, context.prepared, trajectory)
 
     def information_gain(self, context: Context, state: Ridge, trajectory: Trajectory) -> jax.Array | None:

@@ -7,16 +7,16 @@ from rsjax.core import RsjaxWarning, Scalar
 from rsjax.risk import CVaR, Entropic, Mean, RiskMeasure
 
 
-def cvar_objective(agent: Agent, risk: RiskMeasure, tau: Scalar | None) -> RiskMeasure:
-    """CVaR at the agent's own `tau` if it has one, else at the level it is scored by, else at 1: the mean."""
+def cvar_objective(agent: Agent, risk: RiskMeasure, tau: Scalar | None = None) -> RiskMeasure:
+    """The `Agent.objective` of a CVaR learner: at `tau` if given, else `risk` if a CVaR, else the mean (tau = 1)."""
     if tau is None and not isinstance(risk, CVaR):
         warn_of_mean(agent, risk, "Set its tau to optimise a CVaR.")
         tau = 1.0
     return risk if tau is None else CVaR(tau)
 
 
-def entropic_objective(agent: Agent, risk: RiskMeasure, aversion: Scalar | None) -> RiskMeasure:
-    """Entropic risk at the agent's own `aversion` if it has one, else at that it is scored by, else at 0: the mean."""
+def entropic_objective(agent: Agent, risk: RiskMeasure, aversion: Scalar | None = None) -> RiskMeasure:
+    """The `Agent.objective` of an entropic learner: at `aversion` if given, else `risk` if entropic, else the mean."""
     if aversion is None and not isinstance(risk, Entropic):
         warn_of_mean(agent, risk, "Set its aversion to optimise an entropic risk.")
         aversion = 0.0
@@ -35,7 +35,7 @@ def warn_of_mean(agent: Agent, risk: RiskMeasure, advice: str) -> None:
 
 
 def tau_of(context: Context) -> Scalar:
-    """The level of the CVaR that `cvar_objective` chose."""
+    """The tau of the CVaR that `cvar_objective` chose."""
     assert isinstance(context.risk, CVaR)
     return context.risk.tau
 

@@ -6,8 +6,7 @@ from typing import Any, ClassVar, Self
 import jax
 
 from rsjax.core import Array, Index, InputError, Node, Scalar
-from rsjax.mdp import MDP, Policy, Trajectory
-from rsjax.mdp.task import Task
+from rsjax.mdp import MDP, Policy, Task, Trajectory
 from rsjax.risk import RiskMeasure
 
 

@@ -42,9 +42,7 @@ class Replan(Agent):
         check_choice("rule", self.rule, ["growth", "doubling"])
         if is_traced(self.growth) or np.ndim(self.growth):
             raise InputError("growth must be one plain number; sweep it with a Grid.")
-        check_number(
-            "growth", self.growth, at_least=1, hint="It is the factor by which the episodes grow between plans."
-        )
+        check_number("growth", self.growth, at_least=1, hint="The episodes grow by this factor between plans.")
         if self.rule == "doubling" and self.growth != _DEFAULT_GROWTH:
             raise InputError('the rule "doubling" has no growth; give one or the other.')
         object.__setattr__(self, "growth", float(self.growth))
@@ -109,9 +107,8 @@ class Replan(Agent):
             visited = steps, trajectory.observation[..., :-1], trajectory.action
             evidence = evidence.at[visited].add(1)
             doubled = (evidence[visited] - plan.visits[visited] >= plan.visits[visited]).any()
-        return ReplanState(
-            self.agent.update(context, state.learned, plan.decision, trajectory, key), plan, evidence, doubled
-        )
+        learned = self.agent.update(context, state.learned, plan.decision, trajectory, key)
+        return ReplanState(learned, plan, evidence, doubled)
 
     def final_policy(self, context: Context, state: "ReplanState", key: jax.Array) -> Policy:
         return self.agent.final_policy(context, state.learned, key)

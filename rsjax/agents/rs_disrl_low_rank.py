@@ -5,14 +5,11 @@ from typing import Any, ClassVar, Self
 import jax
 import jax.numpy as jnp
 
-from rsjax.agents.confidence.agent import Comparison
-from rsjax.agents.confidence.model_mle import ModelMLE
+from rsjax.agents.confidence import Comparison, ModelMLE
 from rsjax.agents.protocol import Audit, Context, Decision, Task, Truth
 from rsjax.agents.rs_disrl_m import RSDisRLM
 from rsjax.core import Array, Index, Scalar
-from rsjax.core.numerics import once_on_host
-from rsjax.core.stacks import map_in_batches, member
-from rsjax.core.steps import at_step
+from rsjax.core.numerics import at_step, map_in_batches, member, once_on_host
 from rsjax.mdp import MDP, Policy, TablePolicy, Trajectory
 from rsjax.operators import forward_push
 from rsjax.risk import RiskMeasure

@@ -4,18 +4,8 @@ from typing import Any, ClassVar
 
 import jax
 
-from rsjax.agents.confidence.agent import (
-    Candidates,
-    Comparison,
-    ConfidenceAgent,
-    cdf_errors,
-    diagnostics,
-    for_estimator,
-    warn_if_far,
-)
-from rsjax.agents.confidence.estimator import ModelEstimator
-from rsjax.agents.confidence.model_lsr import ModelLSR
-from rsjax.agents.confidence.model_mle import ModelMLE
+from rsjax.agents.confidence import Candidates, Comparison, ConfidenceAgent, ModelEstimator, ModelLSR, ModelMLE
+from rsjax.agents.confidence.agent import cdf_errors, diagnostics, for_estimator, warn_if_far
 from rsjax.agents.protocol import Audit, Context, Decision, Task, Truth
 from rsjax.core import InputError
 from rsjax.hypotheses import optimal_plans
@@ -73,7 +63,7 @@ class RSDisRLM(ConfidenceAgent):
         return Decision(policy, choice=theta, note=(theta, violation))
 
     def update(self, context: Context, state: Any, decision: Decision, trajectory: Trajectory, key: jax.Array) -> Any:
-        """Line 6: shrink the set. The estimator's state stands for the history."""
+        """Line 6: add the episode to the estimator's statistics, from which `plan` reads the next set."""
         return self.estimator.update(
             for_estimator(context), state, trajectory, choice=decision.choice, radius=self.radius, key=key
         )
@@ -91,7 +81,8 @@ class RSDisRLM(ConfidenceAgent):
     def audit(self, context: Context, state: Any, decision: Decision, truth: Truth) -> Audit:
         """The size of the set, and the quantities of Conditions 6.2 and 6.3."""
         _, violation = decision.note
-        return diagnostics(context, decision, truth, count_members(violation), violation[truth.prepared.truth] <= 0)
+        holds_truth = violation[truth.prepared.true_index] <= 0
+        return diagnostics(context, decision, truth, count_members(violation), holds_truth)
 
     def _check_violation(self, task: Task, violation: Any) -> None:
         if getattr(violation, "shape", None) != (len(task.models),) or violation.dtype == bool:

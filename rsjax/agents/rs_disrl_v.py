@@ -6,18 +6,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from rsjax.agents.confidence.agent import (
-    Candidates,
-    Comparison,
-    ConfidenceAgent,
-    cdf_errors,
-    diagnostics,
-    for_estimator,
-    warn_if_far,
-)
-from rsjax.agents.confidence.estimator import ValueEstimator
-from rsjax.agents.confidence.value_lsr import ValueLSR
-from rsjax.agents.confidence.value_mle import ValueMLE
+from rsjax.agents.confidence import Candidates, Comparison, ConfidenceAgent, ValueEstimator, ValueLSR, ValueMLE
+from rsjax.agents.confidence.agent import cdf_errors, diagnostics, for_estimator, warn_if_far
 from rsjax.agents.protocol import Audit, Context, Decision, Task, Truth
 from rsjax.core import Array, InputError, check_memory
 from rsjax.core.numerics import once_on_host
@@ -36,14 +26,14 @@ _MOST_COUNTED = 1e30
 class RSDisRLV(ConfidenceAgent):
     """RS-DisRL-V (Algorithm 2): play the policy whose version space holds the most optimistic return law.
 
-    The problem must carry `values` and `policies`, the classes Z and Π. Episode k has three steps:
+    The problem must carry `values` and `policies`, the classes 𝒵 and Π. Episode k has three steps:
 
         line 4:  (π^k, Z^k) = the argmax of ρ(Z_1), over π in Π and the Z in the version space Ẑ_{k,π};
         line 5:  execute π^k, and add its trajectory to the history;
-        line 6:  Ẑ_{k+1,π} = V-Est(history, Z, π, γ), for every π.
+        line 6:  Ẑ_{k+1,π} = V-Est(history, 𝒵, π, γ), for every π.
 
-    A version space is a set of chains (f_1, …, f_H). If all are empty, the agent acts on the chains that violate them
-    least. `cumulative_class_regret` is the regret against the best policy of Π, which Theorem 7.4 bounds.
+    A version space is a set of *chains* (f_1, …, f_H), with one law of 𝒵 for each step. If all are empty, the agent
+    acts on the chains that violate them least. `cumulative_class_regret` is the regret within Π (Theorem 7.4).
 
     Attributes:
         estimator: V-Est: "mle" (Algorithm 9), "lsr" (Algorithm 8) or a `ValueEstimator`.
@@ -60,12 +50,11 @@ class RSDisRLV(ConfidenceAgent):
         policies, tails = task.policies, len(task.policies.rule_of[1]) if task.horizon > 1 else 1
         _check_size(task)
         values, probs = _beliefs(task.start, task.values, policies, risk)
-        # Policies that differ only in their first rule share a version space, so only the best of them can win.
+        # Policies that differ only at the first step share a version space, so `rank` keeps the best of each.
         ranking = Ranking.of(values, task.lattice.width)
         ranking = ranking.replace(rank=_best_of_tails(ranking.rank, policies.rest_of[0], tails))
-        return Candidates(
-            policies[np.arange(len(policies))], values, probs, ranking, self.estimator.prepare(task, risk)
-        )
+        tables = self.estimator.prepare(task, risk)
+        return Candidates(policies[np.arange(len(policies))], values, probs, ranking, tables)
 
     def init(self, context: Context, key: jax.Array) -> Any:
         """Line 2: before any data, every version space is the whole class."""
@@ -75,13 +64,13 @@ class RSDisRLV(ConfidenceAgent):
         """Line 4: choose the most optimistic policy and chain. The runner then executes the policy, which is line 5."""
         constraints = list(self.estimator.violation(for_estimator(context), state, self.radius))
         self._check_constraints(context.task, constraints)
-        violation = first_step_violation(context.task.policies, constraints)  # Ẑ_{k,π} has a chain from f_1 if ≤ 0
+        violation = first_step_violation(context.task.policies, constraints)  # ≤ 0 for each f_1 of Ẑ_{k,π}
         pair = most_optimistic(context.prepared.ranking, violation)  # (π^k, Z^k_1)
         policy = pair // context.task.values.counts[0]
         return Decision(PolicyView.of(context.prepared.policies, policy), choice=policy, note=(pair, constraints))
 
     def update(self, context: Context, state: Any, decision: Decision, trajectory: Trajectory, key: jax.Array) -> Any:
-        """Line 6: shrink every version space. The estimator's state stands for the history."""
+        """Line 6: add the episode to the estimator's statistics, from which `plan` reads the next version spaces."""
         return self.estimator.update(
             for_estimator(context), state, trajectory, choice=decision.choice, radius=self.radius, key=key
         )
@@ -105,7 +94,7 @@ class RSDisRLV(ConfidenceAgent):
     def audit(self, context: Context, state: Any, decision: Decision, truth: Truth) -> Audit:
         """The number of pairs of a policy and a chain of its version space, and Conditions 7.2 and 7.3."""
         holds = [step <= 0 for step in decision.note[1]]
-        kept = [step.ravel()[links].all() for step, links in zip(holds, truth.prepared.truth, strict=True)]
+        kept = [step.ravel()[links].all() for step, links in zip(holds, truth.prepared.true_index, strict=True)]
         return diagnostics(context, decision, truth, _count_chains(context.task.policies, holds), jnp.stack(kept).all())
 
     def _check_constraints(self, task: Task, steps: list[Any]) -> None:
@@ -118,9 +107,10 @@ class RSDisRLV(ConfidenceAgent):
 
 
 def first_step_violation(policies: PolicyClass, constraints: list[jax.Array]) -> jax.Array:
-    """For each policy's tail from the second step and each f_1, the worst constraint of the best chain from f_1.
+    """For each f_1, the minimum over the chains that start at it of the largest violation along the chain.
 
-    A constraint links f_h only to the rule and the candidate of step h + 1, so one backward pass finds it.
+    It has a row for each *tail*, which is what a policy does from the second step on. A constraint links f_h only
+    to the policy's decision rule and the candidate of step h + 1, so one backward pass finds it.
     """
 
     def link(step: jax.Array, rest: jax.Array) -> jax.Array:

@@ -4,7 +4,8 @@ from rsjax.bellman.distributional import backup, reward_to_go
 from rsjax.bellman.evaluation import evaluate
 from rsjax.bellman.planners import PLANNERS
 from rsjax.bellman.planners.base import Plan, Planner
-from rsjax.bellman.planning import maximise_utility, optimal_cvar, plan, plan_stack
+from rsjax.bellman.planners.utility import maximise_utility
+from rsjax.bellman.planning import optimal_cvar, plan, plan_stack
 from rsjax.bellman.solution import Score, Solution, score, solve
 from rsjax.bellman.tradeoff import Frontier, frontier
 

@@ -11,12 +11,9 @@ import jax
 import jax.numpy as jnp
 
 from rsjax.core import Array, Index, InputError, check_count, check_memory
-from rsjax.core.numerics import float64_on_host
-from rsjax.core.steps import at_step, backward
+from rsjax.core.numerics import at_step, backward, float64_on_host
 from rsjax.core.xla.barriers import materialise
-from rsjax.mdp import MDP, Lattice, Policy, TablePolicy
-from rsjax.mdp.policies.tabulate import tabulate
-from rsjax.mdp.problem import ProblemLike, as_mdp
+from rsjax.mdp import MDP, Lattice, Policy, ProblemLike, TablePolicy, as_mdp, tabulate
 from rsjax.operators.outcomes import true_model, weighted_sum
 
 

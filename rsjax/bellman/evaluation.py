@@ -8,9 +8,7 @@ import numpy as np
 from rsjax.bellman.resources import check_fits, evaluation_bytes
 from rsjax.core import Array, InputError, is_traced, memory_budget
 from rsjax.core.numerics import float64_on_host
-from rsjax.mdp import MDP, Distribution, Policy, TablePolicy
-from rsjax.mdp.policies.tabulate import tabulate
-from rsjax.mdp.problem import ProblemLike, as_mdp
+from rsjax.mdp import MDP, Distribution, Policy, ProblemLike, TablePolicy, as_mdp, tabulate
 from rsjax.operators import forward_push, prepare_push
 from rsjax.operators.forward.host import push_on_host
 

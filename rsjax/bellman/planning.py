@@ -10,13 +10,10 @@ from rsjax.bellman.penalties.responses import batch_size
 from rsjax.bellman.planners import planner_for
 from rsjax.bellman.planners.base import Plan, Planner
 from rsjax.bellman.planners.thresholds import best_cvars, shortfall_penalty
-from rsjax.bellman.planners.utility import best_for_utility
 from rsjax.bellman.resources import check_fits, recursion_bytes
-from rsjax.core import Array, InputError, check_memory, check_shapes, finite_array, is_traced, memory_budget
-from rsjax.core.numerics import once_on_host
-from rsjax.core.stacks import member
-from rsjax.mdp import MDP
-from rsjax.mdp.problem import ProblemLike, as_mdp
+from rsjax.core import Array, InputError, check_memory, finite_array, is_traced, memory_budget
+from rsjax.core.numerics import member, once_on_host
+from rsjax.mdp import MDP, ProblemLike, as_mdp
 from rsjax.risk import CVaRMixture, RiskMeasure, parse
 from rsjax.risk.base import check_tau
 
@@ -47,32 +44,12 @@ def plan_stack(models: MDP, risk: RiskMeasure | str) -> Plan:
         raise InputError(f"models is {type(models).__name__} with no axis of models; pass rsjax.mdp.stack(mdps).")
     planner, count, size = _checked_planner(models, risk), len(models.start), models.lattice.size
     if not is_traced(models, risk) and planner._uses_lattice:
-        working = max(
-            32 * models.num_states * models.num_actions * size * batch_size(models),
-            planner.memory(member(models, 0), risk),
-        )
+        pairs, table = models.num_states * models.num_actions, 2 * models.horizon * models.num_states
+        table *= 8 * models.num_actions if planner._randomises else 1
+        working = max(32 * pairs * size * batch_size(models), planner.memory(member(models, 0), risk))
         what = f"the policies of {count:,} models with {size:,} possible returns"
-        check_memory(
-            what, count * planner._bytes_per_model(models) + working, "Use fewer models or a coarser resolution."
-        )
+        check_memory(what, count * (table + 160) * size + working, "Use fewer models or a coarser resolution.")
     return planner._plan_stack(models, risk)
-
-
-@once_on_host
-def maximise_utility(problem: ProblemLike, utility: Array, risk: RiskMeasure | str) -> Plan:
-    """The policy that maximises E[u(Z)], and its value under `risk`. A `Planner` of your own can build on this.
-
-    `utility` is u at each of the N returns ``mdp.lattice.atoms``. One backward induction over (state, reward so far)
-    finds the policy. The plan's `upper` is infinite: replace it if you know a bound. It can be traced.
-
-    >>> from rsjax.envs import history_matters
-    >>> mdp = history_matters()
-    >>> round(float(maximise_utility(mdp, np.minimum(mdp.lattice.atoms - 5000, 0), "cvar:0.1").value))
-    -1000
-    """
-    mdp = single(problem)
-    check_shapes(None, atoms=(mdp.lattice.atoms, "N"), utility=(utility := jnp.asarray(utility, float), "N"))
-    return best_for_utility(mdp, single_risk(risk), utility).replace(upper=np.float64(np.inf))
 
 
 @once_on_host

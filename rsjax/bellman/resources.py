@@ -8,8 +8,7 @@ import numpy as np
 from rsjax.bellman.penalties.tiles import TileLayout, is_large
 from rsjax.bellman.penalties.windows import Penalty, StateWindows
 from rsjax.core import check_memory
-from rsjax.mdp import MDP
-from rsjax.mdp.policies.table import action_dtype
+from rsjax.mdp import MDP, action_dtype
 from rsjax.mdp.resolution import round_up
 from rsjax.operators.forward.host import SLICE_COST
 

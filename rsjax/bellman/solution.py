@@ -12,10 +12,7 @@ from rsjax.bellman.planning import single, single_risk
 from rsjax.bellman.resources import check_fits, coarsen_to_afford, coarsen_to_fit
 from rsjax.core import InputError, Scalar, is_traced, memory_budget
 from rsjax.core.numerics import once_on_host
-from rsjax.mdp import MDP, Distribution, Policy, TablePolicy
-from rsjax.mdp.model import Sense
-from rsjax.mdp.policies.tabulate import tabulate
-from rsjax.mdp.problem import ProblemLike
+from rsjax.mdp import MDP, Distribution, Policy, ProblemLike, Sense, TablePolicy, tabulate
 from rsjax.operators.forward.host import push_on_host
 from rsjax.risk import Mean, RiskMeasure
 

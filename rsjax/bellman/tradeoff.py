@@ -10,9 +10,7 @@ from rsjax.bellman.planning import single_risk
 from rsjax.bellman.solution import on_affordable_lattice
 from rsjax.core import check_count
 from rsjax.core.numerics import once_on_host
-from rsjax.mdp import MDP, Distribution, TablePolicy
-from rsjax.mdp.model import Sense
-from rsjax.mdp.problem import ProblemLike
+from rsjax.mdp import MDP, Distribution, ProblemLike, Sense, TablePolicy
 from rsjax.operators.forward.host import push_on_host
 from rsjax.risk import CVaR, MeanCVaR
 

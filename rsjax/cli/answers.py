@@ -50,11 +50,8 @@ def answer(
 def describe_problem(source: str, mdp: MDP) -> str:
     """The sizes, the start and every terminal state: a mistyped id looks like one."""
     discount = f", discount {mdp.discount:g}" if mdp.discount < 1 else ""
-    sense = (
-        "costs are minimised, and the worst are the costliest"
-        if mdp.labels.sense == "cost"
-        else "rewards are maximised"
-    )
+    costs = mdp.labels.sense == "cost"
+    sense = "costs are minimised, and the worst are the costliest" if costs else "rewards are maximised"
     counts, starts = {"state": mdp.num_states, "action": mdp.num_actions}, _starts(mdp)
     sizes = ", ".join(f"{count:,} {name}{'s' * (count > 1)}" for name, count in counts.items())
     named = [_id(state) + (f" ({chance:.3g})" if len(starts) > 1 else "") for state, chance in starts[:_MOST_STARTS]]

@@ -15,8 +15,7 @@ from rsjax.envs.registry import PROBLEMS
 from rsjax.hypotheses import ModelClass, PolicyClass, ValueClass
 from rsjax.io.arrays import read_arrays
 from rsjax.io.files import read_bytes
-from rsjax.mdp import MDP, Problem
-from rsjax.mdp.problem import ProblemLike, as_mdp, as_problem
+from rsjax.mdp import MDP, Problem, ProblemLike, as_mdp, as_problem
 
 
 @dataclasses.dataclass(frozen=True)
@@ -90,9 +89,7 @@ def _optimal_policies(basis: _Basis, *, risk: str | list[str]) -> PolicyClass:
 
 
 def _softmax_policies(basis: _Basis, *, path: str, sharpness: float = 1.0) -> PolicyClass:
-    return hypotheses.softmax_policies(
-        basis.problem, basis.arrays(path, ["utilities"])["utilities"], sharpness=sharpness
-    )
+    return hypotheses.softmax_policies(basis.problem, **basis.arrays(path, ["utilities"]), sharpness=sharpness)
 
 
 def _listed_policies(basis: _Basis, *, paths: list[str]) -> PolicyClass:

@@ -15,8 +15,7 @@ from rsjax.core import InputError, Node, check_choice, check_count, check_number
 from rsjax.core.checks import check_keywords
 from rsjax.envs.registry import PROBLEMS
 from rsjax.io import load
-from rsjax.mdp import Environment
-from rsjax.mdp.problem import ProblemLike, as_problem
+from rsjax.mdp import Environment, ProblemLike, as_problem
 from rsjax.sweep import Dask, Grid, Submitit
 from rsjax.sweep.play.remaining import RunOptions
 from rsjax.sweep.request.arguments import Problems, Request
@@ -34,9 +33,7 @@ def request_of(config: Config, folder: Path) -> Request:
             learners[label] = _agent(table, folder)
     with _within("env"):
         problems = _problems(config.env, folder)
-    options = {
-        name: getattr(config, name) for name in ("episodes", "seeds", "record", "dtype", "rollouts", "block_size")
-    }
+    options = config.model_dump(include={"episodes", "seeds", "record", "dtype", "rollouts", "block_size"})
     return Request.of(problems, learners, config.risk, name=config.env.source.rpartition("/")[2], **options)
 
 

@@ -117,7 +117,6 @@ def _explain(error: Any) -> str:
         return f"{place} is missing; add it."
     if error["type"] == "value_error":
         return (f"in [{place}], " if place else "") + str(error["ctx"]["error"])
-    wanted = (
-        "should be a table" if error["type"] in ("model_type", "dict_type") else error["msg"].removeprefix("Input ")
-    )
+    table = error["type"] in ("model_type", "dict_type")
+    wanted = "should be a table" if table else error["msg"].removeprefix("Input ")
     return f"{place} is {error['input']!r}; it {wanted}."

@@ -5,9 +5,3 @@ from rsjax.core.memory import check_memory, format_bytes, memory_budget
 from rsjax.core.node import Array, Index, Node, Scalar, static
 from rsjax.core.shapes import check_shapes
 from rsjax.errors import InputError, RsjaxWarning, TooLargeError, unknown
-
-__all__ = [
-    "Array", "Index", "InputError", "Node", "RsjaxWarning", "Scalar", "TooLargeError", "check_choice", "check_count",
-    "check_flag", "check_memory", "check_number", "check_shapes", "finite_array", "format_bytes", "is_traced",
-    "memory_budget", "static", "unknown",
-]  # fmt: skip

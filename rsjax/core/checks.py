@@ -91,3 +91,8 @@ def check_choice(name: str, value: Any, choices: Collection[str]) -> None:
     """Require one of the names in `choices`."""
     if not isinstance(value, str) or value not in choices:
         raise unknown(name, value, choices)
+
+
+def seeded_generator(seed: int) -> np.random.Generator:
+    """NumPy's generator for a user's seed."""
+    return np.random.default_rng(check_count("seed", seed, at_least=0, at_most=2**63 - 1))

@@ -7,14 +7,9 @@ from typing import Any
 import numpy as np
 
 from rsjax.core import check_count, check_number
+from rsjax.core.checks import seeded_generator
 from rsjax.envs.sampling import check_sizes, random_laws
-from rsjax.mdp import MDP, from_arrays, from_outcomes
-from rsjax.mdp.model import Id
-
-__all__ = [
-    "betting_game", "gamblers_ruin", "history_matters", "inventory", "liang_luo", "machine_replacement",
-    "random_tabular", "riverswim",
-]  # fmt: skip
+from rsjax.mdp import MDP, Id, from_arrays, from_outcomes
 
 
 def _from_rows(rows: Iterable[Sequence[Any]], states: Sequence[Id], actions: Sequence[Id], **options: Any) -> MDP:
@@ -155,7 +150,7 @@ def random_tabular(*, seed: int = 0, states: int = 5, actions: int = 3, horizon:
     The rewards are the whole numbers below `rewards`. Instances of one size share their array shapes and lattice.
     """
     check_sizes(states, actions, rewards)
-    generator = np.random.default_rng(check_count("seed", seed, at_least=0, at_most=2**63 - 1))
+    generator = seeded_generator(seed)
     transitions = random_laws(generator, (states, actions), states)
     reward_probs = random_laws(generator, (states, actions), rewards)
     return from_arrays(transitions, np.arange(rewards), reward_probs=reward_probs, horizon=horizon)

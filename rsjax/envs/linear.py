@@ -3,10 +3,9 @@
 import numpy as np
 
 from rsjax.core import check_count
+from rsjax.core.checks import seeded_generator
 from rsjax.envs.sampling import check_sizes, random_laws
 from rsjax.mdp import Problem, from_linear
-
-__all__ = ["random_linear", "zero_mean"]
 
 
 def zero_mean(*, horizon: int = 6) -> Problem:
@@ -34,7 +33,7 @@ def random_linear(
     """
     check_sizes(states, actions, rewards)
     check_count("dimension", dimension, at_most=10_000)
-    generator = np.random.default_rng(check_count("seed", seed, at_least=0, at_most=2**63 - 1))
+    generator = seeded_generator(seed)
     reward_laws = random_laws(generator, (dimension,), rewards)
     next_state_laws = random_laws(generator, (dimension,), states)
     features = random_laws(generator, (states, actions), dimension)

@@ -11,8 +11,6 @@ from scipy import special
 from rsjax.core import Index, Scalar, check_count, check_memory, check_number, static
 from rsjax.mdp import MDP, Environment, Policy, from_outcomes
 
-__all__ = ["Trading", "trading"]
-
 _REACH = 4.5  # Standard deviations that the grid covers: 7 parts in a million lie beyond.
 _BYTES_TO_BUILD_AN_OUTCOME = 200
 

@@ -5,11 +5,11 @@ from typing import Any
 import numpy as np
 
 from rsjax.core import check_count, check_number
+from rsjax.core.checks import seeded_generator
 from rsjax.envs.sampling import check_sizes, random_laws
 from rsjax.hypotheses import ModelClass, all_policies, closure_values, low_rank_models
 from rsjax.hypotheses.base import check_size
-from rsjax.mdp import Problem, from_arrays
-from rsjax.mdp.build import Start
+from rsjax.mdp import Problem, Start, from_arrays
 
 
 def random_models(
@@ -32,7 +32,7 @@ def random_models(
     """
     check_sizes(states, actions, rewards)
     check_size("models", check_count("models", models), 32 * states**2 * actions * rewards, "Use fewer models.")
-    generator, pairs = _generator(seed), (states, actions)
+    generator, pairs = seeded_generator(seed), (states, actions)
     transitions = random_laws(generator, (models, *pairs), states)
     reward_probs = random_laws(generator, (1 if known_rewards else models, *pairs), rewards)
     options: dict[str, Any] = {"horizon": horizon, "start": start, "discount": discount, "resolution": resolution}
@@ -61,17 +61,12 @@ def random_low_rank(
     check_sizes(states, actions, rewards)
     count = check_count("phis", phis) * check_count("psis", psis)
     check_size("models", count, 32 * states**2 * actions * rewards, "Use fewer phis or psis.")
-    generator, dimension = _generator(seed), check_count("dimension", dimension, at_most=states)
-    models = low_rank_models(
-        random_laws(generator, (phis, states, actions), dimension),
-        random_laws(generator, (psis, dimension), states),
-        np.arange(rewards),
-        reward_probs=random_laws(generator, (states, actions), rewards),
-        horizon=horizon,
-        start=start,
-        discount=discount,
-        resolution=resolution,
-    )
+    generator, dimension = seeded_generator(seed), check_count("dimension", dimension, at_most=states)
+    phi = random_laws(generator, (phis, states, actions), dimension)
+    psi = random_laws(generator, (psis, dimension), states)
+    options: dict[str, Any] = {"horizon": horizon, "start": start, "discount": discount, "resolution": resolution}
+    options["reward_probs"] = random_laws(generator, (states, actions), rewards)
+    models = low_rank_models(phi, psi, np.arange(rewards), **options)
     return _with_truth(models, generator)
 
 
@@ -99,10 +94,6 @@ def hidden_arm(*, gap: float = 0.1, actions: int = 2, horizon: int = 2) -> Probl
     paid = np.broadcast_to([0.0, 1.0], (2, actions, 2))
     models = ModelClass.of(from_arrays(np.concatenate([1 - win, win], -1), paid, horizon=horizon) for win in wins)
     return Problem(models[-1], models=models)
-
-
-def _generator(seed: int) -> np.random.Generator:
-    return np.random.default_rng(check_count("seed", seed, at_least=0, at_most=2**63 - 1))
 
 
 def _with_truth(models: ModelClass, generator: np.random.Generator) -> Problem:

@@ -11,9 +11,10 @@ import numpy as np
 from rsjax.core import InputError, check_count, finite_array
 from rsjax.hypotheses.base import check_size, listed
 from rsjax.hypotheses.model_class import FEWER_MODELS, ModelClass, check_model_count
-from rsjax.mdp import MDP, from_arrays
+from rsjax.mdp import MDP, ProblemLike, as_mdp, from_arrays
 from rsjax.mdp.build import PROBABILITY_TOLERANCE
-from rsjax.mdp.problem import ProblemLike, as_mdp
+
+_BY_OUTCOME = ("next_state", "probability", "reward", "shift")
 
 
 def product_models(steps: Sequence[Sequence[MDP]], *, resolution: float | None = None) -> ModelClass:
@@ -21,9 +22,7 @@ def product_models(steps: Sequence[Sequence[MDP]], *, resolution: float | None =
 
     The models are in the order of `itertools.product`: the last step varies fastest.
     """
-    lists = [
-        listed(f"steps[{step}]", candidates, MDP) for step, candidates in enumerate(listed("steps", steps, object))
-    ]
+    lists = [listed(f"steps[{step}]", mdps, MDP) for step, mdps in enumerate(listed("steps", steps, object))]
     counts, first = [len(candidates) for candidates in lists], lists[0][0]
     if len(lists) != first.horizon:
         raise InputError(f"steps has {len(lists)} lists and the MDPs have horizon {first.horizon}; give one per step.")
@@ -34,9 +33,9 @@ def product_models(steps: Sequence[Sequence[MDP]], *, resolution: float | None =
     def pick(table: np.ndarray) -> np.ndarray:
         return table[chosen, np.arange(first.horizon) % table.shape[1]]
 
-    tables = {name: pick(getattr(pool, name)) for name in ("next_state", "probability", "reward", "shift", "allowed")}
+    tables = {name: pick(getattr(pool, name)) for name in (*_BY_OUTCOME, "allowed")}
     stacked = pool.replace(**tables, terminal=pool.terminal[chosen].all(1), start=pool.start[chosen[:, 0]])
-    return ModelClass._from_stack(stacked)
+    return ModelClass._of_stack(stacked)
 
 
 def grid_models(
@@ -84,14 +83,12 @@ def mixture_models(
     weights = np.maximum(weights, 0) / np.maximum(weights, 0).sum(1, keepdims=True)
     pool = _given(ModelClass.of(members, resolution=resolution))
     # A mixture lists the outcomes of every base, side by side.
-    tables = {
-        name: np.concatenate(getattr(pool, name), -1) for name in ("next_state", "probability", "reward", "shift")
-    }
+    tables = {name: np.concatenate(getattr(pool, name), -1) for name in _BY_OUTCOME}
     wide = pool.replace(**tables, allowed=pool.allowed[0], terminal=pool.terminal.all(0), start=pool.start[0])
     check_model_count(len(weights), wide)
     stacked = jax.tree.map(lambda leaf: np.broadcast_to(leaf, (len(weights), *leaf.shape)), wide)
     shares = np.repeat(weights, pool.num_outcomes, 1)[:, None, None, None]
-    return ModelClass._from_stack(stacked.replace(probability=stacked.probability * shares))
+    return ModelClass._of_stack(stacked.replace(probability=stacked.probability * shares))
 
 
 def simplex_grid(dimension: int, divisions: int) -> np.ndarray:

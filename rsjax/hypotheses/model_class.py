@@ -8,8 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from rsjax.core import Array, InputError, Scalar, check_memory
-from rsjax.core.arrays import total
-from rsjax.core.numerics import once_on_host
+from rsjax.core.numerics import once_on_host, total
 from rsjax.core.xla.barriers import materialise
 from rsjax.hypotheses.base import MEMORY_SHARE, HypothesisClass, check_size, listed, shared_lattice
 from rsjax.mdp import MDP, Lattice, Trajectory, stack
@@ -55,16 +54,12 @@ class ModelClass(HypothesisClass):
         stacked = stack(members, resolution=resolution)
         for index, mdp in enumerate(members):
             _check_known_parts(mdp, members[0], f"model {index}", "model 0")
-        return cls._from_stack(stacked, resolution=resolution)
+        return cls._of_stack(stacked, shared_lattice([stacked], resolution))
 
     @classmethod
-    def _from_stack(cls, stacked: MDP, *, resolution: float | None = None) -> Self:
-        """The class of the MDPs along a leading axis, such as `rsjax.mdp.stack` makes."""
-        return cls._on(stacked, shared_lattice([stacked], resolution))
-
-    @classmethod
-    def _on(cls, stacked: MDP, lattice: Lattice) -> Self:
-        count = len(stacked.start)
+    def _of_stack(cls, stacked: MDP, lattice: Lattice | None = None) -> Self:
+        """The class of a stack of MDPs, by default on a lattice that suits a class."""
+        count, lattice = len(stacked.start), lattice or shared_lattice([stacked])
         placed = _merge(stacked)._on_lattice(lattice)
         rounded = placed.rounded()
         mdps = _split(rounded, count)
@@ -92,7 +87,7 @@ class ModelClass(HypothesisClass):
         return self.mdps.horizon, self.mdps.num_states, self.mdps.num_actions
 
     def _on_lattice(self, lattice: Lattice) -> Self:
-        return self if self._fits(lattice) else self._on(self.unrounded or self.mdps, lattice)
+        return self if self._fits(lattice) else self._of_stack(self.unrounded or self.mdps, lattice)
 
     def _possible_rewards(self) -> list[np.ndarray]:
         return (self.unrounded or self.mdps)._possible_rewards()

@@ -10,8 +10,7 @@ import numpy as np
 from rsjax import bellman
 from rsjax.bellman.planners import planner_for
 from rsjax.core import Array, Index, Node, is_traced
-from rsjax.core.numerics import once_on_host
-from rsjax.core.stacks import map_in_batches, member
+from rsjax.core.numerics import map_in_batches, member, once_on_host
 from rsjax.hypotheses.model_class import ModelClass
 from rsjax.mdp import MDP, TablePolicy
 from rsjax.mdp.policies.view import PolicyView

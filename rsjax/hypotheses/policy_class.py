@@ -11,16 +11,12 @@ import scipy.special
 
 from rsjax.bellman.evaluation import as_planned
 from rsjax.core import Array, Index, InputError, check_number, finite_array, is_traced, static
-from rsjax.core.numerics import once_on_host
-from rsjax.core.stacks import member
-from rsjax.core.steps import at_step_on_host
+from rsjax.core.numerics import at_step_on_host, member, once_on_host
 from rsjax.hypotheses.base import HypothesisClass, check_size, distinct, drop_levels, listed, move_levels
 from rsjax.hypotheses.model_class import ModelClass
 from rsjax.hypotheses.plans import optimal_plans
-from rsjax.mdp import MDP, Lattice, Policy, TablePolicy
-from rsjax.mdp.policies.table import action_dtype, column_of, step_tables
-from rsjax.mdp.policies.tabulate import tabulate
-from rsjax.mdp.problem import ProblemLike, as_mdp
+from rsjax.mdp import MDP, Lattice, ProblemLike, as_mdp, tabulate
+from rsjax.mdp.policies.table import Policy, TablePolicy, action_dtype, column_of, step_tables
 from rsjax.risk import RiskMeasure
 
 

@@ -11,15 +11,12 @@ import numpy as np
 from rsjax.bellman import backup
 from rsjax.bellman.distributional import law_shape
 from rsjax.core import Array, InputError, finite_array, static
-from rsjax.core.numerics import first_minimum, once_on_host
-from rsjax.core.stacks import map_in_batches, member
-from rsjax.core.steps import at_step, at_step_on_host
+from rsjax.core.numerics import at_step, at_step_on_host, first_minimum, map_in_batches, member, once_on_host
 from rsjax.hypotheses.base import HypothesisClass, check_size, distinct, drop_levels, listed, move_levels
 from rsjax.hypotheses.model_class import ModelClass
 from rsjax.hypotheses.policy_class import PolicyClass
-from rsjax.mdp import MDP, Lattice, Problem
+from rsjax.mdp import MDP, Lattice, Problem, ProblemLike, as_mdp
 from rsjax.mdp.build import PROBABILITY_TOLERANCE
-from rsjax.mdp.problem import ProblemLike, as_mdp
 
 
 class ValueClass(HypothesisClass):
@@ -84,9 +81,8 @@ def _checked(mdp: MDP, step: int, table: Any) -> np.ndarray:
         raise InputError(
             f"laws[{step}] has shape {laws.shape}; after the axis of candidates it must be {shape} or {markov}."
         )
-    laws = (laws if laws.ndim == 5 else laws[:, :, None]) * (exists := at_step_on_host(mdp.allowed, step)[:, None])[
-        ..., None
-    ]
+    exists = at_step_on_host(mdp.allowed, step)[:, None]
+    laws = (laws if laws.ndim == 5 else laws[:, :, None]) * exists[..., None]
     sums = laws.sum(-1)
     for place in np.argwhere(exists & ((np.abs(sums - 1) > PROBABILITY_TOLERANCE) | (laws < 0).any(-1))):
         raise InputError(

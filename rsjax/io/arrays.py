@@ -135,10 +135,8 @@ def _matrices(name: str, given: Any) -> list[scipy.sparse.csr_array]:
     for action, matrix in enumerate(given):
         label = f"{name}[{action}]"
         matrix = matrix if scipy.sparse.issparse(matrix) else finite_array(label, matrix)
-        if matrix.shape != (matrices[0].shape if matrices else matrix.shape[:1] * 2) or 0 in (
-            matrix.ndim,
-            *matrix.shape,
-        ):
+        expected = matrices[0].shape if matrices else matrix.shape[:1] * 2
+        if matrix.shape != expected or 0 in (matrix.ndim, *matrix.shape):
             raise InputError(f"{label} has shape {matrix.shape}; {advice}.")
         matrices.append(scipy.sparse.csr_array(matrix, dtype=np.float64))
         finite_array(f"the entries of {label}", matrices[-1].data)

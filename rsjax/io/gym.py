@@ -9,8 +9,8 @@ import numpy as np
 
 from rsjax.core import InputError, unknown
 from rsjax.io.termination import end_episodes
-from rsjax.mdp import MDP, Labels, from_outcomes
-from rsjax.mdp.build import Start, start_law
+from rsjax.mdp import MDP, Labels, Start, from_outcomes
+from rsjax.mdp.build import start_law
 
 
 def is_environment(source: Any) -> bool:

@@ -7,9 +7,8 @@ from typing import Any
 from rsjax.core import InputError, check_count, check_number
 from rsjax.core.checks import check_keywords
 from rsjax.envs.registry import PROBLEMS
-from rsjax.mdp import MDP, Problem
+from rsjax.mdp import MDP, Problem, ProblemLike, as_problem
 from rsjax.mdp.build import MOST_STEPS, start_law
-from rsjax.mdp.problem import ProblemLike, as_problem
 
 
 def build(name: str, params: Mapping[str, Any], **options: Any) -> ProblemLike:

@@ -13,9 +13,8 @@ from rsjax.io import arrays, gym, named
 from rsjax.io.files import read_bytes
 from rsjax.io.tables.sheet import parse_frame, parse_text
 from rsjax.io.tables.transitions import COLUMNS, TransitionTable, all_models, one_model, read_transitions
-from rsjax.mdp import MDP, Environment, Problem
-from rsjax.mdp.build import Start
-from rsjax.mdp.model import Id, align
+from rsjax.mdp import MDP, Environment, Id, Problem, Start
+from rsjax.mdp.model import align
 
 
 def load(

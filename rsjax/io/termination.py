@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from rsjax.mdp.model import Id
+from rsjax.mdp import Id
 
 
 def end_episodes(

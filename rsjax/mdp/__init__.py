@@ -1,13 +1,15 @@
 """The model, the return lattice, policies, return distributions and rollouts."""
 
-from rsjax.mdp.build import from_arrays, from_linear, from_outcomes
+from rsjax.mdp.build import Start, from_arrays, from_linear, from_outcomes
 from rsjax.mdp.distribution import Distribution
 from rsjax.mdp.environment import Environment
 from rsjax.mdp.lattice import Lattice
-from rsjax.mdp.model import MDP, Labels, stack
-from rsjax.mdp.policies.table import Policy, TablePolicy
-from rsjax.mdp.problem import Problem
+from rsjax.mdp.model import MDP, Id, Labels, Sense, stack
+from rsjax.mdp.policies.table import Policy, TablePolicy, action_dtype, column_of, step_tables
+from rsjax.mdp.policies.tabulate import tabulate
+from rsjax.mdp.problem import Problem, ProblemLike, as_mdp, as_problem
 from rsjax.mdp.rollout import Trajectory, rollout
+from rsjax.mdp.task import Task
 
 __all__ = [
     "MDP", "Distribution", "Environment", "Labels", "Lattice", "Policy", "Problem", "TablePolicy", "Trajectory",

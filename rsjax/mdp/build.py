@@ -40,8 +40,6 @@ def from_outcomes(
 
     Args:
         state: Indices from 0, as are `action` and `next_state`.
-        action: See `state`.
-        next_state: See `state`.
         probability: These must sum to 1 for each (step, state, action).
         reward: The reward of each outcome, or its cost if `sense` is "cost".
         horizon: The number of steps.
@@ -86,17 +84,10 @@ def from_outcomes(
         shape,
         horizon if discount < 1 else rows,
     )
-    return MDP(
-        *tables,
-        shift=np.zeros(0),
-        allowed=tables[1].max(-1) > 0,
-        terminal=idle.reshape(shape[:2]).min(0),
-        start=start_law(start, labels),
-        horizon=horizon,
-        discount=float(discount),
-        lattice=Lattice(1.0, (), ()),
-        labels=labels,
-    ).with_resolution(resolution)
+    allowed, ends, first = tables[1].max(-1) > 0, idle.reshape(shape[:2]).min(0), start_law(start, labels)
+    no_shifts, no_lattice = np.zeros(0), Lattice(1.0, (), ())
+    mdp = MDP(*tables, no_shifts, allowed, ends, first, horizon, float(discount), no_lattice, labels)
+    return mdp.with_resolution(resolution)
 
 
 def from_arrays(
@@ -146,16 +137,9 @@ def from_arrays(
             f"{law[row].sum():.6g}; they must be at least 0 and sum to 1."
         )
     *step, state, action, to_each = (np.repeat(index, full[-1]) for index in (*where, to))
-    return from_outcomes(
-        state,
-        action,
-        to_each,
-        (transitions[*where, to][:, None] * law).ravel(),
-        np.broadcast_to(values, full)[*where, to].ravel(),
-        horizon=horizon,
-        step=step[0] if step else None,
-        **{"states": range(shape[-1]), "actions": range(shape[-2]), **options},
-    )
+    probability, reward = (transitions[*where, to][:, None] * law).ravel(), np.broadcast_to(values, full)[*where, to]
+    options = {"step": step[0] if step else None, "states": range(shape[-1]), "actions": range(shape[-2]), **options}
+    return from_outcomes(state, action, to_each, probability, reward.ravel(), horizon=horizon, **options)
 
 
 def from_linear(
@@ -232,9 +216,8 @@ def _per_transition(name: str, array: np.ndarray, shape: tuple[int, ...], tail: 
 def _normalise(pair: np.ndarray, probability: np.ndarray, shape: tuple[int, int, int], labels: Labels) -> np.ndarray:
     def place(row: np.intp) -> str:
         step, state, action = np.unravel_index(pair[row], shape)
-        return f"state {labels.states[state]!r}, action {labels.actions[action]!r}" + (
-            f", step {step}" * (shape[0] > 1)
-        )
+        when = f", step {step}" * (shape[0] > 1)
+        return f"state {labels.states[state]!r}, action {labels.actions[action]!r}{when}"
 
     if (probability < 0).any():
         row = probability.argmin()

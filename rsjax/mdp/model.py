@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from rsjax.core import Array, InputError, Node, static, unknown
-from rsjax.core.steps import at_step_on_host
+from rsjax.core.numerics import at_step_on_host
 from rsjax.mdp.lattice import Lattice
 from rsjax.mdp.resolution import choose_lattice, finest_chosen
 
@@ -116,9 +116,7 @@ class MDP(Node):
         for step in range(len(shift)):
             units = np.round(self.discount**step * at_step_on_host(self.reward, step) / lattice.step)
             used = at_step_on_host(self.probability, step) > 0
-            shift[step] = np.where(
-                used, np.clip(units - lattice.low[step], 0, lattice.high[step] - lattice.low[step]), 0
-            )
+            shift[step] = used * np.clip(units - lattice.low[step], 0, lattice.high[step] - lattice.low[step])
         return self.replace(shift=shift, lattice=lattice)
 
     def _possible_rewards(self) -> list[np.ndarray]:

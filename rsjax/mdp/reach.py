@@ -5,8 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from rsjax.core import Array, Index
-from rsjax.core.numerics import once_on_host
-from rsjax.core.steps import at_step, backward
+from rsjax.core.numerics import at_step, backward, once_on_host
 from rsjax.mdp.lattice import Lattice
 from rsjax.mdp.model import MDP
 

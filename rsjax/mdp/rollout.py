@@ -1,5 +1,6 @@
 """Playing one episode."""
 
+import functools
 from typing import Any
 
 import jax
@@ -8,9 +9,8 @@ import numpy as np
 
 from rsjax import native
 from rsjax.core import Array, Index, Node
-from rsjax.core.arrays import total
 from rsjax.core.node import NO_TABLE
-from rsjax.core.steps import at_step, scan_stage, stages
+from rsjax.core.numerics import at_step, scan_stage, stages, total
 from rsjax.mdp.environment import Environment
 from rsjax.mdp.lattice import Lattice
 from rsjax.mdp.model import MDP
@@ -72,15 +72,8 @@ def _play_table(mdp: MDP, policy: Policy, key: jax.Array) -> Trajectory:
         )
     else:
         state, action, shift, level = _follow(mdp, policy, draws, _action_draws(key, mdp.horizon))
-    return Trajectory(
-        observation=state,
-        action=action,
-        reward=lattice_rewards(lattice, slice(None), shift),
-        so_far=_base(lattice) + lattice.step * level,
-        terminated=jnp.asarray(mdp.terminal)[state[1:]],
-        shift=shift,
-        level=level,
-    )
+    reward, so_far = lattice_rewards(lattice, slice(None), shift), _base(lattice) + lattice.step * level
+    return Trajectory(state, action, reward, so_far, jnp.asarray(mdp.terminal)[state[1:]], shift, level)
 
 
 def _base(lattice: Lattice) -> jax.Array:
@@ -92,25 +85,22 @@ def _follow(mdp: MDP, policy: Policy, draws: jax.Array, action_draws: jax.Array)
     lattice, table = mdp.lattice, policy if isinstance(policy, TablePolicy) else None
     cumulative = jnp.cumsum(mdp.probability, -1)
 
-    def play(stage: range, position: Any) -> tuple[Any, Any]:
-        def move(position: Any, step: Index) -> tuple[Any, Any]:
-            state, level = position
-            if table is None:
-                choice = policy.action_probs(step, state, _base(lattice)[step] + lattice.step * level)
-            else:
-                choice = table._lookup(stage, step, state, level)
-            action = (inverse_cdf(jnp.cumsum(choice), action_draws[step]) if choice.ndim else choice).astype(jnp.int32)
-            outcome = inverse_cdf(at_step(cumulative, step)[state, action], draws[step + 1])
-            shift = at_step(mdp.shift, step)[state, action, outcome]
-            position = at_step(mdp.next_state, step)[state, action, outcome], level + shift
-            return position, (action, shift, *position)
-
-        return scan_stage(move, position, stage)
+    def move(stage: range, position: Any, step: Index) -> tuple[Any, Any]:
+        state, level = position
+        if table is None:
+            choice = policy.action_probs(step, state, _base(lattice)[step] + lattice.step * level)
+        else:
+            choice = table._lookup(stage, step, state, level)
+        action = (inverse_cdf(jnp.cumsum(choice), action_draws[step]) if choice.ndim else choice).astype(jnp.int32)
+        outcome = inverse_cdf(at_step(cumulative, step)[state, action], draws[step + 1])
+        shift = at_step(mdp.shift, step)[state, action, outcome]
+        position = at_step(mdp.next_state, step)[state, action, outcome], level + shift
+        return position, (action, shift, *position)
 
     first = inverse_cdf(jnp.cumsum(mdp.start), draws[0]), jnp.zeros((), jnp.int32)
     position, parts = first, []
     for stage in stages(mdp.horizon) if table is None else table._stages():
-        position, part = play(stage, position)
+        position, part = scan_stage(functools.partial(move, stage), position, stage)
         parts.append(part)
     action, shift, state, level = (jnp.concatenate(column) for column in zip(*parts, strict=True))
     return jnp.append(first[0], state), action, shift, jnp.append(first[1], level)

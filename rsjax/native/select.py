@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import jax
 
 from rsjax.core import RsjaxWarning
-from rsjax.core.steps import MOST_UNROLLED_STEPS
+from rsjax.core.numerics.steps import MOST_UNROLLED_STEPS
 from rsjax.native import library
 
 T = TypeVar("T")

@@ -1,13 +1,14 @@
 """What the learners' operators do at their entry: check their arrays, and choose the back end."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from rsjax import native
-from rsjax.core import InputError, Scalar, check_shapes
-from rsjax.mdp import Trajectory
-from rsjax.mdp.task import Task
+from rsjax.core import InputError, Node, Scalar, check_shapes
+from rsjax.mdp import Task, Trajectory
 from rsjax.operators.outcomes import OutcomeWeights
 
 
@@ -21,10 +22,12 @@ def by_pair(task: Task, name: str, array: Scalar) -> jax.Array:
     return jnp.broadcast_to(array, shape)
 
 
-def checked(task: Task, model: OutcomeWeights) -> OutcomeWeights:
+def checked(task: Task, model: OutcomeWeights, bonus: Any) -> OutcomeWeights:
     """`model`, if it has the task's sizes, with its divisor and its radius as [T, S, A]."""
     if not isinstance(model, OutcomeWeights):
         raise InputError(f"the model is a {type(model).__name__}; give OutcomeWeights, such as counts.model().")
+    if isinstance(bonus, Node) and (model.features is not None or model.radius is not None):
+        raise InputError("a Bernstein bonus needs a model with no features and no radius, such as counts.model().")
     rows, codes = ("T S A C", "T S A C") if model.features is None else ("T D C", "T C")
     check_shapes(task, features=(model.features, "S A D"), weight=(model.weight, rows), code=(model.code, codes))
     span, columns = task.lattice.span, model.weight.shape[-1]

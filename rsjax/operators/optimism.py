@@ -42,7 +42,7 @@ def most_optimistic(ranking: Ranking, violation: jax.Array) -> jax.Array:
     2
     """
     check_shapes(None, rank=(ranking.rank, "candidates"), violation=(violation, "candidates"))
-    violation = materialise(violation)
+    violation = materialise(jnp.where(jnp.isnan(violation), jnp.inf, violation))
     limit = jnp.maximum(least(violation), 0)
     best = greatest(violation, ranking.rank, of=lambda violation, rank: jnp.where(violation <= limit, rank, 0))
     return materialise(jnp.asarray(ranking.order)[best])

@@ -8,8 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from rsjax.core import Array, Index, Node, check_shapes, static
-from rsjax.core.arrays import MOST_UNROLLED_TERMS, add_up, matmul, resize, total
-from rsjax.core.steps import at_step
+from rsjax.core.numerics import add_up, at_step, matmul, resize, total
+from rsjax.core.numerics.arrays import MOST_UNROLLED_TERMS
 from rsjax.core.xla.barriers import materialise
 from rsjax.mdp import MDP
 
@@ -24,7 +24,7 @@ class OutcomeWeights(Node):
 
     Attributes:
         weight: [T, S, A, C], counts or real numbers. With `features` it is [T, D, C].
-        code: The outcome of each column, shaped like `weight`, or [T, C] with `features`. None if column c has code c.
+        code: The code of each outcome, shaped like `weight`, or [T, C] with `features`. None if outcome c has code c.
         span: M.
         divisor: [T, S, A] positive numbers by which the weights are divided, or None.
         features: ψ, [S, A, D], or None. The weights of (s, a) at step h are then ψ(s, a)ᵀ ``weight[h]``.
@@ -55,12 +55,12 @@ class OutcomeWeights(Node):
 
     @property
     def next_state(self) -> Array:
-        """The next state of each column."""
+        """The next state of each outcome."""
         return self._codes() // self.span
 
     @property
     def shift(self) -> Array:
-        """The reward of each column, as an index."""
+        """The reward of each outcome, as an index."""
         return self._codes() % self.span
 
     def _codes(self) -> Array:
@@ -119,12 +119,12 @@ def predict(model: OutcomeWeights, sums: jax.Array) -> jax.Array:
 
 
 def next_values(model: OutcomeWeights, value: jax.Array) -> jax.Array:
-    """``value[next_state]`` for each column of one step's model, from a vector over states."""
+    """``value[next_state]`` for each outcome of one step's model, from a vector over states."""
     return jnp.repeat(value, model.span) if model.code is None else value[model.next_state]
 
 
 def next_columns(model: OutcomeWeights, value: jax.Array, width: int) -> jax.Array:
-    """``value[next_state, u + shift]`` for each column of one step's model, and each u below `width`."""
+    """``value[next_state, u + shift]`` for each outcome of one step's model, and each u below `width`."""
     padded = resize(value, width + model.span - 1)
     if model.code is None and model.span <= _MOST_SLICED_SHIFTS:
         return jnp.stack([padded[:, shift : shift + width] for shift in range(model.span)], 1).reshape(-1, width)
@@ -138,5 +138,5 @@ def window_of(padded: jax.Array, state: Index, shift: Array, width: int) -> jax.
 
 
 def mean_of(model: OutcomeWeights, targets: jax.Array) -> jax.Array:
-    """The expectation [S, A] of one number for each column of one step's model."""
+    """The expectation [S, A] of one number for each outcome of one step's model."""
     return predict(model, total(model.weight * targets, -1)[..., None])[..., 0]

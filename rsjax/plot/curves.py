@@ -25,11 +25,8 @@ def regret(
     """
     values, unit = thinned(select(results, variable)), sample_unit(results, over)
     grid = panels(1 if unit == "problem" else values.sizes["problem"], values.sizes["risk"], axes)
-    quantity, count, lines = (
-        str(values.name).replace("_", " ").replace("monte carlo", "Monte Carlo"),
-        values.sizes[unit],
-        {},
-    )
+    quantity = str(values.name).replace("_", " ").replace("monte carlo", "Monte Carlo")
+    count, lines = values.sizes[unit], {}
     for ax, labels, rows, style in curves_by_panel(values, grid, quantity, unit):
         if np.isfinite(rows).any():
             lines[labels["agent"]] = band(ax, values.episode.values, rows, **style)

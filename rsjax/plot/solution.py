@@ -15,8 +15,7 @@ from matplotlib.ticker import MaxNLocator, PercentFormatter
 from rsjax.bellman import Frontier, Solution
 from rsjax.core import InputError, check_count
 from rsjax.io import policy_table
-from rsjax.mdp import MDP, Distribution, Policy
-from rsjax.mdp.problem import ProblemLike, as_mdp
+from rsjax.mdp import MDP, Distribution, Policy, ProblemLike, as_mdp
 from rsjax.plot.style import line_styles, plain_legend
 
 _MOST_BARS, _MOST_TICKS, _HIDDEN_MASS = 70, 25, 1e-3
@@ -52,9 +51,7 @@ def distribution(law: Any, *, ax: Axes | None = None) -> Axes:
     ax.bar(centres[heights > 0], heights[heights > 0], 0.85 * gap * each, color="#8fb1d4", edgecolor="#3b6ea5", lw=0.5)
     if len(distinct) == 1:
         ax.set_xlim(float(atoms[0] - 5 * gap), float(atoms[0] + 5 * gap))
-    lines = [
-        ax.axvline(value, color="black", ls=style) for value, style in zip(marks.values(), ["--", "-"], strict=False)
-    ]
+    lines = [ax.axvline(x, color="black", ls=style) for x, style in zip(marks.values(), ["--", "-"], strict=False)]
     plain_legend(ax, lines, [f"{name}: {value:.5g}" for name, value in marks.items()])
     ax.set_ylabel("probability" if each == 1 else f"probability per {gap * each:.3g}")
     hidden = float(shown.probs[~inside].sum())

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from rsjax.core import Array, InputError, Scalar, check_number, finite_array, is_traced
-from rsjax.core.arrays import resize, running_total, total
+from rsjax.core.numerics import resize, running_total, total
 from rsjax.risk.base import RiskMeasure, check_tau, percent
 from rsjax.risk.spectral import SpectralMeasure
 

@@ -9,7 +9,7 @@ import numpy as np
 from jax.scipy.special import ndtr, ndtri
 
 from rsjax.core import Scalar, check_count, check_number
-from rsjax.core.arrays import resize, running_total, total
+from rsjax.core.numerics import resize, running_total, total
 from rsjax.risk.base import RiskMeasure
 
 

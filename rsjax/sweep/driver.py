@@ -1,4 +1,4 @@
-"""`run`: the driver, which takes a sweep through its five stages: request, plan, play, store and results."""
+"""`run`: the driver, which takes a sweep through its five phases: request, plan, play, store and results."""
 
 import tempfile
 from collections.abc import Iterable, Mapping
@@ -63,7 +63,7 @@ def run(
         ``cumulative_regret(agent, problem, risk, seed, episode)``, the optima, and the agents' diagnostics.
     """
     request = Request.of(problems, agents, risks, episodes, seeds, record, dtype, rollouts, block_size)
-    return execute(request, RunOptions(out, memory, executor, checkpoint_seconds, keep_policies, progress))
+    return execute(request, RunOptions(out, memory, executor, checkpoint_seconds, keep_policies, progress), {})
 
 
 def estimate(
@@ -80,16 +80,16 @@ def plan_sweep(request: Request, memory: int | str | None) -> tuple[PreparedSwee
     return sweep, fit_to_machine(sweep, memory)
 
 
-def execute(request: Request, options: RunOptions, attributes: Mapping[str, Any] | None = None) -> xr.Dataset:
-    """Take a checked request through the other four stages. `attributes` are added to those of the results."""
+def execute(request: Request, options: RunOptions, attributes: Mapping[str, Any]) -> xr.Dataset:
+    """Take a checked request through the other four phases. `attributes` are added to those of the results."""
     sweep, needs = plan_sweep(request, options.memory)
     if options.keep_policies:
         check_storable(sweep.jobs)
     if options.out is not None:
-        return _execute_in(Path(options.out).absolute(), sweep, options, attributes or {})
+        return _execute_in(Path(options.out).absolute(), sweep, options, attributes)
     advice = "Set out, so that they stay on disk, or record fewer episodes."
     check_memory("the results", needs.results, advice, budget=memory_budget(options.memory))
-    with tempfile.TemporaryDirectory() as scratch, _execute_in(Path(scratch), sweep, options, {}) as results:
+    with tempfile.TemporaryDirectory() as scratch, _execute_in(Path(scratch), sweep, options, attributes) as results:
         return results.load()
 
 

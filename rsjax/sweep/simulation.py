@@ -9,8 +9,7 @@ from rsjax import bellman, native
 from rsjax.agents import Agent
 from rsjax.core import Array, Node, Scalar, check_count, is_traced
 from rsjax.core.numerics import new_views, to_device
-from rsjax.mdp import MDP, Policy
-from rsjax.mdp.problem import ProblemLike, as_problem
+from rsjax.mdp import MDP, Policy, ProblemLike, as_problem
 from rsjax.risk import RiskMeasure
 from rsjax.sweep.episode import loop
 from rsjax.sweep.episode.setup import PreparedProblem, RunParameters, prepare_problem, set_up
@@ -60,6 +59,5 @@ def _simulate(shared: PreparedProblem, parameters: RunParameters, key: jax.Array
 
     carry, record = jax.lax.scan(advance, loop.begin(shared, parameters, key), jnp.arange(episodes, dtype=jnp.int32))
     regret = record.pop("cumulative_regret", jnp.full(episodes, jnp.nan))
-    return Simulation(
-        regret, parameters.optimum, record, carry.state, loop.final_policy(shared, parameters, carry, key, episodes)
-    )
+    policy = loop.final_policy(shared, parameters, carry, key, episodes)
+    return Simulation(regret, parameters.optimum, record, carry.state, policy)

@@ -80,7 +80,7 @@ def test_rsvi2_at_aversion_zero_is_the_limit():
 def test_posterior_draws_have_the_dirichlet_marginals():
     count = np.array([0, 1, 7, 200]).reshape(1, 1, 1, 4)
     agent = agents.PosteriorSampling(bonus=0.5, concentration=2.0)
-    draws = jax.jit(jax.vmap(agent._draw_kernel, (None, 0)))(
+    draws = jax.jit(jax.vmap(agent._draw_probs, (None, 0)))(
         Counts(count, None, 2), jax.random.split(jax.random.key(0), 20_000)
     )
     weights = 4 * count.ravel() + 0.5
@@ -101,7 +101,7 @@ def test_posterior_sampling_plays_the_optimum_of_its_draw(measure):
     problem, agent, key = awkward(states=3, outcomes=4), agents.PosteriorSampling(), jax.random.key(4)
     context = to_device(agents.Context(agents.Task.of(problem), measure))
     state = agent.init(context, key)
-    policy, kernel = jax.jit(lambda key: (agent.plan(context, state, key).policy, agent._draw_kernel(state, key)))(key)
+    policy, kernel = jax.jit(lambda key: (agent.plan(context, state, key).policy, agent._draw_probs(state, key)))(key)
     joint = np.asarray(kernel, float).reshape(3, 3, 2, 3, 4) + 1e-12
     options = {"allowed": problem.mdp.allowed[0], "start": problem.mdp.start, "horizon": 3}
     drawn = from_arrays(joint.sum(-1), [-1, 0, 1, 2], reward_probs=joint / joint.sum(-1, keepdims=True), **options)

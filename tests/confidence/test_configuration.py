@@ -76,7 +76,7 @@ def test_policies_and_values_are_built_from_what_comes_before(folder):
         ({"models": {"kind": "file", "paht": "both.csv"}}, "Did you mean 'path'"),
         ({"models": {"kind": "file"}}, "needs the key path"),
         ({"models": {"kind": "list", "sources": "low.csv"}}, "sources is 'low.csv'"),
-        ({"models": {"kind": "low-rank", "path": "low.csv"}}, "cannot be read as an .npz"),
+        ({"models": {"kind": "low-rank", "path": "low.csv"}}, "is not an .npz file"),
         ({"models": {"kind": "low-rank", "path": "soft.npz"}}, "unknown array"),
         ({"values": {"kind": "closure"}}, r"add an \[env.models\] table"),
     ],

@@ -49,3 +49,17 @@ def test_each_operator_names_the_array_whose_shape_is_wrong():
     for call, message in cases:
         with pytest.raises(InputError, match=message):
             call()
+
+
+def test_a_bernstein_bonus_is_refused_with_a_model_that_it_does_not_suit():
+    counts, features = operators.Counts.empty(TASK), PROBLEM.features
+    bonus = operators.bernstein_bonus(counts, 1.0, 1.0)
+    for model in (counts.model().replace(radius=0.5), operators.Ridge.empty(TASK, features).model(features)):
+        for induction in (operators.backward_induction, operators.value_iteration):
+            with pytest.raises(InputError, match="a Bernstein bonus needs"):
+                induction(TASK, model, bonus)
+
+
+def test_a_candidate_whose_violation_is_nan_is_outside_the_set():
+    ranking = operators.Ranking.of(np.array([1.0, 2.0, 3.0]))
+    assert operators.most_optimistic(ranking, np.array([5, -1, np.nan])) == 1

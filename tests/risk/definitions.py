@@ -79,6 +79,7 @@ def mixture(taus, weights):
     )
 
 
+WITHOUT_CONSTANT = ("var", "evar", "evar-small", "wang")
 MEASURES = {
     "mean": (risk.Mean(), mean),
     "cvar": (risk.CVaR(0.3), lambda z, p: cvar(z, p, 0.3)),

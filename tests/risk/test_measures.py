@@ -5,7 +5,7 @@ import pytest
 
 from rsjax import Distribution, InputError, risk
 from tests.risk import definitions
-from tests.risk.definitions import MEASURES
+from tests.risk.definitions import MEASURES, WITHOUT_CONSTANT
 
 pytestmark = pytest.mark.usefixtures("quick_compile")
 
@@ -66,7 +66,7 @@ def test_measure_matches_its_definition_and_its_lipschitz_constant(name):
     np.testing.assert_allclose(BATCHED(measure, np.float32(atoms), np.float32(probs)), expected, atol=2e-5)
 
     constant = measure.lipschitz(atoms[0], atoms[-1])
-    assert (constant is None) == (name in ("var", "evar", "evar-small", "wang"))
+    assert (constant is None) == (name in WITHOUT_CONSTANT)
     if constant is not None:
         distances = np.abs((probs[:, None] - probs).cumsum(-1)).max(-1)
         assert (np.abs(expected[:, None] - expected) <= constant * distances + 1e-9).all()

@@ -10,9 +10,7 @@ from rsjax.agents.objectives import cvar_objective, entropic_objective
 from rsjax.agents.protocol import Agent, Context, Decision, Task
 from rsjax.core import Scalar, check_flag, check_number, static
 from rsjax.mdp import Trajectory
-from rsjax.operators import (
-    Counts,
-)
+from rsjax.operators import Counts
 from rsjax.risk import Entropic, RiskMeasure
 from rsjax.risk.base import check_tau
 
@@ -63,7 +61,7 @@ class CountingCVaRAgent(CountingAgent):
     """A counting agent that optimises CVaR.
 
     Attributes:
-        tau: The level to optimise. By default, that of the CVaR by which the run is scored.
+        tau: The tail mass to optimise. By default, that of the CVaR by which the run is scored.
     """
 
     tau: Scalar | None = None

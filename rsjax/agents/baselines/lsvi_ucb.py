@@ -9,10 +9,7 @@ import jax.numpy as jnp
 from rsjax.agents.protocol import Agent, Context, Decision, Task, resolved
 from rsjax.core import Array, Scalar, check_flag, check_number, static
 from rsjax.mdp import Trajectory
-from rsjax.operators import (
-    Ridge,
-    value_iteration,
-)
+from rsjax.operators import Ridge, value_iteration
 from rsjax.operators.statistics.ridge import informative_features
 from rsjax.risk import Mean, RiskMeasure
 

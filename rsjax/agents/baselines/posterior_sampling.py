@@ -68,14 +68,14 @@ class PosteriorSampling(Agent):
             return jnp.zeros(len(context.task.models))
         return Counts.empty(context.task, pooled=self.pooled, dense=True)
 
-    def _draw_kernel(self, state: Counts, key: jax.Array) -> jax.Array:
+    def _draw_probs(self, state: Counts, key: jax.Array) -> jax.Array:
         """One draw of the outcomes' probabilities from the Dirichlet posterior: [T, S, A, S·M]."""
         weights = state.count / self.bonus**2 + self.concentration / state.count.shape[-1]
         return sample_dirichlet(key, weights)
 
     def plan(self, context: Context, state: Any, key: jax.Array) -> Decision:
         if self.prior == "dirichlet":
-            return Decision(_optimal_policy(context, self._draw_kernel(state, key)))
+            return Decision(_optimal_policy(context, self._draw_probs(state, key)))
         choice = jax.random.categorical(key, state / self.bonus**2)
         return Decision(context.prepared.policy(choice), choice=choice)
 
@@ -91,15 +91,15 @@ class PosteriorSampling(Agent):
         return decision.policy if decision.choice is None else context.prepared.copy_policy(decision.choice)
 
 
-def _optimal_policy(context: Context, kernel: jax.Array) -> Policy:
+def _optimal_policy(context: Context, probs: jax.Array) -> Policy:
     """The optimal policy of the model with these probabilities of every (next state, reward)."""
     task, risk, lattice = context.task, context.risk, context.task.lattice
     spans = np.diff(lattice.levels)[:, None, None, None]
     if spans.min() < lattice.span - 1:  # Some steps cannot pay every reward.
-        kernel = jnp.where(np.arange(kernel.shape[-1]) % lattice.span <= spans, jnp.maximum(kernel, 1e-30), 0)
-        kernel = kernel / kernel.sum(-1, keepdims=True)
+        probs = jnp.where(np.arange(probs.shape[-1]) % lattice.span <= spans, jnp.maximum(probs, 1e-30), 0)
+        probs = probs / probs.sum(-1, keepdims=True)
 
-    model = OutcomeWeights(kernel, None, lattice.span)
+    model = OutcomeWeights(probs, None, lattice.span)
     # The prior gives weight to every reward at every step, so a drawn model need not keep to a stated return range.
     task = task.replace(return_range=(lattice.lowest, lattice.highest))
     # The learners' operators are the faster for dense models; the planners serve every other measure.
@@ -108,10 +108,10 @@ def _optimal_policy(context: Context, kernel: jax.Array) -> Policy:
         return shortfall.greedy(best_threshold(shortfall, risk.tau))
     if isinstance(risk, Mean):
         return value_iteration(task, model).policy
-    next_state, shift = (jnp.broadcast_to(jnp.int32(part), kernel.shape) for part in (model.next_state, model.shift))
-    reward = lattice.step * (np.asarray(lattice.low[: len(kernel)], float)[:, None, None, None] + shift)
+    next_state, shift = (jnp.broadcast_to(jnp.int32(part), probs.shape) for part in (model.next_state, model.shift))
+    reward = lattice.step * (np.asarray(lattice.low[: len(probs)], float)[:, None, None, None] + shift)
     labels = Labels(tuple(range(task.num_states)), tuple(range(task.num_actions)))
-    allowed = jnp.broadcast_to(task.allowed, kernel.shape[:-1])
-    shift, terminal = jnp.minimum(shift, spans[: len(kernel)]), jnp.zeros(task.num_states, bool)
-    mdp = MDP(next_state, kernel, reward, shift, allowed, terminal, task.start, task.horizon, 1.0, lattice, labels)
+    allowed = jnp.broadcast_to(task.allowed, probs.shape[:-1])
+    shift, terminal = jnp.minimum(shift, spans[: len(probs)]), jnp.zeros(task.num_states, bool)
+    mdp = MDP(next_state, probs, reward, shift, allowed, terminal, task.start, task.horizon, 1.0, lattice, labels)
     return (context.prepared or planner_for(risk)).plan(mdp, risk).policy

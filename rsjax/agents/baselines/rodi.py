@@ -8,8 +8,7 @@ from rsjax.agents.baselines.counting import CountingEntropicAgent
 from rsjax.agents.objectives import aversion_of
 from rsjax.agents.protocol import Context, Decision, resolved
 from rsjax.core import Array, Index
-from rsjax.core.arrays import running_total
-from rsjax.core.steps import at_step
+from rsjax.core.numerics import at_step, running_total
 from rsjax.operators import Counts, hoeffding_bonus
 from rsjax.operators.backward.induction import Greedy
 from rsjax.operators.backward.value_iteration import greedy_maximum, markov_induction, targets_of

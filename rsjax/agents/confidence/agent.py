@@ -11,8 +11,7 @@ import numpy as np
 from rsjax.agents.confidence.estimator import Estimator
 from rsjax.agents.protocol import Agent, Audit, Context, Decision, Task, Truth
 from rsjax.core import Array, InputError, Node, RsjaxWarning, Scalar, check_choice, check_number, is_traced
-from rsjax.core.numerics import once_on_host
-from rsjax.core.stacks import member
+from rsjax.core.numerics import member, once_on_host
 from rsjax.hypotheses.base import SAME
 from rsjax.mdp import Policy, TablePolicy
 from rsjax.operators import Ranking
@@ -34,7 +33,7 @@ class Comparison(Node):
 
     cdf_errors: Array  # [candidates], the largest difference between the believed CDF of the return and the true one.
     realizable: Array  # Whether the class holds the truth.
-    truth: Any  # The index of the member that is, or is nearest to, the truth.
+    true_index: Any  # The model nearest to the truth, or for each step the constraints on the true chains.
     regrets: dict[str, Array]  # Further notions of regret by name, each with an entry for each policy.
 
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from rsjax.agents.protocol import Context, Task
 from rsjax.core import Array, Index, InputError, Node, Scalar, is_traced
-from rsjax.core.arrays import matmul
+from rsjax.core.numerics import matmul
 from rsjax.mdp import Trajectory
 from rsjax.risk import RiskMeasure
 

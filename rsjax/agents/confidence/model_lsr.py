@@ -9,9 +9,7 @@ from rsjax.agents.confidence.estimator import ModelEstimator, log
 from rsjax.agents.protocol import Context, Task
 from rsjax.bellman.distributional import levels_in_use, next_cdfs, shifted_cdfs
 from rsjax.core import Array, Index, Node, Scalar, check_memory
-from rsjax.core.arrays import total
-from rsjax.core.numerics import once_on_host
-from rsjax.core.stacks import map_in_batches
+from rsjax.core.numerics import map_in_batches, once_on_host, total
 from rsjax.hypotheses import ModelClass, optimal_plans
 from rsjax.hypotheses.base import MEMORY_SHARE
 from rsjax.mdp import TablePolicy, Trajectory
@@ -34,7 +32,7 @@ class ModelLSR(ModelEstimator):
 
     Let F be the CDF of the optimistic model's reward-to-go from the next step. Model θ predicts the expectation of
     F(x − r | s′, y + r) under P_θ(s′, r | s, a), and the target is that CDF at the next state that was seen. It is
-    mixed over R(r | s, a, s′) wherever the models agree on that law (Section 6.1). The set keeps the models whose
+    averaged over the reward wherever the models agree on its law (Section 6.1). The set keeps the models whose
     squared distance from the least-squares model, Eq. (1), is at most β. An episode's cost is linear in |Θ|.
     """
 
@@ -56,9 +54,7 @@ class ModelLSR(ModelEstimator):
             * levels_in_use(models.mdps, policies)
             * task.lattice.size
         )
-        check_memory(
-            what, needed, 'Use estimator="mle", a coarser resolution or a shorter horizon.', share=MEMORY_SHARE
-        )
+        check_memory(what, needed, 'Use estimator="mle", a coarser resolution or fewer steps.', share=MEMORY_SHARE)
         return _make_tables(models, policies)
 
     def init(self, context: Context) -> ModelRegression:

@@ -8,8 +8,7 @@ import jax.numpy as jnp
 from rsjax.agents.confidence.estimator import ValueEstimator, log, log_constraints, log_members, visited_cell
 from rsjax.agents.protocol import Context, Task
 from rsjax.core import Array, Scalar, check_memory
-from rsjax.core.arrays import total
-from rsjax.core.numerics import once_on_host
+from rsjax.core.numerics import once_on_host, total
 from rsjax.hypotheses.base import MEMORY_SHARE
 from rsjax.mdp import Trajectory
 from rsjax.operators.statistics.least_squares import TableRegression, most_uncertain
@@ -33,9 +32,8 @@ class ValueLSR(ValueEstimator):
         """The CDFs of each step, [S, levels, A, X, J]."""
         pairs = zip(self.shapes(task), task.values.laws, strict=True)
         needed = 8.0 * sum(rules * targets * laws[0].size for (rules, targets, _), laws in pairs)
-        check_memory(
-            "the regression counts of one run", needed, 'Use estimator="mle", or smaller classes.', share=MEMORY_SHARE
-        )
+        advice = 'Use estimator="mle", or smaller classes.'
+        check_memory("the regression counts of one run", needed, advice, share=MEMORY_SHARE)
         return _cdfs(task.values.laws)
 
     def init(self, context: Context) -> list[TableRegression]:
@@ -56,6 +54,7 @@ class ValueLSR(ValueEstimator):
         cell = visited_cell(table, trajectory, step)
         x = most_uncertain(table[cell], old.distance, radius)  # Eq. (9), for each rule and candidate of the next step
         following, at = self.targets(context.task, trajectory, step), x[..., None] - trajectory.shift[step]
+        # The target is F_{h+1}(x − r), which is 0 below its support and 1 above.
         target = total(following * (jnp.minimum(at, following.shape[2] - 1) == jnp.arange(following.shape[2])), 2)
         return old.add(table, (*cell, x), target)
 

@@ -9,8 +9,7 @@ import numpy as np
 from rsjax.agents.confidence.estimator import ValueEstimator, log, log_constraints, log_members, visited_cell
 from rsjax.agents.protocol import Context, Task
 from rsjax.core import Array, Scalar
-from rsjax.core.arrays import take_rows
-from rsjax.core.numerics import once_on_host
+from rsjax.core.numerics import once_on_host, take_rows
 from rsjax.mdp import Trajectory
 from rsjax.mdp.rollout import inverse_cdf
 from rsjax.operators.statistics.losses import Losses

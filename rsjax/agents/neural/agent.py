@@ -15,9 +15,9 @@ from rsjax.agents.neural.replay import TRIES, Replay, Transition
 from rsjax.agents.neural.support import Support
 from rsjax.agents.neural.utility import initial_utilities, markov_aversion, nearest_objective, refit_utilities, refitted
 from rsjax.agents.protocol import Agent, Context, Decision, Task
-from rsjax.core import Array, Index, Node, Scalar, check_choice, check_count, check_number, finite_array, static
-from rsjax.core.arrays import random_words
-from rsjax.errors import InputError
+from rsjax.core import Array, Index, InputError, Node, Scalar, static
+from rsjax.core.checks import check_choice, check_count, check_number, finite_array
+from rsjax.core.numerics import random_words
 from rsjax.mdp import Trajectory
 from rsjax.risk import RiskMeasure
 

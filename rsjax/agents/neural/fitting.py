@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from rsjax.agents.neural.policy import NeuralPolicy
 from rsjax.agents.neural.replay import Transition
 from rsjax.agents.neural.support import Support
-from rsjax.core.arrays import cumulate
+from rsjax.core.numerics import cumulate
 
 
 def bellman_target(policy: NeuralPolicy, transition: Transition, surplus: jax.Array) -> jax.Array:

@@ -47,9 +47,8 @@ class Architecture:
     def initial(self, key: jax.Array, members: int, prior_scale: Scalar) -> tuple[jax.Array, jax.Array]:
         """[members, weights] at random, for the fitted networks and for their priors, which are never trained."""
         split = self.num_weights("fitted")
-        noise = jax.random.normal(key, (members * (split + self.num_weights("prior")),), jnp.float32).reshape(
-            members, -1
-        )
+        count = members * (split + self.num_weights("prior"))
+        noise = jax.random.normal(key, (count,), jnp.float32).reshape(members, -1)
         fitted, prior = _flat_network(self, "fitted"), _flat_network(self, "prior")
         return noise[:, :split] * fitted.deviations(1.0), noise[:, split:] * prior.deviations(prior_scale)
 
@@ -66,9 +65,8 @@ class Architecture:
         if self.num_states is None:
             numbers = jnp.append(numbers, jnp.asarray(observation, jnp.float32))
         inputs = numbers, jnp.asarray(step) - BEFORE_START, jnp.asarray(observation), jnp.asarray(action)
-        tilt = _flat_network(self, "prior").apply(prior, *inputs) * np.linspace(
-            -1, 1, self.support.size, dtype=np.float32
-        )
+        slope = np.linspace(-1, 1, self.support.size, dtype=np.float32)
+        tilt = _flat_network(self, "prior").apply(prior, *inputs) * slope
         return _flat_network(self, "fitted").apply(fitted, *inputs) + tilt
 
     def blank_observation(self) -> jax.Array:

@@ -7,8 +7,7 @@ import numpy as np
 from rsjax.agents.neural.network import BEFORE_START, Architecture
 from rsjax.agents.neural.support import REFINEMENT, Support
 from rsjax.core import Array, Index, InputError, Scalar, check_count, check_number, finite_array, is_traced, static
-from rsjax.core.numerics import first_maximum
-from rsjax.core.steps import at_step
+from rsjax.core.numerics import at_step, first_maximum
 from rsjax.mdp import Policy
 from rsjax.risk import RiskMeasure
 from rsjax.risk.entropic import certainty_equivalent

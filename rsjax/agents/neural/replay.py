@@ -7,7 +7,7 @@ import jax.numpy as jnp
 
 from rsjax.agents.neural.network import BEFORE_START
 from rsjax.core import Array, Node
-from rsjax.core.arrays import random_words
+from rsjax.core.numerics import random_words
 from rsjax.mdp import Trajectory
 
 TRIES = 4  # Draws for each place in a batch. One place in 16 finds nothing that its member sees.
@@ -50,15 +50,9 @@ class Replay(Node):
 
         step = jnp.arange(BEFORE_START, horizon, dtype=jnp.int32)
         last = after_blank(trajectory.terminated) | (step == horizon - 1)
-        new = Transition(
-            step=step,
-            observation=after_blank(trajectory.observation[:-1]),
-            so_far=after_blank(trajectory.so_far[:-1]),
-            action=after_blank(trajectory.action),
-            reward=after_blank(trajectory.reward),
-            next_observation=jnp.asarray(trajectory.observation),
-            last=last,
-        )
+        taken = trajectory.observation[:-1], trajectory.so_far[:-1], trajectory.action, trajectory.reward
+        observation, so_far, action, reward = map(after_blank, taken)
+        new = Transition(step, observation, so_far, action, reward, jnp.asarray(trajectory.observation), last)
         order, count = step - BEFORE_START, last.argmax().astype(jnp.int32) + 1
         slots = jnp.where(order < count, (self.cursor + order) % capacity, capacity)
         masks = random_words(key, (horizon + 1, members)) % 2 == 0
@@ -67,9 +61,8 @@ class Replay(Node):
             (self.transitions, self.seen_by),
             (new, masks),
         )
-        return type(self)(
-            transitions, seen_by, (self.cursor + count) % capacity, jnp.minimum(self.size + count, capacity)
-        )
+        cursor, size = (self.cursor + count) % capacity, jnp.minimum(self.size + count, capacity)
+        return type(self)(transitions, seen_by, cursor, size)
 
     def sample(self, draws: jax.Array, member: jax.Array) -> tuple[Transition, jax.Array]:
         """A transition for each row of [batch, TRIES] random words, and whether `member` sees it, as it mostly does."""

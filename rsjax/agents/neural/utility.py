@@ -15,7 +15,7 @@ import jax.numpy as jnp
 
 from rsjax.agents.neural.support import Support
 from rsjax.core import RsjaxWarning, is_traced
-from rsjax.core.arrays import cumulate
+from rsjax.core.numerics import cumulate
 from rsjax.risk import OCE, CVaR, Entropic, EVaR, Mean, MeanCVaR, RiskMeasure, SpectralMeasure, VaR
 
 _LARGEST_UTILITY = 1e30  # An exponential utility overflows float32.

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from rsjax.bellman.penalties.tiles import is_large, recurse_in_tiles
 from rsjax.bellman.penalties.windows import Penalty, StateWindows
 from rsjax.core import Index, is_traced
-from rsjax.core.steps import at_step
+from rsjax.core.numerics import at_step
 from rsjax.mdp import MDP
 from rsjax.operators import Induction, expectation
 from rsjax.operators.backward.induction import Greedy, greedy_minimum, run_induction

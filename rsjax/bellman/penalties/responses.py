@@ -15,8 +15,8 @@ import numpy as np
 from rsjax.bellman.penalties.recursion import minimise
 from rsjax.bellman.penalties.windows import Penalty
 from rsjax.core import Array, Scalar, is_traced
-from rsjax.core.numerics import to_device, to_host
-from rsjax.core.stacks import BATCH_ENTRIES, as_stack, member
+from rsjax.core.numerics import as_stack, member, to_device, to_host
+from rsjax.core.numerics.stacks import BATCH_ENTRIES
 from rsjax.mdp import MDP, Distribution, TablePolicy
 from rsjax.operators import forward_push, prepare_push
 from rsjax.operators.forward.host import push_on_host
@@ -93,9 +93,7 @@ def run_searches(models: MDP, risk: RiskMeasure, searches: Sequence[Search]) -> 
     waiting, finished = {index: next(search) for index, search in enumerate(searches)}, {}
     while waiting:
         asked = [(index, penalty) for index, penalties in waiting.items() for penalty in penalties]
-        responses = (
-            Response(*fields) for batch, _ in batches(asked) for fields in zip(*map(np.asarray, batch), strict=True)
-        )
+        responses = (Response(*row) for part, _ in batches(asked) for row in zip(*map(np.asarray, part), strict=True))
         for index, penalties in list(waiting.items()):
             try:
                 waiting[index] = searches[index].send([next(responses) for _ in penalties])

@@ -17,10 +17,8 @@ import numpy as np
 
 from rsjax.bellman.penalties.windows import Penalty, StateWindows
 from rsjax.core import Array, is_traced
-from rsjax.core.numerics import tie_tolerance
-from rsjax.core.steps import at_step_on_host
-from rsjax.mdp import MDP, TablePolicy
-from rsjax.mdp.policies.table import action_dtype
+from rsjax.core.numerics import at_step_on_host, tie_tolerance
+from rsjax.mdp import MDP, TablePolicy, action_dtype
 from rsjax.operators import Induction
 
 Pair = tuple[jax.Array, jax.Array]
@@ -130,9 +128,8 @@ def recurse_in_tiles(mdp: MDP, penalty: Penalty) -> Induction:
         for s in possible
     )
     offset = -windows.first[:-1].min(1).astype(np.int32)
-    return Induction(
-        np.asarray(expected), TablePolicy(tuple(blocks[::-1]), offset, mdp.num_actions, mdp.lattice), int(positions[0])
-    )
+    policy = TablePolicy(tuple(blocks[::-1]), offset, mdp.num_actions, mdp.lattice)
+    return Induction(np.asarray(expected), policy, int(positions[0]))
 
 
 def _continued(values: np.ndarray, columns: np.ndarray, penalty: Penalty) -> np.ndarray:
@@ -144,9 +141,8 @@ def _continued(values: np.ndarray, columns: np.ndarray, penalty: Penalty) -> np.
 def _copy_rows(table: np.ndarray, actions: np.ndarray, starts: np.ndarray, first: np.ndarray, last: np.ndarray) -> None:
     """Fill a step's table, repeating the action at each edge of a state's window."""
     if table.shape[1] < 256:
-        table[:] = actions[
-            (starts - first)[:, None] + np.clip(np.arange(table.shape[1]), first[:, None], last[:, None])
-        ]
+        columns = np.clip(np.arange(table.shape[1]), first[:, None], last[:, None])
+        table[:] = actions[(starts - first)[:, None] + columns]
         return
     for line, start, low, high in zip(table, starts.tolist(), first.tolist(), last.tolist(), strict=True):
         line[low : high + 1] = actions[start : start + high - low + 1]
@@ -190,9 +186,8 @@ def _step(
             for source, probability in zip(get(sources, group), get(groups.probability, group), strict=True):
                 q += probability * jax.lax.dynamic_slice(following, (source,), (tile,), allow_negative_indices=False)
             action = get(groups.closes, group)
-            chosen = jnp.where(
-                (action >= 0) & (q + tie_tolerance(q.dtype) * (scale + jnp.abs(q)) < least), action, chosen
-            )
+            better = (action >= 0) & (q + tie_tolerance(q.dtype) * (scale + jnp.abs(q)) < least)
+            chosen = jnp.where(better, action, chosen)
             q, chosen = jax.lax.optimization_barrier((q, chosen))
             return q, jnp.where(chosen == action, q, least), chosen
 

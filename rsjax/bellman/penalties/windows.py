@@ -12,7 +12,7 @@ from typing import Self
 import numpy as np
 
 from rsjax.core import Array, Node, Scalar, static
-from rsjax.core.steps import at_step_on_host
+from rsjax.core.numerics import at_step_on_host
 from rsjax.mdp import MDP, Lattice
 from rsjax.operators.backward.induction import StageWindows
 
@@ -112,9 +112,8 @@ class StateWindows:
         """One window for all the states and steps of each of the `stages`. The penalty's values begin at `origin`."""
         covers = {stage: self.cover(stage) for stage in self.stages(work)}
         first = [first for stage, (first, _) in covers.items() for _ in stage]
-        return StageWindows(
-            (*first, origin), {stage: cover[1] for stage, cover in covers.items()}, *self.cover(range(1))
-        )
+        widths = {stage: width for stage, (_, width) in covers.items()}
+        return StageWindows((*first, origin), widths, *self.cover(range(1)))
 
 
 def _areas(first: np.ndarray, last: np.ndarray) -> np.ndarray:

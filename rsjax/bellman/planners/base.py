@@ -8,7 +8,8 @@ import numpy as np
 from rsjax.bellman.penalties.responses import batch_entries
 from rsjax.bellman.resources import recursion_bytes
 from rsjax.core import Node, Scalar
-from rsjax.core.stacks import map_in_batches, member
+from rsjax.core.numerics import map_in_batches, member
+from rsjax.core.numerics.stacks import BATCH_ENTRIES
 from rsjax.mdp import MDP, TablePolicy
 from rsjax.mdp.policies.tabulate import tabulate_whole
 
@@ -18,7 +19,7 @@ class Plan(Node):
 
     Attributes:
         value: The risk measure of the policy's return.
-        lower: The same: no optimum is below it.
+        lower: A lower bound on the optimum. It equals `value`.
         upper: No optimum is above it. It equals `value` if the policy is optimal, and is infinite if no bound is known.
         policy: The policy.
     """
@@ -43,8 +44,9 @@ class Planner(Node):
     method: ClassVar[str] = "a planner of your own"
     traceable: ClassVar[bool] = False
     _uses_lattice: ClassVar[bool] = True
+    _randomises: ClassVar[bool] = False  # Whether its tables hold probabilities. It then plans one model at a time.
     _affordable_work: ClassVar[tuple[float, float]] = (2e11, 1e10)
-    """The multiply-adds of one pass that are allowed on an exact lattice, and those aimed at on a rounded one."""
+    """In multiply-adds a pass: the limit on an exact lattice, and the target when rewards are rounded."""
 
     def plan(self, mdp: MDP, risk: Any) -> Plan:
         """The best policy that it can find for `risk`, with bounds on the optimum."""
@@ -66,17 +68,5 @@ class Planner(Node):
 
     @jax.jit
     def _plan_in_batches(self, models: MDP, risk: Any) -> Plan:
-        return map_in_batches(lambda mdp: self.plan(mdp, risk), (models,), self._batch_entries(models))
-
-    def _batch_entries(self, models: MDP) -> int:
-        return batch_entries(models)
-
-    def _bytes_per_model(self, models: MDP) -> int:
-        """What each model of a stack adds to the memory: two copies of its policy."""
-        return (
-            2
-            * models.horizon
-            * models.num_states
-            * models.lattice.size
-            * (1 if self.traceable else 8 * models.num_actions)
-        )
+        entries = BATCH_ENTRIES if self._randomises else batch_entries(models)
+        return map_in_batches(lambda mdp: self.plan(mdp, risk), (models,), entries)

@@ -9,8 +9,7 @@ import jax.numpy as jnp
 from rsjax.bellman.planners.base import Plan, Planner
 from rsjax.bellman.resources import evaluation_bytes
 from rsjax.core import Index, Scalar
-from rsjax.core.numerics import first_maximum
-from rsjax.core.steps import at_step, backward
+from rsjax.core.numerics import at_step, backward, first_maximum
 from rsjax.mdp import MDP, TablePolicy
 from rsjax.mdp.reach import step_rewards
 from rsjax.operators.backward.induction import Greedy

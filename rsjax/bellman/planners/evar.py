@@ -31,19 +31,20 @@ class EVaRPlanner(EntropicPlanner):
 
     @jax.jit(static_argnames="rounded")
     def score(self, mdp: MDP, policy: TablePolicy, risk: EVaR, *, rounded: bool) -> jax.Array:
-        radius, width = _radius(risk.tau), _width(mdp, rounded)
+        divergence, width = _divergence(risk.tau), _width(mdp, rounded)
 
         def narrow(index: jax.Array, state: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
             near, far, best, value = state  # Golden section: `best` lies between the ends, nearer to `near`.
             trial = near + _GOLDEN * (far - near)
             tolerance = jnp.where(index < _SECTIONS, jnp.exp(trial), 1 / _infinite_aversion())
             averse = risk.tau < 1
-            found = entropic_of(mdp, policy, averse / tolerance, rounded) - averse * tolerance * radius
+            found = entropic_of(mdp, policy, averse / tolerance, rounded) - averse * tolerance * divergence
             moved, stayed = jnp.array([best, far, trial, found]), jnp.array([trial, near, best, value])
             return tuple(jnp.where(found > value, moved, stayed))
 
-        # The objective is concave in the tolerance 1 / a, and peaks below `far`. The last turn tries 0.
-        far = jnp.log(width / jnp.sqrt(8 * radius))
+        # The objective is concave in the risk tolerance t = 1 / a, and peaks below `far`. The search covers log t down
+        # to the precision of the floats, and its last turn tries t = 0, which is the worst case.
+        far = jnp.log(width / jnp.sqrt(8 * divergence))
         span = far - jnp.log(width) + (27 if far.dtype == jnp.float64 else 14)
         peak = jax.lax.fori_loop(0, _SECTIONS + 1, narrow, (far - span / _GOLDEN, far, far - span, far - jnp.inf))[3]
         return jnp.where(jnp.abs(peak) * _infinite_aversion() < 1e7, 0, peak)  # A worst case of 0 leaves noise.
@@ -58,18 +59,18 @@ def _search_aversions(mdp: MDP, tau: Scalar, rounded: bool) -> tuple[jax.Array, 
     tilted law. With Λ = W / s, Popoviciu's inequality gives v = Λ² / 4. Past the peak the tilted law is within
     log(1 / tau) of the true one in relative entropy, which gives v = Λ·(log(1 / tau) + 1/e) + 4/e².
     """
-    radius, width = _radius(tau), _width(mdp, rounded)
+    divergence, width = _divergence(tau), _width(mdp, rounded)
     enough = width * (1e-8 if width.dtype == jnp.float64 else 1e-5)
 
     def objective(tolerance: jax.Array) -> jax.Array:
-        return optimal_entropic(mdp, 1 / tolerance, rounded)[0] - tolerance * radius
+        return optimal_entropic(mdp, 1 / tolerance, rounded)[0] - tolerance * divergence
 
     def bounds(left: jax.Array, right: jax.Array, values: jax.Array) -> jax.Array:
         inner = jnp.where(left > 0, left, right)
         spread = width / inner
-        variance = jnp.minimum(spread**2 / 4, spread * (radius + 1 / math.e) + 4 / math.e**2)
+        variance = jnp.minimum(spread**2 / 4, spread * (divergence + 1 / math.e) + 4 / math.e**2)
         curved = jnp.where(left > 0, (right - left) * ((right - left) / inner) * variance / 2, jnp.inf)
-        return values + jnp.where(right > left, jnp.minimum((right - left) * radius, curved), 0)
+        return values + jnp.where(right > left, jnp.minimum((right - left) * divergence, curved), 0)
 
     def unfinished(state: tuple[jax.Array, ...]) -> jax.Array:
         count, *cells = state
@@ -85,13 +86,13 @@ def _search_aversions(mdp: MDP, tau: Scalar, rounded: bool) -> tuple[jax.Array, 
         return count + 1, left, right.at[count].set(cut), values.at[count].set(objective(cut))
 
     worst_case = jnp.full(_MOST_AVERSIONS, 1 / _infinite_aversion())
-    cells = worst_case.at[1].set(0), worst_case.at[1].set(width / jnp.sqrt(8 * radius)), worst_case - jnp.inf
+    cells = worst_case.at[1].set(0), worst_case.at[1].set(width / jnp.sqrt(8 * divergence)), worst_case - jnp.inf
     start: tuple[jax.Array, ...] = (jnp.zeros((), int), *cells)
     _, left, right, values = jax.lax.while_loop(unfinished, refine, start)
     return 1 / right[values.argmax()], bounds(left, right, values).max()
 
 
-def _radius(tau: Scalar) -> jax.Array:
+def _divergence(tau: Scalar) -> jax.Array:
     return -jnp.log(jnp.where(tau < 1, tau, 0.5))
 
 

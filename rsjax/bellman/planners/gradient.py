@@ -8,15 +8,14 @@ import optax
 from rsjax.bellman.planners.base import Plan, Planner
 from rsjax.bellman.planners.entropic import optimal_entropic
 from rsjax.bellman.resources import model_bytes
-from rsjax.core.stacks import BATCH_ENTRIES
-from rsjax.core.steps import at_step, stages
+from rsjax.core.numerics import at_step, stages
 from rsjax.mdp import MDP, TablePolicy
 from rsjax.operators import forward_push, prepare_push
 from rsjax.risk import RiskMeasure
 
 ITERATIONS = 300
 START_AVERSIONS = (0.0, 30.0, -30.0)
-"""Ascents start from the uniform policy, and near the entropic optima at these aversions over the returns' width."""
+"""Ascents start from the uniform policy, and near the entropic optima at these aversions / the returns' width."""
 _LEARNING_RATE = 0.3
 _START_LOGIT = 2.0
 
@@ -27,7 +26,7 @@ class GradientPlanner(Planner):
     """Gradient ascent on a softmax policy, through the exact evaluation of its return's law."""
 
     method = "gradient ascent, which finds a local optimum and gives no bound on the best"
-    traceable = True
+    traceable = _randomises = True
     _affordable_work = (2e7, 1e6)
 
     def plan(self, mdp: MDP, risk: RiskMeasure) -> Plan:
@@ -38,16 +37,10 @@ class GradientPlanner(Planner):
         columns = sum(len(stage) * mdp.lattice.levels[stage[-1]] for stage in stages(mdp.horizon))
         return model_bytes(mdp) + 8 * mdp.num_states * mdp.num_actions * columns * (16 + 4 * mdp.num_outcomes)
 
-    def _batch_entries(self, models: MDP) -> int:
-        return BATCH_ENTRIES  # One model at a time.
-
-    def _bytes_per_model(self, models: MDP) -> int:
-        return 8 * models.num_actions * super()._bytes_per_model(models)
-
 
 @jax.jit
 def _ascend(mdp: MDP, risk: RiskMeasure) -> tuple[jax.Array, TablePolicy]:
-    """The best policy met on the ascents, or at either end of one with its likeliest actions made certain."""
+    """The best policy seen. Each ascent's first and last policies are tried in their deterministic forms."""
     lattice, prepared, parts = mdp.lattice, prepare_push(mdp), stages(mdp.horizon)
     allowed = [jax.vmap(lambda step: at_step(mdp.allowed, step))(np.array(stage))[:, :, None] for stage in parts]
     optimiser = optax.adam(optax.cosine_decay_schedule(_LEARNING_RATE, ITERATIONS, 0.003), b2=0.99, eps=1e-15)

@@ -20,7 +20,7 @@ from rsjax.bellman.penalties.responses import Response, Search, SearchResult, ru
 from rsjax.bellman.penalties.tiles import is_large
 from rsjax.bellman.planners.base import Plan, Planner
 from rsjax.bellman.resources import pass_work, recursion_bytes
-from rsjax.core.stacks import as_stack, member
+from rsjax.core.numerics import as_stack, member
 from rsjax.mdp import MDP, Lattice
 
 _NOISE = 1e-12  # Values that differ by this share of the largest return are equal.
@@ -31,7 +31,7 @@ _SEARCH_VECTORS = 32  # A search keeps at most this many further vectors over th
 
 
 class SearchPlanner(Planner):
-    """A planner that asks for many best responses. A subclass gives the search of each model."""
+    """A planner that asks for many best responses: optimal policies for a penalty. A subclass gives the search."""
 
     _affordable_work = (3e9, 3e8)
 
@@ -46,13 +46,9 @@ class SearchPlanner(Planner):
         raise NotImplementedError
 
     def _plan_stack(self, models: MDP, risk: Any) -> Plan:
-        value, upper, policy = run_searches(
-            models, risk, self._searches(models, risk, search_budget(member(models, 0)))
-        )
+        searches = self._searches(models, risk, search_budget(member(models, 0)))
+        value, upper, policy = run_searches(models, risk, searches)
         return Plan(value, value, upper, policy)
-
-    def _bytes_per_model(self, models: MDP) -> int:
-        return (2 * models.horizon * models.num_states + 160) * models.lattice.size
 
 
 def search_budget(mdp: MDP) -> int:

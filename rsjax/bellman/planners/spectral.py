@@ -12,7 +12,7 @@ from rsjax.bellman.penalties.responses import Search, batch_entries
 from rsjax.bellman.planners.search import Incumbent, SearchPlanner, branch_and_bound
 from rsjax.bellman.planners.thresholds import shortfall_penalty
 from rsjax.core import Array, is_traced
-from rsjax.core.stacks import map_in_batches, member
+from rsjax.core.numerics import map_in_batches, member
 from rsjax.mdp import MDP, Lattice
 from rsjax.risk import SpectralMeasure
 
@@ -92,11 +92,11 @@ class _Boxes:
 
     def __init__(self, risk: SpectralMeasure, lattice: Lattice, shortfall: np.ndarray) -> None:
         taus, weights = map(np.asarray, risk.mixture())
-        tails = (taus < 1) & (weights > 0)
-        self.taus, merged = np.unique(taus[tails], return_inverse=True)
-        self.weights, self.mean_weight = np.bincount(merged, weights[tails]), weights[taus == 1].sum()
+        below_one = (taus < 1) & (weights > 0)
+        self.taus, merged = np.unique(taus[below_one], return_inverse=True)
+        self.weights, self.mean_weight = np.bincount(merged, weights[below_one]), weights[taus == 1].sum()
         self.lattice, self.levels = lattice, np.arange(lattice.size)
-        self.alone = self.weights[:, None] * (self.levels - shortfall / self.taus[:, None])
+        self.separately = self.weights[:, None] * (self.levels - shortfall / self.taus[:, None])
         self.best_mean = self.mean_weight * (lattice.size - 1 - shortfall[-1])
         self.root = (np.zeros(len(self.taus), int), np.full(len(self.taus), lattice.size - 1))
 
@@ -118,14 +118,14 @@ class _Boxes:
             if (narrowed := self._narrow(*half, (value - self.lattice.lowest) / self.lattice.step)) is not None:
                 yield narrowed
 
-    def _narrow(self, first: np.ndarray, last: np.ndarray, level: float) -> tuple[np.ndarray, np.ndarray] | None:
-        """The box without thresholds that are out of order, or whose separate optima cannot beat `level`."""
+    def _narrow(self, first: np.ndarray, last: np.ndarray, value: float) -> tuple[np.ndarray, np.ndarray] | None:
+        """The box without thresholds that are out of order, or whose separate optima cannot beat `value`."""
         first, last = np.maximum.accumulate(first), np.minimum.accumulate(last[::-1])[::-1]
         if (first > last).any():
             return None
-        curves = [curve[low : high + 1] for curve, low, high in zip(self.alone, first, last, strict=True)]
+        curves = [curve[low : high + 1] for curve, low, high in zip(self.separately, first, last, strict=True)]
         peaks = [curve.max() for curve in curves]
-        if (slack := sum(peaks) + self.best_mean - level) <= 0:
+        if (slack := sum(peaks) + self.best_mean - value) <= 0:
             return None
         kept = [np.flatnonzero(curve >= peak - slack)[[0, -1]] for curve, peak in zip(curves, peaks, strict=True)]
         return first + [ends[0] for ends in kept], first + [ends[1] for ends in kept]

@@ -22,12 +22,12 @@ class CVaRPlanner(Planner):
 
     method = "a recursion over state and reward so far"
     traceable = True
-    _affordable_work = (math.inf, math.inf)  # An automatic lattice is made for this planner.
+    _affordable_work = (math.inf, math.inf)  # The default lattice is already sized for this planner.
 
     def plan(self, mdp: MDP, risk: Any) -> Plan:
         found = minimise(mdp, self.penalty(mdp, risk))
-        level, threshold = self._best_threshold(risk, found.expected, found.first)
-        value = mdp.lattice.lowest + mdp.lattice.step * level
+        optimum, threshold = self._best_threshold(risk, found.expected, found.first)
+        value = mdp.lattice.lowest + mdp.lattice.step * optimum
         return Plan(value, value, value, found.greedy(threshold))
 
     def memory(self, mdp: MDP, risk: Any, policies: int = 1) -> int:
@@ -47,9 +47,8 @@ class MeanCVaRPlanner(CVaRPlanner):
 
     def penalty(self, mdp: MDP, risk: MeanCVaR) -> Penalty:
         share = 1.0 - risk.weight
-        return shortfall_penalty().replace(
-            left=-share - risk.weight / risk.tau, right=-share, scale=share * mdp.lattice.size
-        )
+        slopes = {"left": -share - risk.weight / risk.tau, "right": -share}
+        return shortfall_penalty().replace(**slopes, scale=share * mdp.lattice.size)
 
     @jax.jit
     def _best_threshold(self, risk: Any, expected: jax.Array, first: Index) -> tuple[jax.Array, jax.Array]:

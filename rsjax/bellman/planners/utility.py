@@ -1,12 +1,14 @@
 """The planner for an expected utility."""
 
 import jax.numpy as jnp
+import numpy as np
 
 from rsjax.bellman.penalties.responses import respond
 from rsjax.bellman.planners.base import Plan, Planner
-from rsjax.core import Array
+from rsjax.core import Array, check_shapes
+from rsjax.core.numerics import once_on_host
 from rsjax.mdp import MDP
-from rsjax.risk import ExpectedUtility, RiskMeasure
+from rsjax.risk import ExpectedUtility, RiskMeasure, parse
 
 HUGE_PENALTY = 1e250  # Penalties have to stay finite, so this stands for an infinite one.
 
@@ -18,11 +20,24 @@ class UtilityPlanner(Planner):
     traceable = True
 
     def plan(self, mdp: MDP, risk: ExpectedUtility) -> Plan:
-        return best_for_utility(mdp, risk, risk.utility(mdp.lattice.atoms))
+        found = maximise_utility(mdp, risk.utility(mdp.lattice.atoms), risk)
+        return found.replace(upper=found.value)
 
 
-def best_for_utility(mdp: MDP, risk: RiskMeasure, utility: Array) -> Plan:
-    """The plan that maximises the expected utility. A return whose utility is NaN is avoided like one of −∞."""
+@once_on_host
+def maximise_utility(mdp: MDP, utility: Array, risk: RiskMeasure | str) -> Plan:
+    """The policy that maximises E[u(Z)], and its value under `risk`. A `Planner` of your own can build on this.
+
+    `utility` is u at each of the N returns ``mdp.lattice.atoms``. One backward induction over (state, reward so far)
+    finds the policy, and avoids a return whose utility is NaN like one of −∞. The plan's `upper` is infinite:
+    replace it if you know a bound. It can be traced.
+
+    >>> from rsjax.envs import history_matters
+    >>> mdp = history_matters()
+    >>> round(float(maximise_utility(mdp, np.minimum(mdp.lattice.atoms - 5000, 0), "cvar:0.1").value))
+    -1000
+    """
+    check_shapes(None, atoms=(mdp.lattice.atoms, "N"), utility=(utility := jnp.asarray(utility, float), "N"))
     huge = HUGE_PENALTY if utility.dtype == jnp.float64 else 1e36
-    response, policy = respond(mdp, risk, jnp.clip(jnp.where(jnp.isnan(utility), huge, -utility), -huge, huge))
-    return Plan(response.value, response.value, response.value, policy)
+    response, policy = respond(mdp, parse(risk), jnp.clip(jnp.where(jnp.isnan(utility), huge, -utility), -huge, huge))
+    return Plan(response.value, response.value, np.float64(np.inf), policy)

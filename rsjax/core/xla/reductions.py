@@ -14,15 +14,11 @@ from rsjax.core.xla.barriers import materialise
 _PARTS, _NARROWEST = 8, 16
 
 
-def _same(values: Array) -> Array:
-    return values
-
-
 def _fold(
     combine: Callable[..., jax.Array],
     reduce: Callable[..., jax.Array],
     *arrays: Array,
-    of: Callable[..., Any] = _same,
+    of: Callable[..., Any] = jnp.asarray,
 ) -> jax.Array:
     """A reduction of ``of(*arrays)`` along the last axis.
 
@@ -37,9 +33,8 @@ def _fold(
         return reduce(part(0, count), -1)
     width = max(count // _PARTS // _NARROWEST, 1) * _NARROWEST
     starts = range(0, count - width + 1, width)
-    result = _fold(
-        combine, reduce, materialise(functools.reduce(combine, (part(start, start + width) for start in starts)))
-    )
+    joined = functools.reduce(combine, (part(start, start + width) for start in starts))
+    result = _fold(combine, reduce, materialise(joined))
     end = starts[-1] + width
     return result if end == count else combine(result, _fold(combine, reduce, part(end, count)))
 

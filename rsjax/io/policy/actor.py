@@ -5,14 +5,14 @@ import os
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
-from rsjax.core import InputError, check_count
+from rsjax.core import InputError
+from rsjax.core.checks import seeded_generator
 from rsjax.io.policy.file import PolicyContext, context_of, read_policy
 from rsjax.io.policy.rules import id_finder
-from rsjax.mdp import Labels, Policy, TablePolicy
-from rsjax.mdp.policies.table import column_of, step_tables
-from rsjax.mdp.problem import ProblemLike
+from rsjax.mdp import Labels, Policy, ProblemLike, TablePolicy, column_of, step_tables
 
 
 class Actor:
@@ -43,9 +43,7 @@ class Actor:
         self._policy, self._context = policy, context or _bare_context(policy)
         self._resolution, self._labels = self._context.resolution, self._context.labels
         self._find = None if self._labels is None else id_finder("state", self._labels.states)
-        self._generator = np.random.default_rng(
-            seed if seed is None else check_count("seed", seed, at_least=0, at_most=2**63 - 1)
-        )
+        self._generator = np.random.default_rng() if seed is None else seeded_generator(seed)
         if isinstance(policy, TablePolicy):
             self._rules = step_tables(policy)
             self._offset = np.asarray(policy.offset, np.int64)
@@ -89,11 +87,9 @@ class Actor:
         seen = np.asarray(observation) if self._find is None else self._find(observation)
         if isinstance(self._policy, TablePolicy):
             row = self._rules[self._step][seen]
-            choice = row[int(column_of(float(self._units), self._offset[self._step], len(row)))]
+            choice = row[column_of(int(self._units), int(self._offset[self._step]), len(row))]
         else:
-            choice = np.asarray(
-                self._policy.action_probs(self._step, jax.numpy.asarray(seen), self._sign * self.so_far)
-            )
+            choice = np.asarray(self._policy.action_probs(self._step, jnp.asarray(seen), self._sign * self.so_far))
         if choice.ndim:
             weights = choice.astype(np.float64)
             choice = self._generator.choice(len(weights), p=weights / weights.sum())
@@ -122,6 +118,5 @@ def _bare_context(policy: Any) -> PolicyContext:
         raise InputError("this policy needs its problem's horizon and discount; pass the problem, or save it with one.")
     if not isinstance(policy, TablePolicy):
         return PolicyContext(horizon)
-    return PolicyContext(
-        horizon, labels=Labels(tuple(range(policy.blocks[0].shape[1])), tuple(range(policy.num_actions)))
-    )
+    labels = Labels(tuple(range(policy.blocks[0].shape[1])), tuple(range(policy.num_actions)))
+    return PolicyContext(horizon, labels=labels)

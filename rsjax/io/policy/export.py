@@ -10,14 +10,10 @@ import pandas as pd
 
 from rsjax.bellman.evaluation import as_planned
 from rsjax.core import Array, InputError, TooLargeError
-from rsjax.core.numerics import float64_on_host
-from rsjax.core.steps import at_step_on_host
+from rsjax.core.numerics import at_step_on_host, float64_on_host
 from rsjax.io.policy.file import context_of
 from rsjax.io.tables.writing import LONG_NUMBER, write_csv
-from rsjax.mdp import MDP, Policy, TablePolicy
-from rsjax.mdp.policies.table import column_of, step_tables
-from rsjax.mdp.policies.tabulate import tabulate
-from rsjax.mdp.problem import ProblemLike, as_mdp
+from rsjax.mdp import MDP, Policy, ProblemLike, TablePolicy, as_mdp, column_of, step_tables, tabulate
 from rsjax.operators.forward.host import push_one_step
 
 MOST_ROWS = 1_000_000  # About what a spreadsheet can hold.

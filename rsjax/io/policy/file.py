@@ -14,8 +14,7 @@ from rsjax.io.archive import DamagedFileError, read_archive, write_archive
 from rsjax.io.files import writing
 from rsjax.io.policy.rules import markov_policy
 from rsjax.io.tables.sheet import shorten
-from rsjax.mdp import MDP, Labels, Lattice, Policy, TablePolicy
-from rsjax.mdp.problem import ProblemLike, as_problem
+from rsjax.mdp import MDP, Labels, Lattice, Policy, ProblemLike, TablePolicy, as_problem
 
 FORMAT, VERSION = "rsjax policy", 1
 

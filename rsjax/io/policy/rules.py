@@ -9,15 +9,13 @@ import numpy as np
 import pandas as pd
 
 from rsjax.core import InputError, check_memory, check_number, unknown
-from rsjax.core.steps import at_step_on_host
+from rsjax.core.numerics import at_step_on_host
 from rsjax.io.files import read_bytes
 from rsjax.io.tables.cells import read_numbers, to_id
 from rsjax.io.tables.sheet import Columns, Sheet, parse_frame, parse_text
 from rsjax.io.tables.transitions import COLUMNS as TRANSITION_COLUMNS
 from rsjax.io.tables.transitions import read_steps
-from rsjax.mdp import MDP, TablePolicy
-from rsjax.mdp.model import Id
-from rsjax.mdp.problem import ProblemLike, as_mdp
+from rsjax.mdp import MDP, Id, ProblemLike, TablePolicy, as_mdp
 
 COLUMNS = Columns(
     {
@@ -62,9 +60,8 @@ def markov_policy(problem: ProblemLike, rules: Any) -> TablePolicy:
         name, listed = "the policy", _from_mappings(rules, mdp.horizon)
     table = _tabulate(mdp, listed)
     _complete(mdp, table, name)
-    return (
-        TablePolicy.markov(table.argmax(-1), mdp.num_actions) if table.max(-1).min() == 1 else TablePolicy.markov(table)
-    )
+    deterministic = table.max(-1).min() == 1
+    return TablePolicy.markov(table.argmax(-1) if deterministic else table, mdp.num_actions)
 
 
 def _from_mappings(rules: Any, horizon: int) -> Iterator[_Rule]:

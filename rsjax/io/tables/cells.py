@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from rsjax.io.tables.sheet import Sheet, shorten, warn
-from rsjax.mdp.model import Id
+from rsjax.mdp import Id
 
 _PLAIN = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d{1,3})?", re.ASCII)
 _TYPOGRAPHY = str.maketrans({"−": "-", "–": "-", "’": "'", "\xa0": " ", "\u202f": " ", "\u2009": " ", "⁄": "/"})

@@ -9,9 +9,8 @@ from rsjax.core import InputError, check_count, unknown
 from rsjax.io.tables.cells import id_value, read_flags, read_ids, read_numbers, to_id
 from rsjax.io.tables.sheet import Columns, Sheet, warn
 from rsjax.io.termination import end_episodes
-from rsjax.mdp import MDP, Labels, from_outcomes
-from rsjax.mdp.build import MOST_STEPS, PROBABILITY_TOLERANCE, Start, start_law
-from rsjax.mdp.model import Id
+from rsjax.mdp import MDP, Id, Labels, Start, from_outcomes
+from rsjax.mdp.build import MOST_STEPS, PROBABILITY_TOLERANCE, start_law
 
 _NAMES = {
     "state": "state s from idstatefrom statefrom fromstate idstate stateid currentstate source sourcestate origin",
@@ -103,10 +102,8 @@ def all_models(outcomes: TransitionTable, **options: Any) -> list[MDP]:
     for index, model in enumerate(outcomes.models):
         if (absent := ~np.isin(pair, pair[outcomes.model == index])).any():
             row = absent.argmax()
-            message = (
-                f"model {model!r} has no rows for {_describe(outcomes.sheet, row, ['state', 'action'])}; add them."
-            )
-            raise outcomes.sheet.error(row, message)
+            pair_name = _describe(outcomes.sheet, row, ["state", "action"])
+            raise outcomes.sheet.error(row, f"model {model!r} has no rows for {pair_name}; add them.")
     return [_build(outcomes, index, **options) for index in range(len(outcomes.models))]
 
 
@@ -130,17 +127,8 @@ def _build(outcomes: TransitionTable, model: int, *, horizon: int | None, start:
         state, outcomes.next_state[rows], outcomes.ends[rows], law, labels.states
     )
     columns = (state, outcomes.action[rows], next_state, outcomes.probability[rows], outcomes.amount[rows])
-    mdp = from_outcomes(
-        *columns,
-        horizon=horizon,
-        step=step,
-        start=law,
-        terminal=terminal,
-        states=states,
-        actions=labels.actions,
-        sense=labels.sense,
-        **options,
-    )
+    options |= {"states": states, "actions": labels.actions, "sense": labels.sense}
+    mdp = from_outcomes(*columns, horizon=horizon, step=step, start=law, terminal=terminal, **options)
     if step is not None:
         _warn_of_idle_states(outcomes.sheet.select(rows), mdp, step, state, next_state)
     return mdp

@@ -8,8 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from rsjax.core import Array, Index, InputError, Node, Scalar, finite_array, is_traced, static
-from rsjax.core.arrays import take_columns
-from rsjax.core.steps import stages
+from rsjax.core.numerics import stages
+from rsjax.core.numerics.arrays import take_columns
 from rsjax.mdp.lattice import Lattice
 
 
@@ -139,10 +139,10 @@ class TablePolicy(Policy):
         return column_of(level, jnp.asarray(self.offset)[step], block.shape[2])
 
 
-def column_of(level: Scalar, offset: Index, width: int) -> Array:
-    """The column of a table that serves a level: ``level + offset``, clipped to the table, in NumPy or in JAX."""
+def column_of(level: Any, offset: Any, width: int) -> Any:
+    """The column of a table that serves a level: ``level + offset``, clipped. It may be an int, or any array."""
     column = level + offset
-    return (jnp if isinstance(column, jax.Array) else np).clip(column, 0, width - 1)
+    return min(max(column, 0), width - 1) if isinstance(column, int) else column.clip(0, width - 1)
 
 
 def step_tables(policy: TablePolicy) -> list[np.ndarray]:

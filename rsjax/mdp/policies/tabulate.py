@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from rsjax.core.steps import stages
+from rsjax.core.numerics import stages
 from rsjax.mdp.model import MDP
 from rsjax.mdp.policies.table import Policy, TablePolicy
 

@@ -7,8 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from rsjax.core import Index, Scalar
-from rsjax.core.numerics import to_device
-from rsjax.core.stacks import member
+from rsjax.core.numerics import member, to_device
 from rsjax.mdp.policies.table import TablePolicy, column_of
 
 

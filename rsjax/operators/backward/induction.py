@@ -13,24 +13,22 @@ import jax.numpy as jnp
 import numpy as np
 
 from rsjax.core import Array, Index, Node, Scalar, check_number, check_shapes, static
-from rsjax.core.arrays import add_up, matmul, resize
-from rsjax.core.numerics import first_maximum, first_minimum
-from rsjax.core.steps import backward
+from rsjax.core.numerics import add_up, backward, first_maximum, first_minimum, matmul, resize
 from rsjax.core.xla.barriers import materialise
-from rsjax.mdp import TablePolicy
+from rsjax.mdp import TablePolicy, action_dtype
 from rsjax.mdp.policies.compact import with_offset
-from rsjax.mdp.policies.table import action_dtype
 
 
 class Induction(Node):
     """What backward induction finds, for every threshold at once.
 
-    A threshold is given by its level: its index among the lattice's returns. Shortfalls are in steps of the lattice.
+    A threshold is given by its level: its index among the lattice's returns. A shortfall is in points of the
+    lattice: multiply it by ``lattice.step`` for reward units.
 
     Attributes:
-        expected: The least expected shortfall from the start, for the thresholds ``-first``, ``-first - 1`` and so on.
+        expected: The least expected shortfall from the start. Entry i is for the threshold i points below the highest.
         policy: The greedy policy for the threshold of level 0.
-        first: Minus the level of the highest threshold.
+        first: The position at the start under the highest threshold, which is minus its level.
         q: Q for each block of the policy, [steps, S, A, columns]. It costs nothing in a compiled program that does
             not read it.
     """
@@ -64,9 +62,9 @@ def best_threshold(shortfall: Induction, tau: Scalar) -> jax.Array:
 
 def maximise_threshold(expected: Array, first: Index, tau: Scalar) -> tuple[jax.Array, jax.Array]:
     """The maximum of level − expected / tau, and the level that attains it."""
-    below, penalty = jnp.arange(len(expected)), expected / tau
-    index = materialise(first_maximum(materialise(-below - penalty))[1])
-    return (-first - below - penalty).max(), jnp.asarray(-first - index, jnp.int32)
+    below, scaled = jnp.arange(len(expected)), expected / tau
+    index = materialise(first_maximum(materialise(-below - scaled))[1])
+    return (-first - below - scaled).max(), jnp.asarray(-first - index, jnp.int32)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -115,7 +113,7 @@ def run_induction(
     Args:
         problem: It gives the sizes, the lattice and the law of the first state.
         window: The positions to compute.
-        last: The values after the last step, [S, columns]. It may be a tuple, of which the first decides.
+        last: The values after the last step, [S, columns]. Of a tuple, the first gives `expected`.
         back_up: From (step, the next values, width) to the step's choice. Column u + shift of the next values follows
             column u of this step.
         slopes: How the values go on before and after their columns. None stands for a slope of 0 on the left, and for
@@ -135,11 +133,9 @@ def run_induction(
 
         def align(value: jax.Array) -> jax.Array:
             value = _extend(value, least, reach + most - least, slopes)
-            return (
-                value
-                if least == most
-                else jax.lax.dynamic_slice_in_dim(value, jnp.asarray(moves - least)[step], reach, 1)
-            )
+            if least == most:
+                return value
+            return jax.lax.dynamic_slice_in_dim(value, jnp.asarray(moves - least)[step], reach, 1)
 
         value, action, q = back_up(step, jax.tree.map(align, values), width)
         if len(stage) > 1:
@@ -149,9 +145,8 @@ def run_induction(
     values, outputs = backward(step_back, last, list(window.widths), enter)
     blocks, q = zip(*outputs, strict=True)
     expected = matmul(jnp.asarray(problem.start)[None], window.at_start(jax.tree.leaves(values)[0]))[0]
-    return Induction(
-        expected, TablePolicy(blocks, window.offset(), problem.num_actions, problem.lattice), window.start, q
-    )
+    policy = TablePolicy(blocks, window.offset(), problem.num_actions, problem.lattice)
+    return Induction(expected, policy, window.start, q)
 
 
 def _extend(values: jax.Array, start: int, width: int, slopes: tuple[Scalar | None, Scalar | None]) -> jax.Array:

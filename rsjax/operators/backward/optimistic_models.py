@@ -10,9 +10,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from rsjax.core import Array, Index
-from rsjax.core.arrays import running_total, total
+from rsjax.core.numerics import running_total, total
 from rsjax.core.xla.barriers import materialise
-from rsjax.mdp.task import Task
+from rsjax.mdp import Task
 from rsjax.operators.backward.induction import StageWindows
 from rsjax.operators.outcomes import OutcomeWeights
 

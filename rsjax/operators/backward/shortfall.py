@@ -10,13 +10,10 @@ import numpy as np
 
 from rsjax import native
 from rsjax.core import Index, Scalar
-from rsjax.core.arrays import add_up
-from rsjax.core.numerics import first_minimum_of
-from rsjax.core.steps import at_step, stages
+from rsjax.core.numerics import add_up, at_step, first_minimum_of, stages
 from rsjax.core.xla.barriers import materialise
+from rsjax.mdp import Task, action_dtype
 from rsjax.mdp.policies.compact import CompactPolicy, full_form
-from rsjax.mdp.policies.table import action_dtype
-from rsjax.mdp.task import Task
 from rsjax.native import calls
 from rsjax.operators.backward.induction import Greedy, Induction, StageWindows, greedy_minimum, of_action, run_induction
 from rsjax.operators.backward.optimistic_models import optimistic_step
@@ -33,13 +30,13 @@ def backward_induction(
 ) -> Induction:
     """Minimise the expected shortfall under `model`, less a bonus. This is the recursion of Algorithm 10.
 
-    With y the reward so far less the threshold, V_H(s, y) = (−y)⁺, and then backwards
+    With y the reward so far less the threshold, V(s, y) = (−y)⁺ after the last step, and then backwards
 
         Q_h(s, y, a) = Σ weight_h(s′, r | s, a) · V_{h+1}(s′, y + r) − bonus_h(s, a),
         V_h(s, y) = max(min_a Q_h(s, y, a), 0).
 
-    The policy is the argmin of the unclipped Q, with ties to the lowest action. V is taken to be 0 for y > 0, where no
-    shortfall can follow. The thresholds are the lattice's returns within ``task.return_range``.
+    The policy is the argmin of the unclipped Q, with ties to the lowest action. V is taken to be 0 where y plus the
+    least rewards that remain is above 0. The thresholds are the lattice's returns within ``task.return_range``.
 
     Args:
         task: The sizes of the problem.
@@ -47,7 +44,7 @@ def backward_induction(
         bonus: [T, S, A], or anything that broadcasts to it, in reward units. It should not be negative. It may also
             be a `BernsteinBonus`.
         proper: A promise that there is no bonus, and that each pair's weights are probabilities. V then falls with
-            slope −1 wherever a shortfall is certain, so those columns are not computed. A radius implies it.
+            slope −1 wherever a shortfall is certain, so those columns are not computed. A radius is such a promise.
 
     In this bandit one action pays 1, and the other pays 0 or 3. Only the mean prefers the gamble.
 
@@ -57,7 +54,7 @@ def backward_induction(
     >>> float(shortfall.cvar(0.5)), float(shortfall.cvar(1.0))
     (1.0, 1.5)
     """
-    model, proper = checked(task, model), proper or model.radius is not None
+    model, proper = checked(task, model, bonus), proper or model.radius is not None
     if isinstance(bonus, BernsteinBonus):
         return _with_bernstein(task, model, bonus)
     window, bonus = shortfall_window(task, proper), materialise(by_pair(task, "bonus", bonus) / task.lattice.step)
@@ -72,7 +69,7 @@ def backward_induction(
         expected, *rest = calls.shortfall(model, bonus, task.allowed, task.start, **options)
         return window.at_start(expected), *rest
 
-    def with_whole_rows(*arguments: Any) -> Any:
+    def with_whole_rows(*arguments: Any) -> Any:  # The definition, with its policy as a `CompactPolicy` with no tails.
         found, rows = definition(*arguments), jnp.zeros((task.horizon, task.num_states), jnp.int32)
         return found.expected, found.policy.blocks, rows + max(window.widths.values()), rows, found.q
 
@@ -124,7 +121,7 @@ def _definition(window: StageWindows, proper: bool, task: Task, model: OutcomeWe
 
 
 def _with_bernstein(task: Task, model: OutcomeWeights, bonus: BernsteinBonus) -> Induction:
-    """The optimistic shortfall decides, and a pessimistic one of the same policy is carried beside it."""
+    """The optimistic shortfall chooses the actions, and a pessimistic one of the same policy is carried beside it."""
     (low, high), window = task.return_levels, shortfall_window(task)
 
     def back_up(step: Index, values: Any, width: int) -> Greedy:
@@ -139,9 +136,8 @@ def _with_bernstein(task: Task, model: OutcomeWeights, bonus: BernsteinBonus) ->
 
 
 def _suits_serial_form(model: OutcomeWeights) -> bool:
-    return (
-        np.ndim(model.next_state) == 3 and model.weight[0].size <= _MOST_SERIAL_TERMS and jax.default_backend() == "cpu"
-    )
+    few_terms = np.ndim(model.next_state) == 3 and model.weight[0].size <= _MOST_SERIAL_TERMS
+    return few_terms and jax.default_backend() == "cpu"
 
 
 def _state_by_state(
@@ -152,9 +148,7 @@ def _state_by_state(
 
     def one_action(weights: jax.Array, states: jax.Array, shifts: jax.Array, constant: jax.Array) -> jax.Array:
         outcomes = zip(weights, states, shifts, strict=True)
-        return (
-            add_up(weight * window_of(following, state, shift, width) for weight, state, shift in outcomes) + constant
-        )
+        return add_up(p * window_of(following, state, shift, width) for p, state, shift in outcomes) + constant
 
     def one_state(row: Any) -> Greedy:
         q = [one_action(*pair) for pair in zip(*row, strict=True)]

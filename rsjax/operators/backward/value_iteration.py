@@ -9,13 +9,10 @@ import numpy as np
 
 from rsjax import native
 from rsjax.core import Index, InputError, Node, Scalar
-from rsjax.core.numerics import first_maximum
-from rsjax.core.steps import at_step, backward, stages
+from rsjax.core.numerics import at_step, backward, first_maximum, stages
 from rsjax.core.xla.barriers import materialise
-from rsjax.mdp import MDP, TablePolicy
-from rsjax.mdp.policies.table import action_dtype
+from rsjax.mdp import MDP, TablePolicy, Task, action_dtype
 from rsjax.mdp.reach import lattice_rewards
-from rsjax.mdp.task import Task
 from rsjax.native import calls
 from rsjax.operators.backward.induction import Greedy, of_action
 from rsjax.operators.entry import by_pair, checked, has_kernel, sizes_of
@@ -41,7 +38,7 @@ class MarkovPlan(Node):
 def value_iteration(
     task: Task, model: OutcomeWeights, bonus: Scalar | BernsteinBonus = 0.0, *, aversion: Scalar | None = None
 ) -> MarkovPlan:
-    """Maximise the mean return under `model`, plus a bonus. From V_H = 0, backwards,
+    """Maximise the mean return under `model`, plus a bonus. From V = 0 after the last step, backwards,
 
         Q_h(s, a) = min(Σ weight_h(s′, r | s, a) · (r + V_{h+1}(s′)) + bonus_h(s, a), the highest return that remains),
         V_h(s) = max_a Q_h(s, a).
@@ -57,11 +54,9 @@ def value_iteration(
             and count the return that remains from its lowest value, so that it lies in [0, R]. The bonus then adds
             (bonus / R)·(exp(βR) − 1) to the mean of exp(β(r + V)), and a bonus of R or more gives the highest value.
     """
-    model, bernstein = checked(task, model), isinstance(bonus, BernsteinBonus)
+    model, bernstein = checked(task, model, bonus), isinstance(bonus, BernsteinBonus)
     if model.radius is not None or (aversion is not None and (model.features is not None or bernstein)):
-        raise InputError(
-            "value_iteration takes no radius, and with an aversion neither features nor a Bernstein bonus."
-        )
+        raise InputError("value_iteration takes no radius, and with an aversion no features or Bernstein bonus.")
     if isinstance(bonus, BernsteinBonus):
         return _with_bernstein(task, model, bonus)
     bonus = materialise(by_pair(task, "bonus", bonus))
@@ -96,7 +91,7 @@ def _definition(task: Task, model: OutcomeWeights, bonus: jax.Array, aversion: S
 
 
 def _with_bernstein(task: Task, model: OutcomeWeights, bonus: BernsteinBonus) -> MarkovPlan:
-    """The optimistic value decides, and a pessimistic one of the same policy is carried beside it."""
+    """The optimistic value chooses the actions, and a pessimistic one of the same policy is carried beside it."""
 
     def back_up(step: Index, values: Any) -> Greedy:
         now, tried, (low, high) = model.at(step), at_step(bonus.tried, step), to_go(task, step)
@@ -113,9 +108,8 @@ def _entropic_move(fitted: jax.Array, bonus: jax.Array, extent: jax.Array, avers
     """How far the bonus raises an entropic risk that lies `fitted` above the lowest return."""
     beta = jnp.where(aversion == 0, 1, -aversion)
     # The logarithm of the move over the mean, so that nothing overflows.
-    ratio = (
-        jnp.log(-bonus / extent * jnp.expm1(-jnp.abs(beta * extent))) + jnp.maximum(beta * extent, 0) - beta * fitted
-    )
+    log_move = jnp.log(-bonus / extent * jnp.expm1(-jnp.abs(beta * extent))) + jnp.maximum(beta * extent, 0)
+    ratio = log_move - beta * fitted
     moved = jnp.where(beta > 0, jax.nn.softplus(ratio), jnp.log1p(-jnp.exp(jnp.minimum(ratio, 0)))) / beta
     return jnp.where(aversion == 0, bonus, moved)
 
@@ -146,7 +140,7 @@ def greedy_maximum(task: Task, step: Index, q: jax.Array) -> Greedy:
 
 
 def targets_of(task: Task, step: Index, model: OutcomeWeights, value: jax.Array) -> jax.Array:
-    """r + V(s′) for each column of one step's model."""
+    """r + V(s′) for each outcome of one step's model."""
     return lattice_rewards(task.lattice, step, model.shift) + next_values(model, value)
 
 

@@ -5,9 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from rsjax.core.steps import at_step_on_host
-from rsjax.mdp import MDP, TablePolicy
-from rsjax.mdp.policies.table import column_of, step_tables
+from rsjax.core.numerics import at_step_on_host
+from rsjax.mdp import MDP, TablePolicy, column_of, step_tables
 
 SLICE_COST = 200  # Adding one slice costs about as much as scattering this many entries.
 
@@ -70,9 +69,8 @@ def _merge_edges(
     occupancy: np.ndarray, bottom: int, tables: list[np.ndarray], offsets: list[int]
 ) -> tuple[np.ndarray, int]:
     """The occupancy over only those levels that the tables tell apart, and the first of them."""
-    edges = [
-        (-offset - bottom, table.shape[1] - 1 - offset - bottom) for table, offset in zip(tables, offsets, strict=True)
-    ]
+    firsts = [-offset - bottom for offset in offsets]
+    edges = [(first, first + table.shape[1] - 1) for table, first in zip(tables, firsts, strict=True)]
     edges = [(low, high) for low, high in edges if high > low] or [(0, 0)]
     low, high = np.clip([np.min(edges), np.max(edges)], 0, occupancy.shape[1] - 1).tolist()
     merged = occupancy[:, low : high + 1].copy()

@@ -8,12 +8,9 @@ import numpy as np
 
 from rsjax import native
 from rsjax.core import Array, Index, check_shapes, is_traced
-from rsjax.core.arrays import resize, total
-from rsjax.core.numerics import once_on_host
-from rsjax.core.steps import at_step, scan_stage
-from rsjax.mdp import MDP, Policy, TablePolicy
+from rsjax.core.numerics import at_step, once_on_host, resize, scan_stage, total
+from rsjax.mdp import MDP, Policy, TablePolicy, tabulate
 from rsjax.mdp.policies.compact import compact_form
-from rsjax.mdp.policies.tabulate import tabulate
 from rsjax.native import calls
 from rsjax.operators.forward.reachable import Reachable
 from rsjax.operators.forward.steps import push_dense, push_independent, push_sparse
@@ -54,18 +51,18 @@ def forward_push(mdp: MDP, policy: Policy, prepared: Any = None) -> jax.Array:
 def prepare_push(mdp: MDP) -> Any:
     """The arrays with which `forward_push` is fastest on this MDP, as a pytree. Make them outside a loop over policies.
 
-    A dense MDP gets its transition kernel, so that a step is a matrix product. A sparse one gets the lists of the
+    A dense MDP gets its transition matrix, so that a step is a matrix product. A sparse one gets the lists of the
     (state, reward so far) pairs that can occur, unless the native kernel will find those by itself.
     """
     dense_work = mdp.num_actions * mdp.num_states * mdp.lattice.span
     if dense_work <= _SCATTER_COST * mdp.num_outcomes and mdp.lattice.span <= _MOST_DENSE_SHIFTS:
-        return _dense_kernel(mdp)
+        return _dense_transitions(mdp)
     return None if is_traced(mdp) or native.serves(mdp) else Reachable.of(mdp)
 
 
 @once_on_host
-def _dense_kernel(mdp: MDP) -> Array | tuple[np.ndarray, np.ndarray]:
-    """The kernel [T, S, A, S, M] or, if next state and reward are independent, the pair of their laws."""
+def _dense_transitions(mdp: MDP) -> Array | tuple[np.ndarray, np.ndarray]:
+    """The transitions [T, S, A, S, M] or, if next state and reward are independent, the pair of their laws."""
     joint = jax.jit(MDP.joint)(mdp)
     if is_traced(joint):
         return joint
@@ -83,16 +80,16 @@ def _definition(mdp: MDP, table: TablePolicy, prepared: Any) -> jax.Array:
     return total(occupancy)
 
 
-def _cross(mdp: MDP, table: TablePolicy, kernel: Any, stage: range, occupancy: jax.Array) -> jax.Array:
+def _cross(mdp: MDP, table: TablePolicy, transitions: Any, stage: range, occupancy: jax.Array) -> jax.Array:
     levels = mdp.lattice.levels[stage.stop]
 
     def advance(occupancy: jax.Array, step: Index) -> tuple[jax.Array, None]:
         rule = table._rule(stage, step, occupancy.shape[1])
-        if isinstance(kernel, tuple):
-            moves, pays = (at_step(law, step) for law in kernel)
+        if isinstance(transitions, tuple):
+            moves, pays = (at_step(law, step) for law in transitions)
             return push_independent(moves, pays, rule, occupancy, levels), None
-        if kernel is not None:
-            return push_dense(at_step(kernel, step), rule, occupancy, levels), None
+        if transitions is not None:
+            return push_dense(at_step(transitions, step), rule, occupancy, levels), None
         to, shift, chance = (at_step(array, step) for array in (mdp.next_state, mdp.shift, mdp.probability))
         return push_sparse(to, shift, chance, rule, occupancy, levels), None
 

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from rsjax.core import Array, Index, Node
-from rsjax.core.steps import at_step, at_step_on_host, scan_stage, stages
+from rsjax.core.numerics import at_step, at_step_on_host, scan_stage, stages
 from rsjax.mdp import MDP, TablePolicy
 
 _MOST_SUCCESSORS = 12 * 10**6
@@ -33,9 +33,7 @@ class Reachable(Node):
         for step in range(mdp.horizon):
             if (listed := listed + len(state) * mdp.num_actions * mdp.num_outcomes) > _MOST_SUCCESSORS:
                 return None
-            to, shift, chance = (
-                at_step_on_host(table, step)[state] for table in (mdp.next_state, mdp.shift, mdp.probability)
-            )
+            to, shift, chance = (at_step_on_host(x, step)[state] for x in (mdp.next_state, mdp.shift, mdp.probability))
             possible = (chance > 0) & ((np.asarray(mdp.start) > 0)[:, None, None] if step == 0 else True)
             levels = np.where(possible, level[:, None, None] + shift, 0)
             codes, reached = possible * to.astype(int) * size + levels, np.zeros(mdp.num_states * size, bool)

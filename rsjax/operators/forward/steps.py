@@ -1,4 +1,4 @@
-"""One step of the forward push on an occupancy [S, levels], by a dense kernel or by sparse outcomes.
+"""One step of the forward push on an occupancy [S, levels], by dense transitions or by sparse outcomes.
 
 A rule is [S, levels] actions or [S, levels, A] probabilities. The result has `levels` columns.
 """
@@ -7,16 +7,17 @@ import chex
 import jax
 import jax.numpy as jnp
 
-from rsjax.core.arrays import MOST_UNROLLED_TERMS, add_up, matmul, resize
+from rsjax.core.numerics import add_up, matmul, resize
+from rsjax.core.numerics.arrays import MOST_UNROLLED_TERMS
 from rsjax.core.xla.barriers import materialise
 
 _ENTRY_COST = 8  # Scattering one entry costs about as much as adding this many as part of a row.
 
 
-def push_dense(kernel: jax.Array, rule: jax.Array, occupancy: jax.Array, levels: int) -> jax.Array:
-    """The next occupancy, from the kernel [S, A, S, M]."""
-    states, actions, _, span = kernel.shape
-    weights, flat = _by_pair(rule, occupancy, actions), kernel.reshape(states * actions, states, span)
+def push_dense(transitions: jax.Array, rule: jax.Array, occupancy: jax.Array, levels: int) -> jax.Array:
+    """The next occupancy, from the transitions [S, A, S, M]."""
+    states, actions, _, span = transitions.shape
+    weights, flat = _by_pair(rule, occupancy, actions), transitions.reshape(states * actions, states, span)
     if len(flat) <= MOST_UNROLLED_TERMS and len(flat) * span <= 2 * MOST_UNROLLED_TERMS:
         windows = enumerate(_shifted(weights, span, levels))
         return materialise(add_up(matmul(flat[:, :, shift].T, window) for shift, window in windows))
@@ -62,16 +63,13 @@ def push_sparse(
 
         return jax.lax.fori_loop(0, outcomes, add_entries, jnp.zeros((states, levels), occupancy.dtype))
 
-    weights, numbers = (
-        materialise(_by_pair(rule, occupancy, actions)),
-        jax.lax.ScatterDimensionNumbers((1,), (0,), (0, 1)),
-    )
+    weights = materialise(_by_pair(rule, occupancy, actions))
+    numbers = jax.lax.ScatterDimensionNumbers((1,), (0,), (0, 1))
 
     def add_rows(outcome: jax.Array, moved: jax.Array) -> jax.Array:
         places = jnp.stack([next_state[..., outcome].ravel(), shift[..., outcome].ravel()], -1)
-        return jax.lax.scatter_add(
-            moved, places, weights * probability[..., outcome].reshape(-1, 1), numbers, mode="clip"
-        )
+        rows = weights * probability[..., outcome].reshape(-1, 1)
+        return jax.lax.scatter_add(moved, places, rows, numbers, mode="clip")
 
     # No shift reaches `levels`, so every row fits.
     return jax.lax.fori_loop(0, outcomes, add_rows, jnp.zeros((states, levels + width), occupancy.dtype))[:, :levels]

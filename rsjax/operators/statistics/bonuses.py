@@ -4,8 +4,7 @@ import jax
 import jax.numpy as jnp
 
 from rsjax.core import Array, Index, Node, Scalar
-from rsjax.core.arrays import total
-from rsjax.core.steps import at_step
+from rsjax.core.numerics import at_step, total
 from rsjax.core.xla.barriers import materialise
 from rsjax.operators.statistics.counts import Counts
 

@@ -8,10 +8,9 @@ import numpy as np
 
 from rsjax import native
 from rsjax.core import Array, InputError, Node, static
-from rsjax.core.arrays import total
+from rsjax.core.numerics import total
 from rsjax.core.xla.barriers import materialise
-from rsjax.mdp import Trajectory
-from rsjax.mdp.task import Task
+from rsjax.mdp import Task, Trajectory
 from rsjax.native import calls
 from rsjax.operators.entry import check_episode
 from rsjax.operators.outcomes import OutcomeWeights
@@ -24,12 +23,12 @@ _MOST_COMPARED_ENTRIES = 1024
 class Counts(Node):
     """How often each outcome has followed each (step, state, action). `model` gives the empirical model, count / n.
 
-    Small problems have a column for every (next state, reward). Others have O columns, given to outcomes as they
+    Small problems have a slot for every (next state, reward). Others have O slots, given to outcomes as they
     are first seen, so that memory follows the problem's own size.
 
     Attributes:
         count: [T, S, A, C] integers. T is 1 where the steps are pooled.
-        code: [T, S, A, C], as in `OutcomeWeights`, with -1 in a free column. None with a column for every outcome.
+        code: [T, S, A, C], as in `OutcomeWeights`, with -1 in a free slot. None with a slot for every outcome.
         span: M.
 
     >>> import rsjax
@@ -48,7 +47,7 @@ class Counts(Node):
     def empty(cls, task: Task, *, pooled: bool = False, dense: bool = False) -> Self:
         """No counts yet. `pooled` shares them between the steps of a stationary problem.
 
-        `dense` asks for a column for every outcome, whatever the size.
+        `dense` asks for a slot for every outcome, whatever the size.
         """
         shape, span = (separate_steps(task, pooled), task.num_states, task.num_actions), task.lattice.span
         if dense or task.num_states * span <= _GATHER_COST * task.num_outcomes:
@@ -83,7 +82,7 @@ class Counts(Node):
             return self.replace(count=self.count.at[*place, seen].add(1))
         if not pooled:
             return self._record(place, seen)
-        # One episode can meet two new outcomes of one pair, and they must not take the same column.
+        # One episode can meet two new outcomes of one pair, and they must not take the same slot.
         return jax.lax.scan(lambda counts, row: (counts._record(*row), None), self, (place, seen))[0]
 
     def _record(self, place: tuple[Array, ...], seen: Array) -> Self:
@@ -100,5 +99,5 @@ def separate_steps(task: Task, pooled: bool) -> int:
 
 
 def slot_of(codes: Array, code: Array) -> jax.Array:
-    """The column of `codes` [..., C] that holds `code` [...], else the first free one. Free columns hold -1."""
+    """The slot of `codes` [..., C] that holds `code` [...], else the first free one. Free slots hold -1."""
     return jnp.argmax((codes == code[..., None]) | (codes < 0), -1).astype(jnp.int32)

@@ -10,8 +10,7 @@ import jax
 import jax.numpy as jnp
 
 from rsjax.core import Array, Index, Node, Scalar, check_shapes
-from rsjax.core.arrays import matmul, take_rows, total
-from rsjax.core.numerics import Sum, first_maximum
+from rsjax.core.numerics import Sum, first_maximum, matmul, take_rows, total
 from rsjax.core.xla.barriers import materialise
 from rsjax.core.xla.reductions import greatest, least
 from rsjax.mdp import Trajectory

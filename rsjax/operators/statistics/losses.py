@@ -11,7 +11,7 @@ from rsjax.core.xla.barriers import materialise
 from rsjax.core.xla.reductions import least
 
 _LOG_FLOOR = -30.0
-_BARELY = 1e-30
+_TINY_VIOLATION = 1e-30
 
 
 class Losses(Node):
@@ -43,9 +43,8 @@ class Losses(Node):
         """The first candidate whose total ties with the least."""
         count, tolerance = self.totals.shape[-1], tie_tolerance(self.totals.dtype)
         order = jnp.arange(count, dtype=jnp.int32)
-        return materialise(
-            least(self.excess, order, of=lambda excess, order: jnp.where(excess <= tolerance, order, count))
-        )
+        first = least(self.excess, order, of=lambda excess, order: jnp.where(excess <= tolerance, order, count))
+        return materialise(first)
 
     @property
     def log_floor(self) -> jax.Array:
@@ -60,4 +59,4 @@ class Losses(Node):
 
     def violation(self, radius: Scalar) -> jax.Array:
         """The excess beyond `radius`. It is positive for every candidate of a refuted class."""
-        return jnp.maximum(self.excess - radius, jnp.where(self.refuted, _BARELY, -jnp.inf)[..., None])
+        return jnp.maximum(self.excess - radius, jnp.where(self.refuted, _TINY_VIOLATION, -jnp.inf)[..., None])

@@ -7,11 +7,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from rsjax.core import Array, Node, Scalar, check_shapes, is_traced, static
-from rsjax.core.arrays import matmul, total
-from rsjax.core.numerics import Sum
+from rsjax.core.numerics import Sum, matmul, total
 from rsjax.core.xla.barriers import materialise
-from rsjax.mdp import Trajectory
-from rsjax.mdp.task import Task
+from rsjax.mdp import Task, Trajectory
 from rsjax.operators.entry import check_episode
 from rsjax.operators.outcomes import OutcomeWeights
 from rsjax.operators.statistics.counts import Counts, separate_steps, slot_of
@@ -25,8 +23,7 @@ class Ridge(Node):
     Every target in Linear-CVaR and LSVI-UCB is a function V of the outcome. So it is enough to regress the outcome's
     indicator, and apply the fit to the function: ψᵀΛ⁻¹ Σᵢ ψᵢ V(outcomeᵢ) = ψᵀWV, with W = Λ⁻¹ Σᵢ ψᵢ onehot(outcomeᵢ)ᵀ.
 
-    These are the Λ and w of Algorithm 10. Every method takes the same `features`: [S, A, D], or None
-    for one-hot features.
+    So Algorithm 10's w is WV. Every method takes the same `features`: [S, A, D], or None for one-hot features.
     """
 
     @staticmethod

@@ -9,12 +9,10 @@ import jax.numpy as jnp
 from rsjax.agents import Agent, Audit, Context, Decision, Truth
 from rsjax.agents.protocol import checked_decision
 from rsjax.core import Index, InputError, Node
-from rsjax.core.numerics import Sum
-from rsjax.core.stacks import member
+from rsjax.core.numerics import Sum, member
 from rsjax.core.xla.barriers import materialise
 from rsjax.core.xla.branches import replace_if
-from rsjax.mdp import MDP, Environment, Policy, TablePolicy, Trajectory, rollout
-from rsjax.mdp.policies.tabulate import tabulate
+from rsjax.mdp import MDP, Environment, Policy, TablePolicy, Trajectory, rollout, tabulate
 from rsjax.sweep.episode.scoring import monte_carlo, score
 from rsjax.sweep.episode.setup import PreparedProblem, RunParameters
 from rsjax.sweep.names import OUTLINE_VARIABLES, RUN_DIMENSIONS
@@ -58,7 +56,7 @@ def begin(shared: PreparedProblem, parameters: RunParameters, key: jax.Array) ->
 def play_episode(
     shared: PreparedProblem, parameters: RunParameters, carry: Carry, key: jax.Array, episode: Index
 ) -> Carry:
-    """Plan, score, act and learn. `episode` counts from 0."""
+    """Plan, play, score and learn. `episode` counts from 0."""
     state, audit, scored = _play(shared, parameters, carry.state, carry.scored, key, episode)
     return Carry(
         state,
@@ -74,9 +72,8 @@ def final_policy(
 ) -> Policy:
     """The policy that the agent would hand over after this many episodes."""
     with jax.default_matmul_precision("highest"):
-        return parameters.agent.final_policy(
-            _context(shared, parameters, episodes), carry.state, stream(key, _PLAN, episodes)
-        )
+        context = _context(shared, parameters, episodes)
+        return parameters.agent.final_policy(context, carry.state, stream(key, _PLAN, episodes))
 
 
 def sampled_score(
@@ -112,11 +109,11 @@ def _execute(world: MDP | Environment, decision: Decision, key: jax.Array) -> Tr
         keys = jax.random.split(key, len(jax.tree.leaves(decision.executed)[0]))
         return materialise(jax.vmap(rollout, (None, 0, 0))(world, decision.executed, keys))
     policy = decision.policy
-    # The score needs a table, which is then the faster to play. A repeated policy is not scored.
+    # Scoring tabulates the policy anyway, and a table is faster to play. A repeated policy is not scored.
     if isinstance(world, MDP) and (decision.repeated is None or isinstance(policy, TablePolicy)):
         policy = tabulate(world, policy)
     trajectory = rollout(world, policy, key)
-    # An agent with a menu reads the trajectory once for each member of its class.
+    # An agent with a menu reads the trajectory once for each member of its class, so it is stored.
     return trajectory if decision.choice is None else materialise(trajectory)
 
 

@@ -7,8 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from rsjax.core import Scalar
-from rsjax.core.arrays import total
-from rsjax.core.stacks import map_in_batches
+from rsjax.core.numerics import map_in_batches, total
 from rsjax.mdp import MDP, Environment, Lattice, Policy, rollout
 from rsjax.operators import forward_push
 from rsjax.risk import RiskMeasure

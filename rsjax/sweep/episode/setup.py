@@ -8,8 +8,7 @@ import numpy as np
 
 from rsjax.agents import Agent, Context, Replan, Truth
 from rsjax.core import Array, InputError, Node, Scalar
-from rsjax.mdp import MDP, Environment, Problem
-from rsjax.mdp.task import Task
+from rsjax.mdp import MDP, Environment, Problem, Task
 from rsjax.operators import prepare_push
 from rsjax.risk import RiskMeasure
 from rsjax.sweep.episode.scoring import reference_return, score_menu

@@ -55,7 +55,7 @@ class Block:
 
 @dataclasses.dataclass(frozen=True)
 class PreparedSweep:
-    """A request, with all that was worked out for it before any episode. The later stages read only this."""
+    """A request, with all that was worked out for it before any episode. The later phases read only this."""
 
     request: Request
     jobs: list[Job]

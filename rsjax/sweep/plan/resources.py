@@ -85,14 +85,10 @@ def estimate_blocks(request: Request, blocks: list[Block], budget: int) -> Estim
     fitting = (budget - held) // each
     concurrency = min(len(slots()), len(blocks), fitting)
     names = {"cumulative_regret", *(name for job in jobs for name in job.resources.variables)}
-    disk = sum(
-        len(block.runs) * (2 * _record_bytes(request, block.job) + block.job.resources.state) + 16_000
-        for block in blocks
-    )
-    memory = held + concurrency * each
-    return Estimate(
-        runs, request.episodes, len(blocks), fitting, concurrency, memory, 8 * runs * points * len(names), disk
-    )
+    per_run = {job: 2 * _record_bytes(request, job) + job.resources.state for job in jobs}
+    disk = sum(len(block.runs) * per_run[block.job] + 16_000 for block in blocks)
+    memory, results = held + concurrency * each, 8 * runs * points * len(names)
+    return Estimate(runs, request.episodes, len(blocks), fitting, concurrency, memory, results, disk)
 
 
 def _spread_over_cores(request: Request, jobs: list[Job]) -> None:

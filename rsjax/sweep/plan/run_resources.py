@@ -9,7 +9,7 @@ import numpy as np
 from jax.extend import core
 from jax.interpreters import partial_eval
 
-from rsjax.core.steps import MOST_UNROLLED_STEPS
+from rsjax.core.numerics.steps import MOST_UNROLLED_STEPS
 from rsjax.sweep.episode import loop, program
 from rsjax.sweep.episode.setup import PreparedProblem
 
@@ -36,10 +36,8 @@ class RunResources:
         common, run = (shared, np.int32(0)), (one_run, carry)
         steps = [program.for_one_run(loop.play_episode), program.for_one_run(loop.sampled_score, rollouts)]
         own = [False] * len(jax.tree.leaves(common)) + [True] * len(jax.tree.leaves(run))
-        peaks = [
-            _peak(_without_dead_code(jax.make_jaxpr(step)(common, run).jaxpr), own)
-            for step in steps[: 1 + (rollouts > 0)]
-        ]
+        steps = steps if rollouts else steps[:1]
+        peaks = [_peak(_without_dead_code(jax.make_jaxpr(step)(common, run).jaxpr), own) for step in steps]
         names = tuple(program.variables(program.ProgramOptions(False, rollouts), carry))
         state = tree_bytes(carry)
         per_run = 4 * state + max(peak[True] for peak in peaks) + 16 * program.STOPS * len(names)

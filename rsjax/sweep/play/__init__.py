@@ -1,1 +1,1 @@
-"""Stage 3 of a sweep: play the blocks' episodes, on this machine or on others."""
+"""Phase 3 of a sweep: play the blocks' episodes, on this machine or on others."""

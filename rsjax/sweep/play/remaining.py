@@ -62,11 +62,8 @@ def play(folder: Path, sweep: PreparedSweep, found: list[tuple[Block, int]], opt
             compiling = play_blocks(work, advance)
         elif pending and options.executor is not None:
             distribute(work, options.executor, lambda unit: advance(sum(left[id(block)] for block in unit.blocks)))
-    return {
-        "played_episodes": sum(left.values()),
-        "wall_seconds": time.monotonic() - started,
-        "compile_seconds": compiling,
-    }
+    seconds = time.monotonic() - started
+    return {"played_episodes": sum(left.values()), "wall_seconds": seconds, "compile_seconds": compiling}
 
 
 @contextlib.contextmanager

@@ -111,9 +111,8 @@ class _Worker:
             if episode == points[-1] or full or self.stop.is_set() or now - last_save >= self.work.checkpoint_seconds:
                 ends = [*ends, episode]
                 joined = {name: np.concatenate([row[name] for row in rows], 1) for name in parts}
-                checkpoint.save(
-                    CheckpointHeader(block.runs, block.width, ends, backends), carry, np.concatenate(stops), joined
-                )
+                header = CheckpointHeader(block.runs, block.width, ends, backends)
+                checkpoint.save(header, carry, np.concatenate(stops), joined)
                 stops, rows, last_save = [], [], time.monotonic()
 
     def _compiled(

@@ -1,1 +1,1 @@
-"""Stage 1 of a sweep: check the user's arguments."""
+"""Phase 1 of a sweep: check the user's arguments."""

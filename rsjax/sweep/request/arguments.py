@@ -11,8 +11,7 @@ import numpy as np
 from rsjax.agents import Agent
 from rsjax.core import InputError, RsjaxWarning, check_choice, check_count
 from rsjax.core.numerics import new_views
-from rsjax.mdp import MDP, Problem
-from rsjax.mdp.problem import ProblemLike, as_problem
+from rsjax.mdp import MDP, Problem, ProblemLike, as_problem
 from rsjax.mdp.resolution import choose_lattice, planner_limits
 from rsjax.risk import RiskMeasure, parse
 from rsjax.sweep.request.grid import AgentEntry, Grid, expand

@@ -1,1 +1,1 @@
-"""Stage 5 of a sweep: gather the finished blocks into the results and the final policies."""
+"""Phase 5 of a sweep: gather the finished blocks into the results and the final policies."""

@@ -10,8 +10,7 @@ from rsjax import io
 from rsjax.core import InputError, unknown
 from rsjax.core.numerics import once_on_host
 from rsjax.io.policy.file import check_savable, kind_of
-from rsjax.mdp import Policy
-from rsjax.mdp.policies.tabulate import tabulate
+from rsjax.mdp import Policy, tabulate
 from rsjax.sweep.episode import program
 from rsjax.sweep.plan.jobs import Block, Job, Run
 from rsjax.sweep.request.arguments import Request
