@@ -17,7 +17,7 @@ from rsjax.hypotheses.value_class import measure_completeness, nearest, reachabl
 from rsjax.mdp import MDP, Trajectory
 from rsjax.mdp.policies.view import PolicyView
 from rsjax.operators import Ranking, most_optimistic
-from rsjax.operators.optimism import along_chains
+from rsjax.operators.optimism import along_chains, version_spaces
 from rsjax.risk import RiskMeasure
 
 _MOST_COUNTED = 1e30
@@ -62,7 +62,7 @@ class RSDisRLV(ConfidenceAgent):
 
     def plan(self, context: Context, state: Any, key: jax.Array) -> Decision:
         """Line 4: choose the most optimistic policy and chain. The runner then executes the policy, which is line 5."""
-        constraints = list(self.estimator.violation(for_estimator(context), state, self.radius))
+        constraints = version_spaces(self.estimator.violation(for_estimator(context), state, self.radius))
         self._check_constraints(context.task, constraints)
         violation = first_step_violation(context.task.policies, constraints)  # ≤ 0 for each f_1 of Ẑ_{k,π}
         pair = most_optimistic(context.prepared.ranking, violation)  # (π^k, Z^k_1)

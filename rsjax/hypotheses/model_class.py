@@ -117,7 +117,7 @@ class ModelClass(HypothesisClass):
         With a `floor`, no step counts for less than that. It can be traced.
         """
         table = jnp.asarray(self.log_probs)
-        place, outcome = self._locate(trajectory)
+        place, outcome = self._locate(materialise(trajectory))
         rows = materialise(jnp.ravel_multi_index((*place, outcome), table.shape[:-1], mode="clip"))
 
         def read(index: jax.Array) -> jax.Array:

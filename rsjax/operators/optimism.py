@@ -48,6 +48,11 @@ def most_optimistic(ranking: Ranking, violation: jax.Array) -> jax.Array:
     return materialise(jnp.asarray(ranking.order)[best])
 
 
+def version_spaces(constraints: Sequence[jax.Array]) -> list[jax.Array]:
+    """The version spaces that have these violations at each step, in the form that `along_chains` reads."""
+    return materialise(list(constraints))
+
+
 def count_members(violation: jax.Array) -> jax.Array:
     """The size of the set."""
     return summed(violation, of=lambda violation: (violation <= 0).astype(jnp.int32))
@@ -61,7 +66,6 @@ def along_chains(
     `steps` has a number for each step's [rules, next candidates, candidates]. From the last step on, `link` joins a
     step's [tails, next candidates, candidates] to the result so far. The last result is [tails, candidates for f_1].
     """
-    steps = materialise(steps)
     rest = steps[-1][0]
     for step in reversed(range(len(steps) - 1)):
         rest = materialise(link(steps[step][rule_of[step + 1]], rest[rest_of[step + 1]]))

@@ -107,7 +107,7 @@ def _execute(world: MDP | Environment, decision: Decision, key: jax.Array) -> Tr
     """The trajectory of the decision's policy, or a stack of those of the policies that it asks to have executed."""
     if decision.executed is not None:
         keys = jax.random.split(key, len(jax.tree.leaves(decision.executed)[0]))
-        return materialise(jax.vmap(rollout, (None, 0, 0))(world, decision.executed, keys))
+        return jax.vmap(rollout, (None, 0, 0))(world, decision.executed, keys)
     policy = decision.policy
     # Scoring tabulates the policy anyway, and a table is faster to play. A repeated policy is not scored.
     if isinstance(world, MDP) and (decision.repeated is None or isinstance(policy, TablePolicy)):
