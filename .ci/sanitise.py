@@ -32,6 +32,7 @@ if __name__ == "__main__":
         build(Path(scratch), FLAGS)
         # The C++ library must be there when the sanitiser starts, or it cannot follow an exception.
         preload = " ".join(map(runtime, ["libasan.so", "libstdc++.so"]))
-        environment = os.environ | {"LD_PRELOAD": preload, "ASAN_OPTIONS": OPTIONS}
+        # jaxlib 0.10 logs a false alarm about the CPU's features for each program that it reads from its cache.
+        environment = os.environ | {"LD_PRELOAD": preload, "ASAN_OPTIONS": OPTIONS, "TF_CPP_MIN_LOG_LEVEL": "3"}
         command = [sys.executable, "-c", TESTS, scratch, *sys.argv[1:]]
         sys.exit(subprocess.run(command, cwd=Path(__file__).parents[1], env=environment).returncode)

@@ -42,7 +42,8 @@ def open_results(path: str | Path) -> xr.Dataset:
         results = xr.open_dataset(file, engine="h5netcdf")
     except (OSError, ValueError, KeyError, RuntimeError) as error:
         raise InputError(f"{file} is damaged, or is not a results file: {error}") from None
-    if (version := results.attrs.get("format_version")) != VERSION:
+    version = results.attrs.get("format_version")
+    if version is None or version > VERSION:
         results.close()
         if version is None:
             raise InputError(f"{file} was not written by rsjax.")
