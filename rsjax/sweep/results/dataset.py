@@ -42,12 +42,13 @@ def open_results(path: str | Path) -> xr.Dataset:
         results = xr.open_dataset(file, engine="h5netcdf")
     except (OSError, ValueError, KeyError, RuntimeError) as error:
         raise InputError(f"{file} is damaged, or is not a results file: {error}") from None
-    version = results.attrs.get("format_version")
-    if version is None or version > VERSION:
-        results.close()
-        if version is None:
+    try:
+        if "format_version" not in results.attrs:
             raise InputError(f"{file} was not written by rsjax.")
-        check_version(file, version, VERSION)
+        check_version(file, results.attrs["format_version"], VERSION)
+    except InputError:
+        results.close()
+        raise
     if results.nbytes <= _LOADED_BYTES:
         results.load().close()
     return results
