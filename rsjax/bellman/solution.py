@@ -143,7 +143,7 @@ def score(problem: ProblemLike, policy: Policy, risk: RiskMeasure | str) -> Scor
     if isinstance(policy, TablePolicy) and policy.is_markov and isinstance(planner, EntropicPlanner):
         # Evaluating with no rewards costs little, and checks that the policy takes only actions that exist.
         evaluate(
-            mdp.replace(reward=0 * mdp.reward).with_resolution(None),
+            mdp._with(reward=0 * mdp.reward, terminal_reward=None).with_resolution(None),
             TablePolicy(policy.blocks, policy.offset, policy.num_actions),
         )
         value = once_on_host(planner.score)(mdp, policy, risk, rounded=False)

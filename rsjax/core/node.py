@@ -49,6 +49,10 @@ class Node:
             raise unknown(f"parameter of {type(self).__name__}", name, (f.name for f in dataclasses.fields(self)))
         return dataclasses.replace(self, **changes)
 
+    def _with(self, **changes: Any) -> Self:
+        """`replace` for code that keeps the fields consistent itself: a subclass derives nothing again."""
+        return dataclasses.replace(self, **changes)
+
 
 def _flatten(node: Node) -> tuple[list[tuple[Any, Any]], Any]:
     children, fixed = [], []

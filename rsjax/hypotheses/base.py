@@ -23,6 +23,12 @@ class HypothesisClass(Node):
 
     slot: ClassVar[str]  # The field of `Problem` that holds this kind of class.
 
+    def replace(self, **changes: Any) -> Self:
+        """Refused: the fields of a class are made from each other, so build another class."""
+        for name in changes:
+            raise InputError(f"{name} is tied to the other fields; build another class with {type(self).__name__}.of.")
+        return self
+
     @property
     def _sizes(self) -> tuple[int, int, int]:
         """(H, S, A)."""

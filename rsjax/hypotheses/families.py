@@ -34,7 +34,7 @@ def product_models(steps: Sequence[Sequence[MDP]], *, resolution: float | None =
         return table[chosen, np.arange(first.horizon) % table.shape[1]]
 
     tables = {name: pick(getattr(pool, name)) for name in (*_BY_OUTCOME, "allowed")}
-    stacked = pool.replace(**tables, terminal=pool.terminal[chosen].all(1), start=pool.start[chosen[:, 0]])
+    stacked = pool._with(**tables, terminal=pool.terminal[chosen].all(1), start=pool.start[chosen[:, 0]])
     return ModelClass._of_stack(stacked)
 
 
@@ -84,11 +84,11 @@ def mixture_models(
     pool = _given(ModelClass.of(members, resolution=resolution))
     # A mixture lists the outcomes of every base, side by side.
     tables = {name: np.concatenate(getattr(pool, name), -1) for name in _BY_OUTCOME}
-    wide = pool.replace(**tables, allowed=pool.allowed[0], terminal=pool.terminal.all(0), start=pool.start[0])
+    wide = pool._with(**tables, allowed=pool.allowed[0], terminal=pool.terminal.all(0), start=pool.start[0])
     check_model_count(len(weights), wide)
     stacked = jax.tree.map(lambda leaf: np.broadcast_to(leaf, (len(weights), *leaf.shape)), wide)
     shares = np.repeat(weights, pool.num_outcomes, 1)[:, None, None, None]
-    return ModelClass._of_stack(stacked.replace(probability=stacked.probability * shares))
+    return ModelClass._of_stack(stacked._with(probability=stacked.probability * shares))
 
 
 def simplex_grid(dimension: int, divisions: int) -> np.ndarray:

@@ -65,6 +65,10 @@ class ModelClass(HypothesisClass):
         mdps = _split(rounded, count)
         return cls(mdps, *_outcome_table(mdps), None if rounded is placed else _split(placed, count))
 
+    def replace(self, **changes: Any) -> Self:
+        """The class of another stack of `mdps`. The other fields are derived from those, and cannot be replaced."""
+        return self._of_stack(changes["mdps"]) if changes.keys() == {"mdps"} else super().replace(**changes)
+
     def __len__(self) -> int:
         return self.log_probs.shape[-1]
 
@@ -89,7 +93,7 @@ class ModelClass(HypothesisClass):
     def _on_lattice(self, lattice: Lattice) -> Self:
         return self if self._fits(lattice) else self._of_stack(self.unrounded or self.mdps, lattice)
 
-    def _possible_rewards(self) -> list[np.ndarray]:
+    def _possible_rewards(self) -> Iterator[np.ndarray]:
         return (self.unrounded or self.mdps)._possible_rewards()
 
     def _check(self, mdp: MDP) -> None:
@@ -172,14 +176,14 @@ def _merge(stacked: MDP) -> MDP:
         table = np.moveaxis(np.asarray(table), 0, 1)
         return table.reshape(len(table), -1, *table.shape[3:])
 
-    return stacked.replace(**{name: merge(getattr(stacked, name)) for name in _STEPWISE})
+    return stacked._with(**{name: merge(getattr(stacked, name)) for name in _STEPWISE})
 
 
 def _split(merged: MDP, count: int) -> MDP:
     def split(table: np.ndarray) -> np.ndarray:
         return np.ascontiguousarray(np.moveaxis(table.reshape(len(table), count, -1, *table.shape[2:]), 1, 0))
 
-    return merged.replace(**{name: split(getattr(merged, name)) for name in _STEPWISE})
+    return merged._with(**{name: split(getattr(merged, name)) for name in _STEPWISE})
 
 
 def _outcome_table(mdps: MDP) -> tuple[np.ndarray, np.ndarray]:

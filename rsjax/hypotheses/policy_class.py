@@ -67,11 +67,16 @@ class PolicyClass(HypothesisClass):
             if step:
                 pairs, rest = distinct(pairs)
             links.insert(0, pairs)
-        randomised = any(((rule != 0) & (rule != 1)).any() for rule in rules)
         rule_of, rest_of = (tuple(pairs[:, column].copy() for pairs in links) for column in range(2))
-        built = cls(tuple(rules), rule_of, rest_of, mdp.lattice, randomised)
+        built = cls(tuple(rules), rule_of, rest_of, mdp.lattice, _randomised(rules))
         built._check(mdp)
         return built
+
+    def replace(self, **changes: Any) -> Self:
+        """The class with other `rules` of the same shapes. The other fields cannot be replaced."""
+        if changes.keys() != {"rules"}:
+            return super().replace(**changes)
+        return self._with(**changes, randomised=is_traced(changes) or _randomised(changes["rules"]))
 
     def __len__(self) -> int:
         return len(self.rule_of[0])
@@ -98,7 +103,7 @@ class PolicyClass(HypothesisClass):
 
     def _on_lattice(self, lattice: Lattice) -> Self:
         rules = (move_levels(np.asarray(rule), step, self.lattice, lattice) for step, rule in enumerate(self.rules))
-        return self.replace(rules=tuple(rules), lattice=lattice)
+        return self._with(rules=tuple(rules), lattice=lattice)
 
     def _check(self, mdp: MDP) -> None:
         super()._check(mdp)
@@ -189,3 +194,7 @@ def _bytes_of_one(mdp: MDP) -> int:
 
 
 _tabulate = once_on_host(tabulate)
+
+
+def _randomised(rules: Sequence[Array]) -> bool:
+    return any(((rule != 0) & (rule != 1)).any() for rule in rules)

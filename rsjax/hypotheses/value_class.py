@@ -47,6 +47,10 @@ class ValueClass(HypothesisClass):
             raise InputError(f"laws has {len(tables)} entries and the horizon is {mdp.horizon}; give one per step.")
         return cls(tuple(_checked(mdp, step, table) for step, table in enumerate(tables)), mdp.lattice)
 
+    def replace(self, **changes: Any) -> Self:
+        """The class with other `laws` on the same lattice, which gives them their meaning and cannot be replaced."""
+        return self._with(**changes) if changes.keys() == {"laws"} else super().replace(**changes)
+
     def __repr__(self) -> str:
         return f"ValueClass({' × '.join(f'{count:,}' for count in self.counts)} laws)"
 

@@ -1,14 +1,16 @@
 """Built-in problems by name, with the options that every source takes."""
 
 import inspect
+import math
 from collections.abc import Mapping
 from typing import Any
 
-from rsjax.core import InputError, check_count, check_number
+from rsjax.core import InputError, check_number
 from rsjax.core.checks import check_keywords
 from rsjax.envs.registry import PROBLEMS
 from rsjax.mdp import MDP, Problem, ProblemLike, as_problem
-from rsjax.mdp.build import MOST_STEPS, start_law
+from rsjax.mdp.build import start_law
+from rsjax.mdp.horizon import check_horizon
 
 
 def build(name: str, params: Mapping[str, Any], **options: Any) -> ProblemLike:
@@ -20,8 +22,9 @@ def build(name: str, params: Mapping[str, Any], **options: Any) -> ProblemLike:
         if options.get(key) not in (None, value):
             raise InputError(f"{key} is {options[key]!r}, and {value!r} in the params of {name}; give it once.")
     given = {key: value for key, value in options.items() if value is not None}
-    problem = builder(**{**params, **{key: value for key, value in given.items() if key in takes}})
-    return adjust(problem, name, **{key: value for key, value in given.items() if key not in takes})
+    passed = {key: value for key, value in given.items() if key in takes and (key, value) != ("horizon", math.inf)}
+    problem = builder(**{**params, **passed})
+    return adjust(problem, name, **{key: value for key, value in given.items() if key not in passed})
 
 
 def adjust(problem: ProblemLike, name: str, **options: Any) -> ProblemLike:
@@ -44,12 +47,13 @@ def _adjust(
     if start is not None:
         mdp = mdp.replace(start=start_law(start, mdp.labels))
     if horizon is not None:
-        if check_count("horizon", horizon, at_most=MOST_STEPS) != mdp.horizon and not mdp.stationary:
+        if (horizon := check_horizon(horizon)) != mdp.horizon and not mdp.stationary:
             raise InputError(f"horizon is {horizon}, but {name} has a table for each of {mdp.horizon} steps.")
-        mdp = mdp.replace(horizon=int(horizon))
+        mdp = mdp._with(horizon=horizon)
     if discount is not None:
         check_number("discount", discount, above=0, at_most=1)
-        mdp = mdp.replace(discount=float(discount))
+        mdp = mdp._with(discount=float(discount))
     if horizon is None and discount is None and resolution is None:
         return mdp
-    return mdp.with_resolution(mdp.lattice.step if resolution is None and not mdp.lattice.automatic else resolution)
+    chosen = None if mdp.lattice.automatic or mdp.endless else mdp.lattice.step
+    return mdp.with_resolution(chosen if resolution is None else resolution)

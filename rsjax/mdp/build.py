@@ -5,13 +5,12 @@ from typing import Any
 
 import numpy as np
 
-from rsjax.core import InputError, check_choice, check_count, check_memory, check_number, finite_array
+from rsjax.core import InputError, check_choice, check_memory, check_number, finite_array
+from rsjax.mdp.changes import PROBABILITY_TOLERANCE
+from rsjax.mdp.horizon import check_horizon
 from rsjax.mdp.lattice import Lattice
 from rsjax.mdp.model import MDP, Id, Labels, Sense
 from rsjax.mdp.problem import Problem
-
-MOST_STEPS = 100_000
-PROBABILITY_TOLERANCE = 1e-4  # Probabilities whose sum is this near 1 are normalised; others are refused.
 
 Start = Id | Mapping[Id, float] | Sequence[float] | np.ndarray | None
 
@@ -42,7 +41,7 @@ def from_outcomes(
         state: Indices from 0, as are `action` and `next_state`.
         probability: These must sum to 1 for each (step, state, action).
         reward: The reward of each outcome, or its cost if `sense` is "cost".
-        horizon: The number of steps.
+        horizon: The number of steps, or `math.inf` to go on until a terminal state or, with a discount, for ever.
         step: Steps from 0 to ``horizon - 1``, or None for a stationary MDP.
         start: A state's id, a mapping from ids to probabilities, or S probabilities. By default the first state.
         terminal: Ids of states whose outcomes are ignored.
@@ -52,7 +51,9 @@ def from_outcomes(
         actions: The id of each action index.
         sense: Whether larger numbers are better ("reward") or worse ("cost").
     """
-    horizon = check_count("horizon", horizon, at_most=MOST_STEPS)
+    horizon = check_horizon(horizon)
+    if horizon == np.inf and step is not None:
+        raise InputError("the outcomes change with the step, so the horizon cannot be inf; give the number of steps.")
     check_number("discount", discount, above=0, at_most=1)
     check_choice("sense", sense, ["reward", "cost"])
     probability, reward = finite_array("probability", probability), finite_array("reward", reward)
@@ -68,7 +69,8 @@ def from_outcomes(
     states = range(max(state.max(), next_state.max()) + 1) if states is None else states
     actions = range(action.max() + 1) if actions is None else actions
     shape = (rows, len(states), len(actions))
-    _check_size(shape, 1, horizon if discount < 1 else rows)
+    shift_rows = horizon if discount < 1 and horizon < np.inf else rows
+    _check_size(shape, 1, shift_rows)
     labels = Labels(_ids("states", states), _ids("actions", actions), sense)
 
     keep = ~np.isin(state, [labels.state_index(name) for name in terminal])
@@ -82,7 +84,7 @@ def from_outcomes(
         np.concatenate([probability, np.ones(len(rest))]),
         np.concatenate([reward[keep] if sense == "reward" else -reward[keep], np.zeros(len(rest))]) + 0.0,
         shape,
-        horizon if discount < 1 else rows,
+        shift_rows,
     )
     allowed, ends, first = tables[1].max(-1) > 0, idle.reshape(shape[:2]).min(0), start_law(start, labels)
     no_shifts, no_lattice = np.zeros(0), Lattice(1.0, (), ())

@@ -1,15 +1,17 @@
-"""The finite-horizon MDP. The letters in shapes are those of `rsjax.core.shapes.LEGEND`."""
+"""The MDP. The letters in shapes are those of `rsjax.core.shapes.LEGEND`."""
 
 import dataclasses
-from collections.abc import Sequence
-from typing import Literal, Self, TypeAlias
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any, Literal, Self, TypeAlias
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from rsjax.core import Array, InputError, Node, static, unknown
+from rsjax.core import Array, InputError, Node, check_memory, static, unknown
 from rsjax.core.numerics import at_step_on_host
+from rsjax.mdp.changes import rederived
 from rsjax.mdp.lattice import Lattice
 from rsjax.mdp.resolution import choose_lattice, finest_chosen
 
@@ -44,7 +46,7 @@ def _index(what: str, wanted: Id, ids: tuple[Id, ...]) -> int:
 
 
 class MDP(Node):
-    """A finite-horizon MDP whose outcomes are joint draws of (next state, reward).
+    """An MDP whose outcomes are joint draws of (next state, reward).
 
     Build one with `from_arrays`, `from_outcomes`, `from_linear` or `rsjax.load`, which check their input. A terminal
     state has one action, which stays there and pays 0. A cost is stored as a negative reward.
@@ -57,6 +59,10 @@ class MDP(Node):
         allowed: [T, S, A], the actions that exist.
         terminal: [S] booleans.
         start: [S], the law of the first state.
+        horizon: The number of steps, or `math.inf`. With no horizon there is no lattice, and only `rsjax.solve`,
+            `rsjax.evaluate` and `rsjax.bellman.score` apply.
+        terminal_reward: [S], paid for being in a state at the horizon, and discounted like the reward of a step H.
+            None if there is none. On the lattice it is part of the last step's reward.
     """
 
     next_state: Array
@@ -70,12 +76,32 @@ class MDP(Node):
     discount: float = static()
     lattice: Lattice = static()
     labels: Labels = static()
+    terminal_reward: Array | None = None
 
     def __repr__(self) -> str:
         return (
             f"MDP({self.num_states} states, {self.num_actions} actions, horizon {self.horizon}, "
-            f"{'stationary' if self.stationary else 'per-step'}, discount {self.discount:g}, {self.lattice!r})"
+            f"{'stationary' if self.stationary else 'per-step'}, discount {self.discount:g}"
+            + (")" if self.endless else f", {self.lattice!r})")
         )
+
+    def replace(self, **changes: Any) -> Self:
+        """A copy with some fields changed, and with `shift`, `lattice`, `allowed` and `terminal` derived again.
+
+        In an MDP that is traced or stacked, the rewards, the discount and the horizon cannot be changed, and new
+        probabilities must be 0 wherever the old ones were.
+
+        >>> from rsjax.envs import history_matters
+        >>> mdp = history_matters()
+        >>> mdp.replace(reward=2 * mdp.reward).lattice.step / mdp.lattice.step
+        2.0
+        """
+        return rederived(self, super().replace(**changes), changes)
+
+    @property
+    def endless(self) -> bool:
+        """Whether there is no horizon."""
+        return self.horizon == math.inf
 
     @property
     def num_states(self) -> int:
@@ -107,37 +133,81 @@ class MDP(Node):
 
     def with_resolution(self, resolution: float | None) -> Self:
         """The same MDP with its discounted rewards rounded to multiples of `resolution`; None chooses one."""
-        return self._on_lattice(choose_lattice([self], resolution))
+        if not self.endless:
+            return self._on_lattice(choose_lattice([self], resolution))
+        if resolution is not None:
+            raise InputError("with no horizon the rewards are never rounded; leave resolution out, or give a horizon.")
+        if self.terminal_reward is not None and np.any(self.terminal_reward):
+            raise InputError("a terminal reward is paid at the horizon, and there is none; give a horizon.")
+        no_lattice = Lattice(1.0, (0,), (0,), (-math.inf, math.inf))
+        return self._with(shift=np.zeros(self.probability.shape, np.int32), lattice=no_lattice, terminal_reward=None)
 
     def _on_lattice(self, lattice: Lattice) -> Self:
         """The same MDP on a lattice that covers its rewards."""
-        steady = self.stationary and self.discount == 1 and len(set(lattice.low)) == 1
-        shift = np.zeros((1 if steady else self.horizon, *self.probability.shape[1:]), np.int32)
-        for step in range(len(shift)):
-            units = np.round(self.discount**step * at_step_on_host(self.reward, step) / lattice.step)
-            used = at_step_on_host(self.probability, step) > 0
-            shift[step] = used * np.clip(units - lattice.low[step], 0, lattice.high[step] - lattice.low[step])
-        return self.replace(shift=shift, lattice=lattice)
+        alike = self.stationary and self.discount == 1 and self.terminal_reward is None
+        steps = 1 if alike and len(set(lattice.low)) == 1 else self.horizon
+        shift = np.zeros((steps, *self.probability.shape[1:]), np.int32)
+        for step in range(steps):
+            if span := lattice.high[step] - lattice.low[step]:  # A row that is never written takes no memory.
+                units = np.round(self.discount**step * self._rewards_at(step) / lattice.step)
+                shift[step] = (at_step_on_host(self.probability, step) > 0) * np.clip(
+                    units - lattice.low[step], 0, span
+                )
+        return self._with(shift=shift, lattice=lattice)
 
-    def _possible_rewards(self) -> list[np.ndarray]:
+    def _rewards_at(self, step: int) -> np.ndarray:
+        """The [S, A, O] rewards of a step, not discounted. Those of the last step include the terminal reward."""
+        rewards = at_step_on_host(self.reward, step)
+        if self.terminal_reward is None or step < self.horizon - 1:
+            return rewards
+        return rewards + self.discount * np.asarray(self.terminal_reward)[at_step_on_host(self.next_state, step)]
+
+    def _possible_rewards(self) -> Iterator[np.ndarray]:
         """The discounted rewards that each step can pay, in this MDP or in any MDP of a stack."""
         rewards, used = (np.moveaxis(np.asarray(table, float), -4, 0) for table in (self.reward, self.probability))
-        rows = [np.unique(reward[probability > 0]) for reward, probability in zip(rewards, used, strict=True)]
-        return [self.discount**step * at_step_on_host(rows, step) for step in range(self.horizon)]
+        for step in range(self.horizon):
+            if step == self.horizon - 1 and self.terminal_reward is not None:
+                values = np.unique(self._rewards_at(step)[used[-1] > 0])
+            elif step < len(rewards):
+                values = np.unique(rewards[step][used[step] > 0])
+            yield values if self.discount == 1 else self.discount**step * values
+
+    def _by_step(self) -> Self:
+        """The same MDP with a table for each step, and with the terminal reward as part of the last step's."""
+        shape = (self.horizon, *self.probability.shape[1:])
+        check_memory("a table for each step", 8 * math.prod(shape), "Use a shorter horizon.", share=1 / 2)
+        return self._with(
+            next_state=np.broadcast_to(self.next_state, shape),
+            probability=np.broadcast_to(self.probability, shape),
+            reward=np.stack([self._rewards_at(step) for step in range(self.horizon)]),
+            terminal_reward=None,
+        )
 
     def rounded(self) -> Self:
         """The undiscounted MDP whose rewards are this one's lattice points. Learners and their regret use it."""
-        if self.discount == 1 and self.lattice.exact:
+        require_horizon(self)
+        if self.discount == 1 and self.lattice.exact and self.terminal_reward is None:
             return self
         shape = self.shift.shape
         low = np.asarray(self.lattice.low[: shape[0]], np.float64)[:, None, None, None]
-        return self.replace(
+        return self._with(
             next_state=np.broadcast_to(self.next_state, shape),
             probability=np.broadcast_to(self.probability, shape),
             reward=self.lattice.step * (low + self.shift),
             discount=1.0,
             lattice=dataclasses.replace(self.lattice, error=(0.0, 0.0)),
+            terminal_reward=None,
         )
+
+
+def require_horizon(mdp: MDP) -> MDP:
+    """`mdp`, for work that goes step by step on the lattice."""
+    if mdp.endless:
+        raise InputError(
+            "this needs a finite horizon, and the problem has none. Load it with a horizon; rsjax.solve, "
+            "rsjax.evaluate and rsjax.bellman.score work without one."
+        )
+    return mdp
 
 
 def align(mdps: Sequence[MDP], *, resolution: float | None = None) -> list[MDP]:
@@ -149,6 +219,7 @@ def align(mdps: Sequence[MDP], *, resolution: float | None = None) -> list[MDP]:
     for index, mdp in enumerate(mdps):
         if not isinstance(mdp, MDP):
             raise InputError(f"entry {index} is a {type(mdp).__name__}; give MDPs, such as a Problem's .mdp.")
+        require_horizon(mdp)
         if mdp.labels.sense != first.labels.sense:
             raise InputError(f"MDP {index} has {mdp.labels.sense}s and MDP 0 {first.labels.sense}s; use one kind.")
         for name in ("num_states", "num_actions", "horizon", "discount"):
@@ -157,6 +228,7 @@ def align(mdps: Sequence[MDP], *, resolution: float | None = None) -> list[MDP]:
                     f"{name} is {getattr(mdp, name)} in MDP {index} and {getattr(first, name)} in MDP 0; "
                     "MDPs that are used together need the same states, actions, horizon and discount."
                 )
+    mdps = [mdp if mdp.terminal_reward is None else mdp._by_step() for mdp in mdps]
     lattice = choose_lattice(mdps, finest_chosen(mdps) if resolution is None else resolution)
     rows, outcomes = max(len(mdp.probability) for mdp in mdps), max(mdp.num_outcomes for mdp in mdps)
 
@@ -165,7 +237,7 @@ def align(mdps: Sequence[MDP], *, resolution: float | None = None) -> list[MDP]:
         return np.broadcast_to(padded, (rows, *padded.shape[1:]))
 
     return [
-        mdp.replace(
+        mdp._with(
             next_state=widen(mdp.next_state),
             probability=widen(mdp.probability),
             reward=widen(mdp.reward),

@@ -14,7 +14,11 @@ def step_rewards(mdp: MDP, step: Index, rounded: bool) -> jax.Array:
     """The [S, A, O] discounted rewards of a step: the lattice's if `rounded`, and else the MDP's own."""
     if rounded:
         return lattice_rewards(mdp.lattice, step, at_step(mdp.shift, step))
-    return jnp.asarray(mdp.discount ** np.arange(mdp.horizon, dtype=np.float64))[step] * at_step(mdp.reward, step)
+    rewards = at_step(mdp.reward, step)
+    if mdp.terminal_reward is not None:
+        last = mdp.discount * jnp.asarray(mdp.terminal_reward)[at_step(mdp.next_state, mdp.horizon - 1)]
+        rewards += jnp.where(step == mdp.horizon - 1, last, 0)
+    return jnp.asarray(mdp.discount ** np.arange(mdp.horizon, dtype=np.float64))[step] * rewards
 
 
 def lattice_rewards(lattice: Lattice, step: Index | slice, shift: Array) -> jax.Array:

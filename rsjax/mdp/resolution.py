@@ -1,7 +1,8 @@
 """Choosing a lattice: the rewards' common step where that is affordable, and else a step to round them to."""
 
 import math
-from collections.abc import Sequence
+import operator
+from collections.abc import Iterable, Iterator, Sequence
 from fractions import Fraction
 from typing import Any, NamedTuple
 
@@ -10,7 +11,10 @@ import numpy as np
 from rsjax.core import TooLargeError, check_number
 from rsjax.mdp.lattice import Lattice
 
-NOISE = 1e-11  # A reward this near a lattice point, relative to the largest reward, is on it.
+# A reward is on a lattice point if it differs by no more than float noise: by OWN_NOISE of itself or, since it may be
+# what is left of a subtraction, by NOISE of the largest reward. The latter never exceeds _MOST_NOISE, so that a huge
+# penalty does not make noise of the other rewards.
+OWN_NOISE, NOISE, _MOST_NOISE = 1e-13, 1e-11, 1e-8
 MOST_ATOMS = 2**30
 _LARGEST_DENOMINATOR = 10**6
 # What the automatic lattice may cost a planner: multiply-adds, and entries of the policy's table.
@@ -31,15 +35,34 @@ def choose_lattice(sources: Sequence[Any], resolution: float | None, limits: Ato
     Otherwise it rounds them to the finest step of the form 1, 2 or 5 times a power of ten that gives about
     ``limits.rounded`` at most. The default limits are those of a planner on the first source.
     """
-    rewards = [np.concatenate(step) for step in zip(*(source._possible_rewards() for source in sources), strict=True)]
+    ends = _ends(sources)
     if resolution is not None:
         check_number("resolution", resolution, above=0)
-        return _round_to(rewards, float(resolution), float(resolution))
-    limits = limits or planner_limits(sources[0], rewards)
-    width, step = sum(float(np.ptp(values)) for values in rewards), common_step(np.concatenate(rewards))
+        return _round_to(sources, ends, float(resolution), float(resolution))
+    limits = limits or _limits(sources[0], ends, MOST_ATOMS)
+    width, largest = sum(np.ptp(ends, axis=1).tolist()), float(np.abs(ends).max())
+    step = _common_step((values for values, _ in _rewards(sources)), largest)
     if step is None or width / step >= limits.exact:
-        step = round_up(width / limits.rounded) if width > 0 else round_up(1e-12 * max(abs(r[0]) for r in rewards))
-    return _round_to(rewards, step, None)
+        step = round_up(width / limits.rounded) if width > 0 else round_up(1e-12 * largest)
+    return _round_to(sources, ends, step, None)
+
+
+def _rewards(sources: Sequence[Any]) -> Iterator[tuple[np.ndarray, int]]:
+    """The rewards that the steps can pay, in order, each with the number of consecutive steps that pay just those."""
+    steps = zip(*(source._possible_rewards() for source in sources), strict=True)
+    run, count = next(steps), 1
+    for parts in steps:
+        if all(map(operator.is_, parts, run)):
+            count += 1
+        else:
+            yield np.concatenate(run), count
+            run, count = parts, 1
+    yield np.concatenate(run), count
+
+
+def _ends(sources: Sequence[Any]) -> np.ndarray:
+    """[H, 2]: the least and the greatest reward of each step."""
+    return np.array([ends for values, count in _rewards(sources) for ends in [(values.min(), values.max())] * count])
 
 
 def finest_chosen(sources: Sequence[Any]) -> float | None:
@@ -47,11 +70,15 @@ def finest_chosen(sources: Sequence[Any]) -> float | None:
     return min((source.lattice.resolution for source in sources if source.lattice.resolution), default=None)
 
 
-def planner_limits(mdp: Any, rewards: Sequence[np.ndarray], most: int = MOST_ATOMS) -> AtomLimits:
+def planner_limits(mdp: Any, most: int = MOST_ATOMS) -> AtomLimits:
     """The returns, up to `most`, on which one recursion over an MDP of this size is affordable."""
-    ranges = np.array([np.ptp(values) for values in rewards])
+    return _limits(mdp, _ends([mdp]), most)
+
+
+def _limits(mdp: Any, ends: np.ndarray, most: int) -> AtomLimits:
+    ranges = np.ptp(ends, axis=1)
     # The recursion's window at a step is the range that remains: this is their sum, in whole lattices.
-    windows = max(1.0, float(ranges[::-1].cumsum().sum() / ranges.sum())) if ranges.any() else 1.0
+    windows = max(1.0, float((ranges[::-1].cumsum() / ranges.sum()).sum())) if ranges.any() else 1.0
     work = windows * mdp.probability[0].size + mdp.horizon * mdp.num_states * mdp.num_outcomes
     fitting = _TABLE_ENTRIES / (mdp.num_states * (windows + 64))
     affordable = max(100, int(min(_ROUNDED_WORK / work, fitting / 8, _MOST_ROUNDED_ATOMS)))
@@ -64,16 +91,25 @@ def common_step(values: np.ndarray) -> float | None:
     >>> common_step(np.array([0.1 + 0.2, 0.5, -1.0]))
     0.1
     """
-    largest = float(np.abs(values).max())
+    return _common_step([values], float(np.abs(values).max()))
+
+
+def _common_step(groups: Iterable[np.ndarray], largest: float) -> float | None:
     if largest == 0:
         return 1.0
-    ratios, parts = np.unique(values) / largest, 1
-    while (off := np.abs(ratios * parts - np.round(ratios * parts)) > NOISE * parts).any():
-        finer = math.lcm(parts, Fraction(ratios[off][0]).limit_denominator(_LARGEST_DENOMINATOR).denominator)
-        if finer == parts or finer > _LARGEST_DENOMINATOR:
-            return None
-        parts = finer
+    parts = 1
+    for values in groups:
+        ratios, noise = values / largest, _noise(values, largest, NOISE) / largest
+        while (off := np.abs(ratios * parts - np.round(ratios * parts)) > noise * parts).any():
+            finer = math.lcm(parts, Fraction(ratios[off][0]).limit_denominator(_LARGEST_DENOMINATOR).denominator)
+            if finer == parts or finer > _LARGEST_DENOMINATOR:
+                return None
+            parts = finer
     return _tidy(largest / parts)
+
+
+def _noise(values: np.ndarray, largest: float, share: float) -> np.ndarray:
+    return np.maximum(OWN_NOISE * np.abs(values), min(share * largest, _MOST_NOISE))
 
 
 def round_up(value: float) -> float:
@@ -85,26 +121,30 @@ def round_up(value: float) -> float:
 def _tidy(step: float) -> float:
     """`step` without float noise, where it is a short decimal."""
     short = float(f"{step:.8g}")
-    return short if abs(short - step) <= 1e-12 * step else step
+    return short if abs(short - step) <= max(min(1e-12 * step, _MOST_NOISE), OWN_NOISE * step) else step
 
 
-def _round_to(rewards: Sequence[np.ndarray], step: float, resolution: float | None) -> Lattice:
-    largest = max(float(np.abs(values).max()) for values in rewards)
-    width = sum(float(np.ptp(values)) for values in rewards)
+def _round_to(sources: Sequence[Any], ends: np.ndarray, step: float, resolution: float | None) -> Lattice:
+    width, largest = sum(np.ptp(ends, axis=1).tolist()), float(np.abs(ends).max())
     if width / step > MOST_ATOMS or largest / step > 2**53:
         raise TooLargeError(
             f"resolution {step:g} gives {max(width, largest) / step:.3g} possible returns, and the limit is "
             f"{MOST_ATOMS:,}. Use a coarser resolution, such as {round_up(max(width, largest) / 1e5):g}."
         )
-    units = [np.round(values / step).astype(np.int64) for values in rewards]
-    factor = int(np.gcd.reduce(np.concatenate(units))) or 1
-    errors = [values - step * whole for values, whole in zip(rewards, units, strict=True)]
-    exact = max(np.abs(error).max() for error in errors) <= min(2 * NOISE * largest, 1e-4 * step)
-    below, above = sum(min(error.min(), 0) for error in errors), sum(max(error.max(), 0) for error in errors)
+    factor, exact, below, above = 0, True, [], []
+    for values, count in _rewards(sources):
+        units = np.round(values / step).astype(np.int64)
+        factor = 1 if factor == 1 else int(np.gcd.reduce(units, initial=factor))
+        errors = values - step * units
+        exact = exact and bool((np.abs(errors) <= np.minimum(_noise(values, largest, 2 * NOISE), 1e-4 * step)).all())
+        below += [min(errors.min(), 0)] * count
+        above += [max(errors.max(), 0)] * count
+    factor = factor or 1
+    low, high = (np.round(ends / step).astype(np.int64).T // factor).tolist()
     return Lattice(
         step=_tidy(step * factor),
-        low=tuple(int(whole.min()) // factor for whole in units),
-        high=tuple(int(whole.max()) // factor for whole in units),
-        error=(0.0, 0.0) if exact else (float(below), float(above)),
+        low=tuple(low),
+        high=tuple(high),
+        error=(0.0, 0.0) if exact else (float(sum(below)), float(sum(above))),
         resolution=resolution,
     )

@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Callable, Hashable
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 import jax
 import jax.numpy as jnp
@@ -31,7 +31,14 @@ class _FromFunction(RiskMeasure):
         if not isinstance(self.function, Hashable):
             raise InputError(f"{self.function!r} cannot be hashed, which compiling needs; wrap it in a lambda.")
         if not self.name:
-            vars(self).update(name=getattr(self.function, "__name__", type(self.function).__name__).strip("<>"))
+            vars(self).update(name=self._name_of_function())
+
+    def replace(self, **changes: Any) -> Self:
+        """A copy with some fields changed. A name that came from the function follows the function."""
+        return super().replace(**{"name": "" if self.name == self._name_of_function() else self.name, **changes})
+
+    def _name_of_function(self) -> str:
+        return getattr(self.function, "__name__", type(self.function).__name__).strip("<>")
 
     def _check_traceable(self, signature: str, arguments: int, shape: tuple[int, ...]) -> None:
         advice = f"Write {signature} with jax.numpy, using jnp.where in place of `if`."

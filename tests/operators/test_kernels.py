@@ -231,9 +231,9 @@ def test_indices_and_shapes_are_checked():
         "out of range": [
             lambda: operators.backward_induction(task, wild).expected,
             lambda: operators.value_iteration(task, wild).value,
-            lambda: operators.forward_push(mdp.replace(next_state=mdp.next_state + 7), policy),
+            lambda: operators.forward_push(mdp._with(next_state=mdp.next_state + 7), policy),
             lambda: operators.forward_push(mdp.replace(shift=mdp.shift + 50), policy),
-            lambda: rollout(mdp.replace(next_state=mdp.next_state - 7), policy, jax.random.key(0)),
+            lambda: rollout(mdp._with(next_state=mdp.next_state - 7), policy, jax.random.key(0)),
             lambda: counts.add(task, one.replace(observation=one.observation + 7)),
         ],
         "more outcomes": [lambda: counts.replace(code=0 * counts.code + 41).add(task, one)],

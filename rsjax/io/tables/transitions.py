@@ -10,7 +10,8 @@ from rsjax.io.tables.cells import id_value, read_flags, read_ids, read_numbers, 
 from rsjax.io.tables.sheet import Columns, Sheet, warn
 from rsjax.io.termination import end_episodes
 from rsjax.mdp import MDP, Id, Labels, Start, from_outcomes
-from rsjax.mdp.build import MOST_STEPS, PROBABILITY_TOLERANCE, start_law
+from rsjax.mdp.build import PROBABILITY_TOLERANCE, start_law
+from rsjax.mdp.horizon import MOST_STEPS
 
 _NAMES = {
     "state": "state s from idstatefrom statefrom fromstate idstate stateid currentstate source sourcestate origin",

@@ -43,7 +43,7 @@ def push_on_host(mdp: MDP, policy: TablePolicy) -> Evaluation:
             probs[bottom : bottom + occupancy.shape[1]] = occupancy.sum(0)
             occupancy, bottom = _merge_edges(occupancy, bottom, tables[step:], offsets[step:])
         occupancy, moved, visits = push_one_step(mdp, step, table, bottom + offsets[step], occupancy)
-        means = (at_step_on_host(mdp.probability, step) * at_step_on_host(mdp.reward, step)).sum(-1)
+        means = (at_step_on_host(mdp.probability, step) * mdp._rewards_at(step)).sum(-1)
         bottom, mean = bottom + moved, mean + mdp.discount**step * float((visits * means).sum())
     if settled == mdp.horizon:
         probs[bottom : bottom + occupancy.shape[1]] = occupancy.sum(0)

@@ -12,6 +12,7 @@ from rsjax.agents import Agent
 from rsjax.core import InputError, RsjaxWarning, check_choice, check_count
 from rsjax.core.numerics import new_views
 from rsjax.mdp import MDP, Problem, ProblemLike, as_problem
+from rsjax.mdp.model import require_horizon
 from rsjax.mdp.resolution import choose_lattice, planner_limits
 from rsjax.risk import RiskMeasure, parse
 from rsjax.sweep.request.grid import AgentEntry, Grid, expand
@@ -121,9 +122,10 @@ def coarsened(label: str, problem: Problem) -> Problem:
     mdp = problem.mdp
     if not isinstance(mdp, MDP):
         return problem
+    require_horizon(mdp)
     # A short discounted horizon has a common step, but a uselessly fine one.
     if mdp.lattice.automatic and (mdp.discount < 1 or not mdp.lattice.exact) and not problem._classes:
-        mdp = mdp._on_lattice(choose_lattice([mdp], None, planner_limits(mdp, mdp._possible_rewards(), _ROUNDED_ATOMS)))
+        mdp = mdp._on_lattice(choose_lattice([mdp], None, planner_limits(mdp, _ROUNDED_ATOMS)))
     if mdp.lattice.automatic and not mdp.lattice.exact:
         warnings.warn(
             f"the rewards of {label!r} are rounded to multiples of {mdp.lattice.step:g}, which moves a return by at "
