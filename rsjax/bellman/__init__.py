@@ -6,7 +6,8 @@ from rsjax.bellman.planners import PLANNERS
 from rsjax.bellman.planners.base import Plan, Planner
 from rsjax.bellman.planners.utility import maximise_utility
 from rsjax.bellman.planning import optimal_cvar, plan, plan_stack
-from rsjax.bellman.solution import Score, Solution, score, solve
+from rsjax.bellman.scoring import Score, score
+from rsjax.bellman.solution import Solution, solve
 from rsjax.bellman.tradeoff import Frontier, frontier
 
 __all__ = [

@@ -14,6 +14,7 @@ from rsjax.core import Array, Index, InputError, check_count, check_memory
 from rsjax.core.numerics import at_step, backward, float64_on_host
 from rsjax.core.xla.barriers import materialise
 from rsjax.mdp import MDP, Lattice, Policy, ProblemLike, TablePolicy, as_mdp, tabulate
+from rsjax.mdp.model import require_horizon
 from rsjax.operators.outcomes import true_model, weighted_sum
 
 
@@ -32,7 +33,7 @@ def backup(problem: ProblemLike, step: int, following: Array | None = None, rule
     Returns:
         The laws of step h.
     """
-    mdp = as_mdp(problem)
+    mdp = require_horizon(as_mdp(problem))
     step = check_count("step", step, at_least=0, at_most=mdp.horizon - 1)
     _check_size(mdp, range(step, step + 1))
     shape = law_shape(mdp, step + 1)
@@ -49,7 +50,7 @@ def backup(problem: ProblemLike, step: int, following: Array | None = None, rule
 @float64_on_host
 def reward_to_go(problem: ProblemLike, policy: Policy) -> tuple[Array, ...]:
     """The laws of the reward-to-go under `policy` from every (state, level, action), by step. It can be traced."""
-    mdp = as_mdp(problem)
+    mdp = require_horizon(as_mdp(problem))
     _check_size(mdp, range(mdp.horizon))
     return _reward_to_go(mdp, policy)
 

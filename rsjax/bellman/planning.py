@@ -3,6 +3,7 @@
 import dataclasses
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -12,8 +13,10 @@ from rsjax.bellman.planners.base import Plan, Planner
 from rsjax.bellman.planners.thresholds import best_cvars, shortfall_penalty
 from rsjax.bellman.resources import check_fits, recursion_bytes
 from rsjax.core import Array, InputError, check_memory, finite_array, is_traced, memory_budget
-from rsjax.core.numerics import member, once_on_host
+from rsjax.core.numerics import member, once_on_host, to_host
 from rsjax.mdp import MDP, ProblemLike, as_mdp
+from rsjax.mdp.dominance import without_penalties
+from rsjax.mdp.model import require_horizon
 from rsjax.risk import CVaRMixture, RiskMeasure, parse
 from rsjax.risk.base import check_tau
 
@@ -29,8 +32,10 @@ def plan(problem: ProblemLike, risk: RiskMeasure | str) -> Plan:
     >>> round(float(plan(zero_mean(), "cvar:0.2").value), 6)
     -1.407335
     """
-    mdp, risk = single(problem), single_risk(risk)
+    mdp, risk = require_horizon(single(problem)), single_risk(risk)
     planner = _checked_planner(mdp, risk)
+    if not is_traced(mdp) and not mdp.lattice.exact and risk.monetary:
+        mdp = without_penalties(mdp)
     if not is_traced(mdp, risk) and planner._uses_lattice:
         check_fits(mdp, lambda mdp: planner.memory(mdp, risk), memory_budget())
     return planner.plan(mdp, risk)
@@ -60,9 +65,11 @@ def optimal_cvar(problem: ProblemLike, taus: Any) -> Array:
     >>> optimal_cvar(zero_mean(), [0.2, 0.7]).round(4)
     array([-1.4073, -0.5402])
     """
-    mdp, taus = single(problem), jnp.asarray(taus, float) if is_traced(taus) else finite_array("taus", taus)
+    mdp = require_horizon(single(problem))
+    taus = jnp.asarray(taus, float) if is_traced(taus) else finite_array("taus", taus)
     check_tau(taus, "taus")
     if not is_traced(mdp):
+        mdp = mdp if mdp.lattice.exact else without_penalties(mdp)
         check_fits(mdp, lambda mdp: recursion_bytes(mdp, shortfall_penalty(), 1), memory_budget())
     return best_cvars(mdp, taus)
 
@@ -73,6 +80,14 @@ def single(problem: ProblemLike) -> MDP:
     if np.ndim(mdp.start) != 1:
         raise InputError(f"the MDP is a stack of {len(mdp.start)} models; pick one, or use bellman.plan_stack.")
     return mdp
+
+
+def concrete(problem: ProblemLike, risk: RiskMeasure) -> MDP:
+    """The MDP of a problem, in NumPy, for work on the host."""
+    mdp = single(problem)
+    if is_traced(mdp, risk):
+        raise InputError("this function works on the host; inside jit or vmap, use bellman.plan and evaluate.")
+    return mdp if all(isinstance(leaf, np.ndarray) for leaf in jax.tree.leaves(mdp)) else to_host(mdp)
 
 
 def single_risk(risk: RiskMeasure | str) -> RiskMeasure:

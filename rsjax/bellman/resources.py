@@ -9,6 +9,7 @@ from rsjax.bellman.penalties.tiles import TileLayout, is_large
 from rsjax.bellman.penalties.windows import Penalty, StateWindows
 from rsjax.core import check_memory
 from rsjax.mdp import MDP, action_dtype
+from rsjax.mdp.reach import levels_in_reach
 from rsjax.mdp.resolution import round_up
 from rsjax.operators.forward.host import SLICE_COST
 
@@ -18,7 +19,7 @@ _VECTORS = 16  # At most this many vectors over the returns are alive at once.
 def pass_work(mdp: MDP) -> float:
     """The multiply-adds of one recursion over every level, with the forward pass that follows it."""
     outcomes = np.count_nonzero(mdp.probability) / len(mdp.probability)
-    return float(sum(mdp.lattice.levels[:-1]) * (outcomes + 10 * mdp.num_states))
+    return float(levels_in_reach(mdp)[:-1].sum() * (outcomes + 10 * mdp.num_states))
 
 
 def model_bytes(mdp: MDP) -> int:
@@ -38,7 +39,8 @@ def recursion_bytes(mdp: MDP, penalty: Penalty | None, policies: int) -> int:
         tables = size * states * (32 * mdp.num_actions + policies * entry * mdp.horizon)
         return model_bytes(mdp) + _push_bytes(mdp) + tables
     widest = Penalty(np.broadcast_to(0.0, size))
-    windows = StateWindows.of_lattice(mdp.lattice, widest) if penalty is None else StateWindows.of_model(mdp, penalty)
+    windows = StateWindows.of_model(mdp, penalty) if penalty else StateWindows.of_lattice(mdp.lattice, widest)
+    windows = windows if penalty else windows.within_reach(mdp)
     layout = TileLayout.of(mdp, penalty or widest, windows)
     tables = policies * entry * states * sum(len(stage) * layout.columns.cover(stage)[1] for stage in layout.stages)
     return model_bytes(mdp) + 40 * layout.tiles.size + tables + max(_push_bytes(mdp), (16 + entry) * layout.capacity)
@@ -74,7 +76,8 @@ def coarsen_to_afford(mdp: MDP, allowed: float, aim: float) -> MDP:
 
 
 def _push_bytes(mdp: MDP) -> int:
-    return mdp.num_states * (25 * mdp.lattice.size + 40 * mdp.num_outcomes * min(mdp.lattice.size, SLICE_COST))
+    levels = int(levels_in_reach(mdp).max())
+    return mdp.num_states * (25 * levels + 40 * mdp.num_outcomes * min(levels, SLICE_COST))
 
 
 def _action_bytes(mdp: MDP) -> int:

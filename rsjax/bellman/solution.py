@@ -1,32 +1,31 @@
-"""Solving and scoring on a user's problem: in its own units, and with the effect of rounding in the bounds."""
+"""`solve`: the best policy for a user's problem, in its own units, with bounds on the optimum."""
 
 import dataclasses
 import math
+import warnings
 
+import jax.numpy as jnp
 import numpy as np
 
-from rsjax.bellman.evaluation import as_planned, evaluate
+from rsjax.bellman.accuracy import DEFAULT_SECONDS, Accuracy, Found
+from rsjax.bellman.budget.refine import objective_of, solve_on_budgets
+from rsjax.bellman.certificates import check_consistent, in_units, warn_of_limit, with_certificate
+from rsjax.bellman.neutral import plan_neutral
+from rsjax.bellman.on_lattice import solve_on_lattice
 from rsjax.bellman.planners import planner_for
 from rsjax.bellman.planners.entropic import EntropicPlanner
-from rsjax.bellman.planning import single, single_risk
-from rsjax.bellman.resources import check_fits, coarsen_to_afford, coarsen_to_fit
-from rsjax.core import InputError, Scalar, is_traced, memory_budget
-from rsjax.core.numerics import once_on_host
-from rsjax.mdp import MDP, Distribution, Policy, ProblemLike, Sense, TablePolicy, tabulate
-from rsjax.operators.forward.host import push_on_host
-from rsjax.risk import Mean, RiskMeasure
+from rsjax.bellman.planners.spectral import MixturePlanner
+from rsjax.bellman.planners.thresholds import CVaRPlanner
+from rsjax.bellman.planning import concrete, single_risk
+from rsjax.bellman.resources import pass_work
+from rsjax.bellman.without_lattice import has_two_returns, solve_endless, solve_exponential, solve_two_returns
+from rsjax.core import RsjaxWarning
+from rsjax.mdp import MDP, BudgetPolicy, Distribution, EndlessPolicy, ProblemLike, Sense, TablePolicy
+from rsjax.mdp.dominance import without_penalties
+from rsjax.mdp.reach import is_exact, is_resolved
+from rsjax.risk import ExpectedUtility, RiskMeasure
 
-
-@dataclasses.dataclass(frozen=True)
-class Score:
-    """A policy's risk, in the problem's own units. Its true risk lies between `lower` and `upper`.
-
-    All three agree unless the rewards were rounded. A bound that is not known is None.
-    """
-
-    value: float
-    lower: float | None
-    upper: float | None
+_QUICK_WORK = 1e10  # With a tolerance, an exact lattice is used only if it is this cheap.
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -34,26 +33,35 @@ class Solution:
     """A policy and its certificate, in the problem's own units: rewards, or costs if `sense` is "cost".
 
     Attributes:
-        value: The risk of the policy's return. It is on the lattice, except for the mean, entropic risk and EVaR.
+        value: The risk of the policy's return. If the rewards were rounded to a `resolution` it is on that lattice,
+            except for the mean, entropic risk and EVaR.
         lower: The optimum and the policy's true risk are at least this. None if no bound is known.
         upper: They are at most this. None if no bound is known.
-        policy: The policy. It acts on the sum of the discounted rewards as the lattice has them.
-        distribution: The law of its return, on the lattice.
+        policy: A `TablePolicy`, which acts on the rewards as the lattice has them; a `BudgetPolicy`, which acts on the
+            true ones; or, for a Markov policy with no horizon, an `EndlessPolicy`.
+        distribution: The law of its return, as `rsjax.evaluate` gives it.
         mean: The mean of its return, without rounding.
         risk: The measure that was optimised.
         sense: "reward" or "cost".
-        mdp: The MDP, on the lattice that was used.
+        mdp: The MDP, on the lattice that was used, and without the actions that a huge penalty forbids.
+        method: How the policy was found, in words.
+        limit: None if the bracket is as narrow as was asked. Otherwise what ran out: "time", "memory" or "method".
+        unfinished: The probability of not having reached a terminal state at the horizon. None if the problem has no
+            terminal state or no horizon.
     """
 
     value: float
     lower: float | None
     upper: float | None
-    policy: TablePolicy
+    policy: TablePolicy | BudgetPolicy | EndlessPolicy
     distribution: Distribution
     mean: float
     risk: RiskMeasure
     sense: Sense
     mdp: MDP
+    method: str = ""
+    limit: str | None = None
+    unfinished: float | None = None
 
     @property
     def exact(self) -> bool:
@@ -61,29 +69,44 @@ class Solution:
         return self.lower is not None and self.lower == self.upper
 
     @property
-    def method(self) -> str:
-        """How the policy was found, in words."""
-        return planner_for(self.risk).method
+    def rounded(self) -> bool:
+        """Whether the law of the return, or the reward so far on which the policy acts, has rounded rewards."""
+        on_lattice = is_resolved(self.mdp) or not self.policy.is_markov
+        return isinstance(self.policy, TablePolicy) and on_lattice and not self.mdp.lattice.exact
 
     def __repr__(self) -> str:
         lower, upper = ("unknown" if bound is None else f"{bound:.8g}" for bound in (self.lower, self.upper))
         certificate = "optimal" if self.exact else f"optimum from {lower} to {upper}"
-        if planner_for(self.risk)._uses_lattice and not (self.exact or self.mdp.lattice.exact):
+        if planner_for(self.risk)._uses_lattice and self.rounded and not self.exact:
             certificate += f" at resolution {self.mdp.lattice.step:g}"
+        certificate += f", limited by {self.limit}" if self.limit else ""
         return f"Solution({self.risk.spec} {self.sense} {self.value:.8g}, {certificate}, mean {self.mean:.8g})"
 
 
 def solve(
-    problem: ProblemLike, risk: RiskMeasure | str, *, resolution: float | None = None, memory: int | str | None = None
+    problem: ProblemLike,
+    risk: RiskMeasure | str,
+    *,
+    resolution: float | None = None,
+    memory: int | str | None = None,
+    tolerance: float | str | None = None,
+    seconds: float = DEFAULT_SECONDS,
+    progress: bool | None = None,
 ) -> Solution:
     """The best policy for `risk`, the law of its return, and bounds on the optimum.
 
+    The answer is exact where that is affordable. Otherwise it is refined until its bracket is within `tolerance`. The
+    policy is never worse than the risk-neutral one, and of policies that tie it prefers the better mean.
+
     Args:
-        problem: An MDP or a problem.
+        problem: An MDP or a problem. Its horizon may be `math.inf`.
         risk: A measure, or its SPEC.
-        resolution: Round the discounted rewards to multiples of this. By default the MDP's own lattice is used; one
-            that the library chose is made coarser if this planner needs that.
+        resolution: Round the discounted rewards to multiples of this, and refine nothing.
         memory: The most memory for arrays, in bytes or as "2GB". By default half of the machine's.
+        tolerance: The widest bracket that will do: a number in the problem's units, or a share such as "0.5%" of the
+            value or of the return's spread, whichever is larger. By default "2%".
+        seconds: No refinement is begun that would end later than this. The first pass always runs.
+        progress: Whether to show a progress bar. By default, in a terminal or a notebook.
 
     Raises:
         TooLargeError: Before anything large is allocated, with a resolution that would fit.
@@ -93,83 +116,70 @@ def solve(
     >>> round(solution.value, 6), solution.exact
     (-1.407335, True)
     """
-    risk = single_risk(risk)
-    mdp, planner = on_affordable_lattice(problem, risk, resolution, memory), planner_for(risk)
-    if isinstance(planner, EntropicPlanner):  # It can work on the unrounded rewards.
-        found = once_on_host(planner.plan)(mdp, risk, rounded=False)
-        bounds = _in_units(mdp, found.value, found.lower, found.upper)
-    else:
-        found = once_on_host(planner.plan)(mdp, risk)
-        bounds = _allow_for_rounding(mdp, risk, found.value, found.upper)
-    if not math.isfinite(bounds.value):
-        raise InputError(
-            f"{risk.spec} is {bounds.value} for the best policy found. Make the function finite on the returns that "
-            f"can occur, which lie from {mdp.lattice.lowest:g} to {mdp.lattice.highest:g} in reward units."
+    risk, accuracy = single_risk(risk), Accuracy.of(tolerance, seconds, memory, progress)
+    found = find(concrete(problem, risk), risk, resolution, accuracy, tolerance is not None)
+    check_consistent(found, risk)
+    warn_of_limit(found, risk, accuracy)
+    mdp, sense = found.mdp, found.mdp.labels.sense
+    unfinished = found.law.unfinished if mdp.terminal.any() and not mdp.endless else None
+    _warn_of_idling(mdp, risk, unfinished or 0)
+    value, lower, upper = in_units(mdp, found.value, found.lower, found.upper)
+    law, mean = Distribution(*found.law[:2]).in_sense(sense), in_units(mdp, *[found.mean] * 3)[0]
+    policy = with_certificate(found, risk)
+    return Solution(value, lower, upper, policy, law, mean, risk, sense, mdp, found.method, found.limit, unfinished)
+
+
+def find(mdp: MDP, risk: RiskMeasure, resolution: float | None, accuracy: Accuracy, hurried: bool = False) -> Found:
+    """The answer of the solver that suits the problem and the measure, in reward units."""
+    if mdp.endless:
+        return solve_endless(mdp if resolution is None else mdp.with_resolution(resolution), risk, accuracy)
+    monotone = _is_monotone(risk, mdp)
+    lighter = without_penalties(mdp) if monotone or not mdp.lattice.exact else mdp
+    if isinstance(planner_for(risk), EntropicPlanner):
+        return solve_exponential(lighter, risk, resolution, accuracy)
+    if resolution is None and lighter.lattice.automatic:
+        if monotone and not is_resolved(lighter) and has_two_returns(lighter):
+            return solve_two_returns(lighter, risk)
+        if takes_budgets(lighter, risk, accuracy.memory, hurried):
+            return solve_on_budgets(lighter, plan_neutral(lighter), risk, accuracy)
+    found = solve_on_lattice(lighter, risk, resolution, accuracy)
+    return found if monotone or lighter is mdp else found._replace(upper=math.inf)
+
+
+def takes_budgets(mdp: MDP, risk: RiskMeasure, memory: int, hurried: bool = False) -> bool:
+    """Whether to plan on the true rewards: the measure allows it, and the exact lattice is out of reach."""
+    planner = planner_for(risk)
+    if objective_of(risk) is None or not isinstance(planner, CVaRPlanner | MixturePlanner):
+        return False
+    if mdp.endless or not is_exact(mdp):
+        return True
+    most = _QUICK_WORK if hurried else planner._affordable_work[0]
+    return pass_work(mdp) > most or planner.memory(mdp, risk) > memory
+
+
+def _is_monotone(risk: RiskMeasure, mdp: MDP) -> bool:
+    """Whether more reward is never worse. A utility is tried on the lattice and on returns of every size."""
+    if not isinstance(risk, ExpectedUtility):
+        return risk.monetary
+    low, high, sizes = mdp.lattice.lowest, mdp.lattice.highest, np.geomspace(1e-9, 1e300, 40_000)
+    returns = np.unique(np.concatenate([np.linspace(low, high, 10_001), sizes, -sizes]).clip(low, high))
+    utility = np.nan_to_num(risk._utility_on_host(returns), nan=-jnp.finfo(float).max)
+    return bool((utility[1:] >= utility[:-1] - 1e-12 * np.abs(utility[:-1] / 2)).all())
+
+
+def _warn_of_idling(mdp: MDP, risk: RiskMeasure, unfinished: float) -> None:
+    """Where steps only cost, a horizon caps the cost of never arriving, which can then beat trying."""
+    if unfinished <= 0.1:
+        return
+    going_on = mdp.reward[(mdp.probability > 0) & ~mdp.terminal[mdp.next_state]]
+    if going_on.max(initial=0) > 0 or not going_on.any():
+        return
+    arriving = mdp._with(reward=0 * mdp.reward, terminal_reward=1.0 * mdp.terminal, discount=1.0)
+    if unfinished > (least := 1 - plan_neutral(arriving).mean(mdp)) + 0.1:
+        warnings.warn(
+            f"the best policy for {risk.spec} prefers never to arrive: it reaches no terminal state within the horizon "
+            f"with probability {unfinished:.3g}, where {max(least, 0):.3g} is possible. If those states are goals, use "
+            "the horizon inf, or charge a terminal cost for not arriving.",
+            RsjaxWarning,
+            stacklevel=3,
         )
-    probs, mean = push_on_host(mdp, policy := found.policy)
-    sense = mdp.labels.sense
-    law = Distribution(mdp.lattice.atoms, probs).in_sense(sense)
-    mean = mean if sense == "reward" else 0.0 - mean
-    return Solution(bounds.value, bounds.lower, bounds.upper, policy, law, mean, risk, sense, mdp)
-
-
-def on_affordable_lattice(
-    problem: ProblemLike, risk: RiskMeasure, resolution: float | None, memory: int | str | None, policies: int = 1
-) -> MDP:
-    """The MDP on a lattice on which its planner is affordable, and this many policies fit in `memory`.
-
-    A resolution that the user chose is kept. So is an exact lattice, unless planning on it would take too long.
-    """
-    mdp, budget, planner = _concrete(problem, risk), memory_budget(memory), planner_for(risk)
-    bytes_for = lambda mdp: planner.memory(mdp, risk, policies)  # noqa: E731
-    if resolution is not None:
-        mdp = mdp.with_resolution(resolution)
-    elif mdp.lattice.automatic:
-        mdp = coarsen_to_afford(mdp, *planner._affordable_work)
-        if not mdp.lattice.exact and bytes_for(mdp) > budget:
-            mdp = coarsen_to_fit(mdp, bytes_for, budget) or mdp
-    check_fits(mdp, bytes_for, budget)
-    return mdp
-
-
-def score(problem: ProblemLike, policy: Policy, risk: RiskMeasure | str) -> Score:
-    """The risk of any policy's return.
-
-    The mean of any policy, and the entropic risk and EVaR of a Markov policy, use the unrounded rewards. Everything
-    else uses the lattice that the policy was planned on, with the rounding in the bounds.
-    """
-    risk = single_risk(risk)
-    mdp, planner = as_planned(_concrete(problem, risk), policy), planner_for(risk)
-    if isinstance(policy, TablePolicy) and policy.is_markov and isinstance(planner, EntropicPlanner):
-        # Evaluating with no rewards costs little, and checks that the policy takes only actions that exist.
-        evaluate(
-            mdp._with(reward=0 * mdp.reward, terminal_reward=None).with_resolution(None),
-            TablePolicy(policy.blocks, policy.offset, policy.num_actions),
-        )
-        value = once_on_host(planner.score)(mdp, policy, risk, rounded=False)
-        return _in_units(mdp, value, value, value)
-    value = risk(evaluate(mdp, policy).in_sense("reward"))
-    if isinstance(risk, Mean) and not mdp.lattice.exact:
-        value = push_on_host(mdp, once_on_host(tabulate)(mdp, policy)).mean
-        return _in_units(mdp, value, value, value)
-    return _allow_for_rounding(mdp, risk, value, value)
-
-
-def _concrete(problem: ProblemLike, risk: RiskMeasure) -> MDP:
-    mdp = single(problem)
-    if is_traced(mdp, risk):
-        raise InputError("this function works on the host; inside jit or vmap, use bellman.plan and evaluate.")
-    return mdp
-
-
-def _allow_for_rounding(mdp: MDP, risk: RiskMeasure, value: Scalar, upper: Scalar) -> Score:
-    """Bounds on the truth from a value and an upper bound on the lattice."""
-    if not (risk.monetary or mdp.lattice.exact):
-        return _in_units(mdp, value, -math.inf, math.inf)
-    return _in_units(mdp, value, value + mdp.lattice.error[0], upper + mdp.lattice.error[1])
-
-
-def _in_units(mdp: MDP, value: Scalar, lower: Scalar, upper: Scalar) -> Score:
-    if mdp.labels.sense == "cost":
-        value, lower, upper = -value, -upper, -lower
-    return Score(float(value) + 0.0, *(float(bound) + 0.0 if np.isfinite(bound) else None for bound in (lower, upper)))

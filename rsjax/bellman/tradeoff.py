@@ -5,13 +5,15 @@ import heapq
 
 import numpy as np
 
+from rsjax.bellman.accuracy import DEFAULT_SECONDS, Accuracy, value_of
+from rsjax.bellman.on_lattice import law_on_lattice, on_affordable_lattice
 from rsjax.bellman.planners.thresholds import MeanCVaRPlanner
-from rsjax.bellman.planning import single_risk
-from rsjax.bellman.solution import on_affordable_lattice
+from rsjax.bellman.planning import concrete, single_risk
+from rsjax.bellman.solution import find, takes_budgets
 from rsjax.core import check_count
 from rsjax.core.numerics import once_on_host
-from rsjax.mdp import MDP, Distribution, ProblemLike, Sense, TablePolicy
-from rsjax.operators.forward.host import push_on_host
+from rsjax.mdp import MDP, Policy, ProblemLike, Sense
+from rsjax.mdp.dominance import without_penalties
 from rsjax.risk import CVaR, MeanCVaR
 
 _END_WEIGHT = 1e-7  # At each end the other objective keeps this weight, to choose among the policies that tie.
@@ -23,8 +25,8 @@ class Frontier:
 
     Attributes:
         tau: The level of the CVaR.
-        mean: [K], on the lattice and in the problem's own units.
-        cvar: [K], likewise. The true figures differ from these by at most ``mdp.lattice.error``.
+        mean: [K], in the problem's own units.
+        cvar: [K], likewise. If the rewards were rounded to a `resolution`, both are on that lattice.
         weight: [K]. Policy k is optimal for ``MeanCVaR(tau, weight[k])``.
         policies: The K policies.
         sense: "reward" or "cost".
@@ -35,7 +37,7 @@ class Frontier:
     mean: np.ndarray
     cvar: np.ndarray
     weight: np.ndarray
-    policies: tuple[TablePolicy, ...]
+    policies: tuple[Policy, ...]
     sense: Sense
     mdp: MDP
 
@@ -47,21 +49,39 @@ def frontier(
     points: int = 12,
     resolution: float | None = None,
     memory: int | str | None = None,
+    tolerance: float | str | None = None,
+    seconds: float = DEFAULT_SECONDS,
+    progress: bool | None = None,
 ) -> Frontier:
     """At most `points` corners of the upper convex hull of all policies' (mean, CVaR).
 
     Each new weight is the one at which two neighbouring corners tie, so fewer points means that there are no more
     corners. An efficient policy that lies under the hull is not found. The other options are those of `solve`.
+    Where that would plan on the true rewards, so does this, and it adds no point after `seconds`.
     """
     points, cvar = check_count("points", points, at_least=2, at_most=1000), single_risk(CVaR(tau))
-    mdp = on_affordable_lattice(problem, MeanCVaR(tau, 0.5), resolution, memory, points)
-    noise, found = 1e-11 * mdp.lattice.width, {}
+    accuracy, mixed = Accuracy.of(tolerance, seconds, memory, progress), MeanCVaR(tau, 0.5)
+    mdp = without_penalties(concrete(problem, cvar))
+    unrounded = mdp.endless or (
+        resolution is None and mdp.lattice.automatic and takes_budgets(mdp, mixed, accuracy.memory)
+    )
+    mdp = mdp if unrounded else on_affordable_lattice(mdp, mixed, resolution, accuracy.memory, points)
+    noise, found = 1e-11 * mdp.lattice.width * (not unrounded), {}
     spans: dict[float, list[float]] = {}  # The weights between which each corner is known to be optimal.
 
     def corner(weight: float) -> np.ndarray:
-        policy = once_on_host(MeanCVaRPlanner().plan)(mdp, MeanCVaR(tau, weight)).policy
-        law = Distribution(mdp.lattice.atoms, push_on_host(mdp, policy).probs)
-        found[weight] = np.array([law.atoms @ law.probs, cvar(law)]), policy
+        nonlocal noise
+        if unrounded:  # Corners that lie within the brackets of each other are not told apart.
+            best = find(mdp, MeanCVaR(tau, 0.0 if weight <= _END_WEIGHT else weight), resolution, accuracy)
+            policy, law, noise = (
+                best.policy,
+                best.law,
+                max(noise, (best.upper - best.lower) / 4, 1e-9 * abs(best.value)),
+            )
+        else:
+            policy = once_on_host(MeanCVaRPlanner().plan)(mdp, MeanCVaR(tau, weight)).policy
+            law = law_on_lattice(mdp, policy)[0]
+        found[weight] = np.array([law.atoms @ law.probs, value_of(cvar, law)]), policy
         spans[weight] = [weight, weight]
         return found[weight][0]
 
@@ -73,7 +93,7 @@ def frontier(
         del found[min(ends, key=lambda weight: found[weight][0].sum())]
         spans[next(iter(found))] = list(ends)
     gaps = [gap(*ends)] if len(found) == 2 else []
-    while gaps and len(found) < points:
+    while gaps and len(found) < points and not (unrounded and accuracy.limit(0, 0)):
         _, low, high = heapq.heappop(gaps)
         lost, gained = np.abs(found[high][0] - found[low][0])
         if min(lost, gained) <= noise or not low < (weight := lost / (lost + gained)) < high:

@@ -1,24 +1,32 @@
-"""The rewards of a step, and the least and greatest return to which they can add up."""
+"""The rewards of a step, and the least and greatest sums to which they can add up."""
+
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from rsjax.core import Array, Index
-from rsjax.core.numerics import at_step, backward, once_on_host
+from rsjax.core.numerics import at_step, at_step_on_host, backward, once_on_host
 from rsjax.mdp.lattice import Lattice
-from rsjax.mdp.model import MDP
+from rsjax.mdp.model import MDP, require_horizon
+from rsjax.mdp.resolution import common_step
 
 
 def step_rewards(mdp: MDP, step: Index, rounded: bool) -> jax.Array:
     """The [S, A, O] discounted rewards of a step: the lattice's if `rounded`, and else the MDP's own."""
     if rounded:
         return lattice_rewards(mdp.lattice, step, at_step(mdp.shift, step))
+    return jnp.asarray(mdp.discount ** np.arange(mdp.horizon, dtype=np.float64))[step] * own_rewards(mdp, step)
+
+
+def own_rewards(mdp: MDP, step: Index) -> jax.Array:
+    """The [S, A, O] rewards of a step, neither discounted nor rounded. The last step's include the terminal reward."""
     rewards = at_step(mdp.reward, step)
-    if mdp.terminal_reward is not None:
-        last = mdp.discount * jnp.asarray(mdp.terminal_reward)[at_step(mdp.next_state, mdp.horizon - 1)]
-        rewards += jnp.where(step == mdp.horizon - 1, last, 0)
-    return jnp.asarray(mdp.discount ** np.arange(mdp.horizon, dtype=np.float64))[step] * rewards
+    if mdp.terminal_reward is None:
+        return rewards
+    last = mdp.discount * jnp.asarray(mdp.terminal_reward)[at_step(mdp.next_state, mdp.horizon - 1)]
+    return rewards + jnp.where(step == mdp.horizon - 1, last, 0)
 
 
 def lattice_rewards(lattice: Lattice, step: Index | slice, shift: Array) -> jax.Array:
@@ -29,11 +37,17 @@ def lattice_rewards(lattice: Lattice, step: Index | slice, shift: Array) -> jax.
 @jax.jit(static_argnums=1)
 def return_bounds(mdp: MDP, rounded: bool) -> tuple[jax.Array, jax.Array]:
     """The least and the greatest return that some policy gets with positive probability, in reward units."""
+    return _path_bounds(mdp, lambda step: step_rewards(mdp, step, rounded))
+
+
+def _path_bounds(mdp: MDP, terms_at: Callable[[Index], jax.Array]) -> tuple[jax.Array, jax.Array]:
+    """The least and the greatest sum of one [S, A, O] term a step, over the paths that can occur."""
 
     def back_up(ends: jax.Array, step: Index, _: range) -> tuple[jax.Array, None]:
-        rewards = step_rewards(mdp, step, rounded)  # `ends` is minus the least, and the greatest, from each state on.
-        totals = jnp.stack([-rewards, rewards]) + ends[:, at_step(mdp.next_state, step)]
-        return jnp.where(at_step(mdp.probability, step) > 0, totals, -jnp.inf).max((2, 3)), None
+        terms = terms_at(step)  # `ends` is minus the least, and the greatest, from each state on.
+        totals = jnp.stack([-terms, terms]) + ends[:, at_step(mdp.next_state, step)]
+        possible = (at_step(mdp.probability, step) > 0) & at_step(mdp.allowed, step)[..., None]
+        return jnp.where(possible, totals, -jnp.inf).max((2, 3)), None
 
     ends = backward(back_up, jnp.zeros((2, mdp.num_states)), [range(mdp.horizon)])[0]
     lowest, highest = jnp.where(mdp.start > 0, ends, -jnp.inf).max(1)
@@ -42,5 +56,74 @@ def return_bounds(mdp: MDP, rounded: bool) -> tuple[jax.Array, jax.Array]:
 
 def reachable_returns(mdp: MDP) -> tuple[float, float]:
     """The `return_bounds` of the unrounded rewards, in float64, for an MDP that is not traced."""
-    lowest, highest = once_on_host(return_bounds)(mdp, False)
+    lowest, highest = once_on_host(return_bounds)(require_horizon(mdp)._with(shift=None), False)
     return float(lowest) + 0.0, float(highest)
+
+
+def exact_step(mdp: MDP) -> float | None:
+    """The largest number of which every reward is a multiple, if there is one and no discount."""
+    paid = mdp.reward[mdp.probability > 0]
+    paid = np.unique(paid if mdp.terminal_reward is None else np.append(paid, mdp.terminal_reward))
+    step = common_step(paid) if mdp.discount == 1 else None
+    return step if step and _are_multiples(paid, step) else None
+
+
+def is_exact(mdp: MDP) -> bool:
+    """Whether no reward was moved. Unlike `Lattice.exact`, this does not take a tiny reward for float noise."""
+    return mdp.lattice.exact and all(_are_multiples(paid, mdp.lattice.step) for paid in mdp._possible_rewards())
+
+
+def _are_multiples(rewards: np.ndarray, step: float) -> bool:
+    """Each reward is judged by its own size, however large the others are, unless it is what a subtraction leaves."""
+    errors = np.abs(step * np.round(rewards / step) - rewards)
+    return bool(((errors <= 1e-9 * np.abs(rewards)) | (errors <= 1e-14)).all())
+
+
+def rounding_error(mdp: MDP) -> tuple[float, float]:
+    """Bounds on the true return less the lattice's, over the paths that can occur: a reward paid once is rounded once."""
+    if is_exact(mdp):
+        return 0.0, 0.0
+    below, above = once_on_host(_rounding_error)(mdp)
+    return min(float(below), 0.0), max(float(above), 0.0)
+
+
+@jax.jit
+def _rounding_error(mdp: MDP) -> tuple[jax.Array, jax.Array]:
+    def errors(step: Index) -> jax.Array:
+        true, rounded = step_rewards(mdp, step, False), step_rewards(mdp, step, True)
+        return jnp.where(jnp.abs(true - rounded) <= 1e-15 * jnp.abs(true), 0, true - rounded)
+
+    return _path_bounds(mdp, errors)
+
+
+def so_far_bounds(mdp: MDP) -> tuple[np.ndarray, np.ndarray]:
+    """The least and the greatest level at which an episode, from any first state, can be in each state: [H + 1, S]."""
+    if "_so_far_bounds" in vars(mdp):  # It is no field, so a changed copy does not inherit it.
+        return vars(mdp)["_so_far_bounds"]
+    least = np.full((mdp.horizon + 1, mdp.num_states), mdp.lattice.size)
+    most = np.full_like(least, -1)
+    least[0] = most[0] = 0
+    for step in range(mdp.horizon):
+        if step < len(mdp.probability):
+            used = np.flatnonzero(mdp.probability[step])
+            state, to = used // (mdp.num_actions * mdp.num_outcomes), mdp.next_state[step].ravel()[used]
+        shift = at_step_on_host(mdp.shift, step).ravel()[used]
+        np.minimum.at(least[step + 1], to, least[step, state] + shift)
+        np.maximum.at(most[step + 1], to, most[step, state] + shift)
+        unreached = most[step + 1] < 0
+        least[step + 1, unreached] = most[step + 1, unreached] = least[step + 1].min()
+    return vars(mdp).setdefault("_so_far_bounds", (least, most))
+
+
+def levels_in_reach(mdp: MDP) -> np.ndarray:
+    """The number of levels from the least to the greatest that can occur, before each step and after the last."""
+    least, most = so_far_bounds(mdp)
+    return most.max(1) - least.min(1) + 1
+
+
+def is_resolved(mdp: MDP) -> bool:
+    """Whether the lattice may stand for the rewards: it is exact, or the user's choice, or very fine beside them."""
+    if mdp.endless or mdp.lattice.exact or not mdp.lattice.automatic:
+        return not mdp.endless
+    sizes = np.abs(mdp.reward[mdp.probability > 0])
+    return bool(sizes.any()) and mdp.lattice.largest_error <= 0.01 * np.quantile(sizes[sizes > 0], 0.25)

@@ -163,7 +163,11 @@ class VaR(RiskMeasure):
         return mass <= jnp.minimum(self.tau * (1 + tolerance), (1 + self.tau) / 2)
 
     def value(self, atoms: jax.Array, probs: jax.Array) -> jax.Array:
-        return jnp.where(self._admits(_mass_before(probs)) & (probs > 0), atoms, atoms[0]).max()
+        return self._at_most(atoms, probs, jnp.inf)
+
+    def _at_most(self, atoms: jax.Array, probs: jax.Array, bound: Scalar) -> jax.Array:
+        """The value, if it is known not to exceed `bound`."""
+        return jnp.where(self._admits(_mass_before(probs)) & (probs > 0) & (atoms <= bound), atoms, atoms[0]).max()
 
     def describe(self) -> str:
         return f"the outcome that is met or beaten with probability {percent(1 - self.tau)}"

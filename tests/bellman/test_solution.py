@@ -10,8 +10,8 @@ import pytest
 
 import rsjax
 from rsjax import InputError, TablePolicy, TooLargeError, bellman, risk
+from rsjax.bellman.on_lattice import on_affordable_lattice
 from rsjax.bellman.planners import planner_for
-from rsjax.bellman.solution import on_affordable_lattice
 from rsjax.mdp import from_arrays, from_outcomes, stack
 from tests.bellman.brute_force import random_mdp, tiny_mdps, true_law
 from tests.risk.definitions import MEASURES

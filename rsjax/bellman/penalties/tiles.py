@@ -19,6 +19,7 @@ from rsjax.bellman.penalties.windows import Penalty, StateWindows
 from rsjax.core import Array, is_traced
 from rsjax.core.numerics import at_step_on_host, tie_tolerance
 from rsjax.mdp import MDP, TablePolicy, action_dtype
+from rsjax.mdp.reach import levels_in_reach
 from rsjax.operators import Induction
 
 Pair = tuple[jax.Array, jax.Array]
@@ -47,10 +48,13 @@ class TileLayout(NamedTuple):
     def of(cls, mdp: MDP, penalty: Penalty, windows: StateWindows) -> "TileLayout":
         """The layout. Anchored penalties share one tile and capacity, so that a search over them compiles once."""
         widths = np.broadcast_to(windows.last - windows.first + 1, (mdp.horizon + 1, mdp.num_states))
-        typical = mdp.lattice.size / 4 if penalty.anchored else widths.mean()
+        widest = int(levels_in_reach(mdp).max()) if penalty.anchored else 0
+        typical = widest / 4 if penalty.anchored else widths.mean()
         tile = next(size for size in _TILES if typical > 3 * size or size == _TILES[-1])
         tiles = -(-widths // tile)
-        most = mdp.num_states * -(-mdp.lattice.size // tile) if penalty.anchored else int(tiles.sum(1).max())
+        most = int(tiles.sum(1).max())
+        if penalty.anchored:  # After the last step, all states share one row.
+            most = max(mdp.num_states * -(-widest // tile), -(-mdp.lattice.size // tile))
         origins = windows.first.min(1, keepdims=True)
         columns = StateWindows(windows.first - origins, windows.last - origins)
         stages = columns.stages(_TABLE_ENTRY_COST * mdp.num_states)

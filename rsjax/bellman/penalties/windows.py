@@ -14,6 +14,7 @@ import numpy as np
 from rsjax.core import Array, Node, Scalar, static
 from rsjax.core.numerics import at_step_on_host
 from rsjax.mdp import MDP, Lattice
+from rsjax.mdp.reach import so_far_bounds
 from rsjax.operators.backward.induction import StageWindows
 
 _MOST_STAGES = 12
@@ -74,7 +75,14 @@ class StateWindows:
         slopes = np.concatenate([[penalty.left], np.diff(penalty.values), [penalty.right]])
         convex = penalty.right <= 0 and (np.diff(slopes) >= -_NOISE * np.abs(slopes[1:])).all()
         flat = penalty.right == 0 and (slopes <= 0).all()
-        return cls._around(mdp.lattice, penalty, *_extremes(mdp, for_mean=bool(convex), guaranteed=bool(flat)))
+        windows = cls._around(mdp.lattice, penalty, *_extremes(mdp, for_mean=bool(convex), guaranteed=bool(flat)))
+        return windows.within_reach(mdp) if penalty.anchored else windows
+
+    def within_reach(self, mdp: MDP) -> Self:
+        """Windows of levels, without those at which no episode can be before the horizon."""
+        least, most = (bound.copy() for bound in so_far_bounds(mdp))
+        least[-1], most[-1] = 0, mdp.lattice.size
+        return type(self)(np.clip(self.first, least, most), np.clip(self.last, least, most))
 
     @classmethod
     def _around(cls, lattice: Lattice, penalty: Penalty, least: np.ndarray, most: np.ndarray) -> Self:

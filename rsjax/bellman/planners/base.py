@@ -56,6 +56,10 @@ class Planner(Node):
         """The bytes needed to plan and to keep this many policies. By default, those of `maximise_utility`."""
         return recursion_bytes(mdp, None, policies)
 
+    def _leaning_to_the_mean(self, mdp: MDP, risk: Any, found: Plan, probs: np.ndarray, weight: float) -> Any:
+        """The policy that is best once the mean has this tiny weight, or None. `probs` is the law under `found`."""
+        return None
+
     def _plan_stack(self, models: MDP, risk: Any) -> Plan:
         """`plan` for every model of a stack."""
         if self.traceable:

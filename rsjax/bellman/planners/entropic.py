@@ -8,12 +8,13 @@ import jax.numpy as jnp
 
 from rsjax.bellman.planners.base import Plan, Planner
 from rsjax.bellman.resources import evaluation_bytes
-from rsjax.core import Index, Scalar
+from rsjax.core import Array, Index, Scalar
 from rsjax.core.numerics import at_step, backward, first_maximum
 from rsjax.mdp import MDP, TablePolicy
 from rsjax.mdp.reach import step_rewards
 from rsjax.operators.backward.induction import Greedy
 from rsjax.operators.backward.value_iteration import markov_induction
+from rsjax.risk import RiskMeasure
 from rsjax.risk.entropic import certainty_equivalent
 
 
@@ -33,7 +34,7 @@ class EntropicPlanner(Planner):
 
     @jax.jit(static_argnames="rounded")
     def score(self, mdp: MDP, policy: TablePolicy, risk: Any, *, rounded: bool) -> jax.Array:
-        """The value of a Markov policy."""
+        """The value of a table on the MDP's lattice."""
         return entropic_of(mdp, policy, getattr(risk, "aversion", None), rounded)
 
     def memory(self, mdp: MDP, risk: Any, policies: int = 1) -> int:
@@ -55,17 +56,40 @@ def optimal_entropic(mdp: MDP, aversion: Scalar | None, rounded: bool) -> tuple[
 
 
 def entropic_of(mdp: MDP, policy: TablePolicy, aversion: Scalar | None, rounded: bool) -> jax.Array:
-    """The entropic risk of a Markov policy."""
-    table = jnp.concatenate([jnp.asarray(block)[:, :, 0] for block in policy.blocks])
+    """The entropic risk of a table on the MDP's lattice, by its own recursion over (state, level).
 
-    def back_up(values: jax.Array, step: Index, _: range) -> tuple[jax.Array, None]:
-        taken = ... if policy.randomised else (jnp.arange(mdp.num_states), table[step])
-        totals = step_rewards(mdp, step, rounded)[taken] + values[at_step(mdp.next_state, step)[taken]]
-        q = _average(totals, at_step(mdp.probability, step)[taken], aversion)
-        return _average(q, table[step], aversion) if policy.randomised else q, None
+    The recursion holds logarithms, so it keeps tails whose probability is too small for a float.
+    """
+    state = jnp.arange(mdp.num_states)[:, None]
 
-    values = backward(back_up, jnp.zeros(mdp.num_states), [range(mdp.horizon)])[0]
-    return _average(values, jnp.asarray(mdp.start), aversion)
+    def width(stage: range) -> int:
+        return 1 if policy.is_markov else mdp.lattice.levels[stage.stop]
+
+    def back_up(values: jax.Array, step: Index, stage: range) -> tuple[jax.Array, None]:
+        rule, level = policy._rule(stage, step, width(stage)), jnp.arange(width(stage))[:, None]
+        taken = (slice(None), None) if policy.randomised else (state, rule)
+        if not policy.is_markov:
+            level = (level[..., None] if policy.randomised else level) + at_step(mdp.shift, step)[taken]
+        following = values[at_step(mdp.next_state, step)[taken], jnp.minimum(level, width(stage) - 1)]
+        q = _average(
+            step_rewards(mdp, step, rounded)[taken] + following, at_step(mdp.probability, step)[taken], aversion
+        )
+        return _average(q, rule, aversion) if policy.randomised else q, None
+
+    parts = policy._stages() if not policy.is_markov or len(policy.blocks) > 1 else [range(mdp.horizon)]
+    last = jnp.zeros((mdp.num_states, width(parts[-1])))
+    values = backward(back_up, last, parts, lambda values, stage: values[:, : width(stage)])[0]
+    return _average(values[:, 0], jnp.asarray(mdp.start), aversion)
+
+
+def hinges_on_underflow(mdp: MDP, policy: TablePolicy, risk: RiskMeasure, atoms: Array, probs: Array) -> jax.Array:
+    """Whether the measure of a policy's law could depend on returns whose probability was lost to underflow."""
+    probs, atoms = jnp.asarray(probs), jnp.asarray(atoms)
+    lost = 1e-280 if probs.dtype == jnp.float64 else 1e-30
+    rarest = (jnp.log(jnp.where(table > 0, table, 1).min()) for table in (mdp.probability, mdp.start))
+    possible = policy.randomised | (mdp.horizon * next(rarest) + next(rarest) < math.log(lost))
+    value, padded = risk.value(atoms, probs), risk.value(atoms, probs.at[jnp.array([0, -1])].add(lost))
+    return possible & ~(jnp.abs(padded - value) <= 4 * jnp.finfo(probs.dtype).eps * jnp.abs(value))
 
 
 def _average(values: jax.Array, probs: jax.Array, aversion: Scalar | None) -> jax.Array:

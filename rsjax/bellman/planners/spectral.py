@@ -1,6 +1,7 @@
 """The planners for spectral measures, which are mixtures of CVaRs with one threshold for each."""
 
 from collections.abc import Iterable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -8,7 +9,8 @@ import numpy as np
 from scipy.optimize import isotonic_regression
 
 from rsjax.bellman.penalties.recursion import minimise
-from rsjax.bellman.penalties.responses import Search, batch_entries
+from rsjax.bellman.penalties.responses import Search, batch_entries, respond
+from rsjax.bellman.planners.base import Plan
 from rsjax.bellman.planners.search import Incumbent, SearchPlanner, branch_and_bound
 from rsjax.bellman.planners.thresholds import shortfall_penalty
 from rsjax.core import Array, is_traced
@@ -33,6 +35,10 @@ class MixturePlanner(SpectralPlanner):
 
     method = "branch and bound over thresholds"
     _exact = True
+
+    def _leaning_to_the_mean(self, mdp: MDP, risk: Any, found: Plan, probs: np.ndarray, weight: float) -> Any:
+        tangent = np.asarray(_linearise(risk, mdp.lattice.atoms, probs)[1])
+        return respond(mdp, risk, tangent + weight * np.arange(len(probs))[::-1])[1]
 
 
 def _shortfall(mdp: MDP) -> Array:

@@ -33,6 +33,11 @@ class CVaRPlanner(Planner):
     def memory(self, mdp: MDP, risk: Any, policies: int = 1) -> int:
         return recursion_bytes(mdp, self.penalty(mdp, risk), policies)
 
+    def _leaning_to_the_mean(self, mdp: MDP, risk: Any, found: Plan, probs: np.ndarray, weight: float) -> Any:
+        if getattr(risk, "weight", 1) < 1 - weight:
+            return None
+        return MeanCVaRPlanner().plan(mdp, MeanCVaR(risk.tau, 1 - weight)).policy
+
     def penalty(self, mdp: MDP, risk: Any) -> Penalty:
         """The function of Z − b whose expectation the policy minimises."""
         return shortfall_penalty()
@@ -60,6 +65,11 @@ class VaRPlanner(CVaRPlanner):
 
     def penalty(self, mdp: MDP, risk: VaR) -> Penalty:
         return Penalty(np.array([1.0, 0.0]), origin=-1, anchored=False)
+
+    def _leaning_to_the_mean(self, mdp: MDP, risk: Any, found: Plan, probs: np.ndarray, weight: float) -> Any:
+        slope = weight / mdp.lattice.size
+        penalty = Penalty(np.array([1 + slope, 0.0]), -slope, -slope, weight, origin=-1, anchored=False)
+        return minimise(mdp, penalty).greedy(round((float(found.value) - mdp.lattice.lowest) / mdp.lattice.step))
 
     @jax.jit
     def _best_threshold(self, risk: Any, expected: jax.Array, first: Index) -> tuple[jax.Array, jax.Array]:

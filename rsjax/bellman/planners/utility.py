@@ -1,5 +1,7 @@
 """The planner for an expected utility."""
 
+from typing import Any
+
 import jax.numpy as jnp
 import numpy as np
 
@@ -22,6 +24,11 @@ class UtilityPlanner(Planner):
     def plan(self, mdp: MDP, risk: ExpectedUtility) -> Plan:
         found = maximise_utility(mdp, risk.utility(mdp.lattice.atoms), risk)
         return found.replace(upper=found.value)
+
+    def _leaning_to_the_mean(self, mdp: MDP, risk: Any, found: Plan, probs: np.ndarray, weight: float) -> Any:
+        utility = np.asarray(risk.utility(mdp.lattice.atoms))
+        size = np.abs(utility[probs > 0]) @ probs[probs > 0] or 1.0
+        return maximise_utility(mdp, utility + weight * size * np.linspace(0, 1, len(utility)), risk).policy
 
 
 @once_on_host

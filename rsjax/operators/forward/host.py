@@ -17,6 +17,7 @@ class Evaluation(NamedTuple):
     # [N], the law of the return on the lattice. It sums to less than 1 if the policy takes a missing action.
     probs: np.ndarray
     mean: float  # The mean of the unrounded return.
+    unfinished: float  # The probability of not being in a terminal state at the horizon.
 
 
 class _Step(NamedTuple):
@@ -49,7 +50,7 @@ def push_on_host(mdp: MDP, policy: TablePolicy) -> Evaluation:
         probs[bottom : bottom + occupancy.shape[1]] = occupancy.sum(0)
     elif probs.any():
         probs *= occupancy.sum() / probs.sum()
-    return Evaluation(probs, mean)
+    return Evaluation(probs, mean, float(occupancy[~np.asarray(mdp.terminal)].sum()))
 
 
 def push_one_step(

@@ -6,11 +6,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from rsjax.bellman.planners import planner_for
+from rsjax.bellman.planners.entropic import hinges_on_underflow
 from rsjax.core import Scalar
 from rsjax.core.numerics import map_in_batches, total
-from rsjax.mdp import MDP, Environment, Lattice, Policy, rollout
+from rsjax.core.xla.branches import replace_if
+from rsjax.mdp import MDP, Environment, Lattice, Policy, rollout, tabulate
 from rsjax.operators import forward_push
-from rsjax.risk import RiskMeasure
+from rsjax.risk import Entropic, EVaR, RiskMeasure, VaR
 
 SAMPLED_NAMES = ("monte_carlo_value", "monte_carlo_lower", "monte_carlo_upper")
 _RESAMPLES = 200
@@ -26,11 +29,23 @@ def score(
     mdp: MDP, risk: RiskMeasure, target: Scalar, policy: Policy, prepared: Any = None
 ) -> tuple[jax.Array, jax.Array]:
     """The return law of `policy`, and its regret against `target`, the optimum less the `reference_return`."""
-    lattice, probs = mdp.lattice, forward_push(mdp, policy, prepared)
-    mass, atoms = total(probs), jnp.asarray(lattice.atoms - reference_return(lattice, risk))
-    probs = probs / mass
-    gap = target - risk.value(atoms, probs)
-    noise = 8 * jnp.finfo(gap.dtype).eps * (jnp.abs(target) + total(jnp.abs(atoms) * probs))
+    table, reference = tabulate(mdp, policy), reference_return(mdp.lattice, risk)
+    probs, atoms = forward_push(mdp, table, prepared), jnp.asarray(mdp.lattice.atoms - reference)
+    probs = probs / (mass := total(probs))
+    value, size = risk.value(atoms, probs), jnp.abs(target) + total(jnp.abs(atoms) * probs)
+    if type(risk) is VaR:
+        # The planner has settled in float64 that no return above the optimum is admitted, however near the tie.
+        value = risk._at_most(atoms, probs, target + mdp.lattice.step / 2)
+    elif type(risk) in (Entropic, EVaR):
+
+        def in_log_space() -> tuple[jax.Array, jax.Array]:
+            planner: Any = planner_for(risk)
+            value = planner.score(mdp, table, risk, rounded=True)
+            return value - reference, size + (1 + mdp.horizon / 16) * jnp.abs(value)
+
+        value, size = replace_if(hinges_on_underflow(mdp, table, risk, atoms, probs), in_log_space, (value, size))
+    gap = target - value
+    noise = 8 * jnp.finfo(gap.dtype).eps * size
     # More mass than rounding explains is lost when a policy takes an action that does not exist.
     whole = jnp.abs(mass - 1) <= 8 * np.finfo(np.float32).eps * (mdp.horizon + 4)
     return probs, jnp.where(whole, jnp.where(jnp.abs(gap) <= noise, 0, gap), jnp.nan)

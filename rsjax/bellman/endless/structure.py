@@ -1,0 +1,135 @@
+"""What the graph of an MDP says about episodes with no horizon: which surely end, and where they can circle.
+
+With no discount, only the policies that end with probability 1 count.
+"""
+
+from typing import Any
+
+import numpy as np
+import scipy.sparse
+from scipy.sparse import csgraph
+
+from rsjax.bellman.endless.chains import improved, mean_rewards, total_of
+from rsjax.core import InputError
+from rsjax.mdp import MDP, EndlessPolicy
+
+_MOST_NAMED = 8
+
+
+def surely_ending(mdp: MDP) -> MDP:
+    """`mdp` with only the actions after which the episode can surely end, or a refusal if its total is not finite.
+
+    A state counts as terminal if it cannot be reached, or if nothing can be paid from it on.
+    """
+    if mdp.discount < 1:
+        return mdp
+    allowed = mdp.allowed[0]
+    mdp = mdp._with(terminal=_ended(mdp, allowed))
+    _refuse_paying_cycles(mdp, allowed & ~mdp.terminal[:, None])
+    usable = allowed
+    while True:
+        ends = np.isfinite(_distances(_graph(mdp, usable).T, mdp.terminal))
+        if (safer := usable & _stays(mdp, ends[mdp.next_state[0]])).sum() == usable.sum():
+            break
+        usable = safer
+    if (mdp.start[~ends] > 0).any():
+        stuck = np.isinf(_distances(_graph(mdp, allowed).T, mdp.terminal))
+        raise InputError(
+            f"with no horizon and no discount, some policy must surely end the episode, and none does: no terminal "
+            f"state can be reached from {_named(mdp, stuck)}. Give a horizon or a discount."
+        )
+    terminal = mdp.terminal | ~ends
+    first = np.arange(mdp.num_actions) == allowed.argmax(1)[:, None]
+    stay = np.where(terminal[:, None, None], np.arange(mdp.num_states)[:, None, None], mdp.next_state)
+    kept = np.where(terminal[:, None], first, usable)[None]
+    return mdp._with(allowed=kept, terminal=terminal, next_state=stay, reward=mdp.reward * ~terminal[:, None, None])
+
+
+def until_the_end(mdp: MDP, policy: Any) -> MDP:
+    """`mdp` with the states terminal in which nothing more is paid. A stationary policy must surely get to one."""
+    if not mdp.endless or mdp.discount < 1:
+        return mdp
+    if not (isinstance(policy, EndlessPolicy) and policy.stationary):
+        return mdp._with(terminal=_ended(mdp, mdp.allowed[0]))
+    rule = np.asarray(policy.rules[0])
+    taken = (rule > 0 if policy.randomised else rule[:, None] == np.arange(mdp.num_actions)) & mdp.allowed[0]
+    lacking = ~taken.any(1)  # The push names such a state, if it gets there.
+    terminal = _ended(mdp, taken | (lacking[:, None] & mdp.allowed[0]))
+    if (stuck := np.isinf(_distances(_graph(mdp, taken).T, terminal | lacking))).any():
+        raise InputError(
+            f"with no horizon and no discount this policy's total is not finite: it never ends from {_named(mdp, stuck)}."
+        )
+    return mdp._with(terminal=terminal)
+
+
+def _ended(mdp: MDP, usable: np.ndarray) -> np.ndarray:
+    """The states that usable actions do not reach, or from which they can pay nothing."""
+    pays = (usable & ~_stays(mdp, mdp.reward[0] == 0)).any(1)
+    return ~reachable(mdp, usable) | np.isinf(_distances(_graph(mdp, usable).T, pays))
+
+
+def reachable(mdp: MDP, usable: np.ndarray) -> np.ndarray:
+    """The states that the [S, A] `usable` actions can lead to from the start."""
+    return np.isfinite(_distances(_graph(mdp, usable), mdp.start > 0))
+
+
+def towards_the_end(mdp: MDP, usable: np.ndarray) -> np.ndarray:
+    """The rule that is likeliest to get nearer to a terminal state by usable actions, and -1 where none does."""
+    distance = _distances(_graph(mdp, usable).T, mdp.terminal)
+    nearer = (mdp.probability[0] * (distance[mdp.next_state[0]] < distance[:, None, None])).sum(-1)
+    return np.where(np.isfinite(distance), np.where(usable, nearer, -1).argmax(1), -1)
+
+
+def free_components(mdp: MDP) -> tuple[np.ndarray, np.ndarray]:
+    """The sets in which an undiscounted episode can circle and pay nothing: each state's, and the actions inside."""
+    free = mdp.allowed[0] & _stays(mdp, mdp.reward[0] == 0) & ~mdp.terminal[:, None] & (mdp.discount == 1)
+    return _end_components(mdp, free)
+
+
+def _end_components(mdp: MDP, usable: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The largest sets that usable actions can stay in and cross for ever: each state's label, and those actions."""
+    while True:
+        label = csgraph.connected_components(_graph(mdp, usable), connection="strong")[1]
+        inside = usable & _stays(mdp, label[mdp.next_state[0]] == label[:, None, None])
+        if inside.sum() == usable.sum():
+            return label, inside
+        usable = inside
+
+
+def _refuse_paying_cycles(mdp: MDP, usable: np.ndarray) -> None:
+    """Let every state stop at will. Policy iteration then gives up stopping only for a cycle with a positive mean."""
+    inside, rule, rewards = _end_components(mdp, usable)[1], np.full(mdp.num_states, -1), mean_rewards(mdp)
+    while ((better := improved(mdp, rule, total_of(mdp, rule, rewards), inside)) != rule).any():
+        rule = better
+        if (circling := _end_components(mdp, rule[:, None] == np.arange(mdp.num_actions))[1].any(1)).any():
+            what = "pays" if mdp.labels.sense == "reward" else "has a negative cost"
+            raise InputError(
+                f"with no horizon and no discount the total is unbounded: a cycle through {_named(mdp, circling)} "
+                f"{what}. Give a horizon or a discount."
+            )
+
+
+def _stays(mdp: MDP, fits: np.ndarray) -> np.ndarray:
+    """[S, A]: whether every outcome that can occur fits."""
+    return (fits | (mdp.probability[0] == 0)).all(-1)
+
+
+def _graph(mdp: MDP, usable: np.ndarray) -> scipy.sparse.csr_array:
+    used = usable[..., None] & (mdp.probability[0] > 0)
+    places = np.nonzero(used)[0], mdp.next_state[0][used]
+    return scipy.sparse.csr_array((np.ones(len(places[0])), places), shape=(mdp.num_states,) * 2)
+
+
+def _distances(graph: scipy.sparse.sparray, sources: np.ndarray) -> np.ndarray:
+    """The fewest steps from any of the `sources` to each state."""
+    if not sources.any():
+        return np.full(len(sources), np.inf)
+    edges = scipy.sparse.csr_array(graph)
+    edges.indices, edges.indptr = edges.indices.astype(np.int32), edges.indptr.astype(np.int32)
+    return csgraph.dijkstra(edges, indices=np.flatnonzero(sources), unweighted=True, min_only=True)
+
+
+def _named(mdp: MDP, states: np.ndarray) -> str:
+    names = [repr(mdp.labels.states[state]) for state in np.flatnonzero(states)]
+    more = f" and {len(names) - _MOST_NAMED:,} more" if len(names) > _MOST_NAMED else ""
+    return f"the state{'s' * (len(names) > 1)} {', '.join(names[:_MOST_NAMED])}{more}"

@@ -1,0 +1,215 @@
+"""The forward push on the true rewards, with no lattice, in NumPy.
+
+The occupancy of (state, reward so far) is a list of weighted points. While the list is short it is exact. Beyond that,
+the points of a state that lie close together are replaced by two with the same mass, mean and variance. So rounding
+never moves the mean or the spread, whatever the horizon, and a rare outcome keeps its own point however far out it is.
+"""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from rsjax.core import InputError
+from rsjax.core.numerics import at_step_on_host
+from rsjax.mdp import MDP, BudgetPolicy, EndlessPolicy, TablePolicy, column_of, step_tables
+from rsjax.mdp.horizon import MOST_STEPS
+
+_WORK = 2e7  # The outcomes of points that a whole push aims at.
+_MOST_POINTS, _MOST_ENDED = 200_000, 20_000
+_WIDEST_BIN = 0.4  # In asinh of the distance from a state's mean, in mean absolute deviations.
+_NEGLIGIBLE, _NO_MASS = 1e-20, 1e-13
+_FADED = 0.01  # Where a reward counts less than this, a large push adds only the mean of what is left.
+
+
+class TrueLaw(NamedTuple):
+    """What a policy gets on the true rewards, in reward units."""
+
+    atoms: np.ndarray
+    probs: np.ndarray
+    exact: bool  # Whether no distinct returns were merged or dropped.
+    unfinished: float  # The probability of not being in a terminal state at the horizon.
+
+
+class Points(NamedTuple):
+    """Weighted points of (state, reward so far)."""
+
+    state: np.ndarray
+    so_far: np.ndarray
+    mass: np.ndarray
+    excess: np.ndarray | None = None  # For a policy on a lattice: the reward so far that it sees, less the true one.
+
+    def take(self, index: np.ndarray) -> "Points":
+        """Some of the points."""
+        return Points(*(None if array is None else array[index] for array in self))  # type: ignore[arg-type]
+
+
+def push_points(mdp: MDP, policy: Any, effort: float = 1.0) -> TrueLaw:
+    """The law of the true return of a `TablePolicy`, a `BudgetPolicy` or an `EndlessPolicy`."""
+    push, fades = Push(mdp, policy, effort), mdp.discount < 1
+    for step in push:
+        if fades and mdp.discount**step <= (_FADED if push.work > effort * _WORK else _NO_MASS) and push.is_plain(step):
+            return push.law(_mean_to_go(mdp, push, step) * mdp.discount**step, mdp.discount**step <= _NO_MASS)
+    return push.law(push.at_horizon, True)
+
+
+class Push:
+    """Iterating over it gives each step in turn, with `points` at the start of that step."""
+
+    def __init__(self, mdp: MDP, policy: Any, effort: float = 1.0) -> None:
+        self.mdp, self.policy, self.exact, self.work = mdp, policy, True, 0
+        self.tables = step_tables(policy) if isinstance(policy, TablePolicy) else []
+        self.lattice = policy.lattice if isinstance(policy, TablePolicy) and not policy.is_markov else None
+        steps = min(mdp.horizon, np.log(_FADED) / np.log(mdp.discount) + 1 if mdp.discount < 1 else np.inf)
+        self.capacity = min(effort * _WORK / (mdp.num_outcomes * (steps if steps < np.inf else 500)), _MOST_POINTS)
+        state = np.flatnonzero(mdp.start)
+        self.points = Points(state, 0.0 * state, mdp.start[state], None if self.lattice is None else 0.0 * state)
+        self.ended = [Points(state[:0], np.zeros(0), np.zeros(0))]
+        last = mdp.terminal_reward
+        self.at_horizon = np.zeros(mdp.num_states) if last is None else mdp.discount**mdp.horizon * last
+
+    def __iter__(self) -> Iterator[int]:
+        endless = self.mdp.endless
+        for step in range(MOST_STEPS if endless else self.mdp.horizon):
+            self._set_aside_ended()
+            if self.points.mass.sum() <= endless * _NO_MASS:
+                return
+            yield step
+            self.points = self._thinned(self._moved(step), self.capacity)
+        if endless:
+            raise InputError(
+                f"after {MOST_STEPS:,} steps the episode goes on with probability {self.points.mass.sum():.3g}; give a "
+                "horizon or a stronger discount."
+            )
+
+    def choices(self, step: int, points: Points) -> np.ndarray:
+        """The action, or the A probabilities, of each point."""
+        policy, state = self.policy, points.state
+        if isinstance(policy, BudgetPolicy):
+            return policy.action[policy._run_of(step, state, points.so_far)]
+        if isinstance(policy, EndlessPolicy):
+            return policy.rules[min(step, len(policy.rules) - 1), state]
+        if self.lattice is None or points.excess is None:
+            return self.tables[step][state, 0]
+        level = np.round((points.so_far + points.excess) / self.lattice.step).astype(int) - self.lattice.base[step]
+        return self.tables[step][state, column_of(level, int(policy.offset[step]), self.tables[step].shape[1])]
+
+    def is_plain(self, step: int) -> bool:
+        """Whether the rest of the push may ignore the reward so far: it must, if there is no end to it."""
+        if not isinstance(policy := self.policy, BudgetPolicy) or self.mdp.endless:
+            return True
+        row = step * self.mdp.num_states
+        return bool(policy.first_run[-1] - policy.first_run[row] == policy.edge.size - row)
+
+    def law(self, rest: np.ndarray, complete: bool) -> TrueLaw:
+        """The law if each state still gets its entry of `rest`. `complete` says whether that is all that is left."""
+        state, so_far, mass, _ = self.points
+        unfinished = float(mass[~self.mdp.terminal[state]].sum())
+        _, atoms, probs, _ = self._thinned(_joined([*self.ended, Points(0 * state, so_far + rest[state], mass)]), 2e5)
+        order = np.argsort(atoms)
+        return TrueLaw(atoms[order], probs[order] / probs.sum(), self.exact and complete, unfinished)
+
+    def _set_aside_ended(self) -> None:
+        if (ends := self.mdp.terminal[self.points.state]).any():
+            state, so_far, mass, _ = self.points.take(ends)
+            self.ended.append(Points(0 * state, so_far + self.at_horizon[state], mass))
+            self.points = self.points.take(~ends)
+            if sum(len(part.mass) for part in self.ended) > 8 * _MOST_ENDED:
+                self.ended = [self._thinned(_joined(self.ended), _MOST_ENDED)]
+
+    def _moved(self, step: int) -> Points:
+        mdp, points = self.mdp, self.points
+        action = self.choices(step, points)
+        if action.ndim == 2:
+            entry, taken = np.nonzero(action)
+            points, action = points.take(entry)._replace(mass=points.mass[entry] * action[entry, taken]), taken
+        if not (exists := at_step_on_host(mdp.allowed, step)[points.state, action]).all():
+            raise InputError(
+                f"at step {step} the policy takes an action that its state does not have, in state "
+                f"{mdp.labels.states[points.state[exists.argmin()]]!r}; choose among mdp.allowed."
+            )
+        pair = points.state * mdp.num_actions + action
+        tables = (mdp.next_state, mdp.reward, mdp.probability)
+        to, paid, chance = (at_step_on_host(table, step).reshape(-1, mdp.num_outcomes)[pair] for table in tables)
+        paid *= mdp.discount**step
+        excess = None
+        if self.lattice is not None and points.excess is not None:
+            excess = (points.excess[:, None] + self.lattice.step * np.round(paid / self.lattice.step) - paid).ravel()
+        mass = (points.mass[:, None] * chance).ravel()
+        moved = Points(to.ravel().astype(np.intp), (points.so_far[:, None] + paid).ravel(), mass, excess)
+        self.work, self.exact = self.work + len(mass), self.exact and np.count_nonzero(mass) == np.count_nonzero(chance)
+        return moved if mass.all() else moved.take(mass > 0)
+
+    def _thinned(self, points: Points, capacity: float) -> Points:
+        """The points with equal ones joined and, if more than `capacity` are left, near ones merged."""
+        if self.exact and len(points.mass) <= capacity * self.mdp.num_outcomes:
+            points = _without_repeats(points)
+        if len(points.mass) <= capacity:
+            return points
+        points, exact = _merged(points, capacity)
+        self.exact = self.exact and exact
+        return points
+
+
+def _joined(parts: list[Points]) -> Points:
+    return Points(*(np.concatenate([part[field] for part in parts]) for field in range(3)))  # type: ignore[misc]
+
+
+def _without_repeats(points: Points) -> Points:
+    points = points.take(np.lexsort((points.so_far, points.state)))
+    new = (np.diff(points.state) != 0) | (np.diff(points.so_far) > 1e-14 * np.abs(points.so_far[1:]))
+    if points.excess is not None:
+        new |= np.abs(np.diff(points.excess)) > 1e-12 * np.abs(points.so_far[1:])
+    firsts = np.flatnonzero(np.append(True, new))
+    return points.take(firsts)._replace(mass=np.add.reduceat(points.mass, firsts))
+
+
+def _merged(points: Points, capacity: float) -> tuple[Points, bool]:
+    """About `capacity` points with the same first two moments in every bin, and whether nothing was changed."""
+    state, so_far, mass, excess = points
+    totals = np.bincount(state, mass)
+    held, totals = np.count_nonzero(totals), np.maximum(totals, 1e-300)
+    means = np.bincount(state, mass * so_far) / totals
+    distance = so_far - means[state]
+    scales = np.maximum(np.bincount(state, mass * np.abs(distance)) / totals, 1e-13 * np.abs(means) + 1e-300)
+    with np.errstate(over="ignore"):
+        distance = np.clip(distance / scales[state], -1e100, 1e100)
+    # A bin is narrow near the mean and widens geometrically. Six units of asinh hold a normal law.
+    bins = np.arcsinh(distance) / min(_WIDEST_BIN, 12 * held / capacity)
+    bins = (bins - np.floor(bins.min())).astype(np.intp)
+    bins += state * (count := int(bins.max()) + 1)
+    places = None
+    if count * len(totals) > 16 * len(bins):
+        places, bins = np.unique(bins, return_inverse=True)
+    weight = np.bincount(bins, mass)
+    used = np.flatnonzero(weight)
+    weight, owner = weight[used], (used if places is None else places) // count
+    middle, square = (np.bincount(bins, mass * power)[used] / weight for power in (distance, distance**2))
+    spread = np.sqrt(np.maximum(square - middle**2 * (1 + 1e-14), 0))
+    kept = weight * (1 + np.abs(middle)) > _NEGLIGIBLE
+    split = np.flatnonzero(kept & (spread > 0))
+    order = np.append(np.flatnonzero(kept), split)
+    offsets = np.append(-spread[kept], spread[split])
+    weight = np.where(spread > 0, weight / 2, weight)
+    if excess is not None:
+        excess = (np.bincount(bins, mass * excess) / np.maximum(np.bincount(bins, mass), 1e-300))[used][order]
+    owner = owner[order]
+    merged = Points(owner, means[owner] + scales[owner] * (middle[order] + offsets), weight[order], excess)
+    return merged, not len(split) and bool(kept.all()) and excess is None
+
+
+def _mean_to_go(mdp: MDP, push: Push, first: int) -> np.ndarray:
+    """The mean reward from step `first` on, in its money, if each state acts as it does at its mean reward so far."""
+    state, so_far, mass, excess = push.points
+    states, totals = np.arange(mdp.num_states), np.maximum(np.bincount(state, mass, mdp.num_states), 1e-300)
+    seen = np.bincount(state, mass * (so_far + (0 if excess is None else excess)), mdp.num_states) / totals
+    typical = Points(states, seen, totals, 0 * seen)
+    end = min(mdp.horizon, first + int(np.log(1e-13) / np.log(mdp.discount)) + 1)
+    values = np.zeros(mdp.num_states)
+    for step in reversed(range(first, end)):
+        rule = push.choices(first if mdp.endless and isinstance(push.policy, BudgetPolicy) else step, typical)
+        taken = ... if rule.ndim == 2 else (states, rule)
+        to, chance = (at_step_on_host(table, step)[taken] for table in (mdp.next_state, mdp.probability))
+        means = (chance * (mdp._rewards_at(step)[taken] + mdp.discount * values[to])).sum(-1)
+        values = (rule * means).sum(-1) if rule.ndim == 2 else means
+    return values
