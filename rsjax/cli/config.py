@@ -114,7 +114,7 @@ def _problems(env: Env, folder: Path) -> Problems:
 
 def _problem(env: Env, params: dict[str, Any], folder: Path) -> ProblemLike:
     source: Any = env.source
-    options = {name: getattr(env, name) for name in ("horizon", "start", "discount", "resolution", "model")}
+    options = {name: getattr(env, name) for name in ("horizon", "start", "discount", "resolution", "model", "layout")}
     if source not in PROBLEMS and not source.startswith("gym:"):
         path = folder / Path(source).expanduser()
         if path.exists():

@@ -37,6 +37,7 @@ class Env(_Table):
     discount: float | None = None
     resolution: float | None = None
     model: Any = None
+    layout: str | None = None
     return_range: Any = None
     instances: pydantic.PositiveInt | None = None
     params: dict[str, Any] = {}

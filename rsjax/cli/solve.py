@@ -33,6 +33,11 @@ Examples:
 @click.option("--discount", type=float, metavar="G", help="Step h's reward counts G**h times. By default 1.")
 @click.option("--resolution", type=float, metavar="D", help="Round rewards to multiples of D. By default it is chosen.")
 @click.option("--model", metavar="ID", help="The model to take from a file with an idoutcome column.")
+@click.option(
+    "--layout",
+    metavar="ORDER",
+    help="The axes of an array of transitions, if its shape cannot tell: state-first, action-first or action-last.",
+)
 @click.option("--param", "params", multiple=True, metavar="KEY=VALUE", help="For a built-in problem or gym.make.")
 @click.option(
     "--memory", metavar="SIZE", help="The most memory to plan with, such as 2GB. By default half the machine's."
@@ -67,7 +72,7 @@ def solve(
 ) -> None:
     """Find the best policy for each risk measure, with bounds on the optimum.
 
-    SOURCE is a transition table (CSV), an .npz file, gym:ID or a built-in problem's name.
+    SOURCE is a transition table (CSV), an .npz or .mat file, gym:ID or a built-in problem's name.
     """
     from rsjax import io, risk
     from rsjax.cli import answers, solve_files
@@ -98,17 +103,29 @@ def solve(
 
 
 def _parameter(text: str) -> tuple[str, Any]:
-    """A KEY=VALUE pair. The value is read as TOML if it can be, and is otherwise text.
+    """A KEY=VALUE pair. The value is read as TOML, a number or a list if it can be, and is otherwise text.
 
     >>> [_parameter(text) for text in ["states=8", "is_slippery=False", "map_name=8x8", 'desc=["SF", "FG"]']]
     [('states', 8), ('is_slippery', False), ('map_name', '8x8'), ('desc', ['SF', 'FG'])]
+    >>> [_parameter(f"k={value}")[1] for value in ["(1, -.5, 0)", "1,0,0", "[SF,FG]", "((1, 2), (3,))", "a,b"]]
+    [[1, -0.5, 0], [1, 0, 0], ['SF', 'FG'], [[1, 2], [3]], 'a,b']
     """
     key, equals, value = (part.strip() for part in text.partition("="))
     if not key or not equals:
         raise InputError(f"--param is {text!r}; write KEY=VALUE, such as states=10.")
-    if value.lower() in (words := {"true": True, "false": False, "none": None, "null": None}):
-        return key, words[value.lower()]
-    for read in (lambda: tomllib.loads(f"value = {value}")["value"], lambda: float(value)):
+    return key, _value(value)
+
+
+def _value(text: str) -> Any:
+    if text.lower() in (words := {"true": True, "false": False, "none": None, "null": None}):
+        return words[text.lower()]
+    for toml in (text, text.translate(str.maketrans("()", "[]"))):
         with contextlib.suppress(ValueError):
-            return key, read()
-    return key, value
+            return tomllib.loads(f"value = {toml}")["value"]
+    with contextlib.suppress(ValueError):
+        return float(text)
+    bracketed = text[:1] + text[-1:] in ("[]", "()")
+    if not bracketed and "," not in text:
+        return text
+    items = [_value(item.strip()) for item in (text[1:-1] if bracketed else text).rstrip(", ").split(",")]
+    return items if bracketed or not any(isinstance(item, str) for item in items) else text

@@ -10,13 +10,14 @@ import numpy as np
 
 from rsjax.bellman import backup
 from rsjax.bellman.distributional import law_shape
-from rsjax.core import Array, InputError, finite_array, static
+from rsjax.core import Array, InputError, static
 from rsjax.core.numerics import at_step, at_step_on_host, first_minimum, map_in_batches, member, once_on_host
 from rsjax.hypotheses.base import HypothesisClass, check_size, distinct, drop_levels, listed, move_levels
 from rsjax.hypotheses.model_class import ModelClass
 from rsjax.hypotheses.policy_class import PolicyClass
 from rsjax.mdp import MDP, Lattice, Problem, ProblemLike, as_mdp
 from rsjax.mdp.build import PROBABILITY_TOLERANCE
+from rsjax.mdp.inputs import probability_array
 
 
 class ValueClass(HypothesisClass):
@@ -79,7 +80,7 @@ class ValueClass(HypothesisClass):
 
 
 def _checked(mdp: MDP, step: int, table: Any) -> np.ndarray:
-    laws, shape = finite_array(f"laws[{step}]", table), law_shape(mdp, step)
+    laws, shape = probability_array(f"laws[{step}]", table), law_shape(mdp, step)
     markov = (shape[0], *shape[2:])
     if laws.shape[1:] not in (shape, markov) or not len(laws):
         raise InputError(

@@ -5,12 +5,14 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
+
 from rsjax.core import InputError, check_number
 from rsjax.core.checks import check_keywords
 from rsjax.envs.registry import PROBLEMS
 from rsjax.mdp import MDP, Problem, ProblemLike, as_problem
-from rsjax.mdp.build import start_law
 from rsjax.mdp.horizon import check_horizon
+from rsjax.mdp.inputs import start_law, terminal_rewards, warn_of_idle_start
 
 
 def build(name: str, params: Mapping[str, Any], **options: Any) -> ProblemLike:
@@ -28,7 +30,7 @@ def build(name: str, params: Mapping[str, Any], **options: Any) -> ProblemLike:
 
 
 def adjust(problem: ProblemLike, name: str, **options: Any) -> ProblemLike:
-    """`problem` with another horizon, start, discount or resolution."""
+    """`problem` with another horizon, start, discount, resolution or terminal reward."""
     options = {key: value for key, value in options.items() if value is not None}
     if not options:
         return problem
@@ -42,10 +44,20 @@ def adjust(problem: ProblemLike, name: str, **options: Any) -> ProblemLike:
 
 
 def _adjust(
-    mdp: MDP, name: str, *, horizon: Any = None, start: Any = None, discount: Any = None, resolution: Any = None
+    mdp: MDP,
+    name: str,
+    *,
+    horizon: Any = None,
+    start: Any = None,
+    discount: Any = None,
+    resolution: Any = None,
+    terminal_reward: Any = None,
 ) -> MDP:
     if start is not None:
         mdp = mdp.replace(start=start_law(start, mdp.labels))
+        warn_of_idle_start(start, mdp.labels, np.asarray(mdp.terminal)[None])
+    if terminal_reward is not None:
+        mdp = mdp._with(terminal_reward=terminal_rewards(terminal_reward, mdp.labels))
     if horizon is not None:
         if (horizon := check_horizon(horizon)) != mdp.horizon and not mdp.stationary:
             raise InputError(f"horizon is {horizon}, but {name} has a table for each of {mdp.horizon} steps.")
@@ -53,7 +65,7 @@ def _adjust(
     if discount is not None:
         check_number("discount", discount, above=0, at_most=1)
         mdp = mdp._with(discount=float(discount))
-    if horizon is None and discount is None and resolution is None:
+    if horizon is None and discount is None and resolution is None and terminal_reward is None:
         return mdp
     chosen = None if mdp.lattice.automatic or mdp.endless else mdp.lattice.step
     return mdp.with_resolution(chosen if resolution is None else resolution)

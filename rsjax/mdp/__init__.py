@@ -1,8 +1,9 @@
 """The model, the return lattice, policies, return distributions and rollouts."""
 
-from rsjax.mdp.build import Start, from_arrays, from_linear, from_outcomes
+from rsjax.mdp.build import from_arrays, from_linear, from_outcomes
 from rsjax.mdp.distribution import Distribution
 from rsjax.mdp.environment import Environment
+from rsjax.mdp.inputs import Start, TerminalReward
 from rsjax.mdp.lattice import Lattice
 from rsjax.mdp.model import MDP, Id, Labels, Sense, stack
 from rsjax.mdp.policies.table import Policy, TablePolicy, action_dtype, column_of, step_tables

@@ -1,6 +1,6 @@
 """Checked constructors of MDPs: from a list of outcomes, from dense arrays and from linear factors."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -8,11 +8,21 @@ import numpy as np
 from rsjax.core import InputError, check_choice, check_memory, check_number, finite_array
 from rsjax.mdp.changes import PROBABILITY_TOLERANCE
 from rsjax.mdp.horizon import check_horizon
+from rsjax.mdp.inputs import (
+    Start,
+    TerminalReward,
+    forbidden_outcomes,
+    probability_array,
+    refuse_endless,
+    reward_array,
+    start_law,
+    terminal_rewards,
+    terminal_states,
+    warn_of_idle_start,
+)
 from rsjax.mdp.lattice import Lattice
 from rsjax.mdp.model import MDP, Id, Labels, Sense
 from rsjax.mdp.problem import Problem
-
-Start = Id | Mapping[Id, float] | Sequence[float] | np.ndarray | None
 
 
 def from_outcomes(
@@ -31,6 +41,7 @@ def from_outcomes(
     states: Sequence[Id] | None = None,
     actions: Sequence[Id] | None = None,
     sense: Sense = "reward",
+    terminal_reward: TerminalReward = None,
 ) -> MDP:
     """An MDP from parallel vectors with one entry per outcome.
 
@@ -40,23 +51,28 @@ def from_outcomes(
     Args:
         state: Indices from 0, as are `action` and `next_state`.
         probability: These must sum to 1 for each (step, state, action).
-        reward: The reward of each outcome, or its cost if `sense` is "cost".
+        reward: The reward of each outcome, or its cost if `sense` is "cost". A reward of -inf, or a cost of inf,
+            means that the action does not exist. A state must keep an action, unless it is in `terminal`.
         horizon: The number of steps, or `math.inf` to go on until a terminal state or, with a discount, for ever.
         step: Steps from 0 to ``horizon - 1``, or None for a stationary MDP.
         start: A state's id, a mapping from ids to probabilities, or S probabilities. By default the first state.
-        terminal: Ids of states whose outcomes are ignored.
+        terminal: Ids of states whose outcomes are ignored, or S booleans.
         discount: Step h's reward counts ``discount ** h`` times.
         resolution: Round discounted rewards to multiples of this. By default, their common step if there is one.
         states: The id of each state index. By default the indices themselves.
         actions: The id of each action index.
         sense: Whether larger numbers are better ("reward") or worse ("cost").
+        terminal_reward: What an episode is paid for the state that it is in at the horizon, or charged if `sense` is
+            "cost": a mapping from ids, in which absent states pay 0, or S numbers. It counts ``discount ** horizon``
+            times, and terminal states pay it too.
     """
     horizon = check_horizon(horizon)
-    if horizon == np.inf and step is not None:
-        raise InputError("the outcomes change with the step, so the horizon cannot be inf; give the number of steps.")
+    if step is not None:
+        refuse_endless(horizon, "a list of outcomes with steps")
     check_number("discount", discount, above=0, at_most=1)
     check_choice("sense", sense, ["reward", "cost"])
-    probability, reward = finite_array("probability", probability), finite_array("reward", reward)
+    reward = reward_array("reward", reward, sense)
+    probability = probability_array("probability", probability, finite=np.isfinite(reward).all())
     if probability.ndim != 1 or not probability.size or reward.shape != probability.shape:
         raise InputError(
             f"probability has shape {probability.shape} and reward {reward.shape}; give one of each per outcome."
@@ -69,14 +85,18 @@ def from_outcomes(
     states = range(max(state.max(), next_state.max()) + 1) if states is None else states
     actions = range(action.max() + 1) if actions is None else actions
     shape = (rows, len(states), len(actions))
-    shift_rows = horizon if discount < 1 and horizon < np.inf else rows
+    shift_rows = horizon if (discount < 1 or terminal_reward is not None) and horizon < np.inf else rows
     _check_size(shape, 1, shift_rows)
     labels = Labels(_ids("states", states), _ids("actions", actions), sense)
+    last = terminal_rewards(terminal_reward, labels)
 
-    keep = ~np.isin(state, [labels.state_index(name) for name in terminal])
-    pair = np.ravel_multi_index((step, state, action), shape)[keep]
+    keep = ~np.isin(state, declared := terminal_states(terminal, labels))
+    pair = np.ravel_multi_index((step, state, action), shape)
+    keep[keep] = _existing(pair[keep], probability[keep], reward[keep], shape, labels)
+    pair = pair[keep]
     probability = _normalise(pair, probability[keep], shape, labels)
     idle = ~np.isin(np.arange(rows * len(states)), pair // len(actions))
+    warn_of_idle_start(start, labels, idle.reshape(shape[:2]), declared)
     rest = np.flatnonzero(idle)
     tables = _tabulate(
         np.concatenate([pair, rest * len(actions)]),
@@ -88,7 +108,9 @@ def from_outcomes(
     )
     allowed, ends, first = tables[1].max(-1) > 0, idle.reshape(shape[:2]).min(0), start_law(start, labels)
     no_shifts, no_lattice = np.zeros(0), Lattice(1.0, (), ())
-    mdp = MDP(*tables, no_shifts, allowed, ends, first, horizon, float(discount), no_lattice, labels)
+    mdp = MDP(
+        *tables, no_shifts, allowed, ends, first, horizon, float(discount), no_lattice, labels, terminal_reward=last
+    )
     return mdp.with_resolution(resolution)
 
 
@@ -100,36 +122,41 @@ def from_arrays(
     Args:
         transitions: [S, A, S], or [H, S, A, S] for an MDP that changes with the step. Every other array then has
             the leading H too.
-        rewards: [S, A] or [S, A, S]. With `reward_probs`, the M values that a reward can take.
+        rewards: [S, A] or [S, A, S]. With `reward_probs`, the M values that a reward can take. A reward of -inf, or a
+            cost of inf, means that the action does not exist, whatever its row of `transitions` holds.
         horizon: The number of steps.
         reward_probs: [S, A, M] for a reward that is independent of the next state, or [S, A, S, M] given it.
         allowed: [S, A] booleans, the actions that each state has. By default, all.
-        **options: `start`, `terminal`, `discount`, `resolution`, `states`, `actions` and `sense`, as in
-            `from_outcomes`.
+        **options: `start`, `terminal`, `discount`, `resolution`, `states`, `actions`, `sense` and
+            `terminal_reward`, as in `from_outcomes`.
 
     >>> from_arrays([[[1.0], [1.0]]], [[0.0, 0.5]], horizon=2).lattice.atoms
     array([0. , 0.5, 1. ])
     """
-    transitions, rewards = finite_array("transitions", transitions), finite_array("rewards", rewards)
+    check_choice("sense", sense := options.get("sense", "reward"), ["reward", "cost"])
+    rewards = reward_array("rewards", rewards, sense)
+    transitions = probability_array("transitions", transitions, finite=np.isfinite(rewards).all())
     shape = transitions.shape
+    if len(shape) == 4:
+        refuse_endless(horizon, f"transitions, of shape {shape},")
     if len(shape) not in (3, 4) or shape[-1] != shape[-3] or (len(shape) == 4 and shape[0] != horizon):
         raise InputError(f"transitions has shape {shape}; it must be (S, A, S) or (H, S, A, S) with H = {horizon}.")
     if reward_probs is None:
         values = _per_transition("rewards", rewards, shape, ())[..., None]
-        weights = np.ones((1,))
+        weights, witness = np.ones((1,)), np.isinf(values).argmax(-2)
     elif rewards.ndim != 1:
         raise InputError(f"rewards has shape {rewards.shape}; with reward_probs it must list the M reward values.")
     else:
-        values = rewards
-        weights = _per_transition("reward_probs", finite_array("reward_probs", reward_probs), shape, rewards.shape)
+        values, witness = rewards, np.zeros(1, int)
+        weights = _per_transition("reward_probs", probability_array("reward_probs", reward_probs), shape, rewards.shape)
     exists = np.ones(shape[:-1], bool) if allowed is None else np.asarray(allowed, bool)
     if exists.shape not in (shape[:-1], shape[-3:-1]):
         raise InputError(
             f"allowed has shape {exists.shape}; it must be {shape[-3:-1]}, one entry per state and action."
         )
     full = (*shape, values.shape[-1])
-    # Each pair's first entry is listed even at probability 0, so that a row of zeros is reported.
-    *where, to = np.nonzero(((transitions != 0) | (np.arange(shape[-1]) == 0)) & exists[..., None])
+    # One entry of each pair is listed even at probability 0, so that a row of zeros is reported or forbidden.
+    *where, to = np.nonzero(((transitions != 0) | (np.arange(shape[-1]) == witness)) & exists[..., None])
     law = np.broadcast_to(weights, full)[*where, to]
     wrong = ((np.abs(law.sum(1) - 1) > PROBABILITY_TOLERANCE) | (law < 0).any(1)) & (transitions[*where, to] != 0)
     if wrong.any():
@@ -139,7 +166,8 @@ def from_arrays(
             f"{law[row].sum():.6g}; they must be at least 0 and sum to 1."
         )
     *step, state, action, to_each = (np.repeat(index, full[-1]) for index in (*where, to))
-    probability, reward = (transitions[*where, to][:, None] * law).ravel(), np.broadcast_to(values, full)[*where, to]
+    probability = (transitions[*where, to][:, None] * law).ravel()
+    reward = np.where(law != 0, np.broadcast_to(values, full)[*where, to], 0)
     options = {"step": step[0] if step else None, "states": range(shape[-1]), "actions": range(shape[-2]), **options}
     return from_outcomes(state, action, to_each, probability, reward.ravel(), horizon=horizon, **options)
 
@@ -164,6 +192,8 @@ def from_linear(
     products = []
     for name, (law, size) in laws.items():
         law, expected = finite_array(name, law), (features.shape[-1], size)
+        if law.ndim == 3:
+            refuse_endless(horizon, f"{name}, of shape {law.shape},")
         if law.shape not in (expected, (horizon, *expected)):
             raise InputError(f"{name} has shape {law.shape}; these features need {expected} or {(horizon, *expected)}.")
         product = np.einsum("sad,...dx->...sax", features, law)
@@ -171,22 +201,6 @@ def from_linear(
     steps = np.broadcast_shapes(*(product.shape[:-1] for product in products))
     transitions, reward_probs = (np.broadcast_to(product, (*steps, product.shape[-1])) for product in products)
     return Problem(from_arrays(transitions, rewards, horizon=horizon, reward_probs=reward_probs, **options), features)
-
-
-def start_law(start: Start, labels: Labels) -> np.ndarray:
-    """The S probabilities of the first state, from any of the ways to give it."""
-    law = np.zeros(len(labels.states))
-    if start is None:
-        law[0] = 1
-    elif isinstance(start, Mapping):
-        np.add.at(law, [labels.state_index(name) for name in start], finite_array("start", list(start.values())))
-    elif np.ndim(start) == 0:
-        law[labels.state_index(np.asarray(start).item())] = 1
-    else:
-        law = finite_array("start", start)
-    if law.shape != (len(labels.states),) or (law < 0).any() or abs(law.sum() - 1) > PROBABILITY_TOLERANCE:
-        raise InputError(f"start is {start}; give one state, or {len(labels.states)} probabilities that sum to 1.")
-    return law / law.sum()
 
 
 def _ids(name: str, ids: Sequence[Id]) -> tuple[Id, ...]:
@@ -215,13 +229,27 @@ def _per_transition(name: str, array: np.ndarray, shape: tuple[int, ...], tail: 
     raise InputError(f"{name} has shape {array.shape}; it must be {(*shape[:-1], *tail)} or {(*shape, *tail)}.")
 
 
+def _existing(
+    pair: np.ndarray, probability: np.ndarray, reward: np.ndarray, shape: tuple[int, int, int], labels: Labels
+) -> np.ndarray:
+    """Which outcomes belong to actions that exist. A state must not lose them all, or it would pass for terminal."""
+    exists, place = ~forbidden_outcomes(pair, probability, np.isinf(reward)), pair // shape[2]
+    if (stuck := np.setdiff1d(place[~exists], place[exists])).size:
+        step, state = np.unravel_index(stuck[0], shape[:2])
+        raise InputError(
+            f"state {labels.states[state]!r} is left with no action{f' at step {step}' * (shape[0] > 1)}, since none "
+            f"has a finite {labels.sense}. Give it one, or list it in terminal if episodes end there."
+        )
+    return exists
+
+
 def _normalise(pair: np.ndarray, probability: np.ndarray, shape: tuple[int, int, int], labels: Labels) -> np.ndarray:
     def place(row: np.intp) -> str:
         step, state, action = np.unravel_index(pair[row], shape)
         when = f", step {step}" * (shape[0] > 1)
         return f"state {labels.states[state]!r}, action {labels.actions[action]!r}{when}"
 
-    if (probability < 0).any():
+    if not (probability >= 0).all():
         row = probability.argmin()
         raise InputError(f"a probability of {place(row)} is {probability[row]:g}; probabilities must be at least 0.")
     sums = np.bincount(pair, probability)[pair]

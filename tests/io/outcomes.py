@@ -29,9 +29,12 @@ def start(mdp):
 def best_mean(mdp):
     """The best expected total reward, by value iteration over the dictionaries."""
     values, sign = defaultdict(float), 1 if mdp.labels.sense == "reward" else -1
+    if mdp.terminal_reward is not None:
+        values.update(zip(mdp.labels.states, mdp.terminal_reward, strict=True))
     for step in reversed(range(mdp.horizon)):
         q = defaultdict(lambda: defaultdict(float))
         for (state, action, to, reward), probability in outcomes(mdp, step).items():
             q[state][action] += probability * (sign * reward + mdp.discount * values[to])
-        values = defaultdict(float, {state: max(row.values()) for state, row in q.items()})
+        ended = {state: mdp.discount * values[state] for state in terminal(mdp)}
+        values = defaultdict(float, ended | {state: max(row.values()) for state, row in q.items()})
     return sum(probability * values[state] for state, probability in start(mdp).items())

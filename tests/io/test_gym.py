@@ -1,3 +1,4 @@
+import inspect
 import sys
 
 import numpy as np
@@ -5,6 +6,7 @@ import pytest
 
 import rsjax
 from rsjax import InputError, io, risk
+from rsjax.cli.solve import _parameter
 from tests.io.outcomes import best_mean, outcomes, start, terminal
 
 gymnasium = pytest.importorskip("gymnasium")
@@ -71,6 +73,63 @@ def test_params_go_to_make():
 def test_refusals(source, options, message):
     with pytest.raises(InputError, match=message):
         rsjax.load(source, **options)
+
+
+def lake(**options):
+    return gymnasium.make("FrozenLake-v1", is_slippery=False, **options)
+
+
+class Doubled(gymnasium.Wrapper):
+    def step(self, action):
+        state, reward, *rest = self.env.step(action)
+        return state, 2 * reward, *rest
+
+
+class OwnLimit(gymnasium.wrappers.TimeLimit):
+    def __init__(self, env):
+        super().__init__(env, 5)
+
+
+@pytest.mark.parametrize("kind", ["RepeatAction", "NormalizeReward", "Autoreset", Doubled, OwnLimit])
+def test_a_wrapper_that_is_not_known_to_be_harmless_is_refused(kind):
+    if (wrapper := getattr(gymnasium.wrappers, kind, None) if isinstance(kind, str) else kind) is None:
+        pytest.skip(f"this Gymnasium has no {kind}")
+    env = gymnasium.wrappers.TimeLimit(wrapper(lake(), *[4] * (kind == "RepeatAction")), 50)
+    with pytest.raises(InputError, match=f"its {wrapper.__name__} wrapper"):
+        rsjax.load(env)
+
+
+@pytest.mark.parametrize("method", ["step", "reset"])
+def test_an_environment_whose_methods_were_changed_is_refused(method):
+    changed = type("Changed", (type(lake().unwrapped),), {method: lambda *_: None})
+    with pytest.raises(InputError, match=f"{method} method of Changed, which overrides that of FrozenLakeEnv"):
+        rsjax.load(changed(), horizon=3)
+    setattr(patched := lake(), method, lambda *_: None)
+    with pytest.raises(InputError, match=f"{method} method"):
+        rsjax.load(patched)
+
+
+def test_a_subclass_that_keeps_the_methods_is_read():
+    assert best_mean(rsjax.load(type("Plain", (type(lake().unwrapped),), {})(is_slippery=False), horizon=6)) == 1
+
+
+def test_a_vector_of_environments_is_refused():
+    with pytest.raises(InputError, match="vector of environments; pass one"):
+        rsjax.load(gymnasium.vector.SyncVectorEnv([lake]))
+
+
+@pytest.mark.parametrize(("outer", "horizon"), [(500, 100), (7, 7)])
+def test_the_least_time_limit_is_the_horizon(outer, horizon):
+    env = gymnasium.wrappers.RecordEpisodeStatistics(gymnasium.wrappers.TimeLimit(lake(), outer))
+    assert rsjax.load(env).horizon == horizon
+
+
+@pytest.mark.parametrize("text", ["[10,0,-0.5]", "(10, 0, -.5)", "10,0,-0.5"])
+def test_a_parameter_may_be_a_list(text):
+    if "reward_schedule" not in inspect.signature(type(lake().unwrapped)).parameters:
+        pytest.skip("this Gymnasium has no reward_schedule")
+    params = dict(map(_parameter, [f"reward_schedule={text}", "is_slippery=false"]))
+    assert best_mean(rsjax.load("gym:FrozenLake-v1", params=params)) == 10 - 5 * 0.5
 
 
 def test_without_gymnasium_the_message_says_what_to_install(monkeypatch):

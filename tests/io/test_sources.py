@@ -54,6 +54,7 @@ def test_an_environment_takes_only_the_options_of_its_builder(monkeypatch):
         ("riverswim", {"discount": 1.5}, "discount is 1.5"),
         ("riverswim", {"resolution": -1}, "resolution is -1"),
         ("riverswim", {"start": 6}, "unknown state 6"),
+        ("riverswim", {"layout": "state-first"}, "not an array of transitions"),
         ("riverswim", {"model": 1}, "not a table"),
         (([[[1.0]]], [0.0]), {}, "give a horizon"),
         (([[[1.0]]], [0.0]), {"horizon": 1, "params": {"a": 1}}, "only built-in problems"),
@@ -63,3 +64,28 @@ def test_an_environment_takes_only_the_options_of_its_builder(monkeypatch):
 def test_refusals(source, options, message):
     with pytest.raises(InputError, match=message):
         rsjax.load(source, **options)
+
+
+PRISM = "// state, action\nmdp\nmodule die\n  s : [0..1] init 0;\n  [go] s=0 -> 0.5:(s'=0) + 0.5:(s'=1);\nendmodule\n"
+CASSANDRA = "# state next p r\ndiscount: 0.95\nvalues: reward\nstates: 2\nactions: stay\nT: stay\nidentity\n"
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "kind"),
+    [
+        ("die.prism", PRISM, "PRISM"),
+        ("die.mdp", PRISM, "PRISM"),
+        ("die.tra", "2 2 3\n0 0 1 0.5\n", "PRISM or Storm"),
+        ("die.txt", "mdp\n0 0 1 0.5\n", "PRISM or Storm"),
+        ("die.txt", "// Exported by storm\n@type: MDP\n@nr_states\n1\n@model\nstate 0 init\n", "Storm"),
+        ("die.json", '{"jani-version": 1, "type": "mdp"}', "JANI model, for Storm"),
+        ("tiger.POMDP", CASSANDRA, "Cassandra"),
+        ("tiger.mdp", CASSANDRA, "Cassandra"),
+    ],
+)
+def test_another_tools_file_is_named_and_a_table_of_the_same_name_is_read(tmp_path, name, text, kind):
+    (path := tmp_path / name).write_text(text)
+    with pytest.raises(InputError, match=f"{name} is .*{kind}.*does not read"):
+        rsjax.load(path, horizon=3)
+    path.write_text("state,next_state,probability,reward\n0,0,1,2\n")
+    assert best_mean(rsjax.load(path, horizon=3)) == 6

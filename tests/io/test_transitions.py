@@ -31,21 +31,12 @@ def table(*rows, header=HEADER):
     return "\n".join([header, *rows])
 
 
-@pytest.fixture
-def read(tmp_path):
-    def read(content, reader=rsjax.load, **options):
-        path = tmp_path / "mdp.csv"
-        path.write_bytes(content if isinstance(content, bytes) else content.encode())
-        return reader(path, **{"horizon": 3, **options})
-
-    return read
-
-
 SAME = {
     "clean": CLEAN,
     "benchmark headings": CLEAN.replace(HEADER, "idstatefrom,idaction,idstateto,probability,reward"),
     "words, case and units": CLEAN.replace(HEADER, "From, ACTION ,Next State,Prob.,Rewards (EUR)"),
     "textbook headings": CLEAN.replace(HEADER, "s,a,s',P(s'|s a),r"),
+    "R's headings": CLEAN.replace(HEADER, '"start.state","action","end.state","probability","reward"'),
     "column order": each_line(lambda _, line: ",".join(reversed(line.split(",")))),
     "row order": table(*reversed(ROWS)),
     "quotes": each_line(lambda _, line: '"' + line.replace(",", '", "') + '"'),
@@ -79,6 +70,12 @@ SAME = {
     "ids as floats in one column": each_line(lambda i, line: re.sub(r"^(\d,\d,\d)", r"\1.0", line)),
     "repeated rows": table("1,1,1,0.125,-2.5", *ROWS[1:], "1,1,1,0.125,-2.5"),
     "rows of probability 0": table(*ROWS, "1,1,0,0,99", "1,2,3,0.0,"),
+    "a probability below 0 by rounding": table(*ROWS, "1,1,0,-1.1102230246251565e-16,99"),
+    "forbidden actions": table(
+        *ROWS, "3,2,0,1,-inf", "1,3,,,-Inf", "1,4,9,NA,−∞", "1,5,1,0,-Infinity", "1,6,1,7,(INF)"
+    ),
+    "an action with one infinite outcome": table(*ROWS, "3,2,1,0.5,9", "3,2,0,0.5,-inf"),
+    "an infinite outcome that cannot occur": table(*ROWS, "1,2,3,0,-inf"),
 }
 
 
@@ -99,6 +96,9 @@ REFUSED = {
     "negative": (table("1,1,1,1.5,0", "1,1,2,-0.5,0"), r"line 3: probability is -0\.5"),
     "NaN": ("Title\n\n" + table("1,1,1,1,NaN"), "line 4: reward is 'NaN'"),
     "overflow": (table("1,1,1,1,1e999"), "line 2: reward is '1e999'; it must be a finite"),
+    "an infinite reward": (table("1,1,1,1,inf"), "line 2: reward is 'inf'.* or -inf if the action does not exist"),
+    "no action left": (table(*ROWS, "7,1,1,1,-inf", "7,2,1,1,-inf"), "lines 7, 8: state 7 is left with no action"),
+    "misspelt action heading": (CLEAN.replace("action", "acton"), "'acton'.*rename it action"),
     "code": (table("1,1,1,1,2**3"), "line 2: reward is '2"),
     "division by zero": (table("1,1,1,1/0,0"), "line 2: probability is '1/0'"),
     "fraction turned into a date": (table("1,1,1,3-Jan,0"), "line 2: .* a date"),
@@ -182,6 +182,11 @@ WARNED = {
     "an unknown column": (table("1,1,1,1,2,0.9", header=HEADER + ",discount"), "ignored the column 'discount'", 6),
     "thousands by another column's mark": (table('1,1,1,1.0,"1,500"'), "1,500 was read as 1500", 4500),
     "a terminal default start": (table("1,1,0,1,5"), "lowest id, 0, which is terminal", 0),
+    "a start with no rows at the first step": (
+        table("2,1,2,1,1,0", "1,1,1,1,1,1", "1,1,1,1,1,2", header=HEADER + ",step"),
+        "start is .* 1, which has no rows for the first step",
+        2,
+    ),
     "a reachable state with no rows at a step": (
         table("1,1,2,1,1,0", "1,1,1,1,1,1", "2,1,2,1,1,2", header=HEADER + ",step"),
         "state 2 can be reached after 1 steps",
@@ -194,6 +199,40 @@ WARNED = {
 def test_a_likely_slip_is_accepted_with_a_warning(read, content, message, mean):
     with pytest.warns(RsjaxWarning, match=message):
         assert best_mean(read(content)) == pytest.approx(mean)
+
+
+def test_a_start_with_no_rows_warns(read):
+    in_one_model = table("0,0,0,1,1,4", "1,0,0,1,1,9", header=HEADER + ",model")
+    in_later_steps = table("1,0,1,1,1,0", "0,0,0,1,1,1", header=HEADER + ",step")
+    for content, options in [(CLEAN, {"start": 7}), (in_one_model, {"model": 9}), (in_later_steps, {"horizon": 1})]:
+        with pytest.warns(RsjaxWarning, match="the episode ends at once"):
+            assert best_mean(read(content, **options)) == 0
+
+
+@pytest.mark.parametrize(("sense", "rows", "value"), [("reward", "1 3 -inf", 15), ("cost", "3 1 +Infinity", 5)])
+def test_an_action_that_is_forbidden_leaves_the_answer_exact(read, sense, rows, value):
+    rows = (f"0,{action},0,1,{amount}" for action, amount in zip(["low", "high", "no"], rows.split(), strict=True))
+    solution = rsjax.solve(read(table(*rows, header=HEADER.replace("reward", sense)), horizon=5), "cvar:0.1")
+    assert (solution.lower, solution.value, solution.upper) == (value, value, value)
+
+
+def test_a_markov_chain_and_a_complement_below_0(read):
+    rows = ["well,well,0.7000000000000001,50", "well,ill,0.3,50", "ill,ill,0.9,400", "ill,dead,0.1,400"]
+    chain = table(*rows, header="from,to,probability,cost")
+    rows.append("well,dead,-1.1102230246251565e-16,50")
+    complement = table(*(f"none,{row}" for row in rows), header="action,state,next_state,probability,cost")
+    for content in (chain, complement):
+        assert best_mean(read(content, start="well", horizon=4)) == pytest.approx(-670.25)
+
+
+def test_a_column_named_start_state_beside_the_state_is_not_read(read):
+    with pytest.warns(RsjaxWarning, match="ignored the column 'start_state'"):
+        assert outcomes(read(each_line(lambda i, line: line + (",1" if i else ",start_state")))) == EXPECTED
+
+
+def test_a_step_column_needs_a_finite_horizon(read):
+    with pytest.raises(InputError, match="horizon is inf, but the step column"):
+        read(table("1,1,1,1,0,0", header=HEADER + ",t"), horizon=np.inf)
 
 
 def test_costs_are_minimised(read):

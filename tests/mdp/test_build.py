@@ -1,7 +1,9 @@
+import math
+
 import numpy as np
 import pytest
 
-from rsjax import Distribution, InputError, Problem, TablePolicy, TooLargeError
+from rsjax import Distribution, InputError, Problem, RsjaxWarning, TablePolicy, TooLargeError
 from rsjax.mdp import from_arrays, from_linear, from_outcomes, stack
 from tests.io.outcomes import best_mean, outcomes, start, terminal
 
@@ -51,6 +53,10 @@ def test_ids_costs_and_declared_terminal_states():
         ({"probability": [1.5, -0.5, 1]}, r"state 0, action 0 is -0\.5"),
         ({"probability": [0.5, 0.4, 1], "step": [2, 2, 0]}, "step 2 sum to 0.9"),
         ({"reward": [1, np.nan, 0]}, r"reward\[1\] is nan"),
+        ({"reward": [1, np.inf, 0]}, r"reward\[1\] is inf.* -inf if the action does not exist"),
+        ({"reward": [1, -np.inf, 0], "sense": "cost"}, r"reward\[1\] is -inf"),
+        ({"probability": [1, -1e-7, 1]}, "is -1e-07"),
+        ({"probability": [1, 0, np.nan], "reward": [1, -np.inf, 0]}, "state 1, action 1 is nan"),
         ({"reward": [1, "x", 0]}, "reward must be a rectangular array of numbers"),
         ({"reward": [1, 2]}, "one of each per outcome"),
         ({"state": [0, 0.5, 1]}, r"state\[1\] is 0\.5"),
@@ -72,6 +78,63 @@ def test_ids_costs_and_declared_terminal_states():
 def test_bad_outcomes(change, message):
     with pytest.raises(InputError, match=message):
         from_outcomes(**{**GOOD, **change})
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"start": 2}, "^the start is state 2, which is terminal or has no rows, so the episode ends at once"),
+        ({"start": [0.75, 0, 0.25]}, "with probability 0.25 the start is state 2.*ends at once"),
+        ({"terminal": [True, False, False]}, "lowest id, 0, which is terminal"),
+        ({"step": [1, 1, 0]}, "no rows for the first step"),
+    ],
+)
+def test_a_start_with_no_action_warns(change, message):
+    with pytest.warns(RsjaxWarning, match=message):
+        from_outcomes(**GOOD, **change)
+
+
+@pytest.mark.parametrize(("sense", "sign"), [("reward", 1), ("cost", -1)])
+@pytest.mark.parametrize("row", [[0.5, 0.5], [0, 0], [7, -1], [np.nan, np.nan]])
+def test_an_infinite_amount_forbids_an_action_whatever_its_probabilities(sense, sign, row):
+    transitions = np.array([[[0.25, 0.75], row], [[0, 1], [0.5, 0.5]]])
+    rewards = sign * np.array([[-1, -np.inf], [-2, -3]])
+    expected = outcomes(
+        from_arrays(TRANSITIONS, [[-sign, 0], rewards[1]], allowed=[[1, 0], [1, 1]], horizon=2, sense=sense)
+    )
+    by_outcome = np.stack([rewards] * 2, -1)
+    by_outcome[0, 1, 0] = 0
+    by_outcome[1, 0, 0] = rewards[0, 1]  # This outcome cannot occur, so its action stays.
+    laws = {"rewards": rewards.ravel(), "reward_probs": np.eye(4).reshape(2, 2, 4)}
+    for form in ({"rewards": rewards}, {"rewards": by_outcome}, laws):
+        mdp = from_arrays(transitions, **form, horizon=2, sense=sense)
+        assert (outcomes(mdp), mdp.allowed[0].tolist()) == (expected, [[True, False], [True, True]])
+
+
+def test_a_state_must_keep_an_action_unless_it_is_declared_terminal():
+    dead_end = {**GOOD, "reward": [1, 2, -np.inf]}
+    with pytest.raises(InputError, match="state 1 is left with no action"):
+        from_outcomes(**dead_end)
+    assert terminal(from_outcomes(**dead_end, terminal=[1])) == [1, 2]
+
+
+@pytest.mark.parametrize(("dtype", "noise"), [(np.float64, -1e-16), (np.float32, -6e-8)])
+def test_a_probability_below_0_by_rounding_is_0(dtype, noise):
+    law = np.array([1, noise], dtype)
+    mdp = from_arrays(np.tile(law, (2, 1, 1)), [3, 9], reward_probs=np.tile(law, (2, 1, 1)), start=law, horizon=1)
+    assert (outcomes(mdp), start(mdp)) == ({(0, 0, 0, 3): 1, (1, 0, 0, 3): 1}, {0: 1})
+    assert outcomes(bandit(law, [3, 9])) == {(0, 0, 0, 3): 1}
+    assert TablePolicy.markov([[[1, -1e-16]]]).blocks[0].min() == 0
+
+
+def test_what_changes_with_the_step_needs_a_finite_horizon():
+    for make in (
+        lambda: from_outcomes(**{**GOOD, "horizon": math.inf}, step=[0, 0, 0]),
+        lambda: from_arrays([TRANSITIONS] * 2, np.zeros((2, 2, 2)), horizon=math.inf),
+        lambda: from_linear([[[1.0]]], [[[1.0]]] * 2, [[1.0]], [0], horizon=math.inf),
+    ):
+        with pytest.raises(InputError, match=r"horizon is inf, but .* a fixed number of steps"):
+            make()
 
 
 def test_a_huge_table_is_refused_before_it_is_made():

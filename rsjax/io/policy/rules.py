@@ -16,6 +16,7 @@ from rsjax.io.tables.sheet import Columns, Sheet, parse_frame, parse_text
 from rsjax.io.tables.transitions import COLUMNS as TRANSITION_COLUMNS
 from rsjax.io.tables.transitions import read_steps
 from rsjax.mdp import MDP, Id, ProblemLike, TablePolicy, as_mdp
+from rsjax.mdp.inputs import probability_array
 
 COLUMNS = Columns(
     {
@@ -127,7 +128,9 @@ def _tabulate(mdp: MDP, rules: Iterator[_Rule]) -> np.ndarray:
             if mdp.terminal[state]:
                 continue
             action = find_action(action_id)
-            check_number("probability", probability, at_least=0, at_most=1)
+            if isinstance(probability, float):
+                probability = probability_array("probability", probability).item()
+            check_number("probability", probability, at_least=0, at_most=1 + 1e-9)
         except InputError as error:
             raise InputError(f"{place}: {error}") from None
         entries = table[slice(None) if step is None else slice(step, step + 1), state, action]

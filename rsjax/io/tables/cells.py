@@ -10,13 +10,17 @@ import numpy as np
 
 from rsjax.io.tables.sheet import Sheet, shorten, warn
 from rsjax.mdp import Id
+from rsjax.mdp.inputs import FORBIDDEN, probability_array
 
+EVERY = "*"
 _PLAIN = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d{1,3})?", re.ASCII)
 _TYPOGRAPHY = str.maketrans({"−": "-", "–": "-", "’": "'", "\xa0": " ", "\u202f": " ", "\u2009": " ", "⁄": "/"})
 _CURRENCY = re.compile(r"\s*(?:[$€£¥₹]|\b(?:USD|EUR|GBP|CHF)\b)\s*")
 _FRACTION = re.compile(r"([+-]?\d{1,15}) ?/ ?(\d{1,15})")
 _EITHER_WAY = re.compile(r"[1-9]\d{0,2}([.,])\d{3}")
 _GROUPED = re.compile(r"[1-9]\d{0,2}([., '])(?:\d{2,3}\1)*\d{3}")
+_INFINITE = re.compile(r"inf|infinity|infty|∞|1\.#inf0*", re.I)
+_AMOUNTS = ("probability", "reward", "cost", "terminal_reward", "terminal_cost")
 _MOST_DIGITS = 30
 _NO_VALUE = ("", "#N/A", "#REF!", "#VALUE!", "#NAME?", "#DIV/0!")
 _NO_NUMBER = ("NA", "N/A", "NaN", "nan", "NULL", "null", "None", "<NA>")
@@ -31,7 +35,7 @@ def read_numbers(sheet: Sheet, role: str, *, thousands: bool = True) -> np.ndarr
     A cell such as 1,234 is read by the decimal mark that the file's other numbers show, and refused if they show none
     or both. Without `thousands` its mark is always decimal.
     """
-    marks = _decimal_marks(sheet, "probability", "reward", "cost") or ([] if sheet.delimiter == ";" else ["assumed"])
+    marks = _decimal_marks(sheet, *_AMOUNTS) or ([] if sheet.delimiter == ";" else ["assumed"])
 
     def read(cell: Any) -> float:
         if cell == "":
@@ -50,6 +54,34 @@ def read_numbers(sheet: Sheet, role: str, *, thousands: bool = True) -> np.ndarr
     return values
 
 
+def read_probabilities(sheet: Sheet, excused: np.ndarray | bool = False) -> np.ndarray:
+    """The probability column. A row that is `excused` may hold anything, which is NaN unless it is a number."""
+
+    def lenient(cell: Any) -> float:
+        try:
+            return _number(str(cell), None)
+        except ValueError:
+            return math.nan
+
+    excused, values = np.broadcast_to(excused, len(sheet.lines)), np.zeros(len(sheet.lines))
+    values[excused] = _each(sheet.select(excused), "probability", lenient)
+    values[~excused] = read_numbers(sheet.select(~excused), "probability", thousands=False)
+    return probability_array("probability", values, finite=False)
+
+
+def read_infinite(sheet: Sheet) -> np.ndarray:
+    """Which rows have a reward of -inf, or a cost of inf. The other infinity is refused."""
+    sense = sheet.sense
+
+    def read(cell: Any) -> bool:
+        text, divisor = _unwrap(str(cell))
+        if (infinite := bool(_INFINITE.fullmatch(text))) and divisor * math.inf != FORBIDDEN[sense]:
+            raise ValueError(f"it must be a finite number, or {FORBIDDEN[sense]} if the action does not exist")
+        return infinite
+
+    return np.array(_each(sheet, sense, read), bool)
+
+
 def read_flags(sheet: Sheet, role: str) -> np.ndarray:
     """A column of true and false. An empty cell is false."""
 
@@ -61,10 +93,11 @@ def read_flags(sheet: Sheet, role: str) -> np.ndarray:
     return np.array(_each(sheet, role, read), bool)
 
 
-def read_ids(sheet: Sheet, *roles: str) -> tuple[tuple[Id, ...], list[np.ndarray]]:
+def read_ids(sheet: Sheet, *roles: str, wildcards: bool = False) -> tuple[tuple[Id, ...], list[np.ndarray]]:
     """The ids in these columns, in order, and each column as indices into them.
 
-    Whole numbers become ints however they are spelled, except with leading zeros: 007 stays text.
+    Whole numbers become ints however they are spelled, except with leading zeros: 007 stays text. With `wildcards`,
+    * is no id, and its index is -1.
     """
     # 7,0 is the number 7, unless another id, such as 7,1, shows that these are coordinates.
     commas = {cell for role in roles for cell in sheet.cells[role] if isinstance(cell, str) and "," in cell}
@@ -76,7 +109,7 @@ def read_ids(sheet: Sheet, *roles: str) -> tuple[tuple[Id, ...], list[np.ndarray
         return to_id(cell.partition(",")[0] if decimal and cell in commas else cell)
 
     columns = [_each(sheet, role, read) for role in roles]
-    ids = sorted({item for column in columns for item in column}, key=_order)
+    ids = sorted({item for column in columns for item in column} - ({EVERY} if wildcards else set()), key=_order)
 
     def refuse(item: Id, message: str) -> Exception:
         role, column = next((role, column) for role, column in zip(roles, columns, strict=True) if item in column)
@@ -90,7 +123,21 @@ def read_ids(sheet: Sheet, *roles: str) -> tuple[tuple[Id, ...], list[np.ndarray
     if values and names and all(item in _NO_NUMBER for item in names):
         raise refuse(names[0], ", among ids that are numbers; fill it in")
     index = {item: position for position, item in enumerate(ids)}
-    return tuple(ids), [np.array([index[item] for item in column]) for column in columns]
+    return tuple(ids), [np.array([index.get(item, -1) for item in column], np.int64) for column in columns]
+
+
+def describe(sheet: Sheet, row: Any, *roles: str) -> str:
+    """A row's ids in those of these columns that the table has, for a message."""
+    return ", ".join(f"{role} {to_id(sheet.cells[role][row])!r}" for role in roles if role in sheet.cells)
+
+
+def group_rows(sheet: Sheet, *roles: str) -> np.ndarray:
+    """A number from 0 for each row, shared by the rows that agree in those of these columns that the table has."""
+    group = np.zeros(len(sheet.lines), np.int64)
+    for role in (role for role in roles if role in sheet.cells):
+        ids, (index,) = read_ids(sheet, role)
+        group = np.unique(group * len(ids) + index, return_inverse=True)[1]
+    return group
 
 
 def to_id(cell: Any) -> Id:

@@ -13,6 +13,7 @@ from typing import Any, Self
 import numpy as np
 
 from rsjax.core import InputError, RsjaxWarning
+from rsjax.mdp import Sense
 from rsjax.text import decode
 
 _MOST_TITLE_LINES = 200
@@ -22,6 +23,7 @@ _NOT_TEXT = {
     (b"\x1f\x8b", b"\xfd7zXZ", b"BZh9"): "is compressed; unpack it first",
     (b"\x93NUMPY",): "holds a single array; save the transitions and rewards together with numpy.savez",
     (b"\x80\x02", b"\x80\x03", b"\x80\x04", b"\x80\x05"): "is a pickle, which is never loaded; save it as CSV or .npz",
+    (b"# Created by Octave", b"Octave-1-"): "is in Octave's own format; save it with: save -v7 model.mat P R",
 }
 _INVISIBLE = dict.fromkeys(map(ord, "\ufeff\u200b\u200e\u200f\u2060\x1a"))
 _RULE = re.compile(r"|:?[-=]{2,}:?|```\w*")
@@ -36,6 +38,8 @@ class Columns:
     names: Mapping[str, Sequence[str]]
     # The roles that must be there. Each entry lists alternatives, of which exactly one is needed.
     required: Sequence[Sequence[str]]
+    # Headings that stand for a role only in a table that has no other heading for it.
+    fallbacks: Mapping[str, Sequence[str]] = dataclasses.field(default_factory=dict)
 
     def role(self, heading: str) -> str | None:
         """The role of the column with this heading."""
@@ -43,9 +47,15 @@ class Columns:
         singular = key.removesuffix("s") if len(key) > 3 else key
         return next((role for role, names in self.names.items() if key in names or singular in names), None)
 
+    def roles(self, headings: Sequence[str]) -> list[str | None]:
+        """The role of each column of a table."""
+        found = [self.role(heading) for heading in headings]
+        spare = {name: role for role, names in self.fallbacks.items() if role not in found for name in names}
+        return [role or spare.get(_key(heading)) for role, heading in zip(found, headings, strict=True)]
+
     def missing(self, headings: Sequence[str]) -> list[Sequence[str]]:
         """The required roles that no heading fills."""
-        roles = {self.role(heading) for heading in headings}
+        roles = set(self.roles(headings))
         return [choices for choices in self.required if roles.isdisjoint(choices)]
 
 
@@ -61,10 +71,16 @@ class Sheet:
     delimiter: str = ","  # What separated the cells.
     ignored: tuple[str, ...] = ()  # The headings of the other columns.
 
+    @property
+    def sense(self) -> Sense:
+        """Whether a transition table has rewards or costs, which is also the role of that column."""
+        return "cost" if "cost" in self.cells else "reward"
+
     def place(self, *rows: Any) -> str:
         """Where rows are, for a message."""
-        listed = ", ".join(str(self.lines[row]) for row in rows[:8]) + (", ..." if len(rows) > 8 else "")
-        return f"{self.name}, {self.unit}{'s' * (len(rows) > 1)} {listed}"
+        lines = list(dict.fromkeys(str(self.lines[row]) for row in rows))  # A line with * stands for many rows.
+        listed = ", ".join(lines[:8]) + (", ..." if len(lines) > 8 else "")
+        return f"{self.name}, {self.unit}{'s' * (len(lines) > 1)} {listed}"
 
     def error(self, row: Any, message: str) -> InputError:
         """The error for a fault in one row."""
@@ -74,6 +90,10 @@ class Sheet:
         """The table with only these rows."""
         cells = {role: column[rows] for role, column in self.cells.items()}
         return dataclasses.replace(self, cells=cells, lines=self.lines[rows])
+
+    def replace(self, **cells: np.ndarray) -> Self:
+        """The table with these columns in place of its own."""
+        return dataclasses.replace(self, cells={**self.cells, **cells})
 
     def warn_of_ignored(self) -> None:
         """Name the columns that were not used, unless they are row numbers or notes."""
@@ -116,9 +136,10 @@ def parse_text(content: bytes, name: str, columns: Columns) -> Sheet:
 def parse_frame(frame: Any, name: str, columns: Columns) -> Sheet:
     """The table in a pandas frame. Levels of its index count as columns if their names have a role."""
     series = [(str(heading), frame.iloc[:, position]) for position, heading in enumerate(frame.columns)]
-    taken = {columns.role(heading) for heading, _ in series} | {None}
-    for level, heading in enumerate(frame.index.names):
-        if columns.role(str(heading)) not in taken:
+    roles = columns.roles([*(heading for heading, _ in series), *map(str, frame.index.names)])
+    taken, levels = {*roles[: len(series)], None}, roles[len(series) :]
+    for level, (heading, role) in enumerate(zip(frame.index.names, levels, strict=True)):
+        if role not in taken:
             series.append((str(heading), frame.index.get_level_values(level).to_series()))
     headings = [heading for heading, _ in series]
     if columns.missing(headings):
@@ -218,8 +239,8 @@ def _assign(headings: Sequence[str], place: str, columns: Columns) -> tuple[dict
     """The position of each role's column, and the headings that have no role."""
     positions: dict[str, int] = {}
     ignored = []
-    for position, heading in enumerate(headings):
-        if (role := columns.role(heading)) is None:
+    for position, (heading, role) in enumerate(zip(headings, columns.roles(headings), strict=True)):
+        if role is None:
             ignored += [] if _UNREMARKABLE.fullmatch(_key(heading)) else [heading]
             continue
         rivals = next((choices for choices in columns.required if role in choices), [role])

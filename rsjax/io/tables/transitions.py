@@ -6,12 +6,24 @@ from typing import Any
 import numpy as np
 
 from rsjax.core import InputError, check_count, unknown
-from rsjax.io.tables.cells import id_value, read_flags, read_ids, read_numbers, to_id
+from rsjax.io.tables.cells import (
+    describe,
+    id_value,
+    read_flags,
+    read_ids,
+    read_infinite,
+    read_numbers,
+    read_probabilities,
+    to_id,
+)
+from rsjax.io.tables.probabilities import drop_forbidden, normalise
 from rsjax.io.tables.sheet import Columns, Sheet, warn
+from rsjax.io.tables.terminal_column import outcome_rows, read_terminal_column
+from rsjax.io.tables.wildcards import expand_wildcards
 from rsjax.io.termination import end_episodes
-from rsjax.mdp import MDP, Id, Labels, Start, from_outcomes
-from rsjax.mdp.build import PROBABILITY_TOLERANCE, start_law
+from rsjax.mdp import MDP, Id, Labels, Start, TerminalReward, from_outcomes
 from rsjax.mdp.horizon import MOST_STEPS
+from rsjax.mdp.inputs import refuse_endless
 
 _NAMES = {
     "state": "state s from idstatefrom statefrom fromstate idstate stateid currentstate source sourcestate origin",
@@ -24,13 +36,14 @@ _NAMES = {
     "step": "step t h time timestep stage period epoch idstep",
     "model": "idoutcome model idmodel modelid",
     "terminated": "terminated done terminal isterminal",
+    "terminal_reward": "terminalreward terminalpayoff finalreward",
+    "terminal_cost": "terminalcost finalcost",
 }
 COLUMNS = Columns(
     {role: names.split() for role, names in _NAMES.items()},
-    [["state"], ["action"], ["next_state"], ["probability"], ["reward", "cost"]],
+    [["state"], ["next_state"], ["probability"], ["reward", "cost"]],
+    {"state": ["startstate"], "next_state": ["endstate"]},
 )
-
-_MOST_ROUNDING, _QUIET_ROUNDING = 0.025, 0.002
 
 
 @dataclasses.dataclass(frozen=True)
@@ -48,22 +61,31 @@ class TransitionTable:
     probability: np.ndarray
     amount: np.ndarray
     ends: np.ndarray
+    terminal_amounts: np.ndarray | None  # [models, S]
 
 
 def read_transitions(sheet: Sheet) -> TransitionTable:
-    """Parse and check a table. Rows of probability 0 are dropped, so they introduce no states."""
-    probability = _probabilities(sheet)
+    """Parse and check a table. Rows of probability 0 and forbidden actions are dropped, so they introduce no ids."""
+    written, sheet = sheet, outcome_rows(sheet)
+    infinite = read_infinite(sheet)
+    sheet, probability, infinite = expand_wildcards(sheet, read_probabilities(sheet, infinite), infinite)
+    sheet, probability = drop_forbidden(sheet, probability, infinite)
+    probability = normalise(sheet, probability)
     sheet, probability = sheet.select(probability > 0), probability[probability > 0]
     states, (state, next_state) = read_ids(sheet, "state", "next_state")
-    actions, (action,) = read_ids(sheet, "action")
-    models, (model,) = read_ids(sheet, "model") if "model" in sheet.cells else ((0,), [np.zeros_like(state)])
-    labels = Labels(states, actions, "cost" if "cost" in sheet.cells else "reward")
+    (actions, (action,)), (models, (model,)) = (
+        read_ids(sheet, role) if role in sheet.cells else ((0,), [np.zeros_like(state)]) for role in ("action", "model")
+    )
+    labels = Labels(states, actions, sheet.sense)
     _check_spelling(sheet, states, state, next_state)
     step = read_steps(sheet) if "step" in sheet.cells else None
     amount = read_numbers(sheet, labels.sense)
     ends = read_flags(sheet, "terminated") if "terminated" in sheet.cells else np.zeros(len(state), bool)
+    paid = read_terminal_column(written, states, models)
     sheet.warn_of_ignored()
-    return TransitionTable(sheet, labels, models, model, step, state, action, next_state, probability, amount, ends)
+    return TransitionTable(
+        sheet, labels, models, model, step, state, action, next_state, probability, amount, ends, paid
+    )
 
 
 def read_steps(sheet: Sheet, *, gaps: bool = False) -> np.ndarray:
@@ -103,14 +125,23 @@ def all_models(outcomes: TransitionTable, **options: Any) -> list[MDP]:
     for index, model in enumerate(outcomes.models):
         if (absent := ~np.isin(pair, pair[outcomes.model == index])).any():
             row = absent.argmax()
-            pair_name = _describe(outcomes.sheet, row, ["state", "action"])
-            raise outcomes.sheet.error(row, f"model {model!r} has no rows for {pair_name}; add them.")
+            pair_name = describe(outcomes.sheet, row, "state", "action")
+            raise outcomes.sheet.error(row, f"model {model!r} has no rows for {pair_name}, or forbids it; add them.")
     return [_build(outcomes, index, **options) for index in range(len(outcomes.models))]
 
 
-def _build(outcomes: TransitionTable, model: int, *, horizon: int | None, start: Start, **options: Any) -> MDP:
+def _build(
+    outcomes: TransitionTable,
+    model: int,
+    *,
+    horizon: int | None,
+    start: Start,
+    terminal_reward: TerminalReward,
+    **options: Any,
+) -> MDP:
     name, labels, rows = outcomes.sheet.name, outcomes.labels, outcomes.model == model
     if outcomes.step is not None:
+        refuse_endless(horizon, f"the step column of {name}")
         steps = int(outcomes.step.max()) + 1
         horizon = steps if horizon is None else check_count("horizon", horizon)
         if horizon > steps:
@@ -121,15 +152,17 @@ def _build(outcomes: TransitionTable, model: int, *, horizon: int | None, start:
             f"{name} does not say how long an episode is; give a horizon (--horizon), its number of steps."
         )
     if start is None:
-        start = _lowest_state(outcomes, announce=model == 0)
+        _require_numbered_states(outcomes)
     state, step = outcomes.state[rows], None if outcomes.step is None else outcomes.step[rows]
-    law = start_law(_as_ids(start, labels), labels)
-    next_state, law, states, terminal = end_episodes(
-        state, outcomes.next_state[rows], outcomes.ends[rows], law, labels.states
+    if terminal_reward is None and outcomes.terminal_amounts is not None:
+        terminal_reward = outcomes.terminal_amounts[model]
+    next_state, ending = end_episodes(
+        state, outcomes.next_state[rows], outcomes.ends[rows], labels, _as_ids(start, labels), terminal_reward
     )
     columns = (state, outcomes.action[rows], next_state, outcomes.probability[rows], outcomes.amount[rows])
-    options |= {"states": states, "actions": labels.actions, "sense": labels.sense}
-    mdp = from_outcomes(*columns, horizon=horizon, step=step, start=law, terminal=terminal, **options)
+    mdp = from_outcomes(
+        *columns, horizon=horizon, step=step, actions=labels.actions, sense=labels.sense, **ending, **options
+    )
     if step is not None:
         _warn_of_idle_states(outcomes.sheet.select(rows), mdp, step, state, next_state)
     return mdp
@@ -140,63 +173,14 @@ def _as_ids(start: Start, labels: Labels) -> Start:
     return to_id(start.strip()) if isinstance(start, str) and to_id(start.strip()) in labels.states else start
 
 
-def _lowest_state(outcomes: TransitionTable, *, announce: bool) -> Id:
+def _require_numbered_states(outcomes: TransitionTable) -> None:
+    """Only numbers give a default start: the lowest."""
     name, states = outcomes.sheet.name, outcomes.labels.states
     if any(id_value(states[index]) is None for index in np.unique(outcomes.state)):
         raise InputError(
             f"the states of {name} have names, so none is the first; give a start, such as --start "
             f"{states[outcomes.state[0]]} (start={states[outcomes.state[0]]!r})."
         )
-    if announce and 0 not in outcomes.state:
-        warn(f"{name}: the start is the lowest id, {states[0]!r}, which is terminal; give another start (--start).")
-    return states[0]
-
-
-def _describe(sheet: Sheet, row: Any, roles: list[str]) -> str:
-    return ", ".join(f"{role} {to_id(sheet.cells[role][row])!r}" for role in roles)
-
-
-def _probabilities(sheet: Sheet) -> np.ndarray:
-    """The probability column, normalised where rounding to the digits shown explains a sum that is not 1."""
-    probability = read_numbers(sheet, "probability", thousands=False)
-    if (probability < 0).any():
-        row = (probability < 0).argmax()
-        raise sheet.error(row, f"probability is {probability[row]:g}; it must be at least 0.")
-    roles = [role for role in ("state", "action", "step", "model") if role in sheet.cells]
-    keys = np.stack([read_ids(sheet, role)[1][0] for role in roles], 1)
-    group = np.unique(keys, axis=0, return_inverse=True)[1].ravel()
-    percent = probability.max() > 1 and abs(np.median(np.bincount(group, probability)) - 100) < 10
-    probability = probability / 100 if percent else probability
-    sums = np.bincount(group, probability)
-
-    last_digit = np.full(len(sums), 0.01)
-    for digits in range(2, 6):
-        finer = np.abs(probability - np.round(probability, digits)) > 1e-12
-        last_digit[group[finer]] = 10.0 ** -(digits + 1)
-    rounding = np.minimum(np.bincount(group, probability > 0) * last_digit / 2 - 1e-9, _MOST_ROUNDING)
-    off = np.abs(sums - 1)
-
-    def report(row: Any) -> str:
-        total = f"{100 * sums[group[row]]:.6g}%" if percent else f"{sums[group[row]]:.6g}"
-        place = sheet.place(*np.flatnonzero(group == group[row]))
-        return f"{place}: the probabilities of {_describe(sheet, row, roles)} sum to {total}"
-
-    if (wrong := (off > np.maximum(rounding, PROBABILITY_TOLERANCE * (1 + 1e-6)))[group]).any():
-        row = wrong.argmax()
-        fix = f"correct them so that they sum to {'100%' if percent else '1'}."
-        if sums[group[row]] == 0:
-            fix = "delete the rows if the state does not have this action."
-        elif sums[group[row]] > 1.5 and sheet.ignored:
-            fix += f" If the column {sheet.ignored[0]!r} tells these rows apart, rename it step or idoutcome."
-        elif sums[group[row]] > 1.5:
-            fix += " Rows that are listed twice add up."
-        elif (rest := (np.abs(sums[group] + sums[group[row]] - 1) < 1e-6) & (group != group[row])).any():
-            other = f"{_describe(sheet, rest.argmax(), roles)} ({sheet.unit} {sheet.lines[rest.argmax()]})"
-            fix += f" The rest is listed under {other}: is an id mistyped?"
-        raise InputError(f"{report(row)}; {fix}")
-    if off.max() > _QUIET_ROUNDING:
-        warn(f"{report(off[group].argmax())}. This was taken as rounding, and every such set was scaled to sum to 1.")
-    return probability / sums[group]
 
 
 def _check_spelling(sheet: Sheet, states: tuple[Id, ...], state: np.ndarray, next_state: np.ndarray) -> None:
@@ -223,7 +207,7 @@ def _warn_of_idle_states(sheet: Sheet, mdp: MDP, step: np.ndarray, state: np.nda
         rows = step == now
         idle = reached & ~mdp.terminal
         idle[state[rows]] = False
-        if idle.any():
+        if now and idle.any():  # The constructor has warned of the first step.
             warn(
                 f"{sheet.name}: state {mdp.labels.states[idle.argmax()]!r} can be reached after {now} steps, and has "
                 "no rows for the step that follows. It stays where it is and pays 0 there; add rows if that is wrong."

@@ -10,6 +10,7 @@ import numpy as np
 from rsjax.core import Array, Index, InputError, Node, Scalar, finite_array, is_traced, static
 from rsjax.core.numerics import stages
 from rsjax.core.numerics.arrays import take_columns
+from rsjax.mdp.inputs import probability_array
 from rsjax.mdp.lattice import Lattice
 
 
@@ -72,6 +73,7 @@ class TablePolicy(Policy):
             table = table.astype(action_dtype(count))
         elif table.ndim == axes + 1:
             count, table = table.shape[-1], table * 1.0
+            table = table if traced else probability_array("the policy's table", table)
             if not traced and ((table < 0).any() or np.abs(table.sum(-1) - 1).max() > 1e-4):
                 raise InputError("the policy's action probabilities must be at least 0 and sum to 1 on the last axis.")
             table = table if traced else table / table.sum(-1, keepdims=True)

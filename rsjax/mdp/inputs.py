@@ -1,0 +1,141 @@
+"""Users' probabilities, rewards and start laws as checked arrays."""
+
+import math
+import warnings
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from rsjax.core import InputError, RsjaxWarning, finite_array
+from rsjax.mdp.changes import PROBABILITY_TOLERANCE
+from rsjax.mdp.model import Id, Labels, Sense
+
+FORBIDDEN = {"reward": -math.inf, "cost": math.inf}  # What an action that does not exist pays.
+
+Start = Id | Mapping[Id, float] | Sequence[float] | np.ndarray | None
+TerminalReward = Mapping[Id, float] | Sequence[float] | np.ndarray | None
+
+
+def probability_array(name: str, value: Any, *, finite: bool = True) -> np.ndarray:
+    """`value` in float64, with 0 for what is negative only by rounding, as 1 less the other probabilities can be.
+
+    >>> probability_array("p", [0.9, 0.1, 1 - 0.9 - 0.1])
+    array([0.9, 0.1, 0. ])
+    """
+    array = finite_array(name, value) if finite else _numbers(name, value)
+    noise = 1e-6 if getattr(value, "dtype", None) == np.float32 else 1e-9
+    return np.where(array >= -noise, np.maximum(array, 0), array) if (array < 0).any() else array
+
+
+def reward_array(name: str, value: Any, sense: Sense) -> np.ndarray:
+    """Rewards or costs in float64. The one infinity that they may hold marks an action that does not exist."""
+    array = _numbers(name, value)
+    if (wrong := np.atleast_1d(~np.isfinite(array) & (array != FORBIDDEN.get(sense)))).any():
+        index = np.argwhere(wrong)[0].tolist()
+        raise InputError(
+            f"{name}{index} is {np.atleast_1d(array)[*index]}; replace it with a finite number, or with "
+            f"{FORBIDDEN.get(sense)} if the action does not exist."
+        )
+    return array
+
+
+def forbidden_outcomes(pair: np.ndarray, probability: np.ndarray, infinite: np.ndarray) -> np.ndarray:
+    """Which outcomes belong to an action that does not exist. `pair` numbers each outcome's state and action.
+
+    An infinite amount counts on an outcome that can occur, or on any outcome of an action that has no such one.
+    """
+    occurs = probability != 0
+    return np.isin(pair, pair[infinite & (occurs | ~np.isin(pair, pair[occurs]))])
+
+
+def refuse_endless(horizon: Any, what: str) -> None:
+    """Refuse a horizon of inf for `what`, which changes with the step."""
+    if isinstance(horizon, float) and horizon == math.inf:
+        raise InputError(f"horizon is inf, but {what} covers a fixed number of steps; give a finite horizon.")
+
+
+def start_law(start: Start, labels: Labels) -> np.ndarray:
+    """The S probabilities of the first state, from any of the ways to give it."""
+    law = np.zeros(len(labels.states))
+    if start is None:
+        law[0] = 1
+    elif isinstance(start, Mapping):
+        np.add.at(law, _state_indices(start, labels), probability_array("start", list(start.values())))
+    elif np.ndim(start) == 0:
+        law[labels.state_index(np.asarray(start).item())] = 1
+    else:
+        law = probability_array("start", start)
+    if law.shape != (len(labels.states),) or (law < 0).any() or abs(law.sum() - 1) > PROBABILITY_TOLERANCE:
+        raise InputError(f"start is {start}; give one state, or {len(labels.states)} probabilities that sum to 1.")
+    return law / law.sum()
+
+
+def warn_of_idle_start(start: Start, labels: Labels, idle: np.ndarray, declared: Sequence[int] = ()) -> None:
+    """Warn if an episode can start in a state that has no action. `idle` is [T, S], true where a state has none.
+
+    A start law may give part of its mass to states that the user `declared` terminal.
+    """
+    law, terminal = start_law(start, labels), idle.all(0)
+    meant = np.isin(np.arange(len(law)), declared) & law[~terminal].any()
+    for states, fault in (
+        (terminal & ~meant, "is terminal or has no rows, so the episode ends at once"),
+        (idle[0] & ~terminal, "has no rows for the first step, so it stays where it is and pays 0 there"),
+    ):
+        if not (found := np.flatnonzero(states & (law > 0))).size:
+            continue
+        which = "the first or lowest id," if start is None else "state"
+        others = f" or one of {len(found) - 1:,} like it" * (len(found) > 1)
+        chance = f"with probability {law[found].sum():.6g} " * bool(law[~states].any())
+        message = f"{chance}the start is {which} {labels.states[found[0]]!r}{others}, which {fault}."
+        warnings.warn(f"{message} If that is wrong, give another start (--start).", RsjaxWarning, stacklevel=3)
+
+
+def terminal_states(given: Iterable[Id], labels: Labels) -> list[int]:
+    """The indices of the terminal states, from their ids or from S booleans."""
+    terminal: list[Any] = [np.asarray(item).item() if getattr(item, "ndim", None) == 0 else item for item in given]
+    if terminal and all(isinstance(item, bool) for item in terminal):
+        if len(terminal) != len(labels.states):
+            raise InputError(
+                f"terminal has {len(terminal)} booleans; give one for each of {len(labels.states)} states, or ids."
+            )
+        return np.flatnonzero(terminal).tolist()
+    return _state_indices(terminal, labels)
+
+
+def terminal_amounts(given: TerminalReward, labels: Labels) -> np.ndarray:
+    """What each state pays at the horizon, in the problem's own sense. A state that a mapping leaves out pays 0."""
+    amounts = np.zeros(len(labels.states))
+    if given is None:
+        return amounts
+    if hasattr(given, "items"):  # A pandas Series goes by its index, as a mapping does.
+        given = dict(given.items())
+        indices, values = _state_indices(given, labels), finite_array("terminal_reward", list(given.values()))
+        if values.shape != (len(set(indices)),):
+            raise InputError(f"terminal_reward is {given}; give one number for a state, and name each state once.")
+        amounts[indices] = values
+        return amounts
+    if (values := finite_array("terminal_reward", given)).shape != amounts.shape:
+        raise InputError(
+            f"terminal_reward has shape {values.shape}; give {len(amounts)} numbers, one for each state, or a mapping "
+            "from states' ids to numbers."
+        )
+    return values
+
+
+def terminal_rewards(given: TerminalReward, labels: Labels) -> np.ndarray | None:
+    """`MDP.terminal_reward` for these terminal rewards or costs."""
+    amounts = terminal_amounts(given, labels)
+    return (amounts.copy() if labels.sense == "reward" else 0.0 - amounts) if amounts.any() else None
+
+
+def _state_indices(ids: Iterable[Id], labels: Labels) -> list[int]:
+    known = {state: index for index, state in enumerate(labels.states)}
+    return [known[state] if state in known else labels.state_index(state) for state in ids]
+
+
+def _numbers(name: str, value: Any) -> np.ndarray:
+    try:
+        return np.asarray(value, dtype=np.float64)
+    except (TypeError, ValueError):
+        return finite_array(name, value)  # It refuses the value in the usual words.
