@@ -94,7 +94,7 @@ def warn_of_idle_start(start: Start, labels: Labels, idle: np.ndarray, declared:
 def terminal_states(given: Iterable[Id], labels: Labels) -> list[int]:
     """The indices of the terminal states, from their ids or from S booleans."""
     terminal: list[Any] = [np.asarray(item).item() if getattr(item, "ndim", None) == 0 else item for item in given]
-    if terminal and all(isinstance(item, bool) for item in terminal):
+    if terminal and all(isinstance(item, bool) for item in terminal) and not isinstance(labels.states[0], bool):
         if len(terminal) != len(labels.states):
             raise InputError(
                 f"terminal has {len(terminal)} booleans; give one for each of {len(labels.states)} states, or ids."

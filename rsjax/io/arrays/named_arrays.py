@@ -172,7 +172,7 @@ def _layout(shape: tuple[int, ...], stated: str | None, *, quantecon: bool) -> s
             f"transitions has shape {shape}; it must be (S, A, S), (A, S, S), (S, S, A) or (H, S, A, S), or (L, S) "
             "with s_indices and a_indices."
         )
-    if stated not in (None, *fits):
+    if stated is not None and stated not in fits:
         raise InputError(f"layout is {stated!r}, which is {_LAYOUTS[stated][0]}, but transitions has shape {shape}.")
     if stated or len(fits) == 1 or shape == (1, 1, 1) or quantecon:
         return stated or fits[0]

@@ -35,7 +35,9 @@ def read_numbers(sheet: Sheet, role: str, *, thousands: bool = True) -> np.ndarr
     A cell such as 1,234 is read by the decimal mark that the file's other numbers show, and refused if they show none
     or both. Without `thousands` its mark is always decimal.
     """
-    marks = _decimal_marks(sheet, *_AMOUNTS) or ([] if sheet.delimiter == ";" else ["assumed"])
+    cells = (cell for cell in set(sheet.cells[role]) if isinstance(cell, str))
+    thousands = thousands and any(_EITHER_WAY.fullmatch(_unwrap(cell)[0]) for cell in cells)
+    marks = (_decimal_marks(sheet, *_AMOUNTS) if thousands else []) or ([] if sheet.delimiter == ";" else ["assumed"])
 
     def read(cell: Any) -> float:
         if cell == "":

@@ -160,9 +160,8 @@ def _build(
         state, outcomes.next_state[rows], outcomes.ends[rows], labels, _as_ids(start, labels), terminal_reward
     )
     columns = (state, outcomes.action[rows], next_state, outcomes.probability[rows], outcomes.amount[rows])
-    mdp = from_outcomes(
-        *columns, horizon=horizon, step=step, actions=labels.actions, sense=labels.sense, **ending, **options
-    )
+    options |= {"actions": labels.actions, "sense": labels.sense, **ending}
+    mdp = from_outcomes(*columns, horizon=horizon, step=step, **options)
     if step is not None:
         _warn_of_idle_states(outcomes.sheet.select(rows), mdp, step, state, next_state)
     return mdp

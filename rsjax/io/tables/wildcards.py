@@ -37,7 +37,7 @@ def expand_wildcards(
     keys = [role for role in KEYS if role in coded]
     case = pd.DataFrame({role: indices[role] for role in keys}).groupby(keys).ngroup().to_numpy()
     rank = 2 * sum(stars[role] for role in keys) + stars["next_state"]
-    pattern = sum(stars[role] << bit for bit, role in enumerate(keys))
+    pattern = np.sum([stars[role] << bit for bit, role in enumerate(keys)], axis=0)
     rows = pd.DataFrame({"row": row, "case": case, "to": indices["next_state"]})
     whole = sheet.select(row).replace(**_write_ids(sheet, coded, row, indices))
     kept = _most_specific(whole, rows.assign(rank=rank[row], pattern=pattern[row], share=share[row]), forbids[row])
