@@ -149,7 +149,7 @@ def from_arrays(
     else:
         values, witness = rewards, np.zeros(1, int)
         weights = _per_transition("reward_probs", probability_array("reward_probs", reward_probs), shape, rewards.shape)
-    exists = np.ones(shape[:-1], bool) if allowed is None else np.asarray(allowed, bool)
+    exists = np.ones(shape[:-1], bool) if allowed is None else finite_array("allowed", allowed) != 0
     if exists.shape not in (shape[:-1], shape[-3:-1]):
         raise InputError(
             f"allowed has shape {exists.shape}; it must be {shape[-3:-1]}, one entry per state and action."

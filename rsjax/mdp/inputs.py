@@ -62,7 +62,7 @@ def start_law(start: Start, labels: Labels) -> np.ndarray:
         law[0] = 1
     elif isinstance(start, Mapping):
         np.add.at(law, _state_indices(start, labels), probability_array("start", list(start.values())))
-    elif np.ndim(start) == 0:
+    elif not isinstance(start, list | tuple) and np.ndim(start) == 0:
         law[labels.state_index(np.asarray(start).item())] = 1
     else:
         law = probability_array("start", start)

@@ -113,8 +113,7 @@ def _by_role(named: Mapping[str, Any]) -> dict[str, Any]:
         if getattr(array, "dtype", np.dtype(float)).kind not in "biufUO":
             raise InputError(f"{key} has the type {array.dtype}; it must hold real numbers or text.")
         if role in (*_SCALARS, "terminal", "states", "actions"):
-            array = np.array(array, object).ravel().tolist()
-            array = [item.item() if isinstance(item, np.generic) else item for item in array]
+            array = _entries(key, array)
         if role in _SCALARS and len(array) != 1:
             raise InputError(f"{key} has {len(array)} entries; it must be a single value.")
         arrays[role] = array[0] if role in _SCALARS else array
@@ -123,6 +122,15 @@ def _by_role(named: Mapping[str, Any]) -> dict[str, Any]:
     if isinstance(horizon := arrays.get("horizon"), float) and horizon.is_integer():
         arrays["horizon"] = int(horizon)
     return arrays
+
+
+def _entries(name: str, array: Any) -> list[Any]:
+    """The numbers or names in an array, or in a list or a single one."""
+    entries = list(array) if isinstance(array, list | tuple | range | set) else np.ravel(array).tolist()
+    entries = [item.item() if isinstance(item, np.generic) else item for item in entries]
+    for item in (item for item in entries if not isinstance(item, int | float | str)):
+        raise InputError(f"{name} holds a {type(item).__name__}; it must hold numbers or names.")
+    return entries
 
 
 def _terminal_amounts(settings: dict[str, Any], sense: Sense) -> Any:
@@ -187,7 +195,7 @@ def _sizes(transitions: Any, layout: str) -> dict[str, int]:
     """The numbers of states and actions, unless `transitions` is malformed, which its reader will report."""
     if layout == "state-first":
         return {"states": transitions.shape[-1], "actions": transitions.shape[-2]}
-    if count_axes(transitions) != 3:
+    if count_axes(transitions) != 3 or not len(transitions):
         return {}
     first = transitions[0]
     return {"states": first.shape[0] if hasattr(first, "shape") else len(first), "actions": len(transitions)}
