@@ -69,7 +69,8 @@ def test_many_actions_get_a_colour_bar(ax):
 
 
 def test_a_policy_that_starts_in_a_terminal_state_is_an_empty_picture(ax):
-    mdp = rsjax.load(COSTS, start="end")
+    with pytest.warns(rsjax.RsjaxWarning, match="ends at once"):
+        mdp = rsjax.load(COSTS, start="end")
     assert not plot.policy(mdp, io.markov_policy(mdp, {}), ax=ax).collections
 
 
