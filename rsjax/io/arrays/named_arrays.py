@@ -184,10 +184,10 @@ def _layout(shape: tuple[int, ...], stated: str | None, *, quantecon: bool) -> s
         raise InputError(f"layout is {stated!r}, which is {_LAYOUTS[stated][0]}, but transitions has shape {shape}.")
     if stated or len(fits) == 1 or shape == (1, 1, 1) or quantecon:
         return stated or fits[0]
-    shapes, names = " or ".join(shape for shape, _ in _LAYOUTS.values()), ", ".join(_LAYOUTS)
+    choices = ", ".join(f"{name} for {axes}" for name, (axes, _) in _LAYOUTS.items())
     raise InputError(
-        f"transitions has shape {shape}, which may be {shapes}. Say which, with --layout or layout= and, in that "
-        f"order, one of {names}."
+        f"transitions has shape {shape}, so any axis may be the action's. Say which, with --layout or layout=: "
+        f"{choices}."
     )
 
 
