@@ -3,6 +3,8 @@
 import difflib
 from collections.abc import Iterable
 
+OWN_CODE = "The error is in your own code"  # The start of the note on an error that a user's code raised.
+
 
 class InputError(ValueError):
     """Bad input. The message names the field, the value and the fix."""

@@ -6,6 +6,7 @@ from typing import Any, ClassVar, Self
 import jax
 
 from rsjax.core import Array, Index, InputError, Node, Scalar
+from rsjax.core.user_code import check_returned
 from rsjax.mdp import MDP, Policy, Task, Trajectory
 from rsjax.risk import RiskMeasure
 
@@ -159,7 +160,9 @@ def resolved(setting: Scalar | str | None) -> Scalar:
 
 
 def checked_decision(agent: Agent, context: Context, state: Any, key: jax.Array) -> Decision:
-    """The agent's `plan`, which must be a `Decision`."""
-    if not isinstance(decision := agent.plan(context, state, key), Decision):
-        raise InputError(f"{type(agent).__name__}.plan returned a {type(decision).__name__}; return Decision(policy).")
+    """The agent's `plan`, which must be a `Decision` that holds a `Policy`."""
+    name, decision = f"{type(agent).__name__}.plan", agent.plan(context, state, key)
+    check_returned(name, decision, Decision, "return Decision(policy).")
+    advice = "Decision.policy must be a Policy, such as TablePolicy.markov(actions, task.num_actions)."
+    check_returned(f"as its policy, {name}", decision.policy, Policy, advice)
     return decision

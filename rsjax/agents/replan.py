@@ -9,6 +9,7 @@ import numpy as np
 
 from rsjax.agents.protocol import Agent, Audit, Context, Decision, Task, Truth, checked_decision
 from rsjax.core import Array, Index, InputError, Node, check_choice, check_number, is_traced, static
+from rsjax.core.user_code import check_returned
 from rsjax.core.xla.branches import replace_if
 from rsjax.mdp import Policy, Trajectory
 from rsjax.mdp.policies.view import PolicyView
@@ -118,6 +119,7 @@ class Replan(Agent):
 
     def audit(self, context: Context, state: "ReplanState", decision: Decision, truth: Truth) -> Audit:
         audit = self.agent.audit(context, state.learned, decision.note.decision, truth)
+        check_returned(f"{type(self.agent).__name__}.audit", audit, Audit, "return an Audit.")
         return audit.replace(summed={**(audit.summed or {}), "plans": 1.0 - jnp.asarray(decision.repeated)})
 
     def _new_plan(self, context: Context, state: "ReplanState", key: jax.Array) -> "KeptPlan":

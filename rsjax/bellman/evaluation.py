@@ -1,14 +1,14 @@
 """Exact policy evaluation."""
 
-from typing import Any
-
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from rsjax.bellman.resources import check_fits, evaluation_bytes
 from rsjax.core import Array, InputError, is_traced, memory_budget
 from rsjax.core.numerics import float64_on_host
-from rsjax.mdp import MDP, Distribution, Policy, ProblemLike, TablePolicy, as_mdp, tabulate
+from rsjax.mdp import MDP, Distribution, Policy, ProblemLike, TablePolicy, as_mdp
+from rsjax.mdp.policies.validity import check_form, check_policy, reached_flaw
 from rsjax.operators import forward_push, prepare_push
 from rsjax.operators.forward.host import push_on_host
 
@@ -27,10 +27,10 @@ def evaluate(problem: ProblemLike, policy: Policy) -> Distribution:
     """
     mdp = as_planned(as_mdp(problem), policy)
     if is_traced(mdp, policy, jax.lax.full((), 0, np.int32)):
-        probs: Array = forward_push(mdp, policy, prepare_push(mdp))
+        probs: Array = jnp.where(reached_flaw(mdp, policy) > 0, jnp.nan, forward_push(mdp, policy, prepare_push(mdp)))
     else:
         check_fits(mdp, evaluation_bytes, memory_budget())
-        probs = push_on_host(mdp, tabulate(mdp, policy)).probs
+        probs = push_on_host(mdp, check_policy(mdp, policy)).probs
     if not is_traced(probs) and abs(float(probs.sum()) - 1) > 1e-4:
         raise InputError(
             f"with probability {1 - float(probs.sum()):.3g} the policy takes an action that its state does not have; "
@@ -41,18 +41,8 @@ def evaluate(problem: ProblemLike, policy: Policy) -> Distribution:
 
 def as_planned(mdp: MDP, policy: Policy) -> MDP:
     """`mdp` at the resolution to which the policy's rewards were rounded. A policy of other sizes is refused."""
-    _check_fit(mdp, policy)
+    check_form(mdp, policy)
     lattice = policy.lattice if isinstance(policy, TablePolicy) else None
     if lattice is None or (lattice.exact and mdp.lattice.exact) or lattice.step == mdp.lattice.step or is_traced(mdp):
         return mdp
     return mdp.with_resolution(lattice.step)
-
-
-def _check_fit(mdp: MDP, policy: Any) -> None:
-    if not isinstance(policy, Policy):
-        raise InputError(f"the policy is a {type(policy).__name__}; wrap a table of actions in TablePolicy.markov.")
-    if isinstance(policy, TablePolicy):
-        sizes = (policy.horizon, policy.blocks[0].shape[1], policy.num_actions)
-        wanted = (mdp.horizon, mdp.num_states, mdp.num_actions)
-        if sizes[:2] != wanted[:2] or sizes[2] > wanted[2] or (policy.randomised and sizes != wanted):
-            raise InputError(f"the policy is for (steps, states, actions) = {sizes}, and the MDP has {wanted}.")

@@ -9,6 +9,7 @@ from typing import Any
 import pydantic
 
 from rsjax import hypotheses, io
+from rsjax.cli.paths import check_unpacked, located
 from rsjax.core import InputError, check_choice, unknown
 from rsjax.core.checks import check_keywords
 from rsjax.envs.registry import PROBLEMS
@@ -24,6 +25,11 @@ class _Basis:
 
     problem: Problem
     folder: Path
+    memory: int | str | None
+
+    def path(self, name: str) -> Path:
+        check_unpacked(path := located(name, self.folder), self.memory)
+        return path
 
     @property
     def options(self) -> dict[str, Any]:
@@ -37,10 +43,10 @@ class _Basis:
 
     def load(self, source: str, **params: Any) -> MDP:
         named = source in PROBLEMS or source.startswith("gym:")
-        return as_mdp(io.load(source if named else self.folder / source, params=params or None, **self.options))
+        return as_mdp(io.load(source if named else self.path(source), params=params or None, **self.options))
 
     def arrays(self, path: str, required: Sequence[str], optional: Sequence[str] = ()) -> dict[str, Any]:
-        arrays = read_arrays(read_bytes(self.folder / path, expansion=4), path)
+        arrays = read_arrays(read_bytes(self.path(path), expansion=4), path)
         for name in sorted(arrays.keys() - {*required, *optional}):
             raise unknown(f"array in {path}", name, [*required, *optional])
         if missing := [name for name in required if name not in arrays]:
@@ -54,7 +60,7 @@ class _Basis:
 
 
 def _file_models(basis: _Basis, *, path: str) -> ModelClass:
-    return ModelClass.of(io.load_models(basis.folder / path, **basis.options))
+    return ModelClass.of(io.load_models(basis.path(path), **basis.options))
 
 
 def _listed_models(basis: _Basis, *, sources: list[str]) -> ModelClass:
@@ -93,7 +99,7 @@ def _softmax_policies(basis: _Basis, *, path: str, sharpness: float = 1.0) -> Po
 
 
 def _listed_policies(basis: _Basis, *, paths: list[str]) -> PolicyClass:
-    return PolicyClass.of(basis.problem, [io.load_policy(basis.folder / path) for path in paths])
+    return PolicyClass.of(basis.problem, [io.load_policy(basis.path(path)) for path in paths])
 
 
 def _closure_values(basis: _Basis) -> ValueClass:
@@ -131,7 +137,9 @@ KINDS: dict[str, dict[str, Callable[..., Any]]] = {
 """The builder of each kind of class. Its keyword arguments are the keys of the table."""
 
 
-def attach_classes(problem: ProblemLike, tables: Mapping[str, Any], folder: Path | str) -> Problem:
+def attach_classes(
+    problem: ProblemLike, tables: Mapping[str, Any], folder: Path | str, memory: int | str | None = None
+) -> Problem:
     """`problem` with the classes that `tables` describe, in place of any that it had. Paths start from `folder`."""
     problem = as_problem(problem)
     for name in sorted(tables.keys() - KINDS.keys()):
@@ -141,7 +149,7 @@ def attach_classes(problem: ProblemLike, tables: Mapping[str, Any], folder: Path
             try:
                 as_mdp(problem)
                 builder, arguments = _read(tables[name], kinds)
-                problem = problem.replace(**{name: builder(_Basis(problem, Path(folder)), **arguments)})
+                problem = problem.replace(**{name: builder(_Basis(problem, Path(folder), memory), **arguments)})
             except InputError as error:
                 raise type(error)(f"[env.{name}]: {error}") from None
     return problem

@@ -3,20 +3,24 @@
 import contextlib
 import dataclasses
 import inspect
-from collections.abc import Iterator, Sequence
+import os
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from rsjax import agents
 from rsjax.agents.registry import KINDS
+from rsjax.cli.paths import check_unpacked, located
 from rsjax.cli.plugins import load_class
 from rsjax.cli.schema import Config, Env, Kind
-from rsjax.core import InputError, Node, check_choice, check_count, check_number, unknown
+from rsjax.core import InputError, Node, check_choice, check_count, check_memory, check_number, unknown
 from rsjax.core.checks import check_keywords
+from rsjax.core.user_code import note_own_code
 from rsjax.envs.registry import PROBLEMS
 from rsjax.io import load
 from rsjax.mdp import Environment, ProblemLike, as_problem
 from rsjax.sweep import Dask, Grid, Submitit
+from rsjax.sweep.plan.run_resources import tree_bytes
 from rsjax.sweep.play.remaining import RunOptions
 from rsjax.sweep.request.arguments import Problems, Request
 
@@ -25,14 +29,14 @@ _MOST_INSTANCES = 100_000
 _REPLAN_HINT = 'Give the factor by which the episodes grow between plans, such as 1.01, or "doubling".'
 
 
-def request_of(config: Config, folder: Path) -> Request:
-    """The sweep that `config` describes. Its paths are relative to `folder`."""
+def request_of(config: Config, folder: Path, memory: int | str | None = None) -> Request:
+    """The sweep that `config` describes. Its paths are relative to `folder`, and its files must unpack in `memory`."""
     learners = {}
     for label, table in config.agents.items():
         with _within(f"agents.{label}"):
             learners[label] = _agent(table, folder)
     with _within("env"):
-        problems = _problems(config.env, folder)
+        problems = _problems(config.env, folder, memory)
     options = config.model_dump(include={"episodes", "seeds", "record", "dtype", "rollouts", "block_size"})
     return Request.of(problems, learners, config.risk, name=config.env.source.rpartition("/")[2], **options)
 
@@ -53,6 +57,9 @@ def _within(table: str) -> Iterator[None]:
         yield
     except InputError as error:
         raise type(error)(f"in [{table}], {error}") from None
+    except Exception as error:
+        note_own_code(error, f"[{table}]")
+        raise
 
 
 def _construct(maker: Any, parameters: dict[str, Any], also: Sequence[str] = ()) -> Any:
@@ -87,7 +94,7 @@ def _agent(table: Kind, folder: Path) -> Grid:
 def _value(maker: Any, name: str, value: Any, folder: Path) -> Any:
     """A TOML value as an agent takes it: a list as a tuple, and a plug-in estimator as an object."""
     if name == "estimator" and isinstance(value, str) and ":" in value:
-        return load_class(value, folder, Node)()
+        return _construct(load_class(value, folder, Node), {})
     if not isinstance(value, list):
         return value
     default = next(
@@ -98,9 +105,29 @@ def _value(maker: Any, name: str, value: Any, folder: Path) -> Any:
     return tuple(value)
 
 
-def _problems(env: Env, folder: Path) -> Problems:
+class _Instances(Mapping[str, ProblemLike]):
+    """A generator's problems by label. Each is built when it is read, so a sweep can be sized before any is."""
+
+    def __init__(self, env: Env, seeds: range, folder: Path, memory: int | str | None) -> None:
+        self._env, self._folder, self._memory = env, folder, memory
+        self._seeds = {f"{env.source}[seed={seed}]": seed for seed in seeds}
+
+    def __len__(self) -> int:
+        return len(self._seeds)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._seeds)
+
+    def __getitem__(self, label: str) -> ProblemLike:
+        with _within("env"):
+            problem = _problem(self._env, self._env.params | {"seed": self._seeds[label]}, self._folder, self._memory)
+            check_memory(f"{len(self):,} instances", len(self) * tree_bytes(problem), "Use fewer instances.")
+        return problem
+
+
+def _problems(env: Env, folder: Path, memory: int | str | None) -> Problems:
     if env.instances is None:
-        return _problem(env, env.params, folder)
+        return _problem(env, env.params, folder, memory)
     generators = [name for name, builder in PROBLEMS.items() if "seed" in inspect.signature(builder).parameters]
     if env.source not in generators:
         raise InputError(
@@ -108,17 +135,17 @@ def _problems(env: Env, folder: Path) -> Problems:
         )
     check_count("instances", env.instances, at_most=_MOST_INSTANCES)
     first = check_count("params.seed", env.params.get("seed", 0), at_least=0)
-    seeds = range(first, first + env.instances)
-    return {f"{env.source}[seed={seed}]": _problem(env, env.params | {"seed": seed}, folder) for seed in seeds}
+    return _Instances(env, range(first, first + env.instances), folder, memory)
 
 
-def _problem(env: Env, params: dict[str, Any], folder: Path) -> ProblemLike:
+def _problem(env: Env, params: dict[str, Any], folder: Path, memory: int | str | None) -> ProblemLike:
     source: Any = env.source
     options = {name: getattr(env, name) for name in ("horizon", "start", "discount", "resolution", "model")}
     if source not in PROBLEMS and not source.startswith("gym:"):
-        path = folder / Path(source).expanduser()
-        if path.exists():
+        path = located(source, folder)
+        if os.path.exists(path):  # noqa: PTH110 (Path.exists raises for a name that is too long)
             source = path
+            check_unpacked(path, memory)
         elif ":" in source[2:]:
             source, params = _construct(load_class(source, folder, Environment), params), {}
         elif path.suffix:
@@ -128,5 +155,5 @@ def _problem(env: Env, params: dict[str, Any], folder: Path) -> ProblemLike:
     if tables:
         from rsjax.cli.classes import attach_classes
 
-        problem = attach_classes(as_problem(problem), tables, folder)
+        problem = attach_classes(as_problem(problem), tables, folder, memory)
     return problem if env.return_range is None else as_problem(problem).replace(return_range=env.return_range)

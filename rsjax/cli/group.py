@@ -13,7 +13,7 @@ from rsjax.cli.listing import listing
 from rsjax.cli.reports import export, plot, summary
 from rsjax.cli.solve import solve
 from rsjax.cli.sweeps import demo, run
-from rsjax.errors import InputError, RsjaxWarning
+from rsjax.errors import OWN_CODE, InputError, RsjaxWarning
 from rsjax.version import __version__
 
 _LOG_LEVEL = "TF_CPP_MIN_LOG_LEVEL"
@@ -34,6 +34,11 @@ class _Group(click.Group):
             except KeyboardInterrupt:
                 click.echo("Interrupted.", err=True)
                 context.exit(130)
+            except Exception as error:
+                for note in getattr(error, "__notes__", []):
+                    if note.startswith(OWN_CODE):
+                        click.echo(f"error: {note} Its traceback follows.", err=True)
+                raise
 
 
 class _WarningPrinter:

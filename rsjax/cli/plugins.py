@@ -1,13 +1,16 @@
 """Users' own classes, named in a configuration file. Loading one runs its code."""
 
 import importlib
+import os
 import sys
 import types
 from pathlib import Path
 from typing import Any
 
+from rsjax.cli.paths import located
 from rsjax.core import InputError, unknown
 from rsjax.core.numerics import digest
+from rsjax.core.user_code import own_frames
 from rsjax.sweep.play.executors import PLUGIN_PREFIX
 
 
@@ -15,12 +18,16 @@ def load_class(reference: str, folder: Path, base: type) -> Any:
     """The subclass of `base` that "file.py:Name" (relative to `folder`) or "package.module:Name" names."""
     home, _, name = reference.rpartition(":")
     if home.endswith(".py"):
-        module = _run_file(folder / Path(home).expanduser())
+        module = _run_file(located(home, folder))
     else:
         try:
             module = importlib.import_module(home)
         except (ModuleNotFoundError, ValueError, TypeError) as error:
+            if own_frames(error):
+                raise _failed(home, error) from None
             raise InputError(f'cannot import {home!r}: {error}. For a file, write "{home}.py:{name}".') from None
+        except (Exception, SystemExit) as error:
+            raise _failed(home, error) from None
     classes = {key: item for key, item in vars(module).items() if isinstance(item, type) and issubclass(item, base)}
     if name not in classes:
         raise unknown(f"subclass of {base.__name__} in {home}", name, classes)
@@ -28,7 +35,7 @@ def load_class(reference: str, folder: Path, base: type) -> Any:
 
 
 def _run_file(path: Path) -> types.ModuleType:
-    if not path.is_file():
+    if not os.path.isfile(path):  # noqa: PTH113 (Path.is_file raises for a name that is too long)
         raise InputError(f"there is no file {path}; a path is relative to the configuration file.")
     source = path.read_bytes()
     name = PLUGIN_PREFIX + digest(bytes(path.resolve()), source)
@@ -40,7 +47,13 @@ def _run_file(path: Path) -> types.ModuleType:
             exec(compile(source, path, "exec"), vars(module))
         except BaseException as error:
             del sys.modules[name]
-            if isinstance(error, SyntaxError | ImportError):
-                raise InputError(f"{path} cannot be loaded: {error}") from None
+            if isinstance(error, Exception | SystemExit):
+                raise _failed(path, error) from None
             raise
     return sys.modules[name]
+
+
+def _failed(home: object, error: BaseException) -> InputError:
+    """The error for a module whose own code failed as it was imported, with that code's frames."""
+    frames = "".join(own_frames(error).format()).rstrip()
+    return InputError(f"{home} cannot be loaded, since it raised {type(error).__name__}: {error}\n{frames}".rstrip())

@@ -109,6 +109,8 @@ def read_config(path: Path) -> Config:
         raise InputError(f"{path} is not valid TOML: {error}. The line is {line[:200]!r}.") from None
     except pydantic.ValidationError as error:
         raise InputError(f"{path}: {' '.join(map(_explain, error.errors()))}") from None
+    except (RecursionError, ValueError) as error:  # Thousands of nested brackets, or of digits.
+        raise InputError(f"{path} cannot be read as TOML: {error}.") from None
 
 
 def _explain(error: Any) -> str:

@@ -60,7 +60,7 @@ def _sweep(path: Path, out: Path | None, memory: str | None, progress: bool | No
     from rsjax.sweep.plan.advice import advice
 
     options = options_of(config, out or Path(), memory, progress)
-    request = request_of(config, path.parent)
+    request = request_of(config, path.parent, options.memory)
     if out is None:
         sweep, needs = plan_sweep(request, options.memory)
         click.echo("\n".join([str(needs), *(f"advice: {line}" for line in advice(sweep))]))

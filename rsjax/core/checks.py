@@ -1,15 +1,18 @@
 """Checks of users' values. Those that look at numbers skip tracers."""
 
 import inspect
+import itertools
 import math
 import numbers
-from collections.abc import Callable, Collection, Sequence
+import operator
+import reprlib
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 
-from rsjax.errors import InputError, unknown
+from rsjax.errors import InputError, TooLargeError, unknown
 
 
 def is_traced(*trees: Any) -> bool:
@@ -28,14 +31,21 @@ def check_number(
     names: Sequence[str] = (),
     hint: str = "",
     optional: bool = False,
+    batch: bool = False,
 ) -> None:
-    """Require a finite number (or an array of them) within the bounds, or one of `names`, or None if `optional`."""
+    """Require a finite number within the bounds, or one of `names`, or None if `optional`.
+
+    With `batch` it may be an array of numbers, as the leaf of a pytree that `jax.vmap` will take apart.
+    """
     if is_traced(value) or (optional and value is None):
         return
     if isinstance(value, str) and names:
         if value not in names:
             raise unknown(name, value, [*names, "a number"])
         return
+    if isinstance(value, list | tuple | range) or (not batch and hasattr(value, "ndim") and value.ndim):
+        several = " To try several, give a list of risk measures, or an rsjax.Grid of an agent's settings." * batch
+        raise InputError(f"{name} is {reprlib.repr(value)}; it must be one number.{several}")
     low = next((bound for bound in (above, at_least) if bound is not None), -math.inf)
     high = next((bound for bound in (below, at_most) if bound is not None), math.inf)
     array = np.asarray(value)
@@ -54,6 +64,14 @@ def check_count(name: str, value: Any, *, at_least: int = 1, at_most: int = 2**3
     if isinstance(value, bool) or not isinstance(value, numbers.Integral) or not at_least <= int(value) <= at_most:
         raise InputError(f"{name} is {value!r}; it must be a whole number from {at_least} to {at_most:,}.")
     return int(value)
+
+
+def short_list(name: str, items: Iterable[Any], most: int, advice: str) -> list[Any]:
+    """`items` as a list, refused without being read whole if there are more than `most`."""
+    items = items[: most + 1] if isinstance(items, range) else items  # `len` fails on a huge range.
+    if operator.length_hint(items) > most or len(listed := list(itertools.islice(items, most + 1))) > most:
+        raise TooLargeError(f"{name} has more than {most:,} entries, which is the limit. {advice}")
+    return listed
 
 
 def finite_array(name: str, value: Any) -> np.ndarray:

@@ -10,6 +10,7 @@ from rsjax.core import check_count, check_number
 from rsjax.core.checks import seeded_generator
 from rsjax.envs.sampling import check_sizes, random_laws
 from rsjax.mdp import MDP, Id, from_arrays, from_outcomes
+from rsjax.mdp.horizon import check_horizon
 
 
 def _from_rows(rows: Iterable[Sequence[Any]], states: Sequence[Id], actions: Sequence[Id], **options: Any) -> MDP:
@@ -24,6 +25,7 @@ def riverswim(*, horizon: int = 20, states: int = 6, small: float = 1, large: fl
     `small` in state 0. "right" moves upstream with probability 0.6, stays with 0.35 and slips back with 0.05. In the
     last state it pays `large`, and slips back with probability 0.4.
     """
+    check_horizon(horizon)
     last = check_count("states", states, at_least=2, at_most=10**6) - 1
     check_number("small", small)
     check_number("large", large)
@@ -43,6 +45,7 @@ def machine_replacement(
     `failure` when most worn, which pays ``-breakdown`` and brings a new one. Otherwise its wear grows by one with
     probability 0.5. "replace" pays ``-replacement``.
     """
+    check_horizon(horizon)
     last = check_count("states", states, at_least=2, at_most=10**6) - 1
     check_number("failure", failure, at_least=0, at_most=1)
     check_number("replacement", replacement)
@@ -61,6 +64,7 @@ def gamblers_ruin(*, horizon: int = 10, target: int = 8, win: float = 0.6) -> MD
     The state is the capital, at first half of `target`. The action is the stake, from 0 to what can be paid and no
     more than the target needs. It is won with probability `win`. The return is the change in capital.
     """
+    check_horizon(horizon)
     check_count("target", target, at_least=2, at_most=2000)
     check_number("win", win, at_least=0, at_most=1)
     rows = [
@@ -81,6 +85,7 @@ def inventory(
     `capacity`. Demand is Binomial(`capacity`, `demand`). A step pays `price` for each sale, less `cost` for each unit
     ordered and `holding` for each unit left.
     """
+    check_horizon(horizon)
     check_count("capacity", capacity, at_most=150)
     check_number("demand", demand, at_least=0, at_most=1)
     for name, value in [("price", price), ("cost", cost), ("holding", holding)]:
@@ -149,7 +154,7 @@ def random_tabular(*, seed: int = 0, states: int = 5, actions: int = 3, horizon:
 
     The rewards are the whole numbers below `rewards`. Instances of one size share their array shapes and lattice.
     """
-    check_sizes(states, actions, rewards)
+    check_sizes(states, actions, rewards, horizon)
     generator = seeded_generator(seed)
     transitions = random_laws(generator, (states, actions), states)
     reward_probs = random_laws(generator, (states, actions), rewards)

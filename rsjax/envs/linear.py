@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from rsjax.core import check_count
+from rsjax.core import check_count, check_memory
 from rsjax.core.checks import seeded_generator
 from rsjax.envs.sampling import check_sizes, random_laws
 from rsjax.mdp import Problem, from_linear
@@ -31,8 +31,10 @@ def random_linear(
     The features are the mixing weights, and the rewards are the whole numbers below `rewards`. Instances of one size
     share their array shapes and lattice. A seed gives the same latent reward laws whatever the number of states.
     """
-    check_sizes(states, actions, rewards)
+    check_sizes(states, actions, rewards, horizon)
     check_count("dimension", dimension, at_most=10_000)
+    entries = dimension * (states * actions + states + rewards)
+    check_memory(f"features and laws of dimension {dimension:,}", 32 * entries, "Use a lower dimension.")
     generator = seeded_generator(seed)
     reward_laws = random_laws(generator, (dimension,), rewards)
     next_state_laws = random_laws(generator, (dimension,), states)

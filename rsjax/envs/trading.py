@@ -82,7 +82,7 @@ class Trading(Environment):
 
     def _grid(self, spacing: float) -> tuple[float, int]:
         """The distance between the grid's prices, and how many lie above 0."""
-        check_number("spacing", spacing, above=0, at_most=1)
+        check_number("spacing", spacing, at_least=1e-9, at_most=1)
         tick = spacing * float(self.volatility)
         return tick, math.ceil(_REACH * float(self.spread) / tick)
 

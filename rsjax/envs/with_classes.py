@@ -1,5 +1,6 @@
 """Generated problems that bring a hypothesis class which contains their truth."""
 
+import math
 from typing import Any
 
 import numpy as np
@@ -8,7 +9,7 @@ from rsjax.core import check_count, check_number
 from rsjax.core.checks import seeded_generator
 from rsjax.envs.sampling import check_sizes, random_laws
 from rsjax.hypotheses import ModelClass, all_policies, closure_values, low_rank_models
-from rsjax.hypotheses.base import check_size
+from rsjax.hypotheses.base import check_power, check_size
 from rsjax.mdp import Problem, Start, from_arrays
 
 
@@ -30,8 +31,9 @@ def random_models(
     The rewards are the whole numbers below `rewards`. With `known_rewards` every model has the same reward law, as in
     the paper, and only the transitions differ.
     """
-    check_sizes(states, actions, rewards)
+    check_sizes(states, actions, rewards, horizon)
     check_size("models", check_count("models", models), 32 * states**2 * actions * rewards, "Use fewer models.")
+    _check_discounted(models, states**2 * actions * rewards, horizon, discount)
     generator, pairs = seeded_generator(seed), (states, actions)
     transitions = random_laws(generator, (models, *pairs), states)
     reward_probs = random_laws(generator, (1 if known_rewards else models, *pairs), rewards)
@@ -58,9 +60,10 @@ def random_low_rank(
     resolution: float | None = None,
 ) -> Problem:
     """A random low-rank class Φ × Ψ with a known reward law, one model of which, drawn at random, is the truth."""
-    check_sizes(states, actions, rewards)
+    check_sizes(states, actions, rewards, horizon)
     count = check_count("phis", phis) * check_count("psis", psis)
     check_size("models", count, 32 * states**2 * actions * rewards, "Use fewer phis or psis.")
+    _check_discounted(count, states**2 * actions * rewards, horizon, discount)
     generator, dimension = seeded_generator(seed), check_count("dimension", dimension, at_most=states)
     phi = random_laws(generator, (phis, states, actions), dimension)
     psi = random_laws(generator, (psis, dimension), states)
@@ -74,6 +77,14 @@ def random_values(
     *, seed: int = 0, models: int = 2, states: int = 2, actions: int = 2, horizon: int = 3, rewards: int = 2
 ) -> Problem:
     """A tiny random problem with every Markov policy, and the Bellman-complete closure of a few models under them."""
+    check_sizes(states, actions, rewards, check_count("horizon", horizon))
+    cells, advice = 1 + (horizon - 1) * states, "Use fewer models, states, actions or steps."  # It has one start state.
+    check_power("policies", cells * math.log10(actions), advice)
+    laws = check_count("models", models)
+    # Random laws all differ, unless there is one reward, or one state in which steps may come in any order.
+    for step in range(horizon - 2, -1, -1)[: None if states > 1 else 1] if rewards > 1 else ():
+        laws *= models * actions**states
+        check_size(f"return laws at step {step}", laws, 0, advice)
     problem = random_models(
         seed=seed, models=models, states=states, actions=actions, horizon=horizon, rewards=rewards, known_rewards=False
     )
@@ -88,12 +99,20 @@ def hidden_arm(*, gap: float = 0.1, actions: int = 2, horizon: int = 2) -> Probl
     gap shrinks these are the hardest problems for a given number of episodes.
     """
     check_number("gap", gap, above=0, at_most=0.5)
-    check_sizes(2, actions, 2)
+    check_sizes(2, actions, 2, horizon)
     check_size("models", actions, 128 * actions, "Use fewer actions.")
     wins = np.broadcast_to(0.5 + gap * np.eye(actions)[:, None, :, None], (actions, 2, actions, 1))
     paid = np.broadcast_to([0.0, 1.0], (2, actions, 2))
     models = ModelClass.of(from_arrays(np.concatenate([1 - win, win], -1), paid, horizon=horizon) for win in wins)
     return Problem(models[-1], models=models)
+
+
+def _check_discounted(models: int, outcomes: int, horizon: int, discount: float) -> None:
+    """With a discount, each model has a table for every step."""
+    check_number("discount", discount, above=0, at_most=1)
+    check_size(
+        "models", models, 32 * outcomes * check_count("horizon", horizon) * (discount < 1), "Use fewer models or steps."
+    )
 
 
 def _with_truth(models: ModelClass, generator: np.random.Generator) -> Problem:

@@ -1,11 +1,13 @@
 """What the three kinds of class share: their size limit, and one lattice with the problem that carries them."""
 
+import math
 from collections.abc import Iterable, Sequence
 from typing import Any, ClassVar, Self
 
 import numpy as np
 
 from rsjax.core import InputError, Node, TooLargeError, check_memory, is_traced
+from rsjax.core.checks import short_list
 from rsjax.mdp import MDP, Lattice, Problem
 from rsjax.mdp.resolution import AtomLimits, choose_lattice, finest_chosen
 
@@ -107,18 +109,29 @@ def distinct(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 def check_size(what: str, members: int, bytes_each: float, advice: str) -> None:
     """Refuse a class that cannot be enumerated, before anything is built."""
+    if members >= 10**18:
+        check_power(what, math.log10(members), advice)
     if members > MOST_MEMBERS:
-        digits = int(int(members).bit_length() * np.log10(2))
-        count = f"{members:,}" if digits < 18 else f"about 10^{digits}"
-        raise TooLargeError(f"the class would have {count} {what}, and the limit is {MOST_MEMBERS:,}. {advice}")
+        raise TooLargeError(f"the class would have {members:,} {what}, and the limit is {MOST_MEMBERS:,}. {advice}")
     check_memory(f"{members:,} {what}", members * bytes_each, advice, share=MEMORY_SHARE)
+
+
+def check_power(what: str, digits: float, advice: str) -> None:
+    """`check_size` for a class of 10^digits members, a number that may be too large to work out."""
+    if digits >= 12:
+        raise TooLargeError(
+            f"the class would have about 10^{int(digits)} {what}, and the limit is {MOST_MEMBERS:,}. {advice}"
+        )
+    check_size(what, round(10**digits), 0, advice)
 
 
 def listed(name: str, items: Any, kind: type) -> list[Any]:
     """`items` as a list with at least one entry, each of them a `kind`."""
     if isinstance(items, str) or not isinstance(items, Iterable):
         raise InputError(f"{name} is a {type(items).__name__}; give a list of {kind.__name__} objects.")
-    items = [item.mdp if isinstance(item, Problem) else item for item in items]
+    items = [
+        item.mdp if isinstance(item, Problem) else item for item in short_list(name, items, MOST_MEMBERS, "Give fewer.")
+    ]
     if not items:
         raise InputError(f"{name} is empty; give at least one {kind.__name__}.")
     for index, item in enumerate(items):

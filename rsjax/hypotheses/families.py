@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -54,9 +54,7 @@ def grid_models(
     count = math.prod(map(len, axes))
     check_size("models", count, 0, "Use a coarser grid.")
     mdps = (as_mdp(family(**dict(zip(grid, point, strict=True)))) for point in itertools.product(*axes))
-    first = next(mdps)
-    check_model_count(count, first)
-    return ModelClass.of([first, *mdps], resolution=resolution)
+    return _class_of(mdps, count, resolution)
 
 
 def mixture_models(
@@ -137,9 +135,8 @@ def factored_models(
             raise InputError(f"factors[{index}] has shape {table.shape}; with parents {own} it must be {expected}.")
         given = table[np.arange(len(table))[:, None], *(digits[parent] for parent in own)]
         kernels.append(np.broadcast_to(given[..., digits[index]], (len(table), states, actions, states)))
-    return ModelClass.of(
-        from_arrays(math.prod(parts), rewards, horizon=horizon, **options) for parts in itertools.product(*kernels)
-    )
+    mdps = (from_arrays(math.prod(parts), rewards, horizon=horizon, **options) for parts in itertools.product(*kernels))
+    return _class_of(mdps, math.prod(map(len, tables)))
 
 
 def low_rank_models(phis: Any, psis: Any, rewards: Any, *, horizon: int, **options: Any) -> ModelClass:
@@ -165,7 +162,14 @@ def low_rank_models(phis: Any, psis: Any, rewards: Any, *, horizon: int, **optio
         raise InputError(
             "no pair of phis and psis is a kernel: ⟨φ(s, a), ψ(s')⟩ must be at least 0 and sum to 1 over s'."
         )
-    return ModelClass.of(from_arrays(kernel, rewards, horizon=horizon, **options) for kernel in valid)
+    return _class_of((from_arrays(kernel, rewards, horizon=horizon, **options) for kernel in valid), len(valid))
+
+
+def _class_of(mdps: Iterator[MDP], count: int, resolution: float | None = None) -> ModelClass:
+    """The class of `count` MDPs. One that is too large is refused when only the first has been built."""
+    first = next(mdps)
+    check_model_count(count, first)
+    return ModelClass.of([first, *mdps], resolution=resolution)
 
 
 def _is_law(rows: np.ndarray) -> np.ndarray:

@@ -1,7 +1,6 @@
 """Policy classes: the finite Π that RS-DisRL-V searches."""
 
 import itertools
-import math
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, ClassVar, Self
 
@@ -12,11 +11,12 @@ import scipy.special
 from rsjax.bellman.evaluation import as_planned
 from rsjax.core import Array, Index, InputError, check_number, finite_array, is_traced, static
 from rsjax.core.numerics import at_step_on_host, member, once_on_host
-from rsjax.hypotheses.base import HypothesisClass, check_size, distinct, drop_levels, listed, move_levels
+from rsjax.hypotheses.base import HypothesisClass, check_power, check_size, distinct, drop_levels, listed, move_levels
 from rsjax.hypotheses.model_class import ModelClass
 from rsjax.hypotheses.plans import optimal_plans
 from rsjax.mdp import MDP, Lattice, ProblemLike, as_mdp, tabulate
 from rsjax.mdp.policies.table import Policy, TablePolicy, action_dtype, column_of, step_tables
+from rsjax.mdp.policies.validity import check_policy
 from rsjax.risk import RiskMeasure
 
 
@@ -48,7 +48,7 @@ class PolicyClass(HypothesisClass):
         mdp, members = as_mdp(problem), listed("policies", policies, Policy)
         check_size("policies", len(members), _bytes_of_one(mdp), "List fewer policies.")
         for policy in members:
-            as_planned(mdp, policy)  # Refuses a policy of other sizes.
+            check_policy(as_planned(mdp, policy), policy)
         tables = zip(*(step_rules(mdp, _tabulate(mdp, policy)) for policy in members), strict=True)
         return cls._from_tables(mdp, [np.stack(np.broadcast_arrays(*table)) for table in tables])
 
@@ -127,12 +127,12 @@ def all_policies(problem: ProblemLike, *, markov: bool = False) -> PolicyClass:
     """
     mdp = as_mdp(problem)
     levels = [1 if markov else count for count in mdp.lattice.levels[:-1]]
+    advice = "Use optimal_policies, or a list of your own." if markov else "Try markov=True, or use optimal_policies."
+    digits = np.log10(np.sum(mdp.allowed, -1))  # [T, S], of the number of actions.
+    later = np.broadcast_to(digits.sum(1), mdp.horizon)[1:] @ np.array(levels[1:], float)
+    check_power("policies", digits[0] @ (mdp.start > 0) + later, advice)
     choices = [[np.flatnonzero(row) for row in at_step_on_host(mdp.allowed, step)] for step in range(mdp.horizon)]
     choices[0] = [actions if mass else actions[:1] for actions, mass in zip(choices[0], mdp.start, strict=True)]
-    branching = [math.prod(map(len, step)) for step in choices]
-    advice = "Use optimal_policies, or a list of your own." if markov else "Try markov=True, or use optimal_policies."
-    digits = sum(width * math.log10(count) for count, width in zip(branching, levels, strict=True))
-    check_size("policies", round(10**digits) if digits < 12 else 10 ** min(int(digits), 10**6), 0, advice)
     rules = []
     for step, width in zip(choices, levels, strict=True):
         cells = itertools.product(*(actions for actions in step for _ in range(width)))
@@ -162,13 +162,20 @@ def softmax_policies(problem: ProblemLike, utilities: Any, *, sharpness: float =
         utilities: [P, S, A], [P, H, S, A] or [P, H, S, levels, A], with the levels of the last step.
         sharpness: The multiplier that the paper calls the temperature τ. At 0 every policy is uniform.
     """
+    if getattr(utilities, "ndim", 0):
+        check_size("policies", len(utilities), 0, "Use fewer utilities.")
     mdp, table = as_mdp(problem), finite_array("utilities", utilities)
     check_number("sharpness", sharpness, at_least=0)
     horizon, states, actions, levels = mdp.horizon, mdp.num_states, mdp.num_actions, mdp.lattice.levels
     shapes = [(states, actions), (horizon, states, actions), (horizon, states, levels[-2], actions)]
     if table.shape[1:] not in shapes or not len(table):
         raise InputError(f"utilities has shape {table.shape}; after the axis of policies it must be one of {shapes}.")
-    check_size("policies", len(table), 8 * horizon * states * actions, "Use fewer utilities.")
+    check_size(
+        "policies",
+        len(table),
+        8 * horizon * states * actions * (table.shape[3] if table.ndim == 5 else 1),
+        "Use fewer utilities.",
+    )
     table = table[:, None] if table.ndim == 3 else table
     table = table[:, :, :, None] if table.ndim == 4 else table
 

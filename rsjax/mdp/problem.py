@@ -5,6 +5,7 @@ from typing import Any, Self
 import numpy as np
 
 from rsjax.core import Array, InputError, Node, check_count, finite_array, is_traced, static
+from rsjax.core.user_code import is_array
 from rsjax.mdp.environment import Environment
 from rsjax.mdp.model import MDP
 from rsjax.mdp.reach import reachable_returns
@@ -71,7 +72,9 @@ class Problem(Node):
                 )
             return
         bounds = np.array(given, object)
-        numeric = bounds.shape == (2,) and all(np.asarray(bound).dtype.kind in "iuf" for bound in bounds)
+        numeric = bounds.shape == (2,) and all(
+            is_array(bound) and not np.ndim(bound) and np.asarray(bound).dtype != bool for bound in bounds
+        )
         if not numeric or not bounds[0] <= bounds[1]:
             raise InputError(f'return_range is {given!r}; give "reachable", or (low, high) with low at most high.')
         object.__setattr__(self, "return_range", tuple(map(float, bounds)))

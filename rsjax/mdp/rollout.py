@@ -16,6 +16,7 @@ from rsjax.mdp.lattice import Lattice
 from rsjax.mdp.model import MDP
 from rsjax.mdp.policies.compact import compact_form
 from rsjax.mdp.policies.table import Policy, TablePolicy
+from rsjax.mdp.policies.validity import flaws_of
 from rsjax.mdp.reach import lattice_rewards
 from rsjax.native import calls
 
@@ -48,7 +49,7 @@ def rollout(world: MDP | Environment, policy: Policy, key: jax.Array) -> Traject
     The world's draws depend on `key` alone, so that two policies given one key meet the same luck.
     """
     if isinstance(world, Environment):
-        return _play_environment(world, policy, key)
+        return play_environment(world, policy, key)[0]
     return _play_table(world, policy, key)
 
 
@@ -106,21 +107,25 @@ def _follow(mdp: MDP, policy: Policy, draws: jax.Array, action_draws: jax.Array)
     return jnp.append(first[0], state), action, shift, jnp.append(first[1], level)
 
 
-def _play_environment(env: Environment, policy: Policy, key: jax.Array) -> Trajectory:
+def play_environment(env: Environment, policy: Policy, key: jax.Array) -> tuple[Trajectory, jax.Array]:
+    """One episode, and the number of a flaw that the policy showed in it, or 0."""
     keys, action_draws = jax.random.split(key, env.horizon + 1), _action_draws(key, env.horizon)
 
     def move(position: Any, step: jax.Array) -> tuple[Any, Any]:
         observation, state, so_far, ended = position
-        action = inverse_cdf(jnp.cumsum(policy.action_probs(step, observation, so_far)), action_draws[step])
+        probs = policy.action_probs(step, observation, so_far)
+        action = inverse_cdf(jnp.cumsum(probs), action_draws[step])
+        flaw = ~ended * flaws_of(probs, jnp.ones(len(probs), bool))
         *moved, reward, terminated = env.step(keys[step + 1], state, action)
         observation, state = jax.tree.map(
             lambda old, new: jnp.where(ended, old, new).astype(old.dtype), [observation, state], moved
         )
         reward = jnp.where(ended, 0, reward).astype(so_far.dtype)
         so_far, ended = so_far + reward, ended | terminated
-        return (observation, state, so_far, ended), (observation, action, reward, so_far, ended)
+        return (observation, state, so_far, ended), (observation, action, reward, so_far, ended, flaw)
 
     first, state = jax.tree.map(jnp.asarray, env.reset(keys[0]))
     position, steps = (first, state, jnp.zeros(()), jnp.asarray(False)), jnp.arange(env.horizon, dtype=jnp.int32)
-    observation, action, reward, so_far, ended = jax.lax.scan(move, position, steps)[1]
-    return Trajectory(jnp.concatenate([first[None], observation]), action, reward, jnp.append(0.0, so_far), ended)
+    observation, action, reward, so_far, ended, flaws = jax.lax.scan(move, position, steps)[1]
+    observation, so_far = jnp.concatenate([first[None], observation]), jnp.append(0.0, so_far)
+    return Trajectory(observation, action, reward, so_far, ended), flaws[jnp.argmax(flaws > 0)]

@@ -58,7 +58,7 @@ def _value(risk: RiskMeasure, atoms: jax.Array, probs: jax.Array) -> jax.Array:
 
 def check_tau(tau: Scalar, name: str = "tau") -> None:
     """Require a lower-tail mass in (0, 1]."""
-    check_number(name, tau, above=0, at_most=1, hint="It is the mass of the worst outcomes: 0.1 for 10%.")
+    check_number(name, tau, above=0, at_most=1, hint="It is the mass of the worst outcomes: 0.1 for 10%.", batch=True)
 
 
 def percent(share: Scalar) -> str:

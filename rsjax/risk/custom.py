@@ -2,6 +2,7 @@
 
 import functools
 import math
+import numbers
 from collections.abc import Callable, Hashable
 from typing import Any, ClassVar, Self
 
@@ -10,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from rsjax.core import InputError, Scalar, check_number, static
+from rsjax.core.user_code import attributed, check_arguments, is_array, outline
 from rsjax.risk.base import RiskMeasure, support_range
 from rsjax.risk.spectral import SpectralMeasure
 
@@ -40,12 +42,16 @@ class _FromFunction(RiskMeasure):
     def _name_of_function(self) -> str:
         return getattr(self.function, "__name__", type(self.function).__name__).strip("<>")
 
-    def _check_traceable(self, signature: str, arguments: int, shape: tuple[int, ...]) -> None:
-        advice = f"Write {signature} with jax.numpy, using jnp.where in place of `if`."
-        try:
-            result = jax.eval_shape(lambda *given: self.function(*given), *[np.zeros(3, np.float32)] * arguments)
-        except TypeError as error:
-            raise InputError(f"JAX cannot trace {self.name}: {str(error).splitlines()[0]} {advice}") from error
+    def _check_traceable(self, signature: str, arguments: list[str], shape: tuple[int, ...]) -> None:
+        advice = f"Write {signature} with jax.numpy, using jnp.where in place of `if` and of a mask."
+        check_arguments(f"the function {self.name}", self.function, arguments)
+        with attributed(f"{type(self).__name__}({self.name})"):
+            try:
+                result = jax.eval_shape(
+                    lambda *given: self.function(*given), *[np.zeros(3, np.float32)] * len(arguments)
+                )
+            except (TypeError, jax.errors.JAXIndexError) as error:
+                raise InputError(f"JAX cannot trace {self.name}: {str(error).splitlines()[0]} {advice}") from error
         if getattr(result, "shape", None) != shape:
             raise InputError(f"for vectors of 3, {self.name} gives {result} and must give shape {shape}. {advice}")
 
@@ -60,7 +66,7 @@ class _FromFunction(RiskMeasure):
 class _FromUtility(_FromFunction):
     def __post_init__(self) -> None:
         super().__post_init__()
-        self._check_traceable("an elementwise utility(x)", 1, (3,))
+        self._check_traceable("an elementwise utility(x)", ["x"], (3,))
 
     def utility(self, x: Scalar) -> jax.Array:
         """The utility of each return."""
@@ -159,7 +165,9 @@ class Spectral(_FromFunction, SpectralMeasure):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        _integrate(self.function, self.name)
+        check_arguments(f"the spectrum {self.name}", self.function, ["u"])
+        with attributed(f"Spectral({self.name})"):
+            _integrate(self.function, self.name)
 
     def distortion(self, u: Scalar) -> jax.Array:
         # New array objects: JAX remembers, by identity, the precision in which it first traced a NumPy array.
@@ -182,7 +190,11 @@ def _integrate(spectrum: Callable[..., Any], name: str) -> tuple[np.ndarray, np.
         try:
             heights = np.broadcast_to(np.asarray(spectrum(u), np.float64), u.shape)
         except (TypeError, ValueError):  # It takes one number at a time.
-            heights = np.array([spectrum(point) for point in u.tolist()], np.float64)
+            values = [spectrum(point) for point in u.tolist()]
+            for value in (value for value in values if not isinstance(value, numbers.Number)):
+                if not is_array(value) or np.ndim(value):
+                    raise InputError(f"the spectrum {name} gives {outline(value)}; it must give one number.") from None
+            heights = np.array(values, np.float64)
     if (wrong := ~np.isfinite(heights) | (heights < 0)).any() or not heights.any():
         raise InputError(
             f"the spectrum {name} is {heights[wrong.argmax()]:g} at {u[wrong.argmax()]:.3g}; on (0, 1) it must be "
@@ -217,7 +229,7 @@ class Functional(_FromFunction):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self._check_traceable("function(atoms, probs) -> number", 2, ())
+        self._check_traceable("function(atoms, probs) -> number", ["atoms", "probs"], ())
         if self.constant is not None:
             check_number("constant", self.constant, at_least=0)
 

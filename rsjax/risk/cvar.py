@@ -86,7 +86,9 @@ class MeanCVaR(FiniteMixture):
 
     def __post_init__(self) -> None:
         check_tau(self.tau)
-        check_number("weight", self.weight, at_least=0, at_most=1, hint="It is CVaR's share; the mean has the rest.")
+        check_number(
+            "weight", self.weight, at_least=0, at_most=1, hint="It is CVaR's share; the mean has the rest.", batch=True
+        )
 
     def mixture(self, count: int = 16) -> tuple[jax.Array, jax.Array]:
         return jnp.asarray([self.tau, 1], float), jnp.asarray([self.weight, 1 - self.weight], float)
@@ -154,7 +156,12 @@ class VaR(RiskMeasure):
 
     def __post_init__(self) -> None:
         check_number(
-            "tau", self.tau, above=0, below=1, hint="It is the mass of the worst outcomes; at 1, VaR is infinite."
+            "tau",
+            self.tau,
+            above=0,
+            below=1,
+            hint="It is the mass of the worst outcomes; at 1, VaR is infinite.",
+            batch=True,
         )
 
     def _admits(self, mass: jax.Array) -> jax.Array:

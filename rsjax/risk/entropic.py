@@ -42,7 +42,9 @@ class Entropic(RiskMeasure):
     _spec: ClassVar[str] = "entropic:{aversion}"
 
     def __post_init__(self) -> None:
-        check_number("aversion", self.aversion, hint="Positive is risk-averse, 0 is the mean, negative seeks risk.")
+        check_number(
+            "aversion", self.aversion, hint="Positive is risk-averse, 0 is the mean, negative seeks risk.", batch=True
+        )
 
     def value(self, atoms: jax.Array, probs: jax.Array) -> jax.Array:
         return certainty_equivalent(atoms, probs, self.aversion)

@@ -55,7 +55,9 @@ class PowerSpectral(SpectralMeasure):
     _spec: ClassVar[str] = "power:{exponent}"
 
     def __post_init__(self) -> None:
-        check_number("exponent", self.exponent, at_least=1, hint="1 is the mean, and larger is more averse.")
+        check_number(
+            "exponent", self.exponent, at_least=1, hint="1 is the mean, and larger is more averse.", batch=True
+        )
 
     def distortion(self, u: Scalar) -> jax.Array:
         return jnp.where(u < 1, -jnp.expm1(self.exponent * jnp.log1p(-jnp.where(u < 1, u, 0.0))), 1.0)
@@ -74,7 +76,7 @@ class ExponentialSpectral(SpectralMeasure):
     _spec: ClassVar[str] = "exponential:{rate}"
 
     def __post_init__(self) -> None:
-        check_number("rate", self.rate, above=0, hint="Near 0 is the mean, and larger is more averse.")
+        check_number("rate", self.rate, above=0, hint="Near 0 is the mean, and larger is more averse.", batch=True)
 
     def distortion(self, u: Scalar) -> jax.Array:
         return jnp.expm1(-1.0 * self.rate * u) / jnp.expm1(-1.0 * self.rate)
@@ -96,7 +98,7 @@ class Wang(SpectralMeasure):
     _spec: ClassVar[str] = "wang:{shift}"
 
     def __post_init__(self) -> None:
-        check_number("shift", self.shift, at_least=0, hint="0 is the mean, and larger is more averse.")
+        check_number("shift", self.shift, at_least=0, hint="0 is the mean, and larger is more averse.", batch=True)
 
     def distortion(self, u: Scalar) -> jax.Array:
         inside = (u > 0) & (u < 1)

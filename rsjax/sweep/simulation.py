@@ -1,18 +1,25 @@
 """One run as a pure function."""
 
+import functools
+import warnings
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from rsjax import bellman, native
-from rsjax.agents import Agent
-from rsjax.core import Array, Node, Scalar, check_count, is_traced
-from rsjax.core.numerics import new_views, to_device
+from rsjax.agents import Agent, Replan
+from rsjax.core import Array, InputError, Node, RsjaxWarning, Scalar, check_count, check_memory, is_traced
+from rsjax.core.numerics import member, new_views, to_device
+from rsjax.core.user_code import attributed, outline
 from rsjax.mdp import MDP, Policy, ProblemLike, as_problem
-from rsjax.risk import RiskMeasure
-from rsjax.sweep.episode import loop
+from rsjax.mdp.policies.validity import reached_flaw
+from rsjax.mdp.rollout import play_environment
+from rsjax.risk import RiskMeasure, parse
+from rsjax.sweep.episode import faults, loop
 from rsjax.sweep.episode.setup import PreparedProblem, RunParameters, prepare_problem, set_up
+from rsjax.sweep.episode.trial import check_agent, check_measure
 from rsjax.sweep.request.arguments import coarsened
 
 
@@ -38,26 +45,76 @@ def simulate(problem: ProblemLike, agent: Agent, risk: RiskMeasure, key: jax.Arr
     """Run `agent` on `problem`, scored by `risk`. It can be called inside `jax.jit` and `jax.vmap`.
 
     With ``key=jax.random.key(seed)`` it meets the same draws as that seed of `rsjax.run` on a single problem.
+
+    An invalid policy or an impossible regret raises `InputError`. Under a transformation the regret is NaN from that
+    episode on and, if the agent is your own, the compiled program stops with the same message.
     """
     episodes = check_count("episodes", episodes)
-    problem, agent, risk = new_views((as_problem(problem), agent, risk))
+    check_memory(f"the record of {episodes:,} episodes", 16 * episodes, "Use rsjax.run, which records fewer.")
+    if not isinstance(agent, Agent):
+        raise InputError(f"agent is {agent!r}; give an agent such as agents.LinearCVaR(). A Grid needs rsjax.run.")
+    _check_key(key)
+    problem, agent, risk = new_views((as_problem(problem), agent, parse(risk)))
+    learner = type(agent.agent if isinstance(agent, Replan) else agent).__name__
     optimum: Scalar = jnp.nan
+    upper: Scalar = jnp.nan
+    with attributed(f"risk {type(risk).__name__}"):
+        check_measure(risk, problem.mdp)
+    name = f"agent {learner!r}, problem 'problem', risk {type(risk).__name__ if is_traced(risk) else risk.spec!r}"
     if isinstance(problem.mdp, MDP):
         if not is_traced(problem.mdp):
             problem = coarsened("the problem", problem).rounded()
-        optimum = bellman.plan(problem.mdp, risk).value
-    with native.pinned():
-        ready = set_up(prepare_problem(problem), agent, risk, optimum, episodes)
-        return _simulate(*to_device(new_views(ready)), key, episodes)
+        plan = bellman.plan(problem.mdp, risk)
+        optimum, upper = plan.value, plan.upper
+    with native.pinned(), attributed(f"{name}, every seed, episode 1"):
+        check_agent(agent)
+        ready = set_up(prepare_problem(problem), agent, risk, optimum, episodes, upper)
+        run, fault = _simulate(*to_device(new_views(ready)), key, episodes)
+    if not is_traced(fault):
+        _report(name, fault, jax.random.key_data(key))
+    elif faults.has_own_plan(agent):  # JAX does not cache a program with a callback, so built-in agents go without.
+        arguments = jax.lax.stop_gradient(fault), jax.random.key_data(key)
+        zero = jax.ShapeDtypeStruct((), np.int8)
+        report = jax.pure_callback(functools.partial(_report, name), zero, *arguments, vmap_method="broadcast_all")
+        run = run.replace(cumulative_regret=run.cumulative_regret + report)  # An unused callback would be dropped.
+    return run
+
+
+def _check_key(key: Any) -> None:
+    try:
+        if jax.random.key_data(key).ndim == 1:
+            return
+    except (TypeError, ValueError):
+        pass
+    raise InputError(f"key is {outline(key)}; give one key, such as jax.random.key(0). For several, use jax.vmap.")
+
+
+def _report(name: str, fault: faults.Fault, words: Array) -> np.ndarray:
+    """Raise or warn of the earliest fault among any batch of runs, whose keys have these words."""
+    runs = jax.tree.map(np.ravel, fault)
+    if (row := runs.earliest()) is not None:
+        *high, low = np.reshape(words, (len(runs.kind), -1))[row].tolist()
+        run = f"{name}, key {[*high, low]}" if any(high) else f"{name}, seed {low}"
+        warnings.warn(member(runs, row).report(run), RsjaxWarning, stacklevel=3)
+    return np.zeros(np.shape(fault.kind), np.int8)
 
 
 @jax.jit(static_argnums=3)
-def _simulate(shared: PreparedProblem, parameters: RunParameters, key: jax.Array, episodes: int) -> Simulation:
+def _simulate(
+    shared: PreparedProblem, parameters: RunParameters, key: jax.Array, episodes: int
+) -> tuple[Simulation, faults.Fault]:
     def advance(carry: loop.Carry, episode: jax.Array) -> tuple[loop.Carry, dict[str, jax.Array]]:
         carry = loop.play_episode(shared, parameters, carry, key, episode)
         return carry, {name: tally.total for name, tally in carry.summed.items()} | carry.least | carry.latest
 
-    carry, record = jax.lax.scan(advance, loop.begin(shared, parameters, key), jnp.arange(episodes, dtype=jnp.int32))
-    regret = record.pop("cumulative_regret", jnp.full(episodes, jnp.nan))
+    first, numbers = loop.begin(shared, parameters, key), jnp.arange(episodes, dtype=jnp.int32)
+    carry, record = jax.lax.scan(advance, first.replace(fault=faults.Fault.none()), numbers)
     policy = loop.final_policy(shared, parameters, carry, key, episodes)
-    return Simulation(regret, parameters.optimum, record, carry.state, policy)
+    fault: Any = carry.fault
+    regret = record.pop("cumulative_regret", jnp.full(episodes, jnp.nan))
+    regret = jnp.where((fault.kind > 0) & (numbers + 1 >= fault.episode), jnp.nan, regret)
+    if faults.has_own_plan(parameters.agent):
+        world = shared.world
+        flaw = reached_flaw(world, policy) if isinstance(world, MDP) else play_environment(world, policy, key)[1]
+        fault = fault.then((flaw > 0) * (faults.FINAL + flaw), episodes)
+    return Simulation(regret, parameters.optimum, record, carry.state, policy), fault

@@ -207,9 +207,9 @@ class Lawless(Greedy):
         return agents.Decision(TablePolicy.markov([[[0.999, 0.001]]]))
 
 
-def test_an_action_that_does_not_exist_gives_nan_and_not_a_number_to_publish():
-    run = rsjax.simulate(bandit(allowed=[[True, False]]), Lawless(), risk.Mean(), jax.random.key(0), episodes=1)
-    assert np.isnan(run.cumulative_regret).all()
+def test_an_action_that_does_not_exist_is_an_error_and_not_a_number_to_publish():
+    with pytest.raises(InputError, match="episode 1: its policy takes an action that its state does not have"):
+        rsjax.simulate(bandit(allowed=[[True, False]]), Lawless(), risk.Mean(), jax.random.key(0), episodes=1)
 
 
 @pytest.mark.parametrize(

@@ -32,10 +32,10 @@ class CountingAgent(Agent):
     pooled: bool = static(default=False)
 
     def __post_init__(self) -> None:
-        check_number("bonus", self.bonus, at_least=0, names=["theory"])
-        check_number("delta", self.delta, above=0, below=1)
+        check_number("bonus", self.bonus, at_least=0, names=["theory"], batch=True)
+        check_number("delta", self.delta, above=0, below=1, batch=True)
         check_flag("pooled", self.pooled)
-        check_number("log_term", self.log_term, above=0, optional=True)
+        check_number("log_term", self.log_term, above=0, optional=True, batch=True)
 
     def _events(self, task: Task) -> int:
         """The events of one episode in the union bound."""

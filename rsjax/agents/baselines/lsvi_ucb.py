@@ -35,9 +35,9 @@ class LSVIUCB(Agent):
     pooled: bool = static(default=False)
 
     def __post_init__(self) -> None:
-        check_number("bonus", self.bonus, at_least=0, names=["theory"], optional=True)
-        check_number("regulariser", self.regulariser, above=0)
-        check_number("delta", self.delta, above=0, below=1)
+        check_number("bonus", self.bonus, at_least=0, names=["theory"], optional=True, batch=True)
+        check_number("regulariser", self.regulariser, above=0, batch=True)
+        check_number("delta", self.delta, above=0, below=1, batch=True)
         check_flag("pooled", self.pooled)
 
     def objective(self, risk: RiskMeasure) -> RiskMeasure:

@@ -41,8 +41,8 @@ class PosteriorSampling(Agent):
 
     def __post_init__(self) -> None:
         check_choice("prior", self.prior, ["dirichlet", "models"])
-        check_number("bonus", self.bonus, at_least=1e-6)
-        check_number("concentration", self.concentration, at_least=1e-6, at_most=1e12)
+        check_number("bonus", self.bonus, at_least=1e-6, batch=True)
+        check_number("concentration", self.concentration, at_least=1e-6, at_most=1e12, batch=True)
         check_flag("pooled", self.pooled)
 
     def objective(self, risk: RiskMeasure) -> RiskMeasure:

@@ -62,8 +62,8 @@ class ConfidenceAgent(Agent):
                 f"estimator is {self.estimator!r}; give one of {list(self._estimators)}, or an instance of a subclass "
                 f"of rsjax.agents.{self._estimator_base.__name__}."
             )
-        check_number("radius", self.radius, at_least=0, names=("tight", "theory"))
-        check_number("delta", self.delta, above=0, at_most=1)
+        check_number("radius", self.radius, at_least=0, names=("tight", "theory"), batch=True)
+        check_number("delta", self.delta, above=0, at_most=1, batch=True)
 
     def resolve(self, task: Task, risk: RiskMeasure, episodes: int) -> Self:
         for name in self._classes:

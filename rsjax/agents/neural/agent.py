@@ -90,13 +90,13 @@ class NeuralDisRL(Agent):
 
     def __post_init__(self) -> None:
         check_choice("estimator", self.estimator, LOSSES)
-        check_number("learning_rate", self.learning_rate, above=0)
-        check_number("target_rate", self.target_rate, above=0, at_most=1)
-        check_number("prior_scale", self.prior_scale, at_least=0)
-        check_number("exploration", self.exploration, at_least=0)
+        check_number("learning_rate", self.learning_rate, above=0, batch=True)
+        check_number("target_rate", self.target_rate, above=0, at_most=1, batch=True)
+        check_number("prior_scale", self.prior_scale, at_least=0, batch=True)
+        check_number("exploration", self.exploration, at_least=0, batch=True)
         for name in ("members", "width", "train_every", "updates", "batch_size", "capacity"):
             check_count(name, getattr(self, name))
-        check_count("atoms", self.atoms, at_least=3)
+        check_count("atoms", self.atoms, at_least=3, at_most=10**6)
         if self.support is not None:
             bounds = finite_array("support", self.support)
             if bounds.shape != (2,) or not bounds[0] < bounds[1]:

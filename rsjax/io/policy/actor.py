@@ -10,9 +10,11 @@ import numpy as np
 
 from rsjax.core import InputError
 from rsjax.core.checks import seeded_generator
+from rsjax.core.numerics import at_step_on_host
 from rsjax.io.policy.file import PolicyContext, context_of, read_policy
 from rsjax.io.policy.rules import id_finder
-from rsjax.mdp import Labels, Policy, ProblemLike, TablePolicy, column_of, step_tables
+from rsjax.mdp import MDP, Labels, Policy, ProblemLike, TablePolicy, as_problem, column_of, step_tables
+from rsjax.mdp.policies.validity import check_answer, check_form, flaw_error, flaws_of
 
 
 class Actor:
@@ -40,6 +42,11 @@ class Actor:
             policy, context = read_policy(policy, problem)
         else:
             context = None if problem is None else context_of(problem, policy)
+        world = None if problem is None else as_problem(problem).mdp
+        if world is not None and isinstance(policy, TablePolicy):
+            check_form(world, policy)
+        self._num_actions = None if world is None else world.num_actions
+        self._allowed = world.allowed if isinstance(world, MDP) else None
         self._policy, self._context = policy, context or _bare_context(policy)
         self._resolution, self._labels = self._context.resolution, self._context.labels
         self._find = None if self._labels is None else id_finder("state", self._labels.states)
@@ -90,8 +97,17 @@ class Actor:
             choice = row[column_of(int(self._units), int(self._offset[self._step]), len(row))]
         else:
             choice = np.asarray(self._policy.action_probs(self._step, jnp.asarray(seen), self._sign * self.so_far))
+        actions = None if self._labels is None else self._labels.actions
+        count = self._num_actions or (choice.size if actions is None else len(actions))
+        if not isinstance(self._policy, TablePolicy):
+            check_answer(self._policy, choice, count)
+        allowed = np.ones(count, bool)
+        if self._allowed is not None:
+            allowed = at_step_on_host(self._allowed, self._step)[seen]
+        if flaw := int(flaws_of(choice, allowed, np)):
+            raise flaw_error(flaw, self._step, observation, choice, actions)
         if choice.ndim:
-            weights = choice.astype(np.float64)
+            weights = choice.astype(np.float64).clip(0) * allowed
             choice = self._generator.choice(len(weights), p=weights / weights.sum())
         self._waiting = True
         return int(choice) if self._labels is None else self._labels.actions[choice]

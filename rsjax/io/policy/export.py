@@ -9,11 +9,11 @@ import numpy as np
 import pandas as pd
 
 from rsjax.bellman.evaluation import as_planned
-from rsjax.core import Array, InputError, TooLargeError
-from rsjax.core.numerics import at_step_on_host, float64_on_host
+from rsjax.core import Array, TooLargeError
 from rsjax.io.policy.file import context_of
 from rsjax.io.tables.writing import LONG_NUMBER, write_csv
-from rsjax.mdp import MDP, Policy, ProblemLike, TablePolicy, as_mdp, column_of, step_tables, tabulate
+from rsjax.mdp import MDP, Policy, ProblemLike, TablePolicy, as_mdp, column_of, step_tables
+from rsjax.mdp.policies.validity import check_policy
 from rsjax.operators.forward.host import push_one_step
 
 MOST_ROWS = 1_000_000  # About what a spreadsheet can hold.
@@ -40,7 +40,7 @@ def policy_table(problem: ProblemLike, policy: Policy) -> pd.DataFrame:
     mdp = as_mdp(problem)
     context_of(mdp, policy)
     mdp = as_planned(mdp, policy)
-    table = float64_on_host(tabulate)(mdp, policy)
+    table = check_policy(mdp, policy)
     rows = []
     for row in _walk(mdp, table):
         rows.append(row)
@@ -101,7 +101,7 @@ def _walk(mdp: MDP, table: TablePolicy) -> Iterator[tuple[Any, ...]]:
     occupancy, bottom = np.asarray(mdp.start, np.float64)[:, None], 0
     for step, rule in enumerate(step_tables(table)):
         occupancy = np.maximum(occupancy, _FLOOR * (occupancy > 0)) * ~np.asarray(mdp.terminal)[:, None]
-        offset, allowed = bottom + int(table.offset[step]), at_step_on_host(mdp.allowed, step)
+        offset = bottom + int(table.offset[step])
         for state in np.flatnonzero(occupancy.any(1)):
             levels = np.flatnonzero(occupancy[state])
             choices = rule[state, column_of(levels, offset, rule.shape[1])]
@@ -109,11 +109,6 @@ def _walk(mdp: MDP, table: TablePolicy) -> Iterator[tuple[Any, ...]]:
             for begin, end in itertools.pairwise([0, *changes, len(levels)]):
                 first, last, choice = levels[begin], levels[end - 1], choices[begin]
                 for action in np.flatnonzero(choice) if choice.ndim else [choice]:
-                    if not allowed[state, action]:
-                        raise InputError(
-                            f"at step {step} the policy takes action {mdp.labels.actions[action]!r} in state "
-                            f"{mdp.labels.states[state]!r}, which does not have it; choose among mdp.allowed."
-                        )
                     chance, visits = choice[action] if choice.ndim else 1, occupancy[state, first : last + 1].sum()
                     yield step, state, bottom + first, bottom + last, action, chance, chance * visits
         occupancy, moved, _ = push_one_step(mdp, step, rule, offset, occupancy)

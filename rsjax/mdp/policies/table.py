@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from rsjax.core import Array, Index, InputError, Node, Scalar, finite_array, is_traced, static
+from rsjax.core import Array, Index, InputError, Node, Scalar, check_count, finite_array, is_traced, static
 from rsjax.core.numerics import stages
 from rsjax.core.numerics.arrays import take_columns
 from rsjax.mdp.lattice import Lattice
@@ -54,21 +54,38 @@ class TablePolicy(Policy):
 
     @classmethod
     def from_levels(cls, table: Any, lattice: Lattice, num_actions: int | None = None) -> Self:
-        """The policy with [H, S, levels] action indices, or [H, S, levels, A] probabilities."""
-        return cls._checked(table, 3, num_actions, lattice)
+        """The policy with [H, S, levels] action indices, or [H, S, levels, A] probabilities.
+
+        It needs a column for each of the ``lattice.levels[-2]`` levels of the last step, or one column for all.
+        """
+        if not isinstance(lattice, Lattice):
+            raise InputError(f"lattice is a {type(lattice).__name__}; give the lattice of the MDP or the task.")
+        policy = cls._checked(table, 3, num_actions, lattice)
+        (steps, _, columns), levels = policy.blocks[0].shape[:3], lattice.levels[-2]
+        if steps != len(lattice.low) or 1 < columns < levels:
+            raise InputError(
+                f"the policy's table has {steps} steps and {columns} columns; its lattice needs {len(lattice.low)} "
+                f"steps and {levels:,} columns, one for each level of the reward so far."
+            )
+        return policy
 
     @classmethod
     def _checked(cls, table: Any, axes: int, num_actions: int | None, lattice: Lattice | None) -> Self:
         traced = is_traced(table)
-        table = table if traced else finite_array("the policy's table", table)
+        table = jnp.asarray(table) if traced else finite_array("the policy's table", table)
+        if not table.size:
+            raise InputError(f"the policy's table has shape {table.shape}, so it is empty.")
         if table.ndim == axes:
             if traced and num_actions is None:
                 raise InputError("num_actions is needed for a traced table of actions; pass it.")
-            count = num_actions or int(table.max()) + 1
+            count = int(table.max()) + 1 if num_actions is None else check_count("num_actions", num_actions)
             if not traced and (wrong := (table != np.round(table)) | (table < 0) | (table >= count)).any():
                 raise InputError(
                     f"the policy's table holds {table[wrong][0]:g}; actions are indices from 0 to {count - 1}."
                 )
+            if traced:  # The cast would turn NaN or 256 into action 0. A check will refuse -1.
+                table = table + jnp.int32(0)
+                table = jnp.where((table == jnp.round(table)) & (table >= 0) & (table < count), table, -1)
             table = table.astype(action_dtype(count))
         elif table.ndim == axes + 1:
             count, table = table.shape[-1], table * 1.0

@@ -56,7 +56,7 @@ def best_threshold(shortfall: Induction, tau: Scalar) -> jax.Array:
     b − E[(b − Z)⁺] / tau (Rockafellar and Uryasev, 2000).
     """
     check_shapes(None, expected=(shortfall.expected, "thresholds"), tau=(jnp.asarray(tau), ""))
-    check_number("tau", tau, above=0, at_most=1)
+    check_number("tau", tau, above=0, at_most=1, batch=True)
     return maximise_threshold(shortfall.expected, shortfall.first, tau)[1]
 
 

@@ -6,16 +6,19 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from rsjax.agents import Agent, Audit, Context, Decision, Truth
+from rsjax.agents import Audit, Context, Decision, Truth
 from rsjax.agents.protocol import checked_decision
-from rsjax.core import Index, InputError, Node
+from rsjax.core import Index, Node
 from rsjax.core.numerics import Sum, member
+from rsjax.core.user_code import attributed
 from rsjax.core.xla.barriers import materialise
 from rsjax.core.xla.branches import replace_if
 from rsjax.mdp import MDP, Environment, Policy, TablePolicy, Trajectory, rollout, tabulate
+from rsjax.mdp.policies.validity import check_form
+from rsjax.mdp.rollout import play_environment
+from rsjax.sweep.episode import faults, trial
 from rsjax.sweep.episode.scoring import monte_carlo, score
 from rsjax.sweep.episode.setup import PreparedProblem, RunParameters
-from rsjax.sweep.names import OUTLINE_VARIABLES, RUN_DIMENSIONS
 
 # Each draw comes from (run, stream, episode), never from a position in a batch or a chunk.
 WORLD_STREAM, _INIT, _PLAN, _UPDATE, _SCORE = range(5)
@@ -30,6 +33,8 @@ class Carry(Node):
     latest: dict[str, jax.Array]
     scored: tuple[jax.Array, jax.Array] | None = None
     """The return law and the regret of the last episode, for an agent whose policies are `repeated`."""
+    fault: faults.Fault | None = None
+    """The first fault. Whoever will report it sets it before playing, and takes it off again: it is never stored."""
 
 
 def stream(key: jax.Array, name: int, episode: Index) -> jax.Array:
@@ -41,9 +46,9 @@ def begin(shared: PreparedProblem, parameters: RunParameters, key: jax.Array) ->
     """The carry before the first episode."""
     with jax.default_matmul_precision("highest"):
         state = parameters.agent.init(_context(shared, parameters, 0), stream(key, _INIT, 0))
+    trial.check_first_state(parameters.agent, state)
     state = jax.tree.map(lambda leaf: jnp.asarray(leaf).astype(jnp.result_type(leaf)), state)
-    after, audit, scored = jax.eval_shape(_play, shared, parameters, state, None, key, jnp.int32(0))
-    _check_state(parameters.agent, state, after)
+    _, audit, scored, _ = jax.eval_shape(_play, shared, parameters, state, None, key, jnp.int32(0))
     return Carry(
         state,
         {name: Sum.of(0.0) for name in audit.summed or {}},
@@ -57,13 +62,15 @@ def play_episode(
     shared: PreparedProblem, parameters: RunParameters, carry: Carry, key: jax.Array, episode: Index
 ) -> Carry:
     """Plan, play, score and learn. `episode` counts from 0."""
-    state, audit, scored = _play(shared, parameters, carry.state, carry.scored, key, episode)
+    state, audit, scored, kind = _play(shared, parameters, carry.state, carry.scored, key, episode)
+    regret = (audit.summed or {}).get("cumulative_regret", 0.0)
     return Carry(
         state,
         {name: carry.summed[name].add(value) for name, value in (audit.summed or {}).items()},
         {name: jnp.minimum(carry.least[name], value) for name, value in (audit.least or {}).items()},
         {name: jnp.asarray(value, float) for name, value in (audit.latest or {}).items()},
         scored,
+        carry.fault and carry.fault.then(kind, episode + 1, regret),
     )
 
 
@@ -73,15 +80,21 @@ def final_policy(
     """The policy that the agent would hand over after this many episodes."""
     with jax.default_matmul_precision("highest"):
         context = _context(shared, parameters, episodes)
-        return parameters.agent.final_policy(context, carry.state, stream(key, _PLAN, episodes))
+        policy = parameters.agent.final_policy(context, carry.state, stream(key, _PLAN, episodes))
+    if faults.has_own_plan(parameters.agent):
+        with attributed(f"in {type(parameters.agent).__name__}.final_policy"):
+            check_form(shared.world, policy)
+    return policy
 
 
 def sampled_score(
     shared: PreparedProblem, parameters: RunParameters, carry: Carry, key: jax.Array, episodes: Index, rollouts: int
-) -> dict[str, jax.Array]:
-    """The Monte Carlo score of `final_policy`."""
+) -> tuple[dict[str, jax.Array], faults.Fault | None]:
+    """The Monte Carlo score of `final_policy`, and the run's first fault."""
+    env: Any = shared.world
     policy = final_policy(shared, parameters, carry, key, episodes)
-    return monte_carlo(shared.world, policy, parameters.risk, stream(key, _SCORE, episodes), rollouts)
+    values, kind = monte_carlo(env, policy, parameters.risk, stream(key, _SCORE, episodes), rollouts)
+    return values, carry.fault and carry.fault.then(kind, episodes)
 
 
 def _context(shared: PreparedProblem, parameters: RunParameters, episode: Index) -> Context:
@@ -91,26 +104,43 @@ def _context(shared: PreparedProblem, parameters: RunParameters, episode: Index)
 @jax.jit  # Traced once, however often its shapes are asked for.
 def _play(
     shared: PreparedProblem, parameters: RunParameters, state: Any, scored: Any, key: jax.Array, episode: Index
-) -> tuple[Any, Audit, Any]:
+) -> tuple[Any, Audit, Any, jax.Array]:
     """One turn of the loop over k. The line numbers are those of the paper's Algorithms 1 and 2."""
     agent, world, context = parameters.agent, shared.world, _context(shared, parameters, episode)
     with jax.default_matmul_precision("highest"):
         decision = checked_decision(agent, context, state, stream(key, _PLAN, episode))  # Line 4: plan.
-        trajectory = _execute(world, decision, stream(key, WORLD_STREAM, episode))  # Line 5: play.
-        scored = _score(shared, parameters, decision, scored) if isinstance(world, MDP) else None
-        audit = Audit() if scored is None else _audit(shared, parameters, context, state, decision, scored)
-        state = agent.update(context, state, decision, trajectory, stream(key, _UPDATE, episode))  # Line 6: learn.
-        return state, audit, None if decision.repeated is None else scored
+        if faults.has_own_plan(agent):
+            faults.check_decision(world, decision, shared.menu_gaps is not None)
+        if isinstance(world, MDP):
+            trajectory = _execute(world, decision, stream(key, WORLD_STREAM, episode))  # Line 5: play.
+            scored = _score(shared, parameters, decision, scored)
+            audit = _audit(shared, parameters, context, state, decision, scored)
+            kind = _fault(shared, parameters, decision, scored[1], episode)
+        else:
+            (trajectory, kind), audit = _execute_in(world, decision, stream(key, WORLD_STREAM, episode)), Audit()
+        after = agent.update(context, state, decision, trajectory, stream(key, _UPDATE, episode))  # Line 6: learn.
+        trial.check_next_state(agent, state, after)
+        return after, audit, None if decision.repeated is None else scored, kind
 
 
-def _execute(world: MDP | Environment, decision: Decision, key: jax.Array) -> Trajectory:
+def _execute_in(env: Environment, decision: Decision, key: jax.Array) -> tuple[Trajectory, jax.Array]:
+    """`_execute` for a problem with no table, with the kind of any fault that shows on the way."""
+    if decision.executed is None:
+        trajectory, flaws = play_environment(env, decision.policy, key)
+    else:
+        keys = jax.random.split(key, len(jax.tree.leaves(decision.executed)[0]))
+        trajectory, flaws = jax.vmap(play_environment, (None, 0, 0))(env, decision.executed, keys)
+    return trajectory, faults.play_fault(flaws, trajectory.reward, faults.EXECUTED * (decision.executed is not None))
+
+
+def _execute(world: MDP, decision: Decision, key: jax.Array) -> Trajectory:
     """The trajectory of the decision's policy, or a stack of those of the policies that it asks to have executed."""
     if decision.executed is not None:
         keys = jax.random.split(key, len(jax.tree.leaves(decision.executed)[0]))
         return jax.vmap(rollout, (None, 0, 0))(world, decision.executed, keys)
     policy = decision.policy
     # Scoring tabulates the policy anyway, and a table is faster to play. A repeated policy is not scored.
-    if isinstance(world, MDP) and (decision.repeated is None or isinstance(policy, TablePolicy)):
+    if decision.repeated is None or isinstance(policy, TablePolicy):
         policy = tabulate(world, policy)
     trajectory = rollout(world, policy, key)
     # An agent with a menu reads the trajectory once for each member of its class, so it is stored.
@@ -137,24 +167,17 @@ def _audit(
     values = None if shared.menu_gaps is None else optimum - shared.menu_gaps
     truth = Truth(mdp, risk, optimum, shared.menu_probs, values, shared.audit, probs, optimum - gap)
     audit = parameters.agent.audit(context, state, decision, truth)
-    taken = {"cumulative_regret", "label", *RUN_DIMENSIONS, *OUTLINE_VARIABLES}
-    for name, value in (item for group in (audit.latest, audit.summed, audit.least) for item in (group or {}).items()):
-        if name in taken or not name.isidentifier() or jnp.ndim(value):
-            raise InputError(
-                f"{type(parameters.agent).__name__}.audit gives {name!r} of shape {jnp.shape(value)}; a diagnostic is "
-                "one number, under a plain name that the results do not already use."
-            )
-        taken.add(name)
+    trial.check_audit(parameters.agent, audit)
     return audit.replace(summed={**(audit.summed or {}), "cumulative_regret": gap})
 
 
-def _check_state(agent: Agent, before: Any, after: Any) -> None:
-    def layout(state: Any) -> list[str]:
-        leaves = jax.tree.leaves_with_path(state)
-        return [f"state{jax.tree_util.keystr(path)}: {leaf.dtype}{list(leaf.shape)}" for path, leaf in leaves]
-
-    if layout(before) != layout(after):
-        raise InputError(
-            f"{type(agent).__name__}.update must return a state laid out like that of init. "
-            f"init gives {layout(before)}, and update gives {layout(after)}."
-        )
+def _fault(
+    shared: PreparedProblem, parameters: RunParameters, decision: Decision, regret: jax.Array, episode: Index
+) -> jax.Array:
+    """The kind of fault in an episode of an MDP, or 0."""
+    mdp: Any = shared.world
+    kind = faults.score_fault(regret, parameters.least_regret, parameters.bounded)
+    if not faults.has_own_plan(parameters.agent):
+        return kind
+    menu_size = 0 if shared.menu_gaps is None else len(shared.menu_gaps)
+    return faults.first_of(faults.decision_fault(mdp, decision, menu_size, episode), kind)

@@ -15,6 +15,7 @@ from rsjax.core import Array, Index, Node
 from rsjax.core.xla.batch_last import vmap_last
 from rsjax.mdp import Policy
 from rsjax.sweep.episode import loop
+from rsjax.sweep.episode.faults import Fault
 from rsjax.sweep.episode.scoring import SAMPLED_NAMES
 from rsjax.sweep.episode.setup import PreparedProblem, RunParameters
 
@@ -80,15 +81,16 @@ def advance(
     bounds: Array,
     count: Index,
     scored: Index,
-) -> tuple[loop.Carry, dict[str, jax.Array]]:
+) -> tuple[loop.Carry, dict[str, jax.Array], Fault]:
     """Play from episode ``bounds[0]`` to ``bounds[count]``, and record at each bound after the first.
 
     Only the first `scored` bounds get a Monte Carlo score. Each record is [STOPS, 2, runs]: a value, and the rounding
     error to take off it. The bounds are data, so one program serves every length, stride and chunk.
+    The last answer is each run's first fault in these episodes.
     """
     width = len(batch.key)
     enter, mapped, leave = _arrangement(options, width)
-    batch, carry = jax.tree.map(enter, (batch, carry))
+    batch, carry = jax.tree.map(enter, (batch, carry.replace(fault=Fault.none((width,)))))
     zero = enter(jnp.zeros(width))
 
     def play(episode: jax.Array, carry: loop.Carry) -> loop.Carry:
@@ -100,18 +102,20 @@ def advance(
         plain = carry.least | carry.latest
         if options.rollouts:
             score = for_one_run(loop.sampled_score, options.rollouts)
-            plain |= jax.lax.cond(
+            sampled, fault = jax.lax.cond(
                 index < scored,
                 lambda: mapped(score, (shared, bounds[index + 1]), (batch, carry)),
-                lambda: dict.fromkeys(SAMPLED_NAMES, zero),
+                lambda: (dict.fromkeys(SAMPLED_NAMES, zero), carry.fault),
             )
+            plain, carry = plain | sampled, carry.replace(fault=fault)
         now = {name: jnp.stack([tally.total, tally.excess]) for name, tally in carry.summed.items()}
         now |= {name: jnp.stack([value, zero]) for name, value in plain.items()}
         return carry, {name: records[name].at[index].set(now[name].reshape(2, width)) for name in records}
 
     empty = {name: jnp.zeros((STOPS, 2, width)) for name in variables(options, carry)}
     carry, records = jax.lax.fori_loop(jnp.int32(0), count, leg, (carry, empty))
-    return jax.tree.map(leave, carry), records
+    left = jax.tree.map(leave, carry)
+    return left.replace(fault=None), records, left.fault
 
 
 def _arrangement(

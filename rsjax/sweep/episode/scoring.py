@@ -8,9 +8,11 @@ import numpy as np
 
 from rsjax.core import Scalar
 from rsjax.core.numerics import map_in_batches, total
-from rsjax.mdp import MDP, Environment, Lattice, Policy, rollout
+from rsjax.mdp import MDP, Environment, Lattice, Policy
+from rsjax.mdp.rollout import play_environment
 from rsjax.operators import forward_push
 from rsjax.risk import RiskMeasure
+from rsjax.sweep.episode import faults
 
 SAMPLED_NAMES = ("monte_carlo_value", "monte_carlo_lower", "monte_carlo_upper")
 _RESAMPLES = 200
@@ -44,10 +46,14 @@ def score_menu(mdp: MDP, risk: RiskMeasure, target: Scalar, menu: Policy) -> tup
 
 
 def monte_carlo(
-    world: MDP | Environment, policy: Policy, risk: RiskMeasure, key: jax.Array, rollouts: int
-) -> dict[str, jax.Array]:
-    """The measure of the empirical law of `rollouts` returns, and its 95% percentile bootstrap interval."""
+    world: Environment, policy: Policy, risk: RiskMeasure, key: jax.Array, rollouts: int
+) -> tuple[dict[str, jax.Array], jax.Array]:
+    """The measure of `rollouts` returns with its 95% percentile bootstrap interval, and the kind of any fault."""
     play_key, resample_key = jax.random.split(key)
+
+    def play(key: jax.Array) -> tuple[jax.Array, jax.Array]:
+        trajectory, flaw = play_environment(world, policy, key)
+        return jnp.asarray(trajectory.so_far[-1]), flaw
 
     def resample(key: jax.Array) -> jax.Array:
         picks = jax.random.randint(key, (rollouts,), 0, rollouts, jnp.int32)
@@ -55,8 +61,9 @@ def monte_carlo(
 
     with jax.default_matmul_precision("highest"):
         keys = jax.random.split(play_key, rollouts)
-        play = lambda key: rollout(world, policy, key).so_far[-1]  # noqa: E731
-        returns = jnp.sort(jax.lax.map(play, keys, batch_size=_ROLLOUTS_AT_ONCE))
+        returns, flaws = jax.lax.map(play, keys, batch_size=_ROLLOUTS_AT_ONCE)
+        returns = jnp.sort(returns)
         values = jax.lax.map(resample, jax.random.split(resample_key, _RESAMPLES))
         value = risk.value(returns, jnp.full(rollouts, 1 / rollouts))
-    return dict(zip(SAMPLED_NAMES, (value, *jnp.quantile(values, jnp.array([0.025, 0.975]))), strict=True))
+    fault = faults.first_of(faults.play_fault(flaws, returns, faults.FINAL), faults.NOT_FINITE * ~jnp.isfinite(value))
+    return dict(zip(SAMPLED_NAMES, (value, *jnp.quantile(values, jnp.array([0.025, 0.975]))), strict=True)), fault

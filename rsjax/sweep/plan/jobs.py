@@ -12,9 +12,11 @@ import numpy as np
 from rsjax import bellman, native
 from rsjax.core import InputError
 from rsjax.core.numerics import digest, to_host
+from rsjax.core.user_code import attributed
 from rsjax.mdp import MDP
 from rsjax.sweep.episode import program
 from rsjax.sweep.episode.setup import PreparedProblem, RunParameters, prepare_problem, set_up
+from rsjax.sweep.episode.trial import check_agent, check_measure
 from rsjax.sweep.plan.run_resources import RunResources
 from rsjax.sweep.request.arguments import Request
 
@@ -34,6 +36,11 @@ class Job:
     salt: int | None  # What is folded into each seed's key, for a labelled problem.
     dtype: str
     width: int  # The runs in each new block.
+    names: dict[Cell, str] = dataclasses.field(default_factory=dict)  # How messages name each cell.
+
+    def name(self, run: Run) -> str:
+        """How messages name a run."""
+        return f"{self.names[run[:3]]}, seed {run[3]}"
 
     def batch(self, runs: list[Run], width: int) -> program.RunBatch:
         """The settings and keys of a block. Spare places repeat the last run."""
@@ -86,16 +93,24 @@ def prepare_sweep(request: Request) -> PreparedSweep:
     jobs: dict[Hashable, Job] = {}
     kinds: dict[Hashable, tuple[int, RunResources]] = {}
     optimum, by_cell = np.full((*request.shape[1:3], 2), np.nan), {}
+    for entry in request.entries:
+        with attributed(f"agent {entry.name!r}"):
+            check_agent(entry.agent)
     for index, (label, problem) in enumerate(request.problems.items()):
         rollouts = 0 if isinstance(problem.mdp, MDP) else request.rollouts
-        with jax.enable_x64(True):
+        with jax.enable_x64(True), attributed(f"problem {label!r}"):
             common = to_host(prepare_problem(problem))
         for (level, risk), (row, entry) in itertools.product(enumerate(request.risks), enumerate(request.entries)):
-            with jax.enable_x64(True):
+            name = f"agent {entry.name!r}, problem {label!r}, risk {risk.spec!r}"
+            with jax.enable_x64(True), attributed(f"problem {label!r}, risk {risk.spec!r}"):
+                if row == 0:
+                    check_measure(risk, problem.mdp, request.rollouts)
                 if row == 0 and not rollouts:
                     plan = bellman.plan(problem.mdp, risk)
                     optimum[index, level] = plan.value, plan.upper if np.isfinite(plan.upper) else np.nan
-                ready = set_up(common, entry.agent, risk, optimum[index, level, 0], request.episodes)
+            with jax.enable_x64(True), attributed(name):
+                reference, upper = optimum[index, level]
+                ready = set_up(common, entry.agent, risk, reference, request.episodes, upper)
                 shared, by_cell[row, index, level] = to_host(ready)
             parameters = _cast(by_cell[row, index, level], request.dtype)
             prepared = jax.tree.leaves(shared.replace(world=None, task=None, push=None))
@@ -103,7 +118,7 @@ def prepare_sweep(request: Request) -> PreparedSweep:
             if group not in jobs:
                 shared = _cast(shared, request.dtype)
                 if (kind := group[1:3]) not in kinds:
-                    with jax.enable_x64(request.dtype == "float64"):
+                    with jax.enable_x64(request.dtype == "float64"), attributed(f"{name}, every seed, episode 1"):
                         one_run = program.RunBatch(parameters, np.zeros(2, np.uint32))
                         kinds[kind] = len(kinds), RunResources.of(shared, one_run, rollouts)
                 number, resources = kinds[kind]
@@ -112,6 +127,7 @@ def prepare_sweep(request: Request) -> PreparedSweep:
                 width = request.block_size or resources.block_size(jax.default_backend(), entry.agent.block_size)
                 jobs[group] = Job(shared, {}, number, resources, options, salt, request.dtype, width)
             jobs[group].cells[row, index, level] = parameters
+            jobs[group].names[row, index, level] = name
     return PreparedSweep(request, list(jobs.values()), optimum, by_cell)
 
 

@@ -55,12 +55,22 @@ def fit_to_machine(sweep: PreparedSweep, memory: int | str | None) -> Estimate:
     """Give each job a block width that suits this machine's cores and `memory`, and estimate the whole sweep."""
     _spread_over_cores(sweep.request, sweep.jobs)
     _narrow_to_fit(sweep.request, sweep.jobs, memory_budget(memory))
-    return estimate_blocks(sweep.request, sweep.new_blocks(), memory_budget(memory))
+    request, groups = sweep.request, []
+    for job in sweep.jobs:  # Ten million runs would take seconds and gigabytes to list.
+        runs = len(job.cells) * len(request.seeds)
+        groups.append((Block(job, [(*next(iter(job.cells)), 0)], job.width), math.ceil(runs / job.width), runs))
+    return _estimate(request, groups, memory_budget(memory))
 
 
 def estimate_blocks(request: Request, blocks: list[Block], budget: int) -> Estimate:
     """The estimate for these blocks. Raises `TooLargeError` if one of them does not fit in `budget`."""
-    points, runs = len(request.points), math.prod(request.shape)
+    return _estimate(request, [(block, 1, len(block.runs)) for block in blocks], budget)
+
+
+def _estimate(request: Request, groups: list[tuple[Block, int, int]], budget: int) -> Estimate:
+    """Each group is a block, how many there are like it, and how many runs those hold."""
+    points, runs = request.num_points, math.prod(request.shape)
+    blocks, count = [block for block, _, _ in groups], sum(copies for _, copies, _ in groups)
     jobs = {block.job for block in blocks}
     held = sum(job.resources.shared for job in jobs)
 
@@ -83,12 +93,12 @@ def estimate_blocks(request: Request, blocks: list[Block], budget: int) -> Estim
             f"{format_bytes(held + each)}; the memory budget is {format_bytes(budget)}. {advice}"
         )
     fitting = (budget - held) // each
-    concurrency = min(len(slots()), len(blocks), fitting)
+    concurrency = min(len(slots()), count, fitting)
     names = {"cumulative_regret", *(name for job in jobs for name in job.resources.variables)}
     per_run = {job: 2 * _record_bytes(request, job) + job.resources.state for job in jobs}
-    disk = sum(len(block.runs) * per_run[block.job] + 16_000 for block in blocks)
+    disk = sum(own * per_run[block.job] + 16_000 * copies for block, copies, own in groups)
     memory, results = held + concurrency * each, 8 * runs * points * len(names)
-    return Estimate(runs, request.episodes, len(blocks), fitting, concurrency, memory, results, disk)
+    return Estimate(runs, request.episodes, count, fitting, concurrency, memory, results, disk)
 
 
 def _spread_over_cores(request: Request, jobs: list[Job]) -> None:
@@ -125,7 +135,7 @@ def _narrow_to_fit(request: Request, jobs: list[Job], budget: int) -> None:
 
 
 def _record_bytes(request: Request, job: Job) -> int:
-    return 8 * len(request.points) * len(job.resources.variables)
+    return 8 * request.num_points * len(job.resources.variables)
 
 
 def _working_bytes(request: Request, job: Job, width: int) -> int:

@@ -12,6 +12,7 @@ from jax.interpreters import partial_eval
 from rsjax.core.numerics.steps import MOST_UNROLLED_STEPS
 from rsjax.sweep.episode import loop, program
 from rsjax.sweep.episode.setup import PreparedProblem
+from rsjax.sweep.episode.trial import check_storable_state
 
 _CPU_BLOCK_BYTES, _MOST_CPU_RUNS = 4 * 10**6, 32
 _ACCELERATOR_BLOCK_BYTES, _MOST_ACCELERATOR_RUNS = 10**9, 4096
@@ -33,6 +34,7 @@ class RunResources:
     def of(cls, shared: PreparedProblem, one_run: program.RunBatch, rollouts: int) -> Self:
         """Trace one run, without computing or allocating anything."""
         carry = jax.eval_shape(program.begin_one, shared, one_run)
+        check_storable_state(one_run.parameters.agent, carry.state)
         common, run = (shared, np.int32(0)), (one_run, carry)
         steps = [program.for_one_run(loop.play_episode), program.for_one_run(loop.sampled_score, rollouts)]
         own = [False] * len(jax.tree.leaves(common)) + [True] * len(jax.tree.leaves(run))

@@ -8,6 +8,7 @@ import contextlib
 import dataclasses
 import importlib
 import itertools
+import json
 import shutil
 import sys
 import time
@@ -54,6 +55,8 @@ class Submitit:
         check_choice("cluster", self.cluster, ["slurm", "local"])
         check_count("units", self.units)
         check_count("retries", self.retries, at_least=0)
+        if not isinstance(self.parameters, Mapping):
+            raise InputError(f"parameters is {self.parameters!r}; it must map submitit's names to values.")
 
     def map(
         self, function: Callable[[bytes], object], units: Sequence[bytes], folder: Path
@@ -100,6 +103,8 @@ class Dask:
 
     def __post_init__(self) -> None:
         check_count("units", self.units)
+        if isinstance(self.address, int | float | list | dict):
+            raise InputError(f'address is {self.address!r}; give the scheduler\'s address as "tcp://HOST:PORT".')
 
     def map(
         self, function: Callable[[bytes], object], units: Sequence[bytes], folder: Path
@@ -117,8 +122,10 @@ class Dask:
                 yield futures.pop(future)
 
 
-def distribute(work: WorkUnit, executor: Executor, finished: Callable[[WorkUnit], object]) -> None:
-    """Cut `work` into units of neighbouring blocks, run them, and report each that ends."""
+def distribute(
+    work: WorkUnit, executor: Executor, warn: Callable[[str], object], finished: Callable[[WorkUnit], object]
+) -> None:
+    """Cut `work` into units of neighbouring blocks, run them, and report each that ends, with its faults."""
     cloudpickle = _engine("cloudpickle", "dask")
     for name, module in list(sys.modules.items()):
         if name.startswith(PLUGIN_PREFIX):
@@ -128,11 +135,30 @@ def distribute(work: WorkUnit, executor: Executor, finished: Callable[[WorkUnit]
     units = [dataclasses.replace(work, blocks=blocks[first:end]) for first, end in itertools.pairwise(cuts)]
     with contextlib.closing(executor.map(_run_unit, [cloudpickle.dumps(unit) for unit in units], work.folder)) as ended:
         for index in ended:
+            if (path := _report_path(units[index])).exists():
+                report = json.loads(path.read_text(encoding="utf-8"))
+                path.unlink()
+                if report["error"]:
+                    raise InputError(report["error"])
+                for text in report["warnings"]:
+                    warn(text)
             finished(units[index])
 
 
 def _run_unit(unit: bytes) -> None:
-    play_blocks(_engine("cloudpickle", "dask").loads(unit))
+    """Play a unit. A fault in a run goes into a file, since an engine would take it for a crash and try again."""
+    work, texts, error = _engine("cloudpickle", "dask").loads(unit), list[str](), ""
+    try:
+        play_blocks(work, texts.append)
+    except InputError as fault:
+        error = str(fault)
+    if error or texts:
+        _report_path(work).write_text(json.dumps({"error": error, "warnings": texts}), encoding="utf-8")
+
+
+def _report_path(unit: WorkUnit) -> Path:
+    """Its name is that of a scratch file, so the next sweep in the folder clears one that was never read."""
+    return unit.folder / ".report-{}-{}-{}-{}.partial.json".format(*unit.blocks[0].runs[0])
 
 
 def _engine(module: str, extra: str) -> Any:

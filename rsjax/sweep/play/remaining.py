@@ -2,17 +2,19 @@
 
 import contextlib
 import dataclasses
+import os
 import shutil
 import signal
 import sys
 import threading
 import time
+import warnings
 from collections.abc import Iterator
 from pathlib import Path
 
 from tqdm.auto import tqdm
 
-from rsjax.core import InputError, check_memory, check_number, memory_budget
+from rsjax.core import InputError, RsjaxWarning, check_memory, check_number, memory_budget
 from rsjax.sweep.plan.jobs import Block, PreparedSweep
 from rsjax.sweep.plan.resources import estimate_blocks
 from rsjax.sweep.play.executors import Executor, distribute
@@ -33,6 +35,14 @@ class RunOptions:
     def __post_init__(self) -> None:
         memory_budget(self.memory)
         check_number("checkpoint_seconds", self.checkpoint_seconds, at_least=0)
+        if not isinstance(self.out, str | os.PathLike | None):
+            raise InputError(f"out is {self.out!r}; give the path of a folder.")
+        if self.executor is not None and (
+            isinstance(self.executor, type) or not all(hasattr(self.executor, name) for name in ("map", "units"))
+        ):
+            raise InputError(
+                f"executor is {self.executor!r}; give rsjax.sweep.Dask(address) or rsjax.sweep.Submitit()."
+            )
         if self.out is None and (self.executor is not None or self.keep_policies):
             raise InputError("executor and keep_policies need a folder to write to; set out.")
 
@@ -59,11 +69,15 @@ def play(folder: Path, sweep: PreparedSweep, found: list[tuple[Block, int]], opt
                 bar.update(episodes)
 
         if pending and options.executor is None:
-            compiling = play_blocks(work, advance)
+            compiling = play_blocks(work, _warn, advance)
         elif pending and options.executor is not None:
-            distribute(work, options.executor, lambda unit: advance(sum(left[id(block)] for block in unit.blocks)))
+            distribute(work, options.executor, _warn, lambda unit: advance(sum(left[id(b)] for b in unit.blocks)))
     seconds = time.monotonic() - started
     return {"played_episodes": sum(left.values()), "wall_seconds": seconds, "compile_seconds": compiling}
+
+
+def _warn(text: str) -> None:
+    warnings.warn(text, RsjaxWarning, stacklevel=2)
 
 
 @contextlib.contextmanager

@@ -14,8 +14,10 @@ import jax
 import numpy as np
 
 from rsjax import native
+from rsjax.core.numerics import member
 from rsjax.core.xla.barriers import compile_for
 from rsjax.sweep.episode import program
+from rsjax.sweep.episode.faults import Fault
 from rsjax.sweep.plan.jobs import Block
 from rsjax.sweep.plan.resources import RECORD_BUFFER_BYTES, slots
 from rsjax.sweep.store.checkpoint import Checkpoint, CheckpointHeader
@@ -34,8 +36,11 @@ class WorkUnit:
     concurrency: int  # The most blocks that the memory budget allows at once.
 
 
-def play_blocks(work: WorkUnit, progress: Callable[[int], object] = int) -> float:
+def play_blocks(work: WorkUnit, warn: Callable[[str], object], progress: Callable[[int], object] = int) -> float:
     """Run the blocks, calling `progress` with the episodes played. Returns the seconds spent compiling.
+
+    A fault in a run is an `InputError`, and none of its episodes from then on is stored. `warn` gets the text of a
+    warning, at most once for each agent and risk measure.
 
     If this is interrupted, or one block fails, the others save their progress first.
     """
@@ -63,6 +68,8 @@ def play_blocks(work: WorkUnit, progress: Callable[[int], object] = int) -> floa
         finally:
             worker.stop.set()
             pool.shutdown(cancel_futures=True)
+    for text in worker.warnings.values():
+        warn(text)
     return worker.compile_seconds
 
 
@@ -71,6 +78,7 @@ class _Worker:
         self.work, self.progress = work, progress
         self.stop = threading.Event()
         self.compile_seconds = 0.0
+        self.warnings: dict[tuple[int, int], str] = {}
         self._programs: dict[Any, Any] = {}
         self._locks: dict[Any, threading.Lock] = {}
         self._chunks: dict[Any, int] = {}
@@ -99,7 +107,8 @@ class _Worker:
         while episode < points[-1] and not (self.stop.is_set() and not stops):
             started, chunk = time.monotonic(), self._chunks.get(key, 1)
             reached, bounds, count = _next_bounds(points, episode, chunk)
-            carry, records = advance(shared, batch, carry, bounds, np.int32(count), np.int32(len(reached)))
+            carry, records, faults = advance(shared, batch, carry, bounds, np.int32(count), np.int32(len(reached)))
+            self._report(block, jax.device_get(faults))
             parts = {name: np.asarray(part)[: len(reached), :, :runs].astype(float) for name, part in records.items()}
             stops.append(reached)
             rows.append({name: (part[:, 0] - part[:, 1]).T for name, part in parts.items()})
@@ -114,6 +123,11 @@ class _Worker:
                 header = CheckpointHeader(block.runs, block.width, ends, backends)
                 checkpoint.save(header, carry, np.concatenate(stops), joined)
                 stops, rows, last_save = [], [], time.monotonic()
+
+    def _report(self, block: Block, faults: Fault) -> None:
+        if (row := faults.earliest()) is not None:  # A spare place repeats the last run, which comes before it.
+            run = block.runs[min(row, len(block.runs) - 1)]
+            self.warnings.setdefault((run[0], run[2]), member(faults, row).report(block.job.name(run)))
 
     def _compiled(
         self, key: Any, options: program.ProgramOptions, shared: Any, batch: program.RunBatch, device: Any

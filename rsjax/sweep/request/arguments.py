@@ -6,23 +6,27 @@ import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Self
 
+import jax
 import numpy as np
 
 from rsjax.agents import Agent
-from rsjax.core import InputError, RsjaxWarning, check_choice, check_count
+from rsjax.bellman.planning import single_risk
+from rsjax.core import InputError, RsjaxWarning, TooLargeError, check_choice, check_count
+from rsjax.core.checks import short_list
 from rsjax.core.numerics import new_views
 from rsjax.mdp import MDP, Problem, ProblemLike, as_problem
 from rsjax.mdp.model import require_horizon
 from rsjax.mdp.resolution import choose_lattice, planner_limits
 from rsjax.risk import RiskMeasure, parse
-from rsjax.sweep.request.grid import AgentEntry, Grid, expand
-from rsjax.sweep.request.record import Record, recorded_episodes
+from rsjax.sweep.request.grid import AgentEntry, Grid, count_settings, expand, plain
+from rsjax.sweep.request.record import Record, count_recorded, recorded_episodes
 
 Problems = ProblemLike | Mapping[str, ProblemLike]
 Agents = Agent | Grid | Mapping[str, Agent | Grid]
 Risks = RiskMeasure | str | Sequence[RiskMeasure | str]
 
 MOST_RUNS = 10**7
+_SPLIT = "Split the sweep by seeds."
 _SAMPLED_POINTS = 20  # The default number of records where each costs a Monte Carlo score.
 _ROUNDED_ATOMS = 1000  # A learner plans every episode, so it gets a coarser automatic lattice than `solve` does.
 
@@ -60,21 +64,20 @@ class Request:
         """Check the arguments of `rsjax.run`. `name` labels a problem that is given alone."""
         episodes = check_count("episodes", episodes, at_most=10**9)
         listed = [risks] if isinstance(risks, str) or not np.iterable(risks) else list(risks)
-        measures = [parse(risk) for risk in listed]
+        measures = [_one_measure(risk) for risk in listed]
         given = problems if isinstance(problems, Mapping) else {name: problems}
+        record = dict(record) if isinstance(record, Mapping) else plain(record)
+        count_recorded(record, episodes)
+        rollouts = check_count("rollouts", rollouts, at_least=10)
+        block_size = None if block_size is None else check_count("block_size", block_size)
+        check_choice("dtype", dtype := getattr(dtype, "__name__", str(dtype)), ["float32", "float64"])
+        seeds = _seeds(seeds, cells=len(given) * count_settings(agents) * len(measures))
         entries = expand(agents)
-        if not np.iterable(seeds):
-            seeds = range(check_count("seeds", seeds, at_most=MOST_RUNS))
-        seeds = [check_count("a seed", np.asarray(seed).tolist(), at_least=0) for seed in seeds]
         _distinct("risk", [measure.spec for measure in measures])
         _distinct("agents", [entry.name for entry in entries])
         _distinct("problems", [str(label) for label in given])
-        _distinct("seeds", seeds)
-        if (runs := len(given) * len(entries) * len(measures) * len(seeds)) > MOST_RUNS:
-            raise InputError(f"this sweep has {runs:,} runs, and the limit is {MOST_RUNS:,}; split it by seeds.")
-        check_choice("dtype", dtype := getattr(dtype, "__name__", str(dtype)), ["float32", "float64"])
         ready = {str(label): coarsened(str(label), new_views(as_problem(problem))) for label, problem in given.items()}
-        request = cls(
+        return cls(
             problems={label: problem.rounded() for label, problem in ready.items()},
             originals=list(ready.values()),
             labelled=isinstance(problems, Mapping),
@@ -82,19 +85,25 @@ class Request:
             risks=new_views(measures),
             episodes=episodes,
             seeds=seeds,
-            record=dict(record) if isinstance(record, Mapping) else np.asarray(record).tolist(),
+            record=record,
             dtype=dtype,
-            rollouts=check_count("rollouts", rollouts, at_least=10),
-            block_size=None if block_size is None else check_count("block_size", block_size),
+            rollouts=rollouts,
+            block_size=block_size,
         )
-        assert request.points[-1] == episodes  # This also checks `record`.
-        return request
 
     @functools.cached_property
     def points(self) -> np.ndarray:
         """The recorded episodes."""
-        exact = all(isinstance(problem.mdp, MDP) for problem in self.originals)
-        return recorded_episodes(self.record, self.episodes, default_points=200 if exact else _SAMPLED_POINTS)
+        return recorded_episodes(self.record, self.episodes, default_points=self._default_points)
+
+    @functools.cached_property
+    def num_points(self) -> int:
+        """How many episodes are recorded, without listing them."""
+        return count_recorded(self.record, self.episodes, default_points=self._default_points)
+
+    @property
+    def _default_points(self) -> int:
+        return 200 if all(isinstance(problem.mdp, MDP) for problem in self.originals) else _SAMPLED_POINTS
 
     @functools.cached_property
     def seed_set(self) -> frozenset[int]:
@@ -105,6 +114,33 @@ class Request:
     def shape(self) -> tuple[int, int, int, int]:
         """The number of agents, problems, risk measures and seeds."""
         return len(self.entries), len(self.problems), len(self.risks), len(self.seeds)
+
+
+def _one_measure(risk: RiskMeasure | str) -> RiskMeasure:
+    measure = parse(risk)
+    try:
+        return single_risk(measure)
+    except InputError as error:
+        raise InputError(f"{error} A sweep takes a list of measures.") from None
+
+
+def _seeds(seeds: Any, cells: int) -> list[int]:
+    """The seeds as a list. A sweep of too many runs is refused before they are listed."""
+    if isinstance(seeds, jax.Array) and jax.dtypes.issubdtype(seeds.dtype, jax.dtypes.prng_key):
+        raise InputError("seeds holds PRNG keys; give a count or whole numbers. Seed n plays with jax.random.key(n).")
+    if not np.iterable(seeds):
+        seeds = range(check_count("seeds", plain(seeds), at_most=MOST_RUNS))
+    if not isinstance(seeds, range) or seeds[MOST_RUNS:]:
+        seeds = short_list("seeds", np.asarray(seeds) if isinstance(seeds, jax.Array) else seeds, MOST_RUNS, _SPLIT)
+    if (runs := cells * len(seeds)) > MOST_RUNS:
+        raise TooLargeError(f"this sweep has {runs:,} runs, and the limit is {MOST_RUNS:,}. {_SPLIT}")
+    if isinstance(seeds, range) and seeds:
+        for seed in (seeds[0], seeds[-1]):
+            check_count("a seed", seed, at_least=0)
+        return list(seeds)
+    listed = [check_count("a seed", plain(seed), at_least=0) for seed in seeds]
+    _distinct("seeds", listed)
+    return listed
 
 
 def _distinct(what: str, names: Sequence[Any]) -> None:

@@ -2,21 +2,29 @@
 
 import dataclasses
 import itertools
+import math
+import reprlib
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+import jax
 import numpy as np
 
 from rsjax.agents import Agent
 from rsjax.agents.replan import Replan
-from rsjax.core import InputError
+from rsjax.core import InputError, TooLargeError
+from rsjax.core.checks import short_list
 from rsjax.core.numerics import new_views
+
+MOST_SETTINGS = 10**6
+_FEWER = "Give fewer values."
 
 
 class Grid:
     """Every combination of some of an agent's parameters: ``Grid(LinearCVaR(), bonus=[0.1, 0.3])``.
 
-    Numbers are a batch axis of one compiled program. A static parameter compiles once per value.
+    Numbers are a batch axis of one compiled program. A static parameter compiles once per value. A grid has at most
+    a million settings.
     """
 
     def __init__(self, agent: Agent, /, **values: Iterable[Any]) -> None:
@@ -24,12 +32,19 @@ class Grid:
         self.agent = agent
         self.values: dict[str, list[Any]] = {}
         for name, choices in values.items():
-            listed = [] if isinstance(choices, str) or not np.iterable(choices) else [_plain(x) for x in choices]
+            given = [] if isinstance(choices, str) or not np.iterable(choices) else choices
+            listed = [plain(x) for x in short_list(f"the grid's {name}", given, MOST_SETTINGS, _FEWER)]
             if not listed or len(set(map(_show, listed))) < len(listed):
-                raise InputError(f"the grid's {name} is {choices!r}; give a list of distinct values.")
+                raise InputError(f"the grid's {name} is {reprlib.repr(choices)}; give a list of distinct values.")
+            self.values[name] = listed
+        if (count := count_settings(self)) > MOST_SETTINGS:
+            sizes = " × ".join(f"{len(listed):,}" for listed in self.values.values())
+            raise TooLargeError(
+                f"the grid has {sizes} = {count:,} settings, and the limit is {MOST_SETTINGS:,}. {_FEWER}"
+            )
+        for name, listed in self.values.items():
             for value in listed:
                 agent.replace(**{name: value})
-            self.values[name] = listed
 
     def __repr__(self) -> str:
         return f"Grid({', '.join([repr(self.agent), *(f'{name}={values}' for name, values in self.values.items())])})"
@@ -48,6 +63,12 @@ class AgentEntry:
         """The label with the swept parameters, such as ``linear[bonus=0.1]``."""
         settings = ",".join(f"{name}={_show(value)}" for name, value in self.swept.items())
         return f"{self.label}[{settings}]" if settings else self.label
+
+
+def count_settings(agents: Agent | Grid | Mapping[str, Agent | Grid]) -> int:
+    """How many entries `expand` would give."""
+    items = agents.values() if isinstance(agents, Mapping) else [agents]
+    return sum(math.prod(map(len, item.values.values())) if isinstance(item, Grid) else 1 for item in items)
 
 
 def expand(agents: Agent | Grid | Mapping[str, Agent | Grid]) -> list[AgentEntry]:
@@ -76,8 +97,13 @@ def _check_agent(what: str, agent: Any) -> None:
         raise InputError(f"{what} is {agent!r}; give an agent such as agents.LinearCVaR(), or a mapping from labels.")
 
 
-def _plain(value: Any) -> Any:
-    return value.item() if getattr(value, "ndim", None) == 0 else value
+def plain(value: Any) -> Any:
+    """A NumPy or JAX scalar as a Python number, and anything else as it is."""
+    return value.item() if getattr(value, "ndim", None) == 0 and not _is_key(value) else value
+
+
+def _is_key(value: Any) -> bool:
+    return jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key)
 
 
 def _show(value: Any) -> str:

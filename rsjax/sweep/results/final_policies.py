@@ -8,9 +8,10 @@ import numpy as np
 
 from rsjax import io
 from rsjax.core import InputError, unknown
-from rsjax.core.numerics import once_on_host
+from rsjax.core.user_code import attributed
 from rsjax.io.policy.file import check_savable, kind_of
-from rsjax.mdp import Policy, tabulate
+from rsjax.mdp import Policy
+from rsjax.mdp.policies.validity import check_policy
 from rsjax.sweep.episode import program
 from rsjax.sweep.plan.jobs import Block, Job, Run
 from rsjax.sweep.request.arguments import Request
@@ -20,11 +21,13 @@ from rsjax.sweep.store.checkpoint import Checkpoint
 
 def check_storable(jobs: list[Job]) -> None:
     """Refuse, before any work, policies that can neither be saved as they are nor turned into tables."""
-    for job in (job for job in jobs if not job.shared.task.tabular):
-        batch = job.batch([(*next(iter(job.cells)), 0)], 1)
-        with jax.enable_x64(job.dtype == "float64"):
+    for job in {job.kind: job for job in jobs}.values():
+        batch = job.batch([(*(cell := next(iter(job.cells))), 0)], 1)
+        with jax.enable_x64(job.dtype == "float64"), attributed(job.names[cell]):
             carry = jax.eval_shape(program.begin, job.shared, batch)
-            check_savable(jax.eval_shape(program.final_policies, job.shared, batch, carry, np.int32(0)))
+            policies = jax.eval_shape(program.final_policies, job.shared, batch, carry, np.int32(0))
+            if not job.shared.task.tabular:
+                check_savable(policies)
 
 
 def write_policies(folder: Path, request: Request, blocks: list[Block]) -> None:
@@ -38,8 +41,10 @@ def write_policies(folder: Path, request: Request, blocks: list[Block]) -> None:
             policies = jax.device_get(program.final_policies(shared, batch, carry, np.int32(header.episode)))
         for row, run in enumerate(block.runs):
             policy = jax.tree.map(operator.itemgetter(row), policies)
-            if shared.task.tabular and kind_of(policy) is None:
-                policy = once_on_host(tabulate)(request.problems[labels[run[1]]].mdp, policy)
+            if shared.task.tabular:
+                with attributed(f"{block.job.name(run)}, final policy after episode {header.episode:,}"):
+                    table = check_policy(request.problems[labels[run[1]]].mdp, policy)
+                policy = table if kind_of(policy) is None else policy
             io.save_policy(_path(folder, run), policy, request.originals[run[1]], overwrite=True)
 
 

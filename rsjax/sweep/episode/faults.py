@@ -1,0 +1,166 @@
+"""The first episode of a run whose score cannot be trusted.
+
+A compiled program cannot raise an error, so it notes the fault beside the run's tallies, and the host reports it.
+"""
+
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from rsjax.agents import Agent, Decision, Replan
+from rsjax.core import Array, Index, InputError, Node, Scalar, is_traced
+from rsjax.core.numerics import map_in_batches, member
+from rsjax.core.user_code import is_array, is_built_in, outline
+from rsjax.core.xla.branches import replace_if
+from rsjax.mdp import MDP, Environment, Lattice, Policy
+from rsjax.mdp.policies.validity import FLAWS, check_form, reached_flaw
+from rsjax.risk import RiskMeasure
+
+_NOISE_PER_STEP = 4e-6  # About 32 roundings in float32, relative to the size of the values.
+_PLANNING_NOISE = 1e-10
+_PROBES = 9
+
+_TEXTS = [
+    *(f"its policy {flaw}." for flaw in FLAWS),
+    *(f"a policy in Decision.executed {flaw}." for flaw in FLAWS),
+    *(f"its final policy, which it hands over before episode {{following:,}}, {flaw}." for flaw in FLAWS),
+    "its Decision.choice is not the index of a policy of its menu.",
+    "its Decision.repeated is true, and there is no earlier episode.",
+    "the environment gave a reward that is not finite.",
+    "its score is not finite. Either the law of the return does not sum to 1, since the policy or the MDP holds "
+    "wrong probabilities, or the risk measure is not finite on that law. If the measure overflows, use float64.",
+    "its regret is {regret:.6g}, which is further below 0 than rounding and the bounds on the optimum allow. The "
+    "optimum or the score is wrong. If the risk measure or its planner is your own, check that they agree; otherwise "
+    "this is a bug in rsjax.",
+]
+EXECUTED, FINAL = len(FLAWS), 2 * len(FLAWS)  # What is added to the number of a flaw in such a policy.
+NO_SUCH_CHOICE, NOTHING_TO_REPEAT, REWARD_NOT_FINITE, NOT_FINITE, BELOW_ZERO = range(3 * len(FLAWS), len(_TEXTS))
+BEATEN = -1  # A regret below 0 where the planner gave no upper bound. This alone is no error.
+
+
+class Fault(Node):
+    """A run's first fault: its kind, which is 0 if there is none, its episode from 1, and that episode's regret."""
+
+    kind: Array
+    episode: Array
+    regret: Array
+
+    @classmethod
+    def none(cls, shape: tuple[int, ...] = ()) -> Self:
+        """No fault so far."""
+        return cls(jnp.zeros(shape, jnp.int32), jnp.zeros(shape, jnp.int32), jnp.zeros(shape))
+
+    def then(self, kind: Index, episode: Index, regret: Scalar = 0.0) -> Self:
+        """The first fault once this episode is counted. An error takes the place of `BEATEN`."""
+        first = jnp.where(kind > 0, self.kind <= 0, (kind < 0) & (self.kind == 0))
+        new = type(self)(*(jnp.asarray(x) for x in (kind, episode, regret)))
+        return jax.tree.map(lambda new, old: jnp.where(first, new.astype(old.dtype), old), new, self)
+
+    def earliest(self) -> int | None:
+        """Among a vector of runs, the one with the earliest error or else the earliest `BEATEN`, if there is any."""
+        kind = np.asarray(self.kind)
+        return int(np.lexsort((self.episode, kind < 0, kind == 0))[0]) if kind.any() else None
+
+    def report(self, run: str) -> str:
+        """Raise the error of one run with a fault, or return the text of its warning."""
+        kind, episode, regret = int(self.kind), int(self.episode), float(self.regret)
+        if kind != BEATEN:
+            raise InputError(f"{run}, episode {episode:,}: {_TEXTS[kind].format(regret=regret, following=episode + 1)}")
+        return (
+            f"{run}, episode {episode:,}: its regret is {regret:.6g}. The planner of this measure gives no "
+            "upper bound, and the agent has found a better policy, so regret is against a value below the optimum."
+        )
+
+
+def first_of(*kinds: Index) -> jax.Array:
+    """The first of these kinds that is not 0."""
+    kind = jnp.asarray(kinds[-1], jnp.int32)
+    for earlier in reversed(kinds[:-1]):
+        kind = jnp.where(earlier != 0, earlier, kind).astype(jnp.int32)
+    return kind
+
+
+def least_regret(lattice: Lattice, risk: RiskMeasure, optimum: Scalar, upper: Scalar) -> Scalar:
+    """The least regret that float noise, and the gap between the reference and the upper bound, can explain."""
+    scale: Any = lattice.width
+    if not risk.monetary:  # Its values have units of their own, and positive and negative terms may cancel.
+        sure = jax.nn.one_hot(np.linspace(0, lattice.size - 1, _PROBES).round().astype(int), lattice.size)
+        values = jnp.nan_to_num(jax.vmap(risk.value, (None, 0))(jnp.asarray(lattice.atoms), sure))
+        scale = jnp.abs(optimum) + 2 * jnp.minimum(values.max(), -values.min()).clip(0, 1e30)
+    # The optimum is rounded too, in the precision of its planner, relative to the largest sum of rewards.
+    xp: Any = jnp if is_traced(optimum, upper) else np
+    planned = max(_NOISE_PER_STEP * (xp.result_type(optimum) == np.float32), _PLANNING_NOISE)
+    largest = lattice.step * np.maximum(np.abs(lattice.low), np.abs(lattice.high)).sum(dtype=float) * risk.monetary
+    noise = (len(lattice.low) + 4) * (_NOISE_PER_STEP * scale + planned * largest)
+    return -noise - lattice.largest_error - xp.where(xp.isfinite(upper), upper - optimum, 0)
+
+
+def score_fault(regret: jax.Array, least: Scalar, bounded: Array | bool) -> jax.Array:
+    """The kind of fault in an episode's regret. A law whose mass is not 1 has the regret NaN."""
+    return jnp.where(jnp.isfinite(regret), (regret < least) * jnp.where(bounded, BELOW_ZERO, BEATEN), NOT_FINITE)
+
+
+def has_own_plan(agent: Agent) -> bool:
+    """Whether the agent's policies come from the user's code. The library's tables are sound, and are not searched."""
+    learner = agent.agent if isinstance(agent, Replan) else agent
+    return not all(
+        is_built_in(method) for part in (agent, learner) for method in (part.plan, part.menu, part.final_policy)
+    )
+
+
+def check_decision(world: MDP | Environment, decision: Decision, has_menu: bool) -> None:
+    """Refuse a decision whose shapes do not fit `world`."""
+    check_form(world, decision.policy)
+    if decision.executed is not None:
+        check_stack(world, decision.executed, "Decision.executed")
+    for name, kinds, wanted in [("choice", "iu", "whole number"), ("repeated", "biuf", "boolean")]:
+        value = getattr(decision, name)
+        if value is not None and not (is_array(value) and not np.ndim(value) and jnp.result_type(value).kind in kinds):
+            raise InputError(f"Decision.{name} is {outline(value)}; it must be one {wanted}.")
+    if decision.choice is not None and isinstance(world, MDP) and not has_menu:
+        raise InputError("Decision.choice is an index into the agent's menu, and it has none; leave choice out.")
+
+
+def check_stack(world: MDP | Environment, stack: Any, name: str) -> None:
+    """Require policies for `world`, stacked on a leading axis."""
+    lengths = {np.shape(leaf)[:1] for leaf in jax.tree.leaves(stack)}
+    if not isinstance(stack, Policy) or len(lengths) != 1 or lengths & {(), (0,)}:
+        raise InputError(
+            f"{name} is {outline(stack)}; it must be one Policy whose every array has a leading axis of policies, as "
+            "jax.vmap gives."
+        )
+    jax.eval_shape(lambda stack: check_form(world, member(stack, 0)), stack)
+
+
+def decision_fault(mdp: MDP, decision: Decision, menu_size: int, episode: Index) -> jax.Array:
+    """The kind of the first fault in a decision."""
+
+    def search() -> jax.Array:
+        kinds = [reached_flaw(mdp, decision.policy)]
+        if decision.executed is not None:
+            flaw = jax.vmap(reached_flaw, (None, 0))(mdp, decision.executed).max()
+            kinds.append((flaw > 0) * (EXECUTED + flaw))
+        return first_of(*kinds)
+
+    kinds = []
+    if decision.choice is not None:
+        kinds.append(NO_SUCH_CHOICE * ((decision.choice < 0) | (decision.choice >= menu_size)))
+    if decision.repeated is None:
+        return first_of(*kinds, search())
+    repeated = jnp.asarray(decision.repeated, bool)
+    found = search() if decision.executed is not None else replace_if(~repeated, search, jnp.int32(0))
+    return first_of(*kinds, NOTHING_TO_REPEAT * (repeated & (episode == 0)), found)
+
+
+@jax.jit
+def menu_flaws(mdp: MDP, menu: Policy) -> jax.Array:
+    """The number of the flaw that each policy of a stack meets, or 0."""
+    entries = mdp.num_states * mdp.num_actions * mdp.lattice.size
+    return map_in_batches(lambda policy: reached_flaw(mdp, policy), (menu,), entries)
+
+
+def play_fault(flaws: jax.Array, returns: Array, base: int = 0) -> jax.Array:
+    """The kind of fault in episodes of an environment, from the policy's flaw and the return of each."""
+    return first_of((flaws.max() > 0) * (base + flaws.max()), REWARD_NOT_FINITE * ~jnp.isfinite(returns).all())
