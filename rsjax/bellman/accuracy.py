@@ -82,7 +82,7 @@ def value_of(risk: RiskMeasure, law: TrueLaw) -> float:
 
 
 def scale_of(value: float, law: TrueLaw) -> float:
-    """The size of the value, or the spread of the return if that is larger: its range from the 5% to the 95% quantile."""
+    """The size of the value or, if larger, the return's spread: the range from its 5% to its 95% quantile."""
     return max(abs(value), quantile(law, 0.95) - quantile(law, 0.05))
 
 

@@ -1,28 +1,19 @@
 """Exact policy evaluation."""
 
-from typing import Any
+import contextlib
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from rsjax.bellman.endless.structure import until_the_end
 from rsjax.bellman.resources import check_fits, evaluation_bytes
 from rsjax.core import Array, InputError, is_traced, memory_budget
-from rsjax.core.numerics import at_step_on_host, float64_on_host, to_host
-from rsjax.mdp import (
-    MDP,
-    BudgetPolicy,
-    Distribution,
-    EndlessPolicy,
-    Policy,
-    ProblemLike,
-    TablePolicy,
-    as_mdp,
-    step_tables,
-    tabulate,
-)
+from rsjax.core.numerics import float64_on_host, to_host
+from rsjax.mdp import MDP, BudgetPolicy, Distribution, EndlessPolicy, Policy, ProblemLike, TablePolicy, as_mdp
 from rsjax.mdp.dominance import without_penalties
 from rsjax.mdp.model import require_horizon
+from rsjax.mdp.policies.validity import check_form, check_policy, reached_flaw
 from rsjax.mdp.reach import is_resolved
 from rsjax.operators import forward_push, prepare_push
 from rsjax.operators.forward.host import push_on_host
@@ -52,16 +43,16 @@ def needs_true_rewards(mdp: MDP, policy: Policy) -> bool:
     """Whether the law of a policy's return is to be found without the lattice."""
     if mdp.endless or isinstance(policy, BudgetPolicy | EndlessPolicy):
         return True
-    if not isinstance(policy, TablePolicy) or is_resolved(mdp):
+    if not isinstance(policy, TablePolicy) or not mdp.lattice.automatic:
         return False
     if policy.lattice is not None and not policy.is_markov:
-        return policy.lattice.automatic and not is_resolved(as_planned(mdp, policy)._with(lattice=policy.lattice))
-    return not is_resolved(as_planned(mdp, policy))
+        return not is_resolved(mdp._with(lattice=policy.lattice))
+    return not is_resolved(mdp) and not is_resolved(as_planned(mdp, policy))
 
 
 def true_law(mdp: MDP, policy: Policy, effort: float = 1.0) -> TrueLaw:
     """The law of the return on the true rewards, in reward units."""
-    _check_fit(mdp, policy)
+    check_form(mdp, policy)
     if not isinstance(policy, TablePolicy | BudgetPolicy | EndlessPolicy):
         raise InputError(f"with no horizon a {type(policy).__name__} cannot be evaluated exactly; give a horizon.")
     return push_points(until_the_end(to_host(mdp), policy), to_host(policy), effort)
@@ -71,10 +62,10 @@ def true_law(mdp: MDP, policy: Policy, effort: float = 1.0) -> TrueLaw:
 def _on_lattice(mdp: MDP, policy: Policy) -> Distribution:
     mdp = as_planned(mdp, policy)
     if is_traced(mdp, policy, jax.lax.full((), 0, np.int32)):
-        probs: Array = forward_push(mdp, policy, prepare_push(mdp))
+        probs: Array = jnp.where(reached_flaw(mdp, policy) > 0, jnp.nan, forward_push(mdp, policy, prepare_push(mdp)))
     else:
         check_fits(mdp, evaluation_bytes, memory_budget())
-        probs = push_on_host(mdp, tabulate(mdp, policy)).probs
+        probs = push_on_host(mdp, check_policy(mdp, policy)).probs
     if not is_traced(probs) and abs(float(probs.sum()) - 1) > 1e-4:
         raise InputError(
             f"with probability {1 - float(probs.sum()):.3g} the policy takes an action that its state does not have; "
@@ -84,45 +75,22 @@ def _on_lattice(mdp: MDP, policy: Policy) -> Distribution:
 
 
 def as_planned(mdp: MDP, policy: Policy) -> MDP:
-    """`mdp` at the resolution to which the policy's rewards were rounded. A policy of other sizes is refused."""
-    _check_fit(mdp, policy)
-    lattice = policy.lattice if isinstance(policy, TablePolicy) else None
-    if isinstance(policy, TablePolicy) and not is_traced(mdp, policy):
-        mdp = _without_unused_penalties(mdp, policy)
-    if lattice is None or (lattice.exact and mdp.lattice.exact) or lattice.step == mdp.lattice.step or is_traced(mdp):
+    """`mdp` at the resolution to which the policy's rewards were rounded. A policy of other sizes is refused.
+
+    Penalties that spoil the lattice, or that were left out when it was planned, are left out if it pays none.
+    """
+    check_form(mdp, policy)
+    if not isinstance(policy, TablePolicy) or is_traced(mdp):
         return mdp
-    return mdp.with_resolution(lattice.step)
+    lattice = policy.lattice
 
+    def at_its_resolution(mdp: MDP) -> MDP:
+        same = lattice is None or (lattice.exact and mdp.lattice.exact) or lattice.step == mdp.lattice.step
+        return mdp if same or lattice is None else mdp.with_resolution(lattice.step)
 
-def _without_unused_penalties(mdp: MDP, policy: TablePolicy) -> MDP:
-    """`without_penalties`, if the lattice needs that or the policy was planned so, and the policy takes none."""
-    own = policy.lattice
-    if (mdp.lattice.exact and (own is None or own.low == mdp.lattice.low)) or (
-        lighter := without_penalties(mdp)
-    ) is mdp:
-        return mdp
-    reached = np.asarray(mdp.start) > 0
-    for step, table in enumerate(step_tables(policy)):
-        taken = (
-            table.any(1) if policy.randomised else np.stack([(table == a).any(1) for a in range(mdp.num_actions)], 1)
-        )
-        taken = taken & reached[:, None]
-        if (taken & ~at_step_on_host(lighter.allowed, step)).any():
-            return mdp
-        to, chance = (at_step_on_host(array, step)[taken] for array in (mdp.next_state, mdp.probability))
-        reached = np.isin(np.arange(mdp.num_states), to[chance > 0])
-    return lighter
-
-
-def _check_fit(mdp: MDP, policy: Any) -> None:
-    if not isinstance(policy, Policy):
-        raise InputError(f"the policy is a {type(policy).__name__}; wrap a table of actions in TablePolicy.markov.")
-    if isinstance(policy, BudgetPolicy | EndlessPolicy):
-        sizes = (policy.horizon, policy.num_states, policy.num_actions)
-        if sizes[1:] != (wanted := (mdp.horizon, mdp.num_states, mdp.num_actions))[1:] or mdp.horizon > policy.horizon:
-            raise InputError(f"the policy is for (steps, states, actions) = {sizes}, and the MDP has {wanted}.")
-    if isinstance(policy, TablePolicy):
-        sizes = (policy.horizon, policy.blocks[0].shape[1], policy.num_actions)
-        wanted = (mdp.horizon, mdp.num_states, mdp.num_actions)
-        if sizes[:2] != wanted[:2] or sizes[2] > wanted[2] or (policy.randomised and sizes != wanted):
-            raise InputError(f"the policy is for (steps, states, actions) = {sizes}, and the MDP has {wanted}.")
+    plain = is_traced(policy) or (mdp.lattice.exact and (lattice is None or lattice.low == mdp.lattice.low))
+    if not plain and (lighter := without_penalties(mdp := to_host(mdp))) is not mdp:
+        with contextlib.suppress(InputError):
+            check_policy(lighter := at_its_resolution(lighter), policy)
+            return lighter
+    return at_its_resolution(mdp)

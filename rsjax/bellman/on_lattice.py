@@ -66,7 +66,7 @@ def solve_on_lattice(mdp: MDP, risk: RiskMeasure, resolution: float | None, accu
     neutral, method = plan_neutral(mdp), planner.method
     on_lattice = float(found.value), float(found.upper)
     best = bounded(mdp, risk, found.policy, law, mean, on_lattice, (below, above), not is_resolved(mdp))
-    if mean < neutral.mean(mdp) - CLOSED * abs(mean) or not best.lower == best.upper:
+    if mean < neutral.mean(mdp) - CLOSED * abs(mean) or best.lower != best.upper:
         best, method = _with_a_better_mean(best, risk, found, neutral, (below, above))
     if isinstance(risk, SpectralMeasure | OCE) and neutral.mean(mdp) < best.upper - CLOSED * abs(best.value):
         best = best._replace(upper=max(neutral.mean(mdp), best.value))  # None of these exceeds the mean.

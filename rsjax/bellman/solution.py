@@ -4,7 +4,6 @@ import dataclasses
 import math
 import warnings
 
-import jax.numpy as jnp
 import numpy as np
 
 from rsjax.bellman.accuracy import DEFAULT_SECONDS, Accuracy, Found
@@ -163,8 +162,8 @@ def _is_monotone(risk: RiskMeasure, mdp: MDP) -> bool:
         return risk.monetary
     low, high, sizes = mdp.lattice.lowest, mdp.lattice.highest, np.geomspace(1e-9, 1e300, 40_000)
     returns = np.unique(np.concatenate([np.linspace(low, high, 10_001), sizes, -sizes]).clip(low, high))
-    utility = np.nan_to_num(risk._utility_on_host(returns), nan=-jnp.finfo(float).max)
-    return bool((utility[1:] >= utility[:-1] - 1e-12 * np.abs(utility[:-1] / 2)).all())
+    utility = np.nan_to_num(risk._utility_on_host(returns), nan=-1e300).clip(-1e300, 1e300)
+    return bool((np.diff(utility) >= -1e-12 * np.abs(utility[1:])).all())
 
 
 def _warn_of_idling(mdp: MDP, risk: RiskMeasure, unfinished: float) -> None:

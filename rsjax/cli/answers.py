@@ -10,9 +10,10 @@ import numpy as np
 from rsjax import bellman
 from rsjax.bellman.planners import planner_for
 from rsjax.mdp import MDP, Distribution, Policy
-from rsjax.risk import CVaR, Mean, RiskMeasure
+from rsjax.risk import Mean, RiskMeasure
 
 _MOST_STARTS = 8
+_LIMITS = {"time": "time (--seconds)", "memory": "memory (--memory)", "method": "a sharper method"}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,22 +35,21 @@ class Answer:
     rival: Scored | None
 
 
-def answer(
-    spec: str, mdp: MDP, risk: RiskMeasure, rival: Policy | None, *, frontier: bool, memory: str | None
-) -> Answer:
+def answer(spec: str, mdp: MDP, risk: RiskMeasure, rival: Policy | None, *, frontier: bool, **accuracy: Any) -> Answer:
     """Solve `mdp`; if asked, score the policy `rival` and trace the frontier of a CVaR."""
-    solution = bellman.solve(mdp, risk, memory=memory)
+    solution = bellman.solve(mdp, risk, **accuracy)
     scored = None
     if rival is not None:
         mean = bellman.score(mdp, rival, Mean()).value
         scored = Scored(bellman.score(mdp, rival, risk), mean, bellman.evaluate(mdp, rival))
-    curve = bellman.frontier(solution.mdp, vars(risk)["tau"], memory=memory) if frontier else None
+    curve = bellman.frontier(solution.mdp, vars(risk)["tau"], **accuracy) if frontier else None
     return Answer(spec, solution, curve, scored)
 
 
 def describe_problem(source: str, mdp: MDP) -> str:
     """The sizes, the start and every terminal state: a mistyped id looks like one."""
     discount = f", discount {mdp.discount:g}" if mdp.discount < 1 else ""
+    horizon = "no horizon" if mdp.endless else f"horizon {mdp.horizon}"
     costs = mdp.labels.sense == "cost"
     sense = "costs are minimised, and the worst are the costliest" if costs else "rewards are maximised"
     counts, starts = {"state": mdp.num_states, "action": mdp.num_actions}, _starts(mdp)
@@ -58,7 +58,7 @@ def describe_problem(source: str, mdp: MDP) -> str:
     more = f", and {len(starts) - _MOST_STARTS:,} more" if len(starts) > _MOST_STARTS else ""
     return "\n".join(
         [
-            f"{source}: {sizes}, horizon {mdp.horizon}{discount}; {sense}",
+            f"{source}: {sizes}, {horizon}{discount}; {sense}",
             _line("start", ", ".join(named) + more),
             _line("terminal", ", ".join(map(_id, _terminal(mdp))) or "none"),
         ]
@@ -68,14 +68,17 @@ def describe_problem(source: str, mdp: MDP) -> str:
 def describe(found: Answer, rival_name: str) -> str:
     """An answer in words."""
     solution, lattice, sense = found.solution, found.solution.mdp.lattice, found.solution.sense
+    limit = f"; wider than was asked, for lack of {_LIMITS[solution.limit]}" if solution.limit else ""
     lines = [
         f"{found.spec}: {solution.risk.describe()}",
-        _line("value", _bounded(solution, "the optimum and this policy's true value lie")),
+        _line("value", _bounded(solution, "the optimum and this policy's true value lie") + limit),
         _line("mean", f"{solution.mean:.7g}"),
         _line("policy", "Markov" if solution.policy.is_markov else f"may depend on the {sense} so far"),
         _line("method", solution.method),
     ]
-    if not lattice.exact:
+    if solution.unfinished is not None:
+        lines.append(_line("horizon", f"it comes before a terminal state with probability {solution.unfinished:.4g}"))
+    if solution.rounded:
         rounded = f"{'discounted ' * (solution.mdp.discount < 1)}{sense}s go to multiples of {lattice.step:g}"
         spared = "the mean above is" if planner_for(solution.risk)._uses_lattice else "the value and the mean are"
         lines.append(_line("rounding", f"{rounded} (--resolution); {spared} not rounded"))
@@ -83,9 +86,7 @@ def describe(found: Answer, rival_name: str) -> str:
         value, mean = _bounded(found.rival.score, "its true value lies"), found.rival.mean
         lines.append(_line("scored", f"{rival_name} gets {value}, with mean {mean:.7g}"))
     if found.frontier is not None:
-        lines += _describe_frontier(found.frontier) + _describe_tie(solution, found.frontier)
-    elif type(solution.risk) is CVaR:
-        lines.append(_line("note", "an equally safe policy may have a better mean; --frontier looks for it"))
+        lines += _describe_frontier(found.frontier)
     return "\n".join(lines)
 
 
@@ -100,10 +101,12 @@ def as_json(found: Answer) -> dict[str, Any]:
         "sense": solution.sense,
         "exact": bool(solution.exact),
         "method": solution.method,
-        "horizon": mdp.horizon,
+        "limit": solution.limit,
+        "unfinished": solution.unfinished,
+        "horizon": None if mdp.endless else mdp.horizon,
         "discount": mdp.discount,
-        "resolution": mdp.lattice.step,
-        "rounded": not mdp.lattice.exact,
+        "resolution": mdp.lattice.step if solution.rounded or mdp.lattice.exact else None,
+        "rounded": solution.rounded,
         "start": [{"state": state, "probability": chance} for state, chance in _starts(mdp)],
         "terminal": _terminal(mdp),
     }
@@ -138,16 +141,6 @@ def _describe_frontier(frontier: bellman.Frontier) -> list[str]:
         f"{'mean':>24}{'CVaR':>14}{'mean given up':>16}  --risk",
         *(f"{row['mean']:24.7g}{row['cvar']:14.7g}{row['mean_given_up']:16.5g}  {row['risk']}" for row in rows),
     ]
-
-
-def _describe_tie(solution: bellman.Solution, frontier: bellman.Frontier) -> list[str]:
-    """CVaR ignores all but the tail, so another optimal policy may have a much better mean."""
-    safest, law = frontier_rows(frontier)[-1], solution.distribution
-    gain = (safest["mean"] - law.atoms @ law.probs) * (1 if solution.sense == "reward" else -1)
-    noise = 1e-6 * solution.mdp.lattice.width
-    if frontier.mdp.lattice != solution.mdp.lattice or gain <= noise or abs(safest["cvar"] - solution.value) > noise:
-        return []
-    return [_line("note", f"--risk {safest['risk']} gives a policy with this CVaR and a mean better by {gain:.5g}")]
 
 
 def _bounds(result: Any) -> dict[str, float | None]:

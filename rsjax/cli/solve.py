@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import math
 import tomllib
 from pathlib import Path
 from typing import Any
@@ -13,14 +14,29 @@ from rsjax.errors import InputError
 _EXAMPLES = """\b
 Examples:
   rsjax solve machine.csv --horizon 20 --start 1 --risk cvar:0.1 --risk mean --out safe
+  rsjax solve machine.csv --horizon inf --discount 0.8 --risk cvar:0.1 --tolerance 0.5%
   rsjax solve gym:FrozenLake-v1 --param map_name=8x8 --risk cvar:0.5 --json
   rsjax solve machine-replacement --risk cvar:0.1 --score my_rules.csv
 """
 
 
+def _horizon(text: str) -> float:
+    if str(text).strip().lower() in ("inf", "infinity", "∞"):
+        return math.inf
+    try:
+        return int(text)
+    except ValueError:
+        raise click.BadParameter(f"{text!r} is neither a whole number nor inf.") from None
+
+
 @click.command(epilog=_EXAMPLES)
 @click.argument("source")
-@click.option("--horizon", type=int, metavar="H", help="The number of steps. By default the source's own.")
+@click.option(
+    "--horizon",
+    type=_horizon,
+    metavar="H",
+    help="The number of steps, or inf: until a terminal state or, with a discount, for ever. By default the source's.",
+)
 @click.option(
     "--risk",
     "specs",
@@ -31,7 +47,13 @@ Examples:
 )
 @click.option("--start", metavar="ID", help="The first state. By default the source's own, else the lowest numeric id.")
 @click.option("--discount", type=float, metavar="G", help="Step h's reward counts G**h times. By default 1.")
-@click.option("--resolution", type=float, metavar="D", help="Round rewards to multiples of D. By default it is chosen.")
+@click.option("--resolution", type=float, metavar="D", help="Round rewards to multiples of D, and refine nothing.")
+@click.option(
+    "--tolerance",
+    metavar="T",
+    help="The widest bracket that will do, such as 5 or 0.5%. By default 2% of the value or of the return's spread.",
+)
+@click.option("--seconds", type=float, metavar="S", help="The time to refine each answer for. By default 120.")
 @click.option("--model", metavar="ID", help="The model to take from a file with an idoutcome column.")
 @click.option(
     "--layout",
@@ -63,6 +85,8 @@ def solve(
     specs: tuple[str, ...],
     params: tuple[str, ...],
     memory: str | None,
+    tolerance: str | None,
+    seconds: float | None,
     frontier: bool | None,
     score: Path | None,
     as_json: bool,
@@ -91,8 +115,9 @@ def solve(
         click.echo(answers.describe_problem(source, mdp))
 
     found = []
+    accuracy = {"memory": memory, "tolerance": tolerance} | ({} if seconds is None else {"seconds": seconds})
     for spec, measure, tail in zip(specs, measures, tails, strict=True):
-        found.append(answers.answer(spec.strip(), mdp, measure, rival, frontier=frontier and tail, memory=memory))
+        found.append(answers.answer(spec.strip(), mdp, measure, rival, frontier=frontier and tail, **accuracy))
         if not as_json:
             click.echo(f"\n{answers.describe(found[-1], str(score))}")
     if as_json:

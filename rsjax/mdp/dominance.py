@@ -39,7 +39,7 @@ def without_penalties(mdp: MDP) -> MDP:
 
 
 def _losses(mdp: MDP) -> list[np.ndarray]:
-    """For each step, [S, A]: what the state guarantees, less the best that can follow the action. inf if it has none."""
+    """For each step, [S, A]: what the state guarantees, less the best that can follow the action, if it exists."""
     best = sure = np.zeros(mdp.num_states)
     losses: list[np.ndarray] = []
     for step in reversed(range(mdp.horizon)):

@@ -80,7 +80,7 @@ def _are_multiples(rewards: np.ndarray, step: float) -> bool:
 
 
 def rounding_error(mdp: MDP) -> tuple[float, float]:
-    """Bounds on the true return less the lattice's, over the paths that can occur: a reward paid once is rounded once."""
+    """Bounds on the true return less the lattice's, over the paths that can occur. A reward paid once counts once."""
     if is_exact(mdp):
         return 0.0, 0.0
     below, above = once_on_host(_rounding_error)(mdp)

@@ -13,10 +13,12 @@ from rsjax.core.node import NO_TABLE
 from rsjax.core.numerics import at_step, scan_stage, stages, total
 from rsjax.mdp.environment import Environment
 from rsjax.mdp.lattice import Lattice
-from rsjax.mdp.model import MDP
+from rsjax.mdp.model import MDP, require_horizon
+from rsjax.mdp.policies.budget import BudgetPolicy
 from rsjax.mdp.policies.compact import compact_form
 from rsjax.mdp.policies.table import Policy, TablePolicy
-from rsjax.mdp.reach import lattice_rewards
+from rsjax.mdp.policies.validity import flaws_of
+from rsjax.mdp.reach import lattice_rewards, step_rewards
 from rsjax.native import calls
 
 
@@ -26,11 +28,11 @@ class Trajectory(Node):
     Attributes:
         observation: [H + 1, ...]. In an MDP, state indices.
         action: [H].
-        reward: [H]. In an MDP, discounted and on the lattice.
+        reward: [H]. In an MDP, discounted and, except under a `BudgetPolicy`, on the lattice.
         so_far: [H + 1], the sum of the earlier rewards. The last is the return.
         terminated: [H], whether the episode had ended once this step was taken.
-        shift: [H], the reward's index on the lattice. None without a table.
-        level: [H + 1], the index of the reward so far. None without a table.
+        shift: [H], the reward's index on the lattice. None without a table, or under a `BudgetPolicy`.
+        level: [H + 1], the index of the reward so far. None where `shift` is.
     """
 
     observation: Array
@@ -48,8 +50,9 @@ def rollout(world: MDP | Environment, policy: Policy, key: jax.Array) -> Traject
     The world's draws depend on `key` alone, so that two policies given one key meet the same luck.
     """
     if isinstance(world, Environment):
-        return _play_environment(world, policy, key)
-    return _play_table(world, policy, key)
+        return play_environment(world, policy, key)[0]
+    play = _play_true_rewards if isinstance(policy, BudgetPolicy) else _play_table
+    return play(require_horizon(world), policy, key)
 
 
 def inverse_cdf(cumulative: jax.Array, draw: jax.Array) -> jax.Array:
@@ -106,21 +109,44 @@ def _follow(mdp: MDP, policy: Policy, draws: jax.Array, action_draws: jax.Array)
     return jnp.append(first[0], state), action, shift, jnp.append(first[1], level)
 
 
-def _play_environment(env: Environment, policy: Policy, key: jax.Array) -> Trajectory:
+def _play_true_rewards(mdp: MDP, policy: Policy, key: jax.Array) -> Trajectory:
+    """An episode of a deterministic policy, in which no reward is rounded."""
+    draws, cumulative = jax.random.uniform(key, (mdp.horizon + 1,), jnp.float32), jnp.cumsum(mdp.probability, -1)
+
+    def move(position: Any, step: jax.Array) -> tuple[Any, Any]:
+        state, so_far = position
+        action = policy.action_probs(step, state, so_far).argmax().astype(jnp.int32)
+        taken = state, action, inverse_cdf(at_step(cumulative, step)[state, action], draws[step + 1])
+        reward = step_rewards(mdp, step, False)[taken]
+        position = at_step(mdp.next_state, step)[taken], so_far + reward
+        return position, (action, reward, *position)
+
+    first, steps = inverse_cdf(jnp.cumsum(mdp.start), draws[0]), jnp.arange(mdp.horizon, dtype=jnp.int32)
+    action, reward, state, so_far = jax.lax.scan(move, (first, jnp.zeros(())), steps)[1]
+    return Trajectory(
+        jnp.append(first, state), action, reward, jnp.append(0.0, so_far), jnp.asarray(mdp.terminal)[state]
+    )
+
+
+def play_environment(env: Environment, policy: Policy, key: jax.Array) -> tuple[Trajectory, jax.Array]:
+    """One episode, and the number of a flaw that the policy showed in it, or 0."""
     keys, action_draws = jax.random.split(key, env.horizon + 1), _action_draws(key, env.horizon)
 
     def move(position: Any, step: jax.Array) -> tuple[Any, Any]:
         observation, state, so_far, ended = position
-        action = inverse_cdf(jnp.cumsum(policy.action_probs(step, observation, so_far)), action_draws[step])
+        probs = policy.action_probs(step, observation, so_far)
+        action = inverse_cdf(jnp.cumsum(probs), action_draws[step])
+        flaw = ~ended * flaws_of(probs, jnp.ones(len(probs), bool))
         *moved, reward, terminated = env.step(keys[step + 1], state, action)
         observation, state = jax.tree.map(
             lambda old, new: jnp.where(ended, old, new).astype(old.dtype), [observation, state], moved
         )
         reward = jnp.where(ended, 0, reward).astype(so_far.dtype)
         so_far, ended = so_far + reward, ended | terminated
-        return (observation, state, so_far, ended), (observation, action, reward, so_far, ended)
+        return (observation, state, so_far, ended), (observation, action, reward, so_far, ended, flaw)
 
     first, state = jax.tree.map(jnp.asarray, env.reset(keys[0]))
     position, steps = (first, state, jnp.zeros(()), jnp.asarray(False)), jnp.arange(env.horizon, dtype=jnp.int32)
-    observation, action, reward, so_far, ended = jax.lax.scan(move, position, steps)[1]
-    return Trajectory(jnp.concatenate([first[None], observation]), action, reward, jnp.append(0.0, so_far), ended)
+    observation, action, reward, so_far, ended, flaws = jax.lax.scan(move, position, steps)[1]
+    observation, so_far = jnp.concatenate([first[None], observation]), jnp.append(0.0, so_far)
+    return Trajectory(observation, action, reward, so_far, ended), flaws[jnp.argmax(flaws > 0)]

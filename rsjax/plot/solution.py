@@ -45,6 +45,8 @@ def distribution(law: Any, *, ax: Axes | None = None) -> Axes:
     # A bar spans a whole number of the gaps between returns; otherwise some bars would catch more returns than others.
     distinct = np.unique(atoms)
     gap = float(np.diff(distinct).min()) if len(distinct) > 1 else max(1.0, abs(atoms[0]) / 10)
+    if not np.allclose(places := (distinct - distinct[0]) / gap, places.round(), rtol=0, atol=1e-4) or places[-1] > 1e9:
+        gap = float(np.ptp(atoms)) / (_MOST_BARS - 1)  # The returns are on no lattice.
     each = max(1, math.ceil(np.ptp(atoms) / gap / _MOST_BARS))
     heights = np.bincount(np.round((atoms - atoms[0]) / gap).astype(np.int64) // each, probs)
     centres = atoms[0] + gap * (each * np.arange(len(heights)) + (each - 1) / 2)
@@ -69,12 +71,12 @@ def policy(problem: ProblemLike, policy: Policy, *, step: int | None = None, ax:
         problem: The problem that it is for.
         policy: The policy.
         step: The step to show, from 0. By default, the one at which the reward so far matters most. If it never
-            matters, the picture is over state and step instead.
+            matters, the picture is over state and step instead. With no horizon it is over state and budget.
         ax: Where to draw. By default, a new figure.
     """
     mdp = as_mdp(problem)
     if step is not None:
-        check_count("step", step, at_least=0, at_most=mdp.horizon - 1)
+        check_count("step", step, at_least=0, at_most=min(mdp.horizon, 2**31) - 1)
     return draw_policy_table(mdp, policy_table(mdp, policy), step=step, ax=ax)
 
 
@@ -82,7 +84,10 @@ def draw_policy_table(mdp: MDP, table: pd.DataFrame, *, step: int | None = None,
     """`policy`, from a table that has already been made."""
     sense, ax = mdp.labels.sense, _axes(ax)
     low, high = f"{sense}_so_far_from", f"{sense}_so_far_to"
-    randomised = "action_probability" in table
+    randomised, stationary = "action_probability" in table, "step" not in table
+    if "budget_from" in table:
+        return _draw_budgets(ax, mdp, table)
+    table = table.assign(**{name: fill for name, fill in [("step", 0), ("visit_probability", 1)] if name not in table})
     if randomised:
         cell = [name for name in ("step", "state", low) if name in table]
         table = table.loc[table.groupby(cell, sort=False)["action_probability"].idxmax()]
@@ -98,15 +103,33 @@ def draw_policy_table(mdp: MDP, table: pd.DataFrame, *, step: int | None = None,
         ax.set_xlabel("steps taken")
         ax.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
         title = f"whatever the {sense} so far"
+        if stationary:
+            ax.set(xlabel="every step", xticks=[])
     else:
         rows = table[table["step"] == step]
         span = rows[high].max() - rows[low].min() if len(rows) else 0
-        half = max(mdp.lattice.step / 2, span / 400)
+        on_lattice = np.allclose((points := rows[low] / mdp.lattice.step), points.round(), rtol=0, atol=1e-6)
+        half = max(on_lattice * mdp.lattice.step / 2, span / 400) or 0.5
         left, right = rows[low] - half, rows[high] + half
         ax.set_xlabel(f"{'discounted ' * (mdp.discount < 1)}{sense} so far")
         title = f"after {step} of {mdp.horizon} steps"
     ax.set_title(f"{'The likeliest action' if randomised else 'The action'} {title}")
     _draw_runs(ax, mdp, rows, np.asarray(left, float), np.asarray(right, float))
+    return ax
+
+
+def _draw_budgets(ax: Axes, mdp: MDP, table: pd.DataFrame) -> Axes:
+    """The action over state and budget. The first and last run of a state go on beyond the picture."""
+    ends, first = table[["budget_from", "budget_to"]].to_numpy(), float(table["first_budget"].iloc[0])
+    low, high = (
+        np.min(ends, initial=first, where=np.isfinite(ends)),
+        np.max(ends, initial=first, where=np.isfinite(ends)),
+    )
+    margin = 0.1 * (high - low or abs(first) or 1)
+    _draw_runs(ax, mdp, table, *ends.clip(low - margin, high + margin).T)
+    ax.axvline(first, color="black", ls="--")
+    ax.set(xlim=(low - margin, high + margin), title="The action at every step")
+    ax.set_xlabel(f"{mdp.labels.sense} budget that is left (it begins at {first:.5g})")
     return ax
 
 

@@ -57,7 +57,8 @@ def until_the_end(mdp: MDP, policy: Any) -> MDP:
     terminal = _ended(mdp, taken | (lacking[:, None] & mdp.allowed[0]))
     if (stuck := np.isinf(_distances(_graph(mdp, taken).T, terminal | lacking))).any():
         raise InputError(
-            f"with no horizon and no discount this policy's total is not finite: it never ends from {_named(mdp, stuck)}."
+            f"with no horizon and no discount, the policy's total is not finite: it never ends from "
+            f"{_named(mdp, stuck)}."
         )
     return mdp._with(terminal=terminal)
 

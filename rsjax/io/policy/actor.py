@@ -10,9 +10,24 @@ import numpy as np
 
 from rsjax.core import InputError
 from rsjax.core.checks import seeded_generator
+from rsjax.core.numerics import at_step_on_host, to_host
 from rsjax.io.policy.file import PolicyContext, context_of, read_policy
 from rsjax.io.policy.rules import id_finder
-from rsjax.mdp import Labels, Policy, ProblemLike, TablePolicy, column_of, step_tables
+from rsjax.mdp import (
+    MDP,
+    BudgetPolicy,
+    EndlessPolicy,
+    Labels,
+    Policy,
+    ProblemLike,
+    TablePolicy,
+    as_problem,
+    column_of,
+    step_tables,
+)
+from rsjax.mdp.policies.validity import check_answer, check_form, flaw_error, flaws_of
+
+_TABULAR = TablePolicy | BudgetPolicy | EndlessPolicy
 
 
 class Actor:
@@ -40,7 +55,13 @@ class Actor:
             policy, context = read_policy(policy, problem)
         else:
             context = None if problem is None else context_of(problem, policy)
-        self._policy, self._context = policy, context or _bare_context(policy)
+        world = None if problem is None else as_problem(problem).mdp
+        if world is not None and isinstance(policy, TablePolicy):
+            check_form(world, policy)
+        self._num_actions = None if world is None else world.num_actions
+        self._allowed = world.allowed if isinstance(world, MDP) else None
+        self._context = context or _bare_context(policy)
+        self._policy = to_host(policy) if isinstance(policy, _TABULAR) else policy
         self._resolution, self._labels = self._context.resolution, self._context.labels
         self._find = None if self._labels is None else id_finder("state", self._labels.states)
         self._generator = np.random.default_rng() if seed is None else seeded_generator(seed)
@@ -61,12 +82,12 @@ class Actor:
 
     @property
     def so_far(self) -> float:
-        """The sum of the observed rewards (or costs), each discounted and rounded to the policy's resolution."""
+        """The sum of the observed rewards (or costs), each discounted, and rounded if the policy has a resolution."""
         return self._sign * self._units * (self._resolution or 1.0)
 
     @property
     def done(self) -> bool:
-        """Whether the horizon has been reached."""
+        """Whether the horizon has been reached. With no horizon it never is."""
         return self._step >= self._context.horizon
 
     @property
@@ -88,10 +109,23 @@ class Actor:
         if isinstance(self._policy, TablePolicy):
             row = self._rules[self._step][seen]
             choice = row[column_of(int(self._units), int(self._offset[self._step]), len(row))]
+        elif isinstance(self._policy, BudgetPolicy):
+            choice = np.asarray(self._policy._act(self._step, int(seen), self._units))
+        elif isinstance(self._policy, EndlessPolicy):
+            choice = np.asarray(self._policy.rules[min(self._step, len(self._policy.rules) - 1), seen])
         else:
             choice = np.asarray(self._policy.action_probs(self._step, jnp.asarray(seen), self._sign * self.so_far))
+        actions = None if self._labels is None else self._labels.actions
+        count = self._num_actions or (choice.size if actions is None else len(actions))
+        if not isinstance(self._policy, _TABULAR):
+            check_answer(self._policy, choice, count)
+        allowed = np.ones(count, bool)
+        if self._allowed is not None:
+            allowed = at_step_on_host(self._allowed, self._step)[seen]
+        if flaw := int(flaws_of(choice, allowed, np)):
+            raise flaw_error(flaw, self._step, observation, choice, actions)
         if choice.ndim:
-            weights = choice.astype(np.float64)
+            weights = choice.astype(np.float64).clip(0) * allowed
             choice = self._generator.choice(len(weights), p=weights / weights.sum())
         self._waiting = True
         return int(choice) if self._labels is None else self._labels.actions[choice]
@@ -116,7 +150,7 @@ def _bare_context(policy: Any) -> PolicyContext:
     varying = lattice is not None and (not lattice.exact or len(set(zip(lattice.low, lattice.high, strict=True))) > 1)
     if varying or (horizon := getattr(policy, "horizon", None)) is None:
         raise InputError("this policy needs its problem's horizon and discount; pass the problem, or save it with one.")
-    if not isinstance(policy, TablePolicy):
+    if not isinstance(policy, _TABULAR):
         return PolicyContext(horizon)
-    labels = Labels(tuple(range(policy.blocks[0].shape[1])), tuple(range(policy.num_actions)))
-    return PolicyContext(horizon, labels=labels)
+    labels = Labels(tuple(range(policy.num_states)), tuple(range(policy.num_actions)))
+    return PolicyContext(horizon, policy.discount if isinstance(policy, BudgetPolicy) else 1.0, labels=labels)

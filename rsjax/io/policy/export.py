@@ -9,11 +9,12 @@ import numpy as np
 import pandas as pd
 
 from rsjax.bellman.evaluation import as_planned
-from rsjax.core import Array, InputError, TooLargeError
-from rsjax.core.numerics import at_step_on_host, float64_on_host
+from rsjax.core import Array, TooLargeError
 from rsjax.io.policy.file import context_of
+from rsjax.io.policy.unrounded import unrounded_rows
 from rsjax.io.tables.writing import LONG_NUMBER, write_csv
-from rsjax.mdp import MDP, Policy, ProblemLike, TablePolicy, as_mdp, column_of, step_tables, tabulate
+from rsjax.mdp import MDP, BudgetPolicy, EndlessPolicy, Policy, ProblemLike, TablePolicy, as_mdp, column_of, step_tables
+from rsjax.mdp.policies.validity import check_policy
 from rsjax.operators.forward.host import push_one_step
 
 MOST_ROWS = 1_000_000  # About what a spreadsheet can hold.
@@ -29,6 +30,11 @@ def policy_table(problem: ProblemLike, policy: Policy) -> pd.DataFrame:
     `visit_probability`, the chance that an episode uses the row. The reward so far is discounted and on the lattice.
     Terminal states have no rows.
 
+    For a `BudgetPolicy` the reward so far is the true one. With no horizon a row serves every step, so there is no
+    `step` and no `visit_probability`. The ranges are then `budget_from` and `budget_to`, of a budget that begins at
+    `first_budget` and becomes (budget − reward or cost) / discount after each step. A Markov policy that changes before
+    it settles keeps its `step`, and its last step serves for ever.
+
     >>> from rsjax import envs, solve
     >>> mdp = envs.history_matters()
     >>> policy_table(mdp, solve(mdp, "cvar:0.1").policy)[["state", "reward_so_far_to", "action"]]
@@ -39,8 +45,10 @@ def policy_table(problem: ProblemLike, policy: Policy) -> pd.DataFrame:
     """
     mdp = as_mdp(problem)
     context_of(mdp, policy)
+    if mdp.endless or isinstance(policy, BudgetPolicy | EndlessPolicy):
+        return _frame(mdp, unrounded_rows(mdp, policy, MOST_ROWS))
     mdp = as_planned(mdp, policy)
-    table = float64_on_host(tabulate)(mdp, policy)
+    table = check_policy(mdp, policy)
     rows = []
     for row in _walk(mdp, table):
         rows.append(row)
@@ -56,17 +64,22 @@ def policy_table(problem: ProblemLike, policy: Policy) -> pd.DataFrame:
     if labels.sense == "cost":
         low, high = 0.0 - high, 0.0 - low
     so_far = {f"{labels.sense}_so_far_from": low, f"{labels.sense}_so_far_to": high}
-    frame = pd.DataFrame(
-        {
-            "step": step,
-            "state": _column(labels.states, state),
-            **({} if table.is_markov else so_far),
-            "action": _column(labels.actions, action),
-            **({"action_probability": values[5]} if (values[5] < 1).any() else {}),
-            "visit_probability": values[6],
-        }
-    )
-    return frame.iloc[np.lexsort((action, low, state, step))].reset_index(drop=True)
+    columns = {
+        "step": step,
+        "state": state,
+        **({} if table.is_markov else so_far),
+        "action": action,
+        **({"action_probability": values[5]} if (values[5] < 1).any() else {}),
+        "visit_probability": values[6],
+    }
+    return _frame(mdp, columns)
+
+
+def _frame(mdp: MDP, columns: dict[str, np.ndarray]) -> pd.DataFrame:
+    """The rows in order, with the user's ids."""
+    keys = [values for name, values in columns.items() if name in ("step", "state", "action") or name.endswith("_from")]
+    ids = {name: _column(getattr(mdp.labels, f"{name}s"), columns[name]) for name in ("state", "action")}
+    return pd.DataFrame(columns | ids).iloc[np.lexsort(keys[::-1])].reset_index(drop=True)
 
 
 def export_policy(
@@ -101,7 +114,7 @@ def _walk(mdp: MDP, table: TablePolicy) -> Iterator[tuple[Any, ...]]:
     occupancy, bottom = np.asarray(mdp.start, np.float64)[:, None], 0
     for step, rule in enumerate(step_tables(table)):
         occupancy = np.maximum(occupancy, _FLOOR * (occupancy > 0)) * ~np.asarray(mdp.terminal)[:, None]
-        offset, allowed = bottom + int(table.offset[step]), at_step_on_host(mdp.allowed, step)
+        offset = bottom + int(table.offset[step])
         for state in np.flatnonzero(occupancy.any(1)):
             levels = np.flatnonzero(occupancy[state])
             choices = rule[state, column_of(levels, offset, rule.shape[1])]
@@ -109,11 +122,6 @@ def _walk(mdp: MDP, table: TablePolicy) -> Iterator[tuple[Any, ...]]:
             for begin, end in itertools.pairwise([0, *changes, len(levels)]):
                 first, last, choice = levels[begin], levels[end - 1], choices[begin]
                 for action in np.flatnonzero(choice) if choice.ndim else [choice]:
-                    if not allowed[state, action]:
-                        raise InputError(
-                            f"at step {step} the policy takes action {mdp.labels.actions[action]!r} in state "
-                            f"{mdp.labels.states[state]!r}, which does not have it; choose among mdp.allowed."
-                        )
                     chance, visits = choice[action] if choice.ndim else 1, occupancy[state, first : last + 1].sum()
                     yield step, state, bottom + first, bottom + last, action, chance, chance * visits
         occupancy, moved, _ = push_one_step(mdp, step, rule, offset, occupancy)

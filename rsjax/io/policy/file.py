@@ -2,6 +2,7 @@
 
 import dataclasses
 import importlib
+import math
 import os
 from pathlib import Path
 from typing import Any
@@ -14,11 +15,16 @@ from rsjax.io.archive import DamagedFileError, read_archive, write_archive
 from rsjax.io.files import writing
 from rsjax.io.policy.rules import markov_policy
 from rsjax.io.tables.sheet import shorten
-from rsjax.mdp import MDP, Labels, Lattice, Policy, ProblemLike, TablePolicy, as_problem
+from rsjax.mdp import MDP, BudgetPolicy, EndlessPolicy, Labels, Lattice, Policy, ProblemLike, TablePolicy, as_problem
 
 FORMAT, VERSION = "rsjax policy", 1
 
-KINDS = {"table": ("rsjax.mdp", "TablePolicy"), "neural": ("rsjax.agents.neural", "NeuralPolicy")}
+KINDS = {
+    "table": ("rsjax.mdp", "TablePolicy"),
+    "budget": ("rsjax.mdp", "BudgetPolicy"),
+    "endless": ("rsjax.mdp", "EndlessPolicy"),
+    "neural": ("rsjax.agents.neural", "NeuralPolicy"),
+}
 """The module and class of each kind of policy. A file names only a key of this table, never code."""
 
 
@@ -26,13 +32,14 @@ KINDS = {"table": ("rsjax.mdp", "TablePolicy"), "neural": ("rsjax.agents.neural"
 class PolicyContext:
     """What a policy needs to know of its problem in order to act without it."""
 
-    horizon: int  # The number of steps.
+    horizon: int  # The number of steps, or infinity.
     discount: float = 1.0  # Step h's reward counts ``discount ** h`` times in the reward so far.
-    resolution: float | None = None  # Each discounted reward is rounded to a multiple of this. None without a table.
+    resolution: float | None = None  # Each discounted reward is rounded to a multiple of this, unless it is None.
     labels: Labels | None = None  # The user's ids and sense. None without a table.
 
     def __post_init__(self) -> None:
-        check_count("horizon", self.horizon)
+        if self.horizon != math.inf:
+            check_count("horizon", self.horizon)
         check_number("discount", self.discount, above=0, at_most=1)
         if self.resolution is not None:
             check_number("resolution", self.resolution, above=0)
@@ -42,7 +49,8 @@ def context_of(problem: ProblemLike, policy: Policy) -> PolicyContext:
     """The context of `problem`, which `policy` must fit."""
     world = as_problem(problem).mdp
     if isinstance(world, MDP):
-        context = PolicyContext(world.horizon, world.discount, world.lattice.step, world.labels)
+        unrounded = world.endless or isinstance(policy, BudgetPolicy | EndlessPolicy)
+        context = PolicyContext(world.horizon, world.discount, None if unrounded else world.lattice.step, world.labels)
     else:
         context = PolicyContext(world.horizon)
     _check_sizes(policy, context)
@@ -56,13 +64,12 @@ def save_policy(
 
     Args:
         path: The file. Its folder is made if need be.
-        policy: A `TablePolicy` or a `NeuralPolicy`.
+        policy: A policy from `rsjax.solve`, any other `TablePolicy`, or a `NeuralPolicy`.
         problem: The problem that it is for. The file then holds the ids, discount and sense that `Actor` needs.
         overwrite: Whether to replace a file that exists.
     """
     check_savable(policy)
-    if isinstance(policy, TablePolicy):
-        _check_table(policy)
+    _check_arrays(policy)
     arrays: dict[str, np.ndarray] = {}
     fields = {field.name: _encode(getattr(policy, field.name), arrays) for field in dataclasses.fields(policy)}
     context = None if problem is None else dataclasses.asdict(context_of(problem, policy))
@@ -118,8 +125,7 @@ def _read(path: Path) -> tuple[Policy, PolicyContext | None]:
     cls = _class(kind)
     try:
         policy = cls(**{name: _decode(value, arrays) for name, value in header["fields"].items()})
-        if isinstance(policy, TablePolicy):
-            _check_table(policy)
+        _check_arrays(policy)
         if (stored := header["problem"]) is None:
             return policy, None
         if (labels := stored["labels"]) is not None:
@@ -146,8 +152,8 @@ def check_savable(policy: Any) -> None:
     """Refuse a policy whose class `save_policy` does not know."""
     if kind_of(policy) is None:
         fix = "pass its .policy" if hasattr(policy, "policy") else "store your own with its arrays, or tabulate it"
-        names = " or a ".join(name for _, name in KINDS.values())
-        raise InputError(f"the policy is a {type(policy).__name__}, and only a {names} can be saved; {fix}.")
+        names = ", ".join(name for _, name in KINDS.values())
+        raise InputError(f"the policy is a {type(policy).__name__}, and only these can be saved: {names}; {fix}.")
 
 
 def _encode(value: Any, arrays: dict[str, np.ndarray]) -> Any:
@@ -184,6 +190,17 @@ def _decode(value: Any, arrays: dict[str, np.ndarray]) -> Any:
     raise ValueError(f"{shorten(str(value))} is not a stored value")
 
 
+def _check_arrays(policy: Policy) -> None:
+    if isinstance(policy, TablePolicy):
+        _check_table(policy)
+    elif isinstance(policy, BudgetPolicy):
+        firsts, action = np.asarray(policy.first_run), np.asarray(policy.action)
+        fits = np.ndim(policy.edge) == 2 and firsts.shape == (np.size(policy.edge) + 1,) and (np.diff(firsts) > 0).all()
+        fits = fits and firsts[0] == 0 and np.shape(policy.first_cell) == action.shape == (firsts[-1],)
+        if not (fits and 0 <= action.min() <= action.max() < policy.num_actions and np.isfinite(policy.threshold)):
+            raise InputError("the policy's runs do not fit its states, or hold an action that does not exist.")
+
+
 def _check_table(policy: TablePolicy) -> None:
     blocks, count = [np.asarray(block) for block in policy.blocks], check_count("num_actions", policy.num_actions)
     tail = (count,) if policy.randomised else ()
@@ -204,12 +221,12 @@ def _check_table(policy: TablePolicy) -> None:
 def _check_sizes(policy: Any, context: PolicyContext) -> None:
     if not isinstance(policy, Policy):
         raise InputError(f"the policy is a {type(policy).__name__}; give a Policy, such as solution.policy.")
-    if (horizon := getattr(policy, "horizon", context.horizon)) != context.horizon:
+    if (horizon := getattr(policy, "horizon", context.horizon)) not in (context.horizon, math.inf):
         raise InputError(
             f"the policy is for horizon {horizon}, and the problem has {context.horizon}; use one horizon."
         )
-    if isinstance(policy, TablePolicy):
-        sizes = (policy.blocks[0].shape[1], policy.num_actions)
+    if isinstance(policy, TablePolicy | BudgetPolicy | EndlessPolicy):
+        sizes = (policy.num_states, policy.num_actions)
         wanted = context.labels and (len(context.labels.states), len(context.labels.actions))
         if not wanted or sizes[0] != wanted[0] or sizes[1] > wanted[1]:
             raise InputError(
@@ -229,7 +246,7 @@ def _check_same(policy: Policy, stored: PolicyContext, wanted: PolicyContext) ->
                 f"the policy is for the {what} {shorten(', '.join(map(str, saved)))}, and the problem has "
                 f"{shorten(', '.join(map(str, given)))}; load the problem that it was made for."
             )
-    if stored.discount != wanted.discount and not (isinstance(policy, TablePolicy) and policy.is_markov):
+    if stored.discount != wanted.discount and not getattr(policy, "is_markov", False):
         raise InputError(
             f"the policy acts on rewards discounted by {stored.discount:g}, and the problem's discount is "
             f"{wanted.discount:g}; give the same discount."

@@ -15,7 +15,7 @@ from rsjax.io.tables.cells import read_numbers, to_id
 from rsjax.io.tables.sheet import Columns, Sheet, parse_frame, parse_text
 from rsjax.io.tables.transitions import COLUMNS as TRANSITION_COLUMNS
 from rsjax.io.tables.transitions import read_steps
-from rsjax.mdp import MDP, Id, ProblemLike, TablePolicy, as_mdp
+from rsjax.mdp import MDP, EndlessPolicy, Id, ProblemLike, TablePolicy, as_mdp
 from rsjax.mdp.inputs import probability_array
 
 COLUMNS = Columns(
@@ -35,10 +35,11 @@ _Rule = tuple[str, int | None, Any, Any, float]
 """Where it was written, the step (None for every step), the state's id, the action's id and its probability."""
 
 
-def markov_policy(problem: ProblemLike, rules: Any) -> TablePolicy:
+def markov_policy(problem: ProblemLike, rules: Any) -> TablePolicy | EndlessPolicy:
     """A policy that looks only at the state, and optionally the step, written in the problem's ids.
 
-    A state may be left out if it has only one action, or if the policy never reaches it.
+    A state may be left out if it has only one action, or if the policy never reaches it. With no horizon, the
+    rules may not depend on the step.
 
     Args:
         problem: The problem whose ids the rules use.
@@ -51,7 +52,7 @@ def markov_policy(problem: ProblemLike, rules: Any) -> TablePolicy:
     TablePolicy(2 steps, deterministic, Markov)
     """
     mdp = as_mdp(problem)
-    needed = 32 * mdp.horizon * mdp.num_states * mdp.num_actions
+    needed = 32 * (1 if mdp.endless else mdp.horizon) * mdp.num_states * mdp.num_actions
     check_memory("rules for every step, state and action", needed, "Use a shorter horizon.")
     if isinstance(rules, str | os.PathLike):
         name, listed = str(rules), _from_sheet(parse_text(read_bytes(Path(rules)), str(rules), COLUMNS), mdp.horizon)
@@ -62,7 +63,8 @@ def markov_policy(problem: ProblemLike, rules: Any) -> TablePolicy:
     table = _tabulate(mdp, listed)
     _complete(mdp, table, name)
     deterministic = table.max(-1).min() == 1
-    return TablePolicy.markov(table.argmax(-1) if deterministic else table, mdp.num_actions)
+    policy = TablePolicy.markov(table.argmax(-1) if deterministic else table, mdp.num_actions)
+    return EndlessPolicy(policy.blocks[0][:, :, 0], mdp.num_actions) if mdp.endless else policy
 
 
 def _from_mappings(rules: Any, horizon: int) -> Iterator[_Rule]:
@@ -120,9 +122,11 @@ def id_finder(what: str, ids: tuple[Id, ...]) -> Callable[[Any], int]:
 def _tabulate(mdp: MDP, rules: Iterator[_Rule]) -> np.ndarray:
     """[H, S, A] probabilities, all 0 where nothing was said."""
     find_state, find_action = id_finder("state", mdp.labels.states), id_finder("action", mdp.labels.actions)
-    table = np.zeros((mdp.horizon, mdp.num_states, mdp.num_actions))
+    table = np.zeros((1 if mdp.endless else mdp.horizon, mdp.num_states, mdp.num_actions))
     places = {}
     for place, step, state_id, action_id, probability in rules:
+        if step is not None and mdp.endless:
+            raise InputError(f"{place}: with no horizon the rules may not depend on the step; remove that column.")
         try:
             state = find_state(state_id)
             if mdp.terminal[state]:
@@ -151,7 +155,10 @@ def _tabulate(mdp: MDP, rules: Iterator[_Rule]) -> np.ndarray:
 def _complete(mdp: MDP, table: np.ndarray, name: str) -> None:
     """Fill in the states that need no rule, and refuse a missing or impossible action that can be reached."""
     reached, labels = np.asarray(mdp.start) > 0, mdp.labels
-    for step, rule in enumerate(table):
+    given = table.copy() if mdp.endless else table
+    for step in range(mdp.num_states if mdp.endless else mdp.horizon):
+        rule = at_step_on_host(table, step)
+        rule[:] = at_step_on_host(given, step)
         allowed, silent = at_step_on_host(mdp.allowed, step), ~rule.any(-1)
         impossible = (rule > 0) & ~allowed
         if (wrong := reached & (impossible.any(-1) | (silent & (allowed.sum(-1) > 1)))).any():
@@ -165,4 +172,6 @@ def _complete(mdp: MDP, table: np.ndarray, name: str) -> None:
         free = silent | impossible.any(-1)
         rule[free] = np.arange(mdp.num_actions) == allowed[free].argmax(-1)[:, None]
         taken = (reached[:, None] & (rule > 0))[..., None] & (at_step_on_host(mdp.probability, step) > 0)
-        reached = np.isin(np.arange(mdp.num_states), at_step_on_host(mdp.next_state, step)[taken])
+        before, reached = reached, np.isin(np.arange(mdp.num_states), at_step_on_host(mdp.next_state, step)[taken])
+        if mdp.endless and ((reached := reached | before) == before).all():
+            return

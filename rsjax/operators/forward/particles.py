@@ -14,6 +14,7 @@ from rsjax.core import InputError
 from rsjax.core.numerics import at_step_on_host
 from rsjax.mdp import MDP, BudgetPolicy, EndlessPolicy, TablePolicy, column_of, step_tables
 from rsjax.mdp.horizon import MOST_STEPS
+from rsjax.mdp.policies.validity import flaw_error, flaws_of
 
 _WORK = 2e7  # The outcomes of points that a whole push aims at.
 _MOST_POINTS, _MOST_ENDED = 200_000, 20_000
@@ -120,14 +121,13 @@ class Push:
     def _moved(self, step: int) -> Points:
         mdp, points = self.mdp, self.points
         action = self.choices(step, points)
+        flaws = flaws_of(action, at_step_on_host(mdp.allowed, step)[points.state], np)
+        for row in np.flatnonzero(flaws)[:1]:
+            state = mdp.labels.states[points.state[row]]
+            raise flaw_error(int(flaws[row]), step, state, action[row], mdp.labels.actions)
         if action.ndim == 2:
-            entry, taken = np.nonzero(action)
+            entry, taken = np.nonzero(action > 0)
             points, action = points.take(entry)._replace(mass=points.mass[entry] * action[entry, taken]), taken
-        if not (exists := at_step_on_host(mdp.allowed, step)[points.state, action]).all():
-            raise InputError(
-                f"at step {step} the policy takes an action that its state does not have, in state "
-                f"{mdp.labels.states[points.state[exists.argmin()]]!r}; choose among mdp.allowed."
-            )
         pair = points.state * mdp.num_actions + action
         tables = (mdp.next_state, mdp.reward, mdp.probability)
         to, paid, chance = (at_step_on_host(table, step).reshape(-1, mdp.num_outcomes)[pair] for table in tables)
