@@ -1,5 +1,7 @@
 """Memory budgets: reading them, printing them, and refusing what would exceed them."""
 
+import functools
+import math
 import re
 from pathlib import Path
 
@@ -42,9 +44,31 @@ def format_bytes(count: float) -> str:
 
 
 def _machine_memory() -> int:
-    """Physical memory, or the limit of the container if that is lower."""
-    total = int(psutil.virtual_memory().total)
+    """Physical memory, or the limit of the container or the job if that is lower."""
+    return int(min(psutil.virtual_memory().total, _group_limit(Path("/"))))
+
+
+@functools.cache
+def _group_limit(root: Path) -> float:
+    """The least limit of this process's control groups and of those above them, on the Linux system under `root`."""
+    usual = [("", "/", "/sys/fs/cgroup"), ("memory", "/", "/sys/fs/cgroup/memory")]
+    mounts = re.findall(
+        r"^\S+ \S+ \S+ (\S+) (\S+) .* - cgroup(2| .*\bmemory\b)", _text(root / "proc/self/mountinfo"), re.M
+    )
+    groups = re.findall(r"^\d+:([^:]*):(.*)", _text(root / "proc/self/cgroup"), re.M)
+    limits = []
+    # Version 2 has one hierarchy, which names no controller. A container sees only the part from `top` down.
+    for controller, top, point in usual + [("" if kind == "2" else "memory", *place) for *place, kind in mounts]:
+        own = [Path(path) for names, path in groups if controller in names.split(",")]
+        inside = next((path.relative_to(top) for path in own if path.is_relative_to(top)), Path())
+        for folder in (root / point.lstrip("/") / group for group in (inside, *inside.parents)):
+            limits += [_text(folder / name).strip() for name in ("memory.max", "memory.high", "memory.limit_in_bytes")]
+            limits += re.findall(r"^hierarchical_memory_limit (\d+)", _text(folder / "memory.stat"), re.M)
+    return min((int(limit) for limit in limits if limit.isdecimal()), default=math.inf)
+
+
+def _text(path: Path) -> str:
     try:
-        return min(total, int(Path("/sys/fs/cgroup/memory.max").read_text()))
-    except (OSError, ValueError):
-        return total
+        return path.read_text(errors="replace")
+    except OSError:
+        return ""

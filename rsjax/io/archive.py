@@ -1,6 +1,7 @@
 """.npz files. A stored policy or checkpoint is one with a versioned JSON header beside its arrays."""
 
 import json
+import numbers
 import tokenize
 import zipfile
 import zlib
@@ -14,6 +15,7 @@ from rsjax.core import InputError, check_memory
 from rsjax.io.files import replacing
 
 HEADER = "header.json"
+_COUNT = "array_count"  # A zip's checksums cover each member, and not the list of members.
 _BROKEN_ZIP = zipfile.BadZipFile, zlib.error, EOFError, OSError, RuntimeError
 _BROKEN_ARRAY = ValueError, TypeError, KeyError, SyntaxError, tokenize.TokenError, MemoryError
 
@@ -28,7 +30,7 @@ def write_archive(
     """Store `arrays` and a JSON `header`, atomically."""
     method = zipfile.ZIP_DEFLATED if compress else zipfile.ZIP_STORED
     with replacing(path) as scratch, zipfile.ZipFile(scratch, "w", method, compresslevel=1) as archive:
-        archive.writestr(HEADER, json.dumps({"format": kind, "version": version, **header}))
+        archive.writestr(HEADER, json.dumps({"format": kind, "version": version, **header, _COUNT: len(arrays)}))
         for name, array in arrays.items():
             with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
                 np.lib.format.write_array(member, np.asarray(array), allow_pickle=False)
@@ -46,11 +48,15 @@ def read_archive(
     if header.get("format") != kind:
         raise DamagedFileError(f"{path} is an {header.get('format')} file, not an {kind} file.")
     check_version(path, header["version"], version)
+    if header.pop(_COUNT, len(arrays)) != len(arrays) and with_arrays:
+        raise DamagedFileError(f"{path} is damaged: some of its arrays are missing.")
     return header, arrays
 
 
-def check_version(path: Path, found: int, newest: int) -> None:
-    """Refuse a file that a later rsjax wrote in a later format."""
+def check_version(path: Path, found: Any, newest: int) -> None:
+    """Refuse a file that a later rsjax wrote in a later format, or whose version is no whole number."""
+    if not isinstance(found, numbers.Real) or isinstance(found, bool) or not found >= 1 or found % 1:
+        raise DamagedFileError(f"{path} is damaged, or was not written by rsjax: its format version is {found!r}.")
     if found > newest:
         raise InputError(f"{path} has format version {found}, and this rsjax reads up to {newest}. Upgrade rsjax.")
 

@@ -40,6 +40,8 @@ def replacing(path: Path) -> Iterator[Path]:
 def writing(path: str | os.PathLike[str], overwrite: bool) -> Iterator[Path]:
     """The user's `path`, with its folder made, unless a file there would be lost. A failure names the path."""
     path = Path(path)
+    if path.name in ("", "..") or os.path.isdir(path):  # noqa: PTH112  `Path.is_dir` raises for a name that is too long.
+        raise InputError(f"the file to write is {str(path)!r}, which is a folder or an empty name; give a file's name.")
     if not overwrite and os.path.lexists(path):
         raise InputError(f"{path} exists; choose another name, or pass overwrite=True.")
     try:

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 
 from rsjax.core import Array, InputError, Node, Scalar, check_number
 from rsjax.core.numerics import float64_on_host
+from rsjax.core.user_code import forget_stale_traces
 from rsjax.mdp import Distribution
 
 
@@ -28,6 +29,7 @@ class RiskMeasure(Node):
         """The measure of `law`, in the law's own units: a law of costs gives a cost."""
         if not isinstance(law, Distribution):
             raise InputError(f"a risk measure takes a Distribution(atoms, probs), not a {type(law).__name__}.")
+        forget_stale_traces(self)
         returns = law.in_sense("reward")
         value = _value(self, returns.atoms, returns.probs)
         return value if law.sense == "reward" else 0.0 - value

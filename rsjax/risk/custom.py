@@ -1,6 +1,5 @@
 """Risk measures made from a user's function. The function is static: a new function compiles afresh."""
 
-import functools
 import math
 from collections.abc import Callable, Hashable
 from typing import Any, ClassVar, Self
@@ -10,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from rsjax.core import InputError, Scalar, check_number, static
+from rsjax.core.user_code import cached_like_a_trace, forget_stale_traces
 from rsjax.risk.base import RiskMeasure, support_range
 from rsjax.risk.spectral import SpectralMeasure
 
@@ -30,6 +30,7 @@ class _FromFunction(RiskMeasure):
             raise InputError(f"{type(self).__name__} takes a function, not {self.function!r}.")
         if not isinstance(self.function, Hashable):
             raise InputError(f"{self.function!r} cannot be hashed, which compiling needs; wrap it in a lambda.")
+        forget_stale_traces(self)
         if not self.name:
             vars(self).update(name=self._name_of_function())
 
@@ -171,7 +172,7 @@ class Spectral(_FromFunction, SpectralMeasure):
         return (high - low) * float(first) if first <= second * (1 + 1e-6) else None
 
 
-@functools.lru_cache(maxsize=64)
+@cached_like_a_trace
 def _integrate(spectrum: Callable[..., Any], name: str) -> tuple[np.ndarray, np.ndarray]:
     """Knots from 0 to 1, and the distortion at each."""
     knots = np.concatenate([[0], np.geomspace(1e-15, 1 / _SPECTRUM_CELLS, 400)[:-1], np.arange(1, _SPECTRUM_CELLS + 1)])

@@ -9,15 +9,18 @@ import xarray as xr
 
 from rsjax import native
 from rsjax.core import check_memory, memory_budget
+from rsjax.core.user_code import forget_stale_traces
 from rsjax.sweep.plan.jobs import PreparedSweep, prepare_sweep
 from rsjax.sweep.plan.resources import Estimate, fit_to_machine
 from rsjax.sweep.play.executors import Executor
 from rsjax.sweep.play.remaining import RunOptions, exit_on_sigterm, play
 from rsjax.sweep.request.arguments import Agents, Problems, Request, Risks
 from rsjax.sweep.request.record import Record
-from rsjax.sweep.results.dataset import is_finished, open_results, write_results
+from rsjax.sweep.results.dataset import open_results, write_results
 from rsjax.sweep.results.final_policies import check_storable, write_policies
-from rsjax.sweep.store.folder import claim, locked, survey
+from rsjax.sweep.results.reuse import is_finished
+from rsjax.sweep.store.folder import check_usable, locked, survey
+from rsjax.sweep.store.manifest import checked_manifest, write_manifest
 
 
 def run(
@@ -75,6 +78,7 @@ def estimate(
 
 def plan_sweep(request: Request, memory: int | str | None) -> tuple[PreparedSweep, Estimate]:
     """Do the work that comes before the first episode, and size the rest."""
+    forget_stale_traces(request.originals, [entry.agent for entry in request.entries], request.risks)
     with native.pinned():
         sweep = prepare_sweep(request)
     return sweep, fit_to_machine(sweep, memory)
@@ -82,6 +86,8 @@ def plan_sweep(request: Request, memory: int | str | None) -> tuple[PreparedSwee
 
 def execute(request: Request, options: RunOptions, attributes: Mapping[str, Any]) -> xr.Dataset:
     """Take a checked request through the other four phases. `attributes` are added to those of the results."""
+    if options.out is not None:
+        check_usable(Path(options.out))
     sweep, needs = plan_sweep(request, options.memory)
     if options.keep_policies:
         check_storable(sweep.jobs)
@@ -95,8 +101,11 @@ def execute(request: Request, options: RunOptions, attributes: Mapping[str, Any]
 
 def _execute_in(folder: Path, sweep: PreparedSweep, options: RunOptions, attributes: Mapping[str, Any]) -> xr.Dataset:
     with locked(folder), exit_on_sigterm(), native.pinned():
-        claim(folder, sweep)
-        finished = is_finished(folder, sweep.request)
+        finished = False
+        if options.out is not None:  # A scratch folder is never resumed.
+            manifest = checked_manifest(folder, sweep)
+            finished = is_finished(folder, sweep)
+            write_manifest(folder, manifest)
         if options.keep_policies or not finished:
             found = survey(folder, sweep)
             timing = play(folder, sweep, found, options)  # Each block stores its own progress as it plays.

@@ -9,6 +9,7 @@ from rsjax import bellman, native
 from rsjax.agents import Agent
 from rsjax.core import Array, Node, Scalar, check_count, is_traced
 from rsjax.core.numerics import new_views, to_device
+from rsjax.core.user_code import forget_stale_traces
 from rsjax.mdp import MDP, Policy, ProblemLike, as_problem
 from rsjax.risk import RiskMeasure
 from rsjax.sweep.episode import loop
@@ -40,6 +41,7 @@ def simulate(problem: ProblemLike, agent: Agent, risk: RiskMeasure, key: jax.Arr
     With ``key=jax.random.key(seed)`` it meets the same draws as that seed of `rsjax.run` on a single problem.
     """
     episodes = check_count("episodes", episodes)
+    forget_stale_traces(problem, agent, risk)
     problem, agent, risk = new_views((as_problem(problem), agent, risk))
     optimum: Scalar = jnp.nan
     if isinstance(problem.mdp, MDP):

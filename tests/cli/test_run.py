@@ -60,7 +60,7 @@ def test_instances_are_drawn_from_a_generator_and_are_the_samples(folder):
 @pytest.mark.parametrize(
     ("file", "old", "new", "named"),
     [
-        ("toys.py", "** 0.6", "** 0.5", "agents.greedy was Greedy (code"),
+        ("toys.py", "** 0.6", "** 0.5", "a number in the code of agents.greedy was 0.6 and is now 0.5"),
         ("bandit.csv", ".7,1", ".7,2", "problems.bandit.csv"),
     ],
 )

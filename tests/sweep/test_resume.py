@@ -165,7 +165,7 @@ def test_an_edit_to_an_agent_in_a_script_is_noticed(digit):
     def fingerprint(text):
         namespace = {"__name__": "__main__"}
         exec(text, namespace)
-        return describe(namespace["Mine"](), "mine")
+        return describe(namespace["Mine"](), "mine", source=True)
 
     before, after = fingerprint(SCRIPT), fingerprint(SCRIPT.replace(digit, "9"))
     assert any(after.get(path, text) != text for path, text in before.items()) == (digit != "8")

@@ -1,5 +1,6 @@
 """The results file: written block by block from the checkpoints, and opened lazily."""
 
+import contextlib
 import errno
 import importlib.metadata
 import itertools
@@ -19,14 +20,14 @@ import numpy as np
 import xarray as xr
 
 from rsjax.core import InputError, format_bytes
-from rsjax.io.archive import check_version
+from rsjax.io.archive import DamagedFileError, check_version
 from rsjax.io.files import replacing
 from rsjax.mdp import MDP
-from rsjax.sweep.names import RESULTS, RUN_DIMENSIONS
+from rsjax.sweep.names import OUTLINE_VARIABLES, RESULTS, RUN_DIMENSIONS
 from rsjax.sweep.plan.jobs import Block, PreparedSweep
 from rsjax.sweep.request.arguments import Request
+from rsjax.sweep.results.seal import check_seal, seal
 from rsjax.sweep.store.checkpoint import Checkpoint
-from rsjax.sweep.store.folder import UNDO_ADVICE, check_covers
 from rsjax.version import __version__
 
 VERSION = 1
@@ -34,24 +35,35 @@ _LOADED_BYTES = 10**8
 
 
 def open_results(path: str | Path) -> xr.Dataset:
-    """The results in a sweep's folder, or in a results file. Over 100 MB, values stay on disk until they are read."""
+    """The results in a sweep's folder, or in a results file, which is first tested against its checksum.
+
+    Over 100 MB, values stay on disk until they are read.
+    """
     file = Path(path) / RESULTS if Path(path).is_dir() else Path(path)
     if not file.is_file():
         raise InputError(f"{file} does not exist; give the folder of a finished sweep, or its {RESULTS}.")
     try:
-        results = xr.open_dataset(file, engine="h5netcdf")
-    except (OSError, ValueError, KeyError, RuntimeError) as error:
-        raise InputError(f"{file} is damaged, or is not a results file: {error}") from None
-    try:
-        if "format_version" not in results.attrs:
-            raise InputError(f"{file} was not written by rsjax.")
-        check_version(file, results.attrs["format_version"], VERSION)
+        check_seal(file)
+        with contextlib.ExitStack() as opened:
+            results = opened.enter_context(xr.open_dataset(file, engine="h5netcdf"))
+            _check_layout(file, results)
+            if results.nbytes <= _LOADED_BYTES:
+                return results.load()
+            opened.pop_all()
+            return results
     except InputError:
-        results.close()
         raise
-    if results.nbytes <= _LOADED_BYTES:
-        results.load().close()
-    return results
+    except (OSError, ValueError, KeyError, RuntimeError, TypeError, AttributeError) as error:
+        raise DamagedFileError(f"{file} is damaged, or is not a results file: {error}") from None
+
+
+def _check_layout(file: Path, results: xr.Dataset) -> None:
+    if "format_version" not in results.attrs:
+        raise DamagedFileError(f"{file} was not written by rsjax: it has no format_version.")
+    check_version(file, results.attrs["format_version"], VERSION)
+    for name in ("cumulative_regret", *OUTLINE_VARIABLES, *RUN_DIMENSIONS):
+        if name not in results.variables:
+            raise DamagedFileError(f"{file} lacks {name}; give the whole {RESULTS} of a sweep.")
 
 
 def write_results(folder: Path, sweep: PreparedSweep, blocks: list[Block], attributes: Mapping[str, Any]) -> None:
@@ -67,7 +79,7 @@ def write_results(folder: Path, sweep: PreparedSweep, blocks: list[Block], attri
     attributes = {"backend": ", ".join(sorted(backends)), **attributes}
     with replacing(folder / RESULTS) as scratch:
         _check_room(scratch, written * (8 * math.prod(tile) + 200) + 10**6)
-        _outline(sweep).assign_attrs(attributes).to_netcdf(scratch, engine="h5netcdf")
+        outline(sweep).assign_attrs(attributes).to_netcdf(scratch, engine="h5netcdf")
         with h5netcdf.File(scratch, "a") as file:
             for name in names:
                 file.create_variable(name, RUN_DIMENSIONS, np.float64, fillvalue=np.nan, chunks=tile)
@@ -87,6 +99,7 @@ def write_results(folder: Path, sweep: PreparedSweep, blocks: list[Block], attri
                         for name, values in records.items():
                             stored[name][target] = values[row:end, wanted]
                         row = end
+        seal(scratch)
 
 
 def _check_room(path: Path, size: int) -> None:
@@ -102,7 +115,7 @@ def _check_room(path: Path, size: int) -> None:
                     raise
 
 
-def _outline(sweep: PreparedSweep) -> xr.Dataset:
+def outline(sweep: PreparedSweep) -> xr.Dataset:
     """The results without the runs' own variables."""
     request, entries, problems = sweep.request, sweep.request.entries, sweep.request.originals
     rounding = [problem.mdp.lattice.largest_error if isinstance(problem.mdp, MDP) else 0.0 for problem in problems]
@@ -159,14 +172,3 @@ def _configuration(request: Request) -> dict[str, Any]:
         "risk": [risk.spec for risk in request.risks],
         **{name: getattr(request, name) for name in ("episodes", "seeds", "record", "dtype", "rollouts", "block_size")},
     }
-
-
-def is_finished(folder: Path, request: Request) -> bool:
-    """Whether the stored results are those of `request`. Results that it would cut short are refused."""
-    try:
-        with open_results(folder) as results:
-            seeds, episodes = results.seed.values.tolist(), int(results.episode[-1])
-    except InputError:
-        return False
-    check_covers(request, seeds, episodes, f"{folder} holds", UNDO_ADVICE)
-    return (seeds, episodes) == (request.seeds, request.episodes)

@@ -1,4 +1,4 @@
-"""Plain-text descriptions of pytrees and of users' code, to tell whether two sweeps are the same."""
+"""Plain-text descriptions of a sweep's settings, to tell whether two sweeps are the same."""
 
 import dataclasses
 import dis
@@ -16,23 +16,30 @@ from rsjax.core.numerics import digest
 _DEEPEST = 24
 
 
-def describe(value: Any, path: str) -> dict[str, str]:
-    """Text for each part of `value`, by its path. Numbers and names stand as they are; arrays and code as hashes."""
-    return dict(_describe(value, path, set()))
+def describe(value: Any, path: str, *, source: bool = False) -> dict[str, str]:
+    """Text for each part of `value`, by its path. Numbers and names stand as they are, and arrays as hashes.
+
+    With `source`, users' code is followed and its text is hashed. That is all that the first release stored of it.
+    """
+    return dict(_describe(value, path, set() if source else None))
 
 
-def _describe(value: Any, path: str, seen: set[int]) -> Iterator[tuple[str, str]]:
+def _describe(value: Any, path: str, seen: set[int] | None) -> Iterator[tuple[str, str]]:
+    """`seen` holds the code that has been followed, and is None if code is not followed."""
     parts: Mapping[str, Any] = {}
     if value is None or isinstance(value, str | bool):
         text = repr(value)
-    elif isinstance(value, type) or inspect.isfunction(value) or inspect.ismodule(value):
+    elif dataclasses.is_dataclass(value) and not isinstance(value, type):
+        parts = {field.name: getattr(value, field.name) for field in dataclasses.fields(value) if field.compare}
+        text = type(value).__name__ if seen is None else _code(type(value))
+        parts = parts | ({"class": type(value)} if seen is not None and _in_script(type(value)) else {})
+    elif seen is None and (callable(value) or inspect.ismodule(value)):
+        text = "code"
+    elif seen is not None and (isinstance(value, type) or inspect.isfunction(value) or inspect.ismodule(value)):
         text, parts = _code(value), {} if id(value) in seen else _reached(value)
         seen.add(id(value))
     elif isinstance(value, functools.partial):
         text, parts = "partial", {"func": value.func, "args": value.args, "keywords": value.keywords}
-    elif dataclasses.is_dataclass(value):
-        parts = {field.name: getattr(value, field.name) for field in dataclasses.fields(value) if field.compare}
-        text, parts = _code(type(value)), parts | ({"class": type(value)} if _in_script(type(value)) else {})
     elif isinstance(value, Mapping):
         text, parts = f"keys {list(map(str, value))}", {str(key): item for key, item in value.items()}
     elif isinstance(value, tuple | list):
@@ -42,6 +49,8 @@ def _describe(value: Any, path: str, seen: set[int]) -> Iterator[tuple[str, str]
             text, parts = f"{len(value)} items", {str(index): item for index, item in enumerate(value)}
     elif isinstance(value, int | float) or hasattr(value, "__array__"):
         text = _numbers(np.asarray(value))
+    elif seen is None:
+        text = getattr(value, "__name__", None) or type(value).__name__
     else:  # Perhaps a method, a property or a jitted function.
         text = getattr(value, "__name__", None) or _code(type(value))
         parts = {name: getattr(value, name) for name in ("__wrapped__", "fget", "__func__") if hasattr(value, name)}

@@ -1,0 +1,109 @@
+"""Users' own code: finding it in a pytree, and noticing that something it reads has changed.
+
+JAX keeps the trace of a function, with the values that the function read, for as long as the function is the same
+object. After ``settings.k = 2``, a utility that reads ``settings.k`` would go on being computed with the old k.
+"""
+
+import dataclasses
+import functools
+import gc
+import inspect
+import numbers
+import operator
+import sys
+import types
+import zlib
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, TypeVar
+
+import jax
+import numpy as np
+
+T = TypeVar("T")
+
+_LIBRARIES = {"rsjax", "jax", "jaxlib", "numpy", "scipy", "flax", "optax", "chex", *sys.stdlib_module_names}
+_IMMUTABLE = (types.NoneType, numbers.Number, str, bytes, range, np.generic, jax.Array)
+_MOST_WATCHED = 50_000
+
+_watched: dict[int, tuple[Any, list[Any], int]] = {}
+"""By identity, each object that users' code can read: itself, what it held when last seen, and an array's checksum."""
+_caches: list[Any] = []
+
+
+def user_parts(value: Any) -> list[Any]:
+    """The classes, functions and other objects in `value` that are neither rsjax's own nor plain data."""
+    if isinstance(value, (np.ndarray, *_IMMUTABLE)):
+        return []
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        own = [] if _package(type(value)) == "rsjax" else [type(value)]
+        fields = [field for field in dataclasses.fields(value) if own or field.compare]
+        return own + user_parts([getattr(value, field.name, None) for field in fields])
+    if type(value) in (tuple, list, dict):
+        items = value.values() if isinstance(value, dict) else value
+        return [part for item in items if type(item) not in (int, float, str) for part in user_parts(item)]
+    return [value]
+
+
+def cached_like_a_trace(function: Callable[..., T]) -> Callable[..., T]:
+    """Cache a function of users' code until `forget_stale_traces` finds a change."""
+    _caches.append(functools.lru_cache(maxsize=64)(function))
+    return _caches[-1]
+
+
+def forget_stale_traces(*values: Any) -> None:
+    """Empty JAX's caches if anything that the users' code in `values` can read has changed since it was last here.
+
+    It errs on the safe side: a false alarm costs only the time to compile again.
+    """
+    now, waiting = {}, user_parts(values)
+    while waiting and len(now) <= _MOST_WATCHED:
+        if id(item := waiting.pop()) not in now and not isinstance(item, _IMMUTABLE):
+            held = list(_held(item))
+            now[id(item)] = item, held, zlib.crc32(item.tobytes()) if isinstance(item, np.ndarray) else 0
+            waiting += held
+    changed = any(_differs(_watched[key], seen) for key, seen in now.items() if key in _watched)
+    if changed or len(_watched) + len(now.keys() - _watched.keys()) > _MOST_WATCHED:
+        jax.clear_caches()
+        for cache in _caches:
+            cache.cache_clear()
+        _watched.clear()
+    _watched.update(now if len(now) <= _MOST_WATCHED else {})
+
+
+def _differs(old: tuple[Any, list[Any], int], new: tuple[Any, list[Any], int]) -> bool:
+    return old[2] != new[2] or len(old[1]) != len(new[1]) or not all(map(operator.is_, old[1], new[1]))
+
+
+def _package(code: Any) -> str:
+    return str(getattr(code, "__module__", "")).partition(".")[0]
+
+
+def _held(item: Any) -> Iterator[Any]:
+    """What code can reach in one step from `item`. The libraries' own modules and classes are taken to be constant."""
+    if isinstance(item, types.ModuleType):
+        if item.__name__.partition(".")[0] not in _LIBRARIES:
+            yield from (value for name, value in list(vars(item).items()) if not name.startswith("__"))
+    elif isinstance(item, type):
+        for owner in (owner for owner in item.__mro__ if _package(owner) not in _LIBRARIES):
+            yield from (value for name, value in vars(owner).items() if callable(value) or not name.startswith("__"))
+    elif inspect.isfunction(item):
+        yield from (item.__code__, item.__defaults__, item.__kwdefaults__, item.__closure__, vars(item))
+        if str(item.__globals__.get("__name__")).partition(".")[0] not in _LIBRARIES:
+            names = _names(item.__code__)
+            named = [space[name] for space in (item.__globals__, sys.modules) for name in names if name in space]
+            yield from named
+            for module in (module for module in named if isinstance(module, types.ModuleType)):
+                yield from (vars(module)[name] for name in names if name in vars(module))
+    elif isinstance(item, dict | types.MappingProxyType):
+        yield from (*item, *item.values())
+    elif not isinstance(item, types.FrameType | types.CodeType):
+        attributes = getattr(item, "__dict__", None)
+        if _package(type(item)) in _LIBRARIES and isinstance(attributes, Mapping) and "__wrapped__" in attributes:
+            yield attributes["__wrapped__"]  # A jitted function also holds its caches.
+        else:
+            yield from gc.get_referents(item)
+
+
+def _names(code: types.CodeType) -> list[str]:
+    """The globals, attributes and modules that a function and its inner functions name."""
+    return [*code.co_names, *(name for const in code.co_consts if inspect.iscode(const) for name in _names(const))]

@@ -1,0 +1,214 @@
+"""What the users' own code in a sweep computes, so that a change is noticed wherever it was made.
+
+Each part that holds such code is traced, and the trace shows any change of an operation or a constant. But another
+version of JAX or rsjax may trace the same code in another way. Traces that differ then prove nothing, and the part's
+values at some fixed probes decide.
+"""
+
+import dataclasses
+import functools
+import importlib.metadata
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import rsjax.version
+from rsjax import native
+from rsjax.bellman.planners import planner_for
+from rsjax.core import Array, Index, Scalar, static
+from rsjax.core.numerics import digest, new_views
+from rsjax.core.user_code import user_parts
+from rsjax.mdp import MDP, Environment, Policy, rollout
+from rsjax.risk import RiskMeasure
+from rsjax.sweep.episode import loop
+from rsjax.sweep.episode.setup import PreparedProblem, RunParameters
+from rsjax.sweep.plan.jobs import Job, PreparedSweep
+from rsjax.sweep.store.traces import Digest, Numbers
+
+_PROBES = 5  # A part has changed if most of its probes have. Rounding may break a tie another way in one or two.
+_PROBE_EPISODES = (*range(12), 30, 100, 1000, 10**4, 10**5, 10**6)  # The late ones meet schedules.
+_PROBE_ATOMS = 33
+_PROBE_TOLERANCE = {"float32": 1e-3, "float64": 1e-7}
+
+
+@dataclasses.dataclass
+class Part:
+    """A risk measure, an environment or an agent that holds users' code.
+
+    Attributes:
+        dtype: The precision in which it is traced.
+        calls: Functions of some arguments and a key, with those arguments. Together they use all of its code.
+            Each gives a tuple, whose first item is what the probes compare.
+        prepared: The numbers that its code has given on the host.
+    """
+
+    dtype: str
+    calls: list[tuple[Callable[..., Any], Any]] = dataclasses.field(default_factory=list)
+    prepared: list[Any] = dataclasses.field(default_factory=list)
+
+    def record(self, stored: dict[str, Any] | None = None) -> dict[str, Any]:
+        """What a manifest keeps. `stored` is an earlier record, in which `change` has found none."""
+        if stored is not None and stored["toolchain"] == _toolchain():
+            return stored
+        return {
+            "toolchain": _toolchain(),
+            "operations": self._digest.operations,
+            "constants": self._digest.constants.values,
+            "sketches": self._digest.sketches.values,
+            "probes": [probe.values for probe in self._probes],
+        }
+
+    def change(self, stored: dict[str, Any], path: str) -> str | None:
+        """In words, how the part at `path` differs from its `stored` record, or None if it does not."""
+        change = self._change_of_trace(stored, f"the code of {path}")
+        if change and stored["toolchain"] == _toolchain():
+            return change
+        if not change and not self._digest.opaque:
+            return None
+        changed = [probe.first_change(old) for probe, old in zip(self._probes, stored["probes"], strict=True)]
+        return f"the code of {path} now gives other values" if 2 * sum(map(bool, changed)) > _PROBES else None
+
+    def _change_of_trace(self, stored: dict[str, Any], code: str) -> str | None:
+        if self._digest.operations != stored["operations"]:
+            return f"{code}, or something that it reads, has changed what it computes"
+        if numbers := self._digest.constants.first_change(stored["constants"]):
+            digits = 6 if f"{numbers[0]:.6g}" != f"{numbers[1]:.6g}" else 12
+            return f"a number in {code} was {numbers[0]:.{digits}g} and is now {numbers[1]:.{digits}g}"
+        if self._digest.sketches.first_change(stored["sketches"]):
+            return f"an array that {code} reads or prepares has changed"
+        return None
+
+    @functools.cached_property
+    def _traces(self) -> list[Any]:
+        with jax.enable_x64(self.dtype == "float64"):
+            return [jax.jit(function).trace(new_views(arguments), _key(0)) for function, arguments in self.calls]
+
+    @functools.cached_property
+    def _digest(self) -> Digest:
+        described = Digest()
+        described.add([[trace.jaxpr for trace in self._traces], jax.tree.leaves(self.prepared)])
+        return described
+
+    @functools.cached_property
+    def _probes(self) -> list[Numbers]:
+        probes, tolerance = [Numbers() for _ in range(_PROBES)], _PROBE_TOLERANCE[self.dtype]
+        with jax.enable_x64(self.dtype == "float64"):
+            for trace, (_, arguments) in zip(self._traces, self.calls, strict=True):
+                # It runs for a moment, so it is compiled without optimisations.
+                program = trace.lower().compile({"xla_backend_optimization_level": 0})
+                for index, probe in enumerate(probes):
+                    for leaf in jax.tree.leaves(program(new_views(arguments), _key(index))[0]):
+                        flat = np.nan_to_num(np.asarray(leaf, np.float64).ravel(), nan=0, posinf=0, neginf=0)
+                        flat = flat.clip(-1e290, 1e290)
+                        size, noise = abs(flat).sum(), 1e-3 * tolerance
+                        probe.add([size, flat @ np.cos(np.arange(flat.size))], tolerance * size + noise)
+        return probes
+
+
+def parts_of(sweep: PreparedSweep) -> dict[str, Part]:
+    """The parts of a sweep that hold users' code, by their paths in its manifest."""
+    parts = dict(_measures(sweep))
+    request, labels, traced = sweep.request, list(sweep.request.problems), set()
+    for job in sweep.jobs:
+        index = next(iter(job.cells))[1]
+        world, path = job.shared.world, f"problems.{labels[index]}"
+        if isinstance(world, Environment) and user_parts(world) and path not in parts:
+            parts[path] = Part(
+                job.dtype, prepared=[world, world.horizon, world.num_actions, job.shared.task.return_range]
+            )
+            if (structure := jax.tree.structure(world)) not in traced:  # Instances differ only in their fields.
+                traced.add(structure)
+                parts[path].calls.append((_wander, world))
+        # A hypothesis class of the user's own shows only in what the agents do with it.
+        in_problem = user_parts(request.problems[labels[index]]) if isinstance(world, MDP) else []
+        for (row, _, _), parameters in job.cells.items():
+            if in_problem or user_parts(request.entries[row].agent):
+                name = f"agents.{request.entries[row].name}" + f" on {path}" * bool(in_problem)
+                part = parts.setdefault(name, Part(job.dtype))
+                part.prepared.append(_prepared(job, parameters))
+                if job.kind not in traced:  # The settings of a grid share one program.
+                    traced.add(job.kind)
+                    part.calls.append((_learn, (job.shared, parameters)))
+    return parts
+
+
+def _measures(sweep: PreparedSweep) -> Iterator[tuple[str, Part]]:
+    ranges = np.array([job.shared.task.return_range for job in sweep.jobs], np.float64)
+    low, high = float(ranges.min()), float(ranges.max())
+    atoms = np.linspace(*np.nan_to_num([low, high], neginf=-1e6, posinf=1e6), _PROBE_ATOMS)
+    for level, risk in enumerate(sweep.request.risks):
+        own_planner = user_parts(planner_for(risk))
+        if own_planner or user_parts(risk):
+            prepared = [
+                risk,
+                risk.monetary,
+                risk.lipschitz(low, high),
+                sweep.optimum[:, level] if own_planner else None,
+            ]
+            yield f"risk.{risk.spec}", Part("float64", [(_measure, (risk, atoms))], prepared)
+
+
+def _prepared(job: Job, parameters: RunParameters) -> list[Any]:
+    """What an agent's `resolve`, `objective`, `prepare`, `menu` and `prepare_audit` have given."""
+    shared = job.shared
+    return [parameters.agent, parameters.objective.spec, shared.prepared, shared.menu_probs, shared.audit]
+
+
+def _measure(arguments: tuple[RiskMeasure, Array], key: Array) -> tuple[Any, ...]:
+    """The measure of random laws on all of the returns, on the upper ones, and on the lower ones."""
+    risk, atoms = arguments
+    weights, half = jax.random.uniform(_typed(key), atoms.shape), np.arange(_PROBE_ATOMS) > _PROBE_ATOMS // 2
+    laws = jnp.stack([weights, weights * half, weights * ~half])
+    return (list(jax.lax.map(lambda law: risk.value(jnp.asarray(atoms), law / law.sum()), laws)),)
+
+
+class _AtRandom(Policy):
+    num_actions: int = static()
+
+    def action_probs(self, step: Index, observation: Index, so_far: Scalar) -> jax.Array:
+        return jnp.full(self.num_actions, 1 / self.num_actions)
+
+
+def _wander(world: Environment, key: Array) -> tuple[Any, ...]:
+    """Some episodes of random actions."""
+    keys = jax.random.split(_typed(key), len(_PROBE_EPISODES))
+    played = jax.vmap(rollout, (None, None, 0))(world, _AtRandom(world.num_actions), keys)
+    return ([played.observation, played.reward, played.terminated],)
+
+
+def _learn(arguments: tuple[PreparedProblem, RunParameters], key: Array) -> tuple[Any, ...]:
+    """The agent's state and regret after some episodes, and the actions of the policy that it then hands over."""
+    (shared, parameters), key = arguments, _typed(key)
+
+    def play(carry: loop.Carry, episode: jax.Array) -> tuple[loop.Carry, None]:
+        return loop.play_episode(shared, parameters, carry, key, episode), None
+
+    episodes = jnp.array(_PROBE_EPISODES, jnp.int32)
+    carry = jax.lax.scan(play, loop.begin(shared, parameters, key), episodes)[0]
+    last = rollout(shared.world, loop.final_policy(shared, parameters, carry, key, episodes[-1] + 1), key)
+    regret = carry.summed.get("cumulative_regret")
+    return (carry.state, None if regret is None else regret.total, last.action), carry
+
+
+def _key(index: int) -> np.ndarray:
+    return np.array([1, index], np.uint32)
+
+
+def _typed(key: Array) -> jax.Array:
+    return jax.random.wrap_key_data(jnp.asarray(key), impl="threefry2x32")
+
+
+def _toolchain() -> str:
+    """A hash of all that decides a trace, apart from the users' code."""
+    return digest(_installed(), native.backend().encode(), jax.default_backend().encode())
+
+
+@functools.cache
+def _installed() -> bytes:
+    versions = [importlib.metadata.version(name) for name in ("jax", "jaxlib", "numpy", "flax", "optax", "chex")]
+    sources = sorted(Path(rsjax.version.__file__).parent.rglob("*.py"))
+    return digest(repr(versions).encode(), *(source.read_bytes() for source in sources)).encode()
