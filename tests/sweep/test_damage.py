@@ -63,7 +63,7 @@ def test_damaged_results_are_rebuilt_from_the_checkpoints(folder):
 
 def test_a_selection_that_a_user_saved_opens(finished, tmp_path):
     with xr.open_dataset(finished / "results.nc") as results:
-        results.isel(seed=[0, 1]).to_netcdf(tmp_path / "part.nc")
+        results.isel(seed=[0, 1]).to_netcdf(tmp_path / "part.nc", engine="h5netcdf")
     assert rsjax.open_results(tmp_path / "part.nc").sizes["seed"] == 2
 
 
@@ -111,12 +111,12 @@ def test_a_damaged_manifest_is_refused(folder, change, message):
     ],
 )
 def test_a_file_that_is_not_whole_results_is_refused(finished, tmp_path, change, message):
-    change(rsjax.open_results(finished)).to_netcdf(tmp_path / "other.nc")
+    change(rsjax.open_results(finished)).to_netcdf(tmp_path / "other.nc", engine="h5netcdf")
     assert message in refusal("summary", tmp_path / "other.nc")
 
 
 def test_results_in_a_later_format_are_not_overwritten(folder):
-    rsjax.open_results(folder).assign_attrs(format_version=2).to_netcdf(folder / "results.nc")
+    rsjax.open_results(folder).assign_attrs(format_version=2).to_netcdf(folder / "results.nc", engine="h5netcdf")
     with pytest.raises(InputError, match="Upgrade rsjax"):
         sweep(folder)
 
