@@ -93,10 +93,18 @@ def test_a_changed_measure_is_refused_and_a_new_folder_gets_the_new_answer(tmp_p
     fresh = sweep(tmp_path / "new", risks=measure)
     assert fresh.cumulative_regret[..., -1].item() == pytest.approx(4 * 0.15 * (1 - np.exp(-2)), rel=1e-5)
     upgrade(monkeypatch)
-    with pytest.raises(InputError, match="now gives other values"):
+    with pytest.raises(InputError, match="was -1 and is now -2"):
         sweep(tmp_path / "old", risks=measure)
     namespace["s"].k = 1.0
     xr.testing.assert_identical(sweep(tmp_path / "old", risks=measure), before)
+
+
+def test_a_sweep_resumes_whatever_the_process_has_traced_before(tmp_path):
+    weights = np.array([0.1, 0.7])
+    measure = risk.ExpectedUtility(lambda x: jnp.minimum(x[..., None] * weights, 0.3).sum(-1))
+    sweep(tmp_path, risks=measure)
+    jax.clear_caches()
+    assert sweep(tmp_path, risks=measure, episodes=6).played_episodes == 2
 
 
 def test_a_changed_spectrum_is_integrated_again():
@@ -140,6 +148,8 @@ def test_an_agent_is_known_by_what_it_computes(tmp_path, monkeypatch):
     upgrade(monkeypatch)
     with pytest.raises(InputError, match="now gives other values"):
         run(AGENT.replace("0.25", "0.3"))
+    with pytest.raises(InputError, match="was 5000 and is now 5001"):
+        run(AGENT.replace("5000", "5001"))
     assert run(AGENT, episodes=9).played_episodes == 3
 
 

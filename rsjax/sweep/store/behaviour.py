@@ -1,8 +1,8 @@
 """What the users' own code in a sweep computes, so that a change is noticed wherever it was made.
 
 Each part that holds such code is traced, and the trace shows any change of an operation or a constant. But another
-version of JAX or rsjax may trace the same code in another way. Traces that differ then prove nothing, and the part's
-values at some fixed probes decide.
+version of JAX or rsjax may trace the same code in another way. Traces that differ then prove nothing. What decides is
+the numbers that the code hands to JAX, and the part's values at some fixed probes.
 """
 
 import dataclasses
@@ -59,25 +59,27 @@ class Part:
             "operations": self._digest.operations,
             "constants": self._digest.constants.values,
             "sketches": self._digest.sketches.values,
+            "own": self._digest.own,
             "probes": [probe.values for probe in self._probes],
         }
 
     def change(self, stored: dict[str, Any], path: str) -> str | None:
         """In words, how the part at `path` differs from its `stored` record, or None if it does not."""
-        change = self._change_of_trace(stored, f"the code of {path}")
+        change = self._change_of_trace(stored, code := f"the code of {path}")
         if change and stored["toolchain"] == _toolchain():
             return change
         if not change and not self._digest.opaque:
             return None
+        if numbers := self._digest.replaced_number(stored["own"]):
+            return _replacement(code, *numbers)
         changed = [probe.first_change(old) for probe, old in zip(self._probes, stored["probes"], strict=True)]
-        return f"the code of {path} now gives other values" if 2 * sum(map(bool, changed)) > _PROBES else None
+        return f"{code} now gives other values" if 2 * sum(map(bool, changed)) > _PROBES else None
 
     def _change_of_trace(self, stored: dict[str, Any], code: str) -> str | None:
         if self._digest.operations != stored["operations"]:
             return f"{code}, or something that it reads, has changed what it computes"
         if numbers := self._digest.constants.first_change(stored["constants"]):
-            digits = 6 if f"{numbers[0]:.6g}" != f"{numbers[1]:.6g}" else 12
-            return f"a number in {code} was {numbers[0]:.{digits}g} and is now {numbers[1]:.{digits}g}"
+            return _replacement(code, *numbers)
         if self._digest.sketches.first_change(stored["sketches"]):
             return f"an array that {code} reads or prepares has changed"
         return None
@@ -107,6 +109,11 @@ class Part:
                         size, noise = abs(flat).sum(), 1e-3 * tolerance
                         probe.add([size, flat @ np.cos(np.arange(flat.size))], tolerance * size + noise)
         return probes
+
+
+def _replacement(code: str, old: float, new: float) -> str:
+    digits = 6 if f"{old:.6g}" != f"{new:.6g}" else 12
+    return f"a number in {code} was {old:.{digits}g} and is now {new:.{digits}g}"
 
 
 def parts_of(sweep: PreparedSweep) -> dict[str, Part]:

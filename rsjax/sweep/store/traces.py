@@ -7,6 +7,8 @@ out of the hash, since a constant that another machine works out may differ in i
 import dataclasses
 import enum
 import hashlib
+import os
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -14,7 +16,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend import core
 
+from rsjax import version
+
 _MOST_LISTED = 16
+_JAX, _RSJAX = (f"{Path(module.__file__ or '').parent}{os.sep}" for module in (jax, version))
 
 
 @dataclasses.dataclass
@@ -43,11 +48,13 @@ class Digest:
     Attributes:
         constants: The entries of small arrays of floats.
         sketches: A few weighted sums of each large one.
+        own: The single numbers that users' code hands to JAX. These outlast a change of JAX or rsjax.
         opaque: Whether a program calls back into Python, where a trace cannot follow.
     """
 
     def __init__(self) -> None:
         self.constants, self.sketches, self.opaque = Numbers(), Numbers(), False
+        self.own: list[float] = []
         self._hash = hashlib.sha256()
 
     @property
@@ -67,6 +74,19 @@ class Digest:
             self._note(value)
         elif isinstance(value, float) or hasattr(value, "__array__"):
             self._add_array(value)
+
+    def replaced_number(self, stored: list[float]) -> tuple[float, float] | None:
+        """One of the `stored` own numbers that has gone and one that has come, if there are both.
+
+        A number that only comes or goes, or is used more or less often, may be a library's doing.
+        """
+        gone, come = list(stored), []
+        for number in self.own:
+            if same := [old for old in gone if abs(old - number) <= 2e-6 * abs(number)]:
+                gone.remove(same[0])
+            else:
+                come.append(number)
+        return (gone[0], come[0]) if gone and come and (set(gone) - set(self.own) or set(come) - set(stored)) else None
 
     def _note(self, *facts: Any) -> None:
         self._hash.update(repr(facts).encode())
@@ -113,7 +133,20 @@ class Digest:
                 self._note(equation.primitive.name, equation.outvars.index(variable))
                 self.opaque |= "callback" in equation.primitive.name
                 self.add([value for name, value in sorted(equation.params.items()) if name != "name"])
+                self.own += _own_numbers(equation)
                 waiting += equation.invars
             else:
                 numbers[variable] = len(numbers)
                 self.add(captured.get(variable))
+
+
+def _own_numbers(equation: Any) -> list[float]:
+    """The finite single numbers of an operation that users' code asked for. Those of a derivative are JAX's."""
+    source, literals = equation.source_info, [item.val for item in equation.invars if isinstance(item, core.Literal)]
+    if not literals or source.traceback is None or "jvp" in str(source.name_stack):
+        return []
+    files = (code.co_filename for code in source.traceback.raw_frames()[0])
+    if next((file for file in files if not file.startswith(_JAX)), _RSJAX).startswith(_RSJAX):
+        return []
+    numbers = [np.asarray(literal) for literal in literals]
+    return [float(item) for item in numbers if item.ndim == 0 and item.dtype.kind in "if" and np.isfinite(item)]
