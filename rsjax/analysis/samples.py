@@ -28,12 +28,31 @@ def select(results: xr.Dataset, variable: str | None) -> xr.DataArray:
             f"results is a {type(results).__name__} without cumulative_regret; give what rsjax.run returned."
         )
     if variable is None:
-        sampled = "monte_carlo_value" in results and results.optimum_lower.isnull().all()
+        sampled = "monte_carlo_value" in results and _part(results, "optimum_lower").isnull().all()
         variable = "monte_carlo_value" if sampled else "cumulative_regret"
     if variable not in run_variables(results):
         raise unknown("variable", variable, run_variables(results))
     values = results[variable]
+    if not set(values.dims) <= set(RUN_DIMENSIONS) or values.dtype.kind not in "biuf" or not values.size:
+        raise InputError(
+            f"{variable} holds {values.dtype} of sizes {dict(values.sizes)}; it must hold at least one number, over "
+            f"{', '.join(RUN_DIMENSIONS)}."
+        )
     return values.expand_dims([name for name in RUN_DIMENSIONS if name not in values.dims]).transpose(*RUN_DIMENSIONS)
+
+
+def check_whole(results: xr.Dataset) -> None:
+    """Refuse results from which a dimension, or a variable that qualifies the regret, has been dropped."""
+    for name in ("optimum_lower", "optimum_upper", "optimised", "rounding_error"):
+        _part(results, name)
+    for name in (name for name in RUN_DIMENSIONS if name not in results.indexes):
+        raise InputError(f"the results lack the dimension {name}; select with a list, as in sel({name}=[...]).")
+
+
+def _part(results: xr.Dataset, name: str) -> xr.DataArray:
+    if name not in results:
+        raise InputError(f"the results lack {name}; give them with all their variables, as the sweep wrote them.")
+    return results[name]
 
 
 def sample_unit(results: xr.Dataset, over: str | None) -> str:
@@ -76,5 +95,5 @@ def bootstrap(rows: np.ndarray, statistic: Callable[[np.ndarray], Any] = np.asar
 
 def is_bracketed(results: xr.Dataset) -> xr.DataArray:
     """For each problem and risk measure, whether the planner only brackets the optimum."""
-    lower, upper = results.optimum_lower, results.optimum_upper
+    lower, upper = _part(results, "optimum_lower"), _part(results, "optimum_upper")
     return (lower.notnull() | upper.notnull()) & ~(upper - lower <= 1e-9 * (1 + abs(lower)))

@@ -57,10 +57,13 @@ def plot(
     results: Path, out: Path, overwrite: bool, variable: str | None, over: str | None, **chosen: tuple[str, ...]
 ) -> None:
     """Plot stored RESULTS again."""
+    from rsjax.analysis.samples import select
+
     with rsjax.open_results(results) as stored:
         for dimension, names in chosen.items():
-            for name in set(names) - set(stored[dimension].values):
-                raise unknown(dimension, name, stored[dimension].values)
+            choices = select(stored, variable)[dimension].values
+            for name in set(names) - set(choices):
+                raise unknown(dimension, name, choices)
         selection = stored.sel({dimension: list(dict.fromkeys(names)) for dimension, names in chosen.items() if names})
         save_plot(selection, out, overwrite=overwrite, variable=variable, over=over)
     click.echo(f"Wrote {out}")
@@ -81,8 +84,9 @@ def export(results: Path, out: Path, overwrite: bool) -> None:
 
 def describe(results: Any, variable: str | None = None, over: str | None = None) -> str:
     """The summary table, with whatever a reader must know to read it rightly."""
-    from rsjax.analysis.samples import is_bracketed, sample_unit, select
+    from rsjax.analysis.samples import check_whole, is_bracketed, sample_unit, select
 
+    check_whole(results)
     table, unit = rsjax.analysis.summary(results, variable=variable, over=over), sample_unit(results, over)
     name, episodes = select(results, variable).name, int(results.episode[-1])
     lines = [

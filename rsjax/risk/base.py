@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 
 from rsjax.core import Array, InputError, Node, Scalar, check_number
+from rsjax.core.captured import forget_stale_traces
 from rsjax.core.numerics import float64_on_host
-from rsjax.core.user_code import forget_stale_traces
 from rsjax.mdp import Distribution
 
 

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from rsjax.core import InputError, Scalar, check_number, static
-from rsjax.core.user_code import cached_like_a_trace, forget_stale_traces
+from rsjax.core.captured import cached_like_a_trace, call_on_copies, forget_stale_traces
 from rsjax.risk.base import RiskMeasure, support_range
 from rsjax.risk.spectral import SpectralMeasure
 
@@ -65,7 +65,7 @@ class _FromUtility(_FromFunction):
 
     def utility(self, x: Scalar) -> jax.Array:
         """The utility of each return."""
-        return jnp.asarray(self.function(jnp.asarray(x, float)), float)
+        return jnp.asarray(call_on_copies(self.function, jnp.asarray(x, float)), float)
 
     def _utility_on_host(self, x: np.ndarray) -> np.ndarray:
         with jax.ensure_compile_time_eval(), jax.enable_x64(True):
@@ -223,7 +223,7 @@ class Functional(_FromFunction):
             check_number("constant", self.constant, at_least=0)
 
     def value(self, atoms: jax.Array, probs: jax.Array) -> jax.Array:
-        return jnp.asarray(self.function(atoms, probs), float)
+        return jnp.asarray(call_on_copies(self.function, atoms, probs), float)
 
     def lipschitz(self, low: float, high: float) -> float | None:
         return self.constant

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from rsjax.core import InputError, unknown
-from rsjax.core.user_code import forget_stale_traces
+from rsjax.core.captured import forget_stale_traces
 from rsjax.risk.base import RiskMeasure
 from rsjax.risk.custom import OCE, ExpectedUtility, Functional, Spectral
 from rsjax.risk.cvar import CVaR, CVaRMixture, Mean, MeanCVaR, VaR

@@ -9,7 +9,7 @@ import xarray as xr
 
 from rsjax import native
 from rsjax.core import check_memory, memory_budget
-from rsjax.core.user_code import forget_stale_traces
+from rsjax.core.captured import forget_stale_traces
 from rsjax.sweep.plan.jobs import PreparedSweep, prepare_sweep
 from rsjax.sweep.plan.resources import Estimate, fit_to_machine
 from rsjax.sweep.play.executors import Executor

@@ -8,8 +8,8 @@ import jax.numpy as jnp
 from rsjax import bellman, native
 from rsjax.agents import Agent
 from rsjax.core import Array, Node, Scalar, check_count, is_traced
+from rsjax.core.captured import forget_stale_traces
 from rsjax.core.numerics import new_views, to_device
-from rsjax.core.user_code import forget_stale_traces
 from rsjax.mdp import MDP, Policy, ProblemLike, as_problem
 from rsjax.risk import RiskMeasure
 from rsjax.sweep.episode import loop

@@ -99,7 +99,7 @@ def test_a_changed_measure_is_refused_and_a_new_folder_gets_the_new_answer(tmp_p
     xr.testing.assert_identical(sweep(tmp_path / "old", risks=measure), before)
 
 
-def test_a_sweep_resumes_whatever_the_process_has_traced_before(tmp_path):
+def test_a_measure_that_captures_an_array_runs_and_resumes_whatever_was_traced_before(tmp_path):
     weights = np.array([0.1, 0.7])
     measure = risk.ExpectedUtility(lambda x: jnp.minimum(x[..., None] * weights, 0.3).sum(-1))
     sweep(tmp_path, risks=measure)

@@ -63,7 +63,7 @@ def test_damaged_results_are_rebuilt_from_the_checkpoints(folder):
 
 def test_a_selection_that_a_user_saved_opens(finished, tmp_path):
     with xr.open_dataset(finished / "results.nc") as results:
-        results.isel(seed=[0, 1]).to_netcdf(tmp_path / "part.nc", engine="h5netcdf")
+        results[["cumulative_regret"]].isel(seed=[0, 1]).to_netcdf(tmp_path / "part.nc", engine="h5netcdf")
     assert rsjax.open_results(tmp_path / "part.nc").sizes["seed"] == 2
 
 
@@ -102,8 +102,9 @@ def test_a_damaged_manifest_is_refused(folder, change, message):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda results: results[["cumulative_regret"]], "lacks optimum_lower"),
-        (lambda results: results.drop_vars("seed"), "lacks seed"),
+        (lambda results: results[["cumulative_regret"]], "lack optimum_lower"),
+        (lambda results: results.isel(agent=0), "lack the dimension agent"),
+        (lambda results: results.assign(cumulative_regret=("x", [1.0])), "must hold at least one number"),
         (lambda results: results.drop_attrs(), "it has no format_version"),
         (lambda results: results.assign_attrs(format_version="one"), "its format version is 'one'"),
         (lambda results: results.assign_attrs(format_version=[1, 2]), "its format version is"),

@@ -23,7 +23,7 @@ from rsjax.core import InputError, format_bytes
 from rsjax.io.archive import DamagedFileError, check_version
 from rsjax.io.files import replacing
 from rsjax.mdp import MDP
-from rsjax.sweep.names import OUTLINE_VARIABLES, RESULTS, RUN_DIMENSIONS
+from rsjax.sweep.names import RESULTS, RUN_DIMENSIONS
 from rsjax.sweep.plan.jobs import Block, PreparedSweep
 from rsjax.sweep.request.arguments import Request
 from rsjax.sweep.results.seal import check_seal, seal
@@ -46,7 +46,9 @@ def open_results(path: str | Path) -> xr.Dataset:
         check_seal(file)
         with contextlib.ExitStack() as opened:
             results = opened.enter_context(xr.open_dataset(file, engine="h5netcdf"))
-            _check_layout(file, results)
+            if "format_version" not in results.attrs:
+                raise DamagedFileError(f"{file} was not written by rsjax: it has no format_version.")
+            check_version(file, results.attrs["format_version"], VERSION)
             if results.nbytes <= _LOADED_BYTES:
                 return results.load()
             opened.pop_all()
@@ -55,15 +57,6 @@ def open_results(path: str | Path) -> xr.Dataset:
         raise
     except (OSError, ValueError, KeyError, RuntimeError, TypeError, AttributeError) as error:
         raise DamagedFileError(f"{file} is damaged, or is not a results file: {error}") from None
-
-
-def _check_layout(file: Path, results: xr.Dataset) -> None:
-    if "format_version" not in results.attrs:
-        raise DamagedFileError(f"{file} was not written by rsjax: it has no format_version.")
-    check_version(file, results.attrs["format_version"], VERSION)
-    for name in ("cumulative_regret", *OUTLINE_VARIABLES, *RUN_DIMENSIONS):
-        if name not in results.variables:
-            raise DamagedFileError(f"{file} lacks {name}; give the whole {RESULTS} of a sweep.")
 
 
 def write_results(folder: Path, sweep: PreparedSweep, blocks: list[Block], attributes: Mapping[str, Any]) -> None:

@@ -7,7 +7,7 @@ import numpy as np
 import xarray as xr
 
 from rsjax.core import InputError, RsjaxWarning
-from rsjax.core.user_code import user_parts
+from rsjax.core.captured import user_parts
 from rsjax.io.archive import DamagedFileError
 from rsjax.sweep.names import RESULTS, RUN_DIMENSIONS
 from rsjax.sweep.plan.jobs import PreparedSweep
@@ -41,6 +41,10 @@ def is_finished(folder: Path, sweep: PreparedSweep) -> bool:
 def _check_records(folder: Path, results: xr.Dataset, expected: xr.Dataset) -> None:
     """Test results that have no checksum against the checkpoints that remain."""
     damaged = DamagedFileError(f"{folder / RESULTS} differs from its checkpoints.")
+    if any(name not in results or results[name].dims != part.dims for name, part in expected.data_vars.items()):
+        raise damaged
+    if "cumulative_regret" not in results or not results.indexes.keys() >= set(RUN_DIMENSIONS):
+        raise damaged
     seeds, points = results.seed.to_index(), results.episode.to_index()
     labelled = all(np.array_equal(results[name], expected[name]) for name in RUN_DIMENSIONS[:3])
     if not (labelled and seeds.is_unique and points.is_unique and points.is_monotonic_increasing and points[0] > 0):

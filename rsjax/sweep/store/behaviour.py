@@ -20,8 +20,8 @@ import rsjax.version
 from rsjax import native
 from rsjax.bellman.planners import planner_for
 from rsjax.core import Array, Index, Scalar, static
+from rsjax.core.captured import user_parts
 from rsjax.core.numerics import digest, new_views
-from rsjax.core.user_code import user_parts
 from rsjax.mdp import MDP, Environment, Policy, rollout
 from rsjax.risk import RiskMeasure
 from rsjax.sweep.episode import loop
@@ -147,6 +147,7 @@ def _measures(sweep: PreparedSweep) -> Iterator[tuple[str, Part]]:
     ranges = np.array([job.shared.task.return_range for job in sweep.jobs], np.float64)
     low, high = float(ranges.min()), float(ranges.max())
     atoms = np.linspace(*np.nan_to_num([low, high], neginf=-1e6, posinf=1e6), _PROBE_ATOMS)
+    dtype = "float64" if any(job.shared.task.tabular for job in sweep.jobs) else sweep.request.dtype
     for level, risk in enumerate(sweep.request.risks):
         own_planner = user_parts(planner_for(risk))
         if own_planner or user_parts(risk):
@@ -156,7 +157,7 @@ def _measures(sweep: PreparedSweep) -> Iterator[tuple[str, Part]]:
                 risk.lipschitz(low, high),
                 sweep.optimum[:, level] if own_planner else None,
             ]
-            yield f"risk.{risk.spec}", Part("float64", [(_measure, (risk, atoms))], prepared)
+            yield f"risk.{risk.spec}", Part(dtype, [(_measure, (risk, atoms))], prepared)
 
 
 def _prepared(job: Job, parameters: RunParameters) -> list[Any]:

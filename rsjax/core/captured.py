@@ -1,4 +1,4 @@
-"""Users' own code: finding it in a pytree, and noticing that something it reads has changed.
+"""The values that users' code captures: finding that code in a pytree, and noticing that they have changed.
 
 JAX keeps the trace of a function, with the values that the function read, for as long as the function is the same
 object. After ``settings.k = 2``, a utility that reads ``settings.k`` would go on being computed with the old k.
@@ -18,6 +18,8 @@ from typing import Any, TypeVar
 
 import jax
 import numpy as np
+
+from rsjax.core.checks import is_traced
 
 T = TypeVar("T")
 
@@ -48,6 +50,19 @@ def cached_like_a_trace(function: Callable[..., T]) -> Callable[..., T]:
     """Cache a function of users' code until `forget_stale_traces` finds a change."""
     _caches.append(functools.lru_cache(maxsize=64)(function))
     return _caches[-1]
+
+
+def call_on_copies(function: Callable[..., Any], *arguments: Any) -> Any:
+    """Call a user's function that gives one array, and that is traced in both precisions.
+
+    JAX gives a captured NumPy array the precision of its first trace, for as long as a trace holds on to it. So the
+    caller's trace gets copies of the arrays.
+    """
+    if not is_traced(arguments):
+        return function(*arguments)
+    traced = jax.make_jaxpr(lambda *given: jax.numpy.asarray(function(*given)))(*arguments)
+    consts = [np.array(const) if isinstance(const, np.ndarray) else const for const in traced.consts]
+    return jax.core.eval_jaxpr(traced.jaxpr, consts, *arguments)[0]
 
 
 def forget_stale_traces(*values: Any) -> None:
