@@ -27,7 +27,8 @@ _LIBRARIES = {"rsjax", "jax", "jaxlib", "numpy", "scipy", "flax", "optax", "chex
 _IMMUTABLE = (types.NoneType, numbers.Number, str, bytes, range, np.generic, jax.Array)
 _MOST_WATCHED = 50_000
 
-_watched: dict[int, tuple[Any, list[Any], int]] = {}
+_Seen = tuple[Any, list[Any], int]
+_watched: dict[int, _Seen] = {}
 """By identity, each object that users' code can read: itself, what it held when last seen, and an array's checksum."""
 _caches: list[Any] = []
 
@@ -70,7 +71,8 @@ def forget_stale_traces(*values: Any) -> None:
 
     It errs on the safe side: a false alarm costs only the time to compile again.
     """
-    now, waiting = {}, user_parts(values)
+    now: dict[int, _Seen] = {}
+    waiting = user_parts(values)
     while waiting and len(now) <= _MOST_WATCHED:
         if id(item := waiting.pop()) not in now and not isinstance(item, _IMMUTABLE):
             held = list(_held(item))
@@ -85,7 +87,7 @@ def forget_stale_traces(*values: Any) -> None:
     _watched.update(now if len(now) <= _MOST_WATCHED else {})
 
 
-def _differs(old: tuple[Any, list[Any], int], new: tuple[Any, list[Any], int]) -> bool:
+def _differs(old: _Seen, new: _Seen) -> bool:
     return old[2] != new[2] or len(old[1]) != len(new[1]) or not all(map(operator.is_, old[1], new[1]))
 
 

@@ -1,7 +1,6 @@
 """.npz files. A stored policy or checkpoint is one with a versioned JSON header beside its arrays."""
 
 import json
-import numbers
 import tokenize
 import zipfile
 import zlib
@@ -55,7 +54,7 @@ def read_archive(
 
 def check_version(path: Path, found: Any, newest: int) -> None:
     """Refuse a file that a later rsjax wrote in a later format, or whose version is no whole number."""
-    if not isinstance(found, numbers.Real) or isinstance(found, bool) or not found >= 1 or found % 1:
+    if not isinstance(found, int | float | np.integer) or isinstance(found, bool) or not found >= 1 or found % 1:
         raise DamagedFileError(f"{path} is damaged, or was not written by rsjax: its format version is {found!r}.")
     if found > newest:
         raise InputError(f"{path} has format version {found}, and this rsjax reads up to {newest}. Upgrade rsjax.")

@@ -146,7 +146,7 @@ def parts_of(sweep: PreparedSweep) -> dict[str, Part]:
 def _measures(sweep: PreparedSweep) -> Iterator[tuple[str, Part]]:
     ranges = np.array([job.shared.task.return_range for job in sweep.jobs], np.float64)
     low, high = float(ranges.min()), float(ranges.max())
-    atoms = np.linspace(*np.nan_to_num([low, high], neginf=-1e6, posinf=1e6), _PROBE_ATOMS)
+    atoms = np.linspace(np.nan_to_num(low, neginf=-1e6), np.nan_to_num(high, posinf=1e6), _PROBE_ATOMS)
     dtype = "float64" if any(job.shared.task.tabular for job in sweep.jobs) else sweep.request.dtype
     for level, risk in enumerate(sweep.request.risks):
         own_planner = user_parts(planner_for(risk))

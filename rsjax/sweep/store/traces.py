@@ -124,7 +124,7 @@ class Digest:
         self._note(len(jaxpr.invars), len(waiting))
         while waiting:
             if isinstance(variable := waiting.pop(), core.Literal):
-                self._add_array(np.asarray(variable.val, variable.aval.dtype))
+                self._add_array(np.asarray(variable.val, getattr(variable.aval, "dtype", None)))
             elif variable in numbers:
                 self._note(numbers[variable])
             elif variable in makers:
