@@ -12,6 +12,7 @@ import numbers
 import operator
 import sys
 import types
+import weakref
 import zlib
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeVar
@@ -23,7 +24,8 @@ from rsjax.core.checks import is_traced
 
 T = TypeVar("T")
 
-_LIBRARIES = {"rsjax", "jax", "jaxlib", "numpy", "scipy", "flax", "optax", "chex", *sys.stdlib_module_names}
+_LIBRARIES = {"rsjax", "jax", "jaxlib", "flax", "optax", "chex", *sys.stdlib_module_names}
+_LIBRARIES |= {"numpy", "scipy", "pandas", "xarray", "matplotlib", "gymnasium", "tqdm"}
 _IMMUTABLE = (types.NoneType, numbers.Number, str, bytes, range, np.generic, jax.Array)
 _MOST_WATCHED = 50_000
 
@@ -74,9 +76,10 @@ def forget_stale_traces(*values: Any) -> None:
     now: dict[int, _Seen] = {}
     waiting = user_parts(values)
     while waiting and len(now) <= _MOST_WATCHED:
-        if id(item := waiting.pop()) not in now and not isinstance(item, _IMMUTABLE):
+        item = waiting.pop()
+        if id(item) not in now and type(item) not in weakref.ProxyTypes and not isinstance(item, _IMMUTABLE):
             held = list(_held(item))
-            now[id(item)] = item, held, zlib.crc32(item.tobytes()) if isinstance(item, np.ndarray) else 0
+            now[id(item)] = item, held, zlib.crc32(np.asarray(item).tobytes()) if isinstance(item, np.ndarray) else 0
             waiting += held
     changed = any(_differs(_watched[key], seen) for key, seen in now.items() if key in _watched)
     if changed or len(_watched) + len(now.keys() - _watched.keys()) > _MOST_WATCHED:
@@ -109,7 +112,7 @@ def _held(item: Any) -> Iterator[Any]:
             names = _names(item.__code__)
             named = [space[name] for space in (item.__globals__, sys.modules) for name in names if name in space]
             yield from named
-            for module in (module for module in named if isinstance(module, types.ModuleType)):
+            for module in (module for module in named if issubclass(type(module), types.ModuleType)):
                 yield from (vars(module)[name] for name in names if name in vars(module))
     elif isinstance(item, dict | types.MappingProxyType):
         yield from (*item, *item.values())

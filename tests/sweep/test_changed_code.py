@@ -35,6 +35,11 @@ HIDING_PLACES = {
     "keyword": ("def u(x, *, k=1.0): return -jnp.exp(-k * x)", "u.__kwdefaults__['k'] = 2.0"),
     "dict": ("d = {'a': [1.0]}\nu = lambda x: -jnp.exp(-d['a'][0] * x)", "d['a'][0] = 2.0"),
     "array": ("a = np.zeros(500); a[7] = 1\nu = lambda x: -jnp.exp(-jnp.sum(a) * x)", "a[300] = 1"),
+    "series": ("import pandas\ns = pandas.Series([1.0])\nu = lambda x: -jnp.exp(-s[0] * x)", "s[0] = 2.0"),
+    "odd neighbours": (
+        "import weakref\nd = [1.0, np.ma.masked, weakref.proxy(set())]\nu = lambda x: -jnp.exp(-d[0] * x)",
+        "d[0] = 2.0",
+    ),
     "partial": ("d = [1.0]\nu = functools.partial(lambda d, x: -jnp.exp(-d[0] * x), d)", "d[0] = 2.0"),
     "jit": ("k = 1.0\nu = jax.jit(lambda x: -jnp.exp(-k * x))", "k = 2.0"),
 }
