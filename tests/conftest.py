@@ -33,10 +33,8 @@ def pytest_configure(config):
 @pytest.fixture
 def quick_compile(monkeypatch):
     """Skip LLVM's optimisations, for tests that compile for seconds and then run for milliseconds."""
-    if jax.__version_info__ < (
-        0,
-        11,
-    ):  # There the older code generator is a third quicker, and JAX has no switch for it.
+    # There the older code generator is a third quicker, and JAX has no switch for it.
+    if jax.__version_info__ < (0, 11):
         options = compiler.get_compile_options
 
         def with_older_generator(*arguments, env_options_overrides=None, **others):

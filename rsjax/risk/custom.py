@@ -1,6 +1,5 @@
 """Risk measures made from a user's function. The function is static: a new function compiles afresh."""
 
-import functools
 import math
 import numbers
 from collections.abc import Callable, Hashable
@@ -11,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from rsjax.core import InputError, Scalar, check_number, static
+from rsjax.core.captured import cached_like_a_trace, call_on_copies, forget_stale_traces
 from rsjax.core.user_code import attributed, check_arguments, is_array, outline
 from rsjax.risk.base import RiskMeasure, support_range
 from rsjax.risk.spectral import SpectralMeasure
@@ -32,6 +32,7 @@ class _FromFunction(RiskMeasure):
             raise InputError(f"{type(self).__name__} takes a function, not {self.function!r}.")
         if not isinstance(self.function, Hashable):
             raise InputError(f"{self.function!r} cannot be hashed, which compiling needs; wrap it in a lambda.")
+        forget_stale_traces(self)
         if not self.name:
             vars(self).update(name=self._name_of_function())
 
@@ -70,7 +71,7 @@ class _FromUtility(_FromFunction):
 
     def utility(self, x: Scalar) -> jax.Array:
         """The utility of each return."""
-        return jnp.asarray(self.function(jnp.asarray(x, float)), float)
+        return jnp.asarray(call_on_copies(self.function, jnp.asarray(x, float)), float)
 
     def _utility_on_host(self, x: np.ndarray) -> np.ndarray:
         with jax.ensure_compile_time_eval(), jax.enable_x64(True):
@@ -179,7 +180,7 @@ class Spectral(_FromFunction, SpectralMeasure):
         return (high - low) * float(first) if first <= second * (1 + 1e-6) else None
 
 
-@functools.lru_cache(maxsize=64)
+@cached_like_a_trace
 def _integrate(spectrum: Callable[..., Any], name: str) -> tuple[np.ndarray, np.ndarray]:
     """Knots from 0 to 1, and the distortion at each."""
     knots = np.concatenate([[0], np.geomspace(1e-15, 1 / _SPECTRUM_CELLS, 400)[:-1], np.arange(1, _SPECTRUM_CELLS + 1)])
@@ -234,7 +235,7 @@ class Functional(_FromFunction):
             check_number("constant", self.constant, at_least=0)
 
     def value(self, atoms: jax.Array, probs: jax.Array) -> jax.Array:
-        return jnp.asarray(self.function(atoms, probs), float)
+        return jnp.asarray(call_on_copies(self.function, atoms, probs), float)
 
     def lipschitz(self, low: float, high: float) -> float | None:
         return self.constant

@@ -11,6 +11,7 @@ import numpy as np
 from rsjax import bellman, native
 from rsjax.agents import Agent, Replan
 from rsjax.core import Array, InputError, Node, RsjaxWarning, Scalar, check_count, check_memory, is_traced
+from rsjax.core.captured import forget_stale_traces
 from rsjax.core.numerics import member, new_views, to_device
 from rsjax.core.user_code import attributed, outline
 from rsjax.mdp import MDP, Policy, ProblemLike, as_problem
@@ -54,6 +55,7 @@ def simulate(problem: ProblemLike, agent: Agent, risk: RiskMeasure, key: jax.Arr
     if not isinstance(agent, Agent):
         raise InputError(f"agent is {agent!r}; give an agent such as agents.LinearCVaR(). A Grid needs rsjax.run.")
     _check_key(key)
+    forget_stale_traces(problem, agent, risk)
     problem, agent, risk = new_views((as_problem(problem), agent, parse(risk)))
     learner = type(agent.agent if isinstance(agent, Replan) else agent).__name__
     optimum: Scalar = jnp.nan

@@ -177,7 +177,7 @@ def coarsened(label: str, problem: Problem) -> Problem:
 
 
 def _without_penalties(label: str, mdp: MDP) -> MDP:
-    """`mdp` without the actions whose huge penalties would round its other rewards away, and a warning if it has any."""
+    """`mdp` without the actions whose huge penalties would round its other rewards away, with a warning if so."""
     if (lighter := without_penalties(mdp)) is not mdp:
         warnings.warn(
             f"{label!r} has huge rewards or costs that no good policy meets, and beside them the others would be "
