@@ -82,10 +82,14 @@ def value_of(risk: RiskMeasure, law: TrueLaw) -> float:
 
 
 def scale_of(value: float, law: TrueLaw) -> float:
-    """The size of the value or, if larger, the return's spread: the range from its 5% to its 95% quantile."""
-    return max(abs(value), quantile(law, 0.95) - quantile(law, 0.05))
+    """The size of the value or, if larger, the return's spread: the range from its 5% to its 95% quantile.
+
+    A huge prize does not excuse a wide bracket, so the spread counts for at most 20 times its lower half.
+    """
+    low, middle, high = (quantile(law, share) for share in (0.05, 0.5, 0.95))
+    return max(abs(value), min(high - low, 20 * max(abs(value), middle - low) or np.inf))
 
 
 def quantile(law: TrueLaw, share: float) -> float:
     """The least return at or below which this share of the mass lies."""
-    return float(law.atoms[min(np.searchsorted(law.probs.cumsum(), share), len(law.atoms) - 1)])
+    return float(law.atoms[min(int(np.searchsorted(law.probs.cumsum(), share)), len(law.atoms) - 1)])

@@ -54,7 +54,8 @@ def solve_on_lattice(mdp: MDP, risk: RiskMeasure, resolution: float | None, accu
         wanted = accuracy.width(float(found.value) if risk.monetary else mean, law)
         if not mdp.lattice.automatic or above - below <= wanted:
             break
-        finer, limit = _finer(mdp, risk, (above - below) / (wanted or math.inf), time.monotonic() - began, accuracy)
+        steps = mdp.lattice.step * wanted / (above - below), wanted / mdp.horizon  # A likely one, and a sure one.
+        finer, limit = _finer(mdp, risk, steps, time.monotonic() - began, accuracy)
         if finer is None:
             break
         mdp = finer
@@ -76,7 +77,7 @@ def solve_on_lattice(mdp: MDP, risk: RiskMeasure, resolution: float | None, accu
 def law_on_lattice(mdp: MDP, policy: TablePolicy) -> tuple[TrueLaw, float]:
     """The law of a table's return on the lattice, and its unrounded mean."""
     probs, mean, unfinished = push_on_host(mdp, policy)
-    return TrueLaw(mdp.lattice.atoms, probs, False, unfinished), mean
+    return TrueLaw(mdp.lattice.atoms, probs, False, unfinished, on_lattice=True), mean
 
 
 def bounded(
@@ -118,32 +119,36 @@ def _with_a_better_mean(
         value = value_of(risk, law)
         law = law if resolved else push_points(mdp, policy)
         other = bounded(mdp, risk, policy, law, mean, (value, max(float(found.upper), value)), error, not resolved)
-        noise = 1e-12 * (abs(best.value) + risk.monetary * np.abs(law.atoms) @ law.probs / 100)
+        noise = 1e-12 * (abs(best.value) + (risk.monetary and resolved) * mdp.lattice.step)
         if other.value > best.value + noise:
             return other, planner.method if weight else NEUTRAL_METHOD
         if other.value >= best.value - noise:
-            same = best._replace(policy=policy, law=law, mean=mean, lower=best.lower if resolved else other.lower)
+            same = best._replace(policy=policy, law=law, mean=mean) if resolved else other
             return same if mean > best.mean + CLOSED * abs(mean) else best, planner.method
     return best, planner.method
 
 
 def _finer(
-    mdp: MDP, risk: RiskMeasure, excess: float, seconds: float, accuracy: Accuracy
+    mdp: MDP, risk: RiskMeasure, steps: tuple[float, ...], seconds: float, accuracy: Accuracy
 ) -> tuple[MDP | None, str | None]:
-    """The MDP on a lattice up to `excess` times finer, or else None and what rules that out."""
+    """The MDP on a finer lattice, as near to one of `steps` as is affordable; or else None, and what rules that out."""
     planner, step, unit = planner_for(risk), mdp.lattice.step, exact_step(mdp) or 0
     seconds = min(seconds, _TARGET_SECONDS * pass_work(mdp) / min(planner._affordable_work[1], 1e10))
-    target, limit = max(round_up(step / max(2.5 * excess, 10 * (excess == 0), 2.6)), unit), "method"
-    while target < step:
-        size = mdp.lattice.size * step / target
-        if not (limit := accuracy.limit(2 * seconds * step / target, math.inf if size > MOST_ATOMS else 128 * size)):
-            finer = _as_automatic(mdp.with_resolution(target))
-            if finer.lattice.step == step:  # Every reward still rounds as it did.
-                return (None, "method") if target == unit else _finer(mdp, risk, 10 * step / target, seconds, accuracy)
-            if not (limit := accuracy.limit(0, planner.memory(finer, risk))):
-                return finer, None
-        target = round_up(1.01 * target)
-    return None, limit
+    limit: str | None = None
+    for wanted in steps:
+        target = max(round_up(np.clip(wanted / 2.5, step / MOST_ATOMS, step / 2.6)), unit)
+        while target < step:
+            size = max(mdp.lattice.size, mdp.horizon) * step / target
+            if not (
+                short := accuracy.limit(2 * seconds * step / target, 128 * size if size < MOST_ATOMS else math.inf)
+            ):
+                finer = _as_automatic(mdp.with_resolution(target))
+                if finer.lattice.step == step:  # Every reward still rounds as it did.
+                    break
+                if not (short := accuracy.limit(0, planner.memory(finer, risk))):
+                    return finer, None
+            target, limit = round_up(1.01 * target), short
+    return None, limit or "method"
 
 
 def _as_automatic(mdp: MDP) -> MDP:

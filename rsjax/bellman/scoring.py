@@ -62,7 +62,9 @@ def score(problem: ProblemLike, policy: Policy, risk: RiskMeasure | str) -> Scor
 
 def _score_markov(mdp: MDP, policy: Any, risk: RiskMeasure, accuracy: Accuracy) -> Found:
     """Solve the problem in which the policy is the only choice."""
-    law = true_law(mdp, policy, effort=0.01)  # This also checks the policy.
+    law = true_law(mdp, policy, effort=0.05)  # This also checks the policy.
+    if law.exact and not mdp.endless and not isinstance(planner_for(risk), EntropicPlanner):
+        return _score_by_law(mdp, policy, risk)
     if isinstance(policy, EndlessPolicy):
         rules = np.asarray(policy.rules)
     else:

@@ -47,6 +47,7 @@ class Solution:
         limit: None if the bracket is as narrow as was asked. Otherwise what ran out: "time", "memory" or "method".
         unfinished: The probability of not having reached a terminal state at the horizon. None if the problem has no
             terminal state or no horizon.
+        rounded: Whether the law of the return, or the reward so far on which the policy acts, has rounded rewards.
     """
 
     value: float
@@ -61,17 +62,12 @@ class Solution:
     method: str = ""
     limit: str | None = None
     unfinished: float | None = None
+    rounded: bool = False
 
     @property
     def exact(self) -> bool:
         """Whether the policy is known to be optimal, and `value` to be the optimum."""
         return self.lower is not None and self.lower == self.upper
-
-    @property
-    def rounded(self) -> bool:
-        """Whether the law of the return, or the reward so far on which the policy acts, has rounded rewards."""
-        on_lattice = is_resolved(self.mdp) or not self.policy.is_markov
-        return isinstance(self.policy, TablePolicy) and on_lattice and not self.mdp.lattice.exact
 
     def __repr__(self) -> str:
         lower, upper = ("unknown" if bound is None else f"{bound:.8g}" for bound in (self.lower, self.upper))
@@ -125,7 +121,9 @@ def solve(
     value, lower, upper = in_units(mdp, found.value, found.lower, found.upper)
     law, mean = Distribution(*found.law[:2]).in_sense(sense), in_units(mdp, *[found.mean] * 3)[0]
     policy = with_certificate(found, risk)
-    return Solution(value, lower, upper, policy, law, mean, risk, sense, mdp, found.method, found.limit, unfinished)
+    on_lattice = found.law.on_lattice or (isinstance(policy, TablePolicy) and not policy.is_markov)
+    notes = found.method, found.limit, unfinished, on_lattice and not mdp.lattice.exact
+    return Solution(value, lower, upper, policy, law, mean, risk, sense, mdp, *notes)
 
 
 def find(mdp: MDP, risk: RiskMeasure, resolution: float | None, accuracy: Accuracy, hurried: bool = False) -> Found:

@@ -126,4 +126,4 @@ def is_resolved(mdp: MDP) -> bool:
     if mdp.endless or mdp.lattice.exact or not mdp.lattice.automatic:
         return not mdp.endless
     sizes = np.abs(mdp.reward[mdp.probability > 0])
-    return bool(sizes.any()) and mdp.lattice.largest_error <= 0.01 * np.quantile(sizes[sizes > 0], 0.25)
+    return bool(sizes.any() and mdp.lattice.largest_error <= 0.01 * np.quantile(sizes[sizes > 0], 0.25))

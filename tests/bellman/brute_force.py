@@ -5,6 +5,7 @@ import itertools
 
 import numpy as np
 
+from rsjax.io import Actor
 from rsjax.mdp import from_outcomes
 from rsjax.mdp.model import align
 
@@ -35,6 +36,15 @@ def tiny_mdps(kind):
     return align([random_mdp(seed, real=True, discount=0.9, resolution=0.25) for seed in range(100, 112)])
 
 
+def _last(mdp, state):
+    return 0.0 if mdp.terminal_reward is None else mdp.discount**mdp.horizon * mdp.terminal_reward[state]
+
+
+def _outcomes(mdp, step, state, action):
+    at = (step % len(mdp.probability), state, action)
+    return zip(mdp.probability[at], mdp.discount**step * mdp.reward[at], mdp.next_state[at], strict=True)
+
+
 def _combine(branches):
     """Every way to choose one law for each (probability, reward, laws) branch."""
     choices = np.array(list(itertools.product(*(range(len(laws[0])) for *_, laws in branches)))).T
@@ -50,13 +60,10 @@ def all_laws(mdp):
     @functools.cache
     def laws(step, state):
         if step == mdp.horizon:
-            return np.zeros((1, 1)), np.ones((1, 1))
+            return np.full((1, 1), _last(mdp, state)), np.ones((1, 1))
         options = []
-        for action in np.flatnonzero(mdp.allowed[step, state]):
-            outcomes = zip(
-                *(table[step, state, action] for table in (mdp.probability, mdp.reward, mdp.next_state)), strict=True
-            )
-            options.append(_combine([(p, mdp.discount**step * r, laws(step + 1, to)) for p, r, to in outcomes]))
+        for action in np.flatnonzero(mdp.allowed[step % len(mdp.allowed), state]):
+            options.append(_combine([(p, r, laws(step + 1, to)) for p, r, to in _outcomes(mdp, step, state, action)]))
         return tuple(map(np.vstack, zip(*options, strict=True)))
 
     return _combine([(mdp.start[state], 0, laws(0, state)) for state in np.flatnonzero(mdp.start)])
@@ -82,3 +89,21 @@ def true_law(mdp, policy):
                 ]
         paths = extended
     return np.array(paths)[None, :, 2], np.array(paths)[None, :, 3]
+
+
+def played_law(mdp, policy):
+    """Returns and probabilities, [1, paths], of a deterministic policy, by letting an `Actor` play every path."""
+    actor, sign = Actor(policy, mdp), 1 if mdp.labels.sense == "reward" else -1
+
+    def paths(history, state, total, mass):
+        if (step := len(history)) == mdp.horizon:
+            return [(total + _last(mdp, state), mass)]
+        actor.reset()
+        for seen, paid in history:
+            actor.act(seen), actor.observe(sign * paid)
+        outcomes = _outcomes(mdp, step, state, mdp.labels.action_index(actor.act(name := mdp.labels.states[state])))
+        onward = [([*history, (name, r / mdp.discount**step)], to, total + r, mass * p) for p, r, to in outcomes if p]
+        return [path for branch in onward for path in paths(*branch)]
+
+    found = np.array([path for state in np.flatnonzero(mdp.start) for path in paths([], state, 0.0, mdp.start[state])])
+    return found[None, :, 0], found[None, :, 1]

@@ -80,10 +80,10 @@ class Pass:
 
     def interpolated_upper(self) -> float:
         """Another upper bound on the optimum, after `bracket`. It is the better one if the return has heavy atoms."""
-        rows = self._jensen(self.steps)
+        rows: Array = self._jensen(self.steps)
         for step in self.accuracy.steps(range(self.steps)[::-1], self.label):
             rows = self._lower(rows, self._move(step, self.charges[0]), 0.0)
-        return self._best(rows)[0] + self.noise_margin()
+        return self._best(rows)[0] + self.noise_margin() + self._rounding()
 
     def _to_the_horizon(self) -> Bracket:
         # Where what is left has faded to a fraction of a cell, the risk-neutral policy takes over.
@@ -138,7 +138,12 @@ class Pass:
         edge = grid.spacing * (self._centre(slice(len(runs))) + grid.first - grid.aligned / 2)
         sizes = {"width": grid.spacing, "cells": grid.points - (not grid.aligned), "num_actions": mdp.num_actions}
         policy = BudgetPolicy._of(runs, edge, threshold=threshold, discount=mdp.discount, horizon=mdp.horizon, **sizes)
-        return Bracket(policy, lower, upper, self._shortfall(rows))
+        return Bracket(policy, lower - self._rounding(), upper + self._rounding(), self._shortfall(rows))
+
+    def _rounding(self) -> float:
+        """What floats can lose when budgets are counted from a mean that dwarfs the value."""
+        size = np.abs(self.neutral.value[0]) @ self.mdp.start + self.grid.spacing * self.grid.points
+        return float(2e-15 * size / self.objective.tau)
 
     def _centre(self, step: Any) -> np.ndarray:
         """In cells. With no discount it is a whole number, so that only a reward can fall between two points."""
@@ -154,7 +159,8 @@ class Pass:
         return np.where(beyond > (0 if self.grid.aligned else -1), beyond, 0)
 
     def _move(self, step: int, charge: float) -> Move:
-        mdp, tables = self.mdp, self.tables
+        mdp = self.mdp
+        tables: Any = self.tables
         if not mdp.stationary or (step == mdp.horizon - 1 and mdp.terminal_reward is not None):
             tables = [*(at_step_on_host(t, step) for t in (mdp.next_state, mdp.probability)), mdp._rewards_at(step)]
         states = np.array([self._centre(step), self._mean(step), self._centre(step + 1), self._mean(step + 1)])
@@ -176,7 +182,7 @@ class Pass:
     def _shortfall(self, rows: Array) -> tuple[np.ndarray, np.ndarray]:
         """The thresholds at which the start's shortfall bends, and its values there, from the first step's rows."""
         states = np.flatnonzero(self.mdp.start)
-        share, rows = self.mdp.start[states], np.asarray(rows)[states]
+        share, rows = np.asarray(self.mdp.start)[states], np.asarray(rows)[states]
         bends = np.diff(np.diff(rows, axis=1), axis=1, prepend=0, append=1) * share[:, None]
         places = (self._centre(0)[states, None] + self.budgets).ravel()
         order = np.argsort(places, kind="stable")

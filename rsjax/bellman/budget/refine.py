@@ -2,6 +2,7 @@
 
 import math
 import time
+from typing import Any
 
 import jax
 import numpy as np
@@ -43,8 +44,8 @@ def solve_on_budgets(mdp: MDP, neutral: Neutral, risk: RiskMeasure, accuracy: Ac
     if not objective.weight or (plain.exact and estimate >= best_mean - CLOSED * abs(best_mean)):
         return Found(mdp, neutral.policy(mdp), plain, best_mean, best_mean, best_mean, best_mean, METHOD)
     with jax.enable_x64(True):
-        (policy, lower, upper, _), grid, limit = _refine(mdp, neutral, objective, plain, estimate, accuracy)
-    policy = markov(mdp, policy.action.reshape(policy.edge.shape)) if policy.is_markov else policy
+        (runs, lower, upper, _), grid, limit = _refine(mdp, neutral, objective, plain, estimate, accuracy)
+    policy: Any = markov(mdp, np.reshape(runs.action, runs.edge.shape)) if runs.is_markov else runs
     law = push_points(mdp, policy)
     value, mean = value_of(risk, law), float(law.atoms @ law.probs)
     if estimate > value - (upper - lower) and not plain.exact:
@@ -56,10 +57,15 @@ def solve_on_budgets(mdp: MDP, neutral: Neutral, risk: RiskMeasure, accuracy: Ac
                 lower = Pass(only, neutral, objective, grid, 0.0, accuracy).bracket().lower
         policy, law, value, mean = neutral.policy(mdp), plain, estimate, best_mean
     value, lower = (value, value) if law.exact else (min(max(value, lower), upper), lower)
-    if abs(upper - lower) <= CLOSED * abs(value) + 1e-12 * scale_of(0, law):
+    if abs(upper - lower) <= _closed(value, grid):
         lower = upper = value
     limit = None if upper - lower <= accuracy.width(value, law) else limit or "method"
     return Found(mdp, policy, law, mean, value, lower, upper, METHOD, limit)
+
+
+def _closed(value: float, grid: BudgetGrid) -> float:
+    """The width at which a bracket counts as exact."""
+    return CLOSED * max(abs(value), 10 * grid.spacing * grid.aligned)
 
 
 def _refine(
@@ -85,12 +91,12 @@ def _refine(
         best = (found if best is None or found.lower >= best.lower else best)._replace(upper=upper)
         wanted, margin = accuracy.width(best.lower, plain), recursion.noise_margin()
         cheap = spent + 4 * work * grid.points <= _CHEAP_WORK
-        aim = min(wanted, CLOSED * abs(best.lower) if grid.aligned else _FINE * scale) if cheap else wanted
+        aim = min(wanted, _closed(best.lower, grid) if grid.aligned else _FINE * scale) if cheap else wanted
         if not grid.aligned and best.upper - best.lower > max(aim, 1.5 * margin) and margin < wanted:
             best = best._replace(upper=min(upper, recursion.interpolated_upper()))
         gap, before = best.upper - best.lower, gap
         failures = (failures + 1) * (gap > 0.95 * before)
-        if gap <= (wanted if failures > 1 else aim):
+        if gap <= max(_closed(best.lower, grid), wanted if failures > 1 else aim):
             return best, grid, None
         # The window holds the bracket open if the spacing cannot account for it, or if a finer one gained little.
         wider = grid.aligned or (not widened if gap > 0.7 * before else 4 * margin < min(gap, 4 * wanted))
@@ -119,7 +125,7 @@ def _window(
     best = (thresholds - values / tau).argmax()
     budgets, first = thresholds - mean, min(thresholds[best] - mean, 0)
     luck = 2 * (1 - np.interp(mean + first - budgets, plain.atoms, plain.probs.cumsum(), left=0))
-    reach = np.maximum(luck, (mdp.discount < 1) * first / np.minimum(budgets, -1e-300))
+    reach = np.maximum(luck, (mdp.discount < 1) * first / np.minimum(budgets, first - 1e-300))
     costly = np.flatnonzero((np.minimum(reach, 1) * values > 0.1 * tau * error) | (budgets >= first))
     edge = min(budgets[max(costly.min(initial=best) - 1, 0)], budgets[best] - values[best] / tau)
     low = min(1.1 * float(edge), -1e-9 * abs(mean) - 1e-300)
@@ -138,7 +144,7 @@ def _grid(low: float, high: float, points: int, unit: float | None) -> BudgetGri
 def _work(mdp: MDP) -> float:
     """The work of one pass for each point of the grid."""
     steps = min(mdp.horizon, 5 / (1 - mdp.discount) if mdp.discount < 1 else 300 if mdp.endless else math.inf)
-    return steps * (np.count_nonzero(mdp.probability[0]) + 8 * mdp.num_states * mdp.num_actions)
+    return steps * float(np.count_nonzero(mdp.probability[0]) + 8 * mdp.num_states * mdp.num_actions)
 
 
 def _bytes(mdp: MDP, points: int) -> float:

@@ -49,6 +49,8 @@ def optimal_entropic(mdp: MDP, aversion: Scalar | None, rounded: bool) -> tuple[
         totals = step_rewards(mdp, step, rounded) + values[at_step(mdp.next_state, step)]
         q = jnp.where(at_step(mdp.allowed, step), _average(totals, probs, aversion), -jnp.inf)
         sizes = jnp.where(q == q.max(1, keepdims=True), jnp.abs(probs * totals).sum(-1), 0)
+        if aversion is not None:  # Outcomes far on the other side have no weight, and so add no rounding.
+            sizes = jnp.minimum(sizes, 50 / jnp.abs(aversion))
         return Greedy(*first_maximum(q, axis=1, scale=sizes.max(1)), q)
 
     found = markov_induction(mdp, back_up, parts=[range(mdp.horizon)])

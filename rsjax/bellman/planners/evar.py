@@ -40,12 +40,12 @@ class EVaRPlanner(EntropicPlanner):
             averse = risk.tau < 1
             found = entropic_of(mdp, policy, averse / tolerance, rounded) - averse * tolerance * divergence
             moved, stayed = jnp.array([best, far, trial, found]), jnp.array([trial, near, best, value])
-            return tuple(jnp.where(found > value, moved, stayed))
+            return tuple(jnp.where((found > value) | ((found == value) & (trial > best)), moved, stayed))
 
         # The objective is concave in the risk tolerance t = 1 / a, and peaks below `far`. The search covers log t down
-        # to the precision of the floats, and its last turn tries t = 0, which is the worst case.
+        # to the precision of the smallest reward, and its last turn tries t = 0, which is the worst case.
         far = jnp.log(width / jnp.sqrt(8 * divergence))
-        span = far - jnp.log(width) + (27 if far.dtype == jnp.float64 else 14)
+        span = far - jnp.log(jnp.minimum(width, 1e6 * _smallest(mdp))) + (27 if far.dtype == jnp.float64 else 14)
         peak = jax.lax.fori_loop(0, _SECTIONS + 1, narrow, (far - span / _GOLDEN, far, far - span, far - jnp.inf))[3]
         return jnp.where(jnp.abs(peak) * _infinite_aversion() < 1e7, 0, peak)  # A worst case of 0 leaves noise.
 
@@ -60,7 +60,7 @@ def _search_aversions(mdp: MDP, tau: Scalar, rounded: bool) -> tuple[jax.Array, 
     log(1 / tau) of the true one in relative entropy, which gives v = Λ·(log(1 / tau) + 1/e) + 4/e².
     """
     divergence, width = _divergence(tau), _width(mdp, rounded)
-    enough = width * (1e-8 if width.dtype == jnp.float64 else 1e-5)
+    enough, smallest = width * (1e-8 if width.dtype == jnp.float64 else 1e-5), _smallest(mdp)
 
     def objective(tolerance: jax.Array) -> jax.Array:
         return optimal_entropic(mdp, 1 / tolerance, rounded)[0] - tolerance * divergence
@@ -74,7 +74,9 @@ def _search_aversions(mdp: MDP, tau: Scalar, rounded: bool) -> tuple[jax.Array, 
 
     def unfinished(state: tuple[jax.Array, ...]) -> jax.Array:
         count, *cells = state
-        return (count < 2) | ((tau < 1) & (count < _MOST_AVERSIONS) & (bounds(*cells).max() > cells[2].max() + enough))
+        best = cells[2].max()  # Beside a huge reward, the width says nothing of the accuracy that is needed.
+        wide = bounds(*cells).max() > best + jnp.minimum(enough, 1e-3 * jnp.maximum(jnp.abs(best), smallest))
+        return (count < 2) | ((tau < 1) & (count < _MOST_AVERSIONS) & wide)
 
     def refine(state: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
         count, left, right, values = state
@@ -99,6 +101,11 @@ def _divergence(tau: Scalar) -> jax.Array:
 def _infinite_aversion() -> float:
     """An aversion at which entropic risk is the worst case to the last digit."""
     return 1e200 if jnp.result_type(float) == jnp.float64 else 1e25
+
+
+def _smallest(mdp: MDP) -> jax.Array:
+    """The size of the smallest reward that is not 0."""
+    return jnp.where((mdp.probability > 0) & (mdp.reward != 0), jnp.abs(mdp.reward), jnp.inf).min()
 
 
 def _width(mdp: MDP, rounded: bool) -> jax.Array:

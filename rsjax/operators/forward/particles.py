@@ -30,6 +30,7 @@ class TrueLaw(NamedTuple):
     probs: np.ndarray
     exact: bool  # Whether no distinct returns were merged or dropped.
     unfinished: float  # The probability of not being in a terminal state at the horizon.
+    on_lattice: bool = False  # Whether it is only the law of the rewards as a lattice has them.
 
 
 class Points(NamedTuple):
