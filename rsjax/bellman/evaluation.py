@@ -14,7 +14,7 @@ from rsjax.core.numerics import float64_on_host, to_host
 from rsjax.mdp import MDP, BudgetPolicy, Distribution, EndlessPolicy, Policy, ProblemLike, TablePolicy, as_mdp
 from rsjax.mdp.dominance import without_penalties
 from rsjax.mdp.model import require_horizon
-from rsjax.mdp.policies.validity import check_form, check_policy, reached_flaw
+from rsjax.mdp.policies.validity import check_endless, check_form, check_policy, is_flawless, reached_flaw
 from rsjax.mdp.reach import is_resolved
 from rsjax.operators import forward_push, prepare_push
 from rsjax.operators.forward.host import push_on_host
@@ -56,6 +56,10 @@ def true_law(mdp: MDP, policy: Policy, effort: float = 1.0) -> TrueLaw:
     check_form(mdp, policy)
     if not isinstance(policy, TablePolicy | BudgetPolicy | EndlessPolicy):
         raise InputError(f"with no horizon a {type(policy).__name__} cannot be evaluated exactly; give a horizon.")
+    if isinstance(policy, EndlessPolicy):
+        check_endless(mdp, policy)
+    elif isinstance(policy, TablePolicy) and not is_flawless(mdp, policy):
+        check_policy(as_planned(mdp, policy), policy)
     return push_points(until_the_end(to_host(mdp), policy), to_host(policy), effort)
 
 

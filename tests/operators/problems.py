@@ -5,7 +5,7 @@ import numpy as np
 
 from rsjax import Problem, TablePolicy
 from rsjax.agents import Task
-from rsjax.mdp import from_arrays, rollout
+from rsjax.mdp import action_dtype, from_arrays, rollout
 from rsjax.operators import Counts
 
 SIZES = {  # No width is a multiple of a vector's, and the last has rows of several tiles.
@@ -42,10 +42,10 @@ def random_policy(mdp, seed, *, randomised=False, columns=5):
     random = np.random.default_rng(seed)
     weights = random.random((mdp.horizon, mdp.num_states, columns, mdp.num_actions)) * mdp.allowed[:, :, None]
     table = weights / weights.sum(-1, keepdims=True) if randomised else weights.argmax(-1)
-    policy = TablePolicy.from_levels(table, mdp.lattice, mdp.num_actions)
-    blocks = policy.blocks[0][:1, :, :3], policy.blocks[0][1:]
+    table = table if randomised else table.astype(action_dtype(mdp.num_actions))
+    blocks = table[:1, :, :3], table[1:]
     offset = columns // 2 - np.array(mdp.lattice.levels[:-1], np.int32) // 2
-    return policy.replace(blocks=blocks[: mdp.horizon], offset=offset)
+    return TablePolicy(blocks[: mdp.horizon], offset, mdp.num_actions, mdp.lattice)
 
 
 def episodes_of(mdp, count):

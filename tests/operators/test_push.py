@@ -28,8 +28,8 @@ def test_evaluation_and_rollouts_agree_with_numpy(name, randomised, backend):
     mdp, generator = MDPS[name](), np.random.default_rng(0)
     weights = generator.uniform(size=(mdp.horizon, mdp.num_states, 4, mdp.num_actions)) * mdp.allowed[:, :, None]
     table = weights / weights.sum(-1, keepdims=True) if randomised else weights.argmax(-1)
-    policy = TablePolicy.from_levels(table, mdp.lattice, mdp.num_actions)
-    policy = policy.replace(offset=1 - np.array(mdp.lattice.levels[:-1]) // 2)
+    offset = 1 - np.array(mdp.lattice.levels[:-1]) // 2
+    policy = TablePolicy((table if randomised else table.astype(np.int8),), offset, mdp.num_actions, mdp.lattice)
     law, prepared = rsjax.evaluate(mdp, policy), prepare_push(mdp)
     assert isinstance(prepared, tuple) == name.startswith("independent")
     assert isinstance(prepared, Reachable if backend == "jax" else type(None)) == name.startswith("sparse")

@@ -11,7 +11,8 @@ import rsjax
 from rsjax import InputError, TablePolicy, agents, bellman, envs, io, risk
 from rsjax.agents import Decision
 from rsjax.agents.registry import KINDS
-from rsjax.mdp import from_arrays, from_outcomes
+from rsjax.bellman.evaluation import true_law
+from rsjax.mdp import EndlessPolicy, from_arrays, from_outcomes
 from rsjax.mdp.policies.validity import check_policy, reached_flaw
 from tests.sweep.toys import bandit
 
@@ -253,6 +254,21 @@ def test_evaluation_export_and_the_actor_refuse_it_too(policy, message):
     ):
         with pytest.raises(InputError, match=message):
             use()
+
+
+def test_a_policy_with_no_horizon_is_checked_where_it_can_get_to():
+    rows = [(0, 0, 1, 1, 1), (0, 1, 0, 1, 0), (1, 0, 0, 1, 0), (2, 0, 2, 1, 0)]
+    mdp = from_outcomes(*zip(*rows, strict=True), horizon=np.inf, discount=0.5)
+    stay, move, broken = [0, 1.0], [1.0, 0], [2.0, -1]
+    assert risk.Mean()(rsjax.evaluate(mdp, EndlessPolicy(np.array([[stay, broken, broken]]), 2))) == 0
+    with pytest.raises(InputError, match=r"at step 2 in state 1 .*negative"):
+        rsjax.evaluate(mdp, EndlessPolicy(np.array([[stay, move, move], [move, broken, move]]), 2))
+
+
+def test_a_table_is_checked_on_the_true_rewards_too():
+    table = TablePolicy((np.array([[[[2.0, -1]]]]),), np.zeros(1, int), 2)
+    with pytest.raises(InputError, match="negative"):
+        true_law(bandit(), table)
 
 
 class InPython(rsjax.Policy):

@@ -33,7 +33,8 @@ class TablePolicy(Policy):
     """A policy stored as tables over (step, state, column), where the column follows the reward so far.
 
     At step h and level y the column is ``y + offset[h]``, clipped to the table. A table with one column is a Markov
-    policy. Use `markov` or `from_levels` unless the width changes with the step.
+    policy. Use `markov` or `from_levels` unless the width changes with the step, or the columns are a window of the
+    levels.
 
     Attributes:
         blocks: The tables of consecutive steps. Each is [steps, S, columns] action indices, or
@@ -66,7 +67,8 @@ class TablePolicy(Policy):
         if steps != len(lattice.low) or 1 < columns < levels:
             raise InputError(
                 f"the policy's table has {steps} steps and {columns} columns; its lattice needs {len(lattice.low)} "
-                f"steps and {levels:,} columns, one for each level of the reward so far."
+                f"steps and {levels:,} columns, one for each level of the reward so far. For a window of levels, "
+                "give its offset to TablePolicy(blocks, offset, num_actions, lattice)."
             )
         return policy
 

@@ -156,17 +156,13 @@ def check_policy(mdp: MDP, policy: Policy) -> TablePolicy:
     """`policy` as a table on the lattice of `mdp`. The first flaw that it can meet is refused. Neither is traced."""
     check_form(mdp, policy)
     table = once_on_host(tabulate)(mdp, policy.copy() if isinstance(policy, PolicyView) else policy)
-    rules = step_tables(table)
-    if all(_is_sound(rule, at_step_on_host(mdp.allowed, step)) for step, rule in enumerate(rules)):
+    if is_flawless(mdp, table):
         return table
     seen, bottom, markov = np.asarray(mdp.start)[:, None] > 0, 0, table.is_markov
-    for step, rule in enumerate(rules):
+    for step, rule in enumerate(step_tables(table)):
         state, level = np.nonzero(seen)
         choice = rule[state, column_of(bottom + level, int(table.offset[step]), rule.shape[1])]
-        flaws = flaws_of(choice, at_step_on_host(mdp.allowed, step)[state], np)
-        for row in np.flatnonzero(flaws)[:1]:
-            raise flaw_error(int(flaws[row]), step, mdp.labels.states[state[row]], choice[row], mdp.labels.actions)
-        entry, action = np.nonzero(choice > 0) if table.randomised else (np.arange(len(state)), choice + 0)
+        entry, action = _taken(mdp, step, state, choice)
         to, shift, chance = (
             at_step_on_host(x, step)[state[entry], action] for x in (mdp.next_state, mdp.shift, mdp.probability)
         )
@@ -174,6 +170,33 @@ def check_policy(mdp: MDP, policy: Policy) -> TablePolicy:
         seen, bottom = np.zeros((mdp.num_states, np.ptp(levels) + 1), bool), bottom + int(levels.min())
         seen[to[chance > 0], levels - levels.min()] = True
     return table
+
+
+def is_flawless(mdp: MDP, table: TablePolicy) -> bool:
+    """Whether a table has no flaw anywhere, even where it cannot get to."""
+    return all(_is_sound(rule, at_step_on_host(mdp.allowed, step)) for step, rule in enumerate(step_tables(table)))
+
+
+def check_endless(mdp: MDP, policy: EndlessPolicy) -> None:
+    """Refuse the first flaw that a policy with no last step can meet before a terminal state."""
+    rules, seen, known = np.asarray(policy.rules), np.asarray(mdp.start) > 0, np.array(mdp.terminal)
+    if all(_is_sound(rule[:, None], np.asarray(mdp.allowed).min(0)) for rule in rules):
+        return
+    for step in itertools.takewhile(lambda step: step < mdp.horizon, itertools.count()):
+        if not len(state := np.flatnonzero(seen & ~known)):
+            return
+        known[state] = step >= len(rules) - 1 and mdp.stationary  # From here on, a state has nothing new to show.
+        entry, action = _taken(mdp, step, state, rules[min(step, len(rules) - 1), state])
+        to, chance = (at_step_on_host(x, step)[state[entry], action] for x in (mdp.next_state, mdp.probability))
+        seen = np.bincount(to[chance > 0], minlength=mdp.num_states) > 0
+
+
+def _taken(mdp: MDP, step: int, state: np.ndarray, choice: np.ndarray) -> tuple[np.ndarray, ...]:
+    """The row and the action of each pair that these states' choices can take. A flaw among them is refused."""
+    flaws = flaws_of(choice, at_step_on_host(mdp.allowed, step)[state], np)
+    for row in np.flatnonzero(flaws)[:1]:
+        raise flaw_error(int(flaws[row]), step, mdp.labels.states[state[row]], choice[row], mdp.labels.actions)
+    return np.nonzero(choice > 0) if choice.ndim == 2 else (np.arange(len(state)), choice + 0)
 
 
 def _is_sound(rule: np.ndarray, allowed: np.ndarray) -> bool:
