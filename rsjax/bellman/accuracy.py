@@ -78,7 +78,14 @@ class Accuracy:
 def value_of(risk: RiskMeasure, law: TrueLaw) -> float:
     """The measure of a law, in reward units."""
     padding = -len(law.atoms) % (1 << max(len(law.atoms).bit_length() - 1, 8))  # Few lengths, so few compilations.
-    return float(risk(Distribution(np.pad(law.atoms, (0, padding), "edge"), np.pad(law.probs, (0, padding)))))
+    origin = np.clip(0, *law.atoms[law.probs > 0][[0, -1]]) * risk.monetary  # A large constant then costs no digits.
+    atoms, probs = np.pad(law.atoms - origin, (0, padding), "edge"), np.pad(law.probs, (0, padding))
+    return float(origin + risk(Distribution(atoms, probs)))
+
+
+def noise_of(value: float, law: TrueLaw, share: float = CLOSED) -> float:
+    """The difference from `value` that is only rounding. A constant that is added to every return hardly widens it."""
+    return share * min(abs(value), float(np.ptp(law.atoms[law.probs > 0]))) + 1e-14 * abs(value)
 
 
 def scale_of(value: float, law: TrueLaw) -> float:

@@ -6,7 +6,7 @@ import time
 
 import numpy as np
 
-from rsjax.bellman.accuracy import CLOSED, Accuracy, Found, value_of
+from rsjax.bellman.accuracy import Accuracy, Found, noise_of, value_of
 from rsjax.bellman.neutral import Neutral, plan_neutral
 from rsjax.bellman.planners import planner_for
 from rsjax.bellman.planners.base import Plan
@@ -67,9 +67,9 @@ def solve_on_lattice(mdp: MDP, risk: RiskMeasure, resolution: float | None, accu
     neutral, method = plan_neutral(mdp), planner.method
     on_lattice = float(found.value), float(found.upper)
     best = bounded(mdp, risk, found.policy, law, mean, on_lattice, (below, above), not is_resolved(mdp))
-    if mean < neutral.mean(mdp) - CLOSED * abs(mean) or best.lower != best.upper:
+    if mean < neutral.mean(mdp) - noise_of(mean, law) or best.lower != best.upper:
         best, method = _with_a_better_mean(best, risk, found, neutral, (below, above))
-    if isinstance(risk, SpectralMeasure | OCE) and neutral.mean(mdp) < best.upper - CLOSED * abs(best.value):
+    if isinstance(risk, SpectralMeasure | OCE) and neutral.mean(mdp) < best.upper - noise_of(best.value, law):
         best = best._replace(upper=max(neutral.mean(mdp), best.value))  # None of these exceeds the mean.
     return best._replace(method=method, limit=limit if best.upper - best.lower > wanted else None)
 
@@ -96,7 +96,7 @@ def bounded(
     """
     value, optimum = on_lattice
     lower, upper = value, value if optimum is None else optimum
-    if error[1] - error[0] > CLOSED * abs(value) * risk.monetary:
+    if error[1] - error[0] > noise_of(value, law) * risk.monetary:
         lower, upper = (lower + error[0], upper + error[1]) if risk.monetary else (-math.inf, math.inf)
     if unrounded:
         value = value_of(risk, law)
@@ -119,12 +119,12 @@ def _with_a_better_mean(
         value = value_of(risk, law)
         law = law if resolved else push_points(mdp, policy)
         other = bounded(mdp, risk, policy, law, mean, (value, max(float(found.upper), value)), error, not resolved)
-        noise = 1e-12 * (abs(best.value) + (risk.monetary and resolved) * mdp.lattice.step)
-        if other.value > best.value + noise:
+        noise = 1e-12 * (risk.monetary and resolved) * mdp.lattice.step + noise_of(best.value, best.law, 1e-12)
+        if other.value > best.value + noise and best.lower != best.upper:
             return other, planner.method if weight else NEUTRAL_METHOD
         if other.value >= best.value - noise:
             same = best._replace(policy=policy, law=law, mean=mean) if resolved else other
-            return same if mean > best.mean + CLOSED * abs(mean) else best, planner.method
+            return same if mean > best.mean + noise_of(mean, law) else best, planner.method
     return best, planner.method
 
 

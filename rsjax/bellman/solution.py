@@ -135,7 +135,8 @@ def find(mdp: MDP, risk: RiskMeasure, resolution: float | None, accuracy: Accura
     if isinstance(planner_for(risk), EntropicPlanner):
         return solve_exponential(lighter, risk, resolution, accuracy)
     if resolution is None and lighter.lattice.automatic:
-        if monotone and not is_resolved(lighter) and has_two_returns(lighter):
+        large = lighter.horizon * lighter.probability[0].size > 1e7
+        if monotone and (large or not is_resolved(lighter)) and has_two_returns(lighter):
             return solve_two_returns(lighter, risk)
         if takes_budgets(lighter, risk, accuracy.memory, hurried):
             return solve_on_budgets(lighter, plan_neutral(lighter), risk, accuracy)

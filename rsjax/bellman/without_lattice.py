@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from rsjax.bellman.accuracy import CLOSED, Accuracy, Found, value_of
+from rsjax.bellman.accuracy import Accuracy, Found, noise_of, value_of
 from rsjax.bellman.budget.refine import objective_of, solve_on_budgets
 from rsjax.bellman.endless.exponential import plan_exponential
 from rsjax.bellman.endless.mean import plan_endless_mean
@@ -63,7 +63,7 @@ def solve_endless(mdp: MDP, risk: RiskMeasure, accuracy: Accuracy) -> Found:
     if not exponential and (objective := objective_of(risk)) and objective.weight:
         return solve_on_budgets(ending, neutral, risk, accuracy)._replace(mdp=mdp)
     law, mean = push_points(ending, neutral.policy(mdp)), neutral.mean(mdp)
-    certain = law.exact and np.ptp(law.atoms) <= CLOSED * abs(mean) and getattr(risk, "aversion", 1) > 0
+    certain = law.exact and np.ptp(law.atoms) <= noise_of(mean, law) and getattr(risk, "aversion", 1) > 0
     if not isinstance(risk, Entropic | EVaR) or certain or vars(risk) in ({"aversion": 0}, {"tau": 1}):
         return Found(mdp, neutral.policy(mdp), law, mean, mean, mean, mean, "policy iteration")
     width = accuracy.width(mean, law) or 1e-9

@@ -44,6 +44,7 @@ def choose_lattice(sources: Sequence[Any], resolution: float | None, limits: Ato
     step = _common_step((values for values, _ in _rewards(sources)), largest)
     if step is None or width / step >= limits.exact:
         step = round_up(width / limits.rounded) if width > 0 else round_up(1e-12 * largest)
+        step = step if largest / step <= 2**53 else 2.0 ** (math.frexp(largest)[1] - 52)  # As fine as floats are.
     return _round_to(sources, ends, step, None)
 
 

@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from rsjax.bellman.accuracy import CLOSED, Accuracy, Found, quantile, scale_of, value_of
+from rsjax.bellman.accuracy import CLOSED, Accuracy, Found, noise_of, quantile, scale_of, value_of
 from rsjax.bellman.budget.recursion import Bracket, BudgetGrid, Objective, Pass
 from rsjax.bellman.neutral import Neutral, markov
 from rsjax.core import check_memory
@@ -41,7 +41,7 @@ def solve_on_budgets(mdp: MDP, neutral: Neutral, risk: RiskMeasure, accuracy: Ac
     assert objective is not None
     plain = push_points(mdp, neutral.policy(mdp), effort=0.2)
     estimate = value_of(risk, plain)
-    if not objective.weight or (plain.exact and estimate >= best_mean - CLOSED * abs(best_mean)):
+    if not objective.weight or (plain.exact and estimate >= best_mean - noise_of(best_mean, plain)):
         return Found(mdp, neutral.policy(mdp), plain, best_mean, best_mean, best_mean, best_mean, METHOD)
     with jax.enable_x64(True):
         (runs, lower, upper, _), grid, limit = _refine(mdp, neutral, objective, plain, estimate, accuracy)
@@ -50,22 +50,22 @@ def solve_on_budgets(mdp: MDP, neutral: Neutral, risk: RiskMeasure, accuracy: Ac
     value, mean = value_of(risk, law), float(law.atoms @ law.probs)
     if estimate > value - (upper - lower) and not plain.exact:
         estimate = value_of(risk, plain := push_points(mdp, neutral.policy(mdp)))
-    if estimate >= max(value, lower) - CLOSED * abs(value):
+    if estimate >= max(value, lower) - noise_of(value, plain):
         if not plain.exact and mdp.allowed.sum(-1).max() > 1:  # The lower bound must be this policy's own.
             only = mdp._with(allowed=neutral.action[..., None] == np.arange(mdp.num_actions))
             with jax.enable_x64(True):
                 lower = Pass(only, neutral, objective, grid, 0.0, accuracy).bracket().lower
         policy, law, value, mean = neutral.policy(mdp), plain, estimate, best_mean
     value, lower = (value, value) if law.exact else (min(max(value, lower), upper), lower)
-    if abs(upper - lower) <= _closed(value, grid):
+    if abs(upper - lower) <= _closed(value, plain, grid):
         lower = upper = value
     limit = None if upper - lower <= accuracy.width(value, law) else limit or "method"
     return Found(mdp, policy, law, mean, value, lower, upper, METHOD, limit)
 
 
-def _closed(value: float, grid: BudgetGrid) -> float:
+def _closed(value: float, law: TrueLaw, grid: BudgetGrid) -> float:
     """The width at which a bracket counts as exact."""
-    return CLOSED * max(abs(value), 10 * grid.spacing * grid.aligned)
+    return max(noise_of(value, law), 10 * CLOSED * grid.spacing * grid.aligned)
 
 
 def _refine(
@@ -91,12 +91,16 @@ def _refine(
         best = (found if best is None or found.lower >= best.lower else best)._replace(upper=upper)
         wanted, margin = accuracy.width(best.lower, plain), recursion.noise_margin()
         cheap = spent + 4 * work * grid.points <= _CHEAP_WORK
-        aim = min(wanted, _closed(best.lower, grid) if grid.aligned else _FINE * scale) if cheap else wanted
+        aim = (
+            min(wanted, _closed(best.lower, plain, grid) if grid.aligned else _FINE * min(scale, high - low))
+            if cheap
+            else wanted
+        )
         if not grid.aligned and best.upper - best.lower > max(aim, 1.5 * margin) and margin < wanted:
             best = best._replace(upper=min(upper, recursion.interpolated_upper()))
         gap, before = best.upper - best.lower, gap
         failures = (failures + 1) * (gap > 0.95 * before)
-        if gap <= max(_closed(best.lower, grid), wanted if failures > 1 else aim):
+        if gap <= max(_closed(best.lower, plain, grid), wanted if failures > 1 else aim):
             return best, grid, None
         # The window holds the bracket open if the spacing cannot account for it, or if a finer one gained little.
         wider = grid.aligned or (not widened if gap > 0.7 * before else 4 * margin < min(gap, 4 * wanted))

@@ -1,0 +1,84 @@
+"""`replace` derives again what follows from the changed fields, or refuses."""
+
+import math
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import rsjax
+from rsjax import InputError, envs, hypotheses, risk
+from rsjax.mdp import stack
+from tests.bellman.models import from_rows
+
+
+def test_a_new_discount_reward_or_horizon_is_the_one_that_is_solved():
+    halved = envs.riverswim().replace(discount=0.5)
+    assert rsjax.solve(halved, "cvar:1").value == pytest.approx(2 - 0.5**19)
+    history = envs.history_matters()
+    assert rsjax.solve(history.replace(reward=2 * history.reward), "cvar:0.1").value == pytest.approx(-2000)
+    assert envs.riverswim().replace(horizon=4).lattice == envs.riverswim(horizon=4).lattice
+    assert rsjax.solve(halved.replace(horizon=math.inf), "mean").value == pytest.approx(2)
+
+
+def test_new_probabilities_and_actions_are_the_ones_that_are_solved():
+    mdp = from_rows([(0, 0, 0, 1, 2), (0, 1, 0, 0.5, 3), (0, 1, 0, 0.5, 5)], horizon=2)
+    assert rsjax.solve(mdp.replace(allowed=[[True, False]]), "cvar:0.5").value == 4
+    assert mdp.replace(probability=mdp.probability * [[0], [1]]).allowed.tolist() == [[[False, True]]]
+    padding_used = mdp.replace(probability=np.full((1, 1, 2, 2), 0.5), allowed=[[True, False]])
+    assert rsjax.solve(padding_used, "cvar:0.25").value == 0
+
+
+def test_a_terminal_state_that_comes_to_pay_is_no_longer_terminal():
+    mdp = from_rows([(0, 0, 1, 1, 1)], horizon=3)
+    assert mdp.replace(reward=2 * mdp.reward).terminal.tolist() == [False, True]
+    assert not mdp.replace(reward=mdp.reward + 1).terminal.any()
+    assert rsjax.solve(mdp.replace(terminal_reward=[0, 7]), "cvar:0.5").value == 8
+
+
+def test_probabilities_can_still_be_traced():
+    mdp = from_rows([(0, 0, 0, 0.5, 0), (0, 0, 0, 0.5, 4)], horizon=2)
+
+    def mean(p):
+        return rsjax.bellman.plan(mdp.replace(probability=jnp.array([1 - p, p]).reshape(1, 1, 1, 2)), "mean").value
+
+    assert jax.grad(mean)(0.3) == pytest.approx(8)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda mdp: mdp.replace(reward=np.zeros(3)), "reward has shape"),
+        (lambda mdp: mdp.replace(discount=2), "discount is 2"),
+        (lambda mdp: mdp.replace(probability=mdp.probability / 2), "sum to 1"),
+        (lambda mdp: mdp.replace(next_state=mdp.next_state + 9), "next_state must hold"),
+        (lambda mdp: mdp.replace(terminal=np.ones(6, bool)), "must stay where it is"),
+        (lambda mdp: mdp.replace(start=np.ones(6)), "start sums to 6"),
+        (lambda mdp: mdp.replace(lattice=mdp.with_resolution(3).lattice), "with_resolution"),
+        (lambda mdp: stack([mdp, mdp]).replace(discount=0.5), "traced or stacked"),
+        (lambda mdp: jax.jit(lambda x: mdp.replace(reward=x * mdp.reward))(2.0), "traced or stacked"),
+    ],
+)
+def test_what_cannot_be_derived_is_refused(change, message):
+    with pytest.raises(InputError, match=message):
+        change(envs.riverswim())
+
+
+def test_a_model_class_follows_its_models():
+    first, second = ([envs.gamblers_ruin(win=win, horizon=2) for win in wins] for wins in ([0.4, 0.6], [0.1, 0.2, 0.3]))
+    replaced = hypotheses.ModelClass.of(first).replace(mdps=stack(second))
+    np.testing.assert_array_equal(replaced.log_probs, hypotheses.ModelClass.of(second).log_probs)
+    with pytest.raises(InputError, match="tied to the other fields"):
+        replaced.replace(log_probs=replaced.log_probs - 1)
+
+
+def test_a_policy_class_notices_that_its_rules_randomise():
+    mdp = envs.riverswim(horizon=2)
+    policies = hypotheses.PolicyClass.of(mdp, [rsjax.TablePolicy.markov(np.zeros((2, 6)), 2)])
+    assert policies.replace(rules=tuple(0 * rule + 0.5 for rule in policies.rules))[0].randomised
+
+
+def test_a_measure_is_named_after_its_new_function():
+    assert risk.ExpectedUtility(jnp.tanh).replace(function=jnp.sqrt).spec == "utility:sqrt"
+    assert risk.ExpectedUtility(jnp.tanh, name="mine").replace(function=jnp.sqrt).spec == "utility:mine"
