@@ -62,6 +62,7 @@ def _with_checked_tables(mdp: Any, changed: Collection[str]) -> Any:
     """An action exists where it has outcomes, and a state stays terminal while it only stays and pays 0."""
     states, actions = len(mdp.labels.states), len(mdp.labels.actions)
     probability = finite_array("probability", mdp.probability)
+    probability = np.where(probability >= -1e-9, np.maximum(probability, 0), probability)
     if probability.ndim != 4 or probability.shape[1:3] != (states, actions):
         raise InputError(f"probability has shape {probability.shape}; it must be (T, {states}, {actions}, O).")
     reward, to = (_shaped(name, getattr(mdp, name), probability.shape) for name in ("reward", "next_state"))

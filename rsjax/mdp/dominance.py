@@ -71,7 +71,7 @@ def _reached(mdp: MDP, usable: list[np.ndarray]) -> tuple[np.ndarray, np.ndarray
 
 def _reward_range(mdp: MDP, reached: np.ndarray, taken: np.ndarray) -> tuple[float, float]:
     """The least and the greatest of 0 and the rewards that these states and actions pay."""
-    pairs = taken.any(0, keepdims=True) if mdp.stationary else taken
+    pairs = np.asarray(taken.any(0, keepdims=True)) if mdp.stationary else taken
     paid = mdp.reward[pairs[..., None] & (mdp.probability > 0)]
     paid = paid if mdp.terminal_reward is None else np.append(paid, mdp.terminal_reward[reached[-1]])
     return float(paid.min(initial=0)), float(paid.max(initial=0))

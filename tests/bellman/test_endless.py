@@ -80,7 +80,7 @@ def test_a_published_machine_with_no_horizon(data):
 
 
 def test_the_policy_needs_no_step_count(tmp_path):
-    solution = rsjax.solve(mdp := random_endless(0, 0.7), "cvar:0.2")
+    solution = rsjax.solve(mdp := random_endless(1, 0.7), "cvar:0.2")
     assert isinstance(solution.policy, BudgetPolicy)
     io.save_policy(tmp_path / "policy.npz", solution.policy, mdp)
     actor, table, random = (

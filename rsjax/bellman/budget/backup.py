@@ -134,7 +134,7 @@ def _action_rows(form: Form, rows: Array, move: Move, side: int, allowance: Scal
 
 
 def _sum_slices(
-    terms: list[tuple[jax.Array, int, jax.Array]], start: jax.Array, used: jax.Array, constant: jax.Array, width: int
+    terms: list[tuple[jax.Array, int, Array]], start: Array, used: Array, constant: Array, width: int
 ) -> jax.Array:
     """`constant` plus, over the outcomes and the terms (table, shift, weight), weight · table[start + shift :].
 
@@ -144,7 +144,7 @@ def _sum_slices(
     groups = -(-outcomes // _MOST_UNROLLED_OUTCOMES)
     size = -(-outcomes // groups)
 
-    def grouped(array: jax.Array) -> jax.Array:
+    def grouped(array: Array) -> jax.Array:
         return jnp.pad(array.reshape(-1, outcomes), [(0, 0), (0, groups * size - outcomes)]).reshape(-1, groups, size)
 
     def window(table: jax.Array, first: jax.Array) -> jax.Array:

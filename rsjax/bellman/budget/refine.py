@@ -48,9 +48,10 @@ def solve_on_budgets(mdp: MDP, neutral: Neutral, risk: RiskMeasure, accuracy: Ac
     policy: Any = markov(mdp, np.reshape(runs.action, runs.edge.shape)) if runs.is_markov else runs
     law = push_points(mdp, policy)
     value, mean = value_of(risk, law), float(law.atoms @ law.probs)
-    if estimate > value - (upper - lower) and not plain.exact:
+    if not plain.exact and (value - (upper - lower) < estimate <= upper):
         estimate = value_of(risk, plain := push_points(mdp, neutral.policy(mdp)))
-    if estimate >= max(value, lower) - noise_of(value, plain):
+    # An estimate above the optimum is less accurate than the bracket, and so cannot tell the two policies apart.
+    if max(value, lower) - noise_of(value, plain) <= estimate and (plain.exact or estimate <= upper):
         if not plain.exact and mdp.allowed.sum(-1).max() > 1:  # The lower bound must be this policy's own.
             only = mdp._with(allowed=neutral.action[..., None] == np.arange(mdp.num_actions))
             with jax.enable_x64(True):

@@ -1,15 +1,18 @@
 """The Markov chain of a stationary rule, and policy iteration. A rule is [S] actions, where -1 ends the episode."""
 
+from typing import Any
+
 import numpy as np
 import scipy.sparse
 import scipy.sparse.linalg
 
+from rsjax.core import Array
 from rsjax.mdp import MDP
 
 _MOST_DIRECT_STATES = 500
 
 
-def matrix_of(mdp: MDP, rule: np.ndarray, weights: np.ndarray) -> scipy.sparse.csr_array:
+def matrix_of(mdp: MDP, rule: np.ndarray, weights: Array) -> scipy.sparse.csr_array:
     """The S × S matrix with the [S, O] `weights` of the rule's outcomes. A state that ends has an empty row."""
     states = np.arange(mdp.num_states)
     used = (mdp.probability[0, states, rule] > 0) & ((rule >= 0) & ~mdp.terminal)[:, None]
@@ -17,7 +20,7 @@ def matrix_of(mdp: MDP, rule: np.ndarray, weights: np.ndarray) -> scipy.sparse.c
     return scipy.sparse.csr_array((weights[used], places), shape=(mdp.num_states,) * 2)
 
 
-def solve_chain(matrix: scipy.sparse.csr_array, rewards: np.ndarray) -> np.ndarray:
+def solve_chain(matrix: scipy.sparse.csr_array, rewards: Any) -> np.ndarray:
     """The v with v = rewards + matrix · v, each entry accurate beside its own terms. NaN if there is none.
 
     A large chain that mixes fast is solved by iteration, since its factors would be dense. Factors are taken without
@@ -42,7 +45,7 @@ def total_of(mdp: MDP, rule: np.ndarray, rewards: np.ndarray, discount: float | 
     return solve_chain(matrix, np.where((rule >= 0) & ~mdp.terminal, rewards[taken], 0))
 
 
-def improved(mdp: MDP, rule: np.ndarray, values: np.ndarray, usable: np.ndarray) -> np.ndarray:
+def improved(mdp: MDP, rule: np.ndarray, values: np.ndarray, usable: Array) -> np.ndarray:
     """The greedy rule among the [S, A] `usable` actions. An action gives way only to one that is clearly better."""
     later, probs, states = mdp.discount * values[mdp.next_state[0]], mdp.probability[0], np.arange(mdp.num_states)
     q = np.where(usable, (probs * (mdp.reward[0] + later)).sum(-1), -np.inf)
@@ -53,4 +56,4 @@ def improved(mdp: MDP, rule: np.ndarray, values: np.ndarray, usable: np.ndarray)
 
 def mean_rewards(mdp: MDP) -> np.ndarray:
     """[S, A], the mean reward of one step."""
-    return (mdp.probability[0] * mdp.reward[0]).sum(-1)
+    return np.sum(mdp.probability[0] * mdp.reward[0], -1)

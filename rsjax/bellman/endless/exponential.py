@@ -68,7 +68,8 @@ def _discounted(mdp: MDP, neutral: Neutral, risk: Entropic | EVaR, width: float)
     actions = np.array([*(table[:, 0] for table in step_tables(found.policy)), rule])
     changes = np.flatnonzero((actions != rule).any(1))
     error = reach * mdp.discount**steps
-    return Rules(actions[: changes.max(initial=-1) + 2], float(found.value), found.lower - error, found.upper + error)
+    value, upper = float(found.value), float(found.upper)
+    return Rules(actions[: changes.max(initial=-1) + 2], value, value - error, upper + error)
 
 
 class _Undiscounted:

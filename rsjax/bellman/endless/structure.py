@@ -53,7 +53,7 @@ def until_the_end(mdp: MDP, policy: Any) -> MDP:
         return mdp._with(terminal=_ended(mdp, mdp.allowed[0]))
     rule = np.asarray(policy.rules[0])
     taken = (rule > 0 if policy.randomised else rule[:, None] == np.arange(mdp.num_actions)) & mdp.allowed[0]
-    lacking = ~taken.any(1)  # The push names such a state, if it gets there.
+    lacking: Any = ~taken.any(1)  # The push names such a state, if it gets there.
     terminal = _ended(mdp, taken | (lacking[:, None] & mdp.allowed[0]))
     if (stuck := np.isinf(_distances(_graph(mdp, taken).T, terminal | lacking))).any():
         raise InputError(
@@ -63,18 +63,18 @@ def until_the_end(mdp: MDP, policy: Any) -> MDP:
     return mdp._with(terminal=terminal)
 
 
-def _ended(mdp: MDP, usable: np.ndarray) -> np.ndarray:
+def _ended(mdp: MDP, usable: Any) -> np.ndarray:
     """The states that usable actions do not reach, or from which they can pay nothing."""
     pays = (usable & ~_stays(mdp, mdp.reward[0] == 0)).any(1)
     return ~reachable(mdp, usable) | np.isinf(_distances(_graph(mdp, usable).T, pays))
 
 
-def reachable(mdp: MDP, usable: np.ndarray) -> np.ndarray:
+def reachable(mdp: MDP, usable: Any) -> np.ndarray:
     """The states that the [S, A] `usable` actions can lead to from the start."""
     return np.isfinite(_distances(_graph(mdp, usable), mdp.start > 0))
 
 
-def towards_the_end(mdp: MDP, usable: np.ndarray) -> np.ndarray:
+def towards_the_end(mdp: MDP, usable: Any) -> np.ndarray:
     """The rule that is likeliest to get nearer to a terminal state by usable actions, and -1 where none does."""
     distance = _distances(_graph(mdp, usable).T, mdp.terminal)
     nearer = (mdp.probability[0] * (distance[mdp.next_state[0]] < distance[:, None, None])).sum(-1)
@@ -87,7 +87,7 @@ def free_components(mdp: MDP) -> tuple[np.ndarray, np.ndarray]:
     return _end_components(mdp, free)
 
 
-def _end_components(mdp: MDP, usable: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def _end_components(mdp: MDP, usable: Any) -> tuple[np.ndarray, np.ndarray]:
     """The largest sets that usable actions can stay in and cross for ever: each state's label, and those actions."""
     while True:
         label = csgraph.connected_components(_graph(mdp, usable), connection="strong")[1]
@@ -97,7 +97,7 @@ def _end_components(mdp: MDP, usable: np.ndarray) -> tuple[np.ndarray, np.ndarra
         usable = inside
 
 
-def _refuse_paying_cycles(mdp: MDP, usable: np.ndarray) -> None:
+def _refuse_paying_cycles(mdp: MDP, usable: Any) -> None:
     """Let every state stop at will. Policy iteration then gives up stopping only for a cycle with a positive mean."""
     inside, rule, rewards = _end_components(mdp, usable)[1], np.full(mdp.num_states, -1), mean_rewards(mdp)
     while ((better := improved(mdp, rule, total_of(mdp, rule, rewards), inside)) != rule).any():
@@ -110,18 +110,18 @@ def _refuse_paying_cycles(mdp: MDP, usable: np.ndarray) -> None:
             )
 
 
-def _stays(mdp: MDP, fits: np.ndarray) -> np.ndarray:
+def _stays(mdp: MDP, fits: Any) -> np.ndarray:
     """[S, A]: whether every outcome that can occur fits."""
     return (fits | (mdp.probability[0] == 0)).all(-1)
 
 
-def _graph(mdp: MDP, usable: np.ndarray) -> scipy.sparse.csr_array:
+def _graph(mdp: MDP, usable: Any) -> scipy.sparse.csr_array:
     used = usable[..., None] & (mdp.probability[0] > 0)
     places = np.nonzero(used)[0], mdp.next_state[0][used]
     return scipy.sparse.csr_array((np.ones(len(places[0])), places), shape=(mdp.num_states,) * 2)
 
 
-def _distances(graph: scipy.sparse.sparray, sources: np.ndarray) -> np.ndarray:
+def _distances(graph: scipy.sparse.sparray, sources: Any) -> np.ndarray:
     """The fewest steps from any of the `sources` to each state."""
     if not sources.any():
         return np.full(len(sources), np.inf)
@@ -130,7 +130,7 @@ def _distances(graph: scipy.sparse.sparray, sources: np.ndarray) -> np.ndarray:
     return csgraph.dijkstra(edges, indices=np.flatnonzero(sources), unweighted=True, min_only=True)
 
 
-def _named(mdp: MDP, states: np.ndarray) -> str:
+def _named(mdp: MDP, states: Any) -> str:
     names = [repr(mdp.labels.states[state]) for state in np.flatnonzero(states)]
     more = f" and {len(names) - _MOST_NAMED:,} more" if len(names) > _MOST_NAMED else ""
     return f"the state{'s' * (len(names) > 1)} {', '.join(names[:_MOST_NAMED])}{more}"

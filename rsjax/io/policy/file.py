@@ -195,7 +195,9 @@ def _check_arrays(policy: Policy) -> None:
         _check_table(policy)
     elif isinstance(policy, BudgetPolicy):
         firsts, action = np.asarray(policy.first_run), np.asarray(policy.action)
-        fits = np.ndim(policy.edge) == 2 and firsts.shape == (np.size(policy.edge) + 1,) and (np.diff(firsts) > 0).all()
+        fits: Any = (
+            np.ndim(policy.edge) == 2 and firsts.shape == (np.size(policy.edge) + 1,) and (np.diff(firsts) > 0).all()
+        )
         fits = fits and firsts[0] == 0 and np.shape(policy.first_cell) == action.shape == (firsts[-1],)
         if not (fits and 0 <= action.min() <= action.max() < policy.num_actions and np.isfinite(policy.threshold)):
             raise InputError("the policy's runs do not fit its states, or hold an action that does not exist.")

@@ -159,7 +159,7 @@ def _complete(mdp: MDP, table: np.ndarray, name: str) -> None:
     for step in range(mdp.num_states if mdp.endless else mdp.horizon):
         rule = at_step_on_host(table, step)
         rule[:] = at_step_on_host(given, step)
-        allowed, silent = at_step_on_host(mdp.allowed, step), ~rule.any(-1)
+        allowed, silent = at_step_on_host(mdp.allowed, step), np.logical_not(rule.any(-1))
         impossible = (rule > 0) & ~allowed
         if (wrong := reached & (impossible.any(-1) | (silent & (allowed.sum(-1) > 1)))).any():
             state = wrong.argmax()

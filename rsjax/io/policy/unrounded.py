@@ -10,7 +10,7 @@ from rsjax.core.numerics import at_step_on_host, to_host
 from rsjax.mdp import MDP, BudgetPolicy, EndlessPolicy
 from rsjax.operators.forward.particles import Push
 
-Columns = dict[str, np.ndarray]
+Columns = dict[str, Any]
 
 
 def unrounded_rows(mdp: MDP, policy: Any, most: int) -> Columns:

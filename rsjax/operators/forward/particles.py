@@ -17,7 +17,7 @@ from rsjax.mdp.horizon import MOST_STEPS
 from rsjax.mdp.policies.validity import flaw_error, flaws_of
 
 _WORK = 2e7  # The outcomes of points that a whole push aims at.
-_MOST_POINTS, _MOST_ENDED = 200_000, 20_000
+_MOST_POINTS, _MOST_ENDED = 50_000, 20_000
 _WIDEST_BIN = 0.4  # In asinh of the distance from a state's mean, in mean absolute deviations.
 _NEGLIGIBLE, _NO_MASS = 1e-20, 1e-13
 _FADED = 0.01  # Where a reward counts less than this, a large push adds only the mean of what is left.
@@ -47,7 +47,10 @@ class Points(NamedTuple):
 
 
 def push_points(mdp: MDP, policy: Any, effort: float = 1.0) -> TrueLaw:
-    """The law of the true return of a `TablePolicy`, a `BudgetPolicy` or an `EndlessPolicy`."""
+    """The law of the true return of a `TablePolicy`, a `BudgetPolicy` or an `EndlessPolicy`.
+
+    With less `effort` it is found sooner, on fewer points.
+    """
     push, fades = Push(mdp, policy, effort), mdp.discount < 1
     for step in push:
         if fades and mdp.discount**step <= (_FADED if push.work > effort * _WORK else _NO_MASS) and push.is_plain(step):
@@ -58,13 +61,13 @@ def push_points(mdp: MDP, policy: Any, effort: float = 1.0) -> TrueLaw:
 class Push:
     """Iterating over it gives each step in turn, with `points` at the start of that step."""
 
-    def __init__(self, mdp: MDP, policy: Any, effort: float = 1.0) -> None:
+    def __init__(self, mdp: Any, policy: Any, effort: float = 1.0) -> None:
         self.mdp, self.policy, self.exact, self.work = mdp, policy, True, 0
         self.tables = step_tables(policy) if isinstance(policy, TablePolicy) else []
         self.lattice = policy.lattice if isinstance(policy, TablePolicy) and not policy.is_markov else None
         steps = min(mdp.horizon, np.log(_FADED) / np.log(mdp.discount) + 1 if mdp.discount < 1 else np.inf)
         self.capacity = min(effort * _WORK / (mdp.num_outcomes * (steps if steps < np.inf else 500)), _MOST_POINTS)
-        state = np.flatnonzero(mdp.start)
+        self.widest, state = _WIDEST_BIN / max(effort, 0.1) ** 0.5, np.flatnonzero(mdp.start)
         self.points = Points(state, 0.0 * state, mdp.start[state], None if self.lattice is None else 0.0 * state)
         self.ended = [Points(state[:0], np.zeros(0), np.zeros(0))]
         last = mdp.terminal_reward
@@ -88,9 +91,9 @@ class Push:
         """The action, or the A probabilities, of each point."""
         policy, state = self.policy, points.state
         if isinstance(policy, BudgetPolicy):
-            return policy.action[policy._run_of(step, state, points.so_far)]
+            return np.take(policy.action, policy._run_of(step, state, points.so_far))
         if isinstance(policy, EndlessPolicy):
-            return policy.rules[min(step, len(policy.rules) - 1), state]
+            return np.asarray(policy.rules)[min(step, len(policy.rules) - 1), state]
         if self.lattice is None or points.excess is None:
             return self.tables[step][state, 0]
         level = np.round((points.so_far + points.excess) / self.lattice.step).astype(int) - self.lattice.base[step]
@@ -147,13 +150,13 @@ class Push:
             points = _without_repeats(points)
         if len(points.mass) <= capacity:
             return points
-        points, exact = _merged(points, capacity)
+        points, exact = _merged(points, capacity, self.widest)
         self.exact = self.exact and exact
         return points
 
 
 def _joined(parts: list[Points]) -> Points:
-    return Points(*(np.concatenate([part[field] for part in parts]) for field in range(3)))  # type: ignore[misc]
+    return Points(*(np.concatenate([part[field] for part in parts]) for field in range(3)))
 
 
 def _without_repeats(points: Points) -> Points:
@@ -165,7 +168,7 @@ def _without_repeats(points: Points) -> Points:
     return points.take(firsts)._replace(mass=np.add.reduceat(points.mass, firsts))
 
 
-def _merged(points: Points, capacity: float) -> tuple[Points, bool]:
+def _merged(points: Points, capacity: float, widest: float) -> tuple[Points, bool]:
     """About `capacity` points with the same first two moments in every bin, and whether nothing was changed."""
     state, so_far, mass, excess = points
     totals = np.bincount(state, mass)
@@ -176,7 +179,7 @@ def _merged(points: Points, capacity: float) -> tuple[Points, bool]:
     with np.errstate(over="ignore"):
         distance = np.clip(distance / scales[state], -1e100, 1e100)
     # A bin is narrow near the mean and widens geometrically. Six units of asinh hold a normal law.
-    bins = np.arcsinh(distance) / min(_WIDEST_BIN, 12 * held / capacity)
+    bins = np.arcsinh(distance) / min(widest, 12 * held / capacity)
     bins = (bins - np.floor(bins.min())).astype(np.intp)
     bins += state * (count := int(bins.max()) + 1)
     places = None

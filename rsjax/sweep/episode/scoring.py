@@ -47,7 +47,7 @@ def score(
 
         value, size = replace_if(hinges_on_underflow(mdp, table, risk, atoms, probs), in_log_space, (value, size))
     gap = target - value
-    noise = 8 * jnp.finfo(gap.dtype).eps * size
+    noise = max(8 * float(jnp.finfo(gap.dtype).eps), 1e-13) * size
     # More mass than rounding explains is lost when a policy takes an action that does not exist.
     whole = jnp.abs(mass - 1) <= 8 * np.finfo(np.float32).eps * (mdp.horizon + 4)
     return probs, jnp.where(whole, jnp.where(jnp.abs(gap) <= noise, 0, gap), jnp.nan)
