@@ -36,6 +36,7 @@ def steps(out, given):
         "speed_large": [[benchmarks / "large.py", *passed("data")]] if given.data else [],
         "speed_scaling": [[benchmarks / "scaling.py"]],
         "speed_agents": [[benchmarks / "each_agent.py"]],
+        "speed_solving": [[benchmarks / "solving.py"]],
         "speed_planning": [[benchmarks / "planning.py", *passed("data")]],
         "speed_confidence": [[benchmarks / "confidence.py"]],
         "speed_neural": [[benchmarks / "neural.py"]],

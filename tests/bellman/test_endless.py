@@ -51,7 +51,7 @@ def test_trying_until_the_goal_is_reached():
         assert solution.value == pytest.approx(value, abs=1e-5)
         assert solution.exact or spec == "evar:0.1"
         assert io.policy_table(errand(), solution.policy).to_dict("records") == [{"state": "home", "action": "try"}]
-    with pytest.raises(InputError, match="entropic:0.02 is infinite"):
+    with pytest.raises(InputError, match=r"entropic:0\.02 is infinite"):
         rsjax.solve(errand(), "entropic:0.02")
 
 
