@@ -68,7 +68,8 @@ def main():
     parser.add_argument("--one", help=argparse.SUPPRESS)
     options, times = parser.parse_args(), {}
     if options.one:
-        return measure(options.one)
+        measure(options.one)
+        return
     print(
         "| problem | states | horizon | measure | value | bracket | simulated | seconds | GB | time over the original |"
     )

@@ -16,7 +16,7 @@ from rsjax.risk import RiskMeasure
 _ADVICE = {
     "time": "time ran out. Allow more seconds",
     "memory": "memory ran out. Allow more of it",
-    "method": "refining no longer narrowed it. Rewards of very different sizes can cause that",
+    "method": "refining does not narrow it, as with rewards of very different sizes or a loop that costs very little",
 }
 
 

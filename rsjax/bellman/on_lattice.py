@@ -135,7 +135,7 @@ def _finer(
     planner, step, unit = planner_for(risk), mdp.lattice.step, exact_step(mdp) or 0
     seconds = min(seconds, _TARGET_SECONDS * pass_work(mdp) / min(planner._affordable_work[1], 1e10))
     limit: str | None = None
-    for wanted in steps:
+    for wanted in (wanted for wanted in steps if mdp.lattice.width < MOST_ATOMS * max(wanted, unit)):
         target = max(round_up(np.clip(wanted / 2.5, step / MOST_ATOMS, step / 2.6)), unit)
         while target < step:
             size = max(mdp.lattice.size, mdp.horizon) * step / target

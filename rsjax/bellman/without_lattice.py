@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from rsjax.bellman.accuracy import Accuracy, Found, noise_of, value_of
+from rsjax.bellman.accuracy import Accuracy, Found, value_of
 from rsjax.bellman.budget.refine import objective_of, solve_on_budgets
 from rsjax.bellman.endless.exponential import plan_exponential
-from rsjax.bellman.endless.mean import plan_endless_mean
+from rsjax.bellman.endless.mean import is_certain, plan_endless_mean
 from rsjax.bellman.endless.structure import surely_ending
 from rsjax.bellman.neutral import markov, plan_neutral
 from rsjax.bellman.on_lattice import law_on_lattice, on_affordable_lattice
@@ -52,24 +52,25 @@ def solve_two_returns(mdp: MDP, risk: RiskMeasure) -> Found:
 
 def solve_endless(mdp: MDP, risk: RiskMeasure, accuracy: Accuracy) -> Found:
     """The best policy with no horizon. With no discount either, it is the best of those that surely end."""
-    exponential = isinstance(risk, Entropic | EVaR) and type(risk) in (Entropic, EVaR)
-    if not exponential and objective_of(risk) is None:
+    if type(risk) not in (Entropic, EVaR) and objective_of(risk) is None:
         raise InputError(
             f"with no horizon, {risk.spec} cannot be optimised; give a horizon, or use mean, cvar, mean-cvar, entropic "
             "or evar."
         )
     ending = surely_ending(mdp)
     neutral = plan_endless_mean(ending)
-    if not exponential and (objective := objective_of(risk)) and objective.weight:
+    certain = is_certain(ending, neutral) and getattr(risk, "aversion", 1) > 0
+    if not certain and (objective := objective_of(risk)) and objective.weight:
         return solve_on_budgets(ending, neutral, risk, accuracy)._replace(mdp=mdp)
-    law, mean = push_points(ending, neutral.policy(mdp)), neutral.mean(mdp)
-    certain = law.exact and np.ptp(law.atoms) <= noise_of(mean, law) and getattr(risk, "aversion", 1) > 0
+    law, mean = push_points(ending, neutral.policy(mdp), to_go=neutral.value[0]), neutral.mean(mdp)
     if not isinstance(risk, Entropic | EVaR) or certain or vars(risk) in ({"aversion": 0}, {"tau": 1}):
         return Found(mdp, neutral.policy(mdp), law, mean, mean, mean, mean, "policy iteration")
     width = accuracy.width(mean, law) or 1e-9
     actions, value, lower, upper = plan_exponential(ending, neutral, risk, width, accuracy)
     if not np.array_equal(actions, neutral.action):
-        law = push_points(ending, markov(mdp, actions))
+        law = push_points(ending, markov(mdp, actions), to_go=neutral.value[0])
         mean = float(law.atoms @ law.probs)
+    if law.exact and upper > lower:
+        value = lower = value_of(risk, law)
     limit = accuracy.limit(0, 0) or "method" if not upper - lower <= accuracy.width(value, law) else None
     return Found(mdp, markov(mdp, actions), law, mean, value, lower, upper, planner_for(risk).method, limit)

@@ -17,6 +17,16 @@ NEARLY_CLOSED = ("evar", "evar-small", "oce-smooth", "oce-kinked")
 OPEN = ("power", "exponential", "wang", "spectrum")
 
 
+def rounding_along_paths(mdp):
+    """The width of the range of 0 and of every path's rounding error. The lattice's own bound is no narrower."""
+    if mdp.lattice.exact:
+        return 0
+    errors = all_laws(mdp)[0] - all_laws(mdp.rounded())[0]
+    width = np.ptp(np.append(errors[all_laws(mdp)[1] > 0], 0))
+    assert width <= np.ptp(mdp.lattice.error) + 1e-14
+    return width
+
+
 def check(mdp, name, solution):
     """The certificate holds the optimum and the policy's own risk, and is as narrow as this measure's should be."""
     definition = MEASURES[name][1]
@@ -24,7 +34,7 @@ def check(mdp, name, solution):
     assert solution.lower - NOISE <= achieved <= optimum + NOISE <= solution.upper + 2 * NOISE
     assert solution.mean == pytest.approx(definitions.mean(*true_law(solution.mdp, solution.policy))[0], abs=NOISE)
     unrounded = isinstance(solution.risk, risk.Mean | risk.Entropic | risk.EVaR)
-    rounding = 0 if unrounded else np.ptp(solution.mdp.lattice.error)
+    rounding = 0 if unrounded else rounding_along_paths(solution.mdp)
     if rounding == 0:
         assert solution.value == pytest.approx(achieved, abs=NOISE)
     if name in NEARLY_CLOSED:

@@ -65,6 +65,33 @@ def test_circling_for_free_does_not_count_as_ending():
         assert (solution.value, solution.mean, solution.exact) == (pytest.approx(value), pytest.approx(14 / 17), True)
 
 
+def test_a_cycle_that_sums_to_zero_does_not_count_as_ending():
+    rows = [(0, 0, 1, 1, 1), (1, 0, 0, 1, -1), (0, 1, 2, 0.5, -1), (0, 1, 2, 0.5, -5), (0, 2, 2, 1, -3.5)]
+    for spec in ("cvar:0.2", "entropic:1", "evar:0.2"):
+        solution = rsjax.solve(from_rows(rows, horizon=math.inf), spec)
+        assert (solution.value, solution.upper) == (pytest.approx(-3.5), pytest.approx(-3.5, abs=0.01))
+    with pytest.warns(RsjaxWarning, match="a loop that costs very little"):
+        assert rsjax.solve(from_rows([(0, 0, 0, 1, -1e-7), *rows[2:]], horizon=math.inf), "entropic:1").value == -3.5
+
+
+@pytest.mark.parametrize(("spec", "loss"), [("entropic:1", 100), ("evar:0.1", 100), ("cvar:0.01", 1e15)])
+@pytest.mark.parametrize("discount", [1, 0.9])
+def test_a_path_of_tiny_probability_still_counts(spec, loss, discount):
+    rows = [(state, 0, to, p, 0) for state in range(3) for to, p in [(state + 1, 1e-5), (4, 1 - 1e-5)]]
+    mdp = from_rows([*rows, (3, 0, 4, 1, -loss)], horizon=math.inf, discount=discount)
+    wanted = rsjax.solve(mdp.replace(horizon=4), spec).value
+    assert rsjax.solve(mdp, spec).value == pytest.approx(wanted, rel=1e-4)
+    assert wanted < -5
+
+
+def test_huge_penalties_with_no_horizon():
+    avoidable = [(0, 0, 0, 0.5, -1), (0, 0, 1, 0.5, -1.5), (0, 1, 1, 1, -3.3), (0, 2, 2, 1, 0), (2, 0, 1, 1, -1e300)]
+    for spec in ("cvar:0.3", "evar:0.3"):
+        assert rsjax.solve(from_rows(avoidable, horizon=math.inf), spec).value == pytest.approx(-3.3)
+    rare = from_rows([(0, 0, 0, 1 - 1e-9, 1), (0, 0, 0, 1e-9, -1e300)], horizon=math.inf, discount=0.5)
+    assert rsjax.solve(rare, "cvar:0.1").value == pytest.approx(-2e292)
+
+
 def test_a_horizon_that_makes_idling_best_is_reported():
     with pytest.warns(RsjaxWarning, match="prefers never to arrive"):
         solution = rsjax.solve(errand(200), "cvar:0.1")

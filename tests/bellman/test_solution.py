@@ -121,7 +121,8 @@ def test_a_problem_that_is_too_large_is_refused_early_with_a_resolution_that_fit
 
 def test_an_automatic_resolution_follows_the_memory_and_the_planner():
     mdp = random_mdp(0, real=True, horizon=20, outcomes=20)
-    solution = rsjax.solve(mdp, "var:0.1", memory="3MB")
+    with pytest.warns(rsjax.RsjaxWarning, match="memory ran out"):
+        solution = rsjax.solve(mdp, "var:0.1", memory="3MB")
     assert solution.mdp.lattice.step > mdp.lattice.step
     assert 0 < solution.upper - solution.lower <= np.ptp(solution.mdp.lattice.error)
     steps = [

@@ -96,12 +96,12 @@ def test_a_users_own_rules_are_scored_beside_the_optimum(folder):
     assert "rules.csv gets 5000 (exact), with mean -3800" in solve(f"{BASE} --risk cvar:0.1 --score rules.csv").stdout
 
 
-def test_an_equally_safe_policy_with_a_better_mean_is_pointed_out(folder):
+def test_of_equally_safe_policies_the_one_with_the_better_mean_is_given(folder):
     rows = ["0,0,1,1,0", "0,1,1,0.5,0", "0,1,1,0.5,4"]
     (folder / "tie.csv").write_text("\n".join(["state,action,next_state,probability,reward", *rows]))
     text = solve("tie.csv --horizon 1 --risk cvar:0.1 --frontier").stdout
     assert "safety costs nothing" in text
-    assert "a mean better by 2" in text
+    assert "mean      2\n" in text
 
 
 def test_params_and_models(folder):

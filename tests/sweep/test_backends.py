@@ -101,7 +101,7 @@ def test_a_setting_that_a_stored_sweep_does_not_mention_must_be_at_its_default(t
 
     sweep(bandit(), 2)
     manifest = json.loads((tmp_path / "sweep.json").read_text())
-    del manifest["inputs"]["problems.problem.return_range"]
+    del manifest["inputs"]["problems.problem.return_range"], manifest["checksum"], manifest["computed"]  # As released.
     (tmp_path / "sweep.json").write_text(json.dumps(manifest))
     with pytest.raises(rsjax.InputError, match="return_range was None"):
         sweep(rsjax.Problem(bandit(), return_range="reachable"), 3)

@@ -25,6 +25,8 @@ from rsjax.mdp import MDP, BudgetPolicy
 from rsjax.mdp.horizon import MOST_STEPS
 from rsjax.mdp.policies.budget import Runs
 
+_MANY_STEPS = 2000  # After these, an iteration with no horizon stops at the tolerance.
+
 
 class BudgetGrid(NamedTuple):
     """The budgets ``spacing * (first + i)`` for i below `points`, counted from each state's centre."""
@@ -121,14 +123,13 @@ class Pass:
             if self.steps % stride == 0 or self.accuracy.limit(0, 0):
                 bound = min(bound, self._best(lower)[0])
                 gaps.append(gap := bound - self._best(upper)[0])
-                earlier, last = (
-                    gaps[-3] - gaps[-2],
-                    gaps[-2] - gap,
-                )  # A geometric series has last² / (earlier − last) to go.
-                settled = self.steps >= fewest and (
-                    last <= 1e-6 * gap or last**2 <= 0.1 * gap * (earlier - last) < math.inf
-                )
-                if settled or gap <= CLOSED * abs(bound) / 4 or self.accuracy.limit(0, 0):
+                earlier, last = gaps[-3] - gaps[-2], gaps[-2] - gap
+                # A geometric series with these two terms has last² / (earlier − last) to go.
+                slowing = 0 < last < earlier < math.inf and last / (earlier - last) <= 0.1 * gap / last
+                settled = self.steps >= fewest and (slowing or last <= 1e-6 * gap)
+                wanted = self.accuracy.absolute + self.accuracy.share * abs(bound)
+                enough = wanted / 2 if self.steps > _MANY_STEPS else CLOSED * abs(bound) / 4
+                if settled or gap <= enough or self.accuracy.limit(0, 0):
                     break
         return self._bracket([Runs.of(np.asarray(cells.action))], upper, bound)
 
@@ -146,9 +147,10 @@ class Pass:
         return float(2e-15 * size / self.objective.tau)
 
     def _centre(self, step: Any) -> np.ndarray:
-        """In cells. With no discount it is a whole number, so that only a reward can fall between two points."""
+        """In cells. Where it can be it is a whole number, so that only a reward can fall between two points."""
         best = self.neutral.value[0 if self.mdp.endless and isinstance(step, int) else step] / self.grid.spacing
-        return np.round(best) if self.mdp.discount == 1 else best
+        whole = self.grid.aligned or (self.mdp.discount == 1 and not self.mdp.endless)
+        return np.floor(best + 0.4321) if whole else best  # Not at a half, where equal means could round apart.
 
     def _mean(self, step: int) -> np.ndarray:
         return at_step_on_host(self.neutral.value, step) / self.grid.spacing - self._centre(step)
@@ -168,7 +170,7 @@ class Pass:
 
     @functools.cached_property
     def _free(self) -> tuple[np.ndarray, np.ndarray] | None:
-        found = free_components(self.mdp) if self.mdp.endless else None
+        found = free_components(self.mdp, self.neutral.value[0]) if self.mdp.endless else None
         return found if found is not None and found[1].any() else None
 
     def _lower(self, rows: Array, move: Move, allowance: float = 1.0) -> jax.Array:

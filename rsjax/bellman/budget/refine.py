@@ -1,5 +1,6 @@
 """Solving for CVaR or mean-CVaR on the true rewards: finer and wider grids, until the bracket is narrow enough."""
 
+import functools
 import math
 import time
 from typing import Any
@@ -21,6 +22,7 @@ METHOD = "a recursion over state and budget, on the true rewards"
 
 # Work is counted in outcomes times grid points. Work that is cheap goes on past the tolerance, down to _FINE.
 _FIRST_WORK, _CHEAP_WORK, _FINE = 1e8, 1.5e9, 1e-3
+_STEP_WORK = 1e6  # What a step costs whatever its size.
 _FEWEST_POINTS, _MOST_FIRST_POINTS, _MOST_POINTS = 64, 2048, 2**20
 
 
@@ -39,17 +41,18 @@ def solve_on_budgets(mdp: MDP, neutral: Neutral, risk: RiskMeasure, accuracy: Ac
     """The best policy that the refinement finds, or the risk-neutral one if that is as good."""
     objective, best_mean = objective_of(risk), neutral.mean(mdp)
     assert objective is not None
-    plain = push_points(mdp, neutral.policy(mdp), effort=0.2)
+    law_of = functools.partial(push_points, mdp, to_go=neutral.value[0])
+    plain = law_of(neutral.policy(mdp), effort=0.2)
     estimate = value_of(risk, plain)
     if not objective.weight or (plain.exact and estimate >= best_mean - noise_of(best_mean, plain)):
         return Found(mdp, neutral.policy(mdp), plain, best_mean, best_mean, best_mean, best_mean, METHOD)
     with jax.enable_x64(True):
         (runs, lower, upper, _), grid, limit = _refine(mdp, neutral, objective, plain, estimate, accuracy)
     policy: Any = markov(mdp, np.reshape(runs.action, runs.edge.shape)) if runs.is_markov else runs
-    law = push_points(mdp, policy)
+    law = law_of(policy)
     value, mean = value_of(risk, law), float(law.atoms @ law.probs)
     if not plain.exact and (value - (upper - lower) < estimate <= upper):
-        estimate = value_of(risk, plain := push_points(mdp, neutral.policy(mdp)))
+        estimate = value_of(risk, plain := law_of(neutral.policy(mdp)))
     # An estimate above the optimum is less accurate than the bracket, and so cannot tell the two policies apart.
     if max(value, lower) - noise_of(value, plain) <= estimate and (plain.exact or estimate <= upper):
         if not plain.exact and mdp.allowed.sum(-1).max() > 1:  # The lower bound must be this policy's own.
@@ -87,7 +90,7 @@ def _refine(
         grid, began = _grid(low, high, points, unit), time.monotonic()
         nudge = CLOSED / 10 if grid.aligned else 0.05 * min(4 / grid.points, wanted / (scale or 1))
         found = (recursion := Pass(mdp, neutral, objective, grid, nudge, accuracy)).bracket()
-        seconds, spent = time.monotonic() - began, spent + work * grid.points
+        seconds, spent = time.monotonic() - began, spent + work * grid.points + _STEP_WORK * recursion.steps
         upper = min(found.upper, mean, math.inf if best is None else best.upper)
         best = (found if best is None or found.lower >= best.lower else best)._replace(upper=upper)
         wanted, margin = accuracy.width(best.lower, plain), recursion.noise_margin()
@@ -128,11 +131,14 @@ def _window(
     """
     mean, (thresholds, values) = float(plain.atoms @ plain.probs), shortfall
     best = (thresholds - values / tau).argmax()
-    budgets, first = thresholds - mean, min(thresholds[best] - mean, 0)
+    first, value = min(thresholds[best] - mean, 0), min(thresholds[best] - values[best] / tau - mean, 0)
+    budgets = np.unique(np.append(thresholds - mean, max(value, -1e300) * 1.2 ** np.arange(-20, 60)))
+    budgets = budgets[budgets >= thresholds[0] - mean]
+    values = np.interp(mean + budgets, thresholds, values)
     luck = 2 * (1 - np.interp(mean + first - budgets, plain.atoms, plain.probs.cumsum(), left=0))
     reach = np.maximum(luck, (mdp.discount < 1) * first / np.minimum(budgets, first - 1e-300))
     costly = np.flatnonzero((np.minimum(reach, 1) * values > 0.1 * tau * error) | (budgets >= first))
-    edge = min(budgets[max(costly.min(initial=best) - 1, 0)], budgets[best] - values[best] / tau)
+    edge = min(budgets[max(costly.min(initial=len(budgets)) - 1, 0)], value)
     low = min(1.1 * float(edge), -1e-9 * abs(mean) - 1e-300)
     return low, max(1.1 * (quantile(plain, 0.998) - mean), -low / 8)
 

@@ -41,15 +41,15 @@ def plan_exponential(mdp: MDP, neutral: Neutral, risk: Entropic | EVaR, width: f
     if mdp.discount < 1:
         return _discounted(mdp, neutral, risk, width)
     with jax.enable_x64(True):
-        solver = _Undiscounted(mdp, accuracy)
+        solver = _Undiscounted(mdp, neutral, accuracy)
         if isinstance(risk, EVaR):
-            found = solver.evar(neutral, -math.log(risk.tau), width)
+            found = solver.evar(-math.log(risk.tau), width)
         else:
             found = solver.entropic(float(risk.aversion), neutral.value[0], -math.inf)[0]
     if not math.isfinite(found.value):
         raise InputError(
-            f"with no horizon and no discount, {risk.spec} is infinite: long episodes are too likely for it. Use an "
-            "aversion nearer to 0, a horizon or a discount."
+            f"with no horizon and no discount, {risk.spec} is infinite for every policy found: long episodes are too "
+            "likely for it. Use an aversion nearer to 0, a horizon or a discount."
         )
     return found
 
@@ -75,37 +75,45 @@ def _discounted(mdp: MDP, neutral: Neutral, risk: Entropic | EVaR, width: float)
 class _Undiscounted:
     """Value iteration from the best mean. For an averse agent each iterate is an upper bound."""
 
-    def __init__(self, mdp: MDP, accuracy: Accuracy) -> None:
-        self.mdp, self.accuracy = mdp, accuracy
-        self.component, self.inside = free_components(mdp)
+    def __init__(self, mdp: MDP, neutral: Neutral, accuracy: Accuracy) -> None:
+        self.mdp, self.neutral, self.accuracy = mdp, neutral, accuracy
+        self.component, self.inside = free_components(mdp, neutral.value[0])
         self.tables = mdp.next_state[0], mdp.probability[0], mdp.reward[0], mdp.allowed[0] & ~self.inside
         self.most_sweeps = int(np.clip(_SWEEP_WORK / mdp.probability.size, _FEWEST_SWEEPS, MOST_STEPS))
 
     def entropic(self, aversion: float, values: np.ndarray, floor: float) -> tuple[Rules, np.ndarray]:
         """The best rule, and the last iterate. It gives up once the optimum is known to be below `floor`."""
-        mdp, sweeps = self.mdp, 16
+        mdp, sweeps, means = self.mdp, 16, self.neutral.value[0]
         while True:
-            before, (values, q) = (
-                values,
-                map(np.asarray, _sweep(*self.tables, self.component, values, aversion, sweeps)),
+            before = values
+            values, q = map(np.asarray, _sweep(*self.tables, self.component, means, values, aversion, sweeps))
+            rule = towards_the_end(
+                mdp, (q >= (values - 1e-12 * (np.abs(values) + np.abs(means)))[:, None]) | self.inside
             )
-            greedy = q >= (values - 1e-12 * np.abs(values))[:, None]
-            rule = towards_the_end(mdp, greedy | self.inside)
             value, upper = self._value(rule, aversion, values), float(_at_start(values, mdp.start, aversion))
-            noise = CLOSED * max(abs(upper), 1e-6 * np.abs(values).max())
+            noise = CLOSED * max(abs(upper), 1e-6 * np.abs(values) @ mdp.start)
             closed = abs(upper - value) <= noise and (aversion > 0 or np.abs(values - before).max() <= noise)
             if closed or upper < floor or (sweeps := 2 * sweeps) > self.most_sweeps or self.accuracy.limit(0, 0):
-                upper = value if closed else max(upper, value) if aversion > 0 else math.inf
-                return Rules(np.where(rule < 0, mdp.allowed[0].argmax(1), rule)[None], value, value, upper), values
+                break
+        if (
+            value == -math.inf and aversion > 0 and upper >= floor
+        ):  # A loop that costs little is still the greedy choice.
+            losses = np.where(self.inside, 0, values[:, None] - q)
+            slacks = np.quantile(losses[np.isfinite(losses)], np.linspace(0, 1, 21), method="higher")
+            rules = [self.neutral.action[0], *(towards_the_end(mdp, losses <= max(slack, 0)) for slack in slacks)]
+            value, rule = max(((self._value(rule, aversion, values), rule) for rule in rules), key=lambda pair: pair[0])
+        upper = value if closed else max(upper, value) if aversion > 0 else math.inf
+        return Rules(np.where(rule < 0, mdp.allowed[0].argmax(1), rule)[None], value, value, upper), values
 
-    def evar(self, neutral: Neutral, divergence: float, width: float) -> Rules:
+    def evar(self, divergence: float, width: float) -> Rules:
         """The maximum over t of (the best entropic risk at aversion 1 / t) − t · divergence.
 
         Entropic risk rises with t up to the mean, so over a cell (s, t] this is at most that risk at t, less
         s · divergence. The cell with the highest bound is split.
         """
-        mean = neutral.mean(self.mdp)
-        first = math.sqrt(self.mdp.start @ (neutral.variance[0] + (neutral.value[0] - mean) ** 2) / (2 * divergence))
+        neutral, mean, starts = self.neutral, self.neutral.mean(self.mdp), self.mdp.start > 0
+        deviation = np.sqrt(neutral.variance[0, starts].max()) + np.abs(neutral.value[0, starts] - mean).max()
+        first = float(deviation if 0 < deviation < math.inf else abs(mean) or 1) / math.sqrt(2 * divergence)
         cells = [(0.0, math.inf, mean, neutral.value[0])]  # s, t, and the bound on the risk at t with its iterate.
         value, best = -math.inf, (neutral.action, first, neutral.value[0])
         for _ in self.accuracy.steps(range(_MOST_AVERSIONS), "aversions"):
@@ -113,7 +121,7 @@ class _Undiscounted:
             upper = bound - low * divergence
             if upper - value <= width / 50 or (self.accuracy.limit(0, 0) and value > -math.inf):
                 break
-            cut = max(4 * low, min(first, 1e150)) if high == math.inf else math.sqrt(low * high) or high / 4
+            cut = max(4 * low, first) if high == math.inf else math.sqrt(low * high) or high / 4
             found, iterate = self.entropic(1 / cut, values, value)
             cells += [(low, cut, found.upper, iterate), (cut, high, bound, values)]
             if found.value - cut * divergence > value:
@@ -143,12 +151,24 @@ _at_start = jax.jit(certainty_equivalent)
 
 @jax.jit
 def _sweep(
-    to: Array, probs: Array, rewards: Array, exits: Array, component: Array, values: Array, aversion: float, count: int
+    to: Array,
+    probs: Array,
+    rewards: Array,
+    exits: Array,
+    component: Array,
+    means: Array,
+    values: Array,
+    aversion: float,
+    count: int,
 ) -> tuple[jax.Array, jax.Array]:
     """V and Q after `count` sweeps. States that can circle at no cost share their best way out."""
 
+    alone = jnp.bincount(component, length=len(means))[component] == 1
+
     def sweep(_: jax.Array, last: tuple[Array, Array]) -> tuple[jax.Array, jax.Array]:
         q = jnp.where(exits, certainty_equivalent(rewards + last[0][to], probs, aversion), -jnp.inf)
-        return jax.ops.segment_max(q.max(1), component, len(component))[component], q
+        return jnp.where(
+            alone, q.max(1), means + jax.ops.segment_max(q.max(1) - means, component, len(means))[component]
+        ), q
 
     return jax.lax.fori_loop(0, count, sweep, (values, jnp.zeros(exits.shape)))

@@ -3,7 +3,7 @@
 import numpy as np
 
 from rsjax.bellman.endless.chains import improved, mean_rewards, total_of
-from rsjax.bellman.endless.structure import towards_the_end
+from rsjax.bellman.endless.structure import reachable, towards_the_end, without_surprise
 from rsjax.bellman.neutral import Neutral
 from rsjax.core import InputError
 from rsjax.mdp import MDP
@@ -24,3 +24,10 @@ def plan_endless_mean(mdp: MDP) -> Neutral:
         surprise = mdp.reward[0] + mdp.discount * values[mdp.next_state[0]] - values[:, None, None]
         squares = np.sum(mdp.probability[0] * surprise**2, -1, where=mdp.probability[0] > 0)
     return Neutral(values[None], rule[None], total_of(mdp, rule, squares, mdp.discount**2)[None])
+
+
+def is_certain(mdp: MDP, neutral: Neutral) -> bool:
+    """Whether the best mean can be had with no risk at all, however rare."""
+    values, taken = neutral.value[0], neutral.action[0][:, None] == np.arange(mdp.num_actions)
+    sure = without_surprise(mdp, values)[taken & reachable(mdp, taken)[:, None]].all()
+    return bool(sure and np.ptp(values[mdp.start > 0]) <= 1e-13 * abs(neutral.mean(mdp)))

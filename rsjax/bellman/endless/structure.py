@@ -81,9 +81,18 @@ def towards_the_end(mdp: MDP, usable: Any) -> np.ndarray:
     return np.where(np.isfinite(distance), np.where(usable, nearer, -1).argmax(1), -1)
 
 
-def free_components(mdp: MDP) -> tuple[np.ndarray, np.ndarray]:
-    """The sets in which an undiscounted episode can circle and pay nothing: each state's, and the actions inside."""
-    free = mdp.allowed[0] & _stays(mdp, mdp.reward[0] == 0) & ~mdp.terminal[:, None] & (mdp.discount == 1)
+def without_surprise(mdp: MDP, values: np.ndarray) -> np.ndarray:
+    """[S, A]: whether an action surely pays just what the `values` of its state and its next state differ by."""
+    later, now = mdp.discount * values[mdp.next_state[0]], values[:, None, None]
+    return _stays(mdp, np.abs(mdp.reward[0] + later - now) <= 1e-13 * (np.abs(later) + np.abs(now)))
+
+
+def free_components(mdp: MDP, values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The sets in which an episode can circle and gain nothing: each state's label, and the actions inside.
+
+    `values` are the best means. Counted from those, the states of a set are all worth the same.
+    """
+    free = mdp.allowed[0] & without_surprise(mdp, values) & ~mdp.terminal[:, None] & (mdp.discount == 1)
     return _end_components(mdp, free)
 
 

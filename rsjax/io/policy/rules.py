@@ -25,6 +25,7 @@ COLUMNS = Columns(
         "probability": [*TRANSITION_COLUMNS.names["probability"], "actionprobability"],
         "so_far": ["rewardsofarfrom", "costsofarfrom"],
         "so_far_to": ["rewardsofarto", "costsofarto"],
+        "budget": ["budgetfrom"],
         "visits": ["visitprobability"],
     },
     [["state"], ["action"]],
@@ -93,6 +94,8 @@ def _from_sheet(sheet: Sheet, horizon: int) -> Iterator[_Rule]:
     if "step" in cells and max(steps) >= horizon:
         row = steps.index(max(steps))
         raise sheet.error(row, f"step is {cells['step'][row]}, and the horizon is only {horizon}; use one horizon.")
+    if "budget" in cells:
+        raise InputError(f"{sheet.name} holds a policy that acts on a budget, so it is not Markov; use its .npz file.")
     if "so_far" in cells:
         seen: dict[Any, Any] = {}
         for row, (step, state, so_far) in enumerate(zip(steps, cells["state"], cells["so_far"], strict=True)):
@@ -126,7 +129,9 @@ def _tabulate(mdp: MDP, rules: Iterator[_Rule]) -> np.ndarray:
     places = {}
     for place, step, state_id, action_id, probability in rules:
         if step is not None and mdp.endless:
-            raise InputError(f"{place}: with no horizon the rules may not depend on the step; remove that column.")
+            raise InputError(
+                f"{place}: with no horizon the rules may not depend on the step; remove it, or use an .npz file."
+            )
         try:
             state = find_state(state_id)
             if mdp.terminal[state]:

@@ -5,20 +5,22 @@ the points of a state that lie close together are replaced by two with the same 
 never moves the mean or the spread, whatever the horizon, and a rare outcome keeps its own point however far out it is.
 """
 
+import itertools
+import warnings
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from rsjax.core import InputError
+from rsjax.core import InputError, RsjaxWarning
 from rsjax.core.numerics import at_step_on_host
 from rsjax.mdp import MDP, BudgetPolicy, EndlessPolicy, TablePolicy, column_of, step_tables
-from rsjax.mdp.horizon import MOST_STEPS
 from rsjax.mdp.policies.validity import flaw_error, flaws_of
 
 _WORK = 2e7  # The outcomes of points that a whole push aims at.
 _MOST_POINTS, _MOST_ENDED = 50_000, 20_000
 _WIDEST_BIN = 0.4  # In asinh of the distance from a state's mean, in mean absolute deviations.
+_MOST_ENDLESS_STEPS, _STEP_WORK = 30_000, 4000
 _NEGLIGIBLE, _NO_MASS = 1e-20, 1e-13
 _FADED = 0.01  # Where a reward counts less than this, a large push adds only the mean of what is left.
 
@@ -46,15 +48,28 @@ class Points(NamedTuple):
         return Points(*(None if array is None else array[index] for array in self))  # type: ignore[arg-type]
 
 
-def push_points(mdp: MDP, policy: Any, effort: float = 1.0) -> TrueLaw:
+def push_points(mdp: MDP, policy: Any, effort: float = 1.0, to_go: np.ndarray | None = None) -> TrueLaw:
     """The law of the true return of a `TablePolicy`, a `BudgetPolicy` or an `EndlessPolicy`.
 
-    With less `effort` it is found sooner, on fewer points.
+    With less `effort` it is found sooner, on fewer points. With no horizon, `to_go` estimates the mean return from each
+    state, for episodes that outlast the push.
     """
-    push, fades = Push(mdp, policy, effort), mdp.discount < 1
+    push = Push(mdp, policy, effort)
     for step in push:
-        if fades and mdp.discount**step <= (_FADED if push.work > effort * _WORK else _NO_MASS) and push.is_plain(step):
-            return push.law(_mean_to_go(mdp, push, step) * mdp.discount**step, mdp.discount**step <= _NO_MASS)
+        worth, weary = mdp.discount**step, push.work > effort * _WORK
+        if worth < (_FADED if weary else _NO_MASS * mdp.endless) and push.is_plain(step):
+            return push.law(worth * _mean_to_go(mdp, push, step), False)
+        if mdp.endless and (left := push.points.mass.sum()) <= _NO_MASS and (weary or step > mdp.num_states):
+            return push.law(push.at_horizon, False)
+        if mdp.endless and step == _MOST_ENDLESS_STEPS:
+            cut = f"after {step:,} steps the episode goes on with probability {left:.3g}"
+            if to_go is None and left * worth > 1e-9:
+                raise InputError(f"{cut}; give a horizon or a stronger discount.")
+            if left * worth > 1e-9 and effort == 1:
+                warnings.warn(
+                    f"{cut}, and the law of the return has only the mean of the rest.", RsjaxWarning, stacklevel=1
+                )
+            return push.law(push.at_horizon if to_go is None else worth * to_go, False)
     return push.law(push.at_horizon, True)
 
 
@@ -69,23 +84,17 @@ class Push:
         self.capacity = min(effort * _WORK / (mdp.num_outcomes * (steps if steps < np.inf else 500)), _MOST_POINTS)
         self.widest, state = _WIDEST_BIN / max(effort, 0.1) ** 0.5, np.flatnonzero(mdp.start)
         self.points = Points(state, 0.0 * state, mdp.start[state], None if self.lattice is None else 0.0 * state)
-        self.ended = [Points(state[:0], np.zeros(0), np.zeros(0))]
+        self.ended, self.ended_count = [Points(state[:0], np.zeros(0), np.zeros(0))], 0
         last = mdp.terminal_reward
         self.at_horizon = np.zeros(mdp.num_states) if last is None else mdp.discount**mdp.horizon * last
 
     def __iter__(self) -> Iterator[int]:
-        endless = self.mdp.endless
-        for step in range(MOST_STEPS if endless else self.mdp.horizon):
+        for step in itertools.count() if self.mdp.endless else range(self.mdp.horizon):
             self._set_aside_ended()
-            if self.points.mass.sum() <= endless * _NO_MASS:
+            if not len(self.points.mass):
                 return
             yield step
             self.points = self._thinned(self._moved(step), self.capacity)
-        if endless:
-            raise InputError(
-                f"after {MOST_STEPS:,} steps the episode goes on with probability {self.points.mass.sum():.3g}; give a "
-                "horizon or a stronger discount."
-            )
 
     def choices(self, step: int, points: Points) -> np.ndarray:
         """The action, or the A probabilities, of each point."""
@@ -119,8 +128,9 @@ class Push:
             state, so_far, mass, _ = self.points.take(ends)
             self.ended.append(Points(0 * state, so_far + self.at_horizon[state], mass))
             self.points = self.points.take(~ends)
-            if sum(len(part.mass) for part in self.ended) > 8 * _MOST_ENDED:
-                self.ended = [self._thinned(_joined(self.ended), _MOST_ENDED)]
+            if (count := self.ended_count + len(mass)) > 8 * _MOST_ENDED:
+                self.ended, count = [self._thinned(_joined(self.ended), _MOST_ENDED)], _MOST_ENDED
+            self.ended_count = count
 
     def _moved(self, step: int) -> Points:
         mdp, points = self.mdp, self.points
@@ -141,7 +151,10 @@ class Push:
             excess = (points.excess[:, None] + self.lattice.step * np.round(paid / self.lattice.step) - paid).ravel()
         mass = (points.mass[:, None] * chance).ravel()
         moved = Points(to.ravel().astype(np.intp), (points.so_far[:, None] + paid).ravel(), mass, excess)
-        self.work, self.exact = self.work + len(mass), self.exact and np.count_nonzero(mass) == np.count_nonzero(chance)
+        self.work, self.exact = (
+            self.work + len(mass) + _STEP_WORK,
+            self.exact and np.count_nonzero(mass) == np.count_nonzero(chance),
+        )
         return moved if mass.all() else moved.take(mass > 0)
 
     def _thinned(self, points: Points, capacity: float) -> Points:
