@@ -3,6 +3,7 @@
 import jax
 import numpy as np
 import pytest
+from scipy.stats import binom
 
 import rsjax
 from rsjax import InputError, RsjaxWarning, TablePolicy, bellman, io, plot, risk
@@ -58,6 +59,17 @@ def test_default_answers_bracket_the_optimum_and_their_own_policy(discount):
         assert solution.lower - 1e-9 <= solution.value <= definition(*all_laws(mdp)).max() + 1e-9
         assert definition(*all_laws(mdp)).max() <= solution.upper + 1e-9 <= solution.lower + 0.01
         assert solution.value >= definition(*played_law(mdp, neutral))[0] - 1e-9
+
+
+@pytest.mark.parametrize("points", [64, 256])
+def test_the_bounds_stay_tame_over_a_long_horizon_of_small_steps_and_rare_losses(points):
+    mdp = models.from_rows([(0, 0, 0, 0.998, -np.pi), (0, 0, 0, 0.002, -500)], horizon=2000)
+    losses = np.arange(40)
+    truth = cvar((-500 * losses - np.pi * (2000 - losses))[None], binom.pmf(losses, 2000, 0.002)[None], 0.05)[0]
+    with jax.enable_x64(True):
+        grid = BudgetGrid(7000 / points, -points * 5 // 8, points, aligned=False)
+        found = Pass(mdp, plan_neutral(mdp), Objective(0.05, 1), grid, 0, Accuracy.of()).bracket()
+    assert truth - 1500 < found.lower <= truth <= found.upper < truth + 3500
 
 
 def test_merging_points_keeps_the_mean_and_the_variance_over_a_long_horizon():

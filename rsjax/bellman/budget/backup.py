@@ -66,7 +66,9 @@ def lower_step(
     if component is not None:
         rows = jax.ops.segment_min(rows, component, len(rows))[component]
     for line, edge in ((0.0, grid < grid[2]), (grid - move.mean[:, None], grid > grid[-3])):
-        rows = jnp.where(edge, jnp.minimum(rows, line), rows)
+        # A cell may rise to the line if both its ends are at or below it. A deep dip would grow, so they are.
+        deep = jnp.pad(rows < line - 1, [(0, 0), (1, 1)])
+        rows = jnp.where(edge | deep[:, :-2] | deep[:, 2:], jnp.minimum(rows, line), rows)
         below = jnp.pad(rows <= line, [(0, 0), (1, 1)], constant_values=True)
         rows = jnp.where(below[:, 1:-1] & (form.aligned | (below[:, :-2] & below[:, 2:])), line, rows)
     return rows
@@ -126,10 +128,19 @@ def _action_rows(form: Form, rows: Array, move: Move, side: int, allowance: Scal
     table = jnp.concatenate([before, rows, after], 1).ravel()
     terms = [(table, 0, chance * (1 - part))]
     if not form.aligned:
-        bends = jnp.diff(jnp.concatenate([before[:, :1], rows, after[:, :1]], 1), 2)
-        bends = jnp.pad(jnp.maximum(-side * bends, 0), [(0, 0), (margin, margin + 1)])
-        worst = jnp.maximum(bends[:, :-1], bends[:, 1:]).ravel()  # A point belongs to two cells.
+        slopes = jnp.diff(jnp.concatenate([before[:, :1], rows, after[:, :1]], 1))
+
+        def bends(slopes: jax.Array) -> jax.Array:
+            return jnp.pad(jnp.maximum(-side * jnp.diff(slopes), 0), [(0, 0), (margin, margin + 1)])
+
+        sizes = bends(slopes if side < 0 else slopes.clip(0, 1))
+        worst = jnp.maximum(sizes[:, :-1], sizes[:, 1:]).ravel()  # A point belongs to two cells.
         terms += [(table, 1, chance * part), (worst, 0, side * allowance * chance * part * (1 - part))]
+        if side > 0:
+            # No shortfall has a slope outside [0, 1]. Where a row has, the whole allowance goes to the lower end of the
+            # cell: shared between both ends, it would overshoot, and grow from step to step.
+            steep, falling = bends(jnp.maximum(slopes, 1))[:, 1:], bends(jnp.minimum(slopes, 0))[:, :-1]
+            terms += [(steep.ravel(), 0, chance * (1 - part) * (part > 0)), (falling.ravel(), 0, chance * part)]
     return _sum_slices(terms, start, jnp.isfinite(move.charge)[..., None] & (chance > 0), constant, points)
 
 

@@ -85,7 +85,7 @@ class Pass:
         rows: Array = self._jensen(self.steps)
         for step in self.accuracy.steps(range(self.steps)[::-1], self.label):
             rows = self._lower(rows, self._move(step, self.charges[0]), 0.0)
-        return self._best(rows)[0] + self.noise_margin() + self._rounding()
+        return self._upper(rows) + self.noise_margin()
 
     def _to_the_horizon(self) -> Bracket:
         # Where what is left has faded to a fraction of a cell, the risk-neutral policy takes over.
@@ -99,7 +99,7 @@ class Pass:
         for step in self.accuracy.steps(range(last)[::-1], self.label):
             lower, upper, cells = self._both(lower, upper, [self._move(step, charge) for charge in self.charges])
             runs.append(Runs.of(np.asarray(cells.action)))
-        return self._bracket(runs[::-1], upper, self._best(lower)[0])
+        return self._bracket(runs[::-1], upper, self._upper(lower))
 
     def _both(self, lower: Array, upper: Array, moves: list[Move], kept: Cells | None = None) -> tuple[Any, Any, Cells]:
         """One step of each bound, on two threads."""
@@ -121,7 +121,7 @@ class Pass:
         for self.steps in self.accuracy.steps(range(1, MOST_STEPS), self.label):  # noqa: B020
             lower, upper, cells = self._both(lower, upper, moves, cells)
             if self.steps % stride == 0 or self.accuracy.limit(0, 0):
-                bound = min(bound, self._best(lower)[0])
+                bound = min(bound, self._upper(lower))
                 gaps.append(gap := bound - self._best(upper)[0])
                 earlier, last = gaps[-3] - gaps[-2], gaps[-2] - gap
                 # A geometric series with these two terms has last² / (earlier − last) to go.
@@ -139,12 +139,19 @@ class Pass:
         edge = grid.spacing * (self._centre(slice(len(runs))) + grid.first - grid.aligned / 2)
         sizes = {"width": grid.spacing, "cells": grid.points - (not grid.aligned), "num_actions": mdp.num_actions}
         policy = BudgetPolicy._of(runs, edge, threshold=threshold, discount=mdp.discount, horizon=mdp.horizon, **sizes)
-        return Bracket(policy, lower - self._rounding(), upper + self._rounding(), self._shortfall(rows))
+        return Bracket(policy, lower - self._rounding(rows), upper, self._shortfall(rows))
 
-    def _rounding(self) -> float:
-        """What floats can lose when budgets are counted from a mean that dwarfs the value."""
-        size = np.abs(self.neutral.value[0]) @ self.mdp.start + self.grid.spacing * self.grid.points
-        return float(2e-15 * size / self.objective.tau)
+    def _rounding(self, rows: Array) -> float:
+        """What floats can lose in the value of these rows. It matters if the mean, or a row, dwarfs that value."""
+        starts = np.asarray(self.mdp.start) > 0
+        cells = self.grid.points + np.abs(np.asarray(rows)[starts]).max() * math.sqrt(self.grid.points)
+        return float(
+            2e-15 * (np.abs(self.neutral.value[0, starts]).max() + self.grid.spacing * cells) / self.objective.tau
+        )
+
+    def _upper(self, rows: Array) -> float:
+        """The bound on the optimum that the first step's lower rows give."""
+        return self._best(rows)[0] + self._rounding(rows)
 
     def _centre(self, step: Any) -> np.ndarray:
         """In cells. Where it can be it is a whole number, so that only a reward can fall between two points."""

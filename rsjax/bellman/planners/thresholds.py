@@ -12,7 +12,7 @@ from rsjax.bellman.penalties.windows import Penalty
 from rsjax.bellman.planners.base import Plan, Planner
 from rsjax.bellman.resources import recursion_bytes
 from rsjax.core import Array, Index
-from rsjax.mdp import MDP
+from rsjax.mdp import MDP, Lattice
 from rsjax.operators.backward.induction import maximise_threshold
 from rsjax.risk import MeanCVaR, VaR
 
@@ -26,9 +26,10 @@ class CVaRPlanner(Planner):
 
     def plan(self, mdp: MDP, risk: Any) -> Plan:
         found = minimise(mdp, self.penalty(mdp, risk))
-        optimum, threshold = self._best_threshold(risk, found.expected, found.first)
-        value = mdp.lattice.lowest + mdp.lattice.step * optimum
-        return Plan(value, value, value, found.greedy(threshold))
+        origin = _origin(mdp.lattice)
+        optimum, threshold = self._best_threshold(risk, found.expected, found.first + origin)
+        value = mdp.lattice.step * (mdp.lattice.base[-1] + origin) + mdp.lattice.step * optimum
+        return Plan(value, value, value, found.greedy(threshold + origin))
 
     def memory(self, mdp: MDP, risk: Any, policies: int = 1) -> int:
         return recursion_bytes(mdp, self.penalty(mdp, risk), policies)
@@ -85,8 +86,13 @@ def shortfall_penalty() -> Penalty:
 
 def best_cvars(mdp: MDP, taus: Array) -> Array:
     """The optimal CVaR at each of `taus`."""
-    found = minimise(mdp, shortfall_penalty())
-    return mdp.lattice.lowest + mdp.lattice.step * _best_levels(taus, found.expected, found.first)
+    found, step, origin = minimise(mdp, shortfall_penalty()), mdp.lattice.step, _origin(mdp.lattice)
+    return step * (mdp.lattice.base[-1] + origin) + step * _best_levels(taus, found.expected, found.first + origin)
+
+
+def _origin(lattice: Lattice) -> int:
+    """The level of the return nearest to 0. Counted from there, a small value keeps its digits beside a huge loss."""
+    return min(max(-lattice.base[-1], 0), lattice.size - 1)
 
 
 @jax.jit
