@@ -45,7 +45,8 @@ def distribution(law: Any, *, ax: Axes | None = None) -> Axes:
     # A bar spans a whole number of the gaps between returns; otherwise some bars would catch more returns than others.
     distinct = np.unique(atoms)
     gap = float(np.diff(distinct).min()) if len(distinct) > 1 else max(1.0, abs(atoms[0]) / 10)
-    if not np.allclose(places := (distinct - distinct[0]) / gap, places.round(), rtol=0, atol=1e-4) or places[-1] > 1e9:
+    places = (distinct - distinct[0]) / gap
+    if binned := not np.allclose(places, places.round(), rtol=0, atol=1e-4) or places[-1] > 1e9:
         gap = float(np.ptp(atoms)) / (_MOST_BARS - 1)  # The returns are on no lattice.
     each = max(1, math.ceil(np.ptp(atoms) / gap / _MOST_BARS))
     heights = np.bincount(np.round((atoms - atoms[0]) / gap).astype(np.int64) // each, probs)
@@ -55,7 +56,7 @@ def distribution(law: Any, *, ax: Axes | None = None) -> Axes:
         ax.set_xlim(float(atoms[0] - 5 * gap), float(atoms[0] + 5 * gap))
     lines = [ax.axvline(x, color="black", ls=style) for x, style in zip(marks.values(), ["--", "-"], strict=False)]
     plain_legend(ax, lines, [f"{name}: {value:.5g}" for name, value in marks.items()])
-    ax.set_ylabel("probability" if each == 1 else f"probability per {gap * each:.3g}")
+    ax.set_ylabel("probability" if each == 1 and not binned else f"probability per {gap * each:.3g}")
     hidden = float(shown.probs[~inside].sum())
     ax.set_xlabel(_total(shown.sense) + (f" (a probability of {100 * hidden:.1g}% lies out of view)" if hidden else ""))
     ax.yaxis.set_major_formatter(PercentFormatter(1))
@@ -113,6 +114,9 @@ def draw_policy_table(mdp: MDP, table: pd.DataFrame, *, step: int | None = None,
         left, right = rows[low] - half, rows[high] + half
         ax.set_xlabel(f"{'discounted ' * (mdp.discount < 1)}{sense} so far")
         title = f"after {step} of {mdp.horizon} steps"
+        changes = rows[low][rows.duplicated("state")]
+        if changes.nunique() > 1 and 0 < 5 * (margin := float(np.ptp(changes))) < span:  # Far out, nothing changes.
+            ax.set_xlim(max(left.min(), changes.min() - margin / 4), min(right.max(), changes.max() + margin / 4))
     ax.set_title(f"{'The likeliest action' if randomised else 'The action'} {title}")
     _draw_runs(ax, mdp, rows, np.asarray(left, float), np.asarray(right, float))
     return ax

@@ -82,20 +82,22 @@ def upper_step(form: Form, grid: Array, following: Array, move: Move, kept: Cell
     better, so a policy that ends never turns into one that circles for ever.
     """
     rows = np.asarray(following if form.discount == 1 else _rescaled(grid, following, form.discount, 1, 1.0))
-    # How far a row, read further out than a point, can pass the line that goes on from that point.
-    less_slope = rows - np.asarray(grid)
-    slack = np.maximum.accumulate(rows, 1) - rows, np.maximum.accumulate(less_slope[:, ::-1], 1)[:, ::-1] - less_slope
-    return _upper_step(form, following, rows, slack, move, kept)
+    # The least rows above these that never fall, and that never rise faster than slope 1. They bound the two tails.
+    less_slope = np.maximum.accumulate((rows - np.asarray(grid))[:, ::-1], 1)[:, ::-1]
+    return _upper_step(form, following, rows, (np.maximum.accumulate(rows, 1), less_slope + grid), move, kept)
 
 
 @functools.partial(jax.jit, static_argnums=0)
 def _upper_step(
-    form: Form, following: Array, rows: Array, slack: tuple[Array, Array], move: Move, kept: Cells | None
+    form: Form, following: Array, rows: Array, envelopes: tuple[Array, Array], move: Move, kept: Cells | None
 ) -> tuple[jax.Array, Cells]:
     q, last = _action_rows(form, rows, move, 1, 1.0), rows.shape[1] - 1
-    for edge, excess in zip((0, last), slack, strict=True):
-        places = (jnp.clip(way(edge - move.shaped), 0, last).astype(int) for way in (jnp.floor, jnp.ceil))
-        q = q.at[..., edge].add((move.probability * jnp.maximum(*(excess[move.next_state, i] for i in places))).sum(-1))
+    for edge, envelope in zip((0, last), envelopes, strict=True):
+        place = edge - move.shaped
+        cell = jnp.clip(jnp.floor(place), 0, last - 1).astype(int)
+        low, high = envelope[move.next_state, cell], envelope[move.next_state, cell + 1]
+        tail = low + jnp.clip(place - cell, 0, 1) * (high - low) + jnp.maximum(place - last, 0)
+        q = q.at[..., edge].max(move.charge + (move.probability * tail).sum(-1))
     left, right = (q, q) if form.aligned else (q[..., :-1], q[..., 1:])
     cells = Cells(jnp.zeros(left[:, 0].shape, jnp.int32), left[:, 0], right[:, 0])
     for action in range(1, q.shape[1]):

@@ -25,7 +25,8 @@ from rsjax.mdp import MDP, BudgetPolicy
 from rsjax.mdp.horizon import MOST_STEPS
 from rsjax.mdp.policies.budget import Runs
 
-_MANY_STEPS = 2000  # After these, an iteration with no horizon stops at the tolerance.
+STEP_WORK = 1e6  # What a step costs whatever its size, in outcomes times grid points.
+_MUCH_WORK = 2e9  # After this much work, an iteration with no horizon stops at the tolerance.
 
 
 class BudgetGrid(NamedTuple):
@@ -116,6 +117,7 @@ class Pass:
         upper: Any = np.maximum(self.budgets, 0) + total_of(mdp, rule, losses)[:, None] * (1 + 1e-9)
         ends = (upper, upper) if self.form.aligned else (upper[:, :-1], upper[:, 1:])
         cells = Cells(np.broadcast_to(rule[:, None], ends[0].shape).astype(np.int32), *ends)  # type: ignore[arg-type]
+        work = STEP_WORK + mdp.probability.size * self.grid.points
         fewest = 2 * total_of(mdp, rule, np.ones_like(losses)) @ mdp.start
         lower, bound, gaps, stride = self._jensen(0), math.inf, [math.inf] * 2, max(4, int(fewest) // 4)
         for self.steps in self.accuracy.steps(range(1, MOST_STEPS), self.label):  # noqa: B020
@@ -128,7 +130,7 @@ class Pass:
                 slowing = 0 < last < earlier < math.inf and last / (earlier - last) <= 0.1 * gap / last
                 settled = self.steps >= fewest and (slowing or last <= 1e-6 * gap)
                 wanted = self.accuracy.absolute + self.accuracy.share * abs(bound)
-                enough = wanted / 2 if self.steps > _MANY_STEPS else CLOSED * abs(bound) / 4
+                enough = wanted / 2 if self.steps * work > _MUCH_WORK else CLOSED * abs(bound) / 4
                 if settled or gap <= enough or self.accuracy.limit(0, 0):
                     break
         return self._bracket([Runs.of(np.asarray(cells.action))], upper, bound)

@@ -9,7 +9,7 @@ import jax
 import numpy as np
 
 from rsjax.bellman.accuracy import CLOSED, Accuracy, Found, noise_of, quantile, scale_of, value_of
-from rsjax.bellman.budget.recursion import Bracket, BudgetGrid, Objective, Pass
+from rsjax.bellman.budget.recursion import STEP_WORK, Bracket, BudgetGrid, Objective, Pass
 from rsjax.bellman.neutral import Neutral, markov
 from rsjax.core import check_memory
 from rsjax.mdp import MDP
@@ -22,7 +22,6 @@ METHOD = "a recursion over state and budget, on the true rewards"
 
 # Work is counted in outcomes times grid points. Work that is cheap goes on past the tolerance, down to _FINE.
 _FIRST_WORK, _CHEAP_WORK, _FINE = 1e8, 1.5e9, 1e-3
-_STEP_WORK = 1e6  # What a step costs whatever its size.
 _FEWEST_POINTS, _MOST_FIRST_POINTS, _MOST_POINTS = 64, 2048, 2**20
 
 
@@ -90,7 +89,7 @@ def _refine(
         grid, began = _grid(low, high, points, unit), time.monotonic()
         nudge = CLOSED / 10 if grid.aligned else 0.05 * min(4 / grid.points, wanted / (scale or 1))
         found = (recursion := Pass(mdp, neutral, objective, grid, nudge, accuracy)).bracket()
-        seconds, spent = time.monotonic() - began, spent + work * grid.points + _STEP_WORK * recursion.steps
+        seconds, spent = time.monotonic() - began, spent + work * grid.points + STEP_WORK * recursion.steps
         upper = min(found.upper, mean, math.inf if best is None else best.upper)
         best = (found if best is None or found.lower >= best.lower else best)._replace(upper=upper)
         wanted, margin = accuracy.width(best.lower, plain), recursion.noise_margin()
