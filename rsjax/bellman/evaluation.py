@@ -69,14 +69,24 @@ def _on_lattice(mdp: MDP, policy: Policy) -> Distribution:
     if is_traced(mdp, policy, jax.lax.full((), 0, np.int32)):
         probs: Array = jnp.where(reached_flaw(mdp, policy) > 0, jnp.nan, forward_push(mdp, policy, prepare_push(mdp)))
     else:
-        check_fits(mdp, evaluation_bytes, memory_budget())
-        probs = push_on_host(mdp, check_policy(mdp, policy)).probs
+        probs = push_on_host(mdp, checked_table(mdp, policy)).probs
+    check_mass(probs)
+    return Distribution(mdp.lattice.atoms, probs).in_sense(mdp.labels.sense)
+
+
+def checked_table(mdp: MDP, policy: Policy) -> TablePolicy:
+    """`policy` as a table on the lattice of `mdp`, if it is valid and its law fits in memory."""
+    check_fits(mdp, evaluation_bytes, memory_budget())
+    return check_policy(mdp, policy)
+
+
+def check_mass(probs: Array) -> None:
+    """Refuse a law that has lost mass on the way."""
     if not is_traced(probs) and abs(float(probs.sum()) - 1) > 1e-4:
         raise InputError(
             f"with probability {1 - float(probs.sum()):.3g} the policy takes an action that its state does not have; "
             "choose among mdp.allowed."
         )
-    return Distribution(mdp.lattice.atoms, probs).in_sense(mdp.labels.sense)
 
 
 def as_planned(mdp: MDP, policy: Policy) -> MDP:

@@ -1,6 +1,5 @@
 """The risk-neutral solution on the true rewards. Budgets are counted from it, and no answer may be worse than it."""
 
-import math
 from typing import Any, NamedTuple
 
 import jax
@@ -32,7 +31,7 @@ class Neutral(NamedTuple):
 def markov(mdp: MDP, actions: np.ndarray) -> TablePolicy | EndlessPolicy:
     """The Markov policy with these [steps, S] actions."""
     actions = actions.astype(action_dtype(mdp.num_actions))
-    if mdp.horizon == math.inf:
+    if mdp.endless:
         return EndlessPolicy(actions, mdp.num_actions)
     return TablePolicy((actions[:, :, None],), np.zeros(len(actions), np.int32), mdp.num_actions)
 

@@ -10,7 +10,7 @@ import numpy as np
 from rsjax.bellman.accuracy import Accuracy, Found, value_of
 from rsjax.bellman.budget.refine import objective_of, solve_on_budgets
 from rsjax.bellman.certificates import certified_bounds, check_consistent, in_units, warn_of_limit
-from rsjax.bellman.evaluation import as_planned, evaluate, needs_true_rewards, true_law
+from rsjax.bellman.evaluation import as_planned, check_mass, checked_table, needs_true_rewards, true_law
 from rsjax.bellman.neutral import plan_neutral
 from rsjax.bellman.on_lattice import bounded, law_on_lattice
 from rsjax.bellman.planners import planner_for
@@ -23,6 +23,7 @@ from rsjax.mdp import MDP, BudgetPolicy, EndlessPolicy, Policy, ProblemLike, Tab
 from rsjax.mdp.dominance import without_penalties
 from rsjax.mdp.horizon import MOST_STEPS
 from rsjax.mdp.reach import rounding_error
+from rsjax.operators.forward.particles import TrueLaw
 from rsjax.risk import Entropic, EVaR, Mean, RiskMeasure
 
 
@@ -52,7 +53,7 @@ def score(problem: ProblemLike, policy: Policy, risk: RiskMeasure | str) -> Scor
     if markov and (exponential or (unrounded and objective_of(risk))):
         found = _score_markov(mdp, policy, risk, accuracy)
     elif unrounded and (mdp.endless or not isinstance(policy, TablePolicy)):
-        found = _score_by_law(mdp, policy, risk)
+        found = _score_by_law(mdp, policy, risk, true_law(mdp, policy))
     else:
         found = _score_on_lattice(mdp, policy, risk, unrounded)
     check_consistent(found, risk)
@@ -64,7 +65,7 @@ def _score_markov(mdp: MDP, policy: Any, risk: RiskMeasure, accuracy: Accuracy) 
     """Solve the problem in which the policy is the only choice."""
     law = true_law(mdp, policy, effort=0.05)  # This also checks the policy.
     if law.exact and not mdp.endless and not isinstance(planner_for(risk), EntropicPlanner):
-        return _score_by_law(mdp, policy, risk)
+        return _score_by_law(mdp, policy, risk, law)
     if isinstance(policy, EndlessPolicy):
         rules = np.asarray(policy.rules)
     else:
@@ -72,7 +73,7 @@ def _score_markov(mdp: MDP, policy: Any, risk: RiskMeasure, accuracy: Accuracy) 
     rules = rules[:1] if (rules == rules[0]).all() else rules
     if mdp.endless and len(rules) > 1:
         if mdp.discount == 1 or (steps := int(math.log(1e-13) / math.log(mdp.discount)) + 1) > MOST_STEPS:
-            return _score_by_law(mdp, policy, risk)
+            return _score_by_law(mdp, policy, risk, true_law(mdp, policy))
         mdp, rules = mdp._with(horizon=steps), rules[np.minimum(np.arange(steps), len(rules) - 1)]
     chain = _following(mdp, rules)
     if mdp.endless:
@@ -98,8 +99,7 @@ def _following(mdp: MDP, rules: np.ndarray) -> MDP:
     return mdp._with(**joined, allowed=np.ones((1, mdp.num_states, 1), bool), shift=None)
 
 
-def _score_by_law(mdp: MDP, policy: Policy, risk: RiskMeasure) -> Found:
-    law = true_law(mdp, policy)
+def _score_by_law(mdp: MDP, policy: Policy, risk: RiskMeasure, law: TrueLaw) -> Found:
     value, lower, upper = value_of(risk, law), -math.inf, math.inf
     if law.exact and not (isinstance(risk, Entropic | EVaR) and mdp.endless):
         lower = upper = value
@@ -112,11 +112,10 @@ def _score_by_law(mdp: MDP, policy: Policy, risk: RiskMeasure) -> Found:
 
 def _score_on_lattice(given: MDP, policy: Policy, risk: RiskMeasure, unrounded: bool) -> Found:
     mdp = as_planned(given, policy)
-    if not unrounded:
-        evaluate(mdp, policy)  # This checks the policy and the size.
-    truth = true_law(given, policy) if unrounded else None
-    table, planner = once_on_host(tabulate)(mdp, policy), planner_for(risk)
-    law, mean = law_on_lattice(mdp, table)
+    truth = true_law(given, policy) if unrounded else None  # That checks the policy too.
+    table = once_on_host(tabulate)(mdp, policy) if unrounded else checked_table(mdp, policy)
+    (law, mean), planner = law_on_lattice(mdp, table), planner_for(risk)
+    check_mass(law.probs)
     if isinstance(risk, Mean):
         return Found(mdp, policy, law, mean, mean, mean, mean, "")
     value = value_of(risk, law)

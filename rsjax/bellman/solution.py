@@ -149,7 +149,7 @@ def takes_budgets(mdp: MDP, risk: RiskMeasure, memory: int, hurried: bool = Fals
     planner = planner_for(risk)
     if objective_of(risk) is None or not isinstance(planner, CVaRPlanner | MixturePlanner):
         return False
-    if mdp.endless or not is_exact(mdp):
+    if not is_exact(mdp):
         return True
     most = _QUICK_WORK if hurried else planner._affordable_work[0]
     return pass_work(mdp) > most or planner.memory(mdp, risk) > memory

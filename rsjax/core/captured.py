@@ -21,6 +21,7 @@ import jax
 import numpy as np
 
 from rsjax.core.checks import is_traced
+from rsjax.core.user_code import is_built_in, package_of
 
 T = TypeVar("T")
 
@@ -40,7 +41,7 @@ def user_parts(value: Any) -> list[Any]:
     if isinstance(value, (np.ndarray, *_IMMUTABLE)):
         return []
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        own = [] if _package(type(value)) == "rsjax" else [type(value)]
+        own = [] if is_built_in(type(value)) else [type(value)]
         fields = [field for field in dataclasses.fields(value) if own or field.compare]
         return own + user_parts([getattr(value, field.name, None) for field in fields])
     if type(value) in (tuple, list, dict):
@@ -94,17 +95,13 @@ def _differs(old: _Seen, new: _Seen) -> bool:
     return old[2] != new[2] or len(old[1]) != len(new[1]) or not all(map(operator.is_, old[1], new[1]))
 
 
-def _package(code: Any) -> str:
-    return str(getattr(code, "__module__", "")).partition(".")[0]
-
-
 def _held(item: Any) -> Iterator[Any]:
     """What code can reach in one step from `item`. The libraries' own modules and classes are taken to be constant."""
     if isinstance(item, types.ModuleType):
         if item.__name__.partition(".")[0] not in _LIBRARIES:
             yield from (value for name, value in list(vars(item).items()) if not name.startswith("__"))
     elif isinstance(item, type):
-        for owner in (owner for owner in item.__mro__ if _package(owner) not in _LIBRARIES):
+        for owner in (owner for owner in item.__mro__ if package_of(owner) not in _LIBRARIES):
             yield from (value for name, value in vars(owner).items() if callable(value) or not name.startswith("__"))
     elif inspect.isfunction(item):
         yield from (item.__code__, item.__defaults__, item.__kwdefaults__, item.__closure__, vars(item))
@@ -118,7 +115,7 @@ def _held(item: Any) -> Iterator[Any]:
         yield from (*item, *item.values())
     elif not isinstance(item, types.FrameType | types.CodeType):
         attributes = getattr(item, "__dict__", None)
-        if _package(type(item)) in _LIBRARIES and isinstance(attributes, Mapping) and "__wrapped__" in attributes:
+        if package_of(type(item)) in _LIBRARIES and isinstance(attributes, Mapping) and "__wrapped__" in attributes:
             yield attributes["__wrapped__"]  # A jitted function also holds its caches.
         else:
             yield from gc.get_referents(item)

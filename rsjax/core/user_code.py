@@ -18,9 +18,14 @@ _LIBRARIES = {
 }  # fmt: skip
 
 
+def package_of(code: Any) -> str:
+    """The top-level package of a class or a function."""
+    return str(getattr(code, "__module__", "")).partition(".")[0]
+
+
 def is_built_in(code: Any) -> bool:
     """Whether a class or a function is part of rsjax."""
-    return str(getattr(code, "__module__", "")).partition(".")[0] == "rsjax"
+    return package_of(code) == "rsjax"
 
 
 def own_frames(error: BaseException) -> traceback.StackSummary:
