@@ -7,6 +7,7 @@ import matplotlib
 import pytest
 from jax._src import compiler
 
+from rsjax.core.xla.programs import make_room_to_compile
 from rsjax.native import library
 from tests.backends import using
 
@@ -28,6 +29,11 @@ def pytest_configure(config):
     """The tests mostly compile, so workers and later runs share a compilation cache. `--cache-clear` empties it."""
     jax.config.update("jax_compilation_cache_dir", str(config.cache.mkdir("jax")))
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+
+
+def pytest_runtest_setup():
+    """One worker compiles more programs than a process can hold, many of them through the operators alone."""
+    make_room_to_compile()
 
 
 @pytest.fixture

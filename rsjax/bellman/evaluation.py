@@ -11,6 +11,7 @@ from rsjax.bellman.resources import check_fits, evaluation_bytes
 from rsjax.core import Array, InputError, is_traced, memory_budget
 from rsjax.core.captured import forget_stale_traces
 from rsjax.core.numerics import float64_on_host, to_host
+from rsjax.core.xla.programs import make_room_to_compile
 from rsjax.mdp import MDP, BudgetPolicy, Distribution, EndlessPolicy, Policy, ProblemLike, TablePolicy, as_mdp
 from rsjax.mdp.dominance import without_penalties
 from rsjax.mdp.model import require_horizon
@@ -95,6 +96,7 @@ def as_planned(mdp: MDP, policy: Policy) -> MDP:
     Penalties that spoil the lattice, or that were left out when it was planned, are left out if it pays none.
     """
     forget_stale_traces(policy)
+    make_room_to_compile()
     check_form(mdp, policy)
     if not isinstance(policy, TablePolicy) or is_traced(mdp):
         return mdp

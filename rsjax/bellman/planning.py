@@ -14,6 +14,7 @@ from rsjax.bellman.planners.thresholds import best_cvars, shortfall_penalty
 from rsjax.bellman.resources import check_fits, recursion_bytes
 from rsjax.core import Array, InputError, check_memory, finite_array, is_traced, memory_budget
 from rsjax.core.numerics import member, once_on_host, to_host
+from rsjax.core.xla.programs import make_room_to_compile
 from rsjax.mdp import MDP, ProblemLike, as_mdp
 from rsjax.mdp.dominance import without_penalties
 from rsjax.mdp.model import require_horizon
@@ -33,6 +34,7 @@ def plan(problem: ProblemLike, risk: RiskMeasure | str) -> Plan:
     -1.407335
     """
     mdp, risk = require_horizon(single(problem)), single_risk(risk)
+    make_room_to_compile()
     planner = _checked_planner(mdp, risk)
     if not is_traced(mdp) and not mdp.lattice.exact and risk.monetary:
         mdp = without_penalties(mdp)
@@ -84,6 +86,7 @@ def single(problem: ProblemLike) -> MDP:
 
 def concrete(problem: ProblemLike, risk: RiskMeasure) -> MDP:
     """The MDP of a problem, in NumPy, for work on the host."""
+    make_room_to_compile()
     mdp = single(problem)
     if is_traced(mdp, risk):
         raise InputError("this function works on the host; inside jit or vmap, use bellman.plan and evaluate.")

@@ -14,6 +14,7 @@ from rsjax.core import Array, InputError, Node, RsjaxWarning, Scalar, check_coun
 from rsjax.core.captured import forget_stale_traces
 from rsjax.core.numerics import member, new_views, to_device
 from rsjax.core.user_code import attributed, outline
+from rsjax.core.xla.programs import make_room_to_compile
 from rsjax.mdp import MDP, Policy, ProblemLike, as_problem
 from rsjax.mdp.policies.validity import reached_flaw
 from rsjax.mdp.rollout import play_environment
@@ -56,6 +57,7 @@ def simulate(problem: ProblemLike, agent: Agent, risk: RiskMeasure, key: jax.Arr
         raise InputError(f"agent is {agent!r}; give an agent such as agents.LinearCVaR(). A Grid needs rsjax.run.")
     _check_key(key)
     forget_stale_traces(problem, agent, risk)
+    make_room_to_compile()
     problem, agent, risk = new_views((as_problem(problem), agent, parse(risk)))
     learner = type(agent.agent if isinstance(agent, Replan) else agent).__name__
     optimum: Scalar = jnp.nan

@@ -1,1 +1,1 @@
-"""Advice to the XLA compiler. Nothing here changes a value: it changes how fast the value is computed."""
+"""Advice to the XLA compiler. Nothing here changes a value: it changes how fast, and in what space, it is computed."""

@@ -13,6 +13,7 @@ from rsjax import bellman, native
 from rsjax.core import InputError
 from rsjax.core.numerics import digest, to_host
 from rsjax.core.user_code import attributed
+from rsjax.core.xla.programs import make_room_to_compile
 from rsjax.mdp import MDP
 from rsjax.sweep.episode import program
 from rsjax.sweep.episode.setup import PreparedProblem, RunParameters, prepare_problem, set_up
@@ -101,6 +102,7 @@ def prepare_sweep(request: Request) -> PreparedSweep:
         with jax.enable_x64(True), attributed(f"problem {label!r}"):
             common = to_host(prepare_problem(problem))
         for (level, risk), (row, entry) in itertools.product(enumerate(request.risks), enumerate(request.entries)):
+            make_room_to_compile()
             name = f"agent {entry.name!r}, problem {label!r}, risk {risk.spec!r}"
             with jax.enable_x64(True), attributed(f"problem {label!r}, risk {risk.spec!r}"):
                 if row == 0:

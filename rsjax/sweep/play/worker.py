@@ -16,6 +16,7 @@ import numpy as np
 from rsjax import native
 from rsjax.core.numerics import member
 from rsjax.core.xla.barriers import compile_for
+from rsjax.core.xla.programs import make_room_to_compile
 from rsjax.sweep.episode import program
 from rsjax.sweep.episode.faults import Fault
 from rsjax.sweep.plan.jobs import Block
@@ -133,14 +134,15 @@ class _Worker:
         self, key: Any, options: program.ProgramOptions, shared: Any, batch: program.RunBatch, device: Any
     ) -> tuple[Any, Any]:
         with self._locks.setdefault(key, threading.Lock()):
-            if key not in self._programs:
+            if (compiled := self._programs.get(key)) is None:
+                make_room_to_compile(self._programs)
                 started = time.monotonic()
                 begin = program.begin.lower(shared, batch).compile()
                 bounds = np.zeros(program.STOPS + 1, np.int32), np.int32(0), np.int32(0)
                 advance = program.advance.lower(options, shared, batch, begin.out_info, *bounds)
-                self._programs[key] = begin, compile_for(advance, device.platform)
+                compiled = self._programs[key] = begin, compile_for(advance, device.platform)
                 self.compile_seconds += time.monotonic() - started
-            return self._programs[key]
+            return compiled
 
 
 def _next_bounds(points: np.ndarray, episode: int, chunk: int) -> tuple[np.ndarray, np.ndarray, int]:
