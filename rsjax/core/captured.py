@@ -21,12 +21,10 @@ import jax
 import numpy as np
 
 from rsjax.core.checks import is_traced
-from rsjax.core.user_code import is_built_in, package_of
+from rsjax.core.user_code import LIBRARIES, is_built_in, package_of
 
 T = TypeVar("T")
 
-_LIBRARIES = {"rsjax", "jax", "jaxlib", "flax", "optax", "chex", *sys.stdlib_module_names}
-_LIBRARIES |= {"numpy", "scipy", "pandas", "xarray", "matplotlib", "gymnasium", "tqdm"}
 _IMMUTABLE = (types.NoneType, numbers.Number, str, bytes, range, np.generic, jax.Array)
 _MOST_WATCHED = 50_000
 
@@ -98,14 +96,14 @@ def _differs(old: _Seen, new: _Seen) -> bool:
 def _held(item: Any) -> Iterator[Any]:
     """What code can reach in one step from `item`. The libraries' own modules and classes are taken to be constant."""
     if isinstance(item, types.ModuleType):
-        if item.__name__.partition(".")[0] not in _LIBRARIES:
+        if item.__name__.partition(".")[0] not in LIBRARIES:
             yield from (value for name, value in list(vars(item).items()) if not name.startswith("__"))
     elif isinstance(item, type):
-        for owner in (owner for owner in item.__mro__ if package_of(owner) not in _LIBRARIES):
+        for owner in (owner for owner in item.__mro__ if package_of(owner) not in LIBRARIES):
             yield from (value for name, value in vars(owner).items() if callable(value) or not name.startswith("__"))
     elif inspect.isfunction(item):
         yield from (item.__code__, item.__defaults__, item.__kwdefaults__, item.__closure__, vars(item))
-        if str(item.__globals__.get("__name__")).partition(".")[0] not in _LIBRARIES:
+        if str(item.__globals__.get("__name__")).partition(".")[0] not in LIBRARIES:
             names = _names(item.__code__)
             named = [space[name] for space in (item.__globals__, sys.modules) for name in names if name in space]
             yield from named
@@ -115,7 +113,7 @@ def _held(item: Any) -> Iterator[Any]:
         yield from (*item, *item.values())
     elif not isinstance(item, types.FrameType | types.CodeType):
         attributes = getattr(item, "__dict__", None)
-        if package_of(type(item)) in _LIBRARIES and isinstance(attributes, Mapping) and "__wrapped__" in attributes:
+        if package_of(type(item)) in LIBRARIES and isinstance(attributes, Mapping) and "__wrapped__" in attributes:
             yield attributes["__wrapped__"]  # A jitted function also holds its caches.
         else:
             yield from gc.get_referents(item)

@@ -12,10 +12,11 @@ import numpy as np
 
 from rsjax.errors import OWN_CODE, InputError
 
-_LIBRARIES = {
-    "rsjax", "jax", "jaxlib", "numpy", "scipy", "chex", "flax", "optax", "pandas", "pydantic", "gymnasium",
-    *sys.stdlib_module_names,
+LIBRARIES = {
+    "rsjax", "jax", "jaxlib", "numpy", "scipy", "chex", "flax", "optax", "pandas", "pydantic", "gymnasium", "xarray",
+    "matplotlib", "tqdm", *sys.stdlib_module_names,
 }  # fmt: skip
+"""The packages that are not the user's own code."""
 
 
 def package_of(code: Any) -> str:
@@ -33,7 +34,7 @@ def own_frames(error: BaseException) -> traceback.StackSummary:
     return traceback.StackSummary.extract(
         (frame, line)
         for frame, line in traceback.walk_tb(error.__traceback__)
-        if str(frame.f_globals.get("__name__")).partition(".")[0] not in _LIBRARIES
+        if str(frame.f_globals.get("__name__")).partition(".")[0] not in LIBRARIES
     )
 
 

@@ -87,6 +87,11 @@ def rounding_error(mdp: MDP) -> tuple[float, float]:
     return min(float(below), 0.0), max(float(above), 0.0)
 
 
+def largest_rounding_error(mdp: MDP) -> float:
+    """The most by which rounding moves a return that can occur."""
+    return 0.0 if mdp.lattice.exact else min(mdp.lattice.largest_error, max(map(abs, rounding_error(mdp))))
+
+
 @jax.jit
 def _rounding_error(mdp: MDP) -> tuple[jax.Array, jax.Array]:
     def errors(step: Index) -> jax.Array:

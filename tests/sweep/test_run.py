@@ -37,6 +37,13 @@ def test_the_results_have_the_fixed_layout_and_open_in_plain_xarray(tmp_path):
     np.testing.assert_array_equal(greedy.always, greedy.best == greedy.episode.values)
 
 
+def test_a_reward_that_is_paid_once_counts_once_in_the_rounding_error():
+    transitions = np.array([[[1, 0], [0, 1]], [[0, 1], [0, 1]]])  # Wait, or take 2.3 and stop.
+    mdp = from_arrays(transitions, np.array([[0, 2.3], [0, 0]]), horizon=9, resolution=1)
+    results = rsjax.run(mdp, agents.Uniform(), "mean", episodes=2, seeds=1)
+    assert (results.optimum_lower.item(), results.rounding_error.item()) == pytest.approx((2, 0.3))
+
+
 def test_a_run_depends_on_its_seed_alone():
     def regret(learners, risks, seeds, **options):
         results = rsjax.run(envs.zero_mean(horizon=2), learners, risks, episodes=300, seeds=seeds, **options)

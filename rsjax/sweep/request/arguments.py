@@ -17,6 +17,7 @@ from rsjax.core.numerics import new_views
 from rsjax.mdp import MDP, Problem, ProblemLike, as_problem
 from rsjax.mdp.dominance import without_penalties
 from rsjax.mdp.model import require_horizon
+from rsjax.mdp.reach import largest_rounding_error
 from rsjax.mdp.resolution import choose_lattice, planner_limits
 from rsjax.risk import RiskMeasure, parse
 from rsjax.sweep.request.grid import AgentEntry, Grid, count_settings, expand, plain
@@ -168,8 +169,8 @@ def coarsened(label: str, problem: Problem) -> Problem:
     if mdp.lattice.automatic and not mdp.lattice.exact:
         warnings.warn(
             f"the rewards of {label!r} are rounded to multiples of {mdp.lattice.step:g}, which moves a return by at "
-            f"most {mdp.lattice.largest_error:.3g}. Regret is exact for the rounded problem. Set resolution to choose "
-            "the step yourself.",
+            f"most {largest_rounding_error(mdp):.3g}. Regret is exact for the rounded problem. Set resolution to "
+            "choose the step yourself.",
             RsjaxWarning,
             stacklevel=5,
         )

@@ -23,6 +23,7 @@ from rsjax.core import InputError, format_bytes
 from rsjax.io.archive import DamagedFileError, check_version
 from rsjax.io.files import replacing
 from rsjax.mdp import MDP
+from rsjax.mdp.reach import largest_rounding_error
 from rsjax.sweep.names import RESULTS, RUN_DIMENSIONS
 from rsjax.sweep.plan.jobs import Block, PreparedSweep
 from rsjax.sweep.request.arguments import Request
@@ -111,7 +112,7 @@ def _check_room(path: Path, size: int) -> None:
 def outline(sweep: PreparedSweep) -> xr.Dataset:
     """The results without the runs' own variables."""
     request, entries, problems = sweep.request, sweep.request.entries, sweep.request.originals
-    rounding = [problem.mdp.lattice.largest_error if isinstance(problem.mdp, MDP) else 0.0 for problem in problems]
+    rounding = [largest_rounding_error(problem.mdp) if isinstance(problem.mdp, MDP) else 0.0 for problem in problems]
     senses = [problem.mdp.labels.sense if isinstance(problem.mdp, MDP) else "reward" for problem in problems]
     costs = np.array([sense == "cost" for sense in senses])[:, None, None]
     optimum = np.where(costs, 0.0 - sweep.optimum[..., ::-1], sweep.optimum)
