@@ -83,7 +83,9 @@ def rounding_error(mdp: MDP) -> tuple[float, float]:
     """Bounds on the true return less the lattice's, over the paths that can occur. A reward paid once counts once."""
     if is_exact(mdp):
         return 0.0, 0.0
-    below, above = once_on_host(_rounding_error)(mdp)
+    # A lattice is static, so it goes in as numbers: problems of one shape then share one compiled program.
+    unit, low = mdp.lattice.step, np.asarray(mdp.lattice.low, np.float64)
+    below, above = once_on_host(_rounding_error)(mdp._with(lattice=None), unit, low)
     return min(float(below), 0.0), max(float(above), 0.0)
 
 
@@ -93,9 +95,9 @@ def largest_rounding_error(mdp: MDP) -> float:
 
 
 @jax.jit
-def _rounding_error(mdp: MDP) -> tuple[jax.Array, jax.Array]:
+def _rounding_error(mdp: MDP, unit: float, low: Array) -> tuple[jax.Array, jax.Array]:
     def errors(step: Index) -> jax.Array:
-        true, rounded = step_rewards(mdp, step, False), step_rewards(mdp, step, True)
+        true, rounded = step_rewards(mdp, step, False), unit * (low[step] + at_step(mdp.shift, step))
         return jnp.where(jnp.abs(true - rounded) <= 1e-15 * jnp.abs(true), 0, true - rounded)
 
     return _path_bounds(mdp, errors)
