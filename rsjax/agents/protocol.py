@@ -59,6 +59,7 @@ class Truth(Node):
         prepared: The answer of `Agent.prepare_audit`.
         probs: [N], the true return law of this episode's policy. None in `prepare_audit`.
         value: Its true value. None in `prepare_audit`.
+        trajectory: What was played in this episode. None in `prepare_audit`.
     """
 
     mdp: MDP
@@ -69,6 +70,7 @@ class Truth(Node):
     prepared: Any = None
     probs: Array | None = None
     value: Scalar | None = None
+    trajectory: Trajectory | None = None
 
 
 class Audit(Node):

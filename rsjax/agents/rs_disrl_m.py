@@ -82,7 +82,10 @@ class RSDisRLM(ConfidenceAgent):
         """The size of the set, and the quantities of Conditions 6.2 and 6.3."""
         _, violation = decision.note
         holds_truth = violation[truth.prepared.true_index] <= 0
-        return diagnostics(context, decision, truth, count_members(violation), holds_truth)
+        width = self.estimator.width(
+            for_estimator(context), state, truth.trajectory, choice=decision.choice, radius=self.radius
+        )
+        return diagnostics(context, decision, truth, count_members(violation), holds_truth, width)
 
     def _check_violation(self, task: Task, violation: Any) -> None:
         if getattr(violation, "shape", None) != (len(task.models),) or violation.dtype == bool:

@@ -90,14 +90,22 @@ def for_estimator(context: Context) -> Context:
     return context.replace(prepared=context.prepared.tables)
 
 
-def diagnostics(context: Context, decision: Decision, truth: Truth, size: jax.Array, holds_truth: jax.Array) -> Audit:
+def diagnostics(
+    context: Context,
+    decision: Decision,
+    truth: Truth,
+    size: jax.Array,
+    holds_truth: jax.Array,
+    width: jax.Array | None = None,
+) -> Audit:
     """Conditions 6.2 and 7.2 (`truth_in_set`), and the sums of Conditions 6.3 and 7.3 (`cumulative_cdf_error`)."""
     known, candidate = truth.prepared, decision.note[0]
     value = context.prepared.values[candidate]
     return Audit(
         latest={"set_size": size, "optimistic_value": value if truth.mdp.labels.sense == "reward" else -value},
         summed={"cumulative_cdf_error": known.cdf_errors[candidate], "empty_sets": (size == 0) * 1.0}
-        | {name: gaps[decision.choice] for name, gaps in known.regrets.items()},
+        | {name: gaps[decision.choice] for name, gaps in known.regrets.items()}
+        | ({} if width is None else {"cumulative_width": width}),
         least={"truth_in_set": (holds_truth & known.realizable) * 1.0},
     )
 

@@ -42,6 +42,15 @@ class Estimator(Node):
         """How far outside the confidence set each candidate is: at most 0 for its members."""
         raise NotImplementedError
 
+    def width(
+        self, context: Context, state: Any, trajectory: Trajectory, *, choice: Index, radius: Scalar
+    ) -> jax.Array | None:
+        """How much two members of the set can disagree at the trajectory's steps, summed over the steps.
+
+        The results hold its running sum as `cumulative_width`. By default it is None, and nothing is recorded.
+        """
+        return None
+
 
 class ModelEstimator(Estimator):
     """An estimator over ``context.task.models``. Its `violation` has one number for each model."""

@@ -114,7 +114,7 @@ def _play(
         if isinstance(world, MDP):
             trajectory = _execute(world, decision, stream(key, WORLD_STREAM, episode))  # Line 5: play.
             scored = _score(shared, parameters, decision, scored)
-            audit = _audit(shared, parameters, context, state, decision, scored)
+            audit = _audit(shared, parameters, context, state, decision, trajectory, scored)
             kind = _fault(shared, parameters, decision, scored[1], episode)
         else:
             (trajectory, kind), audit = _execute_in(world, decision, stream(key, WORLD_STREAM, episode)), Audit()
@@ -159,13 +159,19 @@ def _score(
 
 
 def _audit(
-    shared: PreparedProblem, parameters: RunParameters, context: Context, state: Any, decision: Decision, scored: Any
+    shared: PreparedProblem,
+    parameters: RunParameters,
+    context: Context,
+    state: Any,
+    decision: Decision,
+    trajectory: Trajectory,
+    scored: Any,
 ) -> Audit:
     """The episode's regret, with the agent's own diagnostics."""
     mdp: Any = shared.world
     risk, optimum, (probs, gap) = parameters.risk, parameters.optimum, scored
     values = None if shared.menu_gaps is None else optimum - shared.menu_gaps
-    truth = Truth(mdp, risk, optimum, shared.menu_probs, values, shared.audit, probs, optimum - gap)
+    truth = Truth(mdp, risk, optimum, shared.menu_probs, values, shared.audit, probs, optimum - gap, trajectory)
     audit = parameters.agent.audit(context, state, decision, truth)
     trial.check_audit(parameters.agent, audit)
     return audit.replace(summed={**(audit.summed or {}), "cumulative_regret": gap})
