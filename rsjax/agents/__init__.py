@@ -12,6 +12,7 @@ from rsjax.agents.baselines.rsvi2 import RSVI2
 from rsjax.agents.baselines.ucbvi import UCBVI
 from rsjax.agents.baselines.uniform import Uniform
 from rsjax.agents.confidence import ModelEstimator, ModelLSR, ModelMLE, ValueEstimator, ValueLSR, ValueMLE
+from rsjax.agents.confidence.sets import Ellipsoid, LikelihoodRegion
 from rsjax.agents.linear_cvar import LinearCVaR
 from rsjax.agents.objectives import cvar_objective, entropic_objective
 from rsjax.agents.protocol import Agent, Audit, Context, Decision, Task, Truth
@@ -24,10 +25,10 @@ if TYPE_CHECKING:
     from rsjax.agents.neural import NeuralDisRL, NeuralPolicy
 
 __all__ = [
-    "LSVIUCB", "RODI", "RSVI2", "UCBVI", "Agent", "Audit", "CVaRUCBVI", "Context", "Decision", "LinearCVaR",
-    "ModelEstimator", "ModelLSR", "ModelMLE", "NeuralDisRL", "NeuralPolicy", "OptimisticMDP", "PosteriorSampling",
-    "RSDisRLLowRank", "RSDisRLM", "RSDisRLV", "Replan", "Task", "Truth", "Uniform", "ValueEstimator", "ValueLSR",
-    "ValueMLE", "cvar_objective", "entropic_objective",
+    "LSVIUCB", "RODI", "RSVI2", "UCBVI", "Agent", "Audit", "CVaRUCBVI", "Context", "Decision", "Ellipsoid",
+    "LikelihoodRegion", "LinearCVaR", "ModelEstimator", "ModelLSR", "ModelMLE", "NeuralDisRL", "NeuralPolicy",
+    "OptimisticMDP", "PosteriorSampling", "RSDisRLLowRank", "RSDisRLM", "RSDisRLV", "Replan", "Task", "Truth",
+    "Uniform", "ValueEstimator", "ValueLSR", "ValueMLE", "cvar_objective", "entropic_objective",
 ]  # fmt: skip
 
 

@@ -28,6 +28,7 @@ class RSDisRLLowRank(RSDisRLM):
     """
 
     _estimators: ClassVar = {"mle": ModelMLE}
+    _other_estimators: ClassVar = ()
 
     def resolve(self, task: Task, risk: RiskMeasure, episodes: int) -> Self:
         likelihood = isinstance(self.estimator, str | ModelMLE)

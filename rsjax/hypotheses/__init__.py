@@ -1,13 +1,15 @@
-"""Finite classes of models, return laws and policies, which a `Problem` carries for the confidence-set agents."""
+"""Classes of models, return laws and policies, which a `Problem` carries for the confidence-set agents."""
 
 from rsjax.hypotheses.families import factored_models, grid_models, low_rank_models, mixture_models, product_models
+from rsjax.hypotheses.infinite import LinearMixture, ParametricModels, linear_mixture, parametric_models
 from rsjax.hypotheses.model_class import ModelClass
 from rsjax.hypotheses.plans import ModelPlans, optimal_plans
 from rsjax.hypotheses.policy_class import PolicyClass, all_policies, optimal_policies, softmax_policies
 from rsjax.hypotheses.value_class import ValueClass, closure_values, completeness_error, model_values
 
 __all__ = [
-    "ModelClass", "ModelPlans", "PolicyClass", "ValueClass", "all_policies", "closure_values", "completeness_error",
-    "factored_models", "grid_models", "low_rank_models", "mixture_models", "model_values", "optimal_plans",
-    "optimal_policies", "product_models", "softmax_policies",
+    "LinearMixture", "ModelClass", "ModelPlans", "ParametricModels", "PolicyClass", "ValueClass", "all_policies",
+    "closure_values", "completeness_error", "factored_models", "grid_models", "linear_mixture", "low_rank_models",
+    "mixture_models", "model_values", "optimal_plans", "optimal_policies", "parametric_models", "product_models",
+    "softmax_policies",
 ]  # fmt: skip

@@ -21,7 +21,7 @@ _DECIMALS = 12
 
 
 class HypothesisClass(Node):
-    """A finite set of candidates that a `Problem` carries for its learners."""
+    """A set of candidates that a `Problem` carries for its learners."""
 
     slot: ClassVar[str]  # The field of `Problem` that holds this kind of class.
 

@@ -142,10 +142,14 @@ class ModelClass(HypothesisClass):
 
 @jax.jit
 def _distance(outcomes: jax.Array, log_probs: jax.Array, mdp: MDP) -> jax.Array:
-    codes = mdp.next_state * mdp.lattice.span + mdp.shift
-    true = ((codes[..., None] == outcomes[..., None, :]) * mdp.probability[..., None]).sum(-2)
-    shortfall = jnp.maximum(jnp.exp(log_probs[..., :-1, :]) - true[..., None], 0)
+    shortfall = jnp.maximum(jnp.exp(log_probs[..., :-1, :]) - probabilities_at(outcomes, mdp)[..., None], 0)
     return shortfall.sum(-2).max((0, 1, 2))
+
+
+def probabilities_at(outcomes: Array, mdp: MDP) -> jax.Array:
+    """The probability that `mdp` gives to each of a class's `outcomes`: [T, S, A, U], with the longer of the two T."""
+    codes = mdp.next_state * mdp.lattice.span + mdp.shift
+    return jnp.where(codes[..., None] == outcomes[..., None, :], mdp.probability[..., None], 0).sum(-2)
 
 
 def check_model_count(count: int, example: MDP, *, per_step: bool = False) -> None:

@@ -3,9 +3,11 @@
 from collections.abc import Sequence
 from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
 
-from rsjax.core import InputError, check_choice, check_memory, check_number, finite_array
+from rsjax.core import InputError, check_choice, check_memory, check_number, finite_array, is_traced
+from rsjax.core.numerics.arrays import sum_terms, terms_of
 from rsjax.mdp.changes import PROBABILITY_TOLERANCE
 from rsjax.mdp.horizon import check_horizon
 from rsjax.mdp.inputs import (
@@ -50,7 +52,8 @@ def from_outcomes(
 
     Args:
         state: Indices from 0, as are `action` and `next_state`.
-        probability: These must sum to 1 for each (step, state, action).
+        probability: These must sum to 1 for each (step, state, action). They may be traced. They are then not checked,
+            and every listed outcome is kept.
         reward: The reward of each outcome, or its cost if `sense` is "cost". A reward of -inf, or a cost of inf,
             means that the action does not exist. A state must keep an action, unless it is in `terminal`.
         horizon: The number of steps, or `math.inf` to go on until a terminal state or, with a discount, for ever.
@@ -72,6 +75,7 @@ def from_outcomes(
     check_number("discount", discount, above=0, at_most=1)
     check_choice("sense", sense, ["reward", "cost"])
     reward = reward_array("reward", reward, sense)
+    traced = jnp.asarray(probability, float) if is_traced(probability) else None
     probability = probability_array("probability", probability, finite=np.isfinite(reward).all())
     if probability.ndim != 1 or not probability.size or reward.shape != probability.shape:
         raise InputError(
@@ -94,11 +98,11 @@ def from_outcomes(
     pair = np.ravel_multi_index((step, state, action), shape)
     keep[keep] = _existing(pair[keep], probability[keep], reward[keep], shape, labels)
     pair = pair[keep]
-    probability = _normalise(pair, probability[keep], shape, labels)
+    probability = _normalise(pair, probability[keep] if traced is None else 1 / np.bincount(pair)[pair], shape, labels)
     idle = ~np.isin(np.arange(rows * len(states)), pair // len(actions))
     warn_of_idle_start(start, labels, idle.reshape(shape[:2]), declared)
     rest = np.flatnonzero(idle)
-    tables = _tabulate(
+    tables, entry, cell = _tabulate(
         np.concatenate([pair, rest * len(actions)]),
         np.concatenate([next_state[keep], rest % len(states)]),
         np.concatenate([probability, np.ones(len(rest))]),
@@ -111,13 +115,17 @@ def from_outcomes(
     mdp = MDP(
         *tables, no_shifts, allowed, ends, first, horizon, float(discount), no_lattice, labels, terminal_reward=last
     )
-    return mdp.with_resolution(resolution)
+    mdp = mdp.with_resolution(resolution)
+    if traced is None:
+        return mdp
+    listed = np.concatenate([np.flatnonzero(keep), np.full(len(rest), count)])  # An idle state's one outcome is sure.
+    return mdp._with(probability=sum_terms(jnp.append(traced, 1), terms_of(cell, listed[entry], tables[1].shape)))
 
 
 def from_arrays(
     transitions: Any, rewards: Any, *, horizon: int, reward_probs: Any = None, allowed: Any = None, **options: Any
 ) -> MDP:
-    """An MDP from dense arrays.
+    """An MDP from dense arrays. `transitions` and `reward_probs` may be traced, as in `from_outcomes`.
 
     Args:
         transitions: [S, A, S], or [H, S, A, S] for an MDP that changes with the step. Every other array then has
@@ -135,6 +143,7 @@ def from_arrays(
     """
     check_choice("sense", sense := options.get("sense", "reward"), ["reward", "cost"])
     rewards = reward_array("rewards", rewards, sense)
+    given = transitions, reward_probs
     transitions = probability_array("transitions", transitions, finite=np.isfinite(rewards).all())
     shape = transitions.shape
     if len(shape) == 4:
@@ -166,10 +175,13 @@ def from_arrays(
             f"{law[row].sum():.6g}; they must be at least 0 and sum to 1."
         )
     *step, state, action, to_each = (np.repeat(index, full[-1]) for index in (*where, to))
-    probability = (transitions[*where, to][:, None] * law).ravel()
+    probability: Any = transitions[*where, to][:, None] * law
+    if is_traced(given):
+        pays = weights if reward_probs is None else jnp.asarray(given[1], float).reshape(weights.shape)
+        probability = jnp.asarray(given[0], float)[*where, to][:, None] * jnp.broadcast_to(pays, full)[*where, to]
     reward = np.where(law != 0, np.broadcast_to(values, full)[*where, to], 0)
     options = {"step": step[0] if step else None, "states": range(shape[-1]), "actions": range(shape[-2]), **options}
-    return from_outcomes(state, action, to_each, probability, reward.ravel(), horizon=horizon, **options)
+    return from_outcomes(state, action, to_each, probability.ravel(), reward.ravel(), horizon=horizon, **options)
 
 
 def from_linear(
@@ -268,8 +280,11 @@ def _tabulate(
     reward: np.ndarray,
     shape: tuple[int, int, int],
     shift_rows: int,
-) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Padded tables of next state, probability and reward, with repeated outcomes merged."""
+) -> tuple[tuple[np.ndarray, np.ndarray, np.ndarray], np.ndarray, np.ndarray]:
+    """Padded tables of next state, probability and reward, with repeated outcomes merged.
+
+    With them come the indices of the outcomes that were used, and the flat place of each in the tables.
+    """
     order = np.lexsort((reward, next_state, pair))
     order = order[probability[order] > 0]
     pair, next_state, probability, reward = pair[order], next_state[order], probability[order], reward[order]
@@ -283,7 +298,8 @@ def _tabulate(
         padded[*np.unravel_index(pair, shape), slot] = values
         return padded
 
-    return table(next_state[new].astype(np.int32)), table(np.add.reduceat(probability, new)), table(reward[new])
+    tables = table(next_state[new].astype(np.int32)), table(np.add.reduceat(probability, new)), table(reward[new])
+    return tables, order, np.repeat(pair * (slot.max() + 1) + slot, np.diff(new, append=len(order)))
 
 
 def _check_size(shape: tuple[int, int, int], outcomes: int, shift_rows: int) -> None:

@@ -5,9 +5,10 @@ import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
 
-from rsjax.core import InputError, RsjaxWarning, finite_array
+from rsjax.core import InputError, RsjaxWarning, finite_array, is_traced
 from rsjax.mdp.changes import PROBABILITY_TOLERANCE
 from rsjax.mdp.model import Id, Labels, Sense
 
@@ -20,9 +21,14 @@ TerminalReward = Mapping[Id, float] | Sequence[float] | np.ndarray | None
 def probability_array(name: str, value: Any, *, finite: bool = True) -> np.ndarray:
     """`value` in float64, with 0 for what is negative only by rounding, as 1 less the other probabilities can be.
 
+    A traced array gives uniform laws of its shape, which stand in for it while the outcomes are listed.
+
     >>> probability_array("p", [0.9, 0.1, 1 - 0.9 - 0.1])
     array([0.9, 0.1, 0. ])
     """
+    if is_traced(value):
+        shape = jnp.asarray(value).shape
+        return np.ones(shape) / math.prod(shape[-1:])
     array = finite_array(name, value) if finite else _numbers(name, value)
     noise = 1e-6 if getattr(value, "dtype", None) == np.float32 else 1e-9
     return np.where(array >= -noise, np.maximum(array, 0), array) if (array < 0).any() else array
@@ -30,6 +36,11 @@ def probability_array(name: str, value: Any, *, finite: bool = True) -> np.ndarr
 
 def reward_array(name: str, value: Any, sense: Sense) -> np.ndarray:
     """Rewards or costs in float64. The one infinity that they may hold marks an action that does not exist."""
+    if is_traced(value):
+        raise InputError(
+            f"{name} is traced, but the rewards decide the lattice and must be known. List every value that a reward "
+            "can take, and let their probabilities vary."
+        )
     array = _numbers(name, value)
     if (wrong := np.atleast_1d(~np.isfinite(array) & (array != FORBIDDEN.get(sense)))).any():
         index = np.argwhere(wrong)[0].tolist()

@@ -38,7 +38,7 @@ class Comparison(Node):
 
 
 class ConfidenceAgent(Agent):
-    """A learner that keeps a confidence set of a finite class. Its state is that of its estimator.
+    """A learner that keeps a confidence set of a class. Its state is that of its estimator.
 
     Attributes:
         estimator: "mle", "lsr" or an estimator object.
@@ -52,12 +52,13 @@ class ConfidenceAgent(Agent):
 
     _estimators: ClassVar[Mapping[str, type[Estimator]]]
     _estimator_base: ClassVar[type[Estimator]]
+    _other_estimators: ClassVar[tuple[type, ...]] = ()
     _classes: ClassVar[tuple[str, ...]]
 
     def __post_init__(self) -> None:
         if isinstance(self.estimator, str):
             check_choice("estimator", self.estimator, self._estimators)
-        elif not isinstance(self.estimator, self._estimator_base):
+        elif not isinstance(self.estimator, (self._estimator_base, *self._other_estimators)):
             raise InputError(
                 f"estimator is {self.estimator!r}; give one of {list(self._estimators)}, or an instance of a subclass "
                 f"of rsjax.agents.{self._estimator_base.__name__}."
@@ -72,17 +73,22 @@ class ConfidenceAgent(Agent):
                     f"{type(self).__name__} needs a problem with {name}. Pass Problem(mdp, {name}=...) with a class "
                     f"from rsjax.hypotheses, or add an [env.{name}] table to the configuration."
                 )
-        estimator = self._estimators[self.estimator]() if isinstance(self.estimator, str) else self.estimator
-        radius = self.radius
+        estimator, radius = self._estimator_for(task), self.radius
         if isinstance(radius, str):
             radius = estimator.radius(radius, task, delta=self.delta, episodes=episodes)
-        return self.replace(estimator=estimator, radius=radius * 1.0 if is_traced(radius) else np.float64(radius))
+        if not isinstance(radius, str):
+            radius = radius * 1.0 if is_traced(radius) else np.float64(radius)
+        return self.replace(estimator=estimator, radius=radius)
 
-    def menu(self, context: Context) -> Policy:
-        return context.prepared.policies
+    def menu(self, context: Context) -> Policy | None:
+        return None if context.prepared is None else context.prepared.policies
 
     def final_policy(self, context: Context, state: Any, key: jax.Array) -> Policy:
-        return member(context.prepared.policies, jnp.asarray(self.plan(context, state, key).choice))
+        decision = self.plan(context, state, key)
+        return decision.policy if decision.choice is None else member(context.prepared.policies, decision.choice)
+
+    def _estimator_for(self, task: Task) -> Any:
+        return self._estimators[self.estimator]() if isinstance(self.estimator, str) else self.estimator
 
 
 def for_estimator(context: Context) -> Context:
@@ -102,12 +108,17 @@ def diagnostics(
     known, candidate = truth.prepared, decision.note[0]
     value = context.prepared.values[candidate]
     return Audit(
-        latest={"set_size": size, "optimistic_value": value if truth.mdp.labels.sense == "reward" else -value},
+        latest={"set_size": size, "optimistic_value": in_own_units(value, truth)},
         summed={"cumulative_cdf_error": known.cdf_errors[candidate], "empty_sets": (size == 0) * 1.0}
         | {name: gaps[decision.choice] for name, gaps in known.regrets.items()}
         | ({} if width is None else {"cumulative_width": width}),
         least={"truth_in_set": (holds_truth & known.realizable) * 1.0},
     )
+
+
+def in_own_units(value: jax.Array, truth: Truth) -> jax.Array:
+    """A value in reward units as a reward or a cost, whichever the problem has."""
+    return value if truth.mdp.labels.sense == "reward" else -value
 
 
 def warn_if_far(distance: Array, message: str) -> None:

@@ -8,7 +8,8 @@ import numpy as np
 
 from rsjax.bellman.penalties.responses import Search
 from rsjax.bellman.planners.search import Incumbent, SearchPlanner, branch_and_bound
-from rsjax.bellman.planners.utility import HUGE_PENALTY
+from rsjax.bellman.planners.utility import huge_penalty
+from rsjax.core import Scalar
 from rsjax.mdp import MDP, Lattice
 from rsjax.risk import OCE
 
@@ -40,7 +41,7 @@ class _Intervals:
         self.risk, self.atoms = risk, atoms
 
     def tangent(self, cell: tuple[float, float]) -> tuple[np.ndarray, float]:
-        return np.asarray(_tangent_penalty(self.risk, self.atoms, *cell)), cell[1]
+        return np.asarray(tangent_penalty(self.risk, self.atoms, *cell)), cell[1]
 
     def split(self, cell: tuple[float, float], value: float) -> Iterable[tuple[float, float]]:
         middle = (cell[0] + cell[1]) / 2
@@ -48,7 +49,8 @@ class _Intervals:
 
 
 @jax.jit
-def _tangent_penalty(risk: OCE, atoms: jax.Array, low: float, high: float) -> jax.Array:
+def tangent_penalty(risk: OCE, atoms: jax.Array, low: Scalar, high: Scalar) -> jax.Array:
+    """A penalty with b + E[u(Z − b)] ≤ high − E[penalty] on (low, high], or else ≤ its own value at b = low."""
     utility, slope = jax.jvp(risk.utility, (atoms - low,), (jnp.ones_like(atoms),))
     # Any lower penalty keeps the bound valid: a slope that is not a number counts as 0.
-    return jnp.minimum(jnp.where(jnp.isfinite(slope), slope, 0) * (high - low) - utility, HUGE_PENALTY)
+    return jnp.minimum(jnp.where(jnp.isfinite(slope), slope, 0) * (high - low) - utility, huge_penalty(utility))

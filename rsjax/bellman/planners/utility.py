@@ -12,7 +12,10 @@ from rsjax.core.numerics import once_on_host
 from rsjax.mdp import MDP
 from rsjax.risk import ExpectedUtility, RiskMeasure, parse
 
-HUGE_PENALTY = 1e250  # Penalties have to stay finite, so this stands for an infinite one.
+
+def huge_penalty(values: Array) -> float:
+    """What stands for an infinite penalty in the precision of `values`. Penalties have to stay finite."""
+    return 1e250 if values.dtype == jnp.float64 else 1e36
 
 
 class UtilityPlanner(Planner):
@@ -45,6 +48,6 @@ def maximise_utility(mdp: MDP, utility: Array, risk: RiskMeasure | str) -> Plan:
     -1000
     """
     check_shapes(None, atoms=(mdp.lattice.atoms, "N"), utility=(utility := jnp.asarray(utility, float), "N"))
-    huge = HUGE_PENALTY if utility.dtype == jnp.float64 else 1e36
+    huge = huge_penalty(utility)
     response, policy = respond(mdp, parse(risk), jnp.clip(jnp.where(jnp.isnan(utility), huge, -utility), -huge, huge))
     return Plan(response.value, response.value, np.float64(np.inf), policy)

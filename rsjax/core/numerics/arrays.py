@@ -79,3 +79,21 @@ def cumulate(probs: jax.Array) -> jax.Array:
 def random_words(key: jax.Array, shape: tuple[int, ...]) -> jax.Array:
     """Random 32-bit words. They are drawn flat, since XLA takes many seconds to compile a draw with short last axes."""
     return jax.random.bits(key, (math.prod(shape),), jnp.uint32).reshape(shape)
+
+
+def terms_of(cell: np.ndarray, term: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
+    """For `sum_terms`: [R, *shape], the entries of `term` that belong to each flat `cell` of a table. -1 pads."""
+    order = np.argsort(cell, kind="stable")
+    rank = np.arange(len(cell)) - np.searchsorted(cell[order], cell[order])
+    terms = np.full((rank.max() + 1, math.prod(shape)), -1, np.int32)
+    terms[rank, cell[order]] = term[order]
+    return terms.reshape(-1, *shape)
+
+
+def sum_terms(values: jax.Array, terms: Array) -> jax.Array:
+    """The table whose cells are sums of the flat `values`. Unlike a scatter, it computes only the values it needs.
+
+    >>> sum_terms(jnp.array([1, 2, 4]), terms_of(np.array([2, 0, 2]), np.arange(3), (3,))).tolist()
+    [2, 0, 5]
+    """
+    return total(jnp.where(terms >= 0, values.ravel()[jnp.maximum(terms, 0)], 0))

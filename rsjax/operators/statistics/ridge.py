@@ -99,17 +99,28 @@ class DenseRidge(Ridge):
 
     def _update(self, visited: Array, column: Array) -> Self:
         """The fit with one more sample in each regression: features [T, 1, D], and outcome codes [T]."""
-        root, weight, code = self.root.total, self.weight.total, self.code
+        code = self.code
         if code is not None:
             column, seen = slot_of(code, column), column
             code = code.at[jnp.arange(len(code)), column].set(seen)
         visited, column = materialise((visited, column))
-        whitened = materialise(matmul(visited, root))
-        shrink = materialise(1 / (1 + total(whitened**2, -1)[..., None]))
-        gain = materialise(shrink * matmul(root, jnp.swapaxes(whitened, 1, 2)))
-        surprise = materialise((column[:, None, None] == jnp.arange(weight.shape[-1])) - matmul(visited, weight))
-        damped = materialise(whitened / (1 + jnp.sqrt(shrink)))
-        return self.replace(root=self.root.add(-gain * damped), weight=self.weight.add(gain * surprise), code=code)
+        target = column[:, None, None] == jnp.arange(self.weight.total.shape[-1])
+        root, weight, _ = add_sample(self.root, self.weight, visited, target)
+        return self.replace(root=root, weight=weight, code=code)
+
+
+def add_sample(root: Sum, weight: Sum, features: Array, target: Array) -> tuple[Sum, Sum, jax.Array]:
+    """Potter's update of T regressions, each with one sample: features [T, 1, D] and a target [T, 1, C].
+
+    It gives the new factor of Λ⁻¹, the new weights, and ‖features‖² in the old Λ⁻¹ norm as [T].
+    """
+    whitened = materialise(matmul(features, root.total))
+    leverage = total(whitened**2, -1)
+    shrink = materialise(1 / (1 + leverage[..., None]))
+    gain = materialise(shrink * matmul(root.total, jnp.swapaxes(whitened, 1, 2)))
+    surprise = materialise(target - matmul(features, weight.total))
+    damped = materialise(whitened / (1 + jnp.sqrt(shrink)))
+    return root.add(-gain * damped), weight.add(gain * surprise), leverage[:, 0]
 
 
 class DiagonalRidge(Ridge):

@@ -1,0 +1,170 @@
+"""Extended value iteration: planning in a set of mixtures, with the best mixture chosen afresh at each backup.
+
+Let x_j be the expected penalty of (s, y, a) under the j-th base, and let Θ̂ be the set. The backup is
+
+    Q_h(s, y, a) = min over θ in Θ̂ of θ·x,    V_h(s, y) = min_a Q_h(s, y, a).
+
+A single θ of Θ̂ is one of those choices, so the value is at least the optimal value of every member. With one base it
+is ordinary planning. All of it can be traced and differentiated.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from rsjax.bellman.penalties.windows import Penalty
+from rsjax.bellman.planners.oce import tangent_penalty
+from rsjax.core import Array, Index, InputError, Node, Scalar
+from rsjax.core.numerics import at_step, resize, stages
+from rsjax.mdp import TablePolicy, Task
+from rsjax.mdp.reach import lattice_rewards
+from rsjax.operators import Induction, OutcomeWeights, expectation
+from rsjax.operators.backward.induction import Greedy, StageWindows, greedy_minimum, maximise_threshold, run_induction
+from rsjax.operators.backward.value_iteration import greedy_maximum, markov_induction, targets_of
+from rsjax.risk import OCE, CVaR, Entropic, Mean, MeanCVaR, RiskMeasure
+from rsjax.risk.entropic import certainty_equivalent
+
+Least: TypeAlias = Callable[[Index, jax.Array], jax.Array]  # From a step and x [d, ...] to the least θ·x in the set.
+
+_MOST_SPLITS = 32
+_SETTLED = 1e-6  # The share of the range of returns by which a split must lower an OCE's bound for the search to go on.
+_HUGE_PENALTY = 1e30
+
+
+class ExtendedPlan(Node):
+    """What extended value iteration finds."""
+
+    value: jax.Array  # The optimistic value, in reward units.
+    policy: TablePolicy
+    # V_{h+1}: [H, S] values under the mean and entropic risk. Else [H, S, columns] penalties, of which column
+    # u + shift follows column u of the policy's step h.
+    following: jax.Array
+
+    def penalties(self, task: Task, risk: RiskMeasure, level: Array, codes: Array) -> jax.Array:
+        """[H, C]: the function of the outcome whose expectation each step minimised, at the levels [H] and `codes`."""
+        steps, (state, shift) = jnp.arange(task.horizon)[:, None], jnp.divmod(codes, task.lattice.span)
+        if self.following.ndim == 2:
+            totals = lattice_rewards(task.lattice, steps, shift) + self.following[steps, state]
+            return _disutility(totals, _aversion(risk), 1)[0]
+        last = np.concatenate([np.full(len(block), block.shape[2] - 1) for block in self.policy.blocks])
+        return self.following[steps, state, jnp.clip(level + self.policy.offset, 0, last)[:, None] + shift]
+
+
+def check_extended(risk: RiskMeasure) -> None:
+    """Require a measure that `extended_plan` can optimise."""
+    if type(risk) not in (Mean, Entropic, CVaR, MeanCVaR, OCE):
+        raise InputError(
+            "an infinite class can be planned for the mean, CVaR, mean-CVaR, an OCE and entropic risk, and not for "
+            f"{type(risk).__name__}. For that, list some of its members with mixture_models or grid_models."
+        )
+
+
+def extended_plan(task: Task, bases: OutcomeWeights, risk: RiskMeasure, least: Least | None = None) -> ExtendedPlan:
+    """The best policy in a set of mixtures of `bases`, whose weights are [T, d, S, A, C]. With no `least`, d is 1."""
+    if isinstance(risk, Mean | Entropic):
+        return _markov_plan(task, bases, _aversion(risk), least)
+    if isinstance(risk, OCE):
+        fixed_bases, fixed_risk = jax.lax.stop_gradient((bases, risk))
+        ends = _best_interval(lambda *ends: _tangent_plan(task, fixed_bases, fixed_risk, least, *ends).value, task)
+        return _tangent_plan(task, bases, risk, least, *ends)
+    tau, weight = risk.tau, getattr(risk, "weight", 1.0)  # type: ignore[attr-defined]
+    penalty = Penalty(np.zeros(1), weight - 1 - weight / tau, weight - 1.0, (1 - weight) * task.lattice.size)
+    return _threshold_plan(task, bases, penalty, least)
+
+
+def _aversion(risk: RiskMeasure) -> Scalar:
+    return getattr(risk, "aversion", 0.0)
+
+
+def _disutility(values: jax.Array, aversion: Scalar, axis: int) -> tuple[jax.Array, jax.Array]:
+    """(exp(−aversion·(values − origin)) − 1) / aversion, and the origin along `axis` from which nothing overflows."""
+    origin = jnp.where(aversion < 0, values.max(axis, keepdims=True), values.min(axis, keepdims=True))
+    rate = jnp.where(aversion == 0, 1, aversion)
+    return jnp.where(aversion == 0, origin - values, jnp.expm1(-rate * (values - origin)) / rate), origin
+
+
+def _markov_plan(task: Task, bases: OutcomeWeights, aversion: Scalar, least: Least | None) -> ExtendedPlan:
+    """The expectation of the exponential utility is linear in θ, and V_h(s) is its certainty equivalent."""
+
+    def back_up(step: Index, following: jax.Array) -> Greedy:
+        now = bases.at(step)
+        each = certainty_equivalent(targets_of(task, step, now, following), jnp.asarray(now.weight), aversion)
+        q = each.max(0)
+        if least is not None:
+            x, origin = _disutility(each, aversion, 0)
+            found, rate = least(step, x), jnp.where(aversion == 0, 1, aversion)
+            mixed = origin[0] - jnp.where(aversion == 0, found, jnp.log1p(rate * found) / rate)
+            q = jnp.where(found > x.min(0), jnp.fmin(mixed, q), q)
+        return greedy_maximum(task, step, q)._replace(q=following)
+
+    found = markov_induction(task, back_up)
+    return ExtendedPlan(certainty_equivalent(found.value, task.start, aversion), found.policy, jnp.asarray(found.q))
+
+
+def _threshold_plan(task: Task, bases: OutcomeWeights, penalty: Penalty, least: Least | None) -> ExtendedPlan:
+    """The maximum over the lattice's thresholds b of b − min E[penalty(Z − b)]."""
+    found, lattice = _induction(task, bases, penalty, least), task.lattice
+    best, threshold = maximise_threshold(found.expected, found.first, 1.0)
+    assert found.q is not None
+    columns = max(block.shape[2] for block in found.q)
+    following = jnp.concatenate([resize(block, columns) for block in found.q])
+    return ExtendedPlan(lattice.lowest + lattice.step * best, found.greedy(threshold), following)
+
+
+def _induction(task: Task, bases: OutcomeWeights, penalty: Penalty, least: Least | None) -> Induction:
+    """Backward induction for every threshold at once. In place of Q it keeps the values that each step read."""
+
+    @functools.partial(jax.checkpoint, static_argnums=2)  # A derivative would otherwise store every outcome's values.
+    def expected(now: OutcomeWeights, following: jax.Array, width: int) -> jax.Array:
+        return jax.vmap(lambda weight: expectation(now.replace(weight=weight), following, width))(now.weight)
+
+    def back_up(step: Index, following: jax.Array, width: int) -> Greedy:
+        x = expected(bases.at(step), following, width)
+        q = x[0] if least is None else least(step, x)
+        return greedy_minimum(q, at_step(task.allowed, step), penalty.scale)._replace(q=following)
+
+    last = jnp.broadcast_to(penalty.values * 1.0, (task.num_states, len(penalty.values)))
+    return run_induction(task, _window(task, penalty), last, back_up, (penalty.left, penalty.right))
+
+
+def _window(task: Task, penalty: Penalty) -> StageWindows:
+    """The positions that an episode can reach, and from which it may still end where the penalty bends."""
+    (low, high), levels = task.return_levels, np.array(task.lattice.levels[:-1])
+    first = np.maximum(penalty.origin - (task.lattice.size - levels), -high)
+    widths = np.minimum(levels - 1 - low, penalty.origin + len(penalty.values) - 1) - first + 1
+    by_stage = {stage: int(widths[stage.start : stage.stop].max()) for stage in stages(task.horizon)}
+    return StageWindows((*first.tolist(), penalty.origin), by_stage, -high, high - low + 1)
+
+
+def _tangent_plan(
+    task: Task, bases: OutcomeWeights, risk: OCE, least: Least | None, start: Scalar, end: Scalar
+) -> ExtendedPlan:
+    """A bound on the OCE over the thresholds that lie between `start` and `end` points below one of the lattice's."""
+    (low, high), step = task.return_levels, task.lattice.step
+    positions = jnp.arange(-high, task.lattice.size - low, dtype=float)
+    values = tangent_penalty(risk, step * positions, -step * end, -step * start)
+    values = jnp.clip(values, -_HUGE_PENALTY * step, _HUGE_PENALTY * step) / step
+    found = _threshold_plan(task, bases, Penalty(values, scale=1.0, origin=-high), least)
+    return found.replace(value=found.value - step * start)
+
+
+def _best_interval(bound: Callable[[Any, Any], jax.Array], task: Task) -> tuple[jax.Array, jax.Array]:
+    """The part of [0, 1] with the highest `bound`, after halving that part until its bound hardly falls."""
+
+    def split(state: Any) -> Any:
+        ends, bounds, count, _ = state
+        start, end = ends[top := bounds.argmax()]
+        middle, places = (start + end) / 2, jnp.stack([top, count])
+        halves = jnp.array([[start, middle], [middle, end]])
+        found = jax.lax.map(lambda half: bound(*half), halves)
+        settled = bounds[top] - found.max() <= _SETTLED * task.lattice.width
+        return ends.at[places].set(halves), bounds.at[places].set(found), count + 1, settled
+
+    ends = jnp.zeros((_MOST_SPLITS + 1, 2)).at[0, 1].set(1)
+    state = ends, jnp.full(len(ends), -jnp.inf).at[0].set(jnp.inf), jnp.asarray(1), jnp.asarray(False)
+    ends, bounds, *_ = jax.lax.while_loop(lambda state: ~state[3] & (state[2] <= _MOST_SPLITS), split, state)
+    return ends[bounds.argmax(), 0], ends[bounds.argmax(), 1]
