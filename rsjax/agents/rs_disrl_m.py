@@ -77,8 +77,9 @@ class RSDisRLM(ConfidenceAgent):
         if infinite and self._other_estimators and type(estimator) in _ON_INFINITE_CLASSES:
             return _ON_INFINITE_CLASSES[type(estimator)]()
         if infinite != isinstance(estimator, InfiniteSet):
+            wanted = "a finite" if infinite else "an infinite"
             raise InputError(
-                f"{type(self).__name__} with {type(estimator).__name__} needs {'a finite' if infinite else 'an infinite'} "
-                f'class, and the problem has {task.models!r}. RSDisRLM("mle") takes a class of either kind.'
+                f"{type(self).__name__} with {type(estimator).__name__} needs {wanted} class, and the problem has "
+                f'{task.models!r}. RSDisRLM("mle") takes a class of either kind.'
             )
         return estimator

@@ -35,7 +35,7 @@ class InfiniteModels(HypothesisClass):
         raise NotImplementedError
 
     def probabilities(self, point: Array) -> jax.Array:
-        """[T, S, A, U]: the probability of each of ``listed.outcomes`` at a point of the unit cube. It can be traced."""
+        """[T, S, A, U]: the probability of each of ``listed.outcomes`` at a point of the cube. It can be traced."""
         raise NotImplementedError
 
     def log_bracketing(self, epsilon: float) -> float:

@@ -214,7 +214,7 @@ def _check_member(form: MDP, theta: np.ndarray, probs: np.ndarray, derivatives: 
         for step, state, action in np.argwhere(where):
             what = fault.format(least=least[step, state, action], sum=sums[step, state, action])
             raise InputError(
-                f"family leaves the simplex, or is not smooth, inside its bounds: at theta = {theta.round(6).tolist()}, "
+                f"family leaves the simplex or is not smooth inside its bounds: at theta = {theta.round(6).tolist()}, "
                 f"state {form.labels.states[state]!r}, action {form.labels.actions[action]!r}"
                 f"{f', step {step}' * (len(probs) > 1)} has {what}. Narrow the bounds, or correct the family."
             )
