@@ -10,7 +10,7 @@ is ordinary planning. All of it can be traced and differentiated.
 
 import functools
 from collections.abc import Callable
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -54,6 +54,22 @@ class ExtendedPlan(Node):
         return self.following[steps, state, jnp.clip(level + self.policy.offset, 0, last)[:, None] + shift]
 
 
+class _Backup(NamedTuple):
+    """The arguments of `extended_plan` that each step reads."""
+
+    bases: OutcomeWeights
+    least: Least | None
+    exploring: Scalar | None = None
+
+    def explore(self, best: Greedy, allowed: jax.Array) -> Greedy:
+        """`best` with the same value, and the derivative that `exploring` asks for."""
+        if self.exploring is None:
+            return best
+        allowed = allowed.reshape(allowed.shape + (1,) * (best.q.ndim - 2))
+        gap = jnp.where(allowed, best.q - best.value[:, None], 0).sum(1) / allowed.sum(1)
+        return best._replace(value=best.value + self.exploring * (gap - jax.lax.stop_gradient(gap)))
+
+
 def check_extended(risk: RiskMeasure) -> None:
     """Require a measure that `extended_plan` can optimise."""
     if type(risk) not in (Mean, Entropic, CVaR, MeanCVaR, OCE):
@@ -63,17 +79,24 @@ def check_extended(risk: RiskMeasure) -> None:
         )
 
 
-def extended_plan(task: Task, bases: OutcomeWeights, risk: RiskMeasure, least: Least | None = None) -> ExtendedPlan:
-    """The best policy in a set of mixtures of `bases`, whose weights are [T, d, S, A, C]. With no `least`, d is 1."""
+def extended_plan(
+    task: Task, bases: OutcomeWeights, risk: RiskMeasure, least: Least | None = None, exploring: Scalar | None = None
+) -> ExtendedPlan:
+    """The best policy in a set of mixtures of `bases`, whose weights are [T, d, S, A, C]. With no `least`, d is 1.
+
+    `exploring` changes only the value's derivative, to that of a policy that acts at random with this probability.
+    The true derivative is blind to the actions that the best policy avoids.
+    """
+    backup = _Backup(bases, least, exploring)
     if isinstance(risk, Mean | Entropic):
-        return _markov_plan(task, bases, _aversion(risk), least)
+        return _markov_plan(task, backup, _aversion(risk))
     if isinstance(risk, OCE):
-        fixed_bases, fixed_risk = jax.lax.stop_gradient((bases, risk))
-        ends = _best_interval(lambda *ends: _tangent_plan(task, fixed_bases, fixed_risk, least, *ends).value, task)
-        return _tangent_plan(task, bases, risk, least, *ends)
+        fixed, fixed_risk = _Backup(jax.lax.stop_gradient(bases), least), jax.lax.stop_gradient(risk)
+        ends = _best_interval(lambda *ends: _tangent_plan(task, fixed, fixed_risk, *ends).value, task)
+        return _tangent_plan(task, backup, risk, *ends)
     tau, weight = risk.tau, getattr(risk, "weight", 1.0)  # type: ignore[attr-defined]
     penalty = Penalty(np.zeros(1), weight - 1 - weight / tau, weight - 1.0, (1 - weight) * task.lattice.size)
-    return _threshold_plan(task, bases, penalty, least)
+    return _threshold_plan(task, backup, penalty)
 
 
 def _aversion(risk: RiskMeasure) -> Scalar:
@@ -87,27 +110,27 @@ def _disutility(values: jax.Array, aversion: Scalar, axis: int) -> tuple[jax.Arr
     return jnp.where(aversion == 0, origin - values, jnp.expm1(-rate * (values - origin)) / rate), origin
 
 
-def _markov_plan(task: Task, bases: OutcomeWeights, aversion: Scalar, least: Least | None) -> ExtendedPlan:
+def _markov_plan(task: Task, backup: _Backup, aversion: Scalar) -> ExtendedPlan:
     """The expectation of the exponential utility is linear in θ, and V_h(s) is its certainty equivalent."""
 
     def back_up(step: Index, following: jax.Array) -> Greedy:
-        now = bases.at(step)
+        now = backup.bases.at(step)
         each = certainty_equivalent(targets_of(task, step, now, following), jnp.asarray(now.weight), aversion)
         q = each.max(0)
-        if least is not None:
+        if backup.least is not None:
             x, origin = _disutility(each, aversion, 0)
-            found, rate = least(step, x), jnp.where(aversion == 0, 1, aversion)
+            found, rate = backup.least(step, x), jnp.where(aversion == 0, 1, aversion)
             mixed = origin[0] - jnp.where(aversion == 0, found, jnp.log1p(rate * found) / rate)
             q = jnp.where(found > x.min(0), jnp.fmin(mixed, q), q)
-        return greedy_maximum(task, step, q)._replace(q=following)
+        return backup.explore(greedy_maximum(task, step, q), at_step(task.allowed, step))._replace(q=following)
 
     found = markov_induction(task, back_up)
     return ExtendedPlan(certainty_equivalent(found.value, task.start, aversion), found.policy, jnp.asarray(found.q))
 
 
-def _threshold_plan(task: Task, bases: OutcomeWeights, penalty: Penalty, least: Least | None) -> ExtendedPlan:
+def _threshold_plan(task: Task, backup: _Backup, penalty: Penalty) -> ExtendedPlan:
     """The maximum over the lattice's thresholds b of b − min E[penalty(Z − b)]."""
-    found, lattice = _induction(task, bases, penalty, least), task.lattice
+    found, lattice = _induction(task, backup, penalty), task.lattice
     best, threshold = maximise_threshold(found.expected, found.first, 1.0)
     assert found.q is not None
     columns = max(block.shape[2] for block in found.q)
@@ -115,7 +138,7 @@ def _threshold_plan(task: Task, bases: OutcomeWeights, penalty: Penalty, least: 
     return ExtendedPlan(lattice.lowest + lattice.step * best, found.greedy(threshold), following)
 
 
-def _induction(task: Task, bases: OutcomeWeights, penalty: Penalty, least: Least | None) -> Induction:
+def _induction(task: Task, backup: _Backup, penalty: Penalty) -> Induction:
     """Backward induction for every threshold at once. In place of Q it keeps the values that each step read."""
 
     @functools.partial(jax.checkpoint, static_argnums=2)  # A derivative would otherwise store every outcome's values.
@@ -123,9 +146,9 @@ def _induction(task: Task, bases: OutcomeWeights, penalty: Penalty, least: Least
         return jax.vmap(lambda weight: expectation(now.replace(weight=weight), following, width))(now.weight)
 
     def back_up(step: Index, following: jax.Array, width: int) -> Greedy:
-        x = expected(bases.at(step), following, width)
-        q = x[0] if least is None else least(step, x)
-        return greedy_minimum(q, at_step(task.allowed, step), penalty.scale)._replace(q=following)
+        x, allowed = expected(backup.bases.at(step), following, width), at_step(task.allowed, step)
+        q = x[0] if backup.least is None else backup.least(step, x)
+        return backup.explore(greedy_minimum(q, allowed, penalty.scale), allowed)._replace(q=following)
 
     last = jnp.broadcast_to(penalty.values * 1.0, (task.num_states, len(penalty.values)))
     return run_induction(task, _window(task, penalty), last, back_up, (penalty.left, penalty.right))
@@ -140,15 +163,13 @@ def _window(task: Task, penalty: Penalty) -> StageWindows:
     return StageWindows((*first.tolist(), penalty.origin), by_stage, -high, high - low + 1)
 
 
-def _tangent_plan(
-    task: Task, bases: OutcomeWeights, risk: OCE, least: Least | None, start: Scalar, end: Scalar
-) -> ExtendedPlan:
+def _tangent_plan(task: Task, backup: _Backup, risk: OCE, start: Scalar, end: Scalar) -> ExtendedPlan:
     """A bound on the OCE over the thresholds that lie between `start` and `end` points below one of the lattice's."""
     (low, high), step = task.return_levels, task.lattice.step
     positions = jnp.arange(-high, task.lattice.size - low, dtype=float)
     values = tangent_penalty(risk, step * positions, -step * end, -step * start)
     values = jnp.clip(values, -_HUGE_PENALTY * step, _HUGE_PENALTY * step) / step
-    found = _threshold_plan(task, bases, Penalty(values, scale=1.0, origin=-high), least)
+    found = _threshold_plan(task, backup, Penalty(values, scale=1.0, origin=-high))
     return found.replace(value=found.value - step * start)
 
 

@@ -10,25 +10,42 @@ from rsjax.core import Scalar
 from rsjax.operators.statistics.likelihood import Likelihood, ascent
 
 _FIRST_STEP, _DECAY = 4.0, 0.5  # In radii of the region. A long step lands where a linear value would be highest.
+_EXPLORING = 0.5
 _BISECTIONS = 14
 
 
 def climb(
-    value: Callable[[jax.Array], jax.Array],
+    value: Callable[[jax.Array, jax.Array], tuple[jax.Array, Any]],
     likelihood: Likelihood,
-    centre: jax.Array,
     floor: Scalar,
-    starts: jax.Array,
+    known: jax.Array,
+    key: jax.Array,
+    *,
+    starts: int,
     steps: int,
-) -> jax.Array:
-    """The point of the highest `value` that `steps` steps of gradient ascent meet from any of `starts` [n, d].
+) -> tuple[jax.Array, jax.Array, Any]:
+    """The best point that gradient ascent meets in the region {point of the unit cube: ℓ(point) ≥ `floor`}.
 
-    The region is {point of the unit cube: ℓ(point) ≥ `floor`}, and `centre` is the maximum of ℓ. The gradient is taken
-    in a metric in which the region is about a unit ball, so the search works alike however small the region is. A
-    point outside is drawn towards the centre until it is inside. If the region is empty the answer is the centre.
+    The gradient is taken in a metric in which the region is about a unit ball, so the search works alike however small
+    the region is. A point outside is drawn towards the centre until it is inside. If the region is empty the answer is
+    the centre.
+
+    Args:
+        value: From a point and a rate of exploration to a height and anything else. The rate is positive in the first
+            step only, and may change the gradient but not the height.
+        likelihood: ℓ.
+        floor: The least ℓ in the region.
+        known: [n, d], the first starts. The first of them is the centre, which is the maximum of ℓ.
+        key: It draws the other starts, from the surface of the ball.
+        starts: The number of starts.
+        steps: The number of steps from each.
+
+    Returns:
+        The point, and what `value` gave there.
     """
     import optax  # It takes a while to import, and little else needs it.
 
+    centre = known[0]
     radius = jnp.maximum(likelihood(centre) - floor, 1e-3)
     slope, fisher = likelihood.curvature(centre, radius / 2)
     metric = fisher / (2 * radius) + jnp.diag(_outward(slope, centre) ** 2 / radius**2 + 1 / len(centre))
@@ -51,16 +68,21 @@ def climb(
     schedule = optax.exponential_decay(_FIRST_STEP, 1, _DECAY)
     optimiser = optax.chain(optax.stateless(natural), optax.scale_by_schedule(schedule))
 
-    def step(state: Any, _: None) -> Any:
-        point = inside(state[0])
-        height, gradient = jax.value_and_grad(value)(point)
+    def step(state: Any, exploring: jax.Array) -> Any:
+        point = inside(jnp.clip(state[0], 0, 1))
+        (height, found), gradient = jax.value_and_grad(value, has_aux=True)(point, exploring)
         update, memory = optimiser.update(gradient, state[1], point)
-        return (optax.projections.projection_box(optax.apply_updates(point, update), 0, 1), memory), (point, height)
+        return (optax.apply_updates(point, update), memory), (point, height, found)
 
-    points, heights = jax.vmap(lambda start: jax.lax.scan(step, (start, optimiser.init(start)), length=steps + 1)[1])(
-        starts
-    )
-    return points.reshape(-1, len(centre))[jnp.nanargmax(heights)]
+    def ascend(start: jax.Array) -> Any:
+        return jax.lax.scan(step, (start, optimiser.init(start)), jnp.zeros(steps + 1).at[0].set(_EXPLORING))[1]
+
+    # A gradient with the metric's diagonal as its variance gives a direction that is long where the region is wide.
+    noise = jax.random.normal(key, (starts, len(centre))) * jnp.sqrt(jnp.diag(metric))
+    others = centre + jax.vmap(natural, (0, None))(noise, centre)
+    met = jax.vmap(ascend)(jnp.concatenate([known, others])[:starts])
+    best = jnp.unravel_index(jnp.nanargmax(met[1]), met[1].shape)
+    return jax.tree.map(lambda leaf: leaf[best], met)
 
 
 def _outward(slope: jax.Array, centre: jax.Array) -> jax.Array:

@@ -10,13 +10,13 @@ from rsjax.agents.confidence.agent import cdf_errors
 from rsjax.agents.confidence.estimator import log
 from rsjax.agents.confidence.sets.base import InfiniteSet, optimism_audit, warn_if_outside
 from rsjax.agents.protocol import Audit, Context, Decision, Task, Truth
-from rsjax.bellman.extended import ExtendedPlan, check_extended, extended_plan
+from rsjax.bellman.extended import check_extended, extended_plan
 from rsjax.core import Array, Node, Scalar, check_count, static
 from rsjax.core.numerics import once_on_host
 from rsjax.hypotheses.base import SAME
 from rsjax.hypotheses.infinite import InfiniteModels
 from rsjax.hypotheses.model_class import probabilities_at
-from rsjax.mdp import MDP, Trajectory
+from rsjax.mdp import MDP, TablePolicy, Trajectory
 from rsjax.operators import forward_push
 from rsjax.operators.climb import climb
 from rsjax.operators.statistics.likelihood import Likelihood, log_likelihood
@@ -81,16 +81,16 @@ class LikelihoodRegion(InfiniteSet):
     def most_optimistic(self, context: Context, members: tuple[RegionState, jax.Array], key: jax.Array) -> Decision:
         (state, floor), models = members, context.task.models
 
-        def plan_at(point: jax.Array) -> ExtendedPlan:
-            return extended_plan(context.task, models._weights(models.probabilities(point)[:, None]), context.risk)
+        def plan_at(point: jax.Array, exploring: jax.Array) -> tuple[jax.Array, TablePolicy]:
+            model = models._weights(models.probabilities(point)[:, None])
+            plan = extended_plan(context.task, model, context.risk, exploring=exploring)
+            return plan.value, plan.policy
 
-        others = jax.random.uniform(jax.random.fold_in(key, 1), (self.starts, len(state.chosen)))
-        starts = jnp.concatenate([state.estimate[None], state.chosen[None], others])[: self.starts]
         likelihood = Likelihood(models.probabilities, state.counts.astype(float))
-        point = climb(lambda point: plan_at(point).value, likelihood, state.estimate, floor, starts, self.steps)
-        plan = plan_at(point)
-        believed = forward_push(models._mdp(point), plan.policy)
-        return Decision(plan.policy, note=(plan.value, believed, state.replace(chosen=point), floor))
+        known, key = jnp.stack([state.estimate, state.chosen]), jax.random.fold_in(key, 1)
+        point, value, policy = climb(plan_at, likelihood, floor, known, key, starts=self.starts, steps=self.steps)
+        believed = forward_push(models._mdp(point), policy)
+        return Decision(policy, note=(value, believed, state.replace(chosen=point), floor))
 
     def update(
         self, context: Context, state: RegionState, decision: Decision, trajectory: Trajectory, key: jax.Array
