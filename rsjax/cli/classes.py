@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import inspect
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -10,10 +11,11 @@ import pydantic
 
 from rsjax import hypotheses, io
 from rsjax.cli.paths import check_unpacked, located
+from rsjax.cli.plugins import load_function
 from rsjax.core import InputError, check_choice, unknown
 from rsjax.core.checks import check_keywords
 from rsjax.envs.registry import PROBLEMS
-from rsjax.hypotheses import ModelClass, PolicyClass, ValueClass
+from rsjax.hypotheses import LinearMixture, ModelClass, ParametricModels, PolicyClass, ValueClass
 from rsjax.io.arrays import read_arrays
 from rsjax.io.files import read_bytes
 from rsjax.mdp import MDP, Problem, ProblemLike, as_mdp, as_problem
@@ -86,6 +88,29 @@ def _low_rank_models(basis: _Basis, *, path: str) -> ModelClass:
     return hypotheses.low_rank_models(**arrays, **dataclasses.asdict(labels), **basis.options)
 
 
+def _factored_models(basis: _Basis, *, path: str, parents: list[list[int]]) -> ModelClass:
+    names = [f"factor_{index}" for index in range(len(parents))]
+    labels, arrays = basis.problem.mdp.labels, basis.arrays(path, [*names, "rewards"], ["reward_probs"])
+    factors = [arrays.pop(name) for name in names]
+    return hypotheses.factored_models(factors, parents, **arrays, **dataclasses.asdict(labels), **basis.options)
+
+
+def _linear_mixture(
+    basis: _Basis, *, sources: list[str] | None = None, path: str | None = None, shared: bool = True
+) -> LinearMixture:
+    if (sources is None) == (path is None):
+        raise InputError("give the bases as sources, a list with a source for each, or as the path of a file of models.")
+    bases = io.load_models(basis.path(path), **basis.options) if path else [basis.load(one) for one in sources or ()]
+    return hypotheses.linear_mixture(bases, shared=shared)
+
+
+def _parametric_models(basis: _Basis, *, family: str, bounds: list[list[float]]) -> ParametricModels:
+    function = load_function(family, basis.folder)
+    wanted = inspect.signature(function).parameters
+    options = {name: value for name, value in basis.options.items() if name in wanted}
+    return hypotheses.parametric_models(functools.partial(function, **options), bounds)
+
+
 def _all_policies(basis: _Basis, *, markov: bool = False) -> PolicyClass:
     return hypotheses.all_policies(basis.problem, markov=markov)
 
@@ -125,6 +150,9 @@ KINDS: dict[str, dict[str, Callable[..., Any]]] = {
         "grid": _grid_models,
         "mixture": _mixture_models,
         "low-rank": _low_rank_models,
+        "factored": _factored_models,
+        "linear-mixture": _linear_mixture,
+        "parametric": _parametric_models,
     },
     "policies": {
         "all": _all_policies,

@@ -1,9 +1,10 @@
-"""Users' own classes, named in a configuration file. Loading one runs its code."""
+"""Users' own classes and functions, named in a configuration file. Loading one runs its code."""
 
 import importlib
 import os
 import sys
 import types
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,18 @@ from rsjax.sweep.play.executors import PLUGIN_PREFIX
 
 def load_class(reference: str, folder: Path, base: type) -> Any:
     """The subclass of `base` that "file.py:Name" (relative to `folder`) or "package.module:Name" names."""
+    what = f"subclass of {base.__name__}"
+    return _load(reference, folder, what, lambda item: isinstance(item, type) and issubclass(item, base))
+
+
+def load_function(reference: str, folder: Path) -> Callable[..., Any]:
+    """The function that "file.py:name" (relative to `folder`) or "package.module:name" names."""
+    if ":" not in reference:
+        raise InputError(f'{reference!r} names no function; write "file.py:name" or "package.module:name".')
+    return _load(reference, folder, "function", callable)
+
+
+def _load(reference: str, folder: Path, what: str, fits: Callable[[Any], bool]) -> Any:
     home, _, name = reference.rpartition(":")
     if home.endswith(".py"):
         module = _run_file(located(home, folder))
@@ -28,10 +41,10 @@ def load_class(reference: str, folder: Path, base: type) -> Any:
             raise InputError(f'cannot import {home!r}: {error}. For a file, write "{home}.py:{name}".') from None
         except (Exception, SystemExit) as error:
             raise _failed(home, error) from None
-    classes = {key: item for key, item in vars(module).items() if isinstance(item, type) and issubclass(item, base)}
-    if name not in classes:
-        raise unknown(f"subclass of {base.__name__} in {home}", name, classes)
-    return classes[name]
+    found = {key: item for key, item in vars(module).items() if fits(item)}
+    if name not in found:
+        raise unknown(f"{what} in {home}", name, found)
+    return found[name]
 
 
 def _run_file(path: Path) -> types.ModuleType:
