@@ -61,8 +61,7 @@ class MixtureFit(Node):
     def extremes(self, step: Index, x: jax.Array, radius: jax.Array) -> tuple[jax.Array, jax.Array]:
         """Bounds on θ·x, for x [d, ...], over the weights of the simplex that are within the `radius` [T] at a step."""
         least, most = x.min(0), x.max(0)
-        scale = jnp.where(most > least, most - least, 1)  # Penalties can be too large to square.
-        unit = (x - least) / scale
+        unit = rescaled(x, least, most)  # Penalties can be too large or too small to square.
         centred = (unit - (mean := total(unit) / len(x))).reshape(len(x), -1)
         fitted = mean + total(at_step(self.weight.total, step) * centred).reshape(mean.shape)
         norm = total(matmul(at_step(self.root.total, step).T, centred) ** 2).reshape(mean.shape)
@@ -73,3 +72,8 @@ class MixtureFit(Node):
     def _update(self, x: jax.Array, y: jax.Array) -> Self:
         root, weight, leverage = add_sample(self.root, self.weight, x, y)
         return type(self)(root, weight, self.log_det.add(jnp.log1p(leverage)))
+
+
+def rescaled(values: jax.Array, least: jax.Array, most: jax.Array) -> jax.Array:
+    """`values` on a scale from 0 at `least` to 1 at `most`. The gap between two tiny penalties can underflow to 0."""
+    return jnp.clip((values - least) / jnp.maximum(most - least, jnp.finfo(values.dtype).tiny), 0, 1)

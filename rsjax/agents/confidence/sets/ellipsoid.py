@@ -14,7 +14,7 @@ from rsjax.core.numerics import total
 from rsjax.hypotheses import LinearMixture
 from rsjax.hypotheses.base import SAME
 from rsjax.mdp import Trajectory
-from rsjax.operators.statistics.ellipsoid import MixtureFit
+from rsjax.operators.statistics.ellipsoid import MixtureFit, rescaled
 from rsjax.risk import RiskMeasure
 
 
@@ -90,6 +90,5 @@ def _samples(context: Context, decision: Decision, trajectory: Trajectory) -> tu
     codes = jnp.concatenate([jnp.where(listed < 0, listed[:, :1], listed), seen[:, None]], 1)
     f = decision.note[0].penalties(task, context.risk, trajectory.level[:-1], codes)
     # The range is over the outcomes that the bases allow, so it is known before the outcome is.
-    least, most = f[:, :-1].min(1, keepdims=True), f[:, :-1].max(1, keepdims=True)
-    f = jnp.clip((f - least) / jnp.where(most > least, most - least, 1), 0, 1)
+    f = rescaled(f, f[:, :-1].min(1, keepdims=True), f[:, :-1].max(1, keepdims=True))
     return total(jnp.asarray(mixture.kernels)[row, :, state, action] * f[:, None, :-1], 2), f[:, -1]
