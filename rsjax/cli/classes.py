@@ -99,7 +99,7 @@ def _linear_mixture(
     basis: _Basis, *, sources: list[str] | None = None, path: str | None = None, shared: bool = True
 ) -> LinearMixture:
     if (sources is None) == (path is None):
-        raise InputError("give the bases as sources, a list with a source for each, or as the path of a file of models.")
+        raise InputError("give the bases either as a list of sources or as the path of a file of models.")
     bases = io.load_models(basis.path(path), **basis.options) if path else [basis.load(one) for one in sources or ()]
     return hypotheses.linear_mixture(bases, shared=shared)
 

@@ -12,6 +12,7 @@ from rsjax.operators.statistics.likelihood import Likelihood, ascent
 _FIRST_STEP, _DECAY = 4.0, 0.5  # In radii of the region. A long step lands where a linear value would be highest.
 _EXPLORING = 0.5
 _BISECTIONS = 14
+_MOST_FORWARD = 4  # Up to this dimension, forward differentiation of a planner is quicker, and needs far less memory.
 
 
 def climb(
@@ -68,9 +69,15 @@ def climb(
     schedule = optax.exponential_decay(_FIRST_STEP, 1, _DECAY)
     optimiser = optax.chain(optax.stateless(natural), optax.scale_by_schedule(schedule))
 
+    differentiate: Any = jax.jacfwd if len(centre) <= _MOST_FORWARD else jax.grad
+
+    def with_height(point: jax.Array, exploring: jax.Array) -> Any:
+        found = value(point, exploring)
+        return found[0], found
+
     def step(state: Any, exploring: jax.Array) -> Any:
         point = inside(jnp.clip(state[0], 0, 1))
-        (height, found), gradient = jax.value_and_grad(value, has_aux=True)(point, exploring)
+        gradient, (height, found) = differentiate(with_height, has_aux=True)(point, exploring)
         update, memory = optimiser.update(gradient, state[1], point)
         return (optax.apply_updates(point, update), memory), (point, height, found)
 
