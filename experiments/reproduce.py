@@ -30,7 +30,7 @@ def steps(out, given):
         **{name: stored(name) for name in ("figure1", "liang_luo", "ranking", "features", "large_problems")},
         "discounted": [[HERE / "discounted.py", *passed("data")]] if given.data else [],
         "confidence": [*sweeps, summary],
-        **{name: stored(name) for name in ("sqrt_k", "neural_trading", "neural_exploration")},
+        **{name: stored(name) for name in ("sqrt_k", "theorem_bounds", "neural_trading", "neural_exploration")},
         "precision": [[HERE / "precision.py"]],
         "speed": [[benchmarks / "headline.py", *passed("yardstick", "limit", "rlberry")]],
         "speed_large": [[benchmarks / "large.py", *passed("data")]] if given.data else [],

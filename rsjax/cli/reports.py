@@ -50,13 +50,30 @@ def summary(
 )
 @click.option("--agent", multiple=True, metavar="NAME", help="Draw only these agents.")
 @click.option("--risk", multiple=True, metavar="SPEC", help="Draw only these risk measures.")
+@click.option("--bound", is_flag=True, help="Draw the confidence-set agents' regret under the bounds from their runs.")
+@click.option(
+    "--theorems",
+    metavar="CONFIG",
+    type=click.Path(dir_okay=False, path_type=Path),
+    help="As --bound, with the theorems' bounds for the sweep in this TOML file.",
+)
 @_variable
 @_over
 @_overwrite
 def plot(
-    results: Path, out: Path, overwrite: bool, variable: str | None, over: str | None, **chosen: tuple[str, ...]
+    results: Path,
+    out: Path,
+    overwrite: bool,
+    variable: str | None,
+    over: str | None,
+    bound: bool,
+    theorems: Path | None,
+    **chosen: tuple[str, ...],
 ) -> None:
     """Plot stored RESULTS again."""
+    if (bound or theorems) and (variable or over):
+        raise click.UsageError("--bound and --theorems draw the regret over seeds; leave out --variable and --over.")
+
     from rsjax.analysis.samples import select
 
     with rsjax.open_results(results) as stored:
@@ -65,7 +82,10 @@ def plot(
             for name in set(names) - set(choices):
                 raise unknown(dimension, name, choices)
         selection = stored.sel({dimension: list(dict.fromkeys(names)) for dimension, names in chosen.items() if names})
-        save_plot(selection, out, overwrite=overwrite, variable=variable, over=over)
+        if bound or theorems:
+            save_plot(selection, out, overwrite=overwrite, draw=rsjax.plot.bound, **_sweep_of(theorems))
+        else:
+            save_plot(selection, out, overwrite=overwrite, variable=variable, over=over)
     click.echo(f"Wrote {out}")
 
 
@@ -119,8 +139,8 @@ def first_panels(results: Any) -> Any:
     return results.isel(risk=slice(MOST_PANELS))
 
 
-def save_plot(results: Any, path: Path, *, overwrite: bool, **options: Any) -> None:
-    """Draw the learning curves, in the format that the file's name asks for."""
+def save_plot(results: Any, path: Path, *, overwrite: bool, draw: Any = None, **options: Any) -> None:
+    """Draw the learning curves, or what `draw` draws, in the format that the file's name asks for."""
     import matplotlib.pyplot as plt
 
     from rsjax.io.files import replacing, writing
@@ -128,9 +148,21 @@ def save_plot(results: Any, path: Path, *, overwrite: bool, **options: Any) -> N
     if path.suffix.lower() not in _FORMATS:
         raise unknown("picture format", path.suffix, _FORMATS)
     with writing(path, overwrite) as target, replacing(target) as scratch:
-        figure = rsjax.plot.regret(results, **options)[0].figure
+        figure = (draw or rsjax.plot.regret)(results, **options)[0].figure
         plt.close(figure)  # It can still be saved.
         figure.savefig(scratch, dpi=130)
+
+
+def _sweep_of(path: Path | None) -> dict[str, Any]:
+    """The problems and the agents of a configuration file, as arguments of `rsjax.plot.bound`."""
+    from rsjax.cli.config import request_of
+    from rsjax.cli.schema import read_config
+
+    if path is None:
+        return {}
+    config = read_config(path)
+    request = request_of(config, path.parent, config.memory)
+    return {"problem": request.problems, "agents": {entry.name: entry.agent for entry in request.entries}}
 
 
 def _table(frame: Any) -> str:

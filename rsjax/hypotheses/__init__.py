@@ -1,5 +1,13 @@
 """Classes of models, return laws and policies, which a `Problem` carries for the confidence-set agents."""
 
+from rsjax.hypotheses.complexity import (
+    Bounds,
+    bellman_eluder_dimension,
+    bracketing_number,
+    covering_number,
+    eluder_dimension,
+    witness_rank,
+)
 from rsjax.hypotheses.families import factored_models, grid_models, low_rank_models, mixture_models, product_models
 from rsjax.hypotheses.infinite import LinearMixture, ParametricModels, linear_mixture, parametric_models
 from rsjax.hypotheses.model_class import ModelClass
@@ -8,8 +16,9 @@ from rsjax.hypotheses.policy_class import PolicyClass, all_policies, optimal_pol
 from rsjax.hypotheses.value_class import ValueClass, closure_values, completeness_error, model_values
 
 __all__ = [
-    "LinearMixture", "ModelClass", "ModelPlans", "ParametricModels", "PolicyClass", "ValueClass", "all_policies",
-    "closure_values", "completeness_error", "factored_models", "grid_models", "linear_mixture", "low_rank_models",
+    "Bounds", "LinearMixture", "ModelClass", "ModelPlans", "ParametricModels", "PolicyClass", "ValueClass",
+    "all_policies", "bellman_eluder_dimension", "bracketing_number", "closure_values", "completeness_error",
+    "covering_number", "eluder_dimension", "factored_models", "grid_models", "linear_mixture", "low_rank_models",
     "mixture_models", "model_values", "optimal_plans", "optimal_policies", "parametric_models", "product_models",
-    "softmax_policies",
+    "softmax_policies", "witness_rank",
 ]  # fmt: skip

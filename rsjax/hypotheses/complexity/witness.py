@@ -1,0 +1,131 @@
+"""The witness rank: Definition D.7."""
+
+import numpy as np
+import scipy.optimize
+
+from rsjax.bellman.planning import single_risk
+from rsjax.core import check_number
+from rsjax.core.numerics import at_step_on_host, member
+from rsjax.hypotheses.base import distinct
+from rsjax.hypotheses.complexity.bounds import NOISE, TIE, Bounds, largest
+from rsjax.hypotheses.complexity.occupancy import first_states, next_states
+from rsjax.hypotheses.complexity.tables import check_table, kernels, problem_with, require_concrete
+from rsjax.hypotheses.model_class import ModelClass
+from rsjax.hypotheses.plans import optimal_plans
+from rsjax.hypotheses.policy_class import step_rules
+from rsjax.mdp import MDP, Problem
+from rsjax.risk import RiskMeasure, parse
+
+_MOST_PROGRAMS = 1000  # The linear programs of one step.
+
+
+def witness_rank(problem: Problem, risk: RiskMeasure | str, *, alpha: float = 1.0) -> Bounds:
+    """The Q-type witness rank d_wit of the problem's models (Definition D.7), at its hardest step.
+
+    Let W[θ, θ′] be the total variation between model θ′ and the truth at one step, in expectation over where θ's
+    optimal policy goes in the truth. The witness rank is the least rank of a matrix between W and αW. With α = 1 it is
+    the rank of W, and the bounds differ only by singular values that are too near rounding error to call.
+
+    Args:
+        problem: The truth, with `models`. If it has `features` φ and α > 1, the upper bound also tries the matrices
+            ⟨E[φ(s, a)], g(θ′)⟩. The indicators of each factor's parents and the action give Proposition D.9.
+        risk: The measure for which each model's policy is optimal.
+        alpha: α, at least 1.
+
+    >>> from rsjax.envs import hidden_arm
+    >>> witness_rank(hidden_arm(actions=4), "mean")
+    Bounds(lower=3, upper=3)
+    """
+    problem, risk = problem_with(problem, "models"), parse(risk)
+    require_concrete(risk, alpha)
+    check_number("alpha", alpha, at_least=1)
+    visits = model_visits(problem.mdp, problem.models, single_risk(risk))
+    errors = model_errors(problem.mdp, problem.models)
+    features = None if problem.features is None else np.reshape(problem.features, (visits.shape[2], -1))
+    return largest(_rank(each, at_step_on_host(errors, step), alpha, features) for step, each in enumerate(visits))
+
+
+def model_visits(mdp: MDP, models: ModelClass, risk: RiskMeasure) -> np.ndarray:
+    """[H, N, S·A]: the law in `mdp` of the state and action, under each model's optimal policy."""
+    pairs = mdp.num_states * mdp.num_actions
+    check_table(
+        f"the visits of {len(models):,} policies", pairs * (mdp.horizon * len(models) + sum(mdp.lattice.levels))
+    )
+    policies, found = optimal_plans(models, risk).policies, np.zeros((mdp.horizon, len(models), pairs))
+    for index in range(len(models)):
+        states = first_states(mdp)
+        for step, rule in enumerate(step_rules(mdp, member(policies, index))):
+            visits = states[..., None] * rule
+            found[step, index], states = visits.sum(1).ravel(), next_states(mdp, step, visits)
+    return found
+
+
+def model_errors(mdp: MDP, models: ModelClass) -> np.ndarray:
+    """[T, N, S·A]: the total variation between each model and `mdp`."""
+    laws, listed = kernels(models), np.asarray(models.outcomes)
+    codes = np.asarray(mdp.next_state, np.int64) * mdp.lattice.span + mdp.shift
+    check_table("the errors of the models", max(len(codes), len(listed)) * laws[0].size)
+    true = sum((codes[..., [o]] == listed) * mdp.probability[..., [o]] for o in range(mdp.num_outcomes))
+    errors = np.maximum(laws - np.reshape(true, (-1, 1, *laws.shape[2:])), 0).sum(-1)
+    return np.where(errors > NOISE, errors, 0)
+
+
+def _rank(visits: np.ndarray, errors: np.ndarray, alpha: float, features: np.ndarray | None) -> Bounds:
+    """The witness rank of one step, from [N, S·A] visits and errors."""
+    used = visits.any(0) & errors.any(0)
+    if not used.any():
+        return Bounds(0, 0)
+    # Scaling a row or a column of W changes nothing, and keeps rare visits clear of rounding error.
+    kept = np.unique(visits[visits[:, used].any(1)], axis=0)
+    kept /= kept[:, used].max(1, keepdims=True)
+    errors = errors[errors[:, used].any(1)][:, used]
+    errors = distinct(errors / errors.max(1, keepdims=True))[0]
+    if alpha == 1:  # W has the singular values of the product of two triangular factors, which is at most [S·A, S·A].
+        sizes = np.linalg.svd(np.linalg.qr(kept[:, used]).R @ np.linalg.qr(errors).R.T, compute_uv=False)
+        return Bounds(int((sizes > TIE * sizes[0]).sum()), int((sizes > NOISE / 10 * sizes[0]).sum()))
+    check_table("the witness matrix", 4.0 * len(kept) * len(errors))
+    return _sandwiched(kept[:, used] @ errors.T, alpha, None if features is None else kept @ features)
+
+
+def _sandwiched(matrix: np.ndarray, alpha: float, features: np.ndarray | None) -> Bounds:
+    """Bounds on the least rank of a matrix between `matrix` and `alpha` times it."""
+    left, sizes, right = np.linalg.svd(matrix, full_matrices=False)
+    # Such a matrix is within (α − 1)/2 · W of (α + 1)/2 · W, so by Weyl's inequality it keeps these singular values.
+    lower = max(int((sizes > ((alpha - 1) / (alpha + 1) + TIE) * sizes[0]).sum()), _triangle(matrix > 0), 1)
+    upper = max(lower, int((sizes > NOISE / 10 * sizes[0]).sum()))
+    if features is not None and matrix.shape[1] <= _MOST_PROGRAMS:
+        rank = int(np.linalg.matrix_rank(features))
+        if rank < upper and all(_spans(features, column, alpha) for column in matrix.T):
+            upper = rank
+    near = np.zeros_like(matrix)
+    for rank in range(1, upper):
+        near += sizes[rank - 1] * np.outer(left[:, rank - 1], right[rank - 1])
+        if rank >= lower and _within(near, matrix, alpha):
+            return Bounds(lower, rank)
+    return Bounds(lower, upper)
+
+
+def _triangle(positive: np.ndarray) -> int:
+    """The size of a triangular part with a positive diagonal, which every matrix with these zeros has."""
+    size = 0
+    while (positive := positive[positive.any(1)]).size:
+        positive, size = positive[:, ~positive[positive.sum(1).argmin()]], size + 1
+    return size
+
+
+def _within(near: np.ndarray, matrix: np.ndarray, alpha: float) -> bool:
+    """Whether scaling the columns of `near` puts it between `matrix` and `alpha` times it."""
+    positive = matrix > 0
+    ratios = near / np.where(positive, matrix, 1)
+    least, most = ratios.min(0, where=positive, initial=np.inf), ratios.max(0, where=positive, initial=0)
+    return bool((least > 0).all() and (most <= alpha * least).all() and (np.abs(near[~positive]) <= NOISE).all())
+
+
+def _spans(features: np.ndarray, column: np.ndarray, alpha: float) -> bool:
+    """Whether some g has column ≤ features · g ≤ α · column."""
+    positive = column > 0
+    limits = scipy.optimize.LinearConstraint(
+        features / np.where(positive, column, 1)[:, None], positive, alpha * positive
+    )
+    free = scipy.optimize.Bounds(-np.inf, np.inf)
+    return scipy.optimize.milp(np.zeros(features.shape[1]), constraints=limits, bounds=free).success

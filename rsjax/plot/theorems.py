@@ -1,0 +1,54 @@
+"""The theorems' curves in a panel of `bound`, and the words that say how to read them."""
+
+import textwrap
+from typing import Any
+
+import numpy as np
+from matplotlib.axes import Axes
+
+from rsjax.analysis import RegretBound, RegretRate
+
+# An agent has a colour and a marker, and each of these curves has its dashes.
+CURVES: dict[str, dict[str, Any]] = {
+    "regret": {"linestyle": "-", "linewidth": 2},
+    "L × CDF errors": {"linestyle": "-", "linewidth": 0.7, "markerfacecolor": "white"},
+    "L × set widths": {"linestyle": ":", "linewidth": 1.2, "markerfacecolor": "white"},
+    "theorem's bound": {"linestyle": "--", "linewidth": 1.2},
+    "rate, not a bound": {"linestyle": "-.", "linewidth": 0.7, "markerfacecolor": "white"},
+}
+REGRET, ERRORS, WIDTHS, BOUND, RATE = CURVES
+TRIVIAL = "above K × range"
+SHADE: dict[str, Any] = {"color": "0.88", "linewidth": 0, "zorder": 0}
+_CHARACTERS_PER_INCH = 17
+
+
+def note_on(found: RegretBound | RegretRate | str, episodes: np.ndarray) -> str:
+    """What a reader must know of a cell's theorem, at the episodes that are shown."""
+    if isinstance(found, str):
+        return f"no theorem applies: {found}"
+    name = f"Theorem {found.theorem}"
+    if isinstance(found, RegretRate):
+        return f"{name} gives a rate, not a bound"
+    useful = episodes[~found.vacuous[: len(episodes)]]
+    if not len(useful):
+        note = f"{name} is vacuous at every episode shown"
+    elif useful[0] > episodes[0]:
+        note = f"{name} is vacuous before episode {useful[0]:,}"
+    else:
+        note = f"{name} is under K × range at every episode shown"
+    return note + ", and at this radius it assumes that the set keeps the truth" * (found.probability is None)
+
+
+def shade_above(ax: Axes, episodes: np.ndarray, trivial: np.ndarray) -> None:
+    """Shade the part of the panel that no regret can reach, and keep the limits."""
+    limits = ax.get_ylim()
+    ax.fill_between(episodes, trivial, np.maximum(trivial, limits[1]), **SHADE)
+    ax.set_ylim(limits)
+
+
+def write_notes(ax: Axes, notes: list[str]) -> None:
+    """Put the notes under the panel, where they hide no curve."""
+    width = int(ax.get_position().width * ax.figure.get_figwidth() * _CHARACTERS_PER_INCH)  # type: ignore[union-attr]
+    text = "\n".join(textwrap.fill(note, max(width, 20), subsequent_indent="    ") for note in notes)
+    place: dict[str, Any] = {"xycoords": ("axes fraction", ax.xaxis.label), "textcoords": "offset points"}
+    ax.annotate(text, (0, 0), (0, -4), va="top", fontsize="small", parse_math=False, **place)

@@ -1,0 +1,170 @@
+"""The theorems' bounds before any data: their formulas, their assumptions, and runs that must stay under them."""
+
+import functools
+import math
+
+import matplotlib.pyplot as plt
+import numpy as np
+import pytest
+from click.testing import CliRunner
+
+import rsjax
+from rsjax import agents, envs, hypotheses, risk
+from rsjax.analysis import regret_bound, regret_rate
+from rsjax.cli import reports
+from rsjax.core import InputError
+from rsjax.plot.theorems import BOUND, CURVES, RATE, REGRET
+
+M_LSR, V_LSR, M_MLE = agents.RSDisRLM("lsr"), agents.RSDisRLV("lsr"), agents.RSDisRLM()
+AGENTS, EPISODES = {"m": M_LSR, "v": V_LSR, "mle": M_MLE}, 30_000
+
+pytestmark = pytest.mark.usefixtures("quick_compile")
+
+
+@functools.cache
+def arms():
+    """H = 2 and returns from 0 to 2. It has 2 models, 2 policies, and 8 and 2 laws at its steps."""
+    problem = envs.hidden_arm(gap=0.1)
+    policies = hypotheses.optimal_policies(problem.models, "mean")
+    return problem.replace(policies=policies, values=hypotheses.closure_values(problem.models, policies))
+
+
+@functools.cache
+def sweep():
+    return rsjax.run(arms(), AGENTS, ["mean"], episodes=EPISODES, seeds=4, record={"log": 60})
+
+
+@pytest.fixture(autouse=True)
+def _close_figures():
+    yield
+    plt.close("all")
+
+
+def appendix_c(k, steps, horizon, dimension, radius, delta):
+    squares = 1 + dimension + 4 * radius * dimension * (math.log(k) + 1)
+    return steps * math.sqrt(k * squares) + horizon * math.sqrt(2 * k * math.log(1 / delta))
+
+
+def test_theorem_6_5_has_the_constants_of_appendix_c():
+    found = regret_bound(arms(), M_LSR.replace(delta=0.1), "cvar:0.25", [10, 1000])
+    radius = 2 * math.log(2 * 2 / 0.1)
+    np.testing.assert_allclose(found.regret, [8 * appendix_c(k, 2, 2, 1, radius, 0.1) for k in (10, 1000)])
+    assert (found.theorem, found.probability, found.trivial.tolist()) == ("6.5", 0.8, [20, 2000])
+    assert found.printed.tolist() == found.regret.tolist()
+    theory = regret_bound(arms(), M_LSR.replace(radius="theory"), "mean", 1000)
+    assert theory.radius == pytest.approx(8 * math.log(16 / 0.05) + 4 * math.log(8e6 / 0.05) ** 0.5)
+    assert regret_bound(arms(), M_LSR.replace(radius=1), "mean", 1000).probability is None
+
+
+def test_theorem_7_5_counts_the_regressions_of_each_step():
+    found = regret_bound(arms(), V_LSR.replace(radius=40), "mean", 500)
+    dimension = hypotheses.eluder_dimension(arms().values, 500**-0.5).upper
+    # The first step has a regression for each of 2 rules and 2 laws, and the last step has one.
+    np.testing.assert_allclose(found.regret, 2 * appendix_c(500, math.sqrt(4) + 1, 2, dimension, 40, 0.05))
+    np.testing.assert_allclose(found.printed, 2 * appendix_c(500, 2, 2, dimension, 40, 0.05))
+
+
+def test_the_mle_theorems_are_rates_and_never_bounds():
+    np.testing.assert_allclose(
+        regret_rate(arms(), M_MLE, "mean", [1, 100]).rate, 2 * np.sqrt(np.log(40) * np.r_[1, 100])
+    )
+    found = regret_rate(arms(), agents.RSDisRLV(), "mean", 100)
+    assert (found.theorem, found.dimension) == ("7.6", hypotheses.bellman_eluder_dimension(arms(), 0.01))
+    with pytest.raises(InputError, match=r"Theorem 6\.6 has no constant"):
+        regret_bound(arms(), M_MLE, "mean", 100)
+    with pytest.raises(InputError, match="call regret_bound"):
+        regret_rate(arms(), M_LSR, "mean", 100)
+
+
+def test_a_narrow_return_range_lowers_the_trivial_bound_and_not_the_constant():
+    models = hypotheses.ModelClass.of(rsjax.mdp.from_arrays([[[1.0], [1.0]]], [[0, top]], horizon=1) for top in (1, 4))
+    found = regret_bound(rsjax.Problem(models[0], models=models, return_range=(0, 1)), M_LSR, "mean", 10)
+    assert (found.lipschitz, found.trivial.item()) == (4, 10)
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        (lambda: {"problem": arms().replace(mdp=envs.hidden_arm(gap=0.2).mdp)}, "lacks the truth.*0.1 away"),
+        (lambda: {"problem": arms().replace(mdp=envs.hidden_arm(gap=0.2).mdp), "agent": V_LSR}, "not Bellman complete"),
+        (lambda: {"problem": arms().mdp}, "needs a problem with models"),
+        (lambda: {"risk": risk.VaR(0.5)}, "no finite Lipschitz constant"),
+        (lambda: {"agent": agents.Replan(M_LSR)}, "Replan keeps old plans"),
+        (lambda: {"agent": agents.RSDisRLLowRank()}, "not Algorithm 1 or 2"),
+        (lambda: {"agent": "lsr"}, "give an agent"),
+        (lambda: {"episodes": [10, 0]}, "episodes is 0"),
+        (lambda: {"episodes": []}, "episodes is empty"),
+    ],
+)
+def test_a_run_that_no_theorem_covers_is_refused(changes, message):
+    with pytest.raises(InputError, match=message):
+        regret_bound(**{"problem": arms(), "agent": M_LSR, "risk": "mean", "episodes": 10} | changes())
+
+
+@pytest.mark.parametrize("name", ["m", "v"])
+def test_every_run_stays_under_a_bound_that_is_not_vacuous(name):
+    runs = sweep().sel(agent=name)
+    found = regret_bound(arms(), AGENTS[name], "mean", runs.episode.values)
+    assert found.vacuous[0]
+    assert not found.vacuous[-1]
+    assert runs.cumulative_regret.max() > 50
+    assert (runs.cumulative_regret <= found.regret).all()
+    assert (found.lipschitz * runs.cumulative_cdf_error <= found.regret).all()
+
+
+def curves(ax, curve):
+    look = CURVES[curve]
+    return [
+        line.get_ydata()
+        for line in ax.lines
+        if (line.get_ls(), line.get_lw()) == (look["linestyle"], look["linewidth"])
+    ]
+
+
+def test_the_plot_draws_each_theorem_and_says_where_it_is_vacuous():
+    (ax,) = rsjax.plot.bound(sweep(), problem=arms(), agents=AGENTS)
+    found = regret_bound(arms(), M_LSR, "mean", sweep().episode.values)
+    np.testing.assert_allclose(curves(ax, BOUND)[0], found.regret)
+    assert [len(curves(ax, curve)) for curve in (REGRET, BOUND, RATE)] == [3, 2, 1]
+    note = " ".join(ax.texts[0].get_text().split())
+    assert f"m: Theorem 6.5 is vacuous before episode {found.episodes[~found.vacuous][0]:,}." in note
+    assert "mle: Theorem 6.6 gives a rate, not a bound." in note
+    (early,) = rsjax.plot.bound(sweep().sel(agent="m", episode=slice(1000)), problem=arms(), agents=AGENTS)
+    np.testing.assert_allclose(curves(early, BOUND)[0], found.regret[found.episodes <= 1000])
+    assert "vacuous at every episode shown" in " ".join(early.texts[0].get_text().split())
+
+
+def test_the_plot_refuses_other_agents_and_problems_than_those_of_the_sweep():
+    for given, message in [
+        ({"problem": arms()}, "need both problem and agents"),
+        ({"problem": arms(), "agents": AGENTS | {"m": M_LSR.replace(radius=1)}}, "but the sweep ran"),
+        ({"problem": envs.hidden_arm(), "agents": AGENTS}, "but the sweep ran"),
+        ({"problem": arms(), "agents": {"other": M_LSR}}, "the agents lack 'm'"),
+    ]:
+        with pytest.raises(InputError, match=message):
+            rsjax.plot.bound(sweep(), **given)
+
+
+def test_a_regret_of_rounding_error_does_not_fill_the_axis():
+    flat = sweep().sel(agent=["mle"])
+    (ax,) = rsjax.plot.bound(
+        flat.assign({name: 1e-9 * flat[name] for name in ("cumulative_regret", "cumulative_cdf_error")})
+    )
+    assert ax.get_ylim()[1] >= 1
+
+
+def test_the_command_line_draws_the_theorems_of_a_configuration(tmp_path):
+    config = tmp_path / "sweep.toml"
+    config.write_text(
+        'episodes = 20\nseeds = 2\nrisk = ["mean"]\n[env]\nsource = "hidden-arm"\n'
+        '[agents.m]\nkind = "rs-disrl-m"\nreplan = {sweep = [1, 2]}\n'
+    )
+    learners = {"m": rsjax.Grid(agents.Replan(M_MLE), replan=[1, 2])}
+    rsjax.run({"hidden-arm": envs.hidden_arm()}, learners, ["mean"], episodes=20, seeds=2, out=tmp_path / "runs")
+    words = [str(tmp_path / "runs"), "--out", str(tmp_path / "bound.svg"), "--theorems", str(config)]
+    with plt.rc_context({"svg.fonttype": "none"}):
+        CliRunner().invoke(reports.plot, words, catch_exceptions=False)
+    picture = (tmp_path / "bound.svg").read_text(encoding="utf-8")
+    assert "m[replan=1]: Theorem 6.6 gives a rate" in picture
+    assert "m[replan=2]: no theorem applies" in picture
+    assert "leave out --variable" in CliRunner().invoke(reports.plot, [*words, "--over", "seed"]).output
