@@ -7,16 +7,24 @@ from typing import Any, Self
 import numpy as np
 
 from rsjax.agents import Agent, ModelLSR, ModelMLE, Replan, RSDisRLLowRank, RSDisRLM, RSDisRLV, ValueLSR, ValueMLE
+from rsjax.agents.confidence.sets import Ellipsoid, InfiniteSet, LikelihoodRegion, region
 from rsjax.bellman.planning import single_risk
 from rsjax.core import InputError, check_count, is_traced
 from rsjax.core.checks import short_list
-from rsjax.hypotheses import completeness_error
+from rsjax.hypotheses import LinearMixture, ModelClass, completeness_error
 from rsjax.hypotheses.base import SAME
 from rsjax.mdp import Problem, ProblemLike, Task, as_mdp, as_problem
 from rsjax.mdp.model import require_horizon
 from rsjax.risk import RiskMeasure, parse
 
-_THEOREMS = {ModelLSR: "6.5", ModelMLE: "6.6", ValueLSR: "7.5", ValueMLE: "7.6"}
+_THEOREMS = {
+    ModelLSR: "6.5",
+    Ellipsoid: "6.5",
+    ModelMLE: "6.6",
+    LikelihoodRegion: "6.6",
+    ValueLSR: "7.5",
+    ValueMLE: "7.6",
+}
 _MOST_EPISODES, _MOST_COUNTS = 10**12, 10**6
 
 
@@ -49,15 +57,19 @@ class Premises:
         require_horizon(as_mdp(problem))
         problem, agent, risk = problem.rounded(), _learner(agent), single_risk(risk)
         task = Task.of(problem)
-        estimator = type(agent.resolve(task, risk, int(counts.max())).estimator)
-        if estimator not in _THEOREMS:
-            raise NotCoveredError(f"{estimator.__name__} is not one of the paper's estimators")
+        if isinstance(agent, RSDisRLV) and problem.values is not None and problem.policies is None:
+            raise NotCoveredError("the problem has no class of policies", "Give Problem(mdp, policies=...).")
+        estimator = agent.resolve(task, risk, int(counts.max())).estimator
+        if type(estimator) not in _THEOREMS:
+            raise NotCoveredError(f"{type(estimator).__name__} is not one of the paper's estimators")
+        if isinstance(estimator, InfiniteSet):
+            estimator.prepare(task, risk)  # It refuses a class or a measure that a run would refuse.
         # A candidate's returns may be anywhere on the lattice, whatever the learner knows of the true ones.
         lipschitz = risk.lipschitz(task.lattice.lowest, task.lattice.highest)
         if lipschitz is None or not math.isfinite(lipschitz):
             raise NotCoveredError("the risk measure has no finite Lipschitz constant")
         _check_class(problem, agent)
-        return cls(_THEOREMS[estimator], problem, task, agent, risk, counts, float(lipschitz))
+        return cls(_THEOREMS[type(estimator)], problem, task, agent, risk, counts, float(lipschitz))
 
     @property
     def length(self) -> int:
@@ -65,7 +77,7 @@ class Premises:
         return int(self.episodes.max())
 
     def radius(self, name: str | None = None) -> Any:
-        """The agent's radius in this run, or the one that has this name."""
+        """The agent's radius in this run, or the one that has this name. One that grows with the data stays a name."""
         agent = self.agent if name is None else self.agent.replace(radius=name)
         return agent.resolve(self.task, self.risk, self.length).radius
 
@@ -98,5 +110,13 @@ def _check_class(problem: Problem, agent: RSDisRLM | RSDisRLV) -> None:
     if isinstance(agent, RSDisRLV):
         if (error := completeness_error(problem)) > SAME:
             raise NotCoveredError("the value class is not Bellman complete", f"Its completeness error is {error:.3g}.")
-    elif (error := float(problem.models.distance(problem.mdp).min())) > SAME:
+    elif (error := _distance(problem)) > SAME:
         raise NotCoveredError("the model class lacks the truth", f"Its nearest model is {error:.3g} away.")
+
+
+def _distance(problem: Problem) -> float:
+    """The total variation from the truth to the nearest model, as the run's diagnostics find it."""
+    models, mdp = problem.models, problem.mdp
+    if isinstance(models, ModelClass):
+        return float(models.distance(mdp).min())
+    return float((models._nearest(mdp) if isinstance(models, LinearMixture) else region._nearest(models, mdp))[1])

@@ -3,14 +3,17 @@
 import dataclasses
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
 from rsjax.agents import Agent, ValueEstimator
 from rsjax.analysis.assumptions import Premises
-from rsjax.core import InputError
-from rsjax.hypotheses import Bounds, bellman_eluder_dimension, eluder_dimension, witness_rank
+from rsjax.core import Array, InputError
+from rsjax.core.numerics import Sum, once_on_host
+from rsjax.hypotheses import Bounds, LinearMixture, bellman_eluder_dimension, eluder_dimension, witness_rank
 from rsjax.mdp import ProblemLike
+from rsjax.operators.statistics.ellipsoid import MixtureFit
 from rsjax.risk import RiskMeasure
 
 WITH_CONSTANTS = ("6.5", "7.5")
@@ -26,11 +29,11 @@ class RegretBound:
         regret: The bound on the regret of the first k episodes. For RS-DisRL-V that is the regret within its policies.
         trivial: k times the most that one episode can lose, which is the range of returns for most measures.
         width: The bound on `cumulative_width`. It holds in every run.
-        printed: `regret` as the paper's appendix prints it. It is smaller for Theorem 7.5, where it is not proved.
+        printed: `regret` with n = H, as the paper's appendix has it. It differs only for Theorem 7.5.
         probability: Each entry of `regret` holds with at least this probability, 1 − 2δ. It is None for a radius
             below the tight one, and the bound then says nothing of the runs that lose the truth.
         dimension: The eluder dimension at ε = 1/√K. The bound uses its upper end.
-        radius: β or γ.
+        radius: β or γ. For the tight radius of a linear mixture, the most that it can grow to in K episodes.
         lipschitz: The Lipschitz constant of the risk measure.
     """
 
@@ -60,7 +63,7 @@ class RegretRate:
         episodes: The counts k.
         rate: L√(dβk) at each count. The theorem multiplies it by unstated logarithms and a polynomial in H.
         dimension: The witness rank, or the Bellman eluder dimension at ε = 1/K. Its upper end is d.
-        radius: β or γ.
+        radius: β or γ. The tight radius of an infinite class depends on the data, so the theorem's stands for it.
         lipschitz: L, the Lipschitz constant of the risk measure.
     """
 
@@ -117,9 +120,13 @@ def regret_rate(
 def bound_of(given: Premises) -> RegretBound:
     """`regret_bound`, once the arguments have been checked."""
     task, k, delta = given.task, given.episodes.astype(float), float(given.agent.delta)
-    horizon, radius, by_models = task.horizon, float(given.radius()), given.theorem == "6.5"
+    horizon, radius, by_models = task.horizon, _largest_radius(given), given.theorem == "6.5"
     dimension = eluder_dimension(task.models if by_models else task.values, given.length**-0.5)
     squares = 1 + dimension.upper * (1 + 4 * radius * (1 + np.log(k)))  # Lemma C.2, for one regression
+    if by_models and isinstance(task.models, LinearMixture):
+        # The ellipsoid is not cut to the class, so its widths need the elliptical potential lemma. That is smaller
+        # unless the bases are about ε apart.
+        squares = np.maximum(squares, 2 * max(4 * radius, 1) * _largest_log_det(task.models, k))
     one_step = np.sqrt(k * squares)  # Cauchy and Schwarz
     # Lemma C.2 follows one regression through the episodes, and RS-DisRL-V reads another one whenever its plan changes.
     steps = horizon if by_models else sum(math.sqrt(rules * laws) for rules, laws, _ in ValueEstimator.shapes(task))
@@ -132,7 +139,7 @@ def bound_of(given: Premises) -> RegretBound:
         trivial=k * min(given.lipschitz, high - low if given.risk.monetary else math.inf),
         width=steps * one_step,
         printed=given.lipschitz * (horizon * one_step + noise),
-        probability=max(1 - 2 * delta, 0.0) if radius >= given.radius("tight") else None,
+        probability=max(1 - 2 * delta, 0.0) if radius >= _largest_radius(given, "tight") else None,
         dimension=dimension,
         radius=radius,
         lipschitz=given.lipschitz,
@@ -145,6 +152,26 @@ def rate_of(given: Premises) -> RegretRate:
         dimension = witness_rank(given.problem, given.risk)
     else:
         dimension = bellman_eluder_dimension(given.problem, 1 / given.length)
-    radius = float(given.radius())
+    radius = float(given.radius("theory") if isinstance(own := given.radius(), str) else own)
     rate = given.lipschitz * np.sqrt(dimension.upper * radius * given.episodes)
     return RegretRate(given.theorem, given.episodes, rate, dimension, radius, given.lipschitz)
+
+
+def _largest_radius(given: Premises, name: str | None = None) -> float:
+    """`given.radius`, or the most that an ellipsoid's tight radius can be after K episodes."""
+    if not isinstance(radius := given.radius(name), str):
+        return float(radius)
+    models = given.task.models
+    log_det = _largest_log_det(models, np.float64(given.length * (given.task.horizon if models.shared else 1)))
+
+    @once_on_host
+    def tight(log_det: np.ndarray, delta: float) -> Array:
+        return MixtureFit.empty(*models._shape).replace(log_det=Sum.of(log_det)).tight_radius(delta)
+
+    return float(tight(log_det, given.agent.delta))
+
+
+def _largest_log_det(models: LinearMixture, samples: Any) -> Any:
+    """The most that log det Λ can be. Each centred x̃ has a squared norm of at most d/4, and they span d − 1 axes."""
+    bases = len(models.listed)
+    return (bases - 1) * np.log1p(samples * bases / 4 / max(bases - 1, 1))

@@ -8,7 +8,9 @@ import numpy as np
 
 from rsjax.hypotheses.complexity import covers
 from rsjax.hypotheses.complexity.bounds import Bounds
+from rsjax.hypotheses.complexity.infinite_covers import of_infinite
 from rsjax.hypotheses.complexity.tables import check_table, checked_scale, class_of, kernels, table_of
+from rsjax.hypotheses.infinite import InfiniteModels
 from rsjax.hypotheses.model_class import ModelClass
 from rsjax.hypotheses.policy_class import PolicyClass
 from rsjax.hypotheses.value_class import ValueClass
@@ -23,7 +25,7 @@ def covering_number(members: Any, epsilon: float) -> Bounds:
         members: A class, a problem that carries one of models or of values, or an array [members, ..., outcomes]. The
             distance is ℓ₁ over the outcomes, at its largest over the other axes: for models over (h, s, a), and for
             policies over (h, s, y). The members of a value class are its chains, and their distance is the largest
-            difference of two CDFs, as in Appendix F.
+            difference of two CDFs, as in Appendix F. The upper bound of a parametric family rests on its `slopes`.
         epsilon: ε. The theorems take 1/K for K episodes.
 
     >>> coins = [[1 - p, p] for p in np.linspace(0, 1, 101)]
@@ -34,6 +36,8 @@ def covering_number(members: Any, epsilon: float) -> Bounds:
     if isinstance(given, ValueClass):
         steps = [laws.cumsum(-1).reshape(len(laws), -1, 1) for laws in _steps(given)]
         return _of_chains(steps, epsilon, covers.balls, 2 * epsilon)
+    if isinstance(given, InfiniteModels):
+        return of_infinite(given, epsilon, brackets=False)
     return covers.balls(_laws(given), epsilon)
 
 
@@ -46,6 +50,8 @@ def bracketing_number(members: Any, epsilon: float) -> Bounds:
     epsilon, given = checked_scale(epsilon, members), class_of(members)
     if isinstance(given, ValueClass):
         return _of_chains(_steps(given), epsilon, covers.brackets, epsilon)
+    if isinstance(given, InfiniteModels):
+        return of_infinite(given, epsilon, brackets=True)
     return covers.brackets(_laws(given), epsilon)
 
 

@@ -9,8 +9,9 @@ from rsjax.core import InputError
 from rsjax.hypotheses.base import HypothesisClass
 from rsjax.hypotheses.complexity import linear, sequences
 from rsjax.hypotheses.complexity.bounds import TIE, Bounds, largest
-from rsjax.hypotheses.complexity.model_eluder import of_models
+from rsjax.hypotheses.complexity.model_eluder import of_family, of_mixture, of_models
 from rsjax.hypotheses.complexity.tables import check_table, checked_scale, class_of, some, table_of
+from rsjax.hypotheses.infinite import InfiniteModels, LinearMixture
 from rsjax.hypotheses.model_class import ModelClass
 from rsjax.hypotheses.value_class import ValueClass
 
@@ -28,6 +29,7 @@ def eluder_dimension(values: Any, epsilon: float) -> Bounds:
         values: An array [functions, inputs], a class of models or of values, or a problem that carries one. A model θ
             is the function (s, a, F) ↦ E_θ[F(s′, r) | s, a], for every F with values in [0, 1] (Theorem 6.5). A return
             law is its CDF, as a function of (s, y, a, x) (Theorem 7.5). A class has the dimension of its hardest step.
+            The upper bound of a parametric family rests on the members that were tried.
         epsilon: ε. The theorems take 1/√K for K episodes.
 
     >>> eluder_dimension(np.eye(4), 0.5)
@@ -36,6 +38,8 @@ def eluder_dimension(values: Any, epsilon: float) -> Bounds:
     epsilon, given = checked_scale(epsilon, values), class_of(values)
     if isinstance(given, ModelClass):
         return of_models(given, epsilon)
+    if isinstance(given, InfiniteModels):
+        return of_mixture(given, epsilon) if isinstance(given, LinearMixture) else of_family(given, epsilon)
     if isinstance(given, ValueClass):
         check_table("the CDFs of one step", max(laws.size for laws in given.laws))
         cdfs = (np.cumsum(laws, -1, np.float64).reshape(len(laws), -1) for laws in given.laws)
@@ -54,7 +58,7 @@ def _of_table(values: np.ndarray, epsilon: float) -> Bounds:
     upper, rank = min(inputs, math.comb(count, 2)), count - 1
     if linear.affordable(values):
         weights, features = linear.factored(values - values.mean(0), noise)
-        reach = linear.diameter(weights) * np.abs(features).max(1)
+        reach = linear.weight_diameter(weights) * np.abs(features).max(1)
         upper = min(upper, linear.elliptical_bound(reach, epsilon))
     if math.comb(count, 2) * inputs <= sequences.MOST_GAPS:
         return sequences.longest_sequence(_gaps(values), epsilon, upper, rank)

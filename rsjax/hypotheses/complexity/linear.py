@@ -1,5 +1,7 @@
 """Upper bounds on an eluder dimension, where each gap is an inner product ⟨w, φ(input)⟩."""
 
+import math
+
 import numpy as np
 
 from rsjax.hypotheses.complexity.bounds import TIE
@@ -51,6 +53,12 @@ def collinear_bound(widths: np.ndarray, epsilon: float) -> int:
     return length
 
 
-def diameter(weights: np.ndarray) -> float:
+def segment_length(width: float, epsilon: float) -> int:
+    """`collinear_bound` where every width up to `width` occurs: 1/c² doubles at each witness after the second."""
+    ratio = width * (1 - TIE) / epsilon
+    return math.ceil(2 * math.log2(ratio)) + 1 if ratio > 1 else 0
+
+
+def weight_diameter(weights: np.ndarray) -> float:
     """An upper bound on the distance between two rows of weights [rows, r] with orthonormal columns."""
     return min(2**0.5, float(np.sort(np.linalg.norm(weights, axis=1))[-2:].sum()))

@@ -80,6 +80,11 @@ def distances(laws: np.ndarray, law: np.ndarray) -> np.ndarray:
     return np.abs(laws - law).sum(-1).max(-1, initial=0)
 
 
+def diameter(laws: np.ndarray) -> float:
+    """The ℓ₁ distance of a pair of members that are far apart, which is the largest one if they lie on a line."""
+    return float(distances(laws, laws[distances(laws, laws[0]).argmax()]).max())
+
+
 def some(count: int, most: float) -> np.ndarray:
     """The indices below `count`, or `most` of them: the first half in a row and the rest drawn with a fixed seed."""
     if count <= (most := max(int(most), 2)):

@@ -8,8 +8,10 @@ from rsjax.core import check_number
 from rsjax.core.numerics import at_step_on_host, member
 from rsjax.hypotheses.base import distinct
 from rsjax.hypotheses.complexity.bounds import NOISE, TIE, Bounds, largest
+from rsjax.hypotheses.complexity.members import class_at, spread_points
 from rsjax.hypotheses.complexity.occupancy import first_states, next_states
 from rsjax.hypotheses.complexity.tables import check_table, kernels, problem_with, require_concrete
+from rsjax.hypotheses.infinite import InfiniteModels, LinearMixture
 from rsjax.hypotheses.model_class import ModelClass
 from rsjax.hypotheses.plans import optimal_plans
 from rsjax.hypotheses.policy_class import step_rules
@@ -17,6 +19,7 @@ from rsjax.mdp import MDP, Problem
 from rsjax.risk import RiskMeasure, parse
 
 _MOST_PROGRAMS = 1000  # The linear programs of one step.
+_MOST_MEMBERS = 64  # Those of an infinite class that are planned.
 
 
 def witness_rank(problem: Problem, risk: RiskMeasure | str, *, alpha: float = 1.0) -> Bounds:
@@ -24,7 +27,9 @@ def witness_rank(problem: Problem, risk: RiskMeasure | str, *, alpha: float = 1.
 
     Let W[θ, θ′] be the total variation between model θ′ and the truth at one step, in expectation over where θ's
     optimal policy goes in the truth. The witness rank is the least rank of a matrix between W and αW. With α = 1 it is
-    the rank of W, and the bounds differ only by singular values that are too near rounding error to call.
+    the rank of W, and the bounds differ only by singular values that are too near rounding error to call. In an
+    infinite class the lower bound is that of 64 members, and the upper one counts the pairs (s, a) that can be reached
+    and at which one of those members is wrong.
 
     Args:
         problem: The truth, with `models`. If it has `features` φ and α > 1, the upper bound also tries the matrices
@@ -39,10 +44,28 @@ def witness_rank(problem: Problem, risk: RiskMeasure | str, *, alpha: float = 1.
     problem, risk = problem_with(problem, "models"), parse(risk)
     require_concrete(risk, alpha)
     check_number("alpha", alpha, at_least=1)
-    visits = model_visits(problem.mdp, problem.models, single_risk(risk))
-    errors = model_errors(problem.mdp, problem.models)
-    features = None if problem.features is None else np.reshape(problem.features, (visits.shape[2], -1))
-    return largest(_rank(each, at_step_on_host(errors, step), alpha, features) for step, each in enumerate(visits))
+    mdp, models, risk = problem.mdp, problem.models, single_risk(risk)
+    infinite = isinstance(models, InfiniteModels)
+    listed = class_at(models, spread_points(models, _MOST_MEMBERS)) if infinite else models
+    visits, errors = model_visits(mdp, listed, risk), model_errors(mdp, listed)
+    features = None if infinite or problem.features is None else np.reshape(problem.features, (visits.shape[2], -1))
+    found = largest(_rank(each, at_step_on_host(errors, step), alpha, features) for step, each in enumerate(visits))
+    if not infinite:
+        return found
+    upper = _most_wrong_pairs(mdp, errors)
+    if isinstance(models, LinearMixture) and len(models.listed) == 2 and models._nearest(mdp)[1] <= TIE:
+        upper = min(upper, 1)  # Every error is |θ′ − θ*| times the distance between the two bases.
+    return Bounds(min(found.lower, upper), upper)
+
+
+def _most_wrong_pairs(mdp: MDP, errors: np.ndarray) -> int:
+    """The most pairs (s, a) at one step that some policy reaches and where some model errs. W is a sum over them."""
+    states, most = first_states(mdp), 0
+    for step in range(mdp.horizon):
+        visits = (states[..., None] > 0) * at_step_on_host(mdp.allowed, step)[:, None] * 1.0
+        most = max(most, int((visits.any(1).ravel() & at_step_on_host(errors, step).any(0)).sum()))
+        states = next_states(mdp, step, visits)
+    return most
 
 
 def model_visits(mdp: MDP, models: ModelClass, risk: RiskMeasure) -> np.ndarray:
