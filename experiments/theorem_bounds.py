@@ -1,29 +1,70 @@
-"""Theorems 6.5, 6.6 and 7.5 beside the measured regret, on a problem so small that the bounds say something."""
+"""The complexity of the built-in classes, and the theorems beside the regret on problems where they say something."""
 
+import numpy as np
 from report import figure, options, print_table
 
 import rsjax
 from rsjax import agents, analysis, envs, hypotheses
 
-RISKS, EPISODES, SEEDS = ["mean", "cvar:0.5"], 100_000, 16
-AGENTS = {"M-LSR": agents.RSDisRLM("lsr"), "V-LSR": agents.RSDisRLV("lsr"), "M-MLE": agents.RSDisRLM("mle")}
+RISK, EPISODES, SEEDS = "cvar:0.5", 200_000, 8
+BY_MODELS = {"M-LSR": agents.RSDisRLM("lsr"), "M-MLE": agents.RSDisRLM("mle")}
+BY_VALUES = {"V-LSR": agents.RSDisRLV("lsr")}
+COUNTS = np.unique(np.geomspace(1, 1e12, 1201).round().astype(int))
+
+
+def interval(bounds):
+    """One number if the bounds meet."""
+    return " to ".join(dict.fromkeys(f"{end:,}" if end < 10**6 else f"10^{np.log10(float(end)):.1f}" for end in bounds))
+
+
+def first_useful(problem, agent):
+    """The least K, to within 2.3%, whose bound at K is not vacuous."""
+    low, high = 0, len(COUNTS) - 1
+    while high - low > 1:
+        middle = (low + high) // 2
+        vacuous = analysis.regret_bound(problem, agent, RISK, COUNTS[middle]).vacuous.item()
+        low, high = (middle, high) if vacuous else (low, middle)
+    return f"{float(f'{COUNTS[high]:.2g}'):,.0f}"
+
+
+def measures():
+    rows = []
+    for build in (envs.hidden_arm, envs.random_models, envs.random_mixture, envs.queue):
+        problem = build()
+        found = [
+            hypotheses.eluder_dimension(problem, 0.01),
+            hypotheses.witness_rank(problem, RISK),
+            hypotheses.covering_number(problem, 1e-4),
+            hypotheses.bracketing_number(problem, 1e-4),
+        ]
+        useful = "" if build is envs.queue else first_useful(problem, BY_MODELS["M-LSR"])
+        rows.append([build.__name__, *map(interval, found), useful])
+    print_table(["problem", "eluder", "witness rank", "covering", "bracketing", "Theorem 6.5 is vacuous below"], rows)
+
+
+def sweep(problems, learners, out):
+    """Run, draw, and give a row for each bound."""
+    results = rsjax.run(problems, learners, [RISK], episodes=EPISODES, seeds=SEEDS, record={"log": 150}, out=out)
+    rsjax.plot.bound(results, problem=problems, agents=learners)[0].figure.savefig(f"{out}.png", dpi=130)
+    for label, problem in problems.items():
+        for name in (name for name in learners if name.endswith("LSR")):
+            found = analysis.regret_bound(problem, learners[name], RISK, results.episode.values)
+            regret = results.cumulative_regret.sel(problem=label, agent=name).isel(episode=-1).max().item()
+            ends = regret, found.regret[-1], found.trivial[-1]
+            yield [label, name, interval(found.dimension), *map(figure, ends)]
 
 
 def main():
-    out = options(__doc__).parse_args().out
-    problem = envs.hidden_arm(gap=0.1)
-    policies = hypotheses.optimal_policies(problem.models, "mean")  # Always the same arm: optimal under any measure.
-    problem = problem.replace(policies=policies, values=hypotheses.closure_values(problem.models, policies))
-    results = rsjax.run(problem, AGENTS, RISKS, episodes=EPISODES, seeds=SEEDS, record={"log": 150}, out=out / "sweep")
-    rsjax.plot.bound(results, problem=problem, agents=AGENTS)[0].figure.savefig(out / "theorem-bounds.png", dpi=130)
-    rows = []
-    for name in ("M-LSR", "V-LSR"):
-        for risk in RISKS:
-            found = analysis.regret_bound(problem, AGENTS[name], risk, results.episode.values)
-            regret = results.cumulative_regret.sel(agent=name, risk=risk).isel(episode=-1).max().item()
-            useful = [f"{count:,}" for count in found.episodes[~found.vacuous]] or ["none"]
-            rows.append([name, risk, found.dimension.upper, figure(regret), figure(found.regret[-1]), useful[0]])
-    print_table(["agent", "risk", "eluder dimension", "largest regret", "bound", "first episode not vacuous"], rows)
+    out, arms = options(__doc__).parse_args().out, envs.hidden_arm()
+    measures()
+    policies = hypotheses.optimal_policies(arms.models, "mean")  # Always the same arm: optimal under any measure.
+    closure = arms.replace(policies=policies, values=hypotheses.closure_values(arms.models, policies))
+    mixtures = arms.replace(models=hypotheses.linear_mixture(list(arms.models)))
+    rows = [
+        *sweep({"two models": arms, "their mixtures": mixtures}, BY_MODELS, out / "theorem-bounds"),
+        *sweep({"their closure": closure}, BY_VALUES, out / "theorem-bounds-values"),
+    ]
+    print_table(["class", "agent", "eluder dimension", "largest regret", "bound", "K × range"], rows)
 
 
 if __name__ == "__main__":

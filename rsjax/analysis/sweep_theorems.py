@@ -9,6 +9,7 @@ import xarray as xr
 
 from rsjax.analysis.assumptions import NotCoveredError, Premises
 from rsjax.analysis.theorems import WITH_CONSTANTS, RegretBound, RegretRate, bound_of, rate_of
+from rsjax.bellman import plan
 from rsjax.core import InputError
 from rsjax.sweep.request.arguments import Agents, Problems, Request, Risks
 
@@ -25,7 +26,8 @@ class SweepTheorems:
             raise InputError(f"the sweep had {len(labels)} problems; give them as a mapping from their labels.")
         specs = np.ravel(results.risk).tolist() if risks is None else risks
         request = Request.of(problems, agents, specs, self._stored["episodes"], seeds=1, name=labels[0])
-        self._problems = request.problems
+        self._results, self._problems = results, request.problems
+        self._compared: set[tuple[str, str]] = set()
         # An agent's name is its label with the settings that were swept. Either may have been given as the label.
         self._agents = {name: entry.agent for entry in request.entries for name in (entry.label, entry.name)}
         self._risks = {risk.spec: risk for risk in request.risks}
@@ -36,6 +38,7 @@ class SweepTheorems:
         agent = self._checked("agents", self._agents, labels["agent"])
         if labels["risk"] not in self._risks:
             raise InputError(f"risks lacks {labels['risk']!r}; give the measures that rsjax.run was given.")
+        self._check_optimum(labels)
         try:
             given = Premises.of(problem, agent, self._risks[labels["risk"]], [*episodes, self._stored["episodes"]])
         except NotCoveredError as error:
@@ -48,3 +51,18 @@ class SweepTheorems:
         if repr(given[label]) != (stored := self._stored[kind].get(label)):
             raise InputError(f"{label!r} is {given[label]!r}, but the sweep ran {stored}; give the same one.")
         return given[label]
+
+    def _check_optimum(self, labels: Mapping[str, str]) -> None:
+        """A description gives only a problem's sizes. Its optimum tells it from another seed or other parameters."""
+        if (cell := (labels["problem"], labels["risk"])) in self._compared:
+            return
+        mdp = self._problems[cell[0]].mdp
+        found, ends = plan(mdp, self._risks[cell[1]]), self._results[["optimum_lower", "optimum_upper"]]
+        low, high = ends.sel({name: labels[str(name)] for name in ends.dims}).to_array().values
+        low, high = (-high, -low) if mdp.labels.sense == "cost" else (low, high)
+        if found.value > high + (slack := 1e-6 * mdp.lattice.width) or low > found.upper + slack:
+            raise InputError(
+                f"{cell[0]!r} is not the problem that the sweep ran: its optimum under {cell[1]} is another one. Give "
+                "the same problem, with the same seed and parameters."
+            )
+        self._compared.add(cell)

@@ -62,6 +62,7 @@ class RegretRate:
         theorem: "6.6" or "7.6".
         episodes: The counts k.
         rate: L√(dβk) at each count. The theorem multiplies it by unstated logarithms and a polynomial in H.
+        trivial: As in `RegretBound`.
         dimension: The witness rank, or the Bellman eluder dimension at ε = 1/K. Its upper end is d.
         radius: β or γ. The tight radius of an infinite class depends on the data, so the theorem's stands for it.
         lipschitz: L, the Lipschitz constant of the risk measure.
@@ -70,6 +71,7 @@ class RegretRate:
     theorem: str
     episodes: np.ndarray
     rate: np.ndarray
+    trivial: np.ndarray
     dimension: Bounds
     radius: float
     lipschitz: float
@@ -131,12 +133,11 @@ def bound_of(given: Premises) -> RegretBound:
     # Lemma C.2 follows one regression through the episodes, and RS-DisRL-V reads another one whenever its plan changes.
     steps = horizon if by_models else sum(math.sqrt(rules * laws) for rules, laws, _ in ValueEstimator.shapes(task))
     noise = horizon * np.sqrt(2 * k * math.log(1 / delta))  # Azuma and Hoeffding
-    low, high = task.return_range
     return RegretBound(
         theorem=given.theorem,
         episodes=given.episodes,
         regret=given.lipschitz * (steps * one_step + noise),
-        trivial=k * min(given.lipschitz, high - low if given.risk.monetary else math.inf),
+        trivial=_trivial(given),
         width=steps * one_step,
         printed=given.lipschitz * (horizon * one_step + noise),
         probability=max(1 - 2 * delta, 0.0) if radius >= _largest_radius(given, "tight") else None,
@@ -154,7 +155,12 @@ def rate_of(given: Premises) -> RegretRate:
         dimension = bellman_eluder_dimension(given.problem, 1 / given.length)
     radius = float(given.radius("theory") if isinstance(own := given.radius(), str) else own)
     rate = given.lipschitz * np.sqrt(dimension.upper * radius * given.episodes)
-    return RegretRate(given.theorem, given.episodes, rate, dimension, radius, given.lipschitz)
+    return RegretRate(given.theorem, given.episodes, rate, _trivial(given), dimension, radius, given.lipschitz)
+
+
+def _trivial(given: Premises) -> np.ndarray:
+    low, high = given.task.return_range
+    return given.episodes * min(given.lipschitz, high - low if given.risk.monetary else math.inf)
 
 
 def _largest_radius(given: Premises, name: str | None = None) -> float:

@@ -8,7 +8,7 @@ import xarray as xr
 from matplotlib.lines import Line2D
 from matplotlib.patches import Patch
 
-from rsjax.analysis import RegretBound, RegretRate
+from rsjax.analysis import RegretBound
 from rsjax.analysis.samples import select
 from rsjax.analysis.sweep_theorems import SweepTheorems
 from rsjax.core import InputError
@@ -69,10 +69,9 @@ def bound(
         if known is not None:
             found = known.of(labels, episodes)
             notes[ax].append(f"{labels['agent']}: {theorems.note_on(found, episodes)}.")
-            if isinstance(found, RegretBound):
-                curves[BOUND], trivial[ax] = found.regret[:-1], found.trivial[:-1]
-            elif isinstance(found, RegretRate):
-                curves[RATE] = found.rate[:-1]
+            if not isinstance(found, str):
+                curve, values = (BOUND, found.regret) if isinstance(found, RegretBound) else (RATE, found.rate)
+                curves[curve], trivial[ax] = values[:-1], found.trivial[:-1]
         for curve, values in curves.items():
             if not np.isnan(values).all():
                 ax.plot(episodes, values, **style | CURVES[curve])
@@ -97,7 +96,7 @@ def bound(
 def set_size(results: xr.Dataset, *, axes: Any = None) -> np.ndarray:
     """The mean size of each agent's confidence set with a 95% band, in one panel for each problem and risk measure.
 
-    `results`, `axes` and the answer are those of `bound`. An infinite class has no size, so its runs draw nothing.
+    `results`, `axes` and the answer are those of `bound`. An infinite class has no size, so its agents are left out.
     """
     sizes = _diagnostic(results, "set_size")
     grid, lines = panels(sizes.sizes["problem"], sizes.sizes["risk"], axes), {}
@@ -117,8 +116,6 @@ def _diagnostic(results: xr.Dataset, *names: str) -> xr.DataArray:
     found = [thinned(select(results, name)) for name in names if name in results]
     recorded = np.any([each.isel(seed=0, episode=-1).notnull().any(("problem", "risk")) for each in found], 0)
     if not recorded.any():
-        raise InputError(
-            f"no agent in these results records {names[0]}; run rs-disrl-m, rs-disrl-low-rank or rs-disrl-v on a "
-            "finite class."
-        )
+        advice = "run rs-disrl-m, rs-disrl-low-rank or rs-disrl-v" + " on a finite class" * (names == ("set_size",))
+        raise InputError(f"no agent in these results records {names[0]}; {advice}.")
     return found[0].isel(agent=recorded)

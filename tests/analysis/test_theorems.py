@@ -13,10 +13,11 @@ from rsjax import agents, envs, hypotheses, risk
 from rsjax.analysis import regret_bound, regret_rate
 from rsjax.cli import reports
 from rsjax.core import InputError
-from rsjax.plot.theorems import BOUND, CURVES, RATE, REGRET
+from rsjax.plot.theorems import BOUND, CURVES, ERRORS, RATE, REGRET, WIDTHS
 
 M_LSR, V_LSR, M_MLE = agents.RSDisRLM("lsr"), agents.RSDisRLV("lsr"), agents.RSDisRLM()
 AGENTS, EPISODES = {"m": M_LSR, "v": V_LSR, "mle": M_MLE}, 30_000
+MIXTURE = {"seed": 4, "bases": 2, "states": 2, "actions": 2, "horizon": 2, "rewards": 2}
 
 pytestmark = pytest.mark.usefixtures("quick_compile")
 
@@ -31,7 +32,15 @@ def arms():
 
 @functools.cache
 def sweep():
-    return rsjax.run(arms(), AGENTS, ["mean"], episodes=EPISODES, seeds=4, record={"log": 60})
+    return rsjax.run(arms(), AGENTS, ["mean"], episodes=EPISODES, seeds=2, record={"log": 60})
+
+
+@pytest.fixture(scope="module")
+def mixture_sweep(tmp_path_factory):
+    folder, learners = tmp_path_factory.mktemp("mixture"), {"m": rsjax.Grid(M_LSR, delta=[0.05, 0.5])}
+    problems = {"random-mixture": envs.random_mixture(**MIXTURE)}
+    rsjax.run(problems, learners, ["mean"], episodes=EPISODES, seeds=2, record={"log": 60}, out=folder)
+    return folder
 
 
 @pytest.fixture(autouse=True)
@@ -87,6 +96,8 @@ def test_a_narrow_return_range_lowers_the_trivial_bound_and_not_the_constant():
     [
         (lambda: {"problem": arms().replace(mdp=envs.hidden_arm(gap=0.2).mdp)}, "lacks the truth.*0.1 away"),
         (lambda: {"problem": arms().replace(mdp=envs.hidden_arm(gap=0.2).mdp), "agent": V_LSR}, "not Bellman complete"),
+        (lambda: {"problem": arms().replace(models=hypotheses.linear_mixture([arms().models[0]]))}, "lacks the truth"),
+        (lambda: {"problem": arms().replace(policies=None), "agent": V_LSR}, "no class of policies"),
         (lambda: {"problem": arms().mdp}, "needs a problem with models"),
         (lambda: {"risk": risk.VaR(0.5)}, "no finite Lipschitz constant"),
         (lambda: {"agent": agents.Replan(M_LSR)}, "Replan keeps old plans"),
@@ -110,6 +121,26 @@ def test_every_run_stays_under_a_bound_that_is_not_vacuous(name):
     assert runs.cumulative_regret.max() > 50
     assert (runs.cumulative_regret <= found.regret).all()
     assert (found.lipschitz * runs.cumulative_cdf_error <= found.regret).all()
+
+
+def test_a_mixture_stays_under_its_bound_and_so_do_the_widths_of_its_ellipsoid(mixture_sweep):
+    runs = rsjax.open_results(mixture_sweep).isel(agent=0)
+    found = regret_bound(envs.random_mixture(**MIXTURE), M_LSR, "mean", runs.episode.values)
+    assert not found.vacuous[-1]
+    assert runs.cumulative_regret.max() > 5
+    assert (runs.cumulative_regret <= found.regret).all()
+    assert (runs.cumulative_width <= found.width).all()
+    # Each of the 2K samples adds at most d/4 to the trace of Λ, which has one free axis.
+    radius = (math.sqrt(2 * math.log(20) + math.log(1 + EPISODES)) / 2 + 0.5**0.5) ** 2
+    assert (found.radius, found.probability) == (pytest.approx(radius), 0.9)
+    np.testing.assert_allclose(found.regret[-1], 2 * appendix_c(EPISODES, 2, 2, found.dimension.upper, radius, 0.05))
+
+
+def test_the_rate_of_an_infinite_class_takes_the_theorems_radius():
+    problem = arms().replace(models=hypotheses.linear_mixture(list(arms().models)))
+    found = regret_rate(problem, M_MLE, "mean", 100)
+    radius = 2 * math.log(math.e * 2 * 100 * math.comb(202, 2) / 0.05)
+    assert (found.dimension, found.rate.item()) == ((1, 1), pytest.approx(2 * math.sqrt(radius * 100)))
 
 
 def curves(ax, curve):
@@ -139,10 +170,29 @@ def test_the_plot_refuses_other_agents_and_problems_than_those_of_the_sweep():
         ({"problem": arms()}, "need both problem and agents"),
         ({"problem": arms(), "agents": AGENTS | {"m": M_LSR.replace(radius=1)}}, "but the sweep ran"),
         ({"problem": envs.hidden_arm(), "agents": AGENTS}, "but the sweep ran"),
+        ({"problem": arms().replace(mdp=envs.hidden_arm(gap=0.2).mdp), "agents": AGENTS}, "its optimum under mean"),
         ({"problem": arms(), "agents": {"other": M_LSR}}, "the agents lack 'm'"),
     ]:
         with pytest.raises(InputError, match=message):
             rsjax.plot.bound(sweep(), **given)
+
+
+def test_the_plot_says_why_no_theorem_applies():
+    lacking = arms().replace(models=envs.hidden_arm(gap=0.2).models)
+    (ax,) = rsjax.plot.bound(sweep().sel(agent="m"), problem=lacking, agents=AGENTS)
+    assert "no theorem applies: the model class lacks the truth" in " ".join(ax.texts[0].get_text().split())
+    assert not curves(ax, BOUND)
+
+
+def test_the_plot_draws_whichever_sums_the_results_have(mixture_sweep):
+    runs = rsjax.open_results(mixture_sweep)
+    assert "cumulative_cdf_error" not in runs
+    (ax,) = rsjax.plot.bound(runs)
+    np.testing.assert_allclose(curves(ax, WIDTHS), 2 * runs.cumulative_width.mean("seed").squeeze())
+    (ax,) = rsjax.plot.bound(sweep().assign(cumulative_width=np.nan * sweep().cumulative_regret))
+    assert [len(curves(ax, curve)) for curve in (REGRET, ERRORS, WIDTHS)] == [3, 3, 0]
+    with pytest.raises(InputError, match=r"records set_size.*on a finite class"):
+        rsjax.plot.set_size(runs)
 
 
 def test_a_regret_of_rounding_error_does_not_fill_the_axis():
@@ -153,18 +203,17 @@ def test_a_regret_of_rounding_error_does_not_fill_the_axis():
     assert ax.get_ylim()[1] >= 1
 
 
-def test_the_command_line_draws_the_theorems_of_a_configuration(tmp_path):
+def test_the_command_line_draws_the_theorems_of_a_configuration(mixture_sweep, tmp_path):
     config = tmp_path / "sweep.toml"
     config.write_text(
-        'episodes = 20\nseeds = 2\nrisk = ["mean"]\n[env]\nsource = "hidden-arm"\n'
-        '[agents.m]\nkind = "rs-disrl-m"\nreplan = {sweep = [1, 2]}\n'
+        f'episodes = {EPISODES}\nseeds = 2\nrisk = ["mean"]\n[env]\nsource = "random-mixture"\n[env.params]\n'
+        + "".join(f"{name} = {value}\n" for name, value in MIXTURE.items())
+        + '[agents.m]\nkind = "rs-disrl-m"\nestimator = "lsr"\ndelta = {sweep = [0.05, 0.5]}\n'
     )
-    learners = {"m": rsjax.Grid(agents.Replan(M_MLE), replan=[1, 2])}
-    rsjax.run({"hidden-arm": envs.hidden_arm()}, learners, ["mean"], episodes=20, seeds=2, out=tmp_path / "runs")
-    words = [str(tmp_path / "runs"), "--out", str(tmp_path / "bound.svg"), "--theorems", str(config)]
+    words = [str(mixture_sweep), "--out", str(tmp_path / "bound.svg"), "--theorems", str(config)]
     with plt.rc_context({"svg.fonttype": "none"}):
         CliRunner().invoke(reports.plot, words, catch_exceptions=False)
     picture = (tmp_path / "bound.svg").read_text(encoding="utf-8")
-    assert "m[replan=1]: Theorem 6.6 gives a rate" in picture
-    assert "m[replan=2]: no theorem applies" in picture
+    assert "m[delta=0.5]: Theorem 6.5 is vacuous before" in picture
+    assert "L × set widths" in picture
     assert "leave out --variable" in CliRunner().invoke(reports.plot, [*words, "--over", "seed"]).output

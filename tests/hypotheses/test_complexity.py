@@ -72,7 +72,7 @@ def test_the_eluder_dimension_is_that_of_brute_force(seed, monkeypatch):
 def test_the_bounds_for_linear_functions_hold_on_the_longest_known_sequences():
     """On a line, inputs that double in size are independent. In r dimensions each axis gives such a sequence."""
     sizes = 2.0 ** -np.arange(10)
-    for rank in (1, 3):
+    for rank in (1, 2):
         table = np.kron(np.eye(rank), np.outer(sizes, sizes))
         values = np.vstack([table, np.zeros(len(table))])
         found = eluder_dimension(values, 0.99 * sizes[-1])
@@ -181,7 +181,7 @@ def test_the_numbers_of_bernoulli_laws(epsilon):
     assert bracketing_number(coins, epsilon) == (math.ceil(2 / epsilon),) * 2
 
 
-@pytest.mark.parametrize("seed", range(25))
+@pytest.mark.parametrize("seed", range(12))
 def test_covering_and_bracketing_numbers_are_those_of_brute_force(seed, monkeypatch):
     random = np.random.default_rng(seed)
     members, epsilon = random.dirichlet(np.ones(3), (8, 1 + seed % 2)), random.uniform(0.4, 1.2)

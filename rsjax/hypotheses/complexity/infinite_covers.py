@@ -20,7 +20,7 @@ def of_infinite(models: InfiniteModels, epsilon: float, *, brackets: bool) -> Bo
     """The number of ε-brackets, or else of ε-balls. Two members of one are at most `across` apart in ℓ₁."""
     across = epsilon if brackets else 2 * epsilon
     if not isinstance(models, LinearMixture):
-        # A ball around the centre of a cell of the grid holds the cell. The class is connected, so it spans an interval.
+        # The class is connected, so its predictions at one input fill an interval. And a ball holds a cell of the grid.
         laws = np.concatenate(laws_at(models, spread_points(models, _MOST_MEMBERS)), 1)
         lower = max(covers.packing(laws, across), _pieces(diameter(laws), across))
         return _bounds(math.log(lower), models.log_bracketing(across * (1 + TIE)))

@@ -28,8 +28,8 @@ def witness_rank(problem: Problem, risk: RiskMeasure | str, *, alpha: float = 1.
     Let W[θ, θ′] be the total variation between model θ′ and the truth at one step, in expectation over where θ's
     optimal policy goes in the truth. The witness rank is the least rank of a matrix between W and αW. With α = 1 it is
     the rank of W, and the bounds differ only by singular values that are too near rounding error to call. In an
-    infinite class the lower bound is that of 64 members, and the upper one counts the pairs (s, a) that can be reached
-    and at which one of those members is wrong.
+    infinite class the lower bound is that of 64 members, and the upper one counts the distinct ways in which they
+    are wrong at the pairs (s, a) that can be reached.
 
     Args:
         problem: The truth, with `models`. If it has `features` φ and α > 1, the upper bound also tries the matrices
@@ -47,24 +47,27 @@ def witness_rank(problem: Problem, risk: RiskMeasure | str, *, alpha: float = 1.
     mdp, models, risk = problem.mdp, problem.models, single_risk(risk)
     infinite = isinstance(models, InfiniteModels)
     listed = class_at(models, spread_points(models, _MOST_MEMBERS)) if infinite else models
-    visits, errors = model_visits(mdp, listed, risk), model_errors(mdp, listed)
+    visits, differences = model_visits(mdp, listed, risk), model_differences(mdp, listed)
+    errors = np.maximum(differences, 0).sum(-1)  # The total variation.
+    errors[errors <= NOISE] = 0
     features = None if infinite or problem.features is None else np.reshape(problem.features, (visits.shape[2], -1))
     found = largest(_rank(each, at_step_on_host(errors, step), alpha, features) for step, each in enumerate(visits))
     if not infinite:
         return found
-    upper = _most_wrong_pairs(mdp, errors)
+    upper = _most_wrong_pairs(mdp, differences)
     if isinstance(models, LinearMixture) and len(models.listed) == 2 and models._nearest(mdp)[1] <= TIE:
         upper = min(upper, 1)  # Every error is |θ′ − θ*| times the distance between the two bases.
     return Bounds(min(found.lower, upper), upper)
 
 
-def _most_wrong_pairs(mdp: MDP, errors: np.ndarray) -> int:
-    """The most pairs (s, a) at one step that some policy reaches and where some model errs. W is a sum over them."""
+def _most_wrong_pairs(mdp: MDP, differences: np.ndarray) -> int:
+    """The most distinct errors at the pairs (s, a) that some policy reaches at one step. W has one term for each."""
     states, most = first_states(mdp), 0
     for step in range(mdp.horizon):
         visits = (states[..., None] > 0) * at_step_on_host(mdp.allowed, step)[:, None] * 1.0
-        most = max(most, int((visits.any(1).ravel() & at_step_on_host(errors, step).any(0)).sum()))
-        states = next_states(mdp, step, visits)
+        pairs = np.swapaxes(at_step_on_host(differences, step), 0, 1)
+        wrong = visits.any(1).ravel() & (pairs > NOISE).any((1, 2))
+        most, states = max(most, len(distinct(pairs[wrong])[0])), next_states(mdp, step, visits)
     return most
 
 
@@ -83,14 +86,13 @@ def model_visits(mdp: MDP, models: ModelClass, risk: RiskMeasure) -> np.ndarray:
     return found
 
 
-def model_errors(mdp: MDP, models: ModelClass) -> np.ndarray:
-    """[T, N, S·A]: the total variation between each model and `mdp`."""
+def model_differences(mdp: MDP, models: ModelClass) -> np.ndarray:
+    """[T, N, S·A, U]: each model's probabilities less those of `mdp`."""
     laws, listed = kernels(models), np.asarray(models.outcomes)
     codes = np.asarray(mdp.next_state, np.int64) * mdp.lattice.span + mdp.shift
     check_table("the errors of the models", max(len(codes), len(listed)) * laws[0].size)
     true = sum((codes[..., [o]] == listed) * mdp.probability[..., [o]] for o in range(mdp.num_outcomes))
-    errors = np.maximum(laws - np.reshape(true, (-1, 1, *laws.shape[2:])), 0).sum(-1)
-    return np.where(errors > NOISE, errors, 0)
+    return laws - np.reshape(true, (-1, 1, *laws.shape[2:]))
 
 
 def _rank(visits: np.ndarray, errors: np.ndarray, alpha: float, features: np.ndarray | None) -> Bounds:
