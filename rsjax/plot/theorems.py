@@ -29,11 +29,11 @@ def note_on(found: RegretBound | RegretRate | str, episodes: np.ndarray) -> str:
     name = f"Theorem {found.theorem}"
     if isinstance(found, RegretRate):
         return f"{name} gives a rate, not a bound"
-    useful = episodes[~found.vacuous[: len(episodes)]]
-    if not len(useful):
+    vacuous = episodes[found.vacuous[: len(episodes)]]
+    if len(vacuous) == len(episodes):
         note = f"{name} is vacuous at every episode shown"
-    elif useful[0] > episodes[0]:
-        note = f"{name} is vacuous before episode {useful[0]:,}"
+    elif len(vacuous):
+        note = f"{name} is vacuous up to episode {vacuous.max():,}"
     else:
         note = f"{name} is under K × range at every episode shown"
     return note + ", and at this radius it assumes that the set keeps the truth" * (found.probability is None)

@@ -158,7 +158,7 @@ def test_the_plot_draws_each_theorem_and_says_where_it_is_vacuous():
     np.testing.assert_allclose(curves(ax, BOUND)[0], found.regret)
     assert [len(curves(ax, curve)) for curve in (REGRET, BOUND, RATE)] == [3, 2, 1]
     note = " ".join(ax.texts[0].get_text().split())
-    assert f"m: Theorem 6.5 is vacuous before episode {found.episodes[~found.vacuous][0]:,}." in note
+    assert f"m: Theorem 6.5 is vacuous up to episode {found.episodes[found.vacuous][-1]:,}." in note
     assert "mle: Theorem 6.6 gives a rate, not a bound." in note
     (early,) = rsjax.plot.bound(sweep().sel(agent="m", episode=slice(1000)), problem=arms(), agents=AGENTS)
     np.testing.assert_allclose(curves(early, BOUND)[0], found.regret[found.episodes <= 1000])
@@ -214,6 +214,6 @@ def test_the_command_line_draws_the_theorems_of_a_configuration(mixture_sweep, t
     with plt.rc_context({"svg.fonttype": "none"}):
         CliRunner().invoke(reports.plot, words, catch_exceptions=False)
     picture = (tmp_path / "bound.svg").read_text(encoding="utf-8")
-    assert "m[delta=0.5]: Theorem 6.5 is vacuous before" in picture
+    assert "m[delta=0.5]: Theorem 6.5 is vacuous up to" in picture
     assert "L × set widths" in picture
     assert "leave out --variable" in CliRunner().invoke(reports.plot, [*words, "--over", "seed"]).output
