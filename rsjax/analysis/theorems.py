@@ -174,7 +174,7 @@ def _largest_radius(given: Premises, name: str | None = None) -> float:
     def tight(log_det: np.ndarray, delta: float) -> Array:
         return MixtureFit.empty(*models._shape).replace(log_det=Sum.of(log_det)).tight_radius(delta)
 
-    return float(tight(log_det, given.agent.delta))
+    return float(tight(log_det, float(given.agent.delta)))
 
 
 def _largest_log_det(models: LinearMixture, samples: Any) -> Any:

@@ -65,6 +65,11 @@ def test_theorem_6_5_has_the_constants_of_appendix_c():
     assert regret_bound(arms(), M_LSR.replace(radius=1), "mean", 1000).probability is None
 
 
+def test_three_steps_and_four_dimensions_say_nothing_before_24_000_episodes():
+    found = regret_bound(envs.hidden_arm(actions=4, horizon=3), M_LSR.replace(radius=15), "mean", [24_000, 27_000])
+    assert (found.dimension.upper, found.vacuous.tolist()) == (4, [True, False])
+
+
 def test_theorem_7_5_counts_the_regressions_of_each_step():
     found = regret_bound(arms(), V_LSR.replace(radius=40), "mean", 500)
     dimension = hypotheses.eluder_dimension(arms().values, 500**-0.5).upper
