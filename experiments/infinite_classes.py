@@ -27,7 +27,12 @@ def findings(runs):
     late, last = runs.cumulative_regret.mean("run").sel(episode=slice(EPISODES // 10, None)), runs.isel(episode=-1)
     exponent = np.polyfit(np.log(late.episode), np.log(late), 1)[0]
     kept = f"{int(last.truth_in_set.sum())} of {runs.sizes['run']}"
-    return [figure(float(late[-1])), f"{exponent:.2f}", kept, f"{float(last.optimistic_episodes.mean()) / EPISODES:.2%}"]
+    return [
+        figure(float(late[-1])),
+        f"{exponent:.2f}",
+        kept,
+        f"{float(last.optimistic_episodes.mean()) / EPISODES:.2%}",
+    ]
 
 
 def by_run(results):

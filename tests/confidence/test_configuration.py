@@ -8,11 +8,19 @@ import xarray as xr
 import rsjax
 from rsjax import InputError, envs, io
 from rsjax.cli.classes import attach_classes
+from rsjax.hypotheses.model_class import probabilities_at
 from rsjax.plot.confidence import bound, set_size
 
 pytestmark = pytest.mark.usefixtures("quick_compile")
 
 HEADER = "idstatefrom,idaction,idstateto,probability,reward"
+FAMILY = """
+import rsjax
+
+def family(theta, horizon, start):
+    rows = [(s, *row) for s in (1, 2) for row in [(1, 1, 1 - theta[0], 0), (1, 2, theta[0], 1), (2, 1, 1, 0)]]
+    return rsjax.mdp.from_outcomes(*zip(*rows), horizon=horizon, start=start)
+"""
 
 
 def rows(win, suffix=""):
@@ -26,6 +34,8 @@ def folder(tmp_path):
         (tmp_path / f"{name}.csv").write_text(f"{HEADER}\n{rows(win)}")
     phis = [[[[win, 1 - win], [0, 1]]] * 2 for win in (0.25, 0.5)]
     np.savez(tmp_path / "rank.npz", phis=phis, psis=[[[0, 1], [1, 0]]], rewards=np.tile([0, 1], (2, 2, 1)))
+    np.savez(tmp_path / "factors.npz", factor_0=np.flip(phis, -1), rewards=np.tile([0, 1], (2, 2, 1)))
+    (tmp_path / "own.py").write_text(FAMILY)
     np.savez(tmp_path / "soft.npz", utilities=np.zeros((3, 2, 2)))
     return tmp_path
 
@@ -42,12 +52,27 @@ def truth(folder):
         ({"kind": "product", "sources": ["low.csv", "high.csv"]}, 4),
         ({"kind": "mixture", "sources": ["low.csv", "high.csv"], "divisions": 4}, 5),
         ({"kind": "low-rank", "path": "rank.npz"}, 2),
+        ({"kind": "factored", "path": "factors.npz", "parents": [[0]]}, 2),
     ],
 )
 def test_model_classes_take_the_problem_s_options_and_hold_its_truth(folder, table, count):
     problem = attach_classes(truth(folder), {"models": table}, folder)
     assert len(problem.models) == count
     assert (problem.models.distance(problem.mdp) < 1e-12).sum() == 1
+
+
+@pytest.mark.parametrize(
+    ("table", "point"),
+    [
+        ({"kind": "linear-mixture", "sources": ["low.csv", "high.csv"]}, [0, 1]),
+        ({"kind": "linear-mixture", "path": "both.csv", "shared": False}, [0, 1, 0, 1]),
+        ({"kind": "parametric", "family": "own.py:family", "bounds": [[0.25, 1]]}, [1 / 3]),
+    ],
+)
+def test_infinite_classes_hold_the_truth(folder, table, point):
+    problem = attach_classes(truth(folder), {"models": table}, folder)
+    expected = probabilities_at(problem.models.listed.outcomes, problem.mdp)
+    assert np.abs(problem.models.probabilities(np.array(point)) - expected).max() < 1e-6
 
 
 def test_a_grid_over_a_built_in_problem(folder):
@@ -75,6 +100,10 @@ def test_policies_and_values_are_built_from_what_comes_before(folder):
         ({"models": {"kind": "files"}}, "Did you mean 'file'"),
         ({"models": {"kind": "file", "paht": "both.csv"}}, "Did you mean 'path'"),
         ({"models": {"kind": "file"}}, "needs the key path"),
+        ({"models": {"kind": "linear-mixture"}}, "either as a list of sources or as the path"),
+        ({"models": {"kind": "parametric", "family": "own.py", "bounds": [[0, 1]]}}, "names no function"),
+        ({"models": {"kind": "parametric", "family": "own.py:famly", "bounds": [[0, 1]]}}, "Did you mean 'family'"),
+        ({"models": {"kind": "factored", "path": "factors.npz", "parents": [[0], [1]]}}, "no array named 'factor_1'"),
         ({"models": {"kind": "list", "sources": "low.csv"}}, "sources is 'low.csv'"),
         ({"models": {"kind": "low-rank", "path": "low.csv"}}, "is not an .npz file"),
         ({"models": {"kind": "low-rank", "path": "soft.npz"}}, "unknown array"),
