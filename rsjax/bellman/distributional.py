@@ -6,16 +6,33 @@ quadratic in the lattice, so use `evaluate` where the law of the whole return is
 """
 
 import math
+from typing import Self
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
-from rsjax.core import Array, Index, InputError, check_count, check_memory
-from rsjax.core.numerics import at_step, backward, float64_on_host
+from rsjax.core import Array, Index, InputError, Node, check_count, check_memory
+from rsjax.core.numerics import (
+    at_step,
+    backward,
+    float64_on_host,
+    map_in_batches,
+    member,
+    once_on_host,
+    resize,
+    running_total,
+    to_device,
+)
 from rsjax.core.xla.barriers import materialise
 from rsjax.mdp import MDP, Lattice, Policy, ProblemLike, TablePolicy, as_mdp, tabulate
 from rsjax.mdp.model import require_horizon
+from rsjax.operators.forward.onward import every_rule, onward_laws
 from rsjax.operators.outcomes import true_model, weighted_sum
+
+MOST_STORED_ENTRIES = (
+    25 * 10**6
+)  # Of `NextCDFs`. It does not follow the machine's memory, so neither do a run's digits.
 
 
 @float64_on_host
@@ -38,13 +55,13 @@ def backup(problem: ProblemLike, step: int, following: Array | None = None, rule
     _check_size(mdp, range(step, step + 1))
     shape = law_shape(mdp, step + 1)
     if step == mdp.horizon - 1 and following is None:
-        return _backup(mdp, jnp.ones((*shape[:2], 1)), step)
+        return step_back(mdp, jnp.ones((*shape[:2], 1)), step)
     if getattr(following, "shape", None) != shape or getattr(rule, "shape", None) not in (shape[:2], shape[:3]):
         raise InputError(
             f"following has shape {getattr(following, 'shape', None)} and rule {getattr(rule, 'shape', None)}; "
             f"at step {step} they must be {shape}, and {shape[:2]} or {shape[:3]}."
         )
-    return _backup(mdp, _mix(jnp.asarray(following), jnp.asarray(rule)), step)
+    return step_back(mdp, _mix(jnp.asarray(following), jnp.asarray(rule)), step)
 
 
 @float64_on_host
@@ -60,7 +77,7 @@ def _reward_to_go(mdp: MDP, policy: Policy) -> tuple[jax.Array, ...]:
     table, laws = tabulate(mdp, policy), []
     mixed = jnp.ones((mdp.num_states, mdp.lattice.size, 1))
     for step in reversed(range(mdp.horizon)):
-        laws.append(_backup(mdp, mixed, step))
+        laws.append(step_back(mdp, mixed, step))
         mixed = _mix(laws[-1], table._rule(range(step, step + 1), step, mdp.lattice.levels[step]))
     return tuple(reversed(laws))
 
@@ -72,8 +89,10 @@ def _mix(laws: jax.Array, rule: jax.Array) -> jax.Array:
 
 
 @jax.jit(static_argnums=2)
-def _backup(mdp: MDP, mixed: jax.Array, step: int) -> jax.Array:
+def step_back(mdp: MDP, mixed: jax.Array, step: int) -> jax.Array:
+    """The laws of a step, from those [S, Y, X] of the next under its rule. If one level serves all, it still does."""
     _, levels, _, values = law_shape(mdp, step)
+    levels = min(levels, mixed.shape[1])
     most = values - mixed.shape[2]
     padded = jnp.pad(mixed, [(0, 0), (0, 0), (most, most)])
 
@@ -95,6 +114,39 @@ def _check_size(mdp: MDP, steps: range) -> None:
     check_memory(what, sum(sizes) + 2 * max(sizes), "Use a coarser resolution, or call evaluate.")
 
 
+class NextCDFs(Node):
+    """For each model of a stack and its own policy, the CDFs of the reward-to-go from the next step.
+
+    A small stack stores them all. Their size is quadratic in the lattice, so a large one computes those that are read.
+    """
+
+    table: Array | None  # The `next_cdfs` of each model, if they are stored.
+    policies: TablePolicy | None  # The policies, if they are not.
+
+    @classmethod
+    def of(cls, mdps: MDP, policies: TablePolicy) -> Self:
+        """The CDFs of these stacked models and policies."""
+        entries = mdps.num_states * levels_in_use(mdps, policies) * (mdps.lattice.span + mdps.lattice.size)
+        if len(mdps.start) * mdps.horizon * entries > MOST_STORED_ENTRIES:
+            return cls(None, policies)
+        return cls(_next_cdfs_of_each(mdps, policies, entries), None)
+
+    def at(self, mdps: MDP, index: Index, level: Array, state: Array, shift: Array, wanted: Array) -> jax.Array:
+        """[H, C, N]: F_{h+1}(x − r | s′, y + r) in model `index`, for each step h, outcome (s′, r) and x.
+
+        `level` [H] is y, and `state` and `shift` [H, C] are the outcomes. Only the `wanted` ones need be right.
+        """
+        lattice, steps, level = mdps.lattice, jnp.arange(len(level))[:, None], level[:, None]
+        if self.policies is None:
+            return shifted_cdfs(jnp.asarray(self.table), (index, steps, state), level, shift, lattice)
+        mdp, policy = member(to_device((mdps, self.policies)), index)
+        if policy.is_markov:  # With one level, a backward pass gives every CDF for about the price of a push.
+            return shifted_cdfs(next_cdfs(mdp, policy), (steps, state), level, shift, lattice)
+        cdfs = running_total(onward_laws(mdp, policy, state, level + shift, wanted))
+        padded = resize(cdfs, lattice.span - 1 + lattice.size, before=lattice.span - 1)
+        return shifted_cdfs(padded[:, :, None], tuple(np.indices(state.shape)), 0, shift, lattice)
+
+
 def next_cdfs(mdp: MDP, policy: TablePolicy) -> jax.Array:
     """At each step h, the CDF of the reward-to-go from step h + 1, as [H, S, Y, M − 1 + N].
 
@@ -102,8 +154,7 @@ def next_cdfs(mdp: MDP, policy: TablePolicy) -> jax.Array:
     """
     levels, values = levels_in_use(mdp, policy), mdp.lattice.size
     state, level = jnp.arange(mdp.num_states)[:, None], jnp.arange(levels)
-    parts = [jax.vmap(lambda h, s=stage: policy._rule(s, h, levels))(jnp.asarray(stage)) for stage in policy._stages()]
-    rules = jnp.concatenate(parts)
+    rules = every_rule(policy, levels)
 
     def back(following: jax.Array, step: Index, _: range) -> tuple[jax.Array, jax.Array]:
         rule = rules[step]
@@ -122,6 +173,12 @@ def next_cdfs(mdp: MDP, policy: TablePolicy) -> jax.Array:
 
     ended = jnp.ones((mdp.num_states, levels, values))
     return backward(back, ended, [range(mdp.horizon)])[1][0]
+
+
+@once_on_host
+@jax.jit(static_argnums=2)
+def _next_cdfs_of_each(mdps: MDP, policies: TablePolicy, entries: int) -> Array:
+    return map_in_batches(next_cdfs, (mdps, policies), entries)
 
 
 def shifted_cdfs(table: Array, leading: tuple[Index, ...], level: Index, shift: Array, lattice: Lattice) -> jax.Array:

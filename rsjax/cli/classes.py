@@ -110,6 +110,14 @@ def _model_values(basis: _Basis) -> ValueClass:
     return hypotheses.model_values(basis.needs("models"), basis.needs("policies"))
 
 
+def _greedy_closure_values(basis: _Basis, *, risk: str | list[str]) -> ValueClass:
+    return hypotheses.greedy_closure(basis.needs("models"), risk)
+
+
+def _optimal_values(basis: _Basis, *, risk: str | list[str]) -> ValueClass:
+    return hypotheses.optimal_values(basis.needs("models"), risk)
+
+
 def _file_values(basis: _Basis, *, path: str) -> ValueClass:
     names = [f"step_{step}" for step in range(basis.problem.mdp.horizon)]
     arrays = basis.arrays(path, names)
@@ -132,7 +140,13 @@ KINDS: dict[str, dict[str, Callable[..., Any]]] = {
         "softmax": _softmax_policies,
         "list": _listed_policies,
     },
-    "values": {"closure": _closure_values, "models": _model_values, "file": _file_values},
+    "values": {
+        "closure": _closure_values,
+        "models": _model_values,
+        "greedy-closure": _greedy_closure_values,
+        "optimal": _optimal_values,
+        "file": _file_values,
+    },
 }
 """The builder of each kind of class. Its keyword arguments are the keys of the table."""
 

@@ -1,6 +1,7 @@
 """Classes of models, return laws and policies, which a `Problem` carries for the confidence-set agents."""
 
 from rsjax.hypotheses.families import factored_models, grid_models, low_rank_models, mixture_models, product_models
+from rsjax.hypotheses.greedy_values import greedy_closure, optimal_values
 from rsjax.hypotheses.infinite import LinearMixture, ParametricModels, linear_mixture, parametric_models
 from rsjax.hypotheses.model_class import ModelClass
 from rsjax.hypotheses.plans import ModelPlans, optimal_plans
@@ -9,7 +10,7 @@ from rsjax.hypotheses.value_class import ValueClass, closure_values, completenes
 
 __all__ = [
     "LinearMixture", "ModelClass", "ModelPlans", "ParametricModels", "PolicyClass", "ValueClass", "all_policies",
-    "closure_values", "completeness_error", "factored_models", "grid_models", "linear_mixture", "low_rank_models",
-    "mixture_models", "model_values", "optimal_plans", "optimal_policies", "parametric_models", "product_models",
-    "softmax_policies",
+    "closure_values", "completeness_error", "factored_models", "greedy_closure", "grid_models", "linear_mixture",
+    "low_rank_models", "mixture_models", "model_values", "optimal_plans", "optimal_policies", "optimal_values",
+    "parametric_models", "product_models", "softmax_policies",
 ]  # fmt: skip

@@ -1,29 +1,33 @@
 """Value classes: for each step, candidate laws of the reward-to-go (Assumption 7.1)."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, ClassVar, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from scipy.spatial.distance import cdist
 
 from rsjax.bellman import backup
-from rsjax.bellman.distributional import law_shape
-from rsjax.core import Array, InputError, static
+from rsjax.bellman.distributional import law_shape, step_back
+from rsjax.core import Array, InputError, is_traced, static
 from rsjax.core.numerics import at_step, at_step_on_host, first_minimum, map_in_batches, member, once_on_host
 from rsjax.hypotheses.base import HypothesisClass, check_size, distinct, drop_levels, listed, move_levels
+from rsjax.hypotheses.greedy_policies import GreedyPolicies, under
 from rsjax.hypotheses.model_class import ModelClass
 from rsjax.hypotheses.policy_class import PolicyClass
 from rsjax.mdp import MDP, Lattice, Problem, ProblemLike, as_mdp
 from rsjax.mdp.build import PROBABILITY_TOLERANCE
 from rsjax.mdp.inputs import probability_array
+from rsjax.risk import RiskMeasure, parse
 
 
 class ValueClass(HypothesisClass):
     """Z_1 × … × Z_H: for each step, J candidates for the law of the reward-to-go from every (state, level, action).
 
-    Build one with `ValueClass.of`, `closure_values` or `model_values`. A *chain* takes one candidate from each step.
+    Build one with `ValueClass.of`, `closure_values`, `model_values`, `greedy_closure` or `optimal_values`. A *chain*
+    takes one candidate from each step.
 
     Attributes:
         laws: For each step, [J, S, levels, A, X] probabilities as in `rsjax.bellman.reward_to_go`. One level serves
@@ -107,8 +111,7 @@ def closure_values(models: ModelClass, policies: PolicyClass) -> ValueClass:
     mdp, policies = _paired(models, policies)
     steps: list[np.ndarray] = []
     for step in reversed(range(mdp.horizon)):
-        kernels = np.exp(np.moveaxis(at_step_on_host(models.log_probs, step), -1, 0))
-        firsts = np.unique(distinct(kernels)[1], return_index=True)[1]
+        firsts = differing_at(models, step)
         rules, following = (policies.rules[step + 1], steps[0]) if steps else (None, None)
         check_size(
             f"return laws at step {step}",
@@ -117,7 +120,7 @@ def closure_values(models: ModelClass, policies: PolicyClass) -> ValueClass:
             "The closure grows exponentially with the horizon: use fewer steps, models or policies, or model_values.",
         )
         laws = _images_of_each(member(models.mdps, firsts), following, rules, step)
-        steps.insert(0, _without_repeats(laws))
+        steps.insert(0, without_repeats(laws))
     return ValueClass(tuple(steps), mdp.lattice)
 
 
@@ -130,18 +133,25 @@ def model_values(models: ModelClass, policies: PolicyClass) -> ValueClass:
     tails = max((len(rules) for rules in policies.rule_of[1:]), default=1)
     entries = sum(math.prod(law_shape(mdp, step)) for step in range(mdp.horizon))
     check_size("return laws at one step", len(models) * tails, 8 * entries, "Use fewer models, policies or steps.")
-    return ValueClass(tuple(map(_without_repeats, _tail_laws_of_each(models.mdps, policies))), mdp.lattice)
+    return ValueClass(tuple(map(without_repeats, _tail_laws_of_each(models.mdps, policies))), mdp.lattice)
 
 
-def completeness_error(problem: Problem) -> float:
+def completeness_error(problem: Problem, risk: RiskMeasure | str | None = None) -> float:
     """How far the problem's value class is from Bellman completeness under its policy class (Assumption 7.1).
 
     It is the largest, over steps h, rules π and candidates f of step h + 1, of the distance from T_π f to the nearest
     candidate of step h. A distance is the largest difference of CDFs over the (state, level, action) that can occur.
+    For a problem with no policies, give the `risk`: the rules are then f's own greedy ones.
     """
-    if getattr(problem, "values", None) is None or problem.policies is None:
-        raise InputError("completeness_error needs Problem(mdp, values=..., policies=...).")
-    return float(once_on_host(measure_completeness)(problem.mdp.rounded(), problem.values, problem.policies))
+    if getattr(problem, "values", None) is None or (problem.policies is None) == (risk is None):
+        raise InputError(
+            "completeness_error needs Problem(mdp, values=..., policies=...), or else Problem(mdp, values=...) and "
+            "the risk measure of greedy play."
+        )
+    mdp, values = problem.mdp.rounded(), problem.values
+    if risk is None:
+        return float(once_on_host(measure_completeness)(mdp, values, problem.policies))
+    return greedy_completeness(mdp, values, GreedyPolicies.of(mdp, values.laws, parse(risk)))
 
 
 @jax.jit
@@ -155,6 +165,24 @@ def measure_completeness(mdp: MDP, values: ValueClass, policies: PolicyClass) ->
     return jnp.stack(errors).max()
 
 
+@once_on_host
+def greedy_completeness(mdp: MDP, values: ValueClass, policies: GreedyPolicies) -> float:
+    """`completeness_error` for greedy play. It takes one step and one threshold at a time, and cannot be traced."""
+    errors = []
+    for step, cells in enumerate(reachable(mdp)):
+        for following in _greedy_targets(values, policies, step + 1):
+            errors.append(nearest(step_back_each(mdp, following, step), values.laws[step], cells)[0].max())
+    return float(max(errors))
+
+
+def _greedy_targets(values: ValueClass, policies: GreedyPolicies, step: int) -> Iterator[Array]:
+    """The laws [J, S, levels, X] of a step under their own rules, once for each threshold whose rules are new."""
+    if step == len(values.laws):
+        return iter([np.ones((1, values.laws[0].shape[1], 1, 1))])
+    different = distinct(np.asarray(policies.rules[step]))[0]
+    return (under(values.laws[step], np.moveaxis(rules, -1, 0)) for rules in different)
+
+
 def tail_laws(mdp: MDP, policies: PolicyClass) -> list[Array]:
     """For each step h, the laws [tails of step h + 1, S, levels, A, X] of the reward-to-go in `mdp`."""
     laws = [backup(mdp, mdp.horizon - 1)[None]]
@@ -165,6 +193,8 @@ def tail_laws(mdp: MDP, policies: PolicyClass) -> list[Array]:
     return laws
 
 
+@once_on_host
+@jax.jit
 def reachable(mdp: MDP) -> list[jax.Array]:
     """For each step, the [S, levels, A] that some policy can reach."""
     cells, seen = [], jnp.asarray(mdp.start)[:, None] > 0
@@ -177,8 +207,15 @@ def reachable(mdp: MDP) -> list[jax.Array]:
     return cells
 
 
-def nearest(laws: Array, candidates: Array, cells: Array) -> tuple[jax.Array, jax.Array]:
+def nearest(laws: Array, candidates: Array, cells: Array) -> tuple[Array, Array]:
     """For each of `laws`, the distance to the nearest candidate on `cells`, and that candidate's index."""
+    if laws.shape[2] == candidates.shape[2] == 1:
+        cells = cells.sum(1)[:, None] > 0
+    if not is_traced(laws, candidates, cells):  # Every step has its own shapes, so compiling would take the longer.
+        shape = (*cells.shape, laws.shape[-1])
+        rows = (np.broadcast_to(each, (len(each), *shape))[:, cells].cumsum(-1) for each in (laws, candidates))
+        distances = cdist(*(each.reshape(len(each), -1) for each in rows), "chebyshev")
+        return distances.min(1), distances.argmin(1)
     cdfs = candidates.cumsum(-1)
 
     def search(law: jax.Array) -> tuple[jax.Array, jax.Array]:
@@ -200,11 +237,19 @@ def _images(mdp: MDP, following: Array | None, rules: Array | None, step: int) -
     return jax.vmap(over_candidates, (None, None, 0, None))(mdp, following, rules, step)
 
 
+step_back_each = jax.jit(jax.vmap(step_back, (None, 0, None)), static_argnums=2)
 _images_of_each = once_on_host(jax.jit(jax.vmap(_images, (0, None, None, None)), static_argnums=3))
 _tail_laws_of_each = once_on_host(jax.jit(jax.vmap(tail_laws, (0, None))))
 
 
-def _without_repeats(laws: np.ndarray) -> np.ndarray:
+def differing_at(models: ModelClass, step: int) -> np.ndarray:
+    """The first model with each of the class's kernels at `step`."""
+    kernels = np.exp(np.moveaxis(at_step_on_host(models.log_probs, step), -1, 0))
+    return np.unique(distinct(kernels)[1], return_index=True)[1]
+
+
+def without_repeats(laws: np.ndarray) -> np.ndarray:
+    """The distinct laws among [..., S, levels, A, X], with one level if none depends on it."""
     return distinct(drop_levels(laws.reshape(-1, *laws.shape[-4:])))[0]
 
 

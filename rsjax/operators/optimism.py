@@ -9,8 +9,8 @@ from typing import Self
 import jax
 import jax.numpy as jnp
 
-from rsjax.core import Array, Node, Scalar, check_shapes
-from rsjax.core.numerics import once_on_host, tie_tolerance
+from rsjax.core import Array, Index, Node, Scalar, check_shapes
+from rsjax.core.numerics import first_minimum, once_on_host, tie_tolerance
 from rsjax.core.xla.barriers import materialise
 from rsjax.core.xla.reductions import greatest, least, summed
 
@@ -70,6 +70,22 @@ def along_chains(
     for step in reversed(range(len(steps) - 1)):
         rest = materialise(link(steps[step][rule_of[step + 1]], rest[rest_of[step + 1]]))
     return rest
+
+
+def least_violating_chain(steps: Sequence[jax.Array], first: Index) -> list[Index]:
+    """A chain from the candidate `first`, given each step's violations [next candidates, candidates].
+
+    Each next candidate is the first of those from which the rest of the chain has the least largest violation.
+    """
+    ahead: list[jax.Array] = []
+    rest = steps[-1][0]
+    for step in reversed(steps[:-1]):
+        ahead.insert(0, rest)
+        rest = materialise(jnp.maximum(step, rest[:, None]).min(0))
+    chain = [first]
+    for step, rest in zip(steps, ahead, strict=False):
+        chain.append(materialise(first_minimum(jnp.maximum(step[:, chain[-1]], rest))[1]))
+    return chain
 
 
 @once_on_host

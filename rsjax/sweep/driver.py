@@ -18,7 +18,7 @@ from rsjax.sweep.request.arguments import Agents, Problems, Request, Risks
 from rsjax.sweep.request.record import Record
 from rsjax.sweep.results.dataset import open_results, write_results
 from rsjax.sweep.results.final_policies import check_storable, write_policies
-from rsjax.sweep.results.reuse import is_finished
+from rsjax.sweep.results.reuse import is_finished, with_added_tallies
 from rsjax.sweep.store.folder import check_usable, locked, survey
 from rsjax.sweep.store.manifest import checked_manifest, write_manifest
 
@@ -113,4 +113,4 @@ def _execute_in(folder: Path, sweep: PreparedSweep, options: RunOptions, attribu
                 write_results(folder, sweep, [block for block, _ in found], {**timing, **attributes})
             if options.keep_policies:
                 write_policies(folder, sweep.request, [block for block, _ in found])
-        return open_results(folder)
+        return with_added_tallies(open_results(folder), sweep)

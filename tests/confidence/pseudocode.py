@@ -71,8 +71,8 @@ class ModelLSR:
         return np.array([all(theta) for theta in itertools.product(*map(self.step_set, range(len(self.classes))))])
 
     def add(self, trajectory, cdf):
-        """`cdf` is that of the episode's optimistic model and policy."""
-        span = self.classes[0][0].shape[-1]
+        """`cdf` is that of the episode's optimistic model and policy. The answer is the sum of Eq. (2)'s maxima."""
+        span, width = self.classes[0][0].shape[-1], 0
         for h, (s, y, a, r, to) in enumerate(trajectory):
             xs = range((len(self.classes) - h) * (span - 1) + 1)
             predicted = np.zeros((len(xs), len(self.classes[h])))
@@ -80,12 +80,17 @@ class ModelLSR:
                 predicted[x, j] = sum(p * cdf(h + 1, x - m, n, y + m) for (n, m), p in np.ndenumerate(kernel[s, a]))
             inside = predicted[:, self.step_set(h)]
             x = first_best(inside.max(1) - inside.min(1))  # Eq. (2)
+            width += max(abs(one - other).max() for one, other in itertools.product(inside.T, repeat=2))
             law = np.eye(span)[r] if self.reward_law is None else self.reward_law[s, a, to]
             self.history[h].append((sum(p * cdf(h + 1, x - m, to, y + m) for m, p in enumerate(law)), predicted[x]))
+        return width
 
 
 class VersionSpace:
-    """What Algorithms 8 and 9 share, for one policy. ``laws[h]`` is [J, S, levels, A, X]."""
+    """What Algorithms 8 and 9 share, for one policy. ``laws[h]`` is [J, S, levels, A, X].
+
+    In greedy play `policy` is a function, which gives the action from a candidate's laws [A, X] and the reward so far.
+    """
 
     def __init__(self, laws, policy, gamma):
         self.laws, self.policy, self.gamma = laws, policy, gamma
@@ -97,7 +102,10 @@ class VersionSpace:
 
     def following(self, h, target, s, y):
         """The law of the reward-to-go from step h + 1 under the policy."""
-        return np.ones(1) if h + 1 == len(self.laws) else rule(self.policy, h + 1, s, y) @ self.at(h + 1, s, y)[target]
+        if h + 1 == len(self.laws):
+            return np.ones(1)
+        laws = self.at(h + 1, s, y)[target]
+        return laws[self.policy(laws, y)] if callable(self.policy) else rule(self.policy, h + 1, s, y) @ laws
 
     def chains(self):
         sets = [[self.step_set(h, target) for target in range(count)] for h, count in enumerate(self.targets)]
@@ -129,10 +137,14 @@ class ValueLSR(VersionSpace):
         return sum(((cdfs - cdfs[centre]) ** 2 for _, cdfs in past), zero) <= self.gamma  # Eq. (8)
 
     def add(self, trajectory, draws):
+        """The answer is the sum over the steps of Eq. (9)'s maximum, for the target that has the greatest."""
+        widths = np.zeros(len(trajectory))
         for h, (s, y, a, r, to) in enumerate(trajectory):
             cdfs = self.at(h, s, y)[:, a].cumsum(-1)
             for target in range(self.targets[h]):
                 inside = cdfs[self.step_set(h, target)]
                 x = first_best(inside.max(0) - inside.min(0))  # Eq. (9)
+                widths[h] = max(widths[h], np.abs(inside[:, None] - inside).max())
                 sample = self.following(h, target, to, y + r)[: max(x - r + 1, 0)].sum()
                 self.history[h][target].append((sample, cdfs[:, x]))
+        return widths.sum()

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import rsjax
-from rsjax import InputError, Problem, RsjaxWarning, TooLargeError, agents, envs, hypotheses, io, risk
+from rsjax import InputError, Problem, RsjaxWarning, agents, envs, hypotheses, io, risk
 from rsjax.agents import Task
 from rsjax.agents.rs_disrl_low_rank import explorations
 from rsjax.bellman.distributional import next_cdfs
@@ -163,5 +163,4 @@ def test_a_hundred_riverswims(data):
     assert run.diagnostics["truth_in_set"][-1] == 1
     assert run.cumulative_regret[-1] == run.cumulative_regret[100] > 0
     assert (run.diagnostics["optimistic_value"] >= run.optimum - 1e-3).all()
-    with pytest.raises(TooLargeError, match='Use estimator="mle"'):
-        rsjax.simulate(problem, agents.RSDisRLM("lsr"), risk.CVaR(0.5), KEY, episodes=200)
+    assert rsjax.sweep.estimate(problem, agents.RSDisRLM("lsr"), MEASURE, episodes=200, seeds=1).memory < 0.5e9

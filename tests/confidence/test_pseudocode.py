@@ -8,7 +8,9 @@ import pytest
 
 from rsjax import Problem, agents, hypotheses, risk
 from rsjax.agents import Context, Task
-from rsjax.agents.rs_disrl_v import first_step_violation
+from rsjax.agents.confidence.agent import for_estimator
+from rsjax.agents.rs_disrl_v import _for_estimator, _policy_of, first_step_violation
+from rsjax.bellman import distributional
 from rsjax.core.numerics import to_device, to_host
 from rsjax.hypotheses.policy_class import step_rules
 from rsjax.mdp import from_arrays, rollout
@@ -21,7 +23,7 @@ CVAR = risk.CVaR(0.4)
 
 
 def record(problem, agent, measure, episodes):
-    """Each episode's (violation, choice, trajectories, update key), in float64."""
+    """In float64, each episode's violation, choice, trajectories, update key, f_1's violation, policy and width."""
     task = Task.of(problem)
     agent = agent.resolve(task, measure, episodes)
     prepared = agent.prepare(task, measure)
@@ -37,7 +39,11 @@ def record(problem, agent, measure, episodes):
                 seen = jax.vmap(rollout, (None, 0, 0))(world, decision.executed, jax.random.split(playing, H))
             choice, violation = decision.note
             starts = first_step_violation(context.task.policies, violation) if task.policies else violation
-            noted = (violation, choice, seen, jax.random.key_data(updating), starts)
+            inner, index, unlisted = for_estimator(context), decision.choice, None
+            if index is None:  # Greedy play.
+                inner, index, unlisted = _for_estimator(context), _policy_of(context, choice), decision.policy
+            width = agent.estimator.width(inner, state, seen, choice=index, radius=agent.radius)
+            noted = (violation, choice, seen, jax.random.key_data(updating), starts, unlisted, width)
             return agent.update(context, state, decision, seen, updating), noted
 
         keys = jax.random.split(jax.random.key(0), episodes)
@@ -86,19 +92,27 @@ def test_likelihood_sets(agent):
 
 
 @pytest.mark.parametrize(
-    ("rewards", "measure", "radius"),
-    [("independent", CVAR, 0.01), ("dependent", risk.Entropic(1.0), 0.03), ("unknown", CVAR, 0.5)],
+    ("rewards", "measure", "radius", "stored"),
+    [
+        ("independent", CVAR, 0.01, True),
+        ("dependent", risk.Entropic(1.0), 0.03, True),
+        ("unknown", CVAR, 0.5, True),
+        ("dependent", CVAR, 0.03, False),
+    ],
 )
-def test_algorithm_4(rewards, measure, radius):
+def test_algorithm_4(rewards, measure, radius, stored, monkeypatch):
+    if not stored:
+        monkeypatch.setattr(distributional, "MOST_STORED_ENTRIES", 0)
     classes, problem, law = product_class(rewards)
     plans, literal = hypotheses.optimal_plans(problem.models, measure), pseudocode.ModelLSR(classes, radius, law)
     thetas, sizes = list(itertools.product(*classes)), set()
-    for violation, choice, seen, *_ in record(problem, agents.RSDisRLM("lsr", radius), measure, 80):
+    assert (agents.ModelLSR().prepare(Task.of(problem), measure).cdfs.table is not None) == stored
+    for violation, choice, seen, *_, width in record(problem, agents.RSDisRLM("lsr", radius), measure, 80):
         members = literal.confidence_set()
         np.testing.assert_array_equal(violation <= 0, members)
         assert_optimistic(choice, members, plans.values)
         policy = step_rules(problem.mdp, plans.copy_policy(int(choice)))
-        literal.add(steps(seen), pseudocode.cdf_to_go(thetas[choice], policy))
+        assert width == pytest.approx(literal.add(steps(seen), pseudocode.cdf_to_go(thetas[choice], policy)))
         sizes.add(members.sum())
     assert len(sizes) > 3
 
@@ -125,7 +139,7 @@ def test_version_spaces(value_problem, name, literal, radius):
     first = [np.einsum("s,sa,jsax->jx", problem.mdp.start, space.policy[0][:, 0], laws[0][:, :, 0]) for space in spaces]
     values = [pseudocode.cvar(law, 0.4) for law in np.concatenate(first)]
     every, sizes = np.array(list(itertools.product(*(range(len(step)) for step in laws), [0]))), set()
-    for violation, choice, seen, key, starts in record(problem, agents.RSDisRLV(name, radius), CVAR, 30):
+    for violation, choice, seen, key, starts, _, width in record(problem, agents.RSDisRLV(name, radius), CVAR, 30):
         counts = [rules * targets for rules, targets, _ in shapes]
         draws = np.split(np.asarray(jax.random.uniform(key, (sum(counts),))), np.cumsum(counts)[:-1])
         members = np.zeros((len(classes), len(laws[0])), bool)
@@ -136,7 +150,8 @@ def test_version_spaces(value_problem, name, literal, radius):
             chains = space.chains()
             assert set(map(tuple, every[kept, :-1].tolist())) == chains
             members[index, [chain[0] for chain in chains]] = True
-            space.add(steps(seen), [draws[h].reshape(shapes[h][:2])[rules[h]] for h in range(H)])
+            own = space.add(steps(seen), [draws[h].reshape(shapes[h][:2])[rules[h]] for h in range(H)])
+            assert index != choice // len(laws[0]) or width == pytest.approx(own)
             sizes.add(len(chains))
         np.testing.assert_array_equal(starts.reshape(-1, len(laws[0]))[classes.rest_of[0]] <= 0, members)
         assert_optimistic(choice, members.ravel(), values)

@@ -8,7 +8,8 @@ import numpy as np
 
 from rsjax.agents.protocol import Context, Task
 from rsjax.core import Array, Index, InputError, Node, Scalar, is_traced
-from rsjax.core.numerics import matmul
+from rsjax.core.numerics import matmul, running_total
+from rsjax.hypotheses.greedy_policies import GreedyPolicies
 from rsjax.mdp import Trajectory
 from rsjax.risk import RiskMeasure
 
@@ -61,7 +62,8 @@ class ValueEstimator(Estimator):
 
     Its `violation` has one array [G, J', J] per step h: the constraint on each of the step's J candidates, given one of
     the G decision rules and one of the J' candidates of step h + 1. At the last step G and J' are 1. So policies that
-    agree at a step share that step's statistics.
+    agree at a step share that step's statistics. In greedy play G counts the thresholds, each candidate has its own
+    rule at each of them, and `choice` is the index of the threshold.
     """
 
     @staticmethod
@@ -69,6 +71,15 @@ class ValueEstimator(Estimator):
         """(G, J', J) at each step."""
         rules = [len(rules) for rules in task.policies.rules[1:]] + [1]
         return list(zip(rules, (*task.values.counts[1:], 1), task.values.counts, strict=True))
+
+    @staticmethod
+    def next_rules(task: Task, policy: Index) -> list[Index]:
+        """At each step, the index along G of the decision rule that `policy` follows at the next."""
+        rules, tail = [], policy
+        for rest_of, rule_of in zip(task.policies.rest_of, task.policies.rule_of[1:], strict=False):
+            tail = jnp.asarray(rest_of)[tail]
+            rules.append(jnp.asarray(rule_of)[tail])
+        return [*rules, 0]
 
     @staticmethod
     def visited(table: Array, trajectory: Trajectory, step: int) -> jax.Array:
@@ -83,6 +94,8 @@ class ValueEstimator(Estimator):
             return jnp.ones((1, 1, 1))
         rules = cls.visited(task.policies.rules[step + 1], trajectory, step + 1)
         laws = cls.visited(task.values.laws[step + 1], trajectory, step + 1)
+        if isinstance(task.policies, GreedyPolicies):
+            return running_total(laws[jnp.arange(len(laws)), rules])
         cdfs = matmul(laws, jnp.tri(laws.shape[-1], dtype=laws.dtype).T)
         return jnp.swapaxes(matmul(rules[None], cdfs), 0, 1)
 
@@ -90,6 +103,11 @@ class ValueEstimator(Estimator):
 def log(value: Scalar) -> Array:
     """The logarithm, in float64 unless `value` is traced."""
     return jnp.log(value) if is_traced(value) else np.log(value)
+
+
+def candidates_last(table: Array) -> Array:
+    """A table [J, ...] as [..., J]. NumPy does it where it can, since every step's shape would be compiled."""
+    return np.moveaxis(table, 0, -1).copy() if isinstance(table, np.ndarray) else jnp.moveaxis(table, 0, -1)
 
 
 def visited_cell(table: jax.Array, trajectory: Trajectory, step: int) -> tuple[Index, ...]:

@@ -6,13 +6,14 @@ import jax
 import jax.numpy as jnp
 
 from rsjax.agents.confidence.estimator import ModelEstimator, log
+from rsjax.agents.confidence.once import once_an_episode
 from rsjax.agents.protocol import Context, Task
-from rsjax.bellman.distributional import levels_in_use, next_cdfs, shifted_cdfs
+from rsjax.bellman.distributional import NextCDFs
 from rsjax.core import Array, Index, Node, Scalar, check_memory
-from rsjax.core.numerics import map_in_batches, once_on_host, total
+from rsjax.core.numerics import once_on_host, total
 from rsjax.hypotheses import ModelClass, optimal_plans
 from rsjax.hypotheses.base import MEMORY_SHARE
-from rsjax.mdp import TablePolicy, Trajectory
+from rsjax.mdp import Trajectory
 from rsjax.operators.statistics.least_squares import ModelRegression, most_uncertain
 from rsjax.risk import RiskMeasure
 
@@ -24,7 +25,7 @@ class _Tables(Node):
 
     probs: Array  # [T, S, A, C, models], each model's probability of each outcome.
     mixing: Array  # [T, S, A, C], R(r | s, a, s′) where the models agree on that law, else -1.
-    cdfs: Array  # For each model, the `next_cdfs` of its optimal policy.
+    cdfs: NextCDFs  # Of each model's optimal policy.
 
 
 class ModelLSR(ModelEstimator):
@@ -44,18 +45,12 @@ class ModelLSR(ModelEstimator):
         return 8 * log(2.0 * horizon**2 * count / delta) + 4 * log(4.0 * horizon * episodes**2 / delta) ** 0.5
 
     def prepare(self, task: Task, risk: RiskMeasure) -> _Tables:
-        models, policies = task.models, optimal_plans(task.models, risk).policies
-        what = f"the regression targets of {len(models):,} models over {task.lattice.size:,} returns"
-        needed = (
-            8.0
-            * len(models)
-            * task.horizon
-            * task.num_states
-            * levels_in_use(models.mdps, policies)
-            * task.lattice.size
-        )
+        models = task.models
+        what = f"the predictions of {len(models):,} models over {task.lattice.size:,} returns"
+        needed = 8.0 * task.horizon * task.lattice.size * (len(models) + models.outcomes.shape[-1] + 1)
         check_memory(what, needed, 'Use estimator="mle", a coarser resolution or fewer steps.', share=MEMORY_SHARE)
-        return _make_tables(models, policies)
+        probs, mixing = _outcome_laws(models)
+        return _Tables(probs, mixing, NextCDFs.of(models.mdps, optimal_plans(models, risk).policies))
 
     def init(self, context: Context) -> ModelRegression:
         return ModelRegression.empty(context.task.horizon, context.prepared.probs)
@@ -70,32 +65,47 @@ class ModelLSR(ModelEstimator):
         radius: Scalar,
         **unused: Any,
     ) -> ModelRegression:
-        tables, models = context.prepared, context.task.models
-        cdfs, targets = _regressors(models, tables, trajectory, choice)  # F̂ of Section 6.1, for every x
-        predictions = state.predict(tables.probs[models._locate(trajectory)[0]], cdfs)
-        steps, x = jnp.arange(len(cdfs)), most_uncertain(predictions, state.distance, radius)  # Eq. (2)
-        return state.add(tables.probs, trajectory, cdfs[steps, :, x], predictions[steps, x], targets[steps, x])
+        sample, _ = _sample(trajectory, context, state, choice, radius)
+        return state.add(context.prepared.probs, trajectory, *sample)
 
     def violation(self, context: Context, state: ModelRegression, radius: Scalar) -> jax.Array:
         return state.distance.max(0) - radius  # Eq. (1), at every step
+
+    def width(
+        self, context: Context, state: ModelRegression, trajectory: Trajectory, *, choice: Index, radius: Scalar
+    ) -> jax.Array:
+        """The sum over the steps of the maximum in Eq. (2): the widest gap between two members' predictions."""
+        return total(_sample(trajectory, context, state, choice, radius)[1])
+
+
+@once_an_episode
+def _sample(
+    trajectory: Trajectory, context: Context, state: ModelRegression, choice: Index, radius: Scalar
+) -> tuple[tuple[Array, jax.Array, Array], jax.Array]:
+    """Each step's regressor, predictions and target at the most uncertain x, and the set's width there."""
+    tables, models = context.prepared, context.task.models
+    cdfs, targets = _regressors(models, tables, trajectory, choice)  # F̂ of Section 6.1, for every x
+    predictions = state.predict(tables.probs[models._locate(trajectory)[0]], cdfs)
+    steps, (widths, x) = jnp.arange(len(cdfs)), most_uncertain(predictions, state.distance, radius)  # Eq. (2)
+    return (cdfs[steps, :, x], predictions[steps, x], targets[steps, x]), widths
 
 
 def _regressors(models: ModelClass, tables: _Tables, trajectory: Trajectory, choice: Index) -> tuple[Array, Array]:
     """F_{h+1}(x − r | s', y + r) at each listed outcome, [H, C, X], and the target F̂ of Section 6.1, [H, X]."""
     place, outcome = models._locate(trajectory)
-    listed = jnp.divmod(jnp.maximum(models.outcomes[place], 0), models.lattice.span)
+    listed = jnp.divmod(jnp.maximum(codes := models.outcomes[place], 0), models.lattice.span)
     seen = (trajectory.observation[1:], trajectory.shift)
     state, shift = (jnp.concatenate([each, one[:, None]], 1) for each, one in zip(listed, seen, strict=True))
-    steps, level = jnp.arange(len(outcome))[:, None], trajectory.level[:-1, None]
-    cdfs = shifted_cdfs(tables.cdfs, (choice, steps, state), level, shift, models.lattice)
     weights = jnp.where(state[:, :-1] == state[:, -1:], tables.mixing[place], 0)
     shared = (total(weights, 1) > 0) & (outcome < weights.shape[1])
+    wanted = jnp.concatenate([codes >= 0, ~shared[:, None]], 1)
+    cdfs = tables.cdfs.at(models.mdps, choice, trajectory.level[:-1], state, shift, wanted)
     return cdfs[:, :-1], jnp.where(shared[:, None], total(weights[..., None] * cdfs[:, :-1], 1), cdfs[:, -1])
 
 
 @once_on_host
 @jax.jit
-def _make_tables(models: ModelClass, policies: TablePolicy) -> _Tables:
+def _outcome_laws(models: ModelClass) -> tuple[Array, Array]:
     probs = jnp.exp(models.log_probs[..., :-1, :])
     state = models.outcomes // models.lattice.span
     together = (state[..., None] == state[..., None, :]).astype(probs.dtype)
@@ -103,6 +113,4 @@ def _make_tables(models: ModelClass, policies: TablePolicy) -> _Tables:
     given = probs / jnp.where(arrival > 0, arrival, 1)
     highest, lowest = given.max(-1), jnp.where(arrival > 0, given, 1).min(-1)
     differs = (together * (highest - lowest > _SAME_LAW)[..., None, :]).any(-1)
-    entries = models.mdps.num_states * levels_in_use(models.mdps, policies) * models.lattice.size
-    cdfs = map_in_batches(next_cdfs, (models.mdps, policies), entries)
-    return _Tables(probs, jnp.where(differs, -1, highest), cdfs)
+    return probs, jnp.where(differs, -1, highest)

@@ -5,10 +5,18 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from rsjax.agents.confidence.estimator import ValueEstimator, log, log_constraints, log_members, visited_cell
+from rsjax.agents.confidence.estimator import (
+    ValueEstimator,
+    candidates_last,
+    log,
+    log_constraints,
+    log_members,
+    visited_cell,
+)
+from rsjax.agents.confidence.once import once_an_episode
 from rsjax.agents.protocol import Context, Task
-from rsjax.core import Array, Scalar, check_memory
-from rsjax.core.numerics import once_on_host, total
+from rsjax.core import Array, Index, Scalar, check_memory
+from rsjax.core.numerics import add_up, once_on_host, total
 from rsjax.hypotheses.base import MEMORY_SHARE
 from rsjax.mdp import Trajectory
 from rsjax.operators.statistics.least_squares import TableRegression, most_uncertain
@@ -42,24 +50,42 @@ class ValueLSR(ValueEstimator):
     def update(
         self, context: Context, state: list[TableRegression], trajectory: Trajectory, *, radius: Scalar, **unused: Any
     ) -> list[TableRegression]:
-        return [self._regress(context, old, trajectory, step, radius) for step, old in enumerate(state)]
+        _, x = _most_uncertain(trajectory, context, state, radius)
+        return [self._regress(context, old, trajectory, step, x[step]) for step, old in enumerate(state)]
 
     def violation(self, context: Context, state: list[TableRegression], radius: Scalar) -> list[jax.Array]:
         return [step.distance - radius for step in state]  # Eq. (8)
 
+    def width(
+        self, context: Context, state: list[TableRegression], trajectory: Trajectory, *, choice: Index, radius: Scalar
+    ) -> jax.Array:
+        """The sum over the steps of the maximum in Eq. (9), for the policy played and the widest of its targets."""
+        widths, _ = _most_uncertain(trajectory, context, state, radius)
+        rules = self.next_rules(context.task, choice)
+        return add_up(step[rule].max() for step, rule in zip(widths, rules, strict=True))
+
     def _regress(
-        self, context: Context, old: TableRegression, trajectory: Trajectory, step: int, radius: Scalar
+        self, context: Context, old: TableRegression, trajectory: Trajectory, step: int, x: jax.Array
     ) -> TableRegression:
         table = context.prepared[step]
-        cell = visited_cell(table, trajectory, step)
-        x = most_uncertain(table[cell], old.distance, radius)  # Eq. (9), for each rule and candidate of the next step
         following, at = self.targets(context.task, trajectory, step), x[..., None] - trajectory.shift[step]
         # The target is F_{h+1}(x − r), which is 0 below its support and 1 above.
         target = total(following * (jnp.minimum(at, following.shape[2] - 1) == jnp.arange(following.shape[2])), 2)
-        return old.add(table, (*cell, x), target)
+        return old.add(table, (*visited_cell(table, trajectory, step), x), target)
+
+
+@once_an_episode
+def _most_uncertain(
+    trajectory: Trajectory, context: Context, state: list[TableRegression], radius: Scalar
+) -> tuple[tuple[jax.Array, ...], ...]:
+    """Eq. (9) at each step: the set's width and the x that has it, for each rule and candidate of the next step."""
+    found = (
+        most_uncertain(table[visited_cell(table, trajectory, step)], old.distance, radius)
+        for step, (table, old) in enumerate(zip(context.prepared, state, strict=True))
+    )
+    return tuple(zip(*found, strict=True))
 
 
 @once_on_host
-@jax.jit
 def _cdfs(laws: tuple[Array, ...]) -> list[Array]:
-    return [jnp.moveaxis(step.cumsum(-1), 0, -1) for step in laws]
+    return [candidates_last(step.cumsum(-1)) for step in laws]

@@ -6,7 +6,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from rsjax.agents.confidence.estimator import ValueEstimator, log, log_constraints, log_members, visited_cell
+from rsjax.agents.confidence.estimator import (
+    ValueEstimator,
+    candidates_last,
+    log,
+    log_constraints,
+    log_members,
+    visited_cell,
+)
 from rsjax.agents.protocol import Context, Task
 from rsjax.core import Array, Scalar
 from rsjax.core.numerics import once_on_host, take_rows
@@ -54,6 +61,6 @@ class ValueMLE(ValueEstimator):
 
 
 @once_on_host
-@jax.jit
 def _log_laws(laws: tuple[Array, ...]) -> list[Array]:
-    return [jnp.log(jnp.moveaxis(step, 0, -1)) for step in laws]
+    with np.errstate(divide="ignore"):
+        return [log(candidates_last(step)) for step in laws]

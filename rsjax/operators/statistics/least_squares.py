@@ -17,15 +17,15 @@ from rsjax.mdp import Trajectory
 from rsjax.operators.statistics.losses import Losses
 
 
-def most_uncertain(predictions: jax.Array, distance: jax.Array, radius: Scalar) -> jax.Array:
-    """The first x at which the candidates within `radius` disagree most: Eqs. (2) and (9).
+def most_uncertain(predictions: jax.Array, distance: jax.Array, radius: Scalar) -> tuple[jax.Array, jax.Array]:
+    """The most by which the candidates within `radius` disagree, and the first x at which they do: Eqs. (2) and (9).
 
     `predictions` are probabilities [..., X, candidates], and `distance` is [..., candidates].
     """
     inputs = materialise(predictions), distance[..., None, :]
     highest = greatest(*inputs, of=lambda value, distance: jnp.where(distance <= radius, value, 0))
     lowest = least(*inputs, of=lambda value, distance: jnp.where(distance <= radius, value, 1))
-    return materialise(first_maximum(highest - lowest, axis=highest.ndim - 1)[1])
+    return materialise(first_maximum(highest - lowest, axis=highest.ndim - 1))
 
 
 class ModelRegression(Node):

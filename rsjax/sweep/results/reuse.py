@@ -13,7 +13,7 @@ from rsjax.sweep.names import RESULTS, RUN_DIMENSIONS
 from rsjax.sweep.plan.jobs import PreparedSweep
 from rsjax.sweep.results.dataset import open_results, outline
 from rsjax.sweep.results.seal import is_sealed
-from rsjax.sweep.store.checkpoint import Checkpoint
+from rsjax.sweep.store.checkpoint import ADDED_TALLIES, Checkpoint
 from rsjax.sweep.store.folder import check_covers
 from rsjax.sweep.store.manifest import UNDO_ADVICE
 
@@ -36,6 +36,14 @@ def is_finished(folder: Path, sweep: PreparedSweep) -> bool:
         return False
     check_covers(request, seeds, episodes, f"{folder} holds", UNDO_ADVICE)
     return (seeds, episodes) == (request.seeds, request.episodes)
+
+
+def with_added_tallies(results: xr.Dataset, sweep: PreparedSweep) -> xr.Dataset:
+    """Stored results, with NaN for each of the sweep's sums that the version which wrote them did not keep."""
+    for name in ADDED_TALLIES:
+        if name not in results and any(name in job.resources.variables for job in sweep.jobs):
+            results[name] = RUN_DIMENSIONS, np.broadcast_to(np.nan, results.cumulative_regret.shape)
+    return results
 
 
 def _check_records(folder: Path, results: xr.Dataset, expected: xr.Dataset) -> None:

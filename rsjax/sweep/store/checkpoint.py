@@ -18,6 +18,8 @@ from rsjax.io.archive import DamagedFileError, read_archive, write_archive
 from rsjax.sweep.plan.jobs import Block, Run
 
 _STATE, _RECORDS, VERSION = "rsjax checkpoint", "rsjax records", 1
+ADDED_TALLIES = ("cumulative_width",)
+"""The sums that not every version kept. A run that began without one cannot know it, so it is NaN throughout."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -81,6 +83,8 @@ class Checkpoint:
 
         def restore(path: Any, leaf: Any) -> np.ndarray:
             array = arrays.get(_name(path))
+            if array is None and _name(path).startswith(tuple(f"summed/{name}/" for name in ADDED_TALLIES)):
+                return np.full((header.width, *leaf.shape[1:]), np.nan, leaf.dtype)
             if array is None or (array.shape[1:], array.dtype) != (leaf.shape[1:], leaf.dtype):
                 raise DamagedFileError(f"{self.folder} does not hold this agent's {_name(path)}.")
             return array[places]
