@@ -39,6 +39,7 @@ def steps(out, given):
         "speed_solving": [[benchmarks / "solving.py"]],
         "speed_planning": [[benchmarks / "planning.py", *passed("data")]],
         "speed_confidence": [[benchmarks / "confidence.py"]],
+        "speed_finite": [[benchmarks / "finite_classes.py", *passed("data")]] if given.data else [],
         "speed_neural": [[benchmarks / "neural.py"]],
     }
 
