@@ -9,6 +9,7 @@ from rsjax.hypotheses.complexity import (
     witness_rank,
 )
 from rsjax.hypotheses.families import factored_models, grid_models, low_rank_models, mixture_models, product_models
+from rsjax.hypotheses.greedy_values import greedy_closure, optimal_values
 from rsjax.hypotheses.infinite import LinearMixture, ParametricModels, linear_mixture, parametric_models
 from rsjax.hypotheses.model_class import ModelClass
 from rsjax.hypotheses.plans import ModelPlans, optimal_plans
@@ -18,7 +19,7 @@ from rsjax.hypotheses.value_class import ValueClass, closure_values, completenes
 __all__ = [
     "Bounds", "LinearMixture", "ModelClass", "ModelPlans", "ParametricModels", "PolicyClass", "ValueClass",
     "all_policies", "bellman_eluder_dimension", "bracketing_number", "closure_values", "completeness_error",
-    "covering_number", "eluder_dimension", "factored_models", "grid_models", "linear_mixture", "low_rank_models",
-    "mixture_models", "model_values", "optimal_plans", "optimal_policies", "parametric_models", "product_models",
-    "softmax_policies", "witness_rank",
+    "covering_number", "eluder_dimension", "factored_models", "greedy_closure", "grid_models", "linear_mixture",
+    "low_rank_models", "mixture_models", "model_values", "optimal_plans", "optimal_policies", "optimal_values",
+    "parametric_models", "product_models", "softmax_policies", "witness_rank",
 ]  # fmt: skip
