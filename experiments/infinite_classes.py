@@ -7,11 +7,10 @@ import time
 
 import matplotlib.pyplot as plt
 import numpy as np
-import xarray as xr
 from report import figure, options, print_table
 
 import rsjax
-from rsjax import agents, envs, risk
+from rsjax import agents, analysis, envs, risk
 from rsjax.analysis.samples import bootstrap
 from rsjax.plot.style import line_styles
 
@@ -23,21 +22,14 @@ AXES = {"bases": "bases, d", "tau": "level of CVaR, τ", "states": "states, S"}
 
 
 def findings(runs):
-    """For runs along "run": the last mean regret, its exponent over the last nine tenths, and the two conditions."""
-    late, last = runs.cumulative_regret.mean("run").sel(episode=slice(EPISODES // 10, None)), runs.isel(episode=-1)
-    exponent = np.polyfit(np.log(late.episode), np.log(late), 1)[0]
-    kept = f"{int(last.truth_in_set.sum())} of {runs.sizes['run']}"
+    """The last mean regret, its fitted exponent, the runs that kept the truth, and the share of optimistic episodes."""
+    last = runs.isel(episode=-1)
     return [
-        figure(float(late[-1])),
-        f"{exponent:.2f}",
-        kept,
+        figure(float(last.cumulative_regret.mean())),
+        f"{analysis.exponent(runs, over='problem' if runs.sizes['problem'] > 1 else 'seed').exponent.item():.2f}",
+        f"{int(last.truth_in_set.sum())} of {last.truth_in_set.size}",
         f"{float(last.optimistic_episodes.mean()) / EPISODES:.2%}",
     ]
-
-
-def by_run(results):
-    names = ["cumulative_regret", "truth_in_set", "optimistic_episodes"]
-    return results[names].squeeze("agent", drop=True).stack(run=["problem", "seed"], create_index=False)
 
 
 def timed_rows():
@@ -46,7 +38,7 @@ def timed_rows():
         started = time.perf_counter()
         results = rsjax.run(make(), LEARNERS[name], [risk.CVaR(USUAL["tau"])], episodes=EPISODES, seeds=16)
         seconds = time.perf_counter() - started
-        yield [f"`{label}`", name, *findings(by_run(results).squeeze("risk")), f"{seconds:.0f}"]
+        yield [f"`{label}`", name, *findings(results), f"{seconds:.0f}"]
 
 
 def swept(name, out):
@@ -55,8 +47,8 @@ def swept(name, out):
     def sweep(bases, states, taus):
         problems = {str(seed): envs.random_mixture(seed=seed, bases=bases, states=states) for seed in range(PROBLEMS)}
         folder, risks = out / f"{name}-{bases}-{states}", [risk.CVaR(tau) for tau in taus]
-        runs = by_run(rsjax.run(problems, LEARNERS[name], risks, episodes=EPISODES, seeds=SEEDS, out=folder))
-        return {(bases, tau, states): runs.isel(risk=index, drop=True) for index, tau in enumerate(taus)}
+        runs = rsjax.run(problems, LEARNERS[name], risks, episodes=EPISODES, seeds=SEEDS, out=folder)
+        return {(bases, tau, states): runs.isel(risk=[index]) for index, tau in enumerate(taus)}
 
     runs = sweep(USUAL["bases"], USUAL["states"], VARIED["tau"])
     for key in (tuple((USUAL | {axis: value}).values()) for axis, values in VARIED.items() for value in values):
@@ -78,12 +70,11 @@ def main():
     for name, style in zip(LEARNERS, line_styles(), strict=False):
         runs = swept(name, given.out)
         rows = [[name, *key, *findings(each)] for key, each in runs.items()]
-        everything = [name, "all", "all", "all", *findings(xr.concat(list(runs.values()), "run"))]
-        print_table(["estimator", "d", "τ", "S", *header], [*rows, everything])
+        print_table(["estimator", "d", "τ", "S", *header], rows)
         for ax, (axis, values) in zip(panels, VARIED.items(), strict=True):
             chosen = [runs[tuple((USUAL | {axis: value}).values())] for value in values]
-            last = np.stack([each.cumulative_regret.isel(episode=-1) for each in chosen], 1)
-            mean, low, high = bootstrap(last.reshape(PROBLEMS, SEEDS, -1).mean(1))
+            last = [each.cumulative_regret.isel(episode=-1).mean("seed").values.ravel() for each in chosen]
+            mean, low, high = bootstrap(np.stack(last, 1))
             ax.loglog(values, mean, label=name, **style | {"markevery": None})
             ax.fill_between(values, low, high, color=style["color"], alpha=0.2, linewidth=0)
             ax.set(xlabel=AXES[axis])

@@ -67,7 +67,11 @@ class _Backup(NamedTuple):
             return best
         allowed = allowed.reshape(allowed.shape + (1,) * (best.q.ndim - 2))
         gap = jnp.where(allowed, best.q - best.value[:, None], 0).sum(1) / allowed.sum(1)
-        return best._replace(value=best.value + self.exploring * (gap - jax.lax.stop_gradient(gap)))
+        return best._replace(value=best.value + self.slope_of(gap))
+
+    def slope_of(self, gap: jax.Array) -> Scalar:
+        """Zero, with `exploring` times the derivative of `gap`."""
+        return 0.0 if self.exploring is None else self.exploring * (gap - jax.lax.stop_gradient(gap))
 
 
 def check_extended(risk: RiskMeasure) -> None:
@@ -84,8 +88,8 @@ def extended_plan(
 ) -> ExtendedPlan:
     """The best policy in a set of mixtures of `bases`, whose weights are [T, d, S, A, C]. With no `least`, d is 1.
 
-    `exploring` changes only the value's derivative, to that of a policy that acts at random with this probability.
-    The true derivative is blind to the actions that the best policy avoids.
+    `exploring` changes only the value's derivative, to that of a policy that chooses its threshold and each action at
+    random with this probability. The true derivative is blind to what the best policy avoids, and is often 0.
     """
     backup = _Backup(bases, least, exploring)
     if isinstance(risk, Mean | Entropic):
@@ -132,6 +136,7 @@ def _threshold_plan(task: Task, backup: _Backup, penalty: Penalty) -> ExtendedPl
     """The maximum over the lattice's thresholds b of b − min E[penalty(Z − b)]."""
     found, lattice = _induction(task, backup, penalty), task.lattice
     best, threshold = maximise_threshold(found.expected, found.first, 1.0)
+    best += backup.slope_of(-found.expected.mean() - best)
     assert found.q is not None
     columns = max(block.shape[2] for block in found.q)
     following = jnp.concatenate([resize(block, columns) for block in found.q])

@@ -126,6 +126,7 @@ def test_every_run_stays_under_a_bound_that_is_not_vacuous(name):
     assert runs.cumulative_regret.max() > 50
     assert (runs.cumulative_regret <= found.regret).all()
     assert (found.lipschitz * runs.cumulative_cdf_error <= found.regret).all()
+    assert (runs.cumulative_width <= found.width).all()
 
 
 def test_a_mixture_stays_under_its_bound_and_so_do_the_widths_of_its_ellipsoid(mixture_sweep):

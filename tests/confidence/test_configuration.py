@@ -18,8 +18,8 @@ FAMILY = """
 import rsjax
 
 def family(theta, horizon, start):
-    rows = [(s, *row) for s in (1, 2) for row in [(1, 1, 1 - theta[0], 0), (1, 2, theta[0], 1), (2, 1, 1, 0)]]
-    return rsjax.mdp.from_outcomes(*zip(*rows), horizon=horizon, start=start)
+    rows = [(s, *row) for s in (0, 1) for row in [(0, 0, 1 - theta[0], 0), (0, 1, theta[0], 1), (1, 0, 1, 0)]]
+    return rsjax.mdp.from_outcomes(*zip(*rows), horizon=horizon, start=start, states=[1, 2], actions=[1, 2])
 """
 
 

@@ -94,7 +94,7 @@ def test_the_ellipsoid_is_a_least_squares_fit_to_the_whole_history(measure, shar
 
 def optimistic_value(problem, measure, radius=0.1, state=None):
     agent, context = learner(problem, measure, radius)
-    state = agent.init(context, key := jax.random.key(0)) if state is None else state
+    state = agent.init(context, jax.random.key(0)) if state is None else state
     plan = jax.jit(lambda state: agent.plan(context, state, jax.random.key(0)).note[0])(state)
     return float(plan.value), plan.policy
 
@@ -125,7 +125,7 @@ def test_with_one_base_it_is_solve(measure):
     value, policy = optimistic_value(problem, measure)
     best = rsjax.bellman.plan(problem.mdp, measure).value
     assert value == pytest.approx(best, abs=1e-4)
-    assert measure(rsjax.bellman.return_distribution(problem.mdp, policy)) == pytest.approx(best, abs=1e-4)
+    assert measure(rsjax.bellman.evaluate(problem.mdp, policy)) == pytest.approx(-best, abs=1e-4)
 
 
 def test_with_one_base_and_exact_rewards_it_is_solve():

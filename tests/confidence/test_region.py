@@ -52,18 +52,21 @@ def test_the_evidence_is_below_the_prior_s_mean_and_near_it():
 
 
 def test_the_search_comes_near_the_best_of_a_fine_grid_of_the_region():
-    """In the second case the best policy at the estimate avoids the coin that may be best, so its gradient is 0."""
+    """At the second estimate the policy avoids the coin that may be best, and around the last the CVaR is 0."""
     problem = rsjax.Problem(coins(np.array([0.5, 0.4])), models=hypotheses.parametric_models(coins, [(0, 1)] * 2))
     measure, radius = risk.CVaR(0.6), 3.0
     agent = agents.RSDisRLM(agents.LikelihoodRegion(starts=1), radius=radius)
     context = Context(Task.of(problem), measure, None)
     plan = jax.jit(lambda state: agent.plan(context, state, jax.random.key(0)).note)
     grid = np.stack(np.meshgrid(*[np.linspace(0, 1, 1001)] * 2), -1)
-    for counts in np.array([[[40, 60], [70, 30]], [[50_000, 50_000], [4, 1]], [[0, 0], [0, 0]], [[90, 0], [20, 0]]]):
+    for counts in np.array([[[40, 60], [70, 30]], [[50_000, 50_000], [4, 1]], [[0, 0], [0, 0]], [[90, 0], [5, 0]]]):
         value, _, state, _ = plan(
             agent.init(context, jax.random.key(0)).replace(counts=jnp.asarray(counts[None, None]))
         )
         assert exact(counts, np.asarray(state.chosen, float)) >= -radius - 0.01
         assert value == pytest.approx(rsjax.solve(coins(np.asarray(state.chosen)), measure).value, abs=1e-5)
         best = grid[exact(counts, grid) >= -radius].max()  # The value rises with the better coin's bias.
-        assert best - 0.02 <= state.chosen.max() <= best + 0.002
+        least, most = (
+            rsjax.solve(coins(np.full(2, min(bias, 1))), measure).value for bias in (best - 0.02, best + 0.002)
+        )
+        assert least - 1e-5 <= value <= most + 1e-5

@@ -50,7 +50,12 @@ class InfiniteModels(HypothesisClass):
     def __bool__(self) -> bool:
         return True
 
-    def __len__(self) -> NoReturn:
+    def __len__(self) -> int:
+        return len(self.mdps)
+
+    @property
+    def mdps(self) -> NoReturn:
+        """Refuse whatever asks for the list of members, which only a `ModelClass` has."""
         raise InputError(
             f'this needs a finite class of models, and a {type(self).__name__} is infinite. RSDisRLM("lsr") or '
             'RSDisRLM("mle") takes it; for anything else, list some members with mixture_models or grid_models.'

@@ -7,6 +7,7 @@ from typing import Any, Self
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.experimental import checkify
 
 from rsjax.core import Array, InputError, TooLargeError, check_memory, check_number, finite_array, is_traced, static
 from rsjax.core.captured import call_on_copies, forget_stale_traces
@@ -192,6 +193,7 @@ def _form(family: Family, dimension: int) -> MDP:
     with attributed("family"):
         try:
             jax.eval_shape(call, np.zeros(dimension))
+            _check_indices(family, dimension)
         except InputError as error:
             if "traced array" not in str(error):
                 raise
@@ -200,6 +202,13 @@ def _form(family: Family, dimension: int) -> MDP:
             first = str(error).splitlines()[0]
             raise InputError(f"JAX cannot trace it on a vector of {dimension} parameters: {first} {_HOW}") from error
     return found[0]
+
+
+def _check_indices(family: Family, dimension: int) -> None:
+    """JAX reads an index beyond the end of θ as its last entry, which would hide a missing row of the bounds."""
+    checked = checkify.checkify(lambda theta: _table(family, theta), checkify.index_checks)
+    if fault := jax.jit(checked)(np.zeros(dimension))[0].get():
+        raise IndexError(fault)
 
 
 def _check_member(form: MDP, theta: np.ndarray, probs: np.ndarray, derivatives: np.ndarray, inside: bool) -> None:
