@@ -70,7 +70,7 @@ class MixtureFit(Node):
         return lower, upper
 
     def _update(self, x: jax.Array, y: jax.Array) -> Self:
-        root, weight, leverage = add_sample(self.root, self.weight, x, y)
+        root, weight, leverage = add_sample(self.root, self.weight, x, y, keep=jnp.asarray)
         return type(self)(root, weight, self.log_det.add(jnp.log1p(leverage)))
 
 

@@ -1,5 +1,6 @@
 """Ridge regression of each step's outcome on features, at a cost that does not grow with the episode."""
 
+from collections.abc import Callable
 from typing import Self, TypeAlias
 
 import jax
@@ -109,17 +110,20 @@ class DenseRidge(Ridge):
         return self.replace(root=root, weight=weight, code=code)
 
 
-def add_sample(root: Sum, weight: Sum, features: Array, target: Array) -> tuple[Sum, Sum, jax.Array]:
+def add_sample(
+    root: Sum, weight: Sum, features: Array, target: Array, keep: Callable[[jax.Array], jax.Array] = materialise
+) -> tuple[Sum, Sum, jax.Array]:
     """Potter's update of T regressions, each with one sample: features [T, 1, D] and a target [T, 1, C].
 
-    It gives the new factor of Λ⁻¹, the new weights, and ‖features‖² in the old Λ⁻¹ norm as [T].
+    It gives the new factor of Λ⁻¹, the new weights, and ‖features‖² in the old Λ⁻¹ norm as [T]. `keep` is applied to
+    each result that is read many times. A regression of a few weights gains nothing by storing those.
     """
-    whitened = materialise(matmul(features, root.total))
+    whitened = keep(matmul(features, root.total))
     leverage = total(whitened**2, -1)
-    shrink = materialise(1 / (1 + leverage[..., None]))
-    gain = materialise(shrink * matmul(root.total, jnp.swapaxes(whitened, 1, 2)))
-    surprise = materialise(target - matmul(features, weight.total))
-    damped = materialise(whitened / (1 + jnp.sqrt(shrink)))
+    shrink = keep(1 / (1 + leverage[..., None]))
+    gain = keep(shrink * matmul(root.total, jnp.swapaxes(whitened, 1, 2)))
+    surprise = keep(target - matmul(features, weight.total))
+    damped = keep(whitened / (1 + jnp.sqrt(shrink)))
     return root.add(-gain * damped), weight.add(gain * surprise), leverage[:, 0]
 
 

@@ -24,6 +24,7 @@ from rsjax.sweep.plan.resources import RECORD_BUFFER_BYTES, slots
 from rsjax.sweep.store.checkpoint import Checkpoint, CheckpointHeader
 
 _CHUNK_SECONDS = 0.25
+_CALLS_IN_A_CHUNK = 8  # A call copies the runs' state, so a chunk lasts at least as long as this many empty calls.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -83,6 +84,7 @@ class _Worker:
         self._programs: dict[Any, Any] = {}
         self._locks: dict[Any, threading.Lock] = {}
         self._chunks: dict[Any, int] = {}
+        self._empty_call: dict[Any, float] = {}  # In seconds, for the programs whose chunks have been slow.
 
     def run(self, block: Block, device: Any) -> None:
         checkpoint = Checkpoint.of(self.work.folder, block)
@@ -114,7 +116,11 @@ class _Worker:
             stops.append(reached)
             rows.append({name: (part[:, 0] - part[:, 1]).T for name, part in parts.items()})
             now, played = time.monotonic(), int(bounds[count]) - episode
-            self._chunks[key] = max(1, min(8 * chunk, int(played * _CHUNK_SECONDS / (now - started + 1e-6)), 10**8))
+            if now - started > _CHUNK_SECONDS and key not in self._empty_call:
+                jax.block_until_ready(advance(shared, batch, carry, bounds, np.int32(0), np.int32(0)))
+                self._empty_call[key] = time.monotonic() - now
+            seconds = max(_CHUNK_SECONDS, _CALLS_IN_A_CHUNK * self._empty_call.get(key, 0))
+            self._chunks[key] = max(1, min(8 * chunk, int(played * seconds / (now - started + 1e-6)), 10**8))
             episode += played
             self.progress(played * runs)
             full = 8 * runs * len(parts) * sum(map(len, stops)) >= RECORD_BUFFER_BYTES
