@@ -31,7 +31,7 @@ from rsjax.risk.entropic import certainty_equivalent
 Least: TypeAlias = Callable[[Index, jax.Array], jax.Array]  # From a step and x [d, ...] to the least θ·x in the set.
 
 _MOST_SPLITS = 32
-_SETTLED = 1e-6  # The share of the range of returns by which a split must lower an OCE's bound for the search to go on.
+_SETTLED = 1e-6  # The share of the range of returns to within which the best threshold of an OCE is sought.
 _HUGE_PENALTY = 1e30
 
 
@@ -96,8 +96,9 @@ def extended_plan(
         return _markov_plan(task, backup, _aversion(risk))
     if isinstance(risk, OCE):
         fixed, fixed_risk = _Backup(jax.lax.stop_gradient(bases), least), jax.lax.stop_gradient(risk)
-        ends = _best_interval(lambda *ends: _tangent_plan(task, fixed, fixed_risk, *ends).value, task)
-        return _tangent_plan(task, backup, risk, *ends)
+        point, gap = _best_point(lambda *ends: _tangent_plan(task, fixed, fixed_risk, *ends).value, task)
+        found = _tangent_plan(task, backup, risk, point, point)
+        return found.replace(value=found.value + gap)
     tau, weight = risk.tau, getattr(risk, "weight", 1.0)  # type: ignore[attr-defined]
     penalty = Penalty(np.zeros(1), weight - 1 - weight / tau, weight - 1.0, (1 - weight) * task.lattice.size)
     return _threshold_plan(task, backup, penalty)
@@ -124,6 +125,7 @@ def _markov_plan(task: Task, backup: _Backup, aversion: Scalar) -> ExtendedPlan:
         if backup.least is not None:
             x, origin = _disutility(each, aversion, 0)
             found, rate = backup.least(step, x), jnp.where(aversion == 0, 1, aversion)
+            found -= 8 * jnp.finfo(found.dtype).eps * abs(found)  # The logarithm can magnify rounding without bound.
             mixed = origin[0] - jnp.where(aversion == 0, found, jnp.log1p(rate * found) / rate)
             q = jnp.where(found > x.min(0), jnp.fmin(mixed, q), q)
         return backup.explore(greedy_maximum(task, step, q), at_step(task.allowed, step))._replace(q=following)
@@ -178,19 +180,27 @@ def _tangent_plan(task: Task, backup: _Backup, risk: OCE, start: Scalar, end: Sc
     return found.replace(value=found.value - step * start)
 
 
-def _best_interval(bound: Callable[[Any, Any], jax.Array], task: Task) -> tuple[jax.Array, jax.Array]:
-    """The part of [0, 1] with the highest `bound`, after halving that part until its bound hardly falls."""
+def _best_point(bound: Callable[[Any, Any], jax.Array], task: Task) -> tuple[jax.Array, jax.Array]:
+    """The best point of [0, 1] that branch and bound finds, and the most by which another may be better.
+
+    `bound` is at least the height of every point of an interval, and is exact for a single point.
+    """
 
     def split(state: Any) -> Any:
-        ends, bounds, count, _ = state
+        ends, bounds, count, point, height = state
         start, end = ends[top := bounds.argmax()]
         middle, places = (start + end) / 2, jnp.stack([top, count])
-        halves = jnp.array([[start, middle], [middle, end]])
-        found = jax.lax.map(lambda half: bound(*half), halves)
-        settled = bounds[top] - found.max() <= _SETTLED * task.lattice.width
-        return ends.at[places].set(halves), bounds.at[places].set(found), count + 1, settled
+        tried = jnp.where(count == 1, 0, middle)  # The best threshold is often on the lattice.
+        parts = jnp.array([[start, middle], [middle, end], [tried, tried]])
+        found = jax.lax.map(lambda part: bound(*part), parts)
+        best = jnp.where(found[2] > height, tried, point), jnp.maximum(found[2], height)
+        return ends.at[places].set(parts[:2]), bounds.at[places].set(found[:2]), count + 1, *best
 
-    ends = jnp.zeros((_MOST_SPLITS + 1, 2)).at[0, 1].set(1)
-    state = ends, jnp.full(len(ends), -jnp.inf).at[0].set(jnp.inf), jnp.asarray(1), jnp.asarray(False)
-    ends, bounds, *_ = jax.lax.while_loop(lambda state: ~state[3] & (state[2] <= _MOST_SPLITS), split, state)
-    return ends[bounds.argmax(), 0], ends[bounds.argmax(), 1]
+    def unsettled(state: Any) -> jax.Array:
+        _, bounds, count, _, height = state
+        return (bounds.max() - height > _SETTLED * task.lattice.width) & (count <= _MOST_SPLITS)
+
+    ends, lowest = jnp.zeros((_MOST_SPLITS + 1, 2)).at[0, 1].set(1), jnp.asarray(-jnp.inf, float)
+    state = ends, jnp.full(len(ends), lowest).at[0].set(jnp.inf), jnp.asarray(1), ends[0, 0], lowest
+    _, bounds, _, point, height = jax.lax.while_loop(unsettled, split, state)
+    return point, jnp.maximum(bounds.max() - height, 0)

@@ -138,3 +138,19 @@ def test_the_penalties_of_rare_events_do_not_underflow_to_nan():
     x = jnp.array([1.2e-38, 1.3e-38, 1.25e-38], jnp.float32)
     lower, upper = jax.jit(MixtureFit.empty(1, 3).extremes)(0, x, jnp.ones(1))
     assert x.min() <= lower <= upper <= x.max()
+
+
+def test_an_oce_whose_best_threshold_is_a_kink_between_the_returns():
+    kinked = risk.OCE(lambda x: jnp.minimum(jnp.minimum(x, 0), 4 * x + 2.4))
+    mdp = from_arrays([[[1.0], [1.0]]], [0, 1, 2], reward_probs=[[[0.2, 0.44, 0.36], [0.2, 0.09, 0.71]]], horizon=1)
+    value, policy = optimistic_value(rsjax.Problem(mdp, models=hypotheses.linear_mixture([mdp])), kinked)
+    best = rsjax.solve(mdp, kinked).value
+    assert (value, kinked(rsjax.bellman.evaluate(mdp, policy))) == pytest.approx((best, best), abs=1e-5)
+
+
+def test_rounding_does_not_cost_a_strong_seeker_of_risk_its_optimism():
+    bases = [from_arrays([[[1.0]]], [0, 1, 2], reward_probs=[[law]], horizon=1) for law in np.eye(3)]
+    fit = MixtureFit.empty(1, 3)
+    fit = fit.replace(weight=fit.weight.add(jnp.array([0, 1, 0])[None, :, None] - 1 / 3))
+    problem = rsjax.Problem(bases[1], models=hypotheses.linear_mixture(bases))
+    assert 1 <= optimistic_value(problem, risk.Entropic(-30), 0.0, fit)[0] <= 2

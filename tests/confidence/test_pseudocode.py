@@ -42,7 +42,7 @@ def record(problem, agent, measure, episodes):
             inner, index, unlisted = for_estimator(context), decision.choice, None
             if index is None:  # Greedy play.
                 inner, index, unlisted = _for_estimator(context), _policy_of(context, choice), decision.policy
-            width = agent.estimator.width(inner, state, seen, choice=index, radius=agent.radius)
+            width = agent.estimator.set_width(inner, state, seen, choice=index, radius=agent.radius)
             noted = (violation, choice, seen, jax.random.key_data(updating), starts, unlisted, width)
             return agent.update(context, state, decision, seen, updating), noted
 

@@ -23,7 +23,7 @@ def run(out, episodes, seeds):
 
 def test_the_sum_is_recorded_and_is_nan_in_runs_that_began_without_it(tmp_path):
     # Release 0.1.0 differs only in having no width. `tests/release` resumes the files that it wrote.
-    with mock.patch.object(agents.ModelLSR, "width", agents.ModelEstimator.width):
+    with mock.patch.object(agents.ModelLSR, "set_width", agents.ModelEstimator.set_width):
         old = run(tmp_path, 4, 1).load()
     jax.clear_caches()
     assert "cumulative_width" not in old
@@ -41,7 +41,25 @@ def test_the_width_and_the_update_share_an_episode_s_targets():
     problem, key = envs.hidden_arm(actions=5, horizon=1), jax.random.key(0)
     with (
         mock.patch.object(NextCDFs, "at", autospec=True, side_effect=NextCDFs.at) as targets,
-        mock.patch.object(agents.ModelLSR, "width", autospec=True, side_effect=agents.ModelLSR.width) as width,
+        mock.patch.object(agents.ModelLSR, "set_width", autospec=True, side_effect=agents.ModelLSR.set_width) as width,
     ):
         jax.eval_shape(lambda: rsjax.simulate(problem, agents.RSDisRLM("lsr"), risk.Mean(), key, episodes=1))
     assert targets.call_count == width.call_count > 0
+
+
+def test_a_subclass_with_statistics_of_its_own_and_a_field_named_width_runs_and_records_none():
+    class Wrapped(agents.ModelLSR):
+        width: float = 2.0
+
+        def init(self, context):
+            return (super().init(context),)
+
+        def update(self, context, state, trajectory, **options):
+            return (super().update(context, state[0], trajectory, **options),)
+
+        def violation(self, context, state, radius):
+            return super().violation(context, state[0], radius)
+
+    results = rsjax.run(envs.hidden_arm(), agents.RSDisRLM(Wrapped()), "mean", episodes=3, seeds=1)
+    assert "cumulative_cdf_error" in results
+    assert "cumulative_width" not in results

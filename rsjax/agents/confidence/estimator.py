@@ -43,12 +43,13 @@ class Estimator(Node):
         """How far outside the confidence set each candidate is: at most 0 for its members."""
         raise NotImplementedError
 
-    def width(
+    def set_width(
         self, context: Context, state: Any, trajectory: Trajectory, *, choice: Index, radius: Scalar
     ) -> jax.Array | None:
         """How much two members of the set can disagree at the trajectory's steps, summed over the steps.
 
-        The results hold its running sum as `cumulative_width`. By default it is None, and nothing is recorded.
+        The results hold its running sum as `cumulative_width`. By default it is None, and nothing is recorded. A
+        subclass that changes `prepare`, `init`, `update` or `violation` does not inherit it.
         """
         return None
 
@@ -98,6 +99,17 @@ class ValueEstimator(Estimator):
             return running_total(laws[jnp.arange(len(laws)), rules])
         cdfs = matmul(laws, jnp.tri(laws.shape[-1], dtype=laws.dtype).T)
         return jnp.swapaxes(matmul(rules[None], cdfs), 0, 1)
+
+
+def width_of(
+    estimator: Estimator, context: Context, state: Any, trajectory: Trajectory | None, choice: Index, radius: Scalar
+) -> jax.Array | None:
+    """The estimator's `set_width`, unless that was written for the statistics of another."""
+    parts = {"prepare", "init", "update", "violation", "set_width"}
+    last = next(vars(owner) for owner in type(estimator).__mro__ if parts & vars(owner).keys())
+    if trajectory is None or "set_width" not in last:
+        return None
+    return estimator.set_width(context, state, trajectory, choice=choice, radius=radius)
 
 
 def log(value: Scalar) -> Array:

@@ -71,7 +71,7 @@ class ModelLSR(ModelEstimator):
     def violation(self, context: Context, state: ModelRegression, radius: Scalar) -> jax.Array:
         return state.distance.max(0) - radius  # Eq. (1), at every step
 
-    def width(
+    def set_width(
         self, context: Context, state: ModelRegression, trajectory: Trajectory, *, choice: Index, radius: Scalar
     ) -> jax.Array:
         """The sum over the steps of the maximum in Eq. (2): the widest gap between two members' predictions."""

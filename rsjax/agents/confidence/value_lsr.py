@@ -56,7 +56,7 @@ class ValueLSR(ValueEstimator):
     def violation(self, context: Context, state: list[TableRegression], radius: Scalar) -> list[jax.Array]:
         return [step.distance - radius for step in state]  # Eq. (8)
 
-    def width(
+    def set_width(
         self, context: Context, state: list[TableRegression], trajectory: Trajectory, *, choice: Index, radius: Scalar
     ) -> jax.Array:
         """The sum over the steps of the maximum in Eq. (9), for the policy played and the widest of its targets."""

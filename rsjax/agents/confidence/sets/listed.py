@@ -5,7 +5,7 @@ from typing import Any
 import jax
 
 from rsjax.agents.confidence.agent import Candidates, Comparison, cdf_errors, diagnostics, for_estimator
-from rsjax.agents.confidence.estimator import ModelEstimator
+from rsjax.agents.confidence.estimator import ModelEstimator, width_of
 from rsjax.agents.confidence.sets.base import ModelSet, warn_if_outside
 from rsjax.agents.protocol import Audit, Context, Decision, Task, Truth
 from rsjax.core import InputError, Scalar
@@ -63,7 +63,6 @@ class ListedSet(ModelSet):
 
     def audit(self, context: Context, state: Any, decision: Decision, truth: Truth) -> Audit:
         theta, violation = decision.note
-        assert truth.trajectory is not None
         holds_truth = violation[truth.prepared.true_index] <= 0
-        width = self.estimator.width(for_estimator(context), state, truth.trajectory, choice=theta, radius=self.radius)
+        width = width_of(self.estimator, for_estimator(context), state, truth.trajectory, theta, self.radius)
         return diagnostics(context, decision, truth, count_members(violation), holds_truth, width)
