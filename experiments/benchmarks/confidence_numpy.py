@@ -73,7 +73,7 @@ def model_lsr(problem, risk, radius):
     values, play, gaps = planned(problem, risk)
     mdp, tables = problem.mdp, ModelLSR().prepare(Task.of(problem), risk)
     probs, mixing, returns = tables.probs[0], tables.mixing[0], np.arange(mdp.lattice.size) + mdp.lattice.span - 1
-    cdfs = tables.cdfs
+    cdfs = tables.cdfs.table
     flat = probs.reshape(-1, len(values))
 
     def run(seed, episodes):
