@@ -9,7 +9,7 @@ import numpy as np
 from rsjax.agents.confidence import Candidates, Comparison, ConfidenceAgent, ValueEstimator, ValueLSR, ValueMLE
 from rsjax.agents.confidence.agent import cdf_errors, diagnostics, for_estimator, warn_if_far
 from rsjax.agents.confidence.estimator import width_of
-from rsjax.agents.protocol import Audit, Context, Decision, Task, Truth
+from rsjax.agents.protocol import Audit, Context, Decision, Task, Truth, resolved
 from rsjax.core import Array, Index, InputError, check_memory, is_traced
 from rsjax.core.numerics import once_on_host
 from rsjax.hypotheses import PolicyClass, ValueClass
@@ -127,7 +127,7 @@ class RSDisRLV(ConfidenceAgent):
         inner, choice = _for_estimator(context), _policy_of(context, decision.note[0])
         holds = [step <= 0 for step in decision.note[1]]
         kept = [step.ravel()[links].all() for step, links in zip(holds, truth.prepared.true_index, strict=True)]
-        width = width_of(self.estimator, inner, state, truth.trajectory, choice, self.radius)
+        width = width_of(self.estimator, inner, state, truth.trajectory, choice, resolved(self.radius))
         if decision.choice is None:  # With no menu, the true law is known only now.
             errors = cdf_errors(context.prepared.probs, jnp.asarray(truth.probs)[None])
             truth = truth.replace(prepared=truth.prepared.replace(cdf_errors=errors))

@@ -1,7 +1,7 @@
 """Ridge regression of each step's outcome on features, at a cost that does not grow with the episode."""
 
 from collections.abc import Callable
-from typing import Self, TypeAlias
+from typing import Any, Self, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -111,7 +111,7 @@ class DenseRidge(Ridge):
 
 
 def add_sample(
-    root: Sum, weight: Sum, features: Array, target: Array, keep: Callable[[jax.Array], jax.Array] = materialise
+    root: Sum, weight: Sum, features: Array, target: Array, keep: Callable[[Any], Any] = materialise
 ) -> tuple[Sum, Sum, jax.Array]:
     """Potter's update of T regressions, each with one sample: features [T, 1, D] and a target [T, 1, C].
 
