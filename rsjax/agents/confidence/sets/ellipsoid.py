@@ -21,7 +21,7 @@ from rsjax.risk import RiskMeasure
 class Ellipsoid(InfiniteSet):
     """M-Est-LSR on a `LinearMixture`, which `RSDisRLM("lsr")` chooses for one.
 
-    A target f of the outcome has the expectation θ·x, with x_j = [P_j f](s, a). So Eq. (1) is the ellipsoid
+    A target f of the outcome has the expectation θ·x, where x_j is that under base j. So Eq. (1) is the ellipsoid
 
         Θ̂ = {θ: ‖θ − θ̂‖² in the Λ norm ≤ β},    Λ = I + Σᵢ x̃ᵢx̃ᵢᵀ,
 
