@@ -7,7 +7,7 @@ from typing import Any, Self
 import numpy as np
 
 from rsjax.agents import Agent, ModelLSR, ModelMLE, Replan, RSDisRLLowRank, RSDisRLM, RSDisRLV, ValueLSR, ValueMLE
-from rsjax.agents.confidence.sets import Ellipsoid, InfiniteSet, LikelihoodRegion, region
+from rsjax.agents.confidence.sets import Ellipsoid, InfiniteSet, LikelihoodRegion
 from rsjax.bellman.planning import single_risk
 from rsjax.core import InputError, check_count, is_traced
 from rsjax.core.checks import short_list
@@ -119,4 +119,4 @@ def _distance(problem: Problem) -> float:
     models, mdp = problem.models, problem.mdp
     if isinstance(models, ModelClass):
         return float(models.distance(mdp).min())
-    return float((models._nearest(mdp) if isinstance(models, LinearMixture) else region._nearest(models, mdp))[1])
+    return float((models._nearest(mdp) if isinstance(models, LinearMixture) else models._likeliest(mdp))[1])

@@ -30,9 +30,8 @@ from rsjax.mdp.model import require_horizon
 from rsjax.operators.forward.onward import every_rule, onward_laws
 from rsjax.operators.outcomes import true_model, weighted_sum
 
-MOST_STORED_ENTRIES = (
-    25 * 10**6
-)  # Of `NextCDFs`. It does not follow the machine's memory, so neither do a run's digits.
+# The limit of `NextCDFs` does not follow the machine's memory, so neither do a run's digits.
+MOST_STORED_ENTRIES = 25 * 10**6
 
 
 @float64_on_host

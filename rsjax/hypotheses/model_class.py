@@ -146,6 +146,7 @@ def _distance(outcomes: jax.Array, log_probs: jax.Array, mdp: MDP) -> jax.Array:
     return shortfall.sum(-2).max((0, 1, 2))
 
 
+@jax.jit
 def probabilities_at(outcomes: Array, mdp: MDP) -> jax.Array:
     """The probability that `mdp` gives to each of a class's `outcomes`: [T, S, A, U], with the longer of the two T."""
     codes = mdp.next_state * mdp.lattice.span + mdp.shift

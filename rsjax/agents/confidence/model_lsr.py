@@ -42,7 +42,7 @@ class ModelLSR(ModelEstimator):
         horizon, count = task.horizon, len(task.models)
         if name == "tight":
             return 2 * log(horizon * count / delta)
-        return 8 * log(2.0 * horizon**2 * count / delta) + 4 * log(4.0 * horizon * episodes**2 / delta) ** 0.5
+        return lsr_radius(horizon, log(count), delta, episodes)
 
     def prepare(self, task: Task, risk: RiskMeasure) -> _Tables:
         models = task.models
@@ -76,6 +76,11 @@ class ModelLSR(ModelEstimator):
     ) -> jax.Array:
         """The sum over the steps of the maximum in Eq. (2): the widest gap between two members' predictions."""
         return total(_sample(trajectory, context, state, choice, radius)[1])
+
+
+def lsr_radius(horizon: int, log_count: Scalar, delta: Scalar, episodes: int) -> Array:
+    """Theorem 6.5's radius 8 log(2H²N/δ) + 4√log(4HK²/δ), from log N."""
+    return 8 * (log(2.0 * horizon**2 / delta) + log_count) + 4 * log(4.0 * horizon * episodes**2 / delta) ** 0.5
 
 
 @once_an_episode

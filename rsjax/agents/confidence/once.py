@@ -1,4 +1,4 @@
-"""Work that an estimator's `update` and `width` both need, done once an episode."""
+"""Work that an estimator's `update` and `set_width` both need, done once an episode."""
 
 import functools
 from collections.abc import Callable

@@ -5,14 +5,14 @@ import scipy.optimize
 
 from rsjax.bellman.planning import single_risk
 from rsjax.core import check_number
-from rsjax.core.numerics import at_step_on_host, member
+from rsjax.core.numerics import at_step_on_host, member, once_on_host
 from rsjax.hypotheses.base import distinct
 from rsjax.hypotheses.complexity.bounds import NOISE, TIE, Bounds, largest
 from rsjax.hypotheses.complexity.members import class_at, spread_points
 from rsjax.hypotheses.complexity.occupancy import first_states, next_states
 from rsjax.hypotheses.complexity.tables import check_table, kernels, problem_with, require_concrete
 from rsjax.hypotheses.infinite import InfiniteModels, LinearMixture
-from rsjax.hypotheses.model_class import ModelClass
+from rsjax.hypotheses.model_class import ModelClass, probabilities_at
 from rsjax.hypotheses.plans import optimal_plans
 from rsjax.hypotheses.policy_class import step_rules
 from rsjax.mdp import MDP, Problem
@@ -88,10 +88,9 @@ def model_visits(mdp: MDP, models: ModelClass, risk: RiskMeasure) -> np.ndarray:
 
 def model_differences(mdp: MDP, models: ModelClass) -> np.ndarray:
     """[T, N, S·A, U]: each model's probabilities less those of `mdp`."""
-    laws, listed = kernels(models), np.asarray(models.outcomes)
-    codes = np.asarray(mdp.next_state, np.int64) * mdp.lattice.span + mdp.shift
-    check_table("the errors of the models", max(len(codes), len(listed)) * laws[0].size)
-    true = sum((codes[..., [o]] == listed) * mdp.probability[..., [o]] for o in range(mdp.num_outcomes))
+    laws = kernels(models)
+    check_table("the errors of the models", max(len(mdp.shift), len(laws)) * laws[0].size)
+    true = once_on_host(probabilities_at)(models.outcomes, mdp)
     return laws - np.reshape(true, (-1, 1, *laws.shape[2:]))
 
 

@@ -8,12 +8,15 @@ import jax.numpy as jnp
 import numpy as np
 
 from rsjax.core import Array, InputError
-from rsjax.core.numerics import member
+from rsjax.core.numerics import member, once_on_host
 from rsjax.hypotheses.base import HypothesisClass
-from rsjax.hypotheses.model_class import ModelClass
+from rsjax.hypotheses.model_class import ModelClass, probabilities_at
 from rsjax.mdp import MDP, Lattice
 from rsjax.mdp.reach import lattice_rewards
 from rsjax.operators import OutcomeWeights
+from rsjax.operators.statistics.likelihood import Likelihood
+
+_TRUE_VISITS = 1e6  # The truth is fitted as if each state and action had been tried this often.
 
 
 class InfiniteModels(HypothesisClass):
@@ -73,6 +76,19 @@ class InfiniteModels(HypothesisClass):
         tables = {"next_state": state, "shift": shift, "reward": reward}
         tables = {name: jnp.broadcast_to(table, probability.shape) for name, table in tables.items()}
         return member(self.listed.mdps, 0)._with(probability=probability, **tables)
+
+    @once_on_host
+    @jax.jit
+    def _likeliest(self, mdp: MDP) -> tuple[jax.Array, jax.Array]:
+        """The probabilities of the member that makes `mdp`'s outcomes likeliest, and their distance from its own."""
+        true = probabilities_at(self.listed.outcomes, mdp)
+        points = jax.random.uniform(jax.random.key(0), (128, self.dimension))
+        shape = jnp.broadcast_shapes(true.shape, jax.eval_shape(self.probabilities, points[0]).shape)
+        counts = jnp.broadcast_to(_TRUE_VISITS * true, shape)
+        likelihood = Likelihood(lambda point: jnp.broadcast_to(self.probabilities(point), shape), counts)
+        best = points[jnp.argsort(-jax.lax.map(likelihood, points))[:4]]
+        probs = self.probabilities(likelihood.maximise(best, least_gain=1e-9)[0])
+        return probs, jnp.maximum(probs - true, 0).sum(-1).max()
 
     def _of_listed(self, listed: ModelClass) -> Self:
         """The same class, with its listed members on another lattice."""

@@ -5,7 +5,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from rsjax.agents.confidence.estimator import log
+from rsjax.agents.confidence.model_lsr import lsr_radius
 from rsjax.agents.confidence.sets.base import InfiniteSet, optimism_audit, warn_if_outside
 from rsjax.agents.protocol import Audit, Context, Decision, Task, Truth
 from rsjax.bellman.extended import check_extended, extended_plan
@@ -30,9 +30,8 @@ class Ellipsoid(InfiniteSet):
     """
 
     def _theory_radius(self, task: Task, delta: Scalar, episodes: int) -> Array:
-        """8 log(2H²N/δ) + 4√log(4HK²/δ) as in Theorem 6.5, where N covers the class to within 1/K."""
-        horizon, log_count = task.horizon, _mixture(task).log_covering(1 / episodes)
-        return 8 * (log(2.0 * horizon**2 / delta) + log_count) + 4 * log(4.0 * horizon * episodes**2 / delta) ** 0.5
+        """That of Theorem 6.5, where N models cover the class to within 1/K."""
+        return lsr_radius(task.horizon, _mixture(task).log_covering(1 / episodes), delta, episodes)
 
     def prepare(self, task: Task, risk: RiskMeasure) -> None:
         _mixture(task)

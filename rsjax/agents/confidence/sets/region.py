@@ -12,18 +12,14 @@ from rsjax.agents.confidence.sets.base import InfiniteSet, optimism_audit, warn_
 from rsjax.agents.protocol import Audit, Context, Decision, Task, Truth
 from rsjax.bellman.extended import check_extended, extended_plan
 from rsjax.core import Array, Node, Scalar, check_count, static
-from rsjax.core.numerics import once_on_host
 from rsjax.hypotheses.base import SAME
-from rsjax.hypotheses.infinite import InfiniteModels
-from rsjax.hypotheses.model_class import probabilities_at
-from rsjax.mdp import MDP, TablePolicy, Trajectory
+from rsjax.mdp import TablePolicy, Trajectory
 from rsjax.operators import forward_push
 from rsjax.operators.climb import climb
 from rsjax.operators.statistics.likelihood import Likelihood, log_likelihood
 from rsjax.risk import RiskMeasure
 
 _TRIED_POINTS = 16  # The fit starts from the last one, and from the likeliest of this many random points.
-_TRUE_VISITS = 1e6  # The truth is fitted as if each state and action had been tried this often.
 
 
 class RegionState(Node):
@@ -101,7 +97,7 @@ class LikelihoodRegion(InfiniteSet):
         return decision.note[2].replace(counts=state.counts.at[rows, *pair, outcome].add(1, mode="drop"))
 
     def prepare_audit(self, context: Context, truth: Truth) -> tuple[Array, Array]:
-        probs, distance = _nearest(context.task.models, truth.mdp)
+        probs, distance = context.task.models._likeliest(truth.mdp)
         warn_if_outside(distance)
         return probs, distance <= SAME
 
@@ -112,20 +108,3 @@ class LikelihoodRegion(InfiniteSet):
         return optimism_audit(
             truth, value, holds_truth, cumulative_cdf_error=cdf_errors(believed, truth.probs[None])[0]
         )
-
-
-@once_on_host
-@jax.jit
-def _nearest(models: InfiniteModels, mdp: MDP) -> tuple[jax.Array, jax.Array]:
-    """The probabilities of the member under which `mdp`'s outcomes are likeliest, and their distance from its own."""
-    true, points = (
-        probabilities_at(models.listed.outcomes, mdp),
-        jax.random.uniform(jax.random.key(0), (128, models.dimension)),
-    )
-    shape = jnp.broadcast_shapes(true.shape, jax.eval_shape(models.probabilities, points[0]).shape)
-    likelihood = Likelihood(
-        lambda point: jnp.broadcast_to(models.probabilities(point), shape), jnp.broadcast_to(_TRUE_VISITS * true, shape)
-    )
-    best = points[jnp.argsort(-jax.lax.map(likelihood, points))[:4]]
-    probs = models.probabilities(likelihood.maximise(best, least_gain=1e-9)[0])
-    return probs, jnp.maximum(probs - true, 0).sum(-1).max()
