@@ -128,8 +128,14 @@ def _play_true_rewards(mdp: MDP, policy: Policy, key: jax.Array) -> Trajectory:
     )
 
 
-def play_environment(env: Environment, policy: Policy, key: jax.Array) -> tuple[Trajectory, jax.Array]:
-    """One episode, and the number of a flaw that the policy showed in it, or 0."""
+def play_environment(
+    env: Environment, policy: Policy, key: jax.Array, stop_early: bool = False
+) -> tuple[Trajectory, jax.Array]:
+    """One episode, and the number of a flaw that the policy showed in it, or 0.
+
+    With `stop_early`, the steps after termination cost nothing. They repeat the last action in place of asking the
+    policy, and the episode has no reverse derivative.
+    """
     keys, action_draws = jax.random.split(key, env.horizon + 1), _action_draws(key, env.horizon)
 
     def move(position: Any, step: jax.Array) -> tuple[Any, Any]:
@@ -147,6 +153,26 @@ def play_environment(env: Environment, policy: Policy, key: jax.Array) -> tuple[
 
     first, state = jax.tree.map(jnp.asarray, env.reset(keys[0]))
     position, steps = (first, state, jnp.zeros(()), jnp.asarray(False)), jnp.arange(env.horizon, dtype=jnp.int32)
-    observation, action, reward, so_far, ended, flaws = jax.lax.scan(move, position, steps)[1]
+    if stop_early:
+        played, (observation, action, reward, so_far, ended, flaws) = _until_ended(move, position, steps)
+        reward = jnp.where(steps < played, reward, 0)
+    else:
+        observation, action, reward, so_far, ended, flaws = jax.lax.scan(move, position, steps)[1]
     observation, so_far = jnp.concatenate([first[None], observation]), jnp.append(0.0, so_far)
     return Trajectory(observation, action, reward, so_far, ended), flaws[jnp.argmax(flaws > 0)]
+
+
+def _until_ended(move: Any, position: Any, steps: jax.Array) -> tuple[jax.Array, Any]:
+    """The number of steps until the last part of `position` is true, and their outputs, of which the last repeats."""
+
+    def advance(progress: Any) -> Any:
+        step, position, outputs = progress
+        position, output = move(position, step)
+        return step + 1, position, jax.tree.map(lambda rows, row: rows.at[step].set(row), outputs, output)
+
+    shapes = jax.eval_shape(move, position, steps[0])[1]
+    blank = jax.tree.map(lambda row: jnp.zeros((len(steps), *row.shape), row.dtype), shapes)
+    played, _, outputs = jax.lax.while_loop(
+        lambda progress: (progress[0] < len(steps)) & ~progress[1][-1], advance, (steps[0], position, blank)
+    )
+    return played, jax.tree.map(lambda rows: rows[jnp.minimum(steps, played - 1)], outputs)

@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from rsjax.agents import Audit, Context, Decision, Truth
+from rsjax.agents import Agent, Audit, Context, Decision, Truth
 from rsjax.agents.protocol import checked_decision
 from rsjax.core import Index, Node
 from rsjax.core.numerics import Sum, member
@@ -117,16 +117,17 @@ def _play(
             audit = _audit(shared, parameters, context, state, decision, trajectory, scored)
             kind = _fault(shared, parameters, decision, scored[1], episode)
         else:
-            (trajectory, kind), audit = _execute_in(world, decision, stream(key, WORLD_STREAM, episode)), Audit()
+            trajectory, kind = _execute_in(world, agent, decision, stream(key, WORLD_STREAM, episode))
+            audit = Audit()
         after = agent.update(context, state, decision, trajectory, stream(key, _UPDATE, episode))  # Line 6: learn.
         trial.check_next_state(agent, state, after)
         return after, audit, None if decision.repeated is None else scored, kind
 
 
-def _execute_in(env: Environment, decision: Decision, key: jax.Array) -> tuple[Trajectory, jax.Array]:
+def _execute_in(env: Environment, agent: Agent, decision: Decision, key: jax.Array) -> tuple[Trajectory, jax.Array]:
     """`_execute` for a problem with no table, with the kind of any fault that shows on the way."""
-    if decision.executed is None:
-        trajectory, flaws = play_environment(env, decision.policy, key)
+    if decision.executed is None:  # A user's agent may learn from the actions that follow termination.
+        trajectory, flaws = play_environment(env, decision.policy, key, stop_early=not faults.has_own_plan(agent))
     else:
         keys = jax.random.split(key, len(jax.tree.leaves(decision.executed)[0]))
         trajectory, flaws = jax.vmap(play_environment, (None, 0, 0))(env, decision.executed, keys)

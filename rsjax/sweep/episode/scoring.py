@@ -67,7 +67,7 @@ def monte_carlo(
     play_key, resample_key = jax.random.split(key)
 
     def play(key: jax.Array) -> tuple[jax.Array, jax.Array]:
-        trajectory, flaw = play_environment(world, policy, key)
+        trajectory, flaw = play_environment(world, policy, key, stop_early=True)
         return jnp.asarray(trajectory.so_far[-1]), flaw
 
     def resample(key: jax.Array) -> jax.Array:
