@@ -11,7 +11,20 @@ from pathlib import Path
 import rsjax
 from rsjax.core.shapes import LEGEND
 
-PACKAGES = ["mdp", "risk", "operators", "bellman", "hypotheses", "envs", "io", "agents", "sweep", "analysis", "plot"]
+PACKAGES = [
+    "mdp",
+    "features",
+    "risk",
+    "operators",
+    "bellman",
+    "hypotheses",
+    "envs",
+    "io",
+    "agents",
+    "sweep",
+    "analysis",
+    "plot",
+]
 LETTERS = "\n".join(f"| {letter} | {meaning} |" for letter, meaning in LEGEND.items())
 HEAD = f"""# API reference
 

@@ -10,7 +10,7 @@ from rsjax.errors import InputError, RsjaxWarning, TooLargeError
 from rsjax.version import __version__ as __version__
 
 if TYPE_CHECKING:
-    from rsjax import agents, analysis, bellman, envs, hypotheses, io, mdp, operators, plot, risk, sweep
+    from rsjax import agents, analysis, bellman, envs, features, hypotheses, io, mdp, operators, plot, risk, sweep
     from rsjax.bellman import evaluate, solve
     from rsjax.core.node import Node, static
     from rsjax.io import load
@@ -27,8 +27,8 @@ _HOMES = {
 
 __all__ = [
     "MDP", "Distribution", "Environment", "Grid", "InputError", "Node", "Policy", "Problem", "RsjaxWarning",
-    "TablePolicy", "TooLargeError", "agents", "analysis", "bellman", "envs", "evaluate", "hypotheses", "io", "load",
-    "mdp", "open_results", "operators", "plot", "risk", "run", "simulate", "solve", "static", "sweep",
+    "TablePolicy", "TooLargeError", "agents", "analysis", "bellman", "envs", "evaluate", "features", "hypotheses",
+    "io", "load", "mdp", "open_results", "operators", "plot", "risk", "run", "simulate", "solve", "static", "sweep",
 ]  # fmt: skip
 
 

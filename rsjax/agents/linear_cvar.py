@@ -1,15 +1,18 @@
 """RSRL-Linear-CVaR: Algorithm 10."""
 
 import math
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from rsjax.agents.capacity import with_capacity
 from rsjax.agents.objectives import cvar_objective, tau_of
 from rsjax.agents.protocol import Agent, Context, Decision, Task, resolved
-from rsjax.core import Array, Scalar, check_flag, check_number, is_traced, static
+from rsjax.core import Scalar, check_count, check_flag, check_number, is_traced, static
+from rsjax.features.basis import symmetric_square
+from rsjax.features.pairs import PairFeatures
 from rsjax.mdp import Trajectory
 from rsjax.operators import Ridge, backward_induction, best_threshold
 from rsjax.operators.statistics.ridge import informative_features
@@ -26,7 +29,8 @@ class LinearCVaR(Agent):
         Λ_h = λI + Σᵢ ψᵢψᵢᵀ,    w_h(y) = Λ_h⁻¹ Σᵢ ψᵢ V_{h+1}(s′ᵢ, y + rᵢ),
         Q_h(s, y, a) = ψ(s, a)ᵀw_h(y) − β‖ψ(s, a)‖ in the Λ_h⁻¹ norm,    V_h(s, y) = max(min_a Q_h(s, y, a), 0),
 
-    and plays the greedy policy from the threshold that maximises b − V_1(s_1, −b) / tau.
+    and plays the greedy policy from the threshold that maximises b − V_1(s_1, −b) / tau. On a problem with no
+    table it needs features, and keeps the next states that it has seen.
 
     Attributes:
         bonus: β, in reward units. "theory" is d²H√(M log(d²MK/δ)), which is for rewards in [0, 1] and too large to
@@ -36,6 +40,7 @@ class LinearCVaR(Agent):
         delta: δ, for the "theory" bonus.
         pooled: Whether one regression serves all the steps, which needs a stationary, undiscounted problem. Each
             episode then gives it H samples.
+        capacity: On a problem with no table, the most transitions that are kept. By default, all of the run's.
 
     >>> import rsjax
     >>> problem, key = rsjax.envs.zero_mean(horizon=2), jax.random.key(0)
@@ -44,17 +49,22 @@ class LinearCVaR(Agent):
     (50,)
     """
 
+    needs_table: ClassVar[bool] = False
+
     bonus: Scalar | str | None = None
     regulariser: Scalar = 1.0
     tau: Scalar | None = None
     delta: Scalar = 0.05
     pooled: bool = static(default=False)
+    capacity: int | None = static(default=None)
 
     def __post_init__(self) -> None:
         check_number("bonus", self.bonus, at_least=0, names=["theory"], optional=True, batch=True)
         check_number("regulariser", self.regulariser, above=0, batch=True)
         check_number("delta", self.delta, above=0, below=1, batch=True)
         check_flag("pooled", self.pooled)
+        if self.capacity is not None:
+            check_count("capacity", self.capacity)
         if self.tau is not None:
             check_tau(self.tau)
 
@@ -63,20 +73,21 @@ class LinearCVaR(Agent):
 
     def resolve(self, task: Task, risk: RiskMeasure, episodes: int) -> Self:
         """The input β."""
-        span, size = task.lattice.span, task.num_features**2
+        agent = with_capacity(self, task, episodes)
         if isinstance(self.bonus, str):
+            span, size = task.reward_span, task.num_features**2
             confidence = math.log(size * span * episodes) - jnp.log(self.delta)
-            return self.replace(bonus=size * task.horizon * jnp.sqrt(span * confidence))
-        return self.replace(bonus=task.lattice.step * (span - 1) / 20) if self.bonus is None else self
+            return agent.replace(bonus=size * task.horizon * jnp.sqrt(span * confidence))
+        return agent.replace(bonus=task.reward_width / 20) if self.bonus is None else agent
 
-    def prepare(self, task: Task, risk: RiskMeasure) -> Array | None:
+    def prepare(self, task: Task, risk: RiskMeasure) -> Any:
         """The input ψ, or None for one-hot features."""
         features = informative_features(task)
         return None if features is None else square_features(features)
 
     def init(self, context: Context, key: jax.Array) -> Ridge:
         """Before any data, Λ_h = λI and w_h = 0."""
-        return Ridge.empty(context.task, context.prepared, self.regulariser, pooled=self.pooled)
+        return Ridge.empty(context.task, context.prepared, self.regulariser, pooled=self.pooled, capacity=self.capacity)
 
     def plan(self, context: Context, state: Ridge, key: jax.Array) -> Decision:
         """The loop over h, and the choice of b_k. The runner then executes π^k."""
@@ -96,17 +107,18 @@ class LinearCVaR(Agent):
         return state.information_gain(context.prepared, trajectory)
 
 
-def square_features(features: Array) -> Array:
+def square_features(features: Any) -> Any:
     """φ ⊗ φ in an orthonormal basis of a space that holds it: [S, A, D], with D ≤ min(d(d + 1)/2, SA).
 
     Ridge regression depends on inner products alone, and ⟨ψ, ψ′⟩ = ⟨φ, φ′⟩², so the results are those of the full ψ.
     """
+    if isinstance(features, PairFeatures):
+        return features.replace(squared=True)
     numpy: Any = jnp if is_traced(features) else np
     states, actions, size = features.shape
     flat = numpy.asarray(features).reshape(-1, size)
     if size * (size + 1) // 2 <= len(flat):
-        row, column = np.triu_indices(size)
-        square = flat[:, row] * flat[:, column] * np.where(row == column, 1, math.sqrt(2))
+        square = symmetric_square(flat)
     else:
         eigenvalues, vectors = numpy.linalg.eigh((flat @ flat.T) ** 2)
         square = vectors * numpy.sqrt(numpy.maximum(eigenvalues, 0))

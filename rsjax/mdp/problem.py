@@ -4,8 +4,9 @@ from typing import Any, Self
 
 import numpy as np
 
-from rsjax.core import Array, InputError, Node, check_count, finite_array, is_traced, static
+from rsjax.core import InputError, Node, check_count, finite_array, is_traced, static
 from rsjax.core.user_code import is_array
+from rsjax.features.pairs import as_features
 from rsjax.mdp.environment import Environment
 from rsjax.mdp.model import MDP
 from rsjax.mdp.reach import reachable_returns
@@ -18,7 +19,8 @@ class Problem(Node):
 
     Attributes:
         mdp: The truth, which learners never see.
-        features: φ, [S, A, d]. None means one-hot features.
+        features: φ, [S, A, d]. None means one-hot features. For an environment, a function from an observation to
+            [A, d], or a `rsjax.features.Basis`.
         models: A `rsjax.hypotheses.ModelClass`.
         values: A `rsjax.hypotheses.ValueClass`.
         policies: A `rsjax.hypotheses.PolicyClass`.
@@ -28,7 +30,7 @@ class Problem(Node):
     """
 
     mdp: Any
-    features: Array | None = None
+    features: Any = None
     models: Any = None
     values: Any = None
     policies: Any = None
@@ -54,7 +56,10 @@ class Problem(Node):
         if self.features is None:
             return
         if not isinstance(self.mdp, MDP):
-            raise InputError("features need a tabular MDP; an Environment puts its features in its observation.")
+            object.__setattr__(self, "features", as_features(self.features))
+            return
+        if callable(self.features):
+            raise InputError("features is a function, and the problem has a table; give them as an array [S, A, d].")
         if not is_traced(self.features):
             object.__setattr__(self, "features", finite_array("features", self.features))
         shape, sizes = np.shape(self.features), (self.mdp.num_states, self.mdp.num_actions)
@@ -102,7 +107,9 @@ class Problem(Node):
         return [part for part in (self.models, self.values, self.policies) if part is not None]
 
     def __repr__(self) -> str:
-        parts = [repr(self.mdp)] + ([] if self.features is None else [f"{self.features.shape[-1]} features"])
+        parts = [repr(self.mdp)]
+        if self.features is not None:
+            parts += [repr(self.features) if callable(self.features) else f"{self.features.shape[-1]} features"]
         parts += [] if self.return_range is None else [f"return_range={self.return_range!r}"]
         return f"Problem({', '.join([*parts, *map(repr, self._classes)])})"
 

@@ -6,8 +6,10 @@ from typing import Any, Self
 import jax
 import numpy as np
 
-from rsjax.core import Array, InputError, Node, is_traced, static
+from rsjax.core import Array, Node, is_traced, static
 from rsjax.core.node import NO_TABLE
+from rsjax.features.pairs import PairFeatures
+from rsjax.mdp.environment import resolution_of, return_range_of, reward_range_of
 from rsjax.mdp.lattice import Lattice
 from rsjax.mdp.model import MDP
 from rsjax.mdp.problem import Problem, stated_range
@@ -22,16 +24,18 @@ class Task(Node):
         num_actions: A.
         return_range: Bounds on the return, in reward units. With a table they are points of the lattice: its ends,
             unless the problem states a narrower range.
-        num_states: S. This and the fields up to `features` are None for a problem with no table.
+        num_states: S. This and the fields up to `start` are None for a problem with no table.
         num_outcomes: O, a bound on the outcomes of one (step, state, action).
         num_distinct_outcomes: A bound on the (next state, reward) pairs of one step.
         stationary: Whether every step has the same outcomes, so that a learner may pool its counts.
         lattice: The return lattice.
         allowed: [T, S, A], the actions that exist.
         start: [S], the law of the first state.
-        features: φ, [S, A, d], or None for one-hot features.
+        features: φ, [S, A, d], or None for one-hot features. With no table, an object for `Ridge`, or None.
         observation_shape: () in an MDP, whose observation is the state's index.
         models: The problem's model class, if it has one; likewise `values` and `policies`.
+        reward_range: Bounds on one reward of an environment with features. They may be infinite.
+        resolution: The spacing of the grid on which a learner with such features keeps the reward so far.
     """
 
     horizon: int = static()
@@ -44,11 +48,13 @@ class Task(Node):
     lattice: Lattice = static(default=None)
     allowed: Array = NO_TABLE
     start: Array = NO_TABLE
-    features: Array | None = None
+    features: Any = None
     observation_shape: tuple[int, ...] = static(default=())
     models: Any = None
     values: Any = None
     policies: Any = None
+    reward_range: tuple[float, float] = static(default=None)
+    resolution: float = static(default=None)
 
     @property
     def tabular(self) -> bool:
@@ -58,7 +64,21 @@ class Task(Node):
     @property
     def num_features(self) -> int:
         """d, which is SA for one-hot features."""
+        if isinstance(self.features, PairFeatures):
+            return self.features.num_features
         return self.num_states * self.num_actions if self.features is None else self.features.shape[-1]
+
+    @property
+    def reward_width(self) -> float:
+        """The range of one reward. With no table, it is at most that of the return."""
+        if self.tabular:
+            return self.lattice.step * (self.lattice.span - 1)
+        return min(high - low for low, high in (self.reward_range, self.return_range))
+
+    @property
+    def reward_span(self) -> int:
+        """M, the number of values that one reward can have on the lattice or the grid."""
+        return self.lattice.span if self.tabular else round(self.reward_width / self.resolution) + 1
 
     @property
     def return_levels(self) -> tuple[int, int]:
@@ -69,6 +89,11 @@ class Task(Node):
     @property
     def to_go(self) -> tuple[np.ndarray, np.ndarray]:
         """Bounds, [H + 1] each, on the sum of the rewards from each step on, in reward units."""
+        if not self.tabular:  # The episode may end at any step, which leaves nothing to go.
+            steps = np.arange(self.horizon, 0, -1)
+            least = np.maximum(steps * min(self.reward_range[0], 0), min(self.return_range[0], 0))
+            most = np.minimum(steps * max(self.reward_range[1], 0), max(self.return_range[1], 0))
+            return np.append(least, 0.0), np.append(most, 0.0)
         lattice, (low, high) = self.lattice, self.return_levels
         levels = np.array(lattice.levels)
         least = lattice.base[-1] - np.array(lattice.base, np.float64)
@@ -88,11 +113,17 @@ class Task(Node):
         world = problem.mdp
         classes = {"models": problem.models, "values": problem.values, "policies": problem.policies}
         if not isinstance(world, MDP):
-            bounds: Any = problem.return_range or getattr(world, "return_range", None)
-            if np.shape(bounds) != (2,) or not bounds[0] < bounds[1]:
-                raise InputError(f"{type(world).__name__}.return_range is {bounds}; give (lowest, highest) returns.")
-            shape = jax.eval_shape(world.reset, jax.random.key(0))[0].shape
-            return cls(world.horizon, world.num_actions, tuple(bounds), observation_shape=shape, **classes)
+            bounds, seen = (
+                return_range_of(world, problem.return_range),
+                jax.eval_shape(world.reset, jax.random.key(0))[0],
+            )
+            task = cls(world.horizon, world.num_actions, bounds, observation_shape=seen.shape, **classes)
+            if problem.features is None:
+                return task
+            features = PairFeatures.of(problem.features, world.num_actions, seen)
+            return task.replace(
+                features=features, reward_range=reward_range_of(world), resolution=resolution_of(world, bounds)
+            )
         lattice = world.lattice
         distinct = world.num_states * lattice.span
         if not is_traced(world.next_state, world.shift):

@@ -15,11 +15,13 @@ from rsjax.core.xla.barriers import materialise
 from rsjax.mdp import Task, action_dtype
 from rsjax.mdp.policies.compact import CompactPolicy, full_form
 from rsjax.native import calls
+from rsjax.operators.backward.fitted import fitted_shortfall
 from rsjax.operators.backward.induction import Greedy, Induction, StageWindows, greedy_minimum, of_action, run_induction
 from rsjax.operators.backward.optimistic_models import optimistic_step
 from rsjax.operators.entry import by_pair, checked, has_kernel, sizes_of
 from rsjax.operators.outcomes import OutcomeWeights, expectation, next_columns, window_of
 from rsjax.operators.statistics.bonuses import BernsteinBonus
+from rsjax.operators.statistics.sampled import SampledModel
 
 # On a CPU, rows at least this wide are backed up one state at a time, if a state has no more than this many terms.
 _LEAST_SERIAL_WIDTH, _MOST_SERIAL_TERMS = 512, 32
@@ -40,7 +42,7 @@ def backward_induction(
 
     Args:
         task: The sizes of the problem.
-        model: The weights.
+        model: The weights, or the `Ridge.model` of a problem with no table.
         bonus: [T, S, A], or anything that broadcasts to it, in reward units. It should not be negative. It may also
             be a `BernsteinBonus`.
         proper: A promise that there is no bonus, and that each pair's weights are probabilities. V then falls with
@@ -54,6 +56,8 @@ def backward_induction(
     >>> float(shortfall.cvar(0.5)), float(shortfall.cvar(1.0))
     (1.0, 1.5)
     """
+    if isinstance(model, SampledModel):
+        return fitted_shortfall(task, model, bonus)
     model, proper = checked(task, model, bonus), proper or model.radius is not None
     if isinstance(bonus, BernsteinBonus):
         return _with_bernstein(task, model, bonus)

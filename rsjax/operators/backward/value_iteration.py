@@ -9,15 +9,18 @@ import numpy as np
 
 from rsjax import native
 from rsjax.core import Index, InputError, Node, Scalar
+from rsjax.core.node import NO_TABLE
 from rsjax.core.numerics import at_step, backward, first_maximum, stages
 from rsjax.core.xla.barriers import materialise
 from rsjax.mdp import MDP, TablePolicy, Task, action_dtype
 from rsjax.mdp.reach import lattice_rewards
 from rsjax.native import calls
+from rsjax.operators.backward.fitted import fitted_values
 from rsjax.operators.backward.induction import Greedy, of_action
 from rsjax.operators.entry import by_pair, checked, has_kernel, sizes_of
 from rsjax.operators.outcomes import OutcomeWeights, mean_of, next_values
 from rsjax.operators.statistics.bonuses import BernsteinBonus
+from rsjax.operators.statistics.sampled import SampledModel
 from rsjax.risk.entropic import certainty_equivalent
 
 
@@ -26,8 +29,8 @@ class MarkovPlan(Node):
 
     Attributes:
         policy: The greedy policy.
-        value: V at the first step, [S].
-        q: Q, [H, S, A]. It costs nothing in a compiled program that does not read it.
+        value: V at the first step, [S]. With no table, its mean over the first states that have been seen.
+        q: Q, [H, S, A]. It costs nothing in a compiled program that does not read it. None with no table.
     """
 
     policy: TablePolicy
@@ -47,13 +50,15 @@ def value_iteration(
 
     Args:
         task: The sizes of the problem.
-        model: The weights.
+        model: The weights, or, without an aversion, the `Ridge.model` of a problem with no table.
         bonus: [T, S, A], or anything that broadcasts to it, in reward units. Infinity gives the highest value.
             Without an aversion, it may also be a `BernsteinBonus`.
         aversion: If given, the backup is the entropic risk, and the weights must be probabilities. Let β = −aversion,
             and count the return that remains from its lowest value, so that it lies in [0, R]. The bonus then adds
             (bonus / R)·(exp(βR) − 1) to the mean of exp(β(r + V)), and a bonus of R or more gives the highest value.
     """
+    if isinstance(model, SampledModel) and aversion is None:
+        return MarkovPlan(*fitted_values(task, model, bonus), NO_TABLE)
     model, bernstein = checked(task, model, bonus), isinstance(bonus, BernsteinBonus)
     if model.radius is not None or (aversion is not None and (model.features is not None or bernstein)):
         raise InputError("value_iteration takes no radius, and with an aversion no features or Bernstein bonus.")

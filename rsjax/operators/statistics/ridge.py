@@ -1,4 +1,4 @@
-"""Ridge regression of each step's outcome on features, at a cost that does not grow with the episode."""
+"""Ridge regression of each step's outcome on features. With a table, its cost does not grow with the episode."""
 
 from collections.abc import Callable
 from typing import Any, Self, TypeAlias
@@ -7,15 +7,18 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from rsjax.core import Array, Node, Scalar, check_shapes, is_traced, static
+from rsjax.core import Array, InputError, Node, Scalar, check_count, check_shapes, is_traced, static
 from rsjax.core.numerics import Sum, matmul, total
 from rsjax.core.xla.barriers import materialise
+from rsjax.features.pairs import PairFeatures
 from rsjax.mdp import Task, Trajectory
 from rsjax.operators.entry import check_episode
 from rsjax.operators.outcomes import OutcomeWeights
 from rsjax.operators.statistics.counts import Counts, separate_steps, slot_of
+from rsjax.operators.statistics.history import History
+from rsjax.operators.statistics.sampled import FeatureNorm, SampledModel
 
-Features: TypeAlias = Array | None  # [S, A, D], or None for one-hot features.
+Features: TypeAlias = Any  # [S, A, D], None for one-hot features, or `PairFeatures` for a problem with no table.
 
 
 class Ridge(Node):
@@ -25,11 +28,25 @@ class Ridge(Node):
     indicator, and apply the fit to the function: ψᵀΛ⁻¹ Σᵢ ψᵢ V(outcomeᵢ) = ψᵀWV, with W = Λ⁻¹ Σᵢ ψᵢ onehot(outcomeᵢ)ᵀ.
 
     So Algorithm 10's w is WV. Every method takes the same `features`: [S, A, D], or None for one-hot features.
+
+    A problem with no table has no list of outcomes, so there the regression keeps its samples, and `features` is
+    ``task.features``. `norm` and `model` then give objects that only `backward_induction` and `value_iteration` read.
     """
 
     @staticmethod
-    def empty(task: Task, features: Features, regulariser: Scalar = 1.0, *, pooled: bool = False) -> "Ridge":
-        """The fit to no data. `pooled` makes one regression serve all the steps of a stationary problem."""
+    def empty(
+        task: Task, features: Features, regulariser: Scalar = 1.0, *, pooled: bool = False, capacity: int | None = None
+    ) -> "Ridge":
+        """The fit to no data. `pooled` makes one regression serve all the steps of a stationary problem.
+
+        `capacity` is the most transitions that are kept, and is needed only for a problem with no table.
+        """
+        if not task.tabular:
+            steps = 1 if pooled else task.horizon
+            if not isinstance(features, PairFeatures):
+                raise InputError("a regression on a problem with no table needs Problem(environment, features=...).")
+            capacity = check_count("capacity", capacity, at_least=task.horizon)
+            return SampledRidge(History.empty(features, steps, capacity), jnp.asarray(regulariser, float))
         check_shapes(task, features=(features, "S A D"))
         if features is None:
             return DiagonalRidge(Counts.empty(task, pooled=pooled), jnp.asarray(regulariser, float))
@@ -143,9 +160,25 @@ class DiagonalRidge(Ridge):
         return self.counts.model().replace(divisor=self.counts.visits() + self.regulariser)
 
 
+class SampledRidge(Ridge):
+    """The same fit for a problem with no table. It is computed from the samples when a plan is made."""
+
+    history: History
+    regulariser: Scalar
+
+    def add(self, task: Task, features: Features, trajectory: Trajectory) -> Self:
+        return self.replace(history=self.history.add(features, trajectory))
+
+    def norm(self, features: Features) -> Any:
+        return FeatureNorm()
+
+    def model(self, features: Features) -> Any:
+        return SampledModel(self.history, features, self.regulariser)
+
+
 def informative_features(task: Task) -> Features:
     """The problem's features, or None if it has none or they are one-hot, so that the diagonal fit serves."""
-    if task.features is None or is_traced(task.features):
+    if task.features is None or not task.tabular or is_traced(task.features):
         return task.features
     flat = np.asarray(task.features).reshape(-1, task.features.shape[-1])
     one_hot = np.isin(flat, (0, 1)).all() and (flat.sum(1) == 1).all() and (flat.sum(0) <= 1).all()

@@ -38,6 +38,7 @@ _TEXTS = [
 EXECUTED, FINAL = len(FLAWS), 2 * len(FLAWS)  # What is added to the number of a flaw in such a policy.
 NO_SUCH_CHOICE, NOTHING_TO_REPEAT, REWARD_NOT_FINITE, NOT_FINITE, BELOW_ZERO = range(3 * len(FLAWS), len(_TEXTS))
 BEATEN = -1  # A regret below 0 where the planner gave no upper bound. This alone is no error.
+HISTORY_FULL = -2  # A transition that the agent had no room to keep. This is no error either.
 
 
 class Fault(Node):
@@ -53,19 +54,24 @@ class Fault(Node):
         return cls(jnp.zeros(shape, jnp.int32), jnp.zeros(shape, jnp.int32), jnp.zeros(shape))
 
     def then(self, kind: Index, episode: Index, regret: Scalar = 0.0) -> Self:
-        """The first fault once this episode is counted. An error takes the place of `BEATEN`."""
+        """The first fault once this episode is counted. An error takes the place of a warning."""
         first = jnp.where(kind > 0, self.kind <= 0, (kind < 0) & (self.kind == 0))
         new = type(self)(*(jnp.asarray(x) for x in (kind, episode, regret)))
         return jax.tree.map(lambda new, old: jnp.where(first, new.astype(old.dtype), old), new, self)
 
     def earliest(self) -> int | None:
-        """Among a vector of runs, the one with the earliest error or else the earliest `BEATEN`, if there is any."""
+        """Among a vector of runs, the one with the earliest error or else the earliest warning, if there is any."""
         kind = np.asarray(self.kind)
         return int(np.lexsort((self.episode, kind < 0, kind == 0))[0]) if kind.any() else None
 
     def report(self, run: str) -> str:
         """Raise the error of one run with a fault, or return the text of its warning."""
         kind, episode, regret = int(self.kind), int(self.episode), float(self.regret)
+        if kind == HISTORY_FULL:
+            return (
+                f"{run}, episode {episode:,}: its history is full. It keeps what it has, and leaves out "
+                "new transitions, which the results count as dropped_transitions. Raise the agent's capacity."
+            )
         if kind != BEATEN:
             raise InputError(f"{run}, episode {episode:,}: {_TEXTS[kind].format(regret=regret, following=episode + 1)}")
         return (

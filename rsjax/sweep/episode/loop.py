@@ -16,6 +16,7 @@ from rsjax.core.xla.branches import replace_if
 from rsjax.mdp import MDP, Environment, Policy, TablePolicy, Trajectory, rollout, tabulate
 from rsjax.mdp.policies.validity import check_form
 from rsjax.mdp.rollout import play_environment
+from rsjax.operators.statistics.history import dropped_transitions
 from rsjax.sweep.episode import faults, trial
 from rsjax.sweep.episode.scoring import monte_carlo, score
 from rsjax.sweep.episode.setup import PreparedProblem, RunParameters
@@ -121,6 +122,9 @@ def _play(
             audit = Audit()
         after = agent.update(context, state, decision, trajectory, stream(key, _UPDATE, episode))  # Line 6: learn.
         trial.check_next_state(agent, state, after)
+        if (dropped := dropped_transitions(after)) is not None:
+            audit = audit.replace(latest={"dropped_transitions": dropped})
+            kind = faults.first_of(kind, faults.HISTORY_FULL * (dropped > dropped_transitions(state)))
         return after, audit, None if decision.repeated is None else scored, kind
 
 

@@ -45,7 +45,7 @@ class RunResources:
         per_run = 4 * state + max(peak[True] for peak in peaks) + 16 * program.STOPS * len(names)
         task = shared.task
         tiny = (
-            one_run.parameters.agent.needs_table
+            task.tabular
             and shared.menu_probs is None
             and task.horizon <= MOST_UNROLLED_STEPS
             and per_run <= _TINY_RUN_BYTES

@@ -15,7 +15,7 @@ from rsjax.sweep.store.fingerprint import describe
 
 MANIFEST, VERSION = "sweep.json", 1
 UNDO_ADVICE = "Undo the change to resume it, or choose another folder."
-_ADDED_FIELDS = {"pooled": "False", "return_range": "None"}
+_ADDED_FIELDS = {"pooled": "False", "return_range": "None", "capacity": "None"}
 """What a manifest means if it lacks one of these fields, which not every version had."""
 
 

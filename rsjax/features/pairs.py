@@ -1,0 +1,213 @@
+"""The features of (observation, action), and the algebra of a ridge regression on them."""
+
+import functools
+import math
+from collections.abc import Callable, Hashable
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from rsjax.core import Array, InputError, Node, Scalar, TooLargeError, static
+from rsjax.core.captured import call_on_copies
+from rsjax.core.user_code import check_arguments, check_methods, is_array, outline
+from rsjax.features.basis import Basis, symmetric_square
+
+MOST_DENSE_FEATURES = 4096
+_NUMBER_TYPES = {"f": float, "i": jnp.int32, "b": bool}
+
+
+class FeatureFunction(Node):
+    """A user's ``phi(observation)``, which gives [A, d], as part of a pytree."""
+
+    function: Callable[[Any], Any] = static()
+
+    def __call__(self, observation: Array) -> jax.Array:
+        return call_on_copies(self.function, observation)
+
+    def __repr__(self) -> str:
+        return getattr(self.function, "__name__", type(self.function).__name__)
+
+
+def as_features(given: Any) -> Basis | FeatureFunction:
+    """What a user has given as the features of a problem with no table."""
+    if isinstance(given, Basis | FeatureFunction):
+        return given
+    if not callable(given) or isinstance(given, type):
+        raise InputError(
+            f"features is {outline(given)}, and the problem has no table. Give a function from an observation to an "
+            "array [A, d], or ready features such as rsjax.features.Tiles(low, high)."
+        )
+    check_arguments("features", given, ["observation"])
+    return FeatureFunction(given if isinstance(given, Hashable) else functools.partial(given))
+
+
+class PairFeatures(Node):
+    """ψ(s, a) for a problem with no table: φ, or φ ⊗ φ if `squared`.
+
+    There are G regressions on D features: one for each action with a `Basis`, and one for them all with a function.
+    Each keeps a `root`, [G, D, D] with Λ⁻¹ = root rootᵀ, or its diagonal [G, D] for one-hot features. Weights
+    [G, D, N] are for the whitened features ψᵀroot, so rounding is not multiplied by the condition number of Λ.
+
+    A *point* is as much of an observation as the features need: the index of one-hot features, or else all of it.
+    """
+
+    source: Any  # A `Basis` or a `FeatureFunction`.
+    num_actions: int = static()
+    observation_shape: tuple[int, ...] = static()
+    number_type: str = static()  # Of an observation: a key of `_NUMBER_TYPES`.
+    size: int = static()  # The length of the source's vectors.
+    one_hot: bool = static()
+    squared: bool = static(default=False)
+
+    @classmethod
+    def of(cls, source: Basis | FeatureFunction, num_actions: int, observation: Any) -> Self:
+        """The features for observations of this shape and type, if they can be traced and have the right shape."""
+        kind = np.dtype(observation.dtype).kind
+        kind = {"u": "i", "V": "f"}.get(kind, kind)
+        blank = jax.ShapeDtypeStruct(observation.shape, jnp.result_type(_NUMBER_TYPES[kind]))
+        index = None
+        if isinstance(source, Basis):
+            check_methods(source, Basis, ["__call__"], ["index"])
+            index = _traced(source.index, blank)
+            if index is not None and (not is_array(index) or index.shape or index.dtype.kind not in "iu"):
+                raise InputError(f"{type(source).__name__}.index gives {outline(index)}; it must be a whole number.")
+        answer = _traced(source if isinstance(source, Basis) else source.function, blank)
+        wanted = () if isinstance(source, Basis) else (num_actions,)
+        if not is_array(answer) or not answer.ndim or answer.shape[:-1] != wanted or not answer.size:
+            advice = (
+                f"[{num_actions}, d], a row for each action. For one vector that each action weighs for itself, "
+                "subclass rsjax.features.Basis"
+            )
+            raise InputError(
+                f"the features of an observation are {outline(answer)}; they must be an array "
+                f"{advice if wanted else 'with one axis'}."
+            )
+        if answer.dtype.kind == "c":
+            raise InputError("the features are complex; give their real and imaginary parts side by side.")
+        return cls(source, num_actions, observation.shape, kind, answer.shape[-1], index is not None)
+
+    @property
+    def by_action(self) -> bool:
+        """Whether each action has a regression of its own."""
+        return isinstance(self.source, Basis)
+
+    @property
+    def num_features(self) -> int:
+        """d, the length of φ."""
+        return self.size * (self.num_actions if self.by_action else 1)
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        """(G, D), which is refused if a dense regression would be too large."""
+        size, most = self.size, MOST_DENSE_FEATURES
+        if not self.one_hot and size <= most:
+            size = jax.eval_shape(self._vectors, self.blank()).shape[-1]
+        if not self.one_hot and size > most:
+            squared = f", and φ ⊗ φ has {size:,}" * (size != self.size)
+            raise TooLargeError(
+                f"there are {self.size:,} features{squared}. The limit of a dense regression is {most:,}. Use fewer, "
+                "or one-hot features such as one tiling of rsjax.features.Tiles."
+            )
+        return self.num_actions if self.by_action else 1, size
+
+    def blank(self) -> jax.Array:
+        """An observation of zeros."""
+        return jnp.zeros(self.observation_shape, _NUMBER_TYPES[self.number_type])
+
+    def point(self, observation: Array) -> jax.Array:
+        """The point of an observation. An index that does not exist, or that is of NaN, is −1."""
+        seen = jnp.asarray(observation).astype(_NUMBER_TYPES[self.number_type])
+        if not self.one_hot:
+            return seen
+        index = jnp.asarray(self.source.index(seen), jnp.int32)
+        return jnp.where((index >= 0) & (index < self.size) & ~jnp.isnan(seen).any(), index, -1)
+
+    def empty_root(self, regulariser: Scalar) -> jax.Array:
+        """The R with Λ = RᵀR, or the diagonal of Λ, before any data. `grown` adds to it, and `inverse` gives a root."""
+        groups, size = self.shape
+        if self.one_hot:
+            return jnp.full((groups, size), regulariser, float)
+        return jnp.broadcast_to(jnp.sqrt(regulariser) * jnp.eye(size), (groups, size, size))
+
+    def grown(self, factor: jax.Array, points: jax.Array, actions: jax.Array, counts: jax.Array) -> jax.Array:
+        """`factor` with more samples. A QR decomposition cannot fail where Cholesky's would, for a small λ."""
+        if self.one_hot:
+            return factor.at[actions, points].add(counts)
+        rows = self._rows(points, actions, counts) * jnp.sqrt(counts)[:, None]
+        return jnp.linalg.qr(jnp.concatenate([factor, rows], 1), mode="r")
+
+    def inverse(self, factor: jax.Array) -> jax.Array:
+        """The root."""
+        if self.one_hot:
+            return 1 / jnp.sqrt(factor)
+        return jax.scipy.linalg.solve_triangular(factor, jnp.broadcast_to(jnp.eye(factor.shape[-1]), factor.shape))
+
+    def fitted(
+        self, weight: jax.Array, root: jax.Array, points: jax.Array, actions: jax.Array, counts: jax.Array, targets: Any
+    ) -> jax.Array:
+        """`weight` plus Σᵢ countᵢ rootᵀψᵢ targetᵢ, for targets [samples, N]."""
+        targets = jnp.where(counts[:, None] > 0, counts[:, None] * targets, 0)
+        if self.one_hot:
+            return weight.at[actions, points].add(root[actions, points][:, None] * targets)
+        return weight + jnp.einsum("gid,in->gdn", self._rows(points, actions, counts) @ root, targets)
+
+    def predict(self, weight: Array, root: Array, point: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """ψᵀw as [A, N], and ‖ψ‖ in the Λ⁻¹ norm as [A, 1], at one point."""
+        if self.one_hot:
+            norm = jnp.where(point < 0, jnp.nan, jnp.asarray(root)[:, point, None])
+            return norm * jnp.asarray(weight)[:, point], norm
+        whitened = self._vectors(point) @ root  # [G, A / G, D]
+        norm = jnp.sqrt((whitened**2).sum(-1))
+        return (whitened @ weight).reshape(self.num_actions, -1), norm.reshape(-1, 1)
+
+    def _vectors(self, point: jax.Array) -> jax.Array:
+        """ψ: [1, D] for a basis, and [A, D] for a function."""
+        if self.by_action:
+            return jnp.asarray(self.source._square(point) if self.squared else self.source(point), float)[None]
+        features = jnp.asarray(self.source(point), float)
+        return symmetric_square(features) if self.squared else features
+
+    def _rows(self, points: jax.Array, actions: jax.Array, counts: jax.Array) -> jax.Array:
+        """Each sample's ψ in its own regression, and zeros in the others: [G, samples, D]."""
+        vectors, used = jax.vmap(self._vectors)(points), counts > 0
+        if self.by_action:
+            return jnp.where((used & (actions == jnp.arange(self.num_actions)[:, None]))[..., None], vectors[:, 0], 0)
+        return jnp.where(used[:, None], vectors[jnp.arange(len(actions)), actions], 0)[None]
+
+
+def _traced(function: Callable[[Any], Any], observation: jax.ShapeDtypeStruct) -> Any:
+    """The shape of a function's answer."""
+    try:
+        return jax.eval_shape(lambda seen: function(seen), observation)
+    except (jax.errors.JAXTypeError, jax.errors.JAXIndexError) as error:
+        raise InputError(
+            f"the features cannot be traced: {str(error).splitlines()[0].rstrip('.')}. Write them with jax.numpy, use "
+            "jnp.where in place of if, and wrap a table in jnp.asarray before you index it."
+        ) from error
+
+
+def check_values(features: PairFeatures, observations: Array) -> None:
+    """Refuse features that are not finite, or not one-hot as they say, at any of a stack of observations."""
+
+    def assess(observation: jax.Array) -> tuple[jax.Array, jax.Array]:
+        vector, point = jnp.asarray(features.source(observation.astype(features.blank().dtype)), float), None
+        if features.one_hot:
+            point = features.point(observation)
+        consistent = point is None or (point >= 0) & (vector == (jnp.arange(features.size) == point)).all()
+        return jnp.abs(vector).max(), jnp.asarray(consistent)
+
+    batch = max(1, min(len(observations), 10**6 // features.num_features))
+    largest, consistent = jax.device_get(
+        jax.jit(lambda seen: jax.lax.map(assess, seen, batch_size=batch))(observations)
+    )
+    for wrong, fault in (
+        (~np.isfinite(largest), "are not all finite; mend the function there"),
+        (~consistent, "are not the one-hot vector that their index names"),
+    ):
+        if wrong.any():
+            seen = np.array2string(np.asarray(observations)[wrong.argmax()], threshold=12, precision=4)
+            raise InputError(f"the features of the observation {seen} {fault}.")
+    if not largest.any():
+        raise InputError(f"the features are 0 at all of {math.prod(largest.shape):,} observations; check their scale.")
