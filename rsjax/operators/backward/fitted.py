@@ -10,13 +10,15 @@ import numpy as np
 
 from rsjax.core import Array, InputError, Scalar, check_memory
 from rsjax.core.numerics import at_step
+from rsjax.core.xla.barriers import materialise
 from rsjax.mdp import Task
 from rsjax.mdp.policies.linear import LinearPolicy
 from rsjax.operators.backward.induction import Induction, maximise_threshold
+from rsjax.operators.outcomes import window_of
 from rsjax.operators.statistics.history import Sample
 from rsjax.operators.statistics.sampled import FeatureNorm, SampledModel
 
-_Targets = Callable[[jax.Array, jax.Array, jax.Array], jax.Array]
+_Targets = Callable[[jax.Array, jax.Array, jax.Array, jax.Array], jax.Array]
 
 
 class FittedInduction(Induction):
@@ -42,12 +44,12 @@ def fitted_shortfall(task: Task, model: SampledModel, bonus: Any) -> FittedInduc
     first = min(low, 0) - high
     size = 1 - min(low, 0) - first
 
-    def targets(values: jax.Array, rewards: jax.Array, ended: jax.Array) -> jax.Array:
-        moves = rewards[:, None] / unit
-        whole, columns = jnp.floor(moves), jnp.arange(size, dtype=jnp.int32)
-        reached = columns + jnp.clip(whole, -size, size).astype(jnp.int32)
-        left, right = (jnp.take_along_axis(values, jnp.clip(reached + more, 0, size - 1), 1) for more in (0, 1))
-        going_on = left + (moves - whole) * (right - left) + unit * jnp.maximum(-columns - moves, 0)
+    def targets(values: jax.Array, rows: jax.Array, rewards: jax.Array, ended: jax.Array) -> jax.Array:
+        moves, columns = rewards[:, None] / unit, jnp.arange(size)
+        start = size + jnp.clip(jnp.floor(moves[:, 0]), -size, size).astype(jnp.int32)
+        padded = materialise(jnp.pad(values, [(0, 0), (size, size + 1)], "edge"))
+        cut = materialise(jax.vmap(window_of, (None, 0, 0, None))(padded, rows, start, size + 1))
+        going_on = cut[:, :-1] + (moves - jnp.floor(moves)) * jnp.diff(cut) + unit * jnp.maximum(-columns - moves, 0)
         return jnp.where(ended[:, None], unit * jnp.maximum(-first - columns - moves, 0), going_on)
 
     policy, start = _fit(task, model, bonus, targets, first, size, floor=np.full(task.horizon, -np.inf), least=0.0)
@@ -57,8 +59,8 @@ def fitted_shortfall(task: Task, model: SampledModel, bonus: Any) -> FittedInduc
 def fitted_values(task: Task, model: SampledModel, bonus: Any) -> tuple[LinearPolicy, jax.Array]:
     """The policy of `value_iteration`, and the mean of V over the first states that have been seen."""
 
-    def targets(costs: jax.Array, rewards: jax.Array, ended: jax.Array) -> jax.Array:
-        return jnp.where(ended[:, None], 0, costs) - rewards[:, None]
+    def targets(costs: jax.Array, rows: jax.Array, rewards: jax.Array, ended: jax.Array) -> jax.Array:
+        return jnp.where(ended[:, None], 0, costs[rows]) - rewards[:, None]
 
     policy, start = _fit(task, model, bonus, targets, 0, 1, floor=-task.to_go[1][:-1], least=-np.inf)
     return policy, -start[0]
@@ -69,7 +71,8 @@ def _fit(
 ) -> tuple[LinearPolicy, jax.Array]:
     """The policy that minimises Q, and the mean of V = max(min Q, least) over the first states, [size].
 
-    `targets` maps V at the samples' next states, their rewards, and whether nothing follows, to what Q regresses on.
+    `targets` gives what Q regresses on. It takes a table of V and, for each sample, its next state's row there, its
+    reward, and whether nothing follows.
     """
     features, history, horizon = model.features, model.history, task.horizon
     if not isinstance(bonus, FeatureNorm) and not (isinstance(bonus, int | float) and bonus == 0):
@@ -82,15 +85,19 @@ def _fit(
         features, blank, model.roots(), scale, jnp.asarray(floor, float), jnp.zeros(()), first, task.resolution
     )
 
-    def value_at(step: jax.Array, weight: jax.Array) -> Callable[[jax.Array], jax.Array]:
+    def value_at(step: jax.Array, weight: jax.Array) -> Callable[[jax.Array], tuple[jax.Array, jax.Array]]:
+        """From some points to a table of V, and their rows in it."""
         values = jax.vmap(lambda point: jnp.maximum(policy._rows(step, weight, point).min(0), least))
-        return values(jnp.arange(features.size)).__getitem__ if features.one_hot else values
+        if features.one_hot:
+            table = values(jnp.arange(features.size))
+            return lambda points: (table, points)
+        return lambda points: (values(points), jnp.arange(len(points), dtype=jnp.int32))
 
     def step_back(following: jax.Array, step: jax.Array) -> tuple[jax.Array, jax.Array]:
         value, root = value_at(jnp.minimum(step + 1, horizon - 1), following), at_step(policy.root, step)
 
         def regress(weight: jax.Array, seen: Sample, counts: jax.Array) -> jax.Array:
-            wanted = targets(value(seen.next_point), seen.reward, seen.ended | (step == horizon - 1))
+            wanted = targets(*value(seen.next_point), seen.reward, seen.ended | (step == horizon - 1))
             return features.fitted(weight, root, seen.point, seen.action, counts, wanted)
 
         weight = history.fold(step, regress, blank)
@@ -100,8 +107,8 @@ def _fit(
     value = value_at(jnp.int32(0), opening)
 
     def add_starts(totals: Any, seen: Sample, counts: jax.Array) -> Any:
-        counts = (counts * seen.opens)[:, None]
-        return totals[0] + jnp.where(counts > 0, counts * value(seen.point), 0).sum(0), totals[1] + counts.sum()
+        counts, (table, rows) = (counts * seen.opens)[:, None], value(seen.point)
+        return totals[0] + jnp.where(counts > 0, counts * table[rows], 0).sum(0), totals[1] + counts.sum()
 
     total, episodes = history.fold(0, add_starts, (jnp.zeros(size), jnp.zeros(())))
     return policy.replace(weight=weights), total / jnp.maximum(episodes, 1)
