@@ -74,7 +74,7 @@ class Tiles(_Box):
     def __post_init__(self) -> None:
         super().__post_init__()
         self._set_counts("bins", _MOST_FEATURES)
-        check_count("tilings", self.tilings, at_most=_MOST_FEATURES)
+        vars(self)["tilings"] = check_count("tilings", self.tilings, at_most=1000)
 
     def __call__(self, observation: Array) -> jax.Array:
         tiles, count = self._tiles(observation)
@@ -136,8 +136,9 @@ class RadialBases(_Box):
 
 
 class RandomFourier(_Box):
-    """Sines and cosines of random projections, whose inner product approximates a Gaussian kernel (Rahimi and Recht,
-    2007). Their number does not grow with the number of axes.
+    """Sines and cosines of random projections (Rahimi and Recht, 2007). Their number does not grow with the axes.
+
+    Their inner product approximates a Gaussian kernel.
 
     Attributes:
         low: The box's lower corner: one number, or one for each axis. Likewise `high`.
@@ -146,7 +147,7 @@ class RandomFourier(_Box):
         seed: It fixes the projections, which are the same in every run.
     """
 
-    size: int = static(default=24)
+    size: int = static(default=16)
     width: float = static(default=0.3)
     seed: int = static(default=0)
 
@@ -163,3 +164,7 @@ class RandomFourier(_Box):
         frequencies = np.random.RandomState(self.seed).standard_normal((self.size // 2, place.size)) / self.width
         angles = (frequencies * place).sum(-1)
         return jnp.concatenate([jnp.cos(angles), jnp.sin(angles)]) * math.sqrt(2 / self.size)
+
+
+KINDS: dict[str, Any] = {"tiles": Tiles, "radial-bases": RadialBases, "random-fourier": RandomFourier}
+"""The names of the ready features in configuration files and policy files."""

@@ -58,6 +58,7 @@ class PairFeatures(Node):
     observation_shape: tuple[int, ...] = static()
     number_type: str = static()  # Of an observation: a key of `_NUMBER_TYPES`.
     size: int = static()  # The length of the source's vectors.
+    by_action: bool = static()  # Whether the source is a `Basis`, so that each action has a regression of its own.
     one_hot: bool = static()
     squared: bool = static(default=False)
 
@@ -86,12 +87,7 @@ class PairFeatures(Node):
             )
         if answer.dtype.kind == "c":
             raise InputError("the features are complex; give their real and imaginary parts side by side.")
-        return cls(source, num_actions, observation.shape, kind, answer.shape[-1], index is not None)
-
-    @property
-    def by_action(self) -> bool:
-        """Whether each action has a regression of its own."""
-        return isinstance(self.source, Basis)
+        return cls(source, num_actions, observation.shape, kind, answer.shape[-1], not wanted, index is not None)
 
     @property
     def num_features(self) -> int:

@@ -11,11 +11,24 @@ import jax
 import numpy as np
 
 from rsjax.core import InputError, check_count, check_number
+from rsjax.features.pairs import PairFeatures
+from rsjax.features.stored import from_plain, to_plain
 from rsjax.io.archive import DamagedFileError, read_archive, write_archive
 from rsjax.io.files import writing
 from rsjax.io.policy.rules import markov_policy
 from rsjax.io.tables.sheet import shorten
-from rsjax.mdp import MDP, BudgetPolicy, EndlessPolicy, Labels, Lattice, Policy, ProblemLike, TablePolicy, as_problem
+from rsjax.mdp import (
+    MDP,
+    BudgetPolicy,
+    EndlessPolicy,
+    Labels,
+    Lattice,
+    LinearPolicy,
+    Policy,
+    ProblemLike,
+    TablePolicy,
+    as_problem,
+)
 
 FORMAT, VERSION = "rsjax policy", 1
 
@@ -23,6 +36,7 @@ KINDS = {
     "table": ("rsjax.mdp", "TablePolicy"),
     "budget": ("rsjax.mdp", "BudgetPolicy"),
     "endless": ("rsjax.mdp", "EndlessPolicy"),
+    "linear": ("rsjax.mdp", "LinearPolicy"),
     "neural": ("rsjax.agents.neural", "NeuralPolicy"),
 }
 """The module and class of each kind of policy. A file names only a key of this table, never code."""
@@ -64,7 +78,7 @@ def save_policy(
 
     Args:
         path: The file. Its folder is made if need be.
-        policy: A policy from `rsjax.solve`, any other `TablePolicy`, or a `NeuralPolicy`.
+        policy: A policy from `rsjax.solve`, any other `TablePolicy`, a `LinearPolicy` or a `NeuralPolicy`.
         problem: The problem that it is for. The file then holds the ids, discount and sense that `Actor` needs.
         overwrite: Whether to replace a file that exists.
     """
@@ -86,7 +100,8 @@ def load_policy(path: str | os.PathLike[str], problem: ProblemLike | None = None
 
     Args:
         path: A file from `save_policy`. With a `problem`, it may also be a table for `markov_policy`.
-        problem: The problem to use it on. A policy that was saved for other ids or units is refused.
+        problem: The problem to use it on. A policy that was saved for other ids or units is refused. It
+            also gives a `LinearPolicy` its features, if those are your own code.
     """
     return read_policy(path, problem)[0]
 
@@ -112,6 +127,8 @@ def read_policy(path: str | os.PathLike[str], problem: ProblemLike | None) -> tu
         context = context_of(problem, policy)
         if stored is not None:
             _check_same(policy, stored, context)
+        if isinstance(policy, LinearPolicy) and callable(features := as_problem(problem).features):
+            policy = policy.with_features(features)
     except InputError as error:
         raise InputError(f"{path}: {error}") from None
     return policy, context
@@ -165,6 +182,8 @@ def _encode(value: Any, arrays: dict[str, np.ndarray]) -> Any:
         return value
     if isinstance(value, Lattice):
         return {"lattice": {name: getattr(value, name) for name in ("step", "low", "high", "error")}}
+    if isinstance(value, PairFeatures):
+        return {"features": _encode(to_plain(value), arrays)}
     if isinstance(value, tuple | list):
         return {"tuple" if isinstance(value, tuple) else "list": [_encode(item, arrays) for item in value]}
     if isinstance(value, dict) and all(isinstance(key, str) for key in value):
@@ -179,6 +198,8 @@ def _decode(value: Any, arrays: dict[str, np.ndarray]) -> Any:
         case {"lattice": {"step": step, "low": low, "high": high, "error": [below, above]}}:
             check_number("the lattice's step", step, above=0)
             return Lattice(float(step), tuple(map(int, low)), tuple(map(int, high)), (float(below), float(above)))
+        case {"features": plain}:
+            return from_plain(**_decode(plain, arrays))
         case {"tuple": items}:
             return tuple(_decode(item, arrays) for item in items)
         case {"list": items}:
@@ -193,6 +214,8 @@ def _decode(value: Any, arrays: dict[str, np.ndarray]) -> Any:
 def _check_arrays(policy: Policy) -> None:
     if isinstance(policy, TablePolicy):
         _check_table(policy)
+    elif isinstance(policy, LinearPolicy):
+        policy._check_arrays()
     elif isinstance(policy, BudgetPolicy):
         firsts, action = np.asarray(policy.first_run), np.asarray(policy.action)
         fits: Any = (

@@ -1,11 +1,16 @@
 """The greedy policy of a linear agent on a problem with no table."""
 
+from typing import Any, Self
+
 import jax
 import jax.numpy as jnp
+import numpy as np
 
-from rsjax.core import Array, Index, Scalar, static
+from rsjax.core import Array, Index, InputError, Scalar, check_number, finite_array, static
 from rsjax.core.numerics import at_step, first_minimum
 from rsjax.features.pairs import PairFeatures
+from rsjax.features.stored import AbsentFeatures, restored
+from rsjax.mdp.policies.questions import check_question
 from rsjax.mdp.policies.table import Policy
 
 
@@ -45,14 +50,24 @@ class LinearPolicy(Policy):
         """A."""
         return self.features.num_actions
 
+    def __repr__(self) -> str:
+        return f"LinearPolicy({self.horizon} steps, {self.num_actions} actions, {self.features.num_features} features)"
+
+    def with_features(self, features: Any) -> Self:
+        """A policy from a file, with the user's own features that it was trained on. Any others are refused."""
+        policy = self.replace(features=restored(self.features, features))
+        policy._check_arrays()
+        return policy
+
     def __call__(self, step: Index, observation: Index, so_far: Scalar) -> jax.Array:
         """The index of the action at `step` (from 0). `so_far` is the sum of the earlier rewards."""
         return self.action_probs(step, observation, so_far).argmax()
 
     def action_probs(self, step: Index, observation: Index, so_far: Scalar) -> jax.Array:
+        check_question(self, self.features.observation_shape, step, observation, so_far)
         return _action_probs(self, step, jnp.asarray(observation), so_far)
 
-    def q(self, step: Index, observation: Index, so_far: Scalar) -> jax.Array:
+    def _q(self, step: Index, observation: Index, so_far: Scalar) -> jax.Array:
         """The A values of Q."""
         rows = self._rows(step, jnp.asarray(self.weight)[step], self.features.point(jnp.asarray(observation)))
         column = jnp.clip((so_far - self.threshold) / self.resolution - self.first, 0, rows.shape[1] - 1)
@@ -64,10 +79,24 @@ class LinearPolicy(Policy):
         fit, norm = self.features.predict(weight, at_step(self.root, step), point)
         return jnp.maximum(fit - self.bonus * norm, jnp.asarray(self.floor)[step])
 
+    def _check_arrays(self) -> None:
+        """Require the arrays of one policy, which fit its features."""
+        weight, root = np.shape(self.weight), np.shape(self.root)
+        sizes = weight[1:3] if isinstance(self.features.source, AbsentFeatures) else self.features.shape
+        fits = len(weight) == 4 and weight[:3] == (*np.shape(self.floor), *sizes) and root[:1] in ((1,), weight[:1])
+        if not fits or root[1:] != sizes + sizes[1:] * (not self.features.one_hot) or np.ndim(self.threshold):
+            raise InputError(
+                f"the policy has weights of shape {weight} and roots of shape {root}, which do not make one policy "
+                "for its features. Take a single policy out of a batch."
+            )
+        check_number("resolution", self.resolution, above=0)
+        for name in ("weight", "root", "bonus", "threshold"):
+            finite_array(name, getattr(self, name))
+
 
 @jax.jit
 def _action_probs(policy: LinearPolicy, step: Index, observation: jax.Array, so_far: Scalar) -> jax.Array:
     with jax.default_matmul_precision("highest"):
-        least, action = first_minimum(policy.q(step, observation, so_far), scale=policy.resolution)
+        least, action = first_minimum(policy._q(step, observation, so_far), scale=policy.resolution)
     # Neither features that are NaN nor a step after the last may pass for a choice.
     return jnp.where(jnp.isnan(least) | (step >= policy.horizon), jnp.nan, jax.nn.one_hot(action, policy.num_actions))
