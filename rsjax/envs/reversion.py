@@ -5,9 +5,10 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from rsjax.core import Scalar, check_count, check_number, static
-from rsjax.mdp import Environment
+from rsjax.envs.grid import REACH, GridEnvironment, GridSize, Utility, normal_moves
 
 _LARGEST_TRADE, _LOT = 2.0, 0.2
 _LOTS = round(_LARGEST_TRADE / _LOT)
@@ -16,7 +17,7 @@ _USUAL_INVENTORY = 5.0
 State = tuple[jax.Array, jax.Array, jax.Array]  # The step, the price, and the inventory in lots.
 
 
-class MeanReversion(Environment):
+class MeanReversion(GridEnvironment):
     """The environment that `mean_reversion` builds and describes."""
 
     persistence: Scalar
@@ -29,6 +30,7 @@ class MeanReversion(Environment):
 
     num_actions = 2 * _LOTS + 1
     reward_range = (-math.inf, math.inf)
+    _spacings = (0.8, 0.4)
 
     @property
     def shock(self) -> Scalar:
@@ -58,6 +60,38 @@ class MeanReversion(Environment):
 
     def _salvage(self, price: Any, inventory: Any) -> Any:
         return price * inventory - self.penalty * inventory**2
+
+    def _grid(self, spacing: float) -> tuple[float, int]:
+        """The distance between the grid's prices, and how many lie above 1."""
+        tick, widest = spacing * self.shock, self.spread * (1 - self.persistence ** (2 * self.horizon)) ** 0.5
+        return float(tick), math.ceil(REACH * widest / tick)
+
+    def _size(self, spacing: float) -> GridSize:
+        tick, edge = self._grid(spacing)
+        reach, step = self.horizon * tick * edge / 2.5, tick / 3
+        padding = 2 * (_LARGEST_TRADE * tick * edge + float(self.cost) * _LARGEST_TRADE**2) / step
+        entries = (2 * edge + 1) * (2 * _LOTS * self.horizon + 1) * (2 * reach / step + padding)
+        return GridSize((-reach, reach, step), 20 * entries, 1e-9 * self.horizon * self.num_actions * entries)
+
+    def _best(self, utility: Utility, spacing: float) -> np.ndarray:
+        """Values are [prices, inventories, positions]. A position counts the inventory at the long-run price, 1."""
+        tick, edge = self._grid(spacing)
+        gaps, columns = tick * np.arange(-edge, edge + 1), len(utility.positions)
+        moves = normal_moves(gaps, self.persistence * gaps, tick / spacing)
+        whole, part = np.divmod(self._cash(gaps[:, None], _LOT * np.arange(-_LOTS, _LOTS + 1)) / utility.step, 1)
+        padding = int(abs(whole).max()) + 1
+        inventories = _LOT * np.arange(-_LOTS * self.horizon, _LOTS * self.horizon + 1)
+        values = utility.of(self._salvage(gaps[:, None], inventories))
+        for step in reversed(range(self.horizon)):
+            expected, count = np.tensordot(moves, values, 1), 2 * _LOTS * step + 1
+            values = np.full((len(gaps), count, columns), -np.inf, np.float32)
+            for point, best in enumerate(values):
+                after = utility.extended(expected[point], padding)
+                slope = np.diff(after)
+                for action, first in enumerate(padding + whole[point].astype(int)):
+                    window = np.s_[action : action + count, first : first + columns]
+                    np.maximum(best, after[window] + float(part[point, action]) * slope[window], out=best)
+        return values[edge, 0]
 
 
 def mean_reversion(

@@ -6,12 +6,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from scipy import special
 
 from rsjax.core import Index, Scalar, check_count, check_memory, check_number, static
+from rsjax.envs.grid import REACH, cells
 from rsjax.mdp import MDP, Environment, Policy, from_outcomes
 
-_REACH = 4.5  # Standard deviations that the grid covers: 7 parts in a million lie beyond.
 _BYTES_TO_BUILD_AN_OUTCOME = 200
 
 State = tuple[jax.Array, jax.Array, jax.Array]  # The step, the price and the inventory.
@@ -56,17 +55,17 @@ class Trading(Environment):
         Its states are ordered by price and then by inventory, with ids such as "-0.3,2". Its actions are the same.
         """
         tick, edge = self._grid(spacing)
-        count, jump = self.num_actions, math.ceil(_REACH / spacing)
+        count, jump = self.num_actions, math.ceil(REACH / spacing)
         shape = (self.horizon, 2 * edge + 1, count, count, 2 * jump + 1)
         check_memory(f"spacing {spacing:g}", _BYTES_TO_BUILD_AN_OUTCOME * math.prod(shape), "Use a wider spacing.")
         step, point, inventory, action, move = np.indices(shape, sparse=True)
         prices = tick * np.arange(-edge, edge + 1)
         expected = float(self.persistence) * prices[point]
         reached = np.round(expected / tick).astype(int) + move - jump
-        probability = _cells((tick * reached - expected) / float(self.volatility), spacing)
+        probability = cells((tick * reached - expected) / float(self.volatility), spacing)
         reached = np.clip(reached, -edge, edge) + edge
         reward = self._profit(step, prices[point], prices[reached], inventory - self.limit, action - self.limit)
-        start = np.outer(_cells(prices / float(self.spread), tick / float(self.spread)), np.eye(count)[self.limit])
+        start = np.outer(cells(prices / float(self.spread), tick / float(self.spread)), np.eye(count)[self.limit])
         columns = step, point * count + inventory, action, reached * count + action, probability, reward
         step, *outcomes = (np.broadcast_to(column, shape).ravel() for column in columns)
         lots = range(-self.limit, self.limit + 1)
@@ -84,7 +83,7 @@ class Trading(Environment):
         """The distance between the grid's prices, and how many lie above 0."""
         check_number("spacing", spacing, at_least=1e-9, at_most=1)
         tick = spacing * float(self.volatility)
-        return tick, math.ceil(_REACH * float(self.spread) / tick)
+        return tick, math.ceil(REACH * float(self.spread) / tick)
 
     def _observe(self, state: State) -> jax.Array:
         _, price, inventory = state
@@ -105,12 +104,6 @@ class _NearestPrice(Policy):
         point = jnp.clip(jnp.round(observation[0] * self.ticks_per_spread), -self.edge, self.edge) + self.edge
         state = point * (2 * self.limit + 1) + jnp.round(observation[1] * self.limit) + self.limit
         return self.on_grid.action_probs(step, state.astype(jnp.int32), so_far)
-
-
-def _cells(centres: np.ndarray, width: float) -> np.ndarray:
-    """The standard normal's mass in the cell about each centre, with the tails in the outer cells of the last axis."""
-    inner = special.ndtr(centres[..., :-1] + width / 2)
-    return np.diff(inner, prepend=0, append=1)
 
 
 def trading(
