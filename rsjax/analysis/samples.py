@@ -9,7 +9,7 @@ import scipy.stats
 import xarray as xr
 
 from rsjax.core import InputError, check_choice, unknown
-from rsjax.sweep.names import OUTLINE_VARIABLES, RUN_DIMENSIONS
+from rsjax.sweep.names import GAP, OPTIMUM, OPTIMUM_SOURCE, OUTLINE_VARIABLES, RUN_DIMENSIONS
 
 POOLED = "all"  # The problem's label where problems are the samples.
 _RESAMPLES = 2000
@@ -22,7 +22,10 @@ def run_variables(results: xr.Dataset) -> list[str]:
 
 
 def select(results: xr.Dataset, variable: str | None) -> xr.DataArray:
-    """One variable, still lazy. By default the regret, or the Monte Carlo score where no problem has a table."""
+    """One variable, still lazy. By default the regret.
+
+    Where no problem has a table it is the Monte Carlo value, or its gap if every problem and measure has a reference.
+    """
     if not isinstance(results, xr.Dataset) or "cumulative_regret" not in results:
         raise InputError(
             f"results is a {type(results).__name__} without cumulative_regret; give what rsjax.run returned."
@@ -30,6 +33,8 @@ def select(results: xr.Dataset, variable: str | None) -> xr.DataArray:
     if variable is None:
         sampled = "monte_carlo_value" in results and _part(results, "optimum_lower").isnull().all()
         variable = "monte_carlo_value" if sampled else "cumulative_regret"
+        if sampled and GAP in results and OPTIMUM_SOURCE in results.coords and results[OPTIMUM].notnull().all():
+            variable = GAP
     if variable not in run_variables(results):
         raise unknown("variable", variable, run_variables(results))
     values = results[variable]
@@ -39,6 +44,34 @@ def select(results: xr.Dataset, variable: str | None) -> xr.DataArray:
             f"{', '.join(RUN_DIMENSIONS)}."
         )
     return values.expand_dims([name for name in RUN_DIMENSIONS if name not in values.dims]).transpose(*RUN_DIMENSIONS)
+
+
+def rollout_interval(results: xr.Dataset, values: xr.DataArray, labels: dict[str, str]) -> np.ndarray | None:
+    """[2, episodes], the 95% interval over the rollouts, if these labels pick one run's Monte Carlo value or gap.
+
+    An interval over several runs needs no such term: each run has its own rollouts, so their spread includes it.
+    """
+    ends = ["monte_carlo_lower", "monte_carlo_upper"]
+    if values.name not in ("monte_carlo_value", GAP) or values.sizes["seed"] > 1 or not set(ends) <= set(results):
+        return None
+    if labels["problem"] not in values.problem.values:
+        return None
+    value, *bounds = (
+        select(results, name).sel(labels).sel(episode=values.episode.values).values[0]
+        for name in ("monte_carlo_value", *ends)
+    )
+    return values.sel(labels).values[0] + value - np.array(bounds[::-1]) if values.name == GAP else np.array(bounds)
+
+
+def reference_of(results: xr.Dataset, labels: dict[str, str]) -> tuple[float, str] | None:
+    """The reference of a problem with no table under one measure, and in words where it is from."""
+    if OPTIMUM_SOURCE not in results.coords:
+        return None
+    place = {name: labels[name] for name in ("problem", "risk") if name in results.dims}
+    if any(label not in results[name].values for name, label in place.items()):
+        return None
+    value, source = (results[name].sel(place).item() for name in (OPTIMUM, OPTIMUM_SOURCE))
+    return (value, "from a grid" if source == "grid" else "as given") if source else None
 
 
 def check_whole(results: xr.Dataset) -> None:

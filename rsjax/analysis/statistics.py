@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from rsjax.analysis.samples import bootstrap, sample_unit, samples, select
+from rsjax.analysis.samples import bootstrap, rollout_interval, sample_unit, samples, select
 from rsjax.core import InputError, unknown
 
 _MOST_FITTED_POINTS = 50
@@ -17,10 +17,16 @@ _MOST_FITTED_POINTS = 50
 def summary(
     results: xr.Dataset, *, variable: str | None = None, over: str | None = None, seed: int = 0
 ) -> pd.DataFrame:
-    """The mean of `variable` (by default the regret) at the last episode, for each problem, risk and agent."""
-    rows = []
-    for labels, values in samples(select(results, variable).isel(episode=[-1]), sample_unit(results, over)):
+    """The mean of `variable` (by default the regret) at the last episode, for each problem, risk and agent.
+
+    With no table the default is `monte_carlo_gap` where there is a reference, and otherwise `monte_carlo_value`. For
+    one seed, their interval is over its rollouts.
+    """
+    rows, last = [], select(results, variable).isel(episode=[-1])
+    for labels, values in samples(last, sample_unit(results, over)):
         mean, low, high = bootstrap(values[:, 0], seed=seed)
+        if (interval := rollout_interval(results, last, labels)) is not None:
+            low, high = interval[:, 0]
         rows.append({**labels, "mean": float(mean), "low": low, "high": high, "samples": len(values)})
     return pd.DataFrame(rows)
 

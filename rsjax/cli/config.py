@@ -17,7 +17,7 @@ from rsjax.core import InputError, Node, check_choice, check_count, check_memory
 from rsjax.core.checks import check_keywords
 from rsjax.core.user_code import note_own_code
 from rsjax.envs.registry import PROBLEMS
-from rsjax.io import load
+from rsjax.io.sources import is_named, load
 from rsjax.mdp import Environment, ProblemLike, as_problem
 from rsjax.sweep import Dask, Grid, Submitit
 from rsjax.sweep.plan.run_resources import tree_bytes
@@ -37,7 +37,7 @@ def request_of(config: Config, folder: Path, memory: int | str | None = None) ->
             learners[label] = _agent(table, folder)
     with _within("env"):
         problems = _problems(config.env, folder, memory)
-    options = config.model_dump(include={"episodes", "seeds", "record", "dtype", "rollouts", "block_size"})
+    options = config.model_dump(include={"episodes", "seeds", "record", "dtype", "rollouts", "block_size", "reference"})
     return Request.of(problems, learners, config.risk, name=config.env.source.rpartition("/")[2], **options)
 
 
@@ -141,7 +141,7 @@ def _problems(env: Env, folder: Path, memory: int | str | None) -> Problems:
 def _problem(env: Env, params: dict[str, Any], folder: Path, memory: int | str | None) -> ProblemLike:
     source: Any = env.source
     options = {name: getattr(env, name) for name in ("horizon", "start", "discount", "resolution", "model", "layout")}
-    if source not in PROBLEMS and not source.startswith("gym:"):
+    if not is_named(source):
         path = located(source, folder)
         if os.path.exists(path):  # noqa: PTH110 (Path.exists raises for a name that is too long)
             source = path
@@ -150,7 +150,7 @@ def _problem(env: Env, params: dict[str, Any], folder: Path, memory: int | str |
             source, params = _construct(load_class(source, folder, Environment), params), {}
         elif path.suffix:
             source = path
-    problem = load(source, params=params, **options)
+    problem = load(source, params=params, reward_range=env.reward_range, **options)
     tables = {name: table for name in ("models", "values", "policies") if (table := getattr(env, name)) is not None}
     if tables:
         from rsjax.cli.classes import attach_classes

@@ -27,7 +27,10 @@ def listing(what: str | None) -> None:
 def _problems() -> dict[str, list[str]]:
     from rsjax.envs.registry import PROBLEMS
 
-    others = {"gym:ID": ["A Gymnasium toy-text environment, such as gym:FrozenLake-v1."]}
+    others = {
+        "gym:ID": ["A Gymnasium toy-text environment, such as gym:FrozenLake-v1."],
+        "gymnax:ID": ["A gymnax environment with discrete actions, such as gymnax:CartPole-v1. It has no table."],
+    }
     return {name: _describe(PROBLEMS[name]) for name in sorted(PROBLEMS)} | others
 
 

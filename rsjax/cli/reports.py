@@ -104,15 +104,27 @@ def export(results: Path, out: Path, overwrite: bool) -> None:
 
 def describe(results: Any, variable: str | None = None, over: str | None = None) -> str:
     """The summary table, with whatever a reader must know to read it rightly."""
-    from rsjax.analysis.samples import check_whole, is_bracketed, sample_unit, select
+    from rsjax.analysis.samples import check_whole, is_bracketed, reference_of, sample_unit, select
+    from rsjax.sweep.names import GAP
 
     check_whole(results)
     table, unit = rsjax.analysis.summary(results, variable=variable, over=over), sample_unit(results, over)
     name, episodes = select(results, variable).name, int(results.episode[-1])
+    sampled, spread = name in ("monte_carlo_value", GAP), f"{results.sizes[unit]:,} {unit}s"
+    if sampled and unit == "seed" and results.sizes[unit] == 1:
+        spread = "the rollouts of one seed"
+    references = [reference_of(results, labels) if sampled else None for labels in table.to_dict("records")]
+    if any(references):
+        table["optimum"] = ["{:.5g} ({})".format(*reference) if reference else "" for reference in references]
     lines = [
-        f"{name} after {episodes:,} episodes: the mean and its 95% interval over {results.sizes[unit]:,} {unit}s",
+        f"{name} after {episodes:,} episodes: the mean and its 95% interval over {spread}",
         _table(table.drop(columns="samples")),
     ]
+    if name == GAP:
+        lines.append(
+            "note: the gap is the optimum less the Monte Carlo value of the policy at that episode. It is not "
+            "cumulative regret, and the errors of both terms can take it below 0."
+        )
     for agent in results.agent.values:
         optimised = results.optimised.sel(agent=agent)
         if others := sorted(set(optimised.values[optimised.values != results.risk.values])):

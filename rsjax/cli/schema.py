@@ -39,6 +39,7 @@ class Env(_Table):
     model: Any = None
     layout: str | None = None
     return_range: Any = None
+    reward_range: Any = None
     instances: pydantic.PositiveInt | None = None
     params: dict[str, Any] = {}
     models: dict[str, Any] | None = None
@@ -69,6 +70,7 @@ class Config(_Table):
     dtype: str = "float32"
     rollouts: int = 1000
     block_size: int | None = None
+    reference: Any = None
     memory: Any = None
     checkpoint_seconds: float = 30.0
     keep_policies: bool = False

@@ -14,7 +14,7 @@ from rsjax.errors import OWN_CODE, InputError
 
 LIBRARIES = {
     "rsjax", "jax", "jaxlib", "numpy", "scipy", "chex", "flax", "optax", "pandas", "pydantic", "gymnasium", "xarray",
-    "matplotlib", "tqdm", *sys.stdlib_module_names,
+    "gymnax", "matplotlib", "tqdm", *sys.stdlib_module_names,
 }  # fmt: skip
 """The packages that are not the user's own code."""
 

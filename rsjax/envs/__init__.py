@@ -10,6 +10,7 @@ from rsjax.envs.classic import (
     random_tabular,
     riverswim,
 )
+from rsjax.envs.gymnax_adapter import GymnaxEnvironment, from_gymnax
 from rsjax.envs.infinite import queue, random_mixture
 from rsjax.envs.linear import random_linear, zero_mean
 from rsjax.envs.maze import GuardedMaze, guarded_maze
@@ -19,8 +20,8 @@ from rsjax.envs.trading import Trading, trading
 from rsjax.envs.with_classes import hidden_arm, random_low_rank, random_models, random_values
 
 __all__ = [
-    "AmericanPut", "GuardedMaze", "MeanReversion", "Trading", "american_put", "betting_game", "gamblers_ruin",
-    "guarded_maze", "hidden_arm", "history_matters", "inventory", "liang_luo", "machine_replacement", "mean_reversion",
-    "queue", "random_linear", "random_low_rank", "random_mixture", "random_models", "random_tabular", "random_values",
-    "riverswim", "trading", "zero_mean",
+    "AmericanPut", "GuardedMaze", "GymnaxEnvironment", "MeanReversion", "Trading", "american_put", "betting_game",
+    "from_gymnax", "gamblers_ruin", "guarded_maze", "hidden_arm", "history_matters", "inventory", "liang_luo",
+    "machine_replacement", "mean_reversion", "queue", "random_linear", "random_low_rank", "random_mixture",
+    "random_models", "random_tabular", "random_values", "riverswim", "trading", "zero_mean",
 ]  # fmt: skip

@@ -6,6 +6,6 @@ from typing import Any
 from rsjax import envs
 
 PROBLEMS: dict[str, Callable[..., Any]] = {
-    name.replace("_", "-"): getattr(envs, name) for name in envs.__all__ if name.islower()
+    name.replace("_", "-"): getattr(envs, name) for name in envs.__all__ if name.islower() and name != "from_gymnax"
 }
-"""Every function that `rsjax.envs` exports. Each takes keywords only, and one that takes `seed` generates instances."""
+"""Every problem that `rsjax.envs` builds. Each takes keywords only, and one that takes `seed` generates instances."""

@@ -9,8 +9,9 @@ import numpy as np
 
 from rsjax.core import InputError, check_number
 from rsjax.core.checks import check_keywords
+from rsjax.envs.ranges import checked_range
 from rsjax.envs.registry import PROBLEMS
-from rsjax.mdp import MDP, Problem, ProblemLike, as_problem
+from rsjax.mdp import MDP, Environment, Problem, ProblemLike, as_problem
 from rsjax.mdp.horizon import check_horizon
 from rsjax.mdp.inputs import start_law, terminal_rewards, warn_of_idle_start
 
@@ -36,11 +37,27 @@ def adjust(problem: ProblemLike, name: str, **options: Any) -> ProblemLike:
         return problem
     whole, first = as_problem(problem), next(iter(options))
     if not isinstance(whole.mdp, MDP):
-        raise InputError(f"{name} has no table of outcomes, so {first} does not apply to it; leave {first} out.")
+        env = _adjust_environment(whole.mdp, name, options)
+        return problem.replace(mdp=env) if isinstance(problem, Problem) else env
     if whole._classes:
         raise InputError(f"the hypothesis classes of {name} are built for its own {first}; leave {first} out.")
     mdp = _adjust(whole.mdp, name, **options)
     return problem.replace(mdp=mdp) if isinstance(problem, Problem) else mdp
+
+
+def _adjust_environment(env: Environment, name: str, options: dict[str, Any]) -> Environment:
+    """`env` with another `resolution` or `reward_range`, where it has a field of that name."""
+    for key in options:
+        if key not in ("resolution", "reward_range"):
+            raise InputError(f"{name} has no table of outcomes, so {key} does not apply to it; leave {key} out.")
+        if key not in env.__dataclass_fields__:
+            raise InputError(
+                f"{name} has no table of outcomes, and no field {key} to set; leave {key} out, or give it in the class."
+            )
+    check_number("resolution", options.get("resolution"), above=0, optional=True)
+    if "reward_range" in options:
+        options = options | {"reward_range": checked_range("reward_range", options["reward_range"])}
+    return env.replace(**options)
 
 
 def _adjust(

@@ -10,7 +10,7 @@ import pandas as pd
 
 from rsjax.core import InputError, unknown
 from rsjax.envs.registry import PROBLEMS
-from rsjax.io import arrays, gym, named
+from rsjax.io import arrays, gym, gymnax, named
 from rsjax.io.files import read_bytes
 from rsjax.io.foreign import refuse_foreign
 from rsjax.io.tables.sheet import parse_frame, parse_text
@@ -30,24 +30,28 @@ def load(
     params: Mapping[str, Any] | None = None,
     terminal_reward: TerminalReward = None,
     layout: str | None = None,
+    reward_range: tuple[float, float] | None = None,
 ) -> Any:
     """Read or build a problem.
 
     Args:
-        source: The path of a transition table, an .npz file or a .mat file; "gym:ID" or a Gymnasium environment; a
-            built-in problem's name; a pandas frame; a mapping from names to arrays; a pair (P, R) in pymdptoolbox's
-            layout; QuantEcon's DiscreteDP, or a tuple of its arguments; or a problem to change.
+        source: The path of a transition table, an .npz file or a .mat file; "gym:ID" or a Gymnasium environment;
+            "gymnax:ID"; a built-in problem's name; a pandas frame; a mapping from names to arrays; a pair (P, R) in
+            pymdptoolbox's layout; QuantEcon's DiscreteDP, or a tuple of its arguments; or a problem to change.
         horizon: The number of steps. By default the source's own, if it has one.
         start: A state's id, or a mapping from ids to probabilities. By default the source's own, else the lowest
             numeric id. Named states need it.
         discount: Step h's reward counts ``discount ** h`` times. By default the source's own, else 1.
         resolution: Round discounted rewards to multiples of this. By default their common step if that is affordable.
+            With no table, the spacing of the grid on which the linear agents keep the reward so far.
         model: Which model to take from a table with an idoutcome column.
-        params: Keyword arguments for a built-in problem or for `gymnasium.make`.
+        params: Keyword arguments for a built-in problem or for `gymnasium.make`. For gymnax, fields of its parameters
+            and arguments of its constructor.
         terminal_reward: What each state pays at the horizon, or costs in a problem of costs: a mapping from ids, or S
             numbers. It replaces the source's own.
         layout: The order of the axes of an array of transitions: "state-first" for (S, A, S), "action-first" for
             (A, S, S) or "action-last" for (S, S, A). It is needed only if the shape cannot tell.
+        reward_range: The least and greatest reward of one step of a gymnax environment.
 
     Returns:
         An `MDP`; a `Problem` if the source has features or hypothesis classes; an `Environment` if it has no table.
@@ -60,15 +64,24 @@ def load(
     plain = {**options, "discount": 1.0 if discount is None else discount}
     if params is not None and not isinstance(params, Mapping):
         raise InputError(f"params is {params!r}; it must map names to values.")
-    if isinstance(source, str) and (source in PROBLEMS or source.startswith("gym:")):
+    if reward_range is not None:
+        if not isinstance(source, Environment) and not (isinstance(source, str) and source.startswith("gymnax:")):
+            raise InputError(f"reward_range is {reward_range}, but this source knows its own rewards; leave it out.")
+        options["reward_range"] = reward_range
+    if is_named(source):
         _refuse_model(model, source)
         _refuse_layout(layout, source)
+        if source.startswith("gymnax:"):
+            env = gymnax.read_registered(source.removeprefix("gymnax:"), params or {}, options.pop("horizon"))
+            return named.adjust(env, source, **options)
         if source in PROBLEMS:
             return named.build(source, params or {}, **options)
         return gym.read_registered(source.removeprefix("gym:"), params or {}, **plain)
     found = _open(source, layout)
     if params:
-        raise InputError(f"params is {dict(params)}, but only built-in problems and gym:ID take params; leave it out.")
+        raise InputError(
+            f"params is {dict(params)}, but only built-in problems and gym:ID or gymnax:ID take params; leave it out."
+        )
     if not isinstance(found, arrays.NamedArrays):
         _refuse_layout(layout, "this source")
     if isinstance(found, TransitionTable):
@@ -83,10 +96,17 @@ def load(
         return named.adjust(source, "the problem", **options)
     if gym.is_environment(source):
         return gym.read_environment(source, **plain)
+    if hasattr(source, "default_params"):
+        raise InputError("the source is a gymnax environment; give rsjax.envs.from_gymnax(env, params).")
     raise InputError(
         f'the source is a {type(source).__name__}; give a path, a built-in problem\'s name, "gym:ID", a pandas frame, '
         "a mapping of arrays, a pair (P, R) of pymdptoolbox arrays or QuantEcon's DiscreteDP."
     )
+
+
+def is_named(source: Any) -> bool:
+    """Whether `source` is the name of a built-in problem, or of an environment of Gymnasium or gymnax."""
+    return isinstance(source, str) and (source in PROBLEMS or source.startswith(("gym:", "gymnax:")))
 
 
 def load_models(

@@ -5,8 +5,9 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
-from rsjax.analysis.samples import POOLED, is_bracketed, sample_unit, select
+from rsjax.analysis.samples import POOLED, is_bracketed, reference_of, rollout_interval, sample_unit, select
 from rsjax.plot.style import band, curves_by_panel, legend, panels, thinned
+from rsjax.sweep.names import GAP
 
 
 def regret(
@@ -16,7 +17,8 @@ def regret(
 
     Args:
         results: What `rsjax.run` returned, or a selection of it.
-        variable: What to draw. By default the cumulative regret, or the Monte Carlo score where there is no table.
+        variable: What to draw. By default the cumulative regret. With no table it is the gap between the reference
+            and the Monte Carlo value of the policy at each episode, or without a reference that value.
         over: What the band is over, as in `rsjax.analysis.summary`.
         axes: One for each panel. By default, those of a new figure.
 
@@ -26,13 +28,20 @@ def regret(
     values, unit = thinned(select(results, variable)), sample_unit(results, over)
     grid = panels(1 if unit == "problem" else values.sizes["problem"], values.sizes["risk"], axes)
     quantity = str(values.name).replace("_", " ").replace("monte carlo", "Monte Carlo")
-    count, lines = values.sizes[unit], {}
+    quantity = "optimum − policy's Monte Carlo value" if values.name == GAP else quantity
+    count, lines, interval = values.sizes[unit], {}, None
     for ax, labels, rows, style in curves_by_panel(values, grid, quantity, unit):
+        interval = rollout_interval(results, values, labels)
         if np.isfinite(rows).any():
-            lines[labels["agent"]] = band(ax, values.episode.values, rows, **style)
+            lines[labels["agent"]] = band(ax, values.episode.values, rows, interval, **style)
         ax.title.set_text(ax.get_title() + _caveat(results, labels))
+        if values.name in ("monte_carlo_value", GAP) and (reference := reference_of(results, labels)):
+            ax.title.set_text(ax.get_title() + "\n(optimum {:.4g}, {})".format(*reference))
+            if labels["agent"] == values.agent.values[0]:
+                ax.axhline(0 if values.name == GAP else reference[0], color="grey", linewidth=0.8, zorder=1)
     if lines:
         title = f"mean and 95% band over {count:,} {unit}s" if count > 1 else f"one {unit}"
+        title += "" if interval is None else ", and the 95% band over its rollouts"
         legend(grid, lines, outside=axes is None, title=title)
     return grid
 

@@ -32,9 +32,9 @@ def thinned(values: xr.DataArray) -> xr.DataArray:
     return values.isel(episode=np.unique(np.linspace(0, count - 1, min(count, _MOST_POINTS)).round().astype(int)))
 
 
-def band(ax: Axes, episodes: Any, rows: np.ndarray, **style: Any) -> Any:
-    """Draw the mean of `rows` [samples, episodes] with its 95% bootstrap band, and return the line."""
-    mean, low, high = bootstrap(rows)
+def band(ax: Axes, episodes: Any, rows: np.ndarray, interval: Any = None, **style: Any) -> Any:
+    """Draw the mean of `rows` [samples, episodes] with its 95% bootstrap band, or `interval`. Return the line."""
+    mean, low, high = bootstrap(rows) if interval is None else (rows.mean(0), *interval)
     if len(mean) < 3:
         style["markevery"] = None
     (line,) = ax.plot(episodes, mean, **style)

@@ -1,6 +1,7 @@
 """The episode loop, batching, devices, checkpoints and results."""
 
 from rsjax.sweep.driver import estimate, run
+from rsjax.sweep.episode.environment_trial import check_environment
 from rsjax.sweep.plan.resources import Estimate
 from rsjax.sweep.play.executors import Dask, Executor, Submitit
 from rsjax.sweep.request.grid import Grid
@@ -9,6 +10,6 @@ from rsjax.sweep.results.final_policies import open_policy
 from rsjax.sweep.simulation import Simulation, simulate
 
 __all__ = [
-    "Dask", "Estimate", "Executor", "Grid", "Simulation", "Submitit", "estimate", "open_policy", "open_results", "run",
-    "simulate",
+    "Dask", "Estimate", "Executor", "Grid", "Simulation", "Submitit", "check_environment", "estimate", "open_policy",
+    "open_results", "run", "simulate",
 ]  # fmt: skip

@@ -16,6 +16,7 @@ from rsjax.sweep.play.executors import Executor
 from rsjax.sweep.play.remaining import RunOptions, exit_on_sigterm, play
 from rsjax.sweep.request.arguments import Agents, Problems, Request, Risks
 from rsjax.sweep.request.record import Record
+from rsjax.sweep.request.reference import Reference
 from rsjax.sweep.results.dataset import open_results, write_results
 from rsjax.sweep.results.final_policies import check_storable, write_policies
 from rsjax.sweep.results.reuse import is_finished, with_added_tallies
@@ -34,6 +35,7 @@ def run(
     dtype: str = "float32",
     rollouts: int = 1000,
     block_size: int | None = None,
+    reference: Reference = None,
     out: str | Path | None = None,
     memory: int | str | None = None,
     executor: Executor | None = None,
@@ -54,6 +56,9 @@ def run(
         rollouts: The episodes of each Monte Carlo score, for problems with no table.
         block_size: The runs that are batched together. By default it follows from the size of one run, and is
             cut down to use every core and to fit in `memory`. Another size may round differently.
+        reference: The best value of a problem with no table, from which `monte_carlo_gap` is measured: a number, a
+            mapping from SPECs to numbers, or one from problems' labels to either. By default the built-in public
+            problems take the mean's and each CVaR's from a grid, in a few seconds. False leaves that out.
         out: A folder for the results and checkpoints. The same call resumes there, and one with more seeds or
             episodes extends it. Any other change is refused.
         memory: The budget for arrays, such as "2GB". By default, half of the machine's memory.
@@ -65,14 +70,16 @@ def run(
     Returns:
         ``cumulative_regret(agent, problem, risk, seed, episode)``, the optima, and the agents' diagnostics.
     """
-    request = Request.of(problems, agents, risks, episodes, seeds, record, dtype, rollouts, block_size)
+    request = Request.of(
+        problems, agents, risks, episodes, seeds, record, dtype, rollouts, block_size, reference=reference
+    )
     return execute(request, RunOptions(out, memory, executor, checkpoint_seconds, keep_policies, progress), {})
 
 
 def estimate(
     problems: Problems, agents: Agents, risks: Risks, *, memory: int | str | None = None, **options: Any
 ) -> Estimate:
-    """The runs, memory and disk that `run` would need. `options` are its arguments from `episodes` to `block_size`."""
+    """The runs, memory and disk that `run` would need. `options` are its arguments from `episodes` to `reference`."""
     return plan_sweep(Request.of(problems, agents, risks, **options), memory)[1]
 
 

@@ -72,7 +72,7 @@ def simulate(problem: ProblemLike, agent: Agent, risk: RiskMeasure, key: jax.Arr
         optimum, upper = plan.value, plan.upper
     with native.pinned(), attributed(f"{name}, every seed, episode 1"):
         check_agent(agent)
-        ready = set_up(prepare_problem(problem), agent, risk, optimum, episodes, upper)
+        ready = set_up(prepare_problem(problem, [agent]), agent, risk, optimum, episodes, upper)
         run, fault = _simulate(*to_device(new_views(ready)), key, episodes)
     if not is_traced(fault):
         _report(name, fault, jax.random.key_data(key))

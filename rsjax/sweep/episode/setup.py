@@ -1,6 +1,7 @@
 """The work that comes before a run's first episode, and that no seed changes."""
 
 import dataclasses
+from collections.abc import Sequence
 from typing import Any, TypeVar
 
 import jax
@@ -13,9 +14,9 @@ from rsjax.core.user_code import check_returned
 from rsjax.mdp import MDP, Environment, Problem, Task
 from rsjax.operators import prepare_push
 from rsjax.risk import RiskMeasure
+from rsjax.sweep.episode.environment_trial import try_environment
 from rsjax.sweep.episode.faults import check_stack, has_own_plan, least_regret, menu_flaws
 from rsjax.sweep.episode.scoring import reference_return, score_menu
-from rsjax.sweep.episode.trial import check_environment
 
 Settings = TypeVar("Settings", Agent, RiskMeasure)
 
@@ -44,11 +45,15 @@ class RunParameters(Node):
     bounded: Array | bool  # Whether the planner gave an upper bound on the optimum.
 
 
-def prepare_problem(problem: Problem) -> PreparedProblem:
-    """The part of `PreparedProblem` that depends on the problem alone."""
+def prepare_problem(problem: Problem, agents: Sequence[Agent] = (), dtype: str | None = None) -> PreparedProblem:
+    """The part of `PreparedProblem` that depends on the problem alone.
+
+    An environment is first tried, for these agents and in the precision of their runs, by default the present one.
+    """
     world = problem.mdp
     if isinstance(world, Environment):
-        check_environment(world)
+        with jax.enable_x64((dtype or jnp.result_type(float)) == "float64"):
+            try_environment(problem, any(map(has_own_plan, agents)))
     return PreparedProblem(world, Task.of(problem), push=prepare_push(world) if isinstance(world, MDP) else None)
 
 

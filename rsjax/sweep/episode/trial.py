@@ -1,8 +1,7 @@
-"""Checks of a user's agent, risk measure and environment that need only their settings and shapes."""
+"""Checks of a user's agent and risk measure that need only their settings and shapes."""
 
 import dataclasses
 import inspect
-import warnings
 from typing import Any
 
 import jax
@@ -11,7 +10,7 @@ import numpy as np
 
 from rsjax.agents import Agent, Audit
 from rsjax.bellman.planning import single_risk
-from rsjax.core import InputError, Node, RsjaxWarning
+from rsjax.core import InputError, Node
 from rsjax.core.user_code import check_methods, check_returned, is_array, is_built_in, outline
 from rsjax.mdp import MDP, Environment
 from rsjax.risk import RiskMeasure
@@ -29,7 +28,7 @@ def check_agent(agent: Agent) -> None:
             check_agent(inner)
     if not is_built_in(type(agent)) or type(agent) is Agent:
         check_methods(agent, Agent, _REQUIRED, [name for name in _OPTIONAL if name not in _REQUIRED])
-        _check_fields(agent)
+        check_fields(agent)
     for owner in filter(is_built_in, type(agent).__mro__):
         for name in inspect.get_annotations(owner):
             if name in agent.__dataclass_fields__ and is_array(value := getattr(agent, name)) and np.ndim(value):
@@ -45,7 +44,7 @@ def check_measure(risk: RiskMeasure, world: MDP | Environment, rollouts: int = 1
     if is_built_in(type(risk)) and not hasattr(risk, "function"):
         return
     check_methods(risk, RiskMeasure, ["value"], ["lipschitz"])
-    _check_fields(risk)
+    check_fields(risk)
 
     def call(law: jax.Array) -> None:
         if not is_array(value := risk.value(law, law)) or np.ndim(value):
@@ -55,65 +54,25 @@ def check_measure(risk: RiskMeasure, world: MDP | Environment, rollouts: int = 1
     jax.eval_shape(call, jax.ShapeDtypeStruct((size,), jnp.result_type(float)))
 
 
-def check_environment(env: Environment) -> None:
-    """Require `reset` and `step` to return what `Environment` describes."""
-    name = type(env).__name__
-    check_methods(env, Environment, ["reset", "step"])
-    _check_fields(env)
-
-    def unpack(method: str, values: Any, *parts: str) -> Any:
-        if not isinstance(values, tuple | list) or len(values) != len(parts):
-            raise InputError(f"{name}.{method} returned {outline(values)}; it must return ({', '.join(parts)}).")
-        for part, value in zip(parts, values, strict=True):
-            if not all(map(_is_data, jax.tree.leaves(value)) if part == "state" else [is_array(value)]):
-                raise InputError(f"the {part} from {name}.{method} is {outline(value)}; make it of JAX arrays.")
-        return jax.tree.map(jnp.asarray, list(values))
-
-    def call(key: jax.Array) -> None:
-        first = unpack("reset", env.reset(key), "observation", "state")
-        moved = env.step(key, first[1], jnp.int32(0))
-        *after, reward, ended = unpack("step", moved, "observation", "state", "reward", "terminated")
-        if reward.ndim or ended.ndim or ended.dtype != bool:
-            raise InputError(
-                f"{name}.step gives {outline(reward)} as its reward and {outline(ended)} as terminated; they must be "
-                "one number and one boolean."
-            )
-        for part, old, new in zip(("observation", "state"), first, after, strict=True):
-            both = f"{name}.reset gives {_layout(part, old)}, and step gives {_layout(part, new)}"
-            if _structure(old) != _structure(new) or not jax.tree.all(jax.tree.map(_fits, old, new)):
-                raise InputError(f"{both}; give both the same shapes.")
-            if any(jax.tree.leaves(jax.tree.map(_is_cut, old, new))):
-                advice = "In reset, write 0.0 for a number that does not stay whole."
-                warnings.warn(f"{both}, which is cut to the type of reset. {advice}", RsjaxWarning, stacklevel=2)
-
-    jax.eval_shape(call, jax.random.key(0))
-
-
-def _fits(old: jax.Array, new: jax.Array) -> bool:
-    return new.shape in ((), old.shape)
-
-
-def _is_cut(old: jax.Array, new: jax.Array) -> bool:
-    return jnp.issubdtype(new.dtype, jnp.floating) and not jnp.issubdtype(old.dtype, jnp.floating)
-
-
-def _check_fields(node: Node) -> None:
+def check_fields(node: Node) -> None:
+    """Require every field that is not static to be made of arrays."""
     for path, leaf in jax.tree.leaves_with_path(node):
-        if not _is_data(leaf):
+        if not is_data(leaf):
             raise InputError(
                 f"{type(node).__name__}{jax.tree_util.keystr(path)} is {outline(leaf)}, which is no array; declare its "
                 "field with rsjax.static()."
             )
 
 
-def _is_data(leaf: Any) -> bool:
+def is_data(leaf: Any) -> bool:
+    """Whether `leaf` is an array of numbers or of PRNG keys."""
     return isinstance(leaf, jax.Array) or is_array(leaf)
 
 
 def check_first_state(agent: Agent, state: Any) -> None:
     """Require the state from `init` to be made of arrays."""
     for path, leaf in jax.tree.leaves_with_path(state):
-        if not _is_data(leaf):
+        if not is_data(leaf):
             raise InputError(
                 f"{type(agent).__name__}.init gives {outline(leaf)} as state{jax.tree_util.keystr(path)}; a state is "
                 "a pytree of arrays."
@@ -132,7 +91,7 @@ def check_storable_state(agent: Agent, state: Any) -> None:
 
 def check_next_state(agent: Agent, before: Any, after: Any) -> None:
     """Require `update` to keep the layout of the state."""
-    ours, theirs = _layout("state", before), _layout("state", after)
+    ours, theirs = layout("state", before), layout("state", after)
     if ours != theirs or _structure(before) != _structure(after):
         ours, theirs = (ours, theirs) if ours != theirs else map(str, map(_structure, (before, after)))
         raise InputError(
@@ -141,7 +100,8 @@ def check_next_state(agent: Agent, before: Any, after: Any) -> None:
         )
 
 
-def _layout(name: str, tree: Any) -> str:
+def layout(name: str, tree: Any) -> str:
+    """The path, type and shape of each leaf, for a message."""
     leaves = jax.tree.leaves_with_path(tree)
     return str([f"{name}{jax.tree_util.keystr(path)}: {outline(_typed(leaf))}" for path, leaf in leaves])
 

@@ -18,6 +18,8 @@ from rsjax.mdp import MDP
 from rsjax.sweep.episode import program
 from rsjax.sweep.episode.setup import PreparedProblem, RunParameters, prepare_problem, set_up
 from rsjax.sweep.episode.trial import check_agent, check_measure
+from rsjax.sweep.names import REFERENCE_NAMES
+from rsjax.sweep.plan.reference import references
 from rsjax.sweep.plan.run_resources import RunResources
 from rsjax.sweep.request.arguments import Request
 
@@ -70,6 +72,7 @@ class PreparedSweep:
     # [problems, risks, 2], the reference for regret and an upper bound on the optimum, in reward units.
     optimum: np.ndarray
     parameters: dict[Cell, RunParameters]  # Each cell's resolved agent and objective, in float64.
+    references: tuple[np.ndarray, np.ndarray]  # For problems with no table, the answer of `references`.
 
     def new_blocks(self, done: Collection[Run] = ()) -> list[Block]:
         """Blocks for the runs that are not in `done`."""
@@ -100,7 +103,7 @@ def prepare_sweep(request: Request) -> PreparedSweep:
     for index, (label, problem) in enumerate(request.problems.items()):
         rollouts = 0 if isinstance(problem.mdp, MDP) else request.rollouts
         with jax.enable_x64(True), attributed(f"problem {label!r}"):
-            common = to_host(prepare_problem(problem))
+            common = to_host(prepare_problem(problem, [entry.agent for entry in request.entries], request.dtype))
         for (level, risk), (row, entry) in itertools.product(enumerate(request.risks), enumerate(request.entries)):
             make_room_to_compile()
             name = f"agent {entry.name!r}, problem {label!r}, risk {risk.spec!r}"
@@ -130,7 +133,11 @@ def prepare_sweep(request: Request) -> PreparedSweep:
                 jobs[group] = Job(shared, {}, number, resources, options, salt, request.dtype, width)
             jobs[group].cells[row, index, level] = parameters
             jobs[group].names[row, index, level] = name
-    return PreparedSweep(request, list(jobs.values()), optimum, by_cell)
+    optima, sources = references(request)
+    for name in REFERENCE_NAMES if np.isfinite(optima).any() else ():
+        if any(name in job.resources.variables for job in jobs.values()):
+            raise InputError(f"an agent has a diagnostic {name!r}, a name that the reference needs; rename it.")
+    return PreparedSweep(request, list(jobs.values()), optimum, by_cell, (optima, sources))
 
 
 def _cast(tree: Any, dtype: str) -> Any:

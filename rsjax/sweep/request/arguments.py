@@ -22,6 +22,7 @@ from rsjax.mdp.resolution import choose_lattice, planner_limits
 from rsjax.risk import RiskMeasure, parse
 from rsjax.sweep.request.grid import AgentEntry, Grid, count_settings, expand, plain
 from rsjax.sweep.request.record import Record, count_recorded, recorded_episodes
+from rsjax.sweep.request.reference import Reference, given_optima
 
 Problems = ProblemLike | Mapping[str, ProblemLike]
 Agents = Agent | Grid | Mapping[str, Agent | Grid]
@@ -48,6 +49,8 @@ class Request:
     dtype: str
     rollouts: int
     block_size: int | None
+    given_optima: np.ndarray  # [problems, risks], the user's references for problems with no table, or NaN.
+    grid_optima: bool  # Whether the others are taken from a grid, where a problem has one.
 
     @classmethod
     def of(
@@ -62,6 +65,7 @@ class Request:
         rollouts: int = 1000,
         block_size: int | None = None,
         name: str = "problem",
+        reference: Reference = None,
     ) -> Self:
         """Check the arguments of `rsjax.run`. `name` labels a problem that is given alone."""
         episodes = check_count("episodes", episodes, at_most=10**9)
@@ -91,6 +95,8 @@ class Request:
             dtype=dtype,
             rollouts=rollouts,
             block_size=block_size,
+            given_optima=given_optima(reference, ready, measures),
+            grid_optima=reference is not False,
         )
 
     @functools.cached_property

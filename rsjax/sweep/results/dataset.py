@@ -24,7 +24,7 @@ from rsjax.io.archive import DamagedFileError, check_version
 from rsjax.io.files import replacing
 from rsjax.mdp import MDP
 from rsjax.mdp.reach import largest_rounding_error
-from rsjax.sweep.names import RESULTS, RUN_DIMENSIONS
+from rsjax.sweep.names import GAP, OPTIMUM, OPTIMUM_SOURCE, RESULTS, RUN_DIMENSIONS
 from rsjax.sweep.plan.jobs import Block, PreparedSweep
 from rsjax.sweep.request.arguments import Request
 from rsjax.sweep.results.seal import check_seal, seal
@@ -64,16 +64,21 @@ def write_results(folder: Path, sweep: PreparedSweep, blocks: list[Block], attri
     """Gather the finished blocks into the results file. Only one file of records is in memory at a time."""
     request = sweep.request
     names = dict.fromkeys(["cumulative_regret", *(name for job in sweep.jobs for name in job.resources.variables)])
+    fixed = outline(sweep)
+    optima = fixed[OPTIMUM].values if OPTIMUM_SOURCE in fixed.coords else None
+    names |= {} if optima is None else {GAP: None}
     column = {seed: index for index, seed in enumerate(request.seeds)}
     points, sizes = request.points, np.array([len(request.seeds), len(request.points)])
     tiles = -(-sizes // [32, 1024])
     tile = (1, 1, 1, *(-(-sizes // tiles)).tolist())
-    written = sum(len(job.cells) * len(job.resources.variables) for job in sweep.jobs) * int(tiles.prod())
+    written = sum(len(job.cells) * (len(job.resources.variables) + (GAP in names)) for job in sweep.jobs) * int(
+        tiles.prod()
+    )
     backends = {name for block in blocks for name in Checkpoint.of(folder, block).header().backends}
     attributes = {"backend": ", ".join(sorted(backends)), **attributes}
     with replacing(folder / RESULTS) as scratch:
         _check_room(scratch, written * (8 * math.prod(tile) + 200) + 10**6)
-        outline(sweep).assign_attrs(attributes).to_netcdf(scratch, engine="h5netcdf")
+        fixed.assign_attrs(attributes).to_netcdf(scratch, engine="h5netcdf")
         with h5netcdf.File(scratch, "a") as file:
             for name in names:
                 file.create_variable(name, RUN_DIMENSIONS, np.float64, fillvalue=np.nan, chunks=tile)
@@ -92,6 +97,8 @@ def write_results(folder: Path, sweep: PreparedSweep, blocks: list[Block], attri
                         target = (*cell, slice(offset + row, offset + end), slice(first, first + wanted.sum()))
                         for name, values in records.items():
                             stored[name][target] = values[row:end, wanted]
+                        if optima is not None and "monte_carlo_value" in records:
+                            stored[GAP][target] = optima[cell[1:]] - records["monte_carlo_value"][row:end, wanted]
                         row = end
         seal(scratch)
 
@@ -148,6 +155,9 @@ def outline(sweep: PreparedSweep) -> xr.Dataset:
             "configuration": json.dumps(_configuration(request)),
         },
     )
+    optima, sources = sweep.references
+    if np.isfinite(optima).any():
+        dataset.coords.update({OPTIMUM: (("problem", "risk"), optima), OPTIMUM_SOURCE: (("problem", "risk"), sources)})
     taken = {*dataset.variables, *(name for job in sweep.jobs for name in job.resources.variables)}
     for name in dict.fromkeys(name for entry in entries for name in entry.swept):
         values = [entry.swept.get(name) for entry in entries]

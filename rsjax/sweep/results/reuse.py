@@ -9,7 +9,7 @@ import xarray as xr
 from rsjax.core import InputError, RsjaxWarning
 from rsjax.core.captured import user_parts
 from rsjax.io.archive import DamagedFileError
-from rsjax.sweep.names import RESULTS, RUN_DIMENSIONS
+from rsjax.sweep.names import OPTIMUM, OPTIMUM_SOURCE, RESULTS, RUN_DIMENSIONS
 from rsjax.sweep.plan.jobs import PreparedSweep
 from rsjax.sweep.results.dataset import open_results, outline
 from rsjax.sweep.results.seal import is_sealed
@@ -30,12 +30,21 @@ def is_finished(folder: Path, sweep: PreparedSweep) -> bool:
                 _check_records(folder, results, expected)
             _check_optima(folder, sweep, results, expected)
             seeds, episodes = results.seed.values.tolist(), int(results.episode[-1])
+            same_reference = _reference(results) == _reference(expected)
     except DamagedFileError:
         message = f"{folder / RESULTS} is damaged, or another program has changed it. It will be built again."
         warnings.warn(message, RsjaxWarning, stacklevel=2)
         return False
     check_covers(request, seeds, episodes, f"{folder} holds", UNDO_ADVICE)
-    return (seeds, episodes) == (request.seeds, request.episodes)
+    return same_reference and (seeds, episodes) == (request.seeds, request.episodes)
+
+
+def _reference(results: xr.Dataset) -> list[str]:
+    """No run depends on the reference, so results with another are gathered again from the checkpoints."""
+    if OPTIMUM_SOURCE not in results.coords or OPTIMUM not in results.coords:
+        return []
+    pairs = zip(results[OPTIMUM_SOURCE].values.flat, results[OPTIMUM].values.flat, strict=True)
+    return [f"{source} {value:.{4 if source == 'grid' else 17}g}" for source, value in pairs]
 
 
 def with_added_tallies(results: xr.Dataset, sweep: PreparedSweep) -> xr.Dataset:

@@ -19,12 +19,13 @@ import numpy as np
 import rsjax.version
 from rsjax import native
 from rsjax.bellman.planners import planner_for
-from rsjax.core import Array, Index, Scalar, static
+from rsjax.core import Array
 from rsjax.core.captured import user_parts
 from rsjax.core.numerics import digest, new_views
-from rsjax.mdp import MDP, Environment, Policy, rollout
+from rsjax.mdp import MDP, Environment, rollout
 from rsjax.risk import RiskMeasure
 from rsjax.sweep.episode import loop
+from rsjax.sweep.episode.environment_trial import AtRandom
 from rsjax.sweep.episode.setup import PreparedProblem, RunParameters
 from rsjax.sweep.plan.jobs import Job, PreparedSweep
 from rsjax.sweep.store.traces import Digest, Numbers
@@ -174,17 +175,10 @@ def _measure(arguments: tuple[RiskMeasure, Array], key: Array) -> tuple[Any, ...
     return (list(jax.lax.map(lambda law: risk.value(jnp.asarray(atoms), law / law.sum()), laws)),)
 
 
-class _AtRandom(Policy):
-    num_actions: int = static()
-
-    def action_probs(self, step: Index, observation: Index, so_far: Scalar) -> jax.Array:
-        return jnp.full(self.num_actions, 1 / self.num_actions)
-
-
 def _wander(world: Environment, key: Array) -> tuple[Any, ...]:
     """Some episodes of random actions."""
     keys = jax.random.split(_typed(key), len(_PROBE_EPISODES))
-    played = jax.vmap(rollout, (None, None, 0))(world, _AtRandom(world.num_actions), keys)
+    played = jax.vmap(rollout, (None, None, 0))(world, AtRandom(world.num_actions), keys)
     return ([played.observation, played.reward, played.terminated],)
 
 
