@@ -10,6 +10,7 @@ from typing import Any
 
 from rsjax import agents
 from rsjax.agents.registry import KINDS
+from rsjax.cli.feature_table import features_of
 from rsjax.cli.paths import check_unpacked, located
 from rsjax.cli.plugins import load_class
 from rsjax.cli.schema import Config, Env, Kind
@@ -151,6 +152,10 @@ def _problem(env: Env, params: dict[str, Any], folder: Path, memory: int | str |
         elif path.suffix:
             source = path
     problem = load(source, params=params, reward_range=env.reward_range, **options)
+    if env.features is not None:
+        if not isinstance(as_problem(problem).mdp, Environment):
+            raise InputError(f"[env.features] is for a problem with no table, and {env.source!r} has one.")
+        problem = as_problem(problem).replace(features=features_of(env.features, folder))
     tables = {name: table for name in ("models", "values", "policies") if (table := getattr(env, name)) is not None}
     if tables:
         from rsjax.cli.classes import attach_classes

@@ -42,6 +42,7 @@ class Env(_Table):
     reward_range: Any = None
     instances: pydantic.PositiveInt | None = None
     params: dict[str, Any] = {}
+    features: dict[str, Any] | None = None
     models: dict[str, Any] | None = None
     values: dict[str, Any] | None = None
     policies: dict[str, Any] | None = None

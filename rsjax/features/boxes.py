@@ -123,7 +123,7 @@ class RadialBases(_Box):
             row, column = np.indices((count, count)).reshape(2, -1)
             weight = np.bincount(row + column, np.exp(-(((row - column) / self.width) ** 2) / 2))
             midpoint = np.arange(len(weight))
-            return np.log(np.maximum(weight, 1e-300)) - 2 * ((place - midpoint / 2) / self.width) ** 2
+            return jnp.asarray(np.log(np.maximum(weight, 1e-300))) - 2 * ((place - midpoint / 2) / self.width) ** 2
 
         return self._product(observation, log_squares, 2)
 

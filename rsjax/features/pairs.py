@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from typing import Any, Self
 
 import jax
@@ -40,7 +40,7 @@ def as_features(given: Any) -> Basis | FeatureFunction:
             "array [A, d], or ready features such as rsjax.features.Tiles(low, high)."
         )
     check_arguments("features", given, ["observation"])
-    return FeatureFunction(given if isinstance(given, Hashable) else functools.partial(given))
+    return FeatureFunction(given if type(given).__hash__ is not None else functools.partial(given))
 
 
 class PairFeatures(Node):

@@ -54,7 +54,7 @@ def reward_range_of(env: Environment) -> tuple[float, float]:
 
 def return_range_of(env: Environment, stated: Any = None) -> tuple[float, float]:
     """The range that the problem has `stated`, or else the environment's, or else the one that its rewards imply."""
-    given = stated or getattr(env, "return_range", None)
+    given: Any = stated or getattr(env, "return_range", None)
     if given is None:
         low, high = reward_range_of(env)
         if math.isfinite(high - low):

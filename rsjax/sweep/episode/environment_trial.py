@@ -15,6 +15,7 @@ from rsjax.core.numerics import new_views
 from rsjax.core.user_code import check_methods, is_array, outline, own_frames
 from rsjax.envs import GymnaxEnvironment
 from rsjax.envs.ranges import checked_range
+from rsjax.features.pairs import PairFeatures, check_values
 from rsjax.mdp import Environment, Policy, Problem, Trajectory, as_problem
 from rsjax.mdp.rollout import play_environment
 from rsjax.sweep.episode.trial import check_fields, is_data, layout
@@ -36,7 +37,8 @@ def check_environment(env: Environment | Problem) -> Trajectory:
     """Try an environment with random actions, and raise an `InputError` that names the first thing wrong with it.
 
     It finds wrong shapes, code that cannot be traced, rewards and observations that are not finite, and rewards outside
-    `reward_range`. It plays up to 32 episodes, and fewer where they would pass 10,000 steps.
+    `reward_range`. It also tries a problem's features. It plays up to 32 episodes, and fewer where they would pass
+    10,000 steps.
 
     Returns:
         The episodes, stacked on a leading axis.
@@ -48,6 +50,7 @@ def check_environment(env: Environment | Problem) -> Trajectory:
     played = _play(problem.mdp)
     if not is_traced(played) and (fault := _not_finite(problem.mdp, played) or _out_of_range(problem.mdp, played)):
         raise InputError(fault)
+    _check_features(problem, played)
     return played
 
 
@@ -70,7 +73,14 @@ def try_environment(problem: Problem, own_agent: bool) -> Trajectory | None:
     with contextlib.nullcontext() if read else contextlib.suppress(InputError):
         if fault := _out_of_range(env, played):
             _report(fault, error=read)
+    _check_features(problem, played)
     return played
+
+
+def _check_features(problem: Problem, played: Trajectory) -> None:
+    if problem.features is not None and not is_traced(problem.features, played):
+        seen = np.asarray(played.observation)[:, :-1][_under_way(played)]
+        check_values(new_views(PairFeatures.of(problem.features, problem.mdp.num_actions, seen[0])), seen)
 
 
 def _report(fault: str, error: bool) -> None:

@@ -124,7 +124,7 @@ def _play(
         trial.check_next_state(agent, state, after)
         if (dropped := dropped_transitions(after)) is not None:
             audit = audit.replace(latest={"dropped_transitions": dropped})
-            kind = faults.first_of(kind, faults.HISTORY_FULL * (dropped > dropped_transitions(state)))
+            kind = faults.first_of(kind, faults.HISTORY_FULL * (dropped != dropped_transitions(state)))
         return after, audit, None if decision.repeated is None else scored, kind
 
 

@@ -22,6 +22,7 @@ from rsjax.bellman.planners import planner_for
 from rsjax.core import Array
 from rsjax.core.captured import user_parts
 from rsjax.core.numerics import digest, new_views
+from rsjax.features.pairs import PairFeatures
 from rsjax.mdp import MDP, Environment, rollout
 from rsjax.risk import RiskMeasure
 from rsjax.sweep.episode import loop
@@ -38,7 +39,7 @@ _PROBE_TOLERANCE = {"float32": 1e-3, "float64": 1e-7}
 
 @dataclasses.dataclass
 class Part:
-    """A risk measure, an environment or an agent that holds users' code.
+    """A risk measure, an environment, features or an agent that holds users' code.
 
     Attributes:
         dtype: The precision in which it is traced.
@@ -131,6 +132,8 @@ def parts_of(sweep: PreparedSweep) -> dict[str, Part]:
             if (structure := jax.tree.structure(world)) not in traced:  # Instances differ only in their fields.
                 traced.add(structure)
                 parts[path].calls.append((_wander, world))
+        if isinstance(world, Environment) and user_parts(features := job.shared.task.features):
+            parts.setdefault(f"{path}.features", Part(job.dtype, [(_feature_values, (world, features))], [features]))
         # A hypothesis class of the user's own shows only in what the agents do with it.
         in_problem = user_parts(request.problems[labels[index]]) if isinstance(world, MDP) else []
         for (row, _, _), parameters in job.cells.items():
@@ -180,6 +183,14 @@ def _wander(world: Environment, key: Array) -> tuple[Any, ...]:
     keys = jax.random.split(_typed(key), len(_PROBE_EPISODES))
     played = jax.vmap(rollout, (None, None, 0))(world, AtRandom(world.num_actions), keys)
     return ([played.observation, played.reward, played.terminated],)
+
+
+def _feature_values(arguments: tuple[Environment, PairFeatures], key: Array) -> tuple[Any, ...]:
+    """The features of the first and the last observation of some episodes, and of some between."""
+    world, features = arguments
+    seen = _wander(world, key)[0][0][:, np.linspace(0, world.horizon, _PROBES).astype(int)]
+    points = jax.vmap(jax.vmap(features.point))(seen)
+    return (points if features.one_hot else jax.vmap(jax.vmap(features.source))(points),)
 
 
 def _learn(arguments: tuple[PreparedProblem, RunParameters], key: Array) -> tuple[Any, ...]:
