@@ -11,6 +11,7 @@ from rsjax import native
 from rsjax.core import Array, Index, Node
 from rsjax.core.node import NO_TABLE
 from rsjax.core.numerics import at_step, scan_stage, stages, total
+from rsjax.core.xla.branches import in_any_run
 from rsjax.mdp.environment import Environment
 from rsjax.mdp.lattice import Lattice
 from rsjax.mdp.model import MDP, require_horizon
@@ -20,6 +21,8 @@ from rsjax.mdp.policies.table import Policy, TablePolicy
 from rsjax.mdp.policies.validity import flaws_of
 from rsjax.mdp.reach import lattice_rewards, step_rewards
 from rsjax.native import calls
+
+_LEAST_DRAWS = 32
 
 
 class Trajectory(Node):
@@ -133,10 +136,12 @@ def play_environment(
 ) -> tuple[Trajectory, jax.Array]:
     """One episode, and the number of a flaw that the policy showed in it, or 0.
 
-    With `stop_early`, the steps after termination cost nothing. They repeat the last action in place of asking the
-    policy, and the episode has no reverse derivative.
+    With `stop_early`, the steps after termination cost nothing. Their actions mean nothing, and the episode has no
+    reverse derivative.
     """
-    keys, action_draws = jax.random.split(key, env.horizon + 1), _action_draws(key, env.horizon)
+    # XLA takes seconds to compile a batch of a few draws each. More draws begin with the same ones.
+    draws = max(env.horizon, _LEAST_DRAWS * (stop_early and jax.config.jax_threefry_partitionable))
+    keys, action_draws = jax.random.split(key, draws + 1), _action_draws(key, draws)
 
     def move(position: Any, step: jax.Array) -> tuple[Any, Any]:
         observation, state, so_far, ended = position
@@ -173,6 +178,6 @@ def _until_ended(move: Any, position: Any, steps: jax.Array) -> tuple[jax.Array,
     shapes = jax.eval_shape(move, position, steps[0])[1]
     blank = jax.tree.map(lambda row: jnp.zeros((len(steps), *row.shape), row.dtype), shapes)
     played, _, outputs = jax.lax.while_loop(
-        lambda progress: (progress[0] < len(steps)) & ~progress[1][-1], advance, (steps[0], position, blank)
+        lambda progress: (progress[0] < len(steps)) & in_any_run(~progress[1][-1]), advance, (steps[0], position, blank)
     )
     return played, jax.tree.map(lambda rows: rows[jnp.minimum(steps, played - 1)], outputs)

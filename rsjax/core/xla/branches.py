@@ -24,17 +24,18 @@ def replace_if(condition: Array, make: Callable[[], T], old: T) -> T:
         new = jax.tree.map(lambda new, like: jnp.asarray(new, like.dtype), make(), carry[1])
         return jnp.asarray(False), _where_needed(condition, new, carry[1])
 
-    return jax.lax.while_loop(lambda carry: carry[0], turn, (_in_any_run(condition), old))[1]
+    return jax.lax.while_loop(lambda carry: carry[0], turn, (in_any_run(condition), old))[1]
 
 
 @custom_vmap
-def _in_any_run(condition: jax.Array) -> jax.Array:
+def in_any_run(condition: jax.Array) -> jax.Array:
+    """`condition`, or under `jax.vmap` whether it holds for any member. A loop on it keeps one counter for all."""
     return condition
 
 
-@_in_any_run.def_vmap
+@in_any_run.def_vmap
 def _in_any_run_of_a_batch(size: int, batched: Any, conditions: jax.Array) -> tuple[jax.Array, bool]:
-    return _in_any_run(conditions.any()), False
+    return in_any_run(conditions.any()), False
 
 
 @custom_vmap
