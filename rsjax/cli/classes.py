@@ -14,10 +14,10 @@ from rsjax.cli.paths import check_unpacked, located
 from rsjax.cli.plugins import load_function
 from rsjax.core import InputError, check_choice, unknown
 from rsjax.core.checks import check_keywords
-from rsjax.envs.registry import PROBLEMS
 from rsjax.hypotheses import LinearMixture, ModelClass, ParametricModels, PolicyClass, ValueClass
 from rsjax.io.arrays import read_arrays
 from rsjax.io.files import read_bytes
+from rsjax.io.sources import is_named
 from rsjax.mdp import MDP, Problem, ProblemLike, as_mdp, as_problem
 
 
@@ -44,8 +44,7 @@ class _Basis:
         }
 
     def load(self, source: str, **params: Any) -> MDP:
-        named = source in PROBLEMS or source.startswith("gym:")
-        return as_mdp(io.load(source if named else self.path(source), params=params or None, **self.options))
+        return as_mdp(io.load(source if is_named(source) else self.path(source), params=params or None, **self.options))
 
     def arrays(self, path: str, required: Sequence[str], optional: Sequence[str] = ()) -> dict[str, Any]:
         arrays = read_arrays(read_bytes(self.path(path), expansion=4), path)

@@ -375,7 +375,7 @@ def test_a_score_that_is_no_number(play):
     leaking = bandit()._with(probability=0.9 * bandit().probability)
     with pytest.raises(InputError, match=place(1) + "its score is not finite.*does not sum to 1"):
         play(agents.Uniform(), leaking)
-    with pytest.raises(InputError, match=place(1) + "the environment gave a reward that is not finite"):
+    with pytest.raises(InputError, match=r"Holey\.step, at step 0 .* gave the reward nan"):
         play(agents.Uniform(), Holey())
 
 

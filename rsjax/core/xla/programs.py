@@ -15,6 +15,11 @@ import jax
 
 _SECONDS_BETWEEN_COUNTS = 1.0  # A count takes a microsecond for each mapping.
 
+BRIEF_OPTIONS: dict[str, Any] = {"xla_backend_optimization_level": 0}
+"""The compiler's options for a program that runs for a moment. The older code generator takes a third of the time."""
+if jax.__version_info__ < (0, 11):
+    BRIEF_OPTIONS["xla_cpu_use_fusion_emitters"] = False
+
 _counted_at = -math.inf
 _kept = 0
 """The mappings that were left after the last release, which are not those of programs."""

@@ -13,6 +13,7 @@ from rsjax.core import Index, InputError, RsjaxWarning, Scalar, is_traced, stati
 from rsjax.core.captured import forget_stale_traces
 from rsjax.core.numerics import new_views
 from rsjax.core.user_code import check_methods, is_array, outline, own_frames
+from rsjax.core.xla.programs import BRIEF_OPTIONS
 from rsjax.envs import GymnaxEnvironment
 from rsjax.envs.ranges import checked_range
 from rsjax.mdp import Environment, Policy, Problem, Trajectory, as_problem
@@ -82,15 +83,19 @@ def _report(fault: str, error: bool) -> None:
 def _play(env: Environment) -> Trajectory:
     size = _check_shapes(env).size
     episodes = min(_MOST_EPISODES, _MOST_STEPS // env.horizon, _MOST_NUMBERS // (env.horizon * size + 1))
+    key = jax.random.key(0)
+    wander = _wander if is_traced(key) else _wander_briefly  # Only an outermost jit takes options.
     with _traceable(type(env).__name__):  # Here its fields are traced too.
-        played = _wander(new_views(env), max(episodes, 1))
+        played = wander(new_views(env), key, max(episodes, 1))
     return played if is_traced(played) else jax.device_get(played)
 
 
-@jax.jit(static_argnums=1)
-def _wander(env: Environment, episodes: int) -> Trajectory:
-    keys = jax.random.split(jax.random.key(0), episodes)
+def _wander(env: Environment, key: jax.Array, episodes: int) -> Trajectory:
+    keys = jax.random.split(key, episodes)
     return jax.lax.map(lambda key: play_environment(env, AtRandom(env.num_actions), key)[0], keys)
+
+
+_wander_briefly = jax.jit(_wander, static_argnums=2, compiler_options=BRIEF_OPTIONS)
 
 
 def _under_way(played: Trajectory) -> np.ndarray:
