@@ -9,8 +9,7 @@ import jax.numpy as jnp
 
 from rsjax.core import InputError, check_count, check_number, is_traced, static
 from rsjax.core.user_code import check_arguments, outline
-from rsjax.envs.ranges import checked_range
-from rsjax.mdp import Environment
+from rsjax.mdp.environment import Environment, return_range_of, reward_range_of
 
 _MOST_CATEGORIES = 10_000
 
@@ -38,9 +37,10 @@ class GymnaxEnvironment(Environment):
                 "max_steps_in_episode in its params."
             )
         check_number("resolution", self.resolution, above=0, optional=True)
-        for name in ("return_range", "reward_range"):
-            if (bounds := getattr(self, name)) is not None:
-                vars(self)[name] = checked_range(name, bounds, finite=name == "return_range")
+        if self.reward_range is not None:
+            vars(self)["reward_range"] = reward_range_of(self)
+        if self.return_range is not None:
+            vars(self)["return_range"] = return_range_of(self)
 
     def __repr__(self) -> str:
         return f"from_gymnax({_name(self.env)}, {self.params!r}, horizon={self.horizon})"

@@ -9,7 +9,6 @@ import numpy as np
 
 from rsjax.core import InputError, check_number
 from rsjax.core.checks import check_keywords
-from rsjax.envs.ranges import checked_range
 from rsjax.envs.registry import PROBLEMS
 from rsjax.mdp import MDP, Environment, Problem, ProblemLike, as_problem
 from rsjax.mdp.horizon import check_horizon
@@ -55,9 +54,7 @@ def _adjust_environment(env: Environment, name: str, options: dict[str, Any]) ->
                 f"{name} has no table of outcomes, and no field {key} to set; leave {key} out, or give it in the class."
             )
     check_number("resolution", options.get("resolution"), above=0, optional=True)
-    if "reward_range" in options:
-        options = options | {"reward_range": checked_range("reward_range", options["reward_range"])}
-    return env.replace(**options)
+    return env.replace(**{key: tuple(value) if isinstance(value, list) else value for key, value in options.items()})
 
 
 def _adjust(

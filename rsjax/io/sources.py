@@ -66,7 +66,9 @@ def load(
         raise InputError(f"params is {params!r}; it must map names to values.")
     if reward_range is not None:
         if not isinstance(source, Environment) and not (isinstance(source, str) and source.startswith("gymnax:")):
-            raise InputError(f"reward_range is {reward_range}, but this source knows its own rewards; leave it out.")
+            raise InputError(
+                f"reward_range is {reward_range}, but only gymnax:ID and an Environment take one; leave it out."
+            )
         options["reward_range"] = reward_range
     if is_named(source):
         _refuse_model(model, source)

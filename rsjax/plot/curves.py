@@ -28,7 +28,7 @@ def regret(
     values, unit = thinned(select(results, variable)), sample_unit(results, over)
     grid = panels(1 if unit == "problem" else values.sizes["problem"], values.sizes["risk"], axes)
     quantity = str(values.name).replace("_", " ").replace("monte carlo", "Monte Carlo")
-    quantity = "optimum − policy's Monte Carlo value" if values.name == GAP else quantity
+    quantity = "gap of that episode's policy\n(optimum − Monte Carlo value)" if values.name == GAP else quantity
     count, lines, interval = values.sizes[unit], {}, None
     for ax, labels, rows, style in curves_by_panel(values, grid, quantity, unit):
         interval = rollout_interval(results, values, labels)

@@ -15,9 +15,9 @@ from rsjax.core.numerics import new_views
 from rsjax.core.user_code import check_methods, is_array, outline, own_frames
 from rsjax.core.xla.programs import BRIEF_OPTIONS
 from rsjax.envs import GymnaxEnvironment
-from rsjax.envs.ranges import checked_range
 from rsjax.features.pairs import PairFeatures, check_values
 from rsjax.mdp import Environment, Policy, Problem, Trajectory, as_problem
+from rsjax.mdp.environment import reward_range_of
 from rsjax.mdp.rollout import play_environment
 from rsjax.sweep.episode.trial import check_fields, is_data, layout
 
@@ -132,9 +132,7 @@ def _not_finite(env: Environment, played: Trajectory) -> str | None:
 
 
 def _out_of_range(env: Environment, played: Trajectory) -> str | None:
-    if (bounds := getattr(env, "reward_range", None)) is None:
-        return None
-    low, high = checked_range(f"{type(env).__name__}.reward_range", bounds)
+    low, high = reward_range_of(env)
     reward = np.asarray(played.reward, float)
     noise = 1e-6 * np.abs(np.where(np.isfinite(reward), reward, 0))
     place = _earliest(_under_way(played) & ((reward + noise < low) | (reward - noise > high)))
