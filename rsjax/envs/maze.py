@@ -113,10 +113,10 @@ def _moves(centres: np.ndarray, move: np.ndarray, noise: float) -> list[sparse.c
     """The chances that a move leads from one free point to another: clear of the guarded cell, and through it."""
     tick, noise = centres[1] - centres[0], max(noise, 1e-9)
     free, guarded = _at_points(~_WALLS, centres), _at_points(_only(_GUARDED), centres)
-    # A midpoint on the border of two cells is in each with probability ½.
-    middle = (centres[:, None] + centres) / 2
-    passed = sum(np.eye(len(_WALLS))[np.round(middle + nudge).astype(int)] for nudge in (-1e-6, 1e-6)) / 2
-    x, y = (cells((centres - centres[:, None] - shift) / noise, tick / noise)[..., None] * passed for shift in move)
+    halves = (centres[:, None] + [-tick / 4, tick / 4]).ravel()  # An aim's half of a tick decides its midpoint's cell.
+    passed = np.eye(len(_WALLS))[np.round((centres[:, None] + halves) / 2).astype(int)]
+    chances = (cells((halves - centres[:, None] - shift) / noise, tick / 2 / noise) for shift in move)
+    x, y = ((axis[..., None] * passed).reshape(len(centres), len(centres), 2, -1).sum(2) for axis in chances)
 
     def aims(midpoints: np.ndarray) -> np.ndarray:
         return np.einsum("ika,ab,jlb->ijkl", x, midpoints, y, optimize=True)[free]

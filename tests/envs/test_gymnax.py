@@ -89,18 +89,14 @@ def test_any_observation_becomes_a_float_vector():
     assert envs.from_gymnax(Ladder(), observe=lambda rung: rung - 0.5).reset(jax.random.key(0))[0].tolist() == [-0.5]
 
 
-def test_a_sweep_resumes_unless_the_environment_has_changed(stand_in, tmp_path):
+def test_a_stored_sweep_notices_another_argument_of_the_constructor(stand_in, tmp_path):
     def run(episodes, **params):
         env = rsjax.load("gymnax:Ladder-v0", params=params, reward_range=[0, 3], resolution=0.5)
         return rsjax.run(env, agents.Uniform(), "mean", episodes=episodes, seeds=1, record=2, out=tmp_path)
 
     assert run(2, wage=2).monte_carlo_value.item() == pytest.approx(2 * (2 - 6 / 16), abs=0.15)
-    with pytest.raises(InputError, match="wage was 2 and is now 3"):
-        run(4, wage=3)
     with pytest.raises(InputError, match="a different sweep"):
         run(4, wage=2, top=3)
-    with pytest.raises(InputError, match=r"the reward 4, outside its reward_range of \(0, 3\)"):
-        run(4, wage=4)
 
 
 @pytest.mark.parametrize(

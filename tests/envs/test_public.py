@@ -84,7 +84,7 @@ def test_the_mazes_grid_moves_as_the_maze_does():
         reached, entered, reward, ended = jax.device_get((reached, entered, reward, ended))
         row = abs(points - place).sum(1).argmin()
         clear, guarded = (part.toarray()[row] for part in maze._moves(centres, maze._MOVES[action], 0.3))
-        assert guarded.sum() == pytest.approx(entered.mean(), abs=0.02)
+        assert guarded.sum() == pytest.approx(entered.mean(), abs=0.008)
         assert (clear + guarded) @ points == pytest.approx(reached.mean(0), abs=0.02)
         np.testing.assert_array_equal(ended, (reached.round() == (6, 2)).all(1))
         cost = np.where(ended, 16, -1) - reward
