@@ -77,7 +77,7 @@ class MeanReversion(GridEnvironment):
         """Values are [prices, inventories, positions]. A position counts the inventory at the long-run price, 1."""
         tick, edge = self._grid(spacing)
         gaps, columns = tick * np.arange(-edge, edge + 1), len(utility.positions)
-        moves = normal_moves(gaps, self.persistence * gaps, tick / spacing)
+        moves = normal_moves(gaps, float(self.persistence) * gaps, tick / spacing)
         whole, part = np.divmod(self._cash(gaps[:, None], _LOT * np.arange(-_LOTS, _LOTS + 1)) / utility.step, 1)
         padding = int(abs(whole).max()) + 1
         inventories = _LOT * np.arange(-_LOTS * self.horizon, _LOTS * self.horizon + 1)

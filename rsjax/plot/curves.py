@@ -38,7 +38,8 @@ def regret(
         if values.name in ("monte_carlo_value", GAP) and (reference := reference_of(results, labels)):
             ax.title.set_text(ax.get_title() + "\n(optimum {:.4g}, {})".format(*reference))
             if labels["agent"] == values.agent.values[0]:
-                ax.axhline(0 if values.name == GAP else reference[0], color="grey", linewidth=0.8, zorder=1)
+                best = [0 if values.name == GAP else reference[0]] * 2
+                ax.plot(values.episode.values[[0, -1]], best, color="grey", linewidth=1, linestyle=":", zorder=1)
     if lines:
         title = f"mean and 95% band over {count:,} {unit}s" if count > 1 else f"one {unit}"
         title += "" if interval is None else ", and the 95% band over its rollouts"
