@@ -28,7 +28,7 @@ def regret(
     values, unit = thinned(select(results, variable)), sample_unit(results, over)
     grid = panels(1 if unit == "problem" else values.sizes["problem"], values.sizes["risk"], axes)
     quantity = str(values.name).replace("_", " ").replace("monte carlo", "Monte Carlo")
-    quantity = "optimum − policy's Monte Carlo value" if values.name == GAP else quantity
+    quantity = "gap of that episode's policy\n(optimum − Monte Carlo value)" if values.name == GAP else quantity
     count, lines, interval = values.sizes[unit], {}, None
     for ax, labels, rows, style in curves_by_panel(values, grid, quantity, unit):
         interval = rollout_interval(results, values, labels)
@@ -38,7 +38,8 @@ def regret(
         if values.name in ("monte_carlo_value", GAP) and (reference := reference_of(results, labels)):
             ax.title.set_text(ax.get_title() + "\n(optimum {:.4g}, {})".format(*reference))
             if labels["agent"] == values.agent.values[0]:
-                ax.axhline(0 if values.name == GAP else reference[0], color="grey", linewidth=0.8, zorder=1)
+                best = [0 if values.name == GAP else reference[0]] * 2
+                ax.plot(values.episode.values[[0, -1]], best, color="grey", linewidth=1, linestyle=":", zorder=1)
     if lines:
         title = f"mean and 95% band over {count:,} {unit}s" if count > 1 else f"one {unit}"
         title += "" if interval is None else ", and the 95% band over its rollouts"
