@@ -31,7 +31,7 @@ def steps(out, given):
         "discounted": [[HERE / "discounted.py", *passed("data")]] if given.data else [],
         "confidence": [*sweeps, summary],
         **{name: stored(name) for name in ("sqrt_k", "infinite_classes", "theorem_bounds")},
-        **{name: stored(name) for name in ("neural_trading", "neural_exploration")},
+        **{name: stored(name) for name in ("neural_trading", "neural_exploration", "public_problems")},
         "precision": [[HERE / "precision.py"]],
         "speed": [[benchmarks / "headline.py", *passed("yardstick", "limit", "rlberry")]],
         "speed_large": [[benchmarks / "large.py", *passed("data")]] if given.data else [],
@@ -41,6 +41,7 @@ def steps(out, given):
         "speed_planning": [[benchmarks / "planning.py", *passed("data")]],
         "speed_confidence": [[benchmarks / "confidence.py"]],
         "speed_finite": [[benchmarks / "finite_classes.py", *passed("data")]] if given.data else [],
+        "speed_features": [[benchmarks / "from_features.py"]],
         "speed_neural": [[benchmarks / "neural.py"]],
     }
 
