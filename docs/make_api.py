@@ -12,19 +12,9 @@ import rsjax
 from rsjax.core.shapes import LEGEND
 
 PACKAGES = [
-    "mdp",
-    "features",
-    "risk",
-    "operators",
-    "bellman",
-    "hypotheses",
-    "envs",
-    "io",
-    "agents",
-    "sweep",
-    "analysis",
+    "mdp", "features", "risk", "operators", "bellman", "hypotheses", "envs", "io", "agents", "sweep", "analysis",
     "plot",
-]
+]  # fmt: skip
 LETTERS = "\n".join(f"| {letter} | {meaning} |" for letter, meaning in LEGEND.items())
 HEAD = f"""# API reference
 

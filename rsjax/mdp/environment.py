@@ -60,7 +60,8 @@ def return_range_of(env: Environment, stated: Any = None) -> tuple[float, float]
         if math.isfinite(high - low):
             return env.horizon * min(low, 0.0), env.horizon * max(high, 0.0)
     if np.shape(given) != (2,) or not given[0] < given[1]:
-        raise InputError(f"{type(env).__name__}.return_range is {given}; give (lowest, highest) returns.")
+        otherwise = ", or a finite reward_range" * (given is None)
+        raise InputError(f"{type(env).__name__}.return_range is {given}; give (lowest, highest) returns{otherwise}.")
     return tuple(given)
 
 

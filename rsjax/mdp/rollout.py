@@ -140,7 +140,7 @@ def play_environment(
     reverse derivative.
     """
     # XLA takes seconds to compile a batch of a few draws each. More draws begin with the same ones.
-    draws = max(env.horizon, _LEAST_DRAWS * (stop_early and jax.config.jax_threefry_partitionable))
+    draws = max(env.horizon, _LEAST_DRAWS * (stop_early and jax.threefry_partitionable.value))
     keys, action_draws = jax.random.split(key, draws + 1), _action_draws(key, draws)
 
     def move(position: Any, step: jax.Array) -> tuple[Any, Any]:
