@@ -18,6 +18,8 @@ def with_capacity(agent: Learner, task: Task, episodes: int) -> Learner:
             f"{type(agent).__name__} needs a tabular MDP or features, and this problem has neither. Give it as "
             "Problem(environment, features=...), or add an [env.features] table."
         )
-    if learner.capacity is None and episodes * task.horizon >= 2**31:
+    if learner.capacity is not None:
+        return agent
+    if episodes * task.horizon >= 2**31:
         raise TooLargeError(f"{episodes:,} episodes have too many transitions to keep; give the agent a capacity.")
-    return agent.replace(capacity=learner.capacity or episodes * task.horizon)
+    return agent.replace(capacity=episodes * task.horizon)

@@ -10,7 +10,7 @@ import numpy as np
 from rsjax.agents.capacity import with_capacity
 from rsjax.agents.objectives import cvar_objective, tau_of
 from rsjax.agents.protocol import Agent, Context, Decision, Task, resolved
-from rsjax.core import Scalar, check_count, check_flag, check_number, is_traced, static
+from rsjax.core import Scalar, check_flag, check_number, is_traced, static
 from rsjax.features.basis import symmetric_square
 from rsjax.features.pairs import PairFeatures
 from rsjax.mdp import Trajectory
@@ -55,16 +55,14 @@ class LinearCVaR(Agent):
     regulariser: Scalar = 1.0
     tau: Scalar | None = None
     delta: Scalar = 0.05
-    pooled: bool = static(default=False)
-    capacity: int | None = static(default=None)
+    pooled: bool = static(default=False, kw_only=True)
+    capacity: int | None = static(default=None, kw_only=True)
 
     def __post_init__(self) -> None:
         check_number("bonus", self.bonus, at_least=0, names=["theory"], optional=True, batch=True)
         check_number("regulariser", self.regulariser, above=0, batch=True)
         check_number("delta", self.delta, above=0, below=1, batch=True)
         check_flag("pooled", self.pooled)
-        if self.capacity is not None:
-            check_count("capacity", self.capacity)
         if self.tau is not None:
             check_tau(self.tau)
 

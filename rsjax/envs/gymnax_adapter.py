@@ -13,7 +13,7 @@ from rsjax.mdp.environment import Environment, return_range_of, reward_range_of
 
 _MOST_CATEGORIES = 10_000
 
-State = tuple[Any, jax.Array]  # gymnax's state, and the latest observation.
+State = tuple[Any, jax.Array, jax.Array]  # gymnax's state, the last observation, and the step.
 
 
 class GymnaxEnvironment(Environment):
@@ -49,18 +49,22 @@ class GymnaxEnvironment(Environment):
         """gymnax's reset."""
         observation, state = self._call("reset", (2,), key)
         observation = self._vector(observation)
-        return observation, (state, observation)
+        return observation, (state, observation, jnp.int32(0))
 
     def step(self, key: jax.Array, state: State, action: jax.Array) -> tuple[jax.Array, State, jax.Array, jax.Array]:
         """gymnax's step, without the new episode that it starts at the end of one."""
-        inner, last = state
+        inner, last, step = state
         seen, inner, reward, *ends, info = self._call("step", (5, 6), key, inner, jnp.asarray(action, jnp.int32))
-        ended = jnp.stack([jnp.squeeze(jnp.asarray(end, bool)) for end in ends]).any(0)
+        flags = jnp.stack([jnp.squeeze(jnp.asarray(end, bool)) for end in ends])
+        ended = flags.any(0)
         final = info.get("final_observation") if hasattr(info, "get") else None
         if jax.tree.map(jnp.shape, final) == jax.tree.map(jnp.shape, seen):
             last = self._vector(final)
         observation = jnp.where(ended, last, self._vector(seen))
-        return observation, (inner, observation), jnp.squeeze(jnp.asarray(reward, float)), ended
+        # The runner stops at the horizon by itself. A pooled learner would take a time limit there for a true end.
+        true_end = flags[0] & (len(ends) == 2 or self.horizon != _time_limit(self.params))
+        ended = jnp.where(step == self.horizon - 1, true_end, ended)
+        return observation, (inner, observation, step + 1), jnp.squeeze(jnp.asarray(reward, float)), ended
 
     def _call(self, method: str, lengths: tuple[int, ...], key: jax.Array, *arguments: Any) -> Any:
         params = jax.tree.map(_in_32_bits, self.params)

@@ -35,10 +35,10 @@ class _Box(Basis):
             raise InputError(f"{type(self).__name__}.{name} has {len(values)} entries, and an observation has {axes}.")
         return values * (axes // len(values))
 
-    def _place(self, observation: Array) -> jax.Array:
-        """The observation as a vector, scaled so that the box is [0, 1] on each axis."""
+    def _place(self, observation: Array, sides: Any = 1) -> jax.Array:
+        """The observation as a vector, scaled so that the box runs from 0 to `sides`."""
         low, high = (np.array(self._by_axis(name, observation)) for name in ("low", "high"))
-        return (jnp.ravel(jnp.asarray(observation, float)) - low) / (high - low)
+        return (jnp.ravel(jnp.asarray(observation, float)) - low) * (sides / (high - low))
 
     def _set_counts(self, name: str, most: int) -> None:
         given = getattr(self, name)
@@ -78,7 +78,8 @@ class Tiles(_Box):
 
     def __call__(self, observation: Array) -> jax.Array:
         tiles, count = self._tiles(observation)
-        return jax.nn.one_hot(tiles, count, dtype=float).ravel() / math.sqrt(self.tilings)
+        vector = jax.nn.one_hot(tiles, count, dtype=float).ravel() / math.sqrt(self.tilings)
+        return jnp.where(jnp.isnan(self._place(observation)).any(), jnp.nan, vector)
 
     def index(self, observation: Array) -> jax.Array | None:
         return self._tiles(observation)[0][0] if self.tilings == 1 else None
@@ -90,7 +91,8 @@ class Tiles(_Box):
         self._check_size(self.tilings * math.prod(shape))
         # The shifts go up by 1, 3, 5, ... along the axes, so that the tilings do not line up on a diagonal.
         shifts = np.outer(np.arange(self.tilings), 2 * np.arange(len(bins)) + 1) % self.tilings / self.tilings
-        places = jnp.clip(self._place(observation), 0, 1) * np.array(bins) + shifts
+        sides = np.array(bins) * (1 + 4e-7)  # Rounding must not take a whole number on an edge into the tile below.
+        places = jnp.clip(self._place(observation, sides), 0, np.array(bins)) + shifts
         cells = jnp.minimum(places.astype(jnp.int32), np.array(shape, np.int32) - 1)
         strides = np.cumprod([1, *shape[:0:-1]])[::-1].astype(np.int32)
         return (cells * strides).sum(-1, dtype=jnp.int32), math.prod(shape)
@@ -119,6 +121,9 @@ class RadialBases(_Box):
         return self._product(observation, lambda place, count: -(((place - np.arange(count)) / self.width) ** 2), 1)
 
     def _square(self, observation: Array) -> jax.Array:
+        if type(self).__call__ is not RadialBases.__call__:
+            return super()._square(observation)
+
         def log_squares(place: jax.Array, count: int) -> jax.Array:
             row, column = np.indices((count, count)).reshape(2, -1)
             weight = np.bincount(row + column, np.exp(-(((row - column) / self.width) ** 2) / 2))

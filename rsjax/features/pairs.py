@@ -11,6 +11,7 @@ import numpy as np
 
 from rsjax.core import Array, InputError, Node, Scalar, TooLargeError, static
 from rsjax.core.captured import call_on_copies
+from rsjax.core.numerics import new_views
 from rsjax.core.user_code import check_arguments, check_methods, is_array, outline
 from rsjax.features.basis import Basis, symmetric_square
 
@@ -71,10 +72,12 @@ class PairFeatures(Node):
         index = None
         if isinstance(source, Basis):
             check_methods(source, Basis, ["__call__"], ["index"])
-            index = _traced(source.index, blank)
+            index = _traced(type(source).index, source, blank)
             if index is not None and (not is_array(index) or index.shape or index.dtype.kind not in "iu"):
                 raise InputError(f"{type(source).__name__}.index gives {outline(index)}; it must be a whole number.")
-        answer = _traced(source if isinstance(source, Basis) else source.function, blank)
+        answer = _traced(
+            lambda given, seen: given(seen) if isinstance(given, Basis) else given.function(seen), source, blank
+        )
         wanted = () if isinstance(source, Basis) else (num_actions,)
         if not is_array(answer) or not answer.ndim or answer.shape[:-1] != wanted or not answer.size:
             advice = (
@@ -173,14 +176,15 @@ class PairFeatures(Node):
         return jnp.where(used[:, None], vectors[jnp.arange(len(actions)), actions], 0)[None]
 
 
-def _traced(function: Callable[[Any], Any], observation: jax.ShapeDtypeStruct) -> Any:
+def _traced(function: Callable[[Any, Any], Any], source: Any, observation: jax.ShapeDtypeStruct) -> Any:
     """The shape of a function's answer."""
     try:
-        return jax.eval_shape(lambda seen: function(seen), observation)
+        return jax.eval_shape(lambda *given: function(*given), new_views(source), observation)
     except (jax.errors.JAXTypeError, jax.errors.JAXIndexError) as error:
         raise InputError(
             f"the features cannot be traced: {str(error).splitlines()[0].rstrip('.')}. Write them with jax.numpy, use "
-            "jnp.where in place of if, and wrap a table in jnp.asarray before you index it."
+            "jnp.where in place of if, and wrap a table in jnp.asarray before you index it. Declare a field that sets "
+            "a shape with rsjax.static()."
         ) from error
 
 

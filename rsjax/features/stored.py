@@ -4,13 +4,15 @@ import dataclasses
 from typing import Any, NoReturn
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from rsjax.core import Array, InputError, Node, static
+from rsjax.core.numerics import new_views
 from rsjax.features.boxes import KINDS
 from rsjax.features.pairs import PairFeatures, as_features
 
-_PROBES = 8
+_SCALES = np.append(np.ones(16), np.logspace(-2, 4, 48))  # Of the observations at which features are recorded.
 
 
 class AbsentFeatures(Node):
@@ -34,8 +36,9 @@ def to_plain(features: PairFeatures) -> dict[str, Any]:
     source = features.source
     kind = next((kind for kind, cls in KINDS.items() if type(source) is cls), "own")
     if kind == "own" and not isinstance(source, AbsentFeatures):
-        draws = np.random.default_rng(0).uniform(-1, 1, (_PROBES, *features.observation_shape))
-        observations = draws if features.number_type == "f" else (4 * draws + 4).astype(np.int32)
+        draws = np.random.default_rng(0).uniform(-1, 1, (*features.observation_shape, len(_SCALES)))
+        draws = np.moveaxis(draws * _SCALES, -1, 0)
+        observations = draws if features.number_type == "f" else (4 * abs(draws)).astype(np.int32)
         name = type(source).__name__ if features.by_action else repr(source)
         source = AbsentFeatures(name, observations, _values(features, observations))
     return _fields(features) | {"kind": kind, "source": _fields(source)}
@@ -53,15 +56,20 @@ def restored(features: PairFeatures, given: Any) -> PairFeatures:
         return features
     whole = PairFeatures.of(as_features(given), features.num_actions, features.blank())
     values, stored = _values(whole, record.observations), np.asarray(record.values)
-    noise = 1e-4 * np.abs(stored[np.isfinite(stored)]).max(initial=0)
-    same = values.shape == stored.shape and np.allclose(values, stored, 1e-3, noise, equal_nan=True)
-    if not same or whole.one_hot != features.one_hot:
+    noise = 1e-4 * np.abs(np.nan_to_num(stored, posinf=0, neginf=0)).max(1, keepdims=True) * (not features.one_hot)
+    alike = (whole.size, whole.by_action, whole.one_hot) == (features.size, features.by_action, features.one_hot)
+    if not alike or not np.allclose(values, stored, 0, noise, equal_nan=True):
         raise InputError(f"these features are not the {record.name} on which the policy was trained; give those.")
     return whole.replace(squared=features.squared)
 
 
 def _values(features: PairFeatures, observations: Array) -> np.ndarray:
-    return np.asarray(jax.vmap(features.source)(np.asarray(observations, features.blank().dtype)), np.float64)
+    """A row for each observation: its features, or the index of one-hot ones."""
+    with jax.enable_x64(True):
+        features = new_views(features)
+        describe = features.point if features.one_hot else features.source
+        values = jax.vmap(describe)(jnp.asarray(observations).astype(features.blank().dtype))
+        return np.asarray(values, np.float64).reshape(len(values), -1)
 
 
 def _fields(node: Any) -> dict[str, Any]:

@@ -8,7 +8,7 @@ import numpy as np
 
 from rsjax.core import InputError, Node, check_number, is_traced
 
-_LEAST_GRID_POINTS = 50
+_LEAST_GRID_POINTS, _MOST_GRID_POINTS = 50, 1024
 
 
 class Environment(Node):
@@ -21,7 +21,7 @@ class Environment(Node):
     It may give `reward_range`, the least and the greatest reward of one step, of which either may be infinite. If both
     are finite, `return_range` may be left out. It may also give `resolution`, the spacing of the grid on which
     Linear-CVaR keeps the reward so far. By default that is the largest power of 2 that divides the range of returns
-    into at least 50 parts.
+    into at least 50 parts, unless that puts a return more than 1,024 points from 0.
     """
 
     if TYPE_CHECKING:  # Not fields here, so that a subclass may give them in either way.
@@ -72,7 +72,8 @@ def resolution_of(env: Environment, return_range: tuple[float, float]) -> float:
     if not math.isfinite(high - low):
         raise InputError(f"{name}.return_range is {return_range}; a learner with features needs finite bounds.")
     if given is None:
-        return 2.0 ** math.floor(math.log2((high - low) / _LEAST_GRID_POINTS))
+        finest = math.ceil(math.log2((max(high, 0) - min(low, 0)) / _MOST_GRID_POINTS))
+        return 2.0 ** max(math.floor(math.log2((high - low) / _LEAST_GRID_POINTS)), finest)
     if is_traced(given):
         raise InputError(f"{name}.resolution is traced; make it a class attribute, or declare it with rsjax.static.")
     check_number(f"{name}.resolution", given, above=0)

@@ -70,10 +70,10 @@ class Task(Node):
 
     @property
     def reward_width(self) -> float:
-        """The range of one reward. With no table, it is at most that of the return."""
+        """The range of one reward. With no table it holds the 0 that follows an end, and is at most the return's."""
         if self.tabular:
             return self.lattice.step * (self.lattice.span - 1)
-        return min(high - low for low, high in (self.reward_range, self.return_range))
+        return min(max(high, 0) - min(low, 0) for low, high in (self.reward_range, self.return_range))
 
     @property
     def reward_span(self) -> int:

@@ -76,6 +76,14 @@ def test_an_episode_stays_ended(kind, rungs, x64):
     np.testing.assert_array_equal(played.observation, np.eye(3)[rungs])
 
 
+@pytest.mark.parametrize(
+    ("kind", "limit", "ended"), [(Ladder, 2, False), (Ladder, 4, True), (NewLadder, 2, False), (NewLadder, 4, False)]
+)
+def test_a_time_limit_at_the_horizon_is_no_termination(kind, limit, ended):
+    env = envs.from_gymnax(kind(), Params(max_steps_in_episode=limit), horizon=2)
+    assert rsjax.mdp.rollout(env, Climb(), jax.random.key(0)).terminated.tolist() == [False, ended]
+
+
 def test_any_observation_becomes_a_float_vector():
     class Camera(Ladder):
         def observation_space(self, params):

@@ -25,6 +25,22 @@ def test_one_tiling_names_the_cell_of_a_histogram():
     np.testing.assert_array_equal(values(tiles), np.eye(12)[cells])
 
 
+@pytest.mark.parametrize(("low", "count", "each"), [(0, 100, 1), (0, 41, 1), (-7, 25, 3), (0, 49, 7)])
+def test_whole_numbers_fall_in_the_tiles_that_they_begin(low, count, each):
+    numbers = np.arange(count * each)
+    found = jax.jit(jax.vmap(features.Tiles(low, low + count * each, count).index))(low + numbers[:, None])
+    np.testing.assert_array_equal(found, numbers // each)
+
+
+def test_the_square_of_a_subclass_is_that_of_its_own_features():
+    class Stretched(features.RadialBases):
+        def __call__(self, observation):
+            return super().__call__(observation / 2)
+
+    plain, square = values(Stretched(*BOX, 3)), values(Stretched(*BOX, 3)._square)
+    np.testing.assert_allclose(square @ square.T, (plain @ plain.T) ** 2, atol=1e-5)
+
+
 def test_several_tilings_share_the_fraction_of_a_tile_that_two_points_have_in_common():
     tiles = features.Tiles(0, 1, bins=5, tilings=8)
     assert tiles([0.31]) @ tiles([0.36]) == pytest.approx(6 / 8)
@@ -55,6 +71,13 @@ class Halves(features.Basis):
         return jnp.int32(observation[0] < 0)  # The wrong way round.
 
 
+class Powers(features.Basis):
+    count: int = 3
+
+    def __call__(self, observation):
+        return observation[0] ** jnp.arange(self.count)
+
+
 @pytest.mark.parametrize(
     ("make", "message"),
     [
@@ -70,6 +93,7 @@ class Halves(features.Basis):
         (lambda: lambda observation: jnp.eye(2) if observation[0] > 0 else -jnp.eye(2), "cannot be traced"),
         (lambda: lambda observation: np.eye(2) * np.cos(observation[0]), "cannot be traced"),
         (lambda: lambda observation: jnp.ones((2, 100)), "φ ⊗ φ has 5,050"),
+        (Powers, "cannot be traced.*rsjax.static"),
         (Halves, "not the one-hot vector"),
         (lambda: features.Tiles([0, 0], [1, 1]), "low has 2 entries, and an observation has 1"),
         (lambda: features.Tiles(1, 0), "low below high"),
@@ -106,6 +130,12 @@ def test_a_stored_policy_acts_as_before_and_knows_the_function_that_it_needs(tmp
         io.Actor(path).act([0.9])
     with pytest.raises(rsjax.InputError, match="not the polynomials on which"):
         io.load_policy(path).with_features(lambda observation: polynomials(-observation))
+    with pytest.raises(rsjax.InputError, match="not the polynomials on which"):
+        io.load_policy(path).with_features(lambda observation: polynomials(jnp.minimum(observation, 50)))
+    with pytest.raises(rsjax.InputError, match=r"the problem has \(1, \(1,\)\)"):
+        io.load_policy(path, type("Single", (Drift,), {"num_actions": 1})())
+    with pytest.raises(rsjax.InputError, match="are NaN"):
+        policy(0, [1e30], 0.0)
     with pytest.raises(rsjax.InputError, match=r"observation has shape \(2,\)"):
         policy(0, [0.1, 0.2], 0.0)
 

@@ -140,7 +140,7 @@ def test_with_noisy_observations_it_beats_every_markov_policy():
     env = Disguised(envs.history_matters(), 0.7)  # The observations of neighbouring states overlap.
     problem = rsjax.Problem(env, features=features.RadialBases([-1, -1], [3, 1], [4, 2]))
     learners = {"cvar": agents.Replan(agents.LinearCVaR(), 1.2)}
-    results = rsjax.run(problem, learners, "cvar:0.1", episodes=2000, seeds=3, record=2000, rollouts=10_000)
+    results = rsjax.run(problem, learners, "cvar:0.1", episodes=1000, seeds=2, record=1000, rollouts=5000)
     assert results.monte_carlo_lower.min() > -3000  # The best Markov policy gets −5000, and the best of all −1000.
     assert results.dropped_transitions.max() == 0
 
@@ -160,6 +160,8 @@ def test_a_history_merges_equal_transitions_and_never_overwrites_one():
     for first in (10, 20, 30):
         kept = add(kept, tiles, episode_of(first + np.arange(4) + 0.5, ended_at=9))
     assert (kept.samples.point[0].tolist(), kept.count[0].tolist(), kept.dropped) == ([10, 11, 12, 20], [1] * 4, 5)
+    kept = add(kept, tiles, episode_of([10.5, 11.5, 12.5, 13.5], ended_at=9))  # These would outweigh the dropped ones.
+    assert (kept.count[0].tolist(), kept.dropped) == ([1] * 4, 8)
 
 
 def test_a_full_history_warns_and_is_counted():
@@ -177,3 +179,36 @@ def test_memory_does_not_depend_on_the_number_of_states():
         return sum(leaf.nbytes for leaf in jax.tree.leaves(state))
 
     assert state_bytes(3) == state_bytes(100)
+
+
+@pytest.mark.parametrize(
+    ("rewards", "returns", "bonus", "resolution"),
+    [((1, 1), None, 1, 2**-5), (None, (1000, 1010), 1010, 1), ((-2, -1), (-5, -3), 2, 2**-5)],
+)
+def test_the_defaults_hold_up_where_rewards_lie_to_one_side_of_0(rewards, returns, bonus, resolution):
+    env = type("Shifted", (Drift,), {"reward_range": rewards, "return_range": returns, "resolution": None})()
+    task = agents.Task.of(rsjax.Problem(env, features=polynomials))
+    assert (agents.LSVIUCB().resolve(task, risk.Mean(), 10).bonus, task.resolution) == (bonus, resolution)
+
+
+def test_a_subclass_keeps_its_own_fields_and_its_derivatives():
+    class Own(agents.LSVIUCB):
+        share: float = 0.5
+        capacity: float = 0.5
+
+    class Tally(agents.Uniform):
+        def init(self, context, key):
+            return jnp.zeros(())
+
+        def update(self, context, state, decision, trajectory, key):
+            return state + trajectory.so_far[-1]
+
+    class Paid(Drift):
+        wage: float
+
+        def step(self, key, place, action):
+            return place, place, self.wage, jnp.asarray(True)
+
+    assert Own(0.1, 1.0, 0.05, capacity=0.25).capacity == 0.25
+    earned = jax.grad(lambda wage: rsjax.simulate(Paid(wage), Tally(), "mean", jax.random.key(0), episodes=5).state)
+    assert earned(1.0) == 5

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 
 from rsjax.agents.capacity import with_capacity
 from rsjax.agents.protocol import Agent, Context, Decision, Task, resolved
-from rsjax.core import Scalar, check_count, check_flag, check_number, static
+from rsjax.core import Scalar, check_flag, check_number, static
 from rsjax.mdp import Trajectory
 from rsjax.operators import Ridge, value_iteration
 from rsjax.operators.statistics.ridge import informative_features
@@ -37,16 +37,14 @@ class LSVIUCB(Agent):
     bonus: Scalar | str | None = None
     regulariser: Scalar = 1.0
     delta: Scalar = 0.05
-    pooled: bool = static(default=False)
-    capacity: int | None = static(default=None)
+    pooled: bool = static(default=False, kw_only=True)
+    capacity: int | None = static(default=None, kw_only=True)
 
     def __post_init__(self) -> None:
         check_number("bonus", self.bonus, at_least=0, names=["theory"], optional=True, batch=True)
         check_number("regulariser", self.regulariser, above=0, batch=True)
         check_number("delta", self.delta, above=0, below=1, batch=True)
         check_flag("pooled", self.pooled)
-        if self.capacity is not None:
-            check_count("capacity", self.capacity)
 
     def objective(self, risk: RiskMeasure) -> RiskMeasure:
         return Mean()

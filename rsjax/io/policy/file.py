@@ -67,6 +67,12 @@ def context_of(problem: ProblemLike, policy: Policy) -> PolicyContext:
         context = PolicyContext(world.horizon, world.discount, None if unrounded else world.lattice.step, world.labels)
     else:
         context = PolicyContext(world.horizon)
+    if isinstance(policy, LinearPolicy):
+        seen = () if isinstance(world, MDP) else jax.eval_shape(world.reset, jax.random.key(0))[0].shape
+        if (own := (policy.num_actions, policy.features.observation_shape)) != (wanted := (world.num_actions, seen)):
+            raise InputError(
+                f"the policy is for (actions, shape of an observation) = {own}, and the problem has {wanted}."
+            )
     _check_sizes(policy, context)
     return context
 

@@ -10,7 +10,7 @@ from rsjax.core import Array, Index, InputError, Scalar, check_number, finite_ar
 from rsjax.core.numerics import at_step, first_minimum
 from rsjax.features.pairs import PairFeatures
 from rsjax.features.stored import AbsentFeatures, restored
-from rsjax.mdp.policies.questions import check_question
+from rsjax.mdp.policies.questions import check_question, likeliest_action
 from rsjax.mdp.policies.table import Policy
 
 
@@ -54,14 +54,14 @@ class LinearPolicy(Policy):
         return f"LinearPolicy({self.horizon} steps, {self.num_actions} actions, {self.features.num_features} features)"
 
     def with_features(self, features: Any) -> Self:
-        """A policy from a file, with the user's own features that it was trained on. Any others are refused."""
+        """A policy from a file, with the user's own features that it was trained on. Others are refused."""
         policy = self.replace(features=restored(self.features, features))
         policy._check_arrays()
         return policy
 
     def __call__(self, step: Index, observation: Index, so_far: Scalar) -> jax.Array:
         """The index of the action at `step` (from 0). `so_far` is the sum of the earlier rewards."""
-        return self.action_probs(step, observation, so_far).argmax()
+        return likeliest_action(self.action_probs(step, observation, so_far))
 
     def action_probs(self, step: Index, observation: Index, so_far: Scalar) -> jax.Array:
         check_question(self, self.features.observation_shape, step, observation, so_far)

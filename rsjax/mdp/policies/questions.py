@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -22,3 +23,10 @@ def check_index(name: str, value: Scalar, count: int) -> None:
     """Require a whole number below `count`, unless it is traced."""
     if not is_traced(value):
         check_count(name, np.asarray(value).tolist(), at_least=0, at_most=count - 1)
+
+
+def likeliest_action(probs: jax.Array) -> jax.Array:
+    """The index of the likeliest action. Probabilities that are NaN are an error, or give −1 if they are traced."""
+    if not is_traced(probs) and np.isnan(probs).any():
+        raise InputError("the policy has no action here, since its values at this observation are NaN.")
+    return jnp.where(jnp.isnan(probs).any(), -1, probs.argmax())

@@ -30,7 +30,8 @@ class Sample(Node):
 class History(Node):
     """The transitions of each of T regressions, up to termination. Equal ones mostly share a row, with a count.
 
-    A row is never overwritten. Once the rows are used up, a new transition is left out and counted in `dropped`.
+    A row is never overwritten. Once the rows are used up, every transition is left out and counted in `dropped`.
+    Counting on those that have a row would make the others seem rare, and a large loss is seldom repeated exactly.
     """
 
     samples: Sample  # [T, rows].
@@ -60,13 +61,14 @@ class History(Node):
         known = self.recent[table, key]
         equal = jax.tree.map(lambda old, part: old[table, known] == part, self.samples, new)
         found = jnp.concatenate([part.reshape(len(step), -1) for part in jax.tree.leaves(equal)], 1).all(1)
-        fresh = live & ~(found & (known < self.size[table]))
+        repeated = live & found & (known < self.size[table]) & (self.size[table] < rows)
+        fresh = live & ~repeated
         place = self.size[table] + (jnp.cumsum(fresh, dtype=jnp.int32) - 1 if steps == 1 else 0)
         stored = fresh & (place < rows)
         place = jnp.where(stored, place, rows)  # Beyond the end, where nothing is written.
         return type(self)(
             jax.tree.map(lambda old, part: old.at[table, place].set(part, mode="drop"), self.samples, new),
-            self.count.at[table, jnp.where(live & ~fresh, known, place)].add(1, mode="drop"),
+            self.count.at[table, jnp.where(repeated, known, place)].add(1, mode="drop"),
             self.recent.at[table, jnp.where(stored, key, rows)].max(place, mode="drop"),
             self.size.at[table].add(stored.astype(jnp.int32)),
             self.dropped + (fresh & ~stored).sum(dtype=jnp.int32),

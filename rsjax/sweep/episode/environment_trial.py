@@ -55,11 +55,12 @@ def check_environment(env: Environment | Problem) -> Trajectory:
     return played
 
 
-def try_environment(problem: Problem, own_agent: bool) -> Trajectory | None:
+def try_environment(problem: Problem, own_agent: bool, pooled: bool = False) -> Trajectory | None:
     """`check_environment` before a run, which refuses only what the run depends on. It gives None under a trace.
 
     An agent of the user's own may avoid what random actions meet, so with one a number that is not finite is a warning.
     So is a reward outside `reward_range`, where nothing reads that attribute: it may mean something else.
+    A `pooled` agent also needs the features of the observation after the last step.
     """
     env = problem.mdp
     if is_traced(env):
@@ -74,13 +75,13 @@ def try_environment(problem: Problem, own_agent: bool) -> Trajectory | None:
     with contextlib.nullcontext() if read else contextlib.suppress(InputError):
         if fault := _out_of_range(env, played):
             _report(fault, error=read)
-    _check_features(problem, played)
+    _check_features(problem, played, pooled)
     return played
 
 
-def _check_features(problem: Problem, played: Trajectory) -> None:
+def _check_features(problem: Problem, played: Trajectory, last: bool = False) -> None:
     if problem.features is not None and not is_traced(problem.features, played):
-        seen = np.asarray(played.observation)[:, :-1][_under_way(played)]
+        seen = np.asarray(played.observation)[np.c_[_under_way(played), last & ~played.terminated[:, -1]]]
         check_values(new_views(PairFeatures.of(problem.features, problem.mdp.num_actions, seen[0])), seen)
 
 

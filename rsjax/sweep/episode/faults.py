@@ -70,7 +70,7 @@ class Fault(Node):
         if kind == HISTORY_FULL:
             return (
                 f"{run}, episode {episode:,}: its history is full. It keeps what it has, and leaves out "
-                "new transitions, which the results count as dropped_transitions. Raise the agent's capacity."
+                "all later transitions, which the results count as dropped_transitions. Raise the agent's capacity."
             )
         if kind != BEATEN:
             raise InputError(f"{run}, episode {episode:,}: {_TEXTS[kind].format(regret=regret, following=episode + 1)}")

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from rsjax.agents import Agent, Audit, Context, Decision, Truth
 from rsjax.agents.protocol import checked_decision
 from rsjax.core import Index, Node
+from rsjax.core.captured import user_parts
 from rsjax.core.numerics import Sum, member
 from rsjax.core.user_code import attributed
 from rsjax.core.xla.barriers import materialise
@@ -131,7 +132,7 @@ def _play(
 def _execute_in(env: Environment, agent: Agent, decision: Decision, key: jax.Array) -> tuple[Trajectory, jax.Array]:
     """`_execute` for a problem with no table, with the kind of any fault that shows on the way."""
     if decision.executed is None:  # A user's agent may learn from the actions that follow termination.
-        trajectory, flaws = play_environment(env, decision.policy, key, stop_early=not faults.has_own_plan(agent))
+        trajectory, flaws = play_environment(env, decision.policy, key, stop_early=not user_parts(agent))
     else:
         keys = jax.random.split(key, len(jax.tree.leaves(decision.executed)[0]))
         trajectory, flaws = jax.vmap(play_environment, (None, 0, 0))(env, decision.executed, keys)

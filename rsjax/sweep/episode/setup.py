@@ -53,7 +53,10 @@ def prepare_problem(problem: Problem, agents: Sequence[Agent] = (), dtype: str |
     world = problem.mdp
     if isinstance(world, Environment):
         with jax.enable_x64((dtype or jnp.result_type(float)) == "float64"):
-            try_environment(problem, any(map(has_own_plan, agents)))
+            pooled = any(
+                getattr(agent.agent if isinstance(agent, Replan) else agent, "pooled", None) is True for agent in agents
+            )
+            try_environment(problem, any(map(has_own_plan, agents)), pooled)
     return PreparedProblem(world, Task.of(problem), push=prepare_push(world) if isinstance(world, MDP) else None)
 
 
