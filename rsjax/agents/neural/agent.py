@@ -8,12 +8,21 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
+from rsjax.agents.neural.counts import Counts
 from rsjax.agents.neural.fitting import LOSSES, bellman_target, training_thresholds
 from rsjax.agents.neural.network import Architecture
 from rsjax.agents.neural.policy import NeuralPolicy
 from rsjax.agents.neural.replay import TRIES, Replay, Transition
+from rsjax.agents.neural.schedule import affordable_period, is_due
 from rsjax.agents.neural.support import Support
-from rsjax.agents.neural.utility import initial_utilities, markov_aversion, nearest_objective, refit_utilities, refitted
+from rsjax.agents.neural.utility import (
+    initial_utilities,
+    markov_aversion,
+    nearest_objective,
+    refit_utilities,
+    refitted,
+    shortest_table,
+)
 from rsjax.agents.protocol import Agent, Context, Decision, Task
 from rsjax.core import Array, Index, InputError, Node, Scalar, static
 from rsjax.core.checks import check_choice, check_count, check_number, finite_array
@@ -41,6 +50,8 @@ class State(Node):
     ensemble: Member
     replay: Replay
     utilities: jax.Array | None
+    counts: Counts
+    played: NeuralPolicy | None = None  # The policy that is being played, unless it changes in every episode.
 
     def utility(self, member: Index) -> jax.Array | None:
         """The utility that one member maximises."""
@@ -52,8 +63,9 @@ class NeuralDisRL(Agent):
 
     Each member of an ensemble gives the law of the reward-to-go from (step, observation, reward so far less a
     threshold b, action), and is fitted to the augmented Bellman target of its own greedy policy. An episode is played
-    by the member and threshold that promise the best static risk of the whole return. The paper's regret theorems do
-    not cover this agent: nothing ensures that the ensemble holds the truth.
+    by the member and threshold that promise the best static risk of the whole return, with a bonus for the actions
+    that lead to what has seldom been tried. The paper's regret theorems do not cover this agent: nothing ensures that
+    the ensemble holds the truth.
 
     Attributes:
         estimator: "mle" for cross-entropy, or "lsr" for the squared error of the CDF.
@@ -69,6 +81,9 @@ class NeuralDisRL(Agent):
         train_every: The episodes between rounds of training.
         updates: The gradient steps of a round.
         capacity: The latest transitions that are kept. An episode takes at most H + 1.
+        bonus: What an untried action at the first step is worth, in widths of the support. 0 turns counts off.
+        refresh_every: The episodes for which one policy is played. By default 1 where there is no table, and on an MDP
+            so many that exact regret takes no longer than training.
     """
 
     needs_table: ClassVar[bool] = False
@@ -87,6 +102,8 @@ class NeuralDisRL(Agent):
     train_every: int = static(default=8)
     updates: int = static(default=8)
     capacity: int = static(default=100_000)
+    bonus: Scalar = 1.0
+    refresh_every: int | None = static(default=None)
 
     def __post_init__(self) -> None:
         check_choice("estimator", self.estimator, LOSSES)
@@ -94,6 +111,9 @@ class NeuralDisRL(Agent):
         check_number("target_rate", self.target_rate, above=0, at_most=1, batch=True)
         check_number("prior_scale", self.prior_scale, at_least=0, batch=True)
         check_number("exploration", self.exploration, at_least=0, batch=True)
+        check_number("bonus", self.bonus, at_least=0, batch=True)
+        if self.refresh_every is not None:
+            check_count("refresh_every", self.refresh_every, at_most=2**31 - 1)
         for name in ("members", "width", "train_every", "updates", "batch_size", "capacity"):
             check_count(name, getattr(self, name))
         check_count("atoms", self.atoms, at_least=3, at_most=10**6)
@@ -119,29 +139,36 @@ class NeuralDisRL(Agent):
         )
         weights, prior = sizes.initial(key, self.members, self.prior_scale)
         zeros = jnp.zeros(self.members, jnp.float32)
-        return State(
+        state = State(
             Member(weights, weights, prior, jax.vmap(_ADAM.init)(weights), zeros, zeros),
             Replay.empty(self.capacity, self.members, sizes.blank_observation()),
             initial_utilities(context.risk, sizes.support, self.members),
+            Counts.empty(task, self._unit(task), jax.random.fold_in(key, 2**31)),
         )
+        return state if self._period(context) == 1 else state.replace(played=self._exploring(context, state, 0))
 
     def plan(self, context: Context, state: State, key: jax.Array) -> Decision:
-        """The greedy policy of the most optimistic member, mixed with uniform actions."""
-        best = state.ensemble.value.argmax()
-        policy = self._alone(context, jax.tree.map(lambda leaf: leaf[best], state.ensemble), state.utility(best))
-        return Decision(policy.replace(epsilon=jnp.minimum(1, jnp.sqrt(self.exploration / (context.episode + 1)))))
+        """The greedy policy of the most optimistic member with the bonuses, mixed with uniform actions."""
+        if state.played is None:
+            return Decision(self._exploring(context, state, context.episode))
+        return Decision(state.played, repeated=~is_due(context.episode, self._period(context), self.train_every))
 
     def update(
         self, context: Context, state: State, decision: Decision, trajectory: Trajectory, key: jax.Array
     ) -> State:
         mask_key, train_key = jax.random.split(key)
-        replay = state.replay.add(trajectory, mask_key)
+        replay, finished = state.replay.add(trajectory, mask_key), context.episode + 1
         ensemble, utilities = jax.lax.cond(
-            (context.episode + 1) % self.train_every == 0,
+            finished % self.train_every == 0,
             lambda: self._train(context, state.replace(replay=replay), train_key),
             lambda: (state.ensemble, state.utilities),
         )
-        return State(ensemble, replay, utilities)
+        after = State(ensemble, replay, utilities, state.counts.add(trajectory, self._unit(context.task)))
+        if state.played is None:
+            return after
+        due = is_due(finished, self._period(context), self.train_every)
+        played = jax.lax.cond(due, lambda: self._exploring(context, after, finished), lambda: state.played)
+        return after.replace(played=played)
 
     def final_policy(self, context: Context, state: State, key: jax.Array) -> NeuralPolicy:
         """The greedy policy of the mean of the members' laws, with neither optimism nor random actions.
@@ -195,6 +222,13 @@ class NeuralDisRL(Agent):
         averaged = optax.incremental_update(weights, member.averaged, _single(self.target_rate))
         return member.replace(weights=weights, averaged=averaged, moments=moments)
 
+    def _exploring(self, context: Context, state: State, finished: Index) -> NeuralPolicy:
+        """The policy to play after so many episodes."""
+        best = state.ensemble.value.argmax()
+        policy = self._alone(context, jax.tree.map(lambda leaf: leaf[best], state.ensemble), state.utility(best))
+        epsilon = jnp.minimum(1, jnp.sqrt(jnp.asarray(self.exploration, float) / (finished + 1)))
+        return policy.replace(epsilon=epsilon, bonuses=state.counts.bonuses, planes=state.counts.planes)
+
     def _alone(self, context: Context, member: Member, utility: Array | None) -> NeuralPolicy:
         """The greedy policy of one member, at its own threshold."""
         policy = self._policy(context, jax.tree.map(lambda leaf: leaf[None], member), utility)
@@ -206,7 +240,7 @@ class NeuralDisRL(Agent):
             fitted=ensemble.averaged,
             prior=ensemble.prior,
             threshold=np.zeros((), np.float32),
-            utility=utility,
+            utility=shortest_table(context.risk, utility),
             aversion=markov_aversion(context.risk),
             epsilon=np.zeros((), np.float32),
             allowed=task.allowed,
@@ -216,6 +250,15 @@ class NeuralDisRL(Agent):
             support=self._support(task)[:],
             width=self.width,
         )
+
+    def _unit(self, task: Task) -> jax.Array:
+        """The bonus of one untried step."""
+        return _single(self.bonus) * (self._support(task).width / task.horizon)
+
+    def _period(self, context: Context) -> int:
+        transitions = self.members * self.batch_size * self.updates / self.train_every
+        markov = markov_aversion(context.risk) is not None
+        return self.refresh_every or affordable_period(context.task, markov, transitions)
 
     def _support(self, task: Task) -> Support:
         if self.support is None:

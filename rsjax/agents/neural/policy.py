@@ -1,9 +1,12 @@
 """The policy that is greedy for the static risk of the whole return, under the networks' laws."""
 
+import math
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from rsjax.agents.neural.counts import cell_of
 from rsjax.agents.neural.network import BEFORE_START, Architecture
 from rsjax.agents.neural.support import REFINEMENT, Support
 from rsjax.core import Array, Index, InputError, Scalar, check_count, check_number, finite_array, is_traced, static
@@ -13,6 +16,7 @@ from rsjax.risk import RiskMeasure
 from rsjax.risk.entropic import certainty_equivalent
 
 _LEAST_TAIL = 0.02
+KINKED = 3  # The entries in the table of a utility that is straight on each side of 0.
 
 
 class NeuralPolicy(Policy):
@@ -32,6 +36,8 @@ class NeuralPolicy(Policy):
         allowed: [T, S, A] in an MDP, else None.
         support: The atoms of Z, as (spacing, first atom in spacings, number of atoms).
         width: The units in a hidden layer.
+        bonuses: [H, cells, A], added to the actions' scores while the agent explores. None in a final policy.
+        planes: The planes that cut observations into those cells. None where the cells are an MDP's states.
     """
 
     fitted: Array
@@ -46,6 +52,8 @@ class NeuralPolicy(Policy):
     observation_shape: tuple[int, ...] = static()
     support: tuple[float, int, int] = static()
     width: int = static()
+    bonuses: Array | None = None
+    planes: Array | None = None
 
     def __post_init__(self) -> None:
         for name in ("horizon", "num_actions", "width"):
@@ -57,8 +65,16 @@ class NeuralPolicy(Policy):
             "prior": (*members, sizes.num_weights("prior")),
             "threshold": (),
             "epsilon": (),
-            **({"aversion": ()} if self.utility is None else {"utility": sizes.support.surpluses.shape}),
         }
+        if self.utility is None:
+            shapes["aversion"] = ()
+        else:
+            shapes["utility"] = (KINKED,) if np.shape(self.utility) == (KINKED,) else sizes.support.surpluses.shape
+        if self.bonuses is not None:
+            planes = np.shape(self.planes)[:1]
+            shapes["bonuses"] = self.horizon, sizes.num_states or 2 ** sum(planes), self.num_actions
+            if sizes.num_states is None or self.planes is not None:
+                shapes["planes"] = *planes, math.prod(self.observation_shape) + 1
         for name, shape in shapes.items():
             if np.shape(value := getattr(self, name)) != shape:
                 raise InputError(f"{name} has shape {np.shape(value)}; one policy of these sizes has {shape}.")
@@ -88,8 +104,10 @@ class NeuralPolicy(Policy):
     def _greedy(self, step: Index, observation: Index, surplus: Scalar) -> tuple[jax.Array, jax.Array]:
         """The best action, and the [N] probabilities of its reward-to-go. `surplus` is the reward so far less b."""
         laws = self._laws(step, observation, surplus, jnp.arange(self.num_actions))
-        scores = jnp.where(self._exists(step, observation), self._score(laws, surplus), -jnp.inf)
-        action = first_maximum(scores, scale=0.0)[1]
+        scores = self._score(laws, surplus)
+        if self.bonuses is not None:
+            scores += jnp.asarray(self.bonuses)[step, cell_of(self.planes, observation)]
+        action = first_maximum(jnp.where(self._exists(step, observation), scores, -jnp.inf), scale=0.0)[1]
         return action, laws[action]
 
     def _best_threshold(self, judge: RiskMeasure | None = None) -> tuple[jax.Array, jax.Array, jax.Array]:
@@ -127,7 +145,10 @@ class NeuralPolicy(Policy):
         if self.utility is None:
             return certainty_equivalent(jnp.asarray(support.atoms), laws, jnp.asarray(self.aversion))
         table = jnp.asarray(self.utility)
-        place = (jnp.asarray(surplus, jnp.float32) + support.atoms) * (REFINEMENT / support.spacing) + len(table) // 2
+        place = (jnp.asarray(surplus, jnp.float32) + support.atoms) * (REFINEMENT / support.spacing)
+        if len(table) == KINKED:
+            return (laws * (table[1] + place * jnp.where(place < 0, table[1] - table[0], table[2] - table[1]))).sum(-1)
+        place += len(table) // 2
         index = jnp.clip(jnp.floor(place), 0, len(table) - 2)
         left, right = table[index.astype(jnp.int32)], table[index.astype(jnp.int32) + 1]
         return (laws * (left + (place - index) * (right - left))).sum(-1)

@@ -14,7 +14,7 @@ import jax
 import jax.numpy as jnp
 
 from rsjax.agents.neural.support import Support
-from rsjax.core import RsjaxWarning, is_traced
+from rsjax.core import Array, RsjaxWarning, is_traced
 from rsjax.core.numerics import cumulate
 from rsjax.risk import OCE, CVaR, Entropic, EVaR, Mean, MeanCVaR, RiskMeasure, SpectralMeasure, VaR
 
@@ -64,6 +64,13 @@ def initial_utilities(risk: RiskMeasure, support: Support, members: int) -> jax.
         sure = spectral_utility(spectral, support, jnp.asarray(support.atoms == 0, jnp.float32))
         return jnp.stack([sure] * min(members, 2))
     return None
+
+
+def shortest_table(risk: RiskMeasure, utility: Array | None) -> Array | None:
+    """`utility`, or only its three entries around 0 if it is straight on each side. Those need no look-up."""
+    if utility is None or not isinstance(risk, CVaR | MeanCVaR):
+        return utility
+    return utility[len(utility) // 2 - 1 : len(utility) // 2 + 2]
 
 
 def refit_utilities(
