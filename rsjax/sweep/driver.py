@@ -20,7 +20,7 @@ from rsjax.sweep.results.dataset import open_results, write_results
 from rsjax.sweep.results.final_policies import check_storable, write_policies
 from rsjax.sweep.results.reuse import is_finished, with_added_tallies
 from rsjax.sweep.store.folder import check_usable, locked, survey
-from rsjax.sweep.store.manifest import checked_manifest, write_manifest
+from rsjax.sweep.store.manifest import as_begun, checked_manifest, write_manifest
 
 
 def run(
@@ -88,6 +88,7 @@ def execute(request: Request, options: RunOptions, attributes: Mapping[str, Any]
     """Take a checked request through the other four phases. `attributes` are added to those of the results."""
     if options.out is not None:
         check_usable(Path(options.out))
+        request = as_begun(Path(options.out), request)
     sweep, needs = plan_sweep(request, options.memory)
     if options.keep_policies:
         check_storable(sweep.jobs)

@@ -50,7 +50,7 @@ class State(Node):
     ensemble: Member
     replay: Replay
     utilities: jax.Array | None
-    counts: Counts
+    novelty: Counts
     played: NeuralPolicy | None = None  # The policy that is being played, unless it changes in every episode.
 
     def utility(self, member: Index) -> jax.Array | None:
@@ -163,7 +163,7 @@ class NeuralDisRL(Agent):
             lambda: self._train(context, state.replace(replay=replay), train_key),
             lambda: (state.ensemble, state.utilities),
         )
-        after = State(ensemble, replay, utilities, state.counts.add(trajectory, self._unit(context.task)))
+        after = State(ensemble, replay, utilities, state.novelty.add(trajectory, self._unit(context.task)))
         if state.played is None:
             return after
         due = is_due(finished, self._period(context), self.train_every)
@@ -227,7 +227,7 @@ class NeuralDisRL(Agent):
         best = state.ensemble.value.argmax()
         policy = self._alone(context, jax.tree.map(lambda leaf: leaf[best], state.ensemble), state.utility(best))
         epsilon = jnp.minimum(1, jnp.sqrt(jnp.asarray(self.exploration, float) / (finished + 1)))
-        return policy.replace(epsilon=epsilon, bonuses=state.counts.bonuses, planes=state.counts.planes)
+        return policy.replace(epsilon=epsilon, bonuses=state.novelty.bonuses, planes=state.novelty.planes)
 
     def _alone(self, context: Context, member: Member, utility: Array | None) -> NeuralPolicy:
         """The greedy policy of one member, at its own threshold."""

@@ -20,6 +20,8 @@ from rsjax.sweep.plan.jobs import Block, Run
 _STATE, _RECORDS, VERSION = "rsjax checkpoint", "rsjax records", 1
 ADDED_TALLIES = ("cumulative_width",)
 """The sums that not every version kept. A run that began without one cannot know it, so it is NaN throughout."""
+_ADDED_COUNTS = tuple(f"state/{owner}novelty/" for owner in ("", "learned/"))
+"""The neural agent's counts, which start at 0 in a run that began without them. Such a run has no bonus."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -85,6 +87,8 @@ class Checkpoint:
             array = arrays.get(_name(path))
             if array is None and _name(path).startswith(tuple(f"summed/{name}/" for name in ADDED_TALLIES)):
                 return np.full((header.width, *leaf.shape[1:]), np.nan, leaf.dtype)
+            if array is None and _name(path).startswith(_ADDED_COUNTS):
+                return np.zeros((header.width, *leaf.shape[1:]), leaf.dtype)
             if array is None or (array.shape[1:], array.dtype) != (leaf.shape[1:], leaf.dtype):
                 raise DamagedFileError(f"{self.folder} does not hold this agent's {_name(path)}.")
             return array[places]

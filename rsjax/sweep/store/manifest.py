@@ -1,5 +1,6 @@
 """`sweep.json`: what identifies the sweep that a folder holds, and the refusal of any other."""
 
+import dataclasses
 import json
 from pathlib import Path
 from typing import Any
@@ -10,8 +11,10 @@ from rsjax.io.archive import DamagedFileError, check_version
 from rsjax.io.files import read_bytes, replacing
 from rsjax.sweep.names import RESULTS
 from rsjax.sweep.plan.jobs import PreparedSweep
+from rsjax.sweep.request.arguments import Request
 from rsjax.sweep.store.behaviour import parts_of
 from rsjax.sweep.store.fingerprint import describe
+from rsjax.sweep.store.former import later_settings, with_former_values
 
 MANIFEST, VERSION = "sweep.json", 1
 UNDO_ADVICE = "Undo the change to resume it, or choose another folder."
@@ -19,14 +22,25 @@ _ADDED_FIELDS = {"pooled": "False", "return_range": "None"}
 """What a manifest means if it lacks one of these fields, which not every version had."""
 
 
+def as_begun(folder: Path, request: Request) -> Request:
+    """`request`, with its agents set to learn as they did in the version that began the sweep in `folder`."""
+    if not (folder / MANIFEST).exists() or not _work_in(folder):
+        return request
+    inputs = _read(folder / MANIFEST)["inputs"]
+    return dataclasses.replace(request, entries=[with_former_values(entry, inputs) for entry in request.entries])
+
+
 def checked_manifest(folder: Path, sweep: PreparedSweep) -> dict[str, Any]:
     """What identifies the sweep. Refuse if `folder` holds the work of another."""
     path, parts, computed = folder / MANIFEST, parts_of(sweep), {}
-    settings = _settings(sweep, source=False)
-    if found := [name for name in (RESULTS, "regret.png", "checkpoints/*/state.npz") if any(folder.glob(name))]:
+    settings, later = _settings(sweep, source=False), []
+    if found := _work_in(folder):
         if not path.exists():
             raise InputError(f"{folder} holds {found[0]} but no {MANIFEST} to say what made it; choose another folder.")
         stored = _read(path)
+        for setting in [one for entry in sweep.request.entries for one in later_settings(entry, stored["inputs"])]:
+            stored["inputs"] |= describe(setting.former, setting.path)
+            later.append(setting.path)
         # The first release stored hashes of the source of users' code, in place of what it computes.
         _check_settings(folder, stored, settings if "computed" in stored else _settings(sweep, source=True))
         computed = stored.get("computed", {})
@@ -37,6 +51,8 @@ def checked_manifest(folder: Path, sweep: PreparedSweep) -> dict[str, Any]:
             raise InputError(
                 f"{folder} holds a different sweep: {name} has gained or lost code of yours. {UNDO_ADVICE}"
             )
+    for name in later:  # Their absence is what tells the next call how the sweep began.
+        del settings["inputs"][name]
     computed = {name: part.record(computed.get(name)) for name, part in parts.items()}
     return {"format": "rsjax sweep", "version": VERSION, **settings, "computed": computed}
 
@@ -45,6 +61,10 @@ def write_manifest(folder: Path, manifest: dict[str, Any]) -> None:
     """Record that `folder` holds the sweep with this manifest."""
     with replacing(folder / MANIFEST) as scratch:
         scratch.write_text(json.dumps({**manifest, "checksum": _checksum(manifest)}, indent=1), encoding="utf-8")
+
+
+def _work_in(folder: Path) -> list[str]:
+    return [name for name in (RESULTS, "regret.png", "checkpoints/*/state.npz") if any(folder.glob(name))]
 
 
 def _checksum(manifest: dict[str, Any]) -> str:
