@@ -1,4 +1,4 @@
-"""What NeuralDisRL's priors and random actions are worth: how many seeds end optimal, and their regret."""
+"""What NeuralDisRL's counts, priors and random actions are worth: how many seeds end optimal, and their regret."""
 
 import argparse
 import tempfile
@@ -22,7 +22,7 @@ def lock(depth):
 
 def summarise(mdp, measure, folder, episodes, seeds):
     """A cell of the table for each setting."""
-    grid = rsjax.Grid(agents.NeuralDisRL(capacity=20_000), prior_scale=[0, 3], exploration=[0, 2, 16])
+    grid = rsjax.Grid(agents.NeuralDisRL(), bonus=[0, 1], prior_scale=[0, 3], exploration=[0, 16])
     options = {"episodes": episodes, "seeds": seeds, "out": folder, "keep_policies": True}
     results = rsjax.run(mdp, {"neural": grid}, [measure], **options)
     best, cells = results.optimum_lower.item(), {}

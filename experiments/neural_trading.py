@@ -49,7 +49,7 @@ def main():
     parser.add_argument("--out", help="a folder for the results, checkpoints and policies")
     parser.add_argument("--estimator", choices=["mle", "lsr"], default="mle")
     parser.add_argument("--seeds", type=int, default=8)
-    parser.add_argument("--episodes", type=int, default=16_000)
+    parser.add_argument("--episodes", type=int, default=8000)
     parser.add_argument("--spacing", type=float, default=0.1, help="of the grid of prices, in volatilities")
     options = parser.parse_args()
     env = envs.trading()
@@ -60,7 +60,7 @@ def main():
         [MEASURE],
         episodes=options.episodes,
         seeds=options.seeds,
-        record=max(1, options.episodes // 4),
+        record=max(1, options.episodes // 2),
         rollouts=30_000,
         out=options.out,
         keep_policies=options.out is not None,

@@ -52,8 +52,8 @@ def rate(kind, sizes):
         jax.block_until_ready(advance(*arguments(episodes)))
         return CLOCK() - started
 
-    episodes = 1
-    seconds(episodes)
+    seconds(1)
+    episodes = 1000 if kind == "neural-disrl" else 1  # Its policy may be scored only once in hundreds of episodes.
     while seconds(episodes) < SECONDS:
         episodes *= 3
     return job.width * episodes / min(seconds(episodes) for _ in range(3))

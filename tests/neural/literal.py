@@ -32,11 +32,12 @@ def law(policy, *inputs):
     return softmax(logits, 1).mean(0)
 
 
-def least_shortfall(policy, step, observation, surplus):
-    """The action with the least E[(b − return)⁺]."""
+def least_shortfall(policy, step, observation, surplus, discounts=None):
+    """The action with the least E[(b − return)⁺], less its entry of `discounts`."""
     shortfall = np.maximum(-surplus - atoms_of(policy), 0)
     exists = [a for a in range(policy.num_actions) if policy.allowed is None or policy.allowed[0, observation, a]]
-    return min(exists, key=lambda action: law(policy, step, observation, surplus, action) @ shortfall)
+    discounts = np.zeros(policy.num_actions) if discounts is None else discounts
+    return min(exists, key=lambda a: law(policy, step, observation, surplus, a) @ shortfall - discounts[a])
 
 
 def project(atoms, values, probs):
@@ -48,3 +49,17 @@ def project(atoms, values, probs):
         projected[below] += mass * (below + 1 - place)
         projected[below + 1] += mass * (place - below)
     return projected
+
+
+def optimistic_q_learning(episodes, exists, unit):
+    """Jin et al.'s Algorithm 1 with no reward but the bonus, each episode read backwards. `exists` is [H, S, A]."""
+    horizon = len(exists)
+    visits, values = np.zeros(exists.shape, int), unit * np.arange(horizon, 0, -1)[:, None, None] * exists
+    for states, actions in episodes:
+        for h in reversed(range(len(actions))):
+            pair = h, states[h], actions[h]
+            visits[pair] += 1
+            rate = (horizon + 1) / (horizon + visits[pair])
+            following = values[h + 1, states[h + 1]].max() if h + 1 < len(actions) else 0
+            values[pair] = (1 - rate) * values[pair] + rate * (unit / np.sqrt(visits[pair] + 1) + following)
+    return visits, values

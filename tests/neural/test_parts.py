@@ -1,5 +1,7 @@
 """The neural agent's parts, each against an independent computation. Nothing here trains."""
 
+import itertools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -60,13 +62,19 @@ def test_the_threshold_is_chosen_from_the_law_before_the_start_state(policy):
     assert policy.threshold == candidates[np.argmax(values)]
 
 
-def test_the_played_policy_is_the_most_optimistic_members_with_random_allowed_actions(state):
+def test_the_played_policy_is_the_most_optimistic_members_with_bonuses_and_random_allowed_actions(state):
     ensemble = state.ensemble.replace(value=jnp.array([0.0, 2.0, 1.0]), threshold=jnp.array([-1.0, 2.5, 0.0]))
-    played = jax.device_get(jax.jit(AGENT.plan)(CONTEXT, state.replace(ensemble=ensemble), jax.random.key(0)).policy)
+    bonuses = np.random.default_rng(0).uniform(0, 6, (3, 3, 3)).astype(np.float32)
+    state = state.replace(ensemble=ensemble, novelty=state.novelty.replace(bonuses=bonuses))
+    played = jax.device_get(jax.jit(AGENT.plan)(CONTEXT, state, jax.random.key(0)).policy)
     np.testing.assert_array_equal(played.fitted, ensemble.averaged[1:2])
-    for observation, exists in enumerate(ALLOWED):
-        greedy = np.eye(3)[literal.least_shortfall(played, 1, observation, -1 - 2.5)]
-        np.testing.assert_allclose(played.action_probs(1, observation, -1.0), (greedy + exists / exists.sum()) / 2)
+    swayed = False
+    for step, (observation, exists) in itertools.product(range(3), enumerate(ALLOWED)):
+        action = literal.least_shortfall(played, step, observation, -1 - 2.5, 0.3 * bonuses[step, observation])
+        swayed |= action != literal.least_shortfall(played, step, observation, -1 - 2.5)
+        expected = (np.eye(3)[action] + exists / exists.sum()) / 2
+        np.testing.assert_allclose(played.action_probs(step, observation, -1.0), expected)
+    assert swayed
 
 
 def test_the_losses_are_cross_entropy_and_squared_cdf_error():
@@ -148,6 +156,8 @@ def test_other_measures_are_replaced_with_a_warning():
         ({"estimator": "lse"}, "Did you mean"),
         ({"learning_rate": 0}, "learning_rate is 0"),
         ({"exploration": "lots"}, "exploration is 'lots'"),
+        ({"bonus": -1}, "bonus is -1"),
+        ({"refresh_every": 0}, "refresh_every is 0"),
         ({"members": 2.5}, "members is 2.5"),
         ({"atoms": 2}, "atoms is 2"),
         ({"support": [3, 1]}, "lowest, highest"),
