@@ -15,7 +15,7 @@ LEARNING_RATE, TARGET_RATE, EXPLORATION = 3e-3, 0.02, 16
 
 
 def train(env, key, episodes, updates):
-    """The return of each episode, with `updates` gradient steps a round. Every episode must last `env.horizon` steps."""
+    """The return of each episode, with `updates` gradient steps a round. No episode may terminate early."""
     layers = [linen.Dense(WIDTH), linen.relu, linen.Dense(WIDTH), linen.relu, linen.Dense(env.num_actions)]
     network, adam, horizon = linen.Sequential(layers), optax.adam(LEARNING_RATE), env.horizon
 

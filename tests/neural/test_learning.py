@@ -11,9 +11,9 @@ import numpy as np
 import pytest
 
 import rsjax
+from experiments.neural_exploration import lock
 from rsjax import bellman, envs, io, risk
 from rsjax.agents import NeuralDisRL
-from experiments.neural_exploration import lock
 from tests.neural import literal
 
 STORED = Path(__file__).parents[1] / "fixtures" / "neural_policy_v1.npz"
