@@ -83,7 +83,7 @@ class NeuralDisRL(Agent):
         capacity: The latest transitions that are kept. An episode takes at most H + 1.
         bonus: What an untried action at the first step is worth, in widths of the support. 0 turns counts off.
         refresh_every: The episodes for which one policy is played. By default 1 where there is no table, and on an MDP
-            so many that exact regret takes no longer than training.
+            as many as make training cost about as much as exact regret.
     """
 
     needs_table: ClassVar[bool] = False
