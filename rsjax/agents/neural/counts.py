@@ -36,9 +36,9 @@ class Counts(Node):
     @classmethod
     def empty(cls, task: Task, unit: Scalar, key: jax.Array) -> Self:
         """Before any visit, when an action is worth `unit` for each step that remains."""
-        planes, exists = None, True
+        planes, exists = None, jnp.asarray(True)
         if task.tabular:
-            cells, exists = task.num_states, task.allowed
+            cells, exists = task.num_states, jnp.asarray(task.allowed)
         else:  # Each plane passes through a random point of the box ±1.
             cells, size = 2**_PLANES, math.prod(task.observation_shape)
             normals, points = jax.random.uniform(key, (2, _PLANES, size), jnp.float32, -1, 1)
@@ -65,5 +65,6 @@ class Counts(Node):
             row += rate * (own + jnp.where(ended, 0, following) - row)
             return row.max(), row
 
-        rows = jax.lax.scan(revise, jnp.float32(0), (rows, rates, unit / jnp.sqrt(count + 1), ended), reverse=True)[1]
+        earned = jnp.asarray(unit) / jnp.sqrt(count + 1)
+        rows = jax.lax.scan(revise, jnp.float32(0), (rows, rates, earned, ended), reverse=True)[1]
         return self.replace(visits=visits, bonuses=self.bonuses.at[steps, cells].set(rows))

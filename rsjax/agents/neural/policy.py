@@ -71,7 +71,7 @@ class NeuralPolicy(Policy):
         else:
             shapes["utility"] = (KINKED,) if np.shape(self.utility) == (KINKED,) else sizes.support.surpluses.shape
         if self.bonuses is not None:
-            planes = np.shape(self.planes)[:1]
+            planes = () if self.planes is None else np.shape(self.planes)[:1]
             shapes["bonuses"] = self.horizon, sizes.num_states or 2 ** sum(planes), self.num_actions
             if sizes.num_states is None or self.planes is not None:
                 shapes["planes"] = *planes, math.prod(self.observation_shape) + 1

@@ -24,4 +24,4 @@ def affordable_period(task: Task, markov: bool, transitions: float) -> int:
 def is_due(episodes: Index, period: int, first_round: int) -> jax.Array:
     """Whether the policy changes after so many episodes: at multiples of `period`, and by doubling before the first."""
     early = [first_round << doublings for doublings in range(period.bit_length()) if first_round << doublings < period]
-    return (episodes % period == 0) | (episodes == jnp.array(early, jnp.int32)).any()
+    return (episodes % period == 0) | (jnp.array(early, jnp.int32) == episodes).any()
