@@ -29,6 +29,8 @@ def studies():
     on_put, on_market = {"regulariser": 0.01}, {"regulariser": 0.01}
     on_maze = {"regulariser": 0.001, "pooled": True, "capacity": 100_000}
 
+    small_ensemble = agents.NeuralDisRL(members=3, atoms=50, updates=24)  # It has not been tuned.
+
     def cvar(growth, **settings):
         return agents.Replan(agents.LinearCVaR(**settings), growth)
 
@@ -37,8 +39,10 @@ def studies():
 
     return {
         "put, Linear-CVaR": (put, cvar(1.1, bonus=0.005, **on_put), ["cvar:0.2", "cvar:0.6"], 100_000, 100_000),
+        "put, neural": (put.mdp, agents.NeuralDisRL(), ["cvar:0.2", "cvar:0.6"], 8000, 50_000),
         "maze, Linear-CVaR": (maze, cvar(1.1, bonus=0.02, **on_maze), ["cvar:0.05"], 20_000, 20_000),
         "maze, LSVI-UCB": (maze, lsvi(1.1, bonus=1.0, **on_maze), ["mean", "cvar:0.05"], 10_000, 20_000),
+        "maze, neural": (maze.mdp, small_ensemble, ["cvar:0.05"], 15_000, 2000),
         "mean reversion, LSVI-UCB": (market, lsvi(1.2, bonus=1.0, **on_market), ["mean"], 10_000, 20_000),
     }
 
@@ -50,17 +54,17 @@ def main():
     for name, (problem, agent, risks, episodes, rollouts) in studies().items():
         if given.only not in name:
             continue
-        started, out = time.process_time(), given.out / name.replace(", ", "-").replace(" ", "-")
+        started, out = time.perf_counter(), given.out / name.replace(", ", "-").replace(" ", "-")
         sizes = {"episodes": episodes, "record": episodes, "rollouts": rollouts}
         results = rsjax.run(problem, agent, risks, seeds=8, out=out, **sizes)
-        minutes = (time.process_time() - started) / 60
+        minutes = (time.perf_counter() - started) / 60
         for risk in risks:
             one = results.sel(risk=risk).squeeze()
             values = one.monte_carlo_value.values
             found = f"{values.mean():.4g} ± {values.std(ddof=1) / np.sqrt(len(values)):.2g}"
             optimum, worst = f"{one.optimum.item():.4g}", f"{values.min():.4g}"
             rows.append([name, risk, f"{episodes:,}", found, worst, optimum, f"{minutes:.1f}"])
-    print_table(["study", "measure", "episodes", "mean ± s.e.", "worst seed", "optimum", "CPU minutes"], rows)
+    print_table(["study", "measure", "episodes", "mean ± s.e.", "worst seed", "optimum", "minutes"], rows)
 
 
 if __name__ == "__main__":

@@ -42,7 +42,7 @@ def steps(out, given):
         "speed_confidence": [[benchmarks / "confidence.py"]],
         "speed_finite": [[benchmarks / "finite_classes.py", *passed("data")]] if given.data else [],
         "speed_features": [[benchmarks / "from_features.py"]],
-        "speed_neural": [[benchmarks / "neural.py"]],
+        "speed_neural": [[benchmarks / "neural.py", *passed("earlier")]],
     }
 
 
@@ -52,6 +52,7 @@ def main():
     parser.add_argument("--data", help="the folder of third-party MDP files")
     for name in ("yardstick", "limit", "rlberry"):
         parser.add_argument(f"--{name}", help="as in benchmarks/headline.py")
+    parser.add_argument("--earlier", help="as in benchmarks/neural.py")
     given = parser.parse_args()
     out, failed = given.out, []
     known = steps(out, given)

@@ -9,7 +9,7 @@ import pytest
 import rsjax
 from rsjax import InputError, envs, io, risk
 from rsjax.agents import Context, NeuralDisRL, Task
-from rsjax.agents.neural.counts import Counts, cell_of
+from rsjax.agents.neural.counts import Novelty, cell_of
 from rsjax.agents.neural.schedule import affordable_period, is_due
 from rsjax.mdp import Trajectory
 from rsjax.sweep.episode import program
@@ -25,8 +25,8 @@ TINY = NeuralDisRL(members=1, width=4, atoms=5, batch_size=4, capacity=64, train
 
 
 def test_the_bonuses_are_those_of_optimistic_q_learning():
-    rng, add, episodes = np.random.default_rng(0), jax.jit(Counts.add), []
-    counts = Counts.empty(CONTEXT.task, 0.7, jax.random.key(0))
+    rng, add, episodes = np.random.default_rng(0), jax.jit(Novelty.add), []
+    counts = Novelty.empty(CONTEXT.task, 0.7, jax.random.key(0))
     for _ in range(40):
         states, length = rng.integers(0, 3, 4), rng.integers(1, 5)  # At 4 it meets the horizon.
         actions = np.array([rng.choice(np.flatnonzero(ALLOWED[state])) for state in states[:3]])

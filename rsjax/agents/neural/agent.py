@@ -1,5 +1,6 @@
 """Neural RS-DisRL-V: Algorithm 2 with an ensemble of networks in place of the version space."""
 
+import dataclasses
 from collections.abc import Sequence
 from typing import Any, ClassVar, Self
 
@@ -8,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from rsjax.agents.neural.counts import Counts
+from rsjax.agents.neural.counts import Novelty
 from rsjax.agents.neural.fitting import LOSSES, bellman_target, training_thresholds
 from rsjax.agents.neural.network import Architecture
 from rsjax.agents.neural.policy import NeuralPolicy
@@ -50,7 +51,7 @@ class State(Node):
     ensemble: Member
     replay: Replay
     utilities: jax.Array | None
-    novelty: Counts
+    novelty: Novelty
     played: NeuralPolicy | None = None  # The policy that is being played, unless it changes in every episode.
 
     def utility(self, member: Index) -> jax.Array | None:
@@ -102,8 +103,8 @@ class NeuralDisRL(Agent):
     train_every: int = static(default=8)
     updates: int = static(default=8)
     capacity: int = static(default=100_000)
-    bonus: Scalar = 1.0
-    refresh_every: int | None = static(default=None)
+    bonus: Scalar = dataclasses.field(default=1.0, kw_only=True)
+    refresh_every: int | None = static(default=None, kw_only=True)
 
     def __post_init__(self) -> None:
         check_choice("estimator", self.estimator, LOSSES)
@@ -143,7 +144,7 @@ class NeuralDisRL(Agent):
             Member(weights, weights, prior, jax.vmap(_ADAM.init)(weights), zeros, zeros),
             Replay.empty(self.capacity, self.members, sizes.blank_observation()),
             initial_utilities(context.risk, sizes.support, self.members),
-            Counts.empty(task, self._unit(task), jax.random.fold_in(key, 2**31)),
+            Novelty.empty(task, self._unit(task), jax.random.fold_in(key, 2**31)),
         )
         return state if self._period(context) == 1 else state.replace(played=self._exploring(context, state, 0))
 

@@ -26,7 +26,7 @@ def cell_of(planes: Array | None, observation: Index) -> jax.Array:
     return (((planes * point).sum(1) > 0) << jnp.arange(len(planes), dtype=jnp.int32)).sum()
 
 
-class Counts(Node):
+class Novelty(Node):
     """How often each (step, cell, action) has been tried, and the bonuses that lie ahead of it."""
 
     planes: jax.Array | None  # [planes, size of an observation + 1], the normals and offsets. None in an MDP.

@@ -12,6 +12,7 @@ from rsjax.agents.neural.support import REFINEMENT, Support
 from rsjax.core import Array, Index, InputError, Scalar, check_count, check_number, finite_array, is_traced, static
 from rsjax.core.numerics import at_step, first_maximum
 from rsjax.mdp import Policy
+from rsjax.mdp.policies.questions import check_index, check_question, likeliest_action
 from rsjax.risk import RiskMeasure
 from rsjax.risk.entropic import certainty_equivalent
 
@@ -87,7 +88,7 @@ class NeuralPolicy(Policy):
 
     def __call__(self, step: Index, observation: Index, so_far: Scalar) -> jax.Array:
         """The index of the greedy action at `step` (from 0). `so_far` is the sum of the earlier rewards."""
-        return self.action_probs(step, observation, so_far).argmax()
+        return likeliest_action(self.action_probs(step, observation, so_far))
 
     @property
     def _architecture(self) -> Architecture:
@@ -98,7 +99,9 @@ class NeuralPolicy(Policy):
 
     def action_probs(self, step: Index, observation: Index, so_far: Scalar) -> jax.Array:
         """The A probabilities at `step`."""
-        self._check(step, observation, so_far)
+        check_question(self, self.observation_shape, step, observation, so_far)
+        if self.allowed is not None:
+            check_index("observation", observation, self.allowed.shape[-2])
         return _action_probs(self, step, jnp.asarray(observation), so_far)
 
     def _greedy(self, step: Index, observation: Index, surplus: Scalar) -> tuple[jax.Array, jax.Array]:
@@ -155,22 +158,6 @@ class NeuralPolicy(Policy):
 
     def _exists(self, step: Index, observation: Index) -> jax.Array:
         return jnp.ones(self.num_actions, bool) if self.allowed is None else at_step(self.allowed, step)[observation]
-
-    def _check(self, step: Index, observation: Index, so_far: Scalar) -> None:
-        if np.ndim(self.threshold):
-            raise InputError("this is a batch of policies; take one with jax.tree.map(lambda x: x[i], policy).")
-        given = {"step": (step, ()), "observation": (observation, self.observation_shape), "so_far": (so_far, ())}
-        for name, (value, shape) in given.items():
-            if (found := (jnp.asarray(value) if is_traced(value) else finite_array(name, value)).shape) != shape:
-                raise InputError(f"{name} has shape {found}; this policy takes {shape}. Use jax.vmap for a batch.")
-        _check_index("step", step, self.horizon)
-        if self.allowed is not None:
-            _check_index("observation", observation, self.allowed.shape[-2])
-
-
-def _check_index(name: str, value: Scalar, count: int) -> None:
-    if not is_traced(value):
-        check_count(name, np.asarray(value).tolist(), at_least=0, at_most=count - 1)
 
 
 @jax.jit
