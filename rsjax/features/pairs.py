@@ -13,6 +13,7 @@ from rsjax.core import Array, InputError, Node, Scalar, TooLargeError, static
 from rsjax.core.captured import call_on_copies
 from rsjax.core.numerics import new_views
 from rsjax.core.user_code import check_arguments, check_methods, is_array, outline
+from rsjax.core.xla.factorisations import for_each_matrix
 from rsjax.features.basis import Basis, symmetric_square
 
 MOST_DENSE_FEATURES = 4096
@@ -135,13 +136,13 @@ class PairFeatures(Node):
         if self.one_hot:
             return factor.at[actions, points].add(counts)
         rows = self._rows(points, actions, counts) * jnp.sqrt(counts)[:, None]
-        return jnp.linalg.qr(jnp.concatenate([factor, rows], 1), mode="r")
+        return for_each_matrix(lambda one: jnp.linalg.qr(one, mode="r"), jnp.concatenate([factor, rows], 1))
 
     def inverse(self, factor: jax.Array) -> jax.Array:
         """The root."""
         if self.one_hot:
             return 1 / jnp.sqrt(factor)
-        return jax.scipy.linalg.solve_triangular(factor, jnp.broadcast_to(jnp.eye(factor.shape[-1]), factor.shape))
+        return for_each_matrix(lambda one: jax.scipy.linalg.solve_triangular(one, jnp.eye(len(one))), factor)
 
     def fitted(
         self, weight: jax.Array, root: jax.Array, points: jax.Array, actions: jax.Array, counts: jax.Array, targets: Any

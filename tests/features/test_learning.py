@@ -1,3 +1,5 @@
+import re
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -212,3 +214,14 @@ def test_a_subclass_keeps_its_own_fields_and_its_derivatives():
     assert Own(0.1, 1.0, 0.05, capacity=0.25).capacity == 0.25
     earned = jax.grad(lambda wage: rsjax.simulate(Paid(wage), Tally(), "mean", jax.random.key(0), episodes=5).state)
     assert earned(1.0) == 5
+
+
+def test_no_factorisation_is_batched_in_a_block_of_runs():
+    """Batched ones can deadlock when a program runs on every core."""
+    problem = rsjax.Problem(Drift(), features=features.RadialBases(-1, 1, 3))
+    agent, context, state = started(problem, agents.LinearCVaR(), 10)
+    states = jax.tree.map(lambda leaf: jnp.stack([leaf] * 3), state)
+    text = jax.jit(jax.vmap(lambda one: agent.plan(context, one, None))).lower(states).as_text()
+    operands = re.findall(r"@lapack_\w+\(.* : \(tensor<([\dx]+)f32>", text)
+    assert operands
+    assert all(shape.count("x") == 2 for shape in operands)

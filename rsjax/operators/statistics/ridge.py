@@ -10,6 +10,7 @@ import numpy as np
 from rsjax.core import Array, InputError, Node, Scalar, check_count, check_shapes, is_traced, static
 from rsjax.core.numerics import Sum, matmul, total
 from rsjax.core.xla.barriers import materialise
+from rsjax.core.xla.factorisations import for_each_matrix
 from rsjax.features.pairs import PairFeatures
 from rsjax.mdp import Task, Trajectory
 from rsjax.operators.entry import check_episode
@@ -110,7 +111,8 @@ class DenseRidge(Ridge):
         whitened = matmul(self._visited(features, trajectory).reshape(len(root), -1, root.shape[-1]), root)
         if whitened.shape[1] == 1:
             return jnp.log1p(total(whitened[:, 0] ** 2, -1))
-        return jnp.linalg.slogdet(jnp.eye(root.shape[-1]) + matmul(jnp.swapaxes(whitened, 1, 2), whitened))[1]
+        grown = jnp.eye(root.shape[-1]) + matmul(jnp.swapaxes(whitened, 1, 2), whitened)
+        return for_each_matrix(lambda one: jnp.linalg.slogdet(one)[1], grown)
 
     def _visited(self, features: Features, trajectory: Trajectory) -> jax.Array:
         return jnp.asarray(features)[trajectory.observation[:-1], trajectory.action][:, None]
