@@ -141,6 +141,11 @@ class Replan(Agent):
         return jnp.zeros((1 if pooled else task.horizon, task.num_states, task.num_actions), jnp.int32)
 
 
+def learner_of(agent: Agent) -> Agent:
+    """The agent that a `Replan` wraps, or else `agent` itself."""
+    return agent.agent if isinstance(agent, Replan) else agent
+
+
 class KeptPlan(Node):
     """The last decision, with the number of episodes and the visits from which it was made."""
 

@@ -124,7 +124,7 @@ class PairFeatures(Node):
         index = jnp.asarray(self.source.index(seen), jnp.int32)
         return jnp.where((index >= 0) & (index < self.size) & ~jnp.isnan(seen).any(), index, -1)
 
-    def empty_root(self, regulariser: Scalar) -> jax.Array:
+    def empty_factor(self, regulariser: Scalar) -> jax.Array:
         """The R with Λ = RᵀR, or the diagonal of Λ, before any data. `grown` adds to it, and `inverse` gives a root."""
         groups, size = self.shape
         if self.one_hot:

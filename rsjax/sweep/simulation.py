@@ -9,7 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from rsjax import bellman, native
-from rsjax.agents import Agent, Replan
+from rsjax.agents import Agent
+from rsjax.agents.replan import learner_of
 from rsjax.core import Array, InputError, Node, RsjaxWarning, Scalar, check_count, check_memory, is_traced
 from rsjax.core.captured import forget_stale_traces
 from rsjax.core.numerics import member, new_views, to_device
@@ -59,7 +60,7 @@ def simulate(problem: ProblemLike, agent: Agent, risk: RiskMeasure, key: jax.Arr
     forget_stale_traces(problem, agent, risk)
     make_room_to_compile()
     problem, agent, risk = new_views((as_problem(problem), agent, parse(risk)))
-    learner = type(agent.agent if isinstance(agent, Replan) else agent).__name__
+    learner = type(learner_of(agent)).__name__
     optimum: Scalar = jnp.nan
     upper: Scalar = jnp.nan
     with attributed(f"risk {type(risk).__name__}"):

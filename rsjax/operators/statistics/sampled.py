@@ -24,7 +24,7 @@ class SampledModel(Node):
             return self.features.grown(factor, samples.point, samples.action, counts)
 
         def root(step: jax.Array) -> jax.Array:
-            return self.features.inverse(self.history.fold(step, grow, self.features.empty_root(self.regulariser)))
+            return self.features.inverse(self.history.fold(step, grow, self.features.empty_factor(self.regulariser)))
 
         return jax.lax.map(root, jnp.arange(len(self.history.size), dtype=jnp.int32))
 

@@ -9,7 +9,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from rsjax.agents import Agent, Decision, Replan
+from rsjax.agents import Agent, Decision
+from rsjax.agents.replan import learner_of
 from rsjax.core import Array, Index, InputError, Node, Scalar, is_traced
 from rsjax.core.numerics import map_in_batches, member
 from rsjax.core.user_code import is_array, is_built_in, outline
@@ -110,7 +111,7 @@ def score_fault(regret: jax.Array, least: Scalar, bounded: Array | bool) -> jax.
 
 def has_own_plan(agent: Agent) -> bool:
     """Whether the agent's policies come from the user's code. The library's tables are sound, and are not searched."""
-    learner = agent.agent if isinstance(agent, Replan) else agent
+    learner = learner_of(agent)
     return not all(
         is_built_in(method) for part in (agent, learner) for method in (part.plan, part.menu, part.final_policy)
     )

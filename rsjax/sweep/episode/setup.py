@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from rsjax.agents import Agent, Context, Replan, Truth
+from rsjax.agents.replan import learner_of
 from rsjax.core import Array, InputError, Node, Scalar
 from rsjax.core.user_code import check_returned
 from rsjax.mdp import MDP, Environment, Problem, Task
@@ -53,9 +54,7 @@ def prepare_problem(problem: Problem, agents: Sequence[Agent] = (), dtype: str |
     world = problem.mdp
     if isinstance(world, Environment):
         with jax.enable_x64((dtype or jnp.result_type(float)) == "float64"):
-            pooled = any(
-                getattr(agent.agent if isinstance(agent, Replan) else agent, "pooled", None) is True for agent in agents
-            )
+            pooled = any(getattr(learner_of(agent), "pooled", None) is True for agent in agents)
             try_environment(problem, any(map(has_own_plan, agents)), pooled)
     return PreparedProblem(world, Task.of(problem), push=prepare_push(world) if isinstance(world, MDP) else None)
 

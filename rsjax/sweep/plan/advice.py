@@ -1,6 +1,7 @@
 """Which settings would make a sweep on a large problem faster, or its learners quicker to learn."""
 
-from rsjax.agents import Replan, Uniform
+from rsjax.agents import Uniform
+from rsjax.agents.replan import learner_of
 from rsjax.mdp import MDP
 from rsjax.mdp.reach import reachable_returns
 from rsjax.sweep.plan.jobs import PreparedSweep
@@ -17,7 +18,7 @@ def advice(sweep: PreparedSweep) -> list[str]:
     for job in sweep.jobs:
         for row, index, _ in job.cells:
             entry, (label, problem) = request.entries[row], problems[index]
-            task, learner = job.shared.task, entry.agent.agent if isinstance(entry.agent, Replan) else entry.agent
+            task, learner = job.shared.task, learner_of(entry.agent)
             keeps_history = "dropped_transitions" in job.resources.variables  # A plan then reads all of it.
             if keeps_history and learner is entry.agent and request.episodes >= _LEAST_REPLANNED_EPISODES:
                 replan[entry.label] = True

@@ -11,7 +11,7 @@ import jax
 import numpy as np
 
 from rsjax.agents import Agent
-from rsjax.agents.replan import Replan
+from rsjax.agents.replan import Replan, learner_of
 from rsjax.core import InputError, TooLargeError
 from rsjax.core.checks import short_list
 from rsjax.core.numerics import new_views
@@ -76,7 +76,7 @@ def expand(agents: Agent | Grid | Mapping[str, Agent | Grid]) -> list[AgentEntry
     if not isinstance(agents, Mapping):
         lone = agents.agent if isinstance(agents, Grid) else agents
         _check_agent("agents", lone)
-        agents = {type(lone.agent if isinstance(lone, Replan) else lone).__name__: agents}
+        agents = {type(learner_of(lone)).__name__: agents}
     entries = []
     for label, item in agents.items():
         if not isinstance(item, Grid):
