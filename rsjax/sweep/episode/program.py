@@ -20,6 +20,7 @@ from rsjax.sweep.episode.scoring import SAMPLED_NAMES
 from rsjax.sweep.episode.setup import PreparedProblem, RunParameters
 
 STOPS = 256  # The most recorded episodes in one call.
+_MOST_RECORDS = 2**20  # Of one variable in one call, over all the runs. The host copies them after every call.
 
 
 class RunBatch(Node):
@@ -35,6 +36,11 @@ class ProgramOptions:
 
     runs_last: bool  # Whether to compute with the run axis last. Arguments and results always have it first.
     rollouts: int  # The episodes of one Monte Carlo score, or 0 where regret is exact.
+
+
+def stops(width: int) -> int:
+    """The most recorded episodes in one call for a block of this width. `advance` takes one bound more."""
+    return max(1, min(STOPS, _MOST_RECORDS // width))
 
 
 def begin_one(shared: PreparedProblem, run: RunBatch) -> loop.Carry:
@@ -84,7 +90,7 @@ def advance(
 ) -> tuple[loop.Carry, dict[str, jax.Array], Fault]:
     """Play from episode ``bounds[0]`` to ``bounds[count]``, and record at each bound after the first.
 
-    Only the first `scored` bounds get a Monte Carlo score. Each record is [STOPS, 2, runs]: a value, and the rounding
+    Only the first `scored` bounds get a Monte Carlo score. Each record is [stops, 2, runs]: a value, and the rounding
     error to take off it. The bounds are data, so one program serves every length, stride and chunk.
     The last answer is each run's first fault in these episodes.
     """
@@ -112,7 +118,7 @@ def advance(
         now |= {name: jnp.stack([value, zero]) for name, value in plain.items()}
         return carry, {name: records[name].at[index].set(now[name].reshape(2, width)) for name in records}
 
-    empty = {name: jnp.zeros((STOPS, 2, width)) for name in variables(options, carry)}
+    empty = {name: jnp.zeros((len(bounds) - 1, 2, width)) for name in variables(options, carry)}
     carry, records = jax.lax.fori_loop(jnp.int32(0), count, leg, (carry, empty))
     left = jax.tree.map(leave, carry)
     return left.replace(fault=None), records, left.fault

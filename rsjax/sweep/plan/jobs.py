@@ -19,6 +19,7 @@ from rsjax.sweep.episode import program
 from rsjax.sweep.episode.setup import PreparedProblem, RunParameters, prepare_problem, set_up
 from rsjax.sweep.episode.trial import check_agent, check_measure
 from rsjax.sweep.names import REFERENCE_NAMES
+from rsjax.sweep.plan.device import Device
 from rsjax.sweep.plan.reference import references
 from rsjax.sweep.plan.run_resources import RunResources
 from rsjax.sweep.request.arguments import Request
@@ -91,8 +92,9 @@ def _salted(keys: jax.Array, salt: jax.Array) -> jax.Array:
     return jax.random.key_data(jax.vmap(jax.random.fold_in, (0, None))(typed, salt))
 
 
-def prepare_sweep(request: Request) -> PreparedSweep:
-    """Plan every problem, prepare every agent, and group the cells into jobs."""
+def prepare_sweep(request: Request, device: Device | None = None) -> PreparedSweep:
+    """Plan every problem, prepare every agent, and group the cells into jobs for `device`, by default this one."""
+    device = device or Device.of()
     native.advise([problem.mdp for problem in request.problems.values() if isinstance(problem.mdp, MDP)])
     jobs: dict[Hashable, Job] = {}
     kinds: dict[Hashable, tuple[int, RunResources]] = {}
@@ -129,7 +131,7 @@ def prepare_sweep(request: Request) -> PreparedSweep:
                 number, resources = kinds[kind]
                 salt = zlib.crc32(label.encode()) if request.labelled else None
                 options = program.ProgramOptions(resources.tiny, rollouts)
-                width = request.block_size or resources.block_size(jax.default_backend(), entry.agent.block_size)
+                width = request.block_size or resources.block_size(device, entry.agent.block_size)
                 jobs[group] = Job(shared, {}, number, resources, options, salt, request.dtype, width)
             jobs[group].cells[row, index, level] = parameters
             jobs[group].names[row, index, level] = name

@@ -13,6 +13,7 @@ from rsjax.core.numerics.steps import MOST_UNROLLED_STEPS
 from rsjax.sweep.episode import loop, program
 from rsjax.sweep.episode.setup import PreparedProblem
 from rsjax.sweep.episode.trial import check_storable_state
+from rsjax.sweep.plan.device import Device
 
 _CPU_BLOCK_BYTES, _MOST_CPU_RUNS = 4 * 10**6, 32
 _ACCELERATOR_BLOCK_BYTES, _MOST_ACCELERATOR_RUNS = 10**9, 4096
@@ -53,9 +54,9 @@ class RunResources:
         )
         return cls(tree_bytes(shared) + max(peak[False] for peak in peaks), state, per_run, names, tiny)
 
-    def block_size(self, platform: str, preferred: int | None) -> int:
+    def block_size(self, device: Device, preferred: int | None) -> int:
         """The runs in one block: a power of two, unless the agent prefers a size."""
-        if platform != "cpu":
+        if device.platform != "cpu":
             return _power_of_two(min(_ACCELERATOR_BLOCK_BYTES // self.run, _MOST_ACCELERATOR_RUNS))
         if preferred is not None:
             return preferred

@@ -109,7 +109,7 @@ class _Worker:
         rows: list[dict[str, np.ndarray]] = []
         while episode < points[-1] and not (self.stop.is_set() and not stops):
             started, chunk = time.monotonic(), self._chunks.get(key, 1)
-            reached, bounds, count = _next_bounds(points, episode, chunk)
+            reached, bounds, count = _next_bounds(points, episode, chunk, program.stops(block.width))
             carry, records, faults = advance(shared, batch, carry, bounds, np.int32(count), np.int32(len(reached)))
             self._report(block, jax.device_get(faults))
             parts = {name: np.asarray(part)[: len(reached), :, :runs].astype(float) for name, part in records.items()}
@@ -144,18 +144,18 @@ class _Worker:
                 make_room_to_compile(self._programs)
                 started = time.monotonic()
                 begin = program.begin.lower(shared, batch).compile()
-                bounds = np.zeros(program.STOPS + 1, np.int32), np.int32(0), np.int32(0)
+                bounds = np.zeros(program.stops(len(batch.key)) + 1, np.int32), np.int32(0), np.int32(0)
                 advance = program.advance.lower(options, shared, batch, begin.out_info, *bounds)
                 compiled = self._programs[key] = begin, compile_for(advance, device.platform)
                 self.compile_seconds += time.monotonic() - started
             return compiled
 
 
-def _next_bounds(points: np.ndarray, episode: int, chunk: int) -> tuple[np.ndarray, np.ndarray, int]:
+def _next_bounds(points: np.ndarray, episode: int, chunk: int, stops: int) -> tuple[np.ndarray, np.ndarray, int]:
     """The recorded episodes within the next chunk, the bounds for `program.advance`, and how many legs they make."""
     first, end = np.searchsorted(points, [episode, episode + chunk], side="right")
-    reached = points[first : min(end, first + program.STOPS)]
+    reached = points[first : min(end, first + stops)]
     legs = reached if len(reached) else [episode + chunk]
-    bounds = np.zeros(program.STOPS + 1, np.int32)
+    bounds = np.zeros(stops + 1, np.int32)
     bounds[: len(legs) + 1] = [episode, *legs]
     return reached, bounds, len(legs)
