@@ -14,6 +14,10 @@ class TooLargeError(InputError):
     """A request that would not fit in memory, refused before anything is allocated."""
 
 
+class ClusterError(RuntimeError):
+    """Work that a cluster could not finish. What its checkpoints hold is kept."""
+
+
 class RsjaxWarning(UserWarning):
     """The work goes on, but its numbers need care in reading."""
 

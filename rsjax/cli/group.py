@@ -13,7 +13,8 @@ from rsjax.cli.listing import listing
 from rsjax.cli.reports import export, plot, summary
 from rsjax.cli.solve import solve
 from rsjax.cli.sweeps import demo, run
-from rsjax.errors import OWN_CODE, InputError, RsjaxWarning
+from rsjax.compilation_cache import healing_cache
+from rsjax.errors import OWN_CODE, ClusterError, InputError, RsjaxWarning
 from rsjax.version import __version__
 
 _LOG_LEVEL = "TF_CPP_MIN_LOG_LEVEL"
@@ -25,10 +26,11 @@ class _Group(click.Group):
             warnings.simplefilter("always", RsjaxWarning)
             warnings.showwarning = _WarningPrinter()
             try:
-                return super().invoke(context)
+                with healing_cache():
+                    return super().invoke(context)
             except BrokenPipeError:
                 raise
-            except (InputError, OSError) as error:
+            except (InputError, OSError, ClusterError) as error:
                 click.echo(f"error: {error}", err=True)
                 context.exit(2 if isinstance(error, InputError) else 1)
             except KeyboardInterrupt:

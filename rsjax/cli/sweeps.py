@@ -4,6 +4,8 @@ from pathlib import Path
 
 import click
 
+from rsjax.errors import ClusterError
+
 DEMO = Path(__file__).with_name("demo.toml")
 
 _memory = click.option(
@@ -15,7 +17,7 @@ _progress = click.option("--progress/--no-progress", default=None, help="Show a 
 @click.command()
 @click.argument("config", type=click.Path(dir_okay=False, path_type=Path))
 @click.option("--out", metavar="DIR", type=click.Path(path_type=Path), help="The folder for results and checkpoints.")
-@click.option("--dry-run", is_flag=True, help="Print the runs, memory and disk needed, with advice, and stop.")
+@click.option("--dry-run", is_flag=True, help="Print the runs, memory, disk and jobs needed, with advice, and stop.")
 @_memory
 @_progress
 def run(config: Path, out: Path | None, dry_run: bool, memory: str | None, progress: bool | None) -> None:
@@ -52,23 +54,31 @@ def _sweep(path: Path, out: Path | None, memory: str | None, progress: bool | No
     from rsjax.cli.schema import read_config
 
     config = read_config(path)  # Before JAX is imported, so that a mistyped key is reported at once.
+    if config.executor is not None:
+        import jax
+
+        # The driver opens no card. Unlike the environment's variable, this setting does not pass to the workers.
+        jax.config.update("jax_platforms", "cpu")
 
     from rsjax.cli import reports
     from rsjax.cli.config import options_of, request_of
     from rsjax.sweep.driver import execute, plan_sweep
     from rsjax.sweep.names import RESULTS
     from rsjax.sweep.plan.advice import advice
+    from rsjax.sweep.play.executors import outline_of, preview_workers
 
     options = options_of(config, out or Path(), memory, progress)
     request = request_of(config, path.parent, options.memory)
     if out is None:
-        sweep, needs = plan_sweep(request, options.memory)
-        click.echo("\n".join([str(needs), *(f"advice: {line}" for line in advice(sweep))]))
+        workers = preview_workers(options.executor, options.memory)
+        sweep, needs = plan_sweep(request, options.memory, workers)
+        cluster = [] if options.executor is None else outline_of(options.executor, workers, sweep, needs)
+        click.echo("\n".join([str(needs), *cluster, *(f"advice: {line}" for line in advice(sweep))]))
         return
     before = (out / RESULTS).stat().st_mtime_ns if (out / RESULTS).exists() else None
     try:
         results = execute(request, options, {"configuration_file": config.text, "instances": config.env.instances or 0})
-    except (KeyboardInterrupt, SystemExit, OSError):
+    except (KeyboardInterrupt, SystemExit, OSError, ClusterError):
         click.echo(f"The work so far is in {out}. Run the same command to continue.", err=True)
         raise
     with results:

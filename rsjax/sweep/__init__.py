@@ -3,7 +3,9 @@
 from rsjax.sweep.driver import estimate, run
 from rsjax.sweep.episode.environment_trial import check_environment
 from rsjax.sweep.plan.resources import Estimate
-from rsjax.sweep.play.executors import Dask, Executor, Submitit
+from rsjax.sweep.play.dask_tasks import Dask
+from rsjax.sweep.play.executors import Executor
+from rsjax.sweep.play.submitit_jobs import Submitit
 from rsjax.sweep.request.grid import Grid
 from rsjax.sweep.results.dataset import open_results
 from rsjax.sweep.results.final_policies import open_policy

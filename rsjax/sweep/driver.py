@@ -1,5 +1,6 @@
 """`run`: the driver, which takes a sweep through its five phases: request, plan, play, store and results."""
 
+import contextlib
 import tempfile
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -8,11 +9,13 @@ from typing import Any
 import xarray as xr
 
 from rsjax import native
+from rsjax.compilation_cache import healing_cache
 from rsjax.core import check_memory, memory_budget
 from rsjax.core.captured import forget_stale_traces
+from rsjax.sweep.plan.device import Device, Workers, on_the_cpu
 from rsjax.sweep.plan.jobs import PreparedSweep, prepare_sweep
-from rsjax.sweep.plan.resources import Estimate, fit_to_machine
-from rsjax.sweep.play.executors import Executor
+from rsjax.sweep.plan.resources import Estimate, fit_to_workers
+from rsjax.sweep.play.executors import Executor, preview_workers, workers_of
 from rsjax.sweep.play.remaining import RunOptions, exit_on_sigterm, play
 from rsjax.sweep.request.arguments import Agents, Problems, Request, Risks
 from rsjax.sweep.request.record import Record
@@ -20,6 +23,7 @@ from rsjax.sweep.request.reference import Reference
 from rsjax.sweep.results.dataset import open_results, write_results
 from rsjax.sweep.results.final_policies import check_storable, write_policies
 from rsjax.sweep.results.reuse import is_finished, with_added_tallies
+from rsjax.sweep.store.checkpoint import Checkpoint
 from rsjax.sweep.store.folder import check_usable, locked, survey
 from rsjax.sweep.store.manifest import as_begun, checked_manifest, write_manifest
 
@@ -61,7 +65,8 @@ def run(
             problems take the mean's and each CVaR's from a grid, in a few seconds. False leaves that out.
         out: A folder for the results and checkpoints. The same call resumes there, and one with more seeds or
             episodes extends it. Any other change is refused.
-        memory: The budget for arrays, such as "2GB". By default, half of the machine's memory.
+        memory: The budget for arrays, such as "2GB". By default, half of the memory of the machine, or of each
+            worker. Arrays on a GPU have the card's memory instead.
         executor: A `Submitit` or `Dask` to run on, which needs `out`. By default, all of this machine.
         checkpoint_seconds: The most work that a crash can lose.
         keep_policies: Whether to store each run's last policy in `out`, for `rsjax.sweep.open_policy`.
@@ -70,53 +75,88 @@ def run(
     Returns:
         ``cumulative_regret(agent, problem, risk, seed, episode)``, the optima, and the agents' diagnostics.
     """
-    request = Request.of(
-        problems, agents, risks, episodes, seeds, record, dtype, rollouts, block_size, reference=reference
-    )
+    with _driving(executor):
+        request = Request.of(
+            problems, agents, risks, episodes, seeds, record, dtype, rollouts, block_size, reference=reference
+        )
     return execute(request, RunOptions(out, memory, executor, checkpoint_seconds, keep_policies, progress), {})
 
 
 def estimate(
-    problems: Problems, agents: Agents, risks: Risks, *, memory: int | str | None = None, **options: Any
+    problems: Problems,
+    agents: Agents,
+    risks: Risks,
+    *,
+    memory: int | str | None = None,
+    executor: Executor | None = None,
+    **options: Any,
 ) -> Estimate:
     """The runs, memory and disk that `run` would need. `options` are its arguments from `episodes` to `reference`."""
-    return plan_sweep(Request.of(problems, agents, risks, **options), memory)[1]
+    with _driving(executor):
+        return plan_sweep(Request.of(problems, agents, risks, **options), memory, preview_workers(executor, memory))[1]
 
 
-def plan_sweep(request: Request, memory: int | str | None) -> tuple[PreparedSweep, Estimate]:
-    """Do the work that comes before the first episode, and size the rest."""
+def plan_sweep(
+    request: Request, memory: int | str | None, workers: Workers | None = None
+) -> tuple[PreparedSweep, Estimate]:
+    """Do the work that comes before the first episode, and size the rest for `workers`, by default this machine."""
+    workers = workers or workers_of(None, memory)
+    sweep = _prepare(request, workers.device)
+    return sweep, fit_to_workers(sweep, workers)
+
+
+def _prepare(request: Request, device: Device) -> PreparedSweep:
     forget_stale_traces(request.originals, [entry.agent for entry in request.entries], request.risks)
     with native.pinned():
-        sweep = prepare_sweep(request)
-    return sweep, fit_to_machine(sweep, memory)
+        return prepare_sweep(request, device)
+
+
+def _driving(executor: Executor | None) -> contextlib.AbstractContextManager[Any]:
+    """A driver that only hands out work leaves the accelerators to its workers."""
+    return contextlib.nullcontext() if executor is None else on_the_cpu()
 
 
 def execute(request: Request, options: RunOptions, attributes: Mapping[str, Any]) -> xr.Dataset:
     """Take a checked request through the other four phases. `attributes` are added to those of the results."""
-    if options.out is not None:
-        check_usable(Path(options.out))
-        request = as_begun(Path(options.out), request)
-    sweep, needs = plan_sweep(request, options.memory)
-    if options.keep_policies:
-        check_storable(sweep.jobs)
-    if options.out is not None:
-        return _execute_in(Path(options.out).absolute(), sweep, options, attributes)
-    advice = "Set out, so that they stay on disk, or record fewer episodes."
-    check_memory("the results", needs.results, advice, budget=memory_budget(options.memory))
-    with tempfile.TemporaryDirectory() as scratch, _execute_in(Path(scratch), sweep, options, attributes) as results:
-        return results.load()
+    with _driving(options.executor), healing_cache():
+        if options.out is not None:
+            check_usable(Path(options.out))
+            request = as_begun(Path(options.out), request)
+        # A cluster is asked about its workers later, so that neither a mistake nor a finished sweep waits in its queue.
+        workers = workers_of(options.executor, options.memory)
+        sweep = _prepare(request, workers.device)
+        if options.keep_policies:
+            check_storable(sweep.jobs)
+        if options.executor is None:
+            needs = fit_to_workers(sweep, workers)
+        if options.out is not None:
+            return _execute_in(Path(options.out).absolute(), sweep, workers, options, attributes)
+        advice = "Set out, so that they stay on disk, or record fewer episodes."
+        check_memory("the results", needs.results, advice, budget=memory_budget(options.memory))
+        with (
+            tempfile.TemporaryDirectory() as scratch,
+            _execute_in(Path(scratch), sweep, workers, options, attributes) as results,
+        ):
+            return results.load()
 
 
-def _execute_in(folder: Path, sweep: PreparedSweep, options: RunOptions, attributes: Mapping[str, Any]) -> xr.Dataset:
+def _execute_in(
+    folder: Path, sweep: PreparedSweep, workers: Workers, options: RunOptions, attributes: Mapping[str, Any]
+) -> xr.Dataset:
     with locked(folder), exit_on_sigterm(), native.pinned():
         finished = False
         if options.out is not None:  # A scratch folder is never resumed.
             manifest = checked_manifest(folder, sweep)
             finished = is_finished(folder, sweep)
             write_manifest(folder, manifest)
+        if options.executor is not None and (not finished or (options.keep_policies and not Checkpoint.all_in(folder))):
+            assumed, workers = workers, workers_of(options.executor, options.memory, folder)
+            if workers.device != assumed.device:
+                sweep = _prepare(sweep.request, workers.device)
+            fit_to_workers(sweep, workers)
         if options.keep_policies or not finished:
             found = survey(folder, sweep)
-            timing = play(folder, sweep, found, options)  # Each block stores its own progress as it plays.
+            timing = play(folder, sweep, found, options, workers)  # Each block stores its own progress as it plays.
             if not finished:
                 write_results(folder, sweep, [block for block, _ in found], {**timing, **attributes})
             if options.keep_policies:

@@ -1,25 +1,27 @@
-"""Running blocks on other machines. An executor only has to call a function on each of some byte strings.
+"""What the driver asks of an engine. An executor only has to call a function on each of some byte strings.
 
 The blocks write their checkpoints to the sweep's folder, which every machine must see under the same path. So nothing
 comes back through the engine, and a unit that is lost and sent again goes on from its checkpoint.
 """
 
-import contextlib
+import abc
+import contextvars
 import dataclasses
 import importlib
-import itertools
-import json
-import shutil
-import sys
-import time
-from collections.abc import Callable, Generator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterable, Sequence
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, Protocol, Self, TypeVar
 
-from rsjax.core import InputError, check_choice, check_count
-from rsjax.sweep.play.worker import WorkUnit, play_blocks
+from rsjax.core import InputError, format_bytes
+from rsjax.sweep.plan.device import UNLIMITED, Share, Workers
+from rsjax.sweep.plan.jobs import PreparedSweep
+from rsjax.sweep.plan.resources import Estimate, this_machine
+
+T = TypeVar("T")
 
 PLUGIN_PREFIX = "rsjax_plugin_"  # Modules with this prefix were loaded from a user's file, and travel with the work.
+SHARE: contextvars.ContextVar[Share] = contextvars.ContextVar("share")
+"""On a worker, what the engine allows the unit that this thread is running."""
 
 
 class Executor(Protocol):
@@ -35,133 +37,76 @@ class Executor(Protocol):
         """Call `function` on every unit, and yield the index of each as it ends. Closing it cancels the rest."""
 
 
-@dataclasses.dataclass(frozen=True)
-class Submitit:
-    """One Slurm job for each unit, through submitit.
+class Units(list[bytes]):
+    """The units that the driver hands to `map`, with what an engine can use to size them and to send them again."""
 
-    Attributes:
-        cluster: "slurm", or "local" for processes on this machine.
-        units: The most jobs.
-        retries: How often a job that fails or is killed is sent again.
-        parameters: For submitit's ``update_parameters``, such as `timeout_min`, `cpus_per_task` or `slurm_partition`.
-    """
+    def __init__(self, units: Iterable[bytes], needs: Estimate | None = None) -> None:
+        super().__init__(units)
+        self.needs = needs
 
-    cluster: str = "slurm"
-    units: int = 16
-    retries: int = 2
-    parameters: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    @classmethod
+    def of(cls, units: Sequence[bytes]) -> Self:
+        """`units`, which need not have come from the driver."""
+        return units if isinstance(units, cls) else cls(units)
 
-    def __post_init__(self) -> None:
-        check_choice("cluster", self.cluster, ["slurm", "local"])
-        check_count("units", self.units)
-        check_count("retries", self.retries, at_least=0)
-        if not isinstance(self.parameters, Mapping):
-            raise InputError(f"parameters is {self.parameters!r}; it must map submitit's names to values.")
-
-    def map(
-        self, function: Callable[[bytes], object], units: Sequence[bytes], folder: Path
-    ) -> Generator[int, None, None]:
-        """Submit the units as one job array. Its logs are kept only if it fails."""
-        logs, submitit = folder / "submitit", _engine("submitit", "slurm")
-        try:
-            engine = submitit.AutoExecutor(logs, cluster=self.cluster)
-            engine.update_parameters(**{"timeout_min": 24 * 60, **self.parameters})
-        except (RuntimeError, NameError, ValueError, AssertionError) as error:
-            raise InputError(f"submitit cannot use cluster {self.cluster!r} as configured: {error}") from None
-        jobs = dict(enumerate(engine.map_array(function, units)))
-        failures = dict.fromkeys(jobs, 0)
-        try:
-            while jobs:
-                time.sleep(0.2)
-                for index in [index for index, job in jobs.items() if job.done()]:
-                    if (failure := jobs.pop(index).exception()) is None:
-                        yield index
-                    elif failures[index] < self.retries:
-                        failures[index] += 1
-                        jobs[index] = engine.submit(function, units[index])
-                    else:
-                        raise RuntimeError(
-                            f"a job failed {failures[index] + 1} times; its logs are in {logs}"
-                        ) from failure
-        finally:
-            for job in jobs.values():
-                job.cancel(check=False)
-        shutil.rmtree(logs, ignore_errors=True)
+    def advanced(self, index: int) -> bool:
+        """Whether a unit has saved more work since this was last asked."""
+        return False
 
 
-@dataclasses.dataclass(frozen=True)
-class Dask:
-    """The workers of a running Dask scheduler. The scheduler sends a dead worker's units to the others.
+class Engine(abc.ABC):
+    """An executor that can tell the driver about its workers."""
 
-    Attributes:
-        address: The scheduler's address. Each unit uses all the cores it sees, so start workers with one thread.
-        units: The most tasks.
-    """
+    @abc.abstractmethod
+    def _assume(self, memory: int | str | None) -> Workers:
+        """The workers, as far as the settings tell."""
 
-    address: str
-    units: int = 64
+    @abc.abstractmethod
+    def _ask(self, memory: int | str | None, folder: Path) -> Workers:
+        """The workers as they are, which may take a job and a wait."""
 
-    def __post_init__(self) -> None:
-        check_count("units", self.units)
-        if isinstance(self.address, int | float | list | dict):
-            raise InputError(f'address is {self.address!r}; give the scheduler\'s address as "tcp://HOST:PORT".')
+    def _preview(self, memory: int | str | None) -> Workers:
+        """The most that can be known of the workers without submitting anything."""
+        return self._assume(memory)
 
-    def map(
-        self, function: Callable[[bytes], object], units: Sequence[bytes], folder: Path
-    ) -> Generator[int, None, None]:
-        """Submit one task for each unit."""
-        distributed = _engine("distributed", "dask")
-        try:
-            client = distributed.Client(self.address, timeout=10, set_as_default=False)
-        except (OSError, ValueError) as error:
-            raise InputError(f"no Dask scheduler answers at address {self.address!r}: {error}") from None
-        with client:
-            futures = {future: index for index, future in enumerate(client.map(function, units, pure=False))}
-            for future in distributed.as_completed(futures, loop=client.loop):
-                future.result()
-                yield futures.pop(future)
+    @abc.abstractmethod
+    def _describe(self, needs: Estimate) -> str:
+        """What would be submitted."""
 
 
-def distribute(
-    work: WorkUnit, executor: Executor, warn: Callable[[str], object], finished: Callable[[WorkUnit], object]
-) -> None:
-    """Cut `work` into units of neighbouring blocks, run them, and report each that ends, with its faults."""
-    cloudpickle = _engine("cloudpickle", "dask")
-    for name, module in list(sys.modules.items()):
-        if name.startswith(PLUGIN_PREFIX):
-            cloudpickle.register_pickle_by_value(module)
-    blocks, count = work.blocks, min(executor.units, len(work.blocks))
-    cuts = [len(blocks) * index // count for index in range(count + 1)]
-    units = [dataclasses.replace(work, blocks=blocks[first:end]) for first, end in itertools.pairwise(cuts)]
-    with contextlib.closing(executor.map(_run_unit, [cloudpickle.dumps(unit) for unit in units], work.folder)) as ended:
-        for index in ended:
-            if (path := _report_path(units[index])).exists():
-                report = json.loads(path.read_text(encoding="utf-8"))
-                path.unlink()
-                if report["error"]:
-                    raise InputError(report["error"])
-                for text in report["warnings"]:
-                    warn(text)
-            finished(units[index])
+def workers_of(executor: Executor | None, memory: int | str | None, folder: Path | None = None) -> Workers:
+    """Who plays the blocks. An engine is asked only if there is a `folder`. Other executors' workers are like this."""
+    if isinstance(executor, Engine):
+        return executor._assume(memory) if folder is None else executor._ask(memory, folder)
+    return dataclasses.replace(this_machine(memory), units=1 if executor is None else executor.units)
 
 
-def _run_unit(unit: bytes) -> None:
-    """Play a unit. A fault in a run goes into a file, since an engine would take it for a crash and try again."""
-    work, texts, error = _engine("cloudpickle", "dask").loads(unit), list[str](), ""
-    try:
-        play_blocks(work, texts.append)
-    except InputError as fault:
-        error = str(fault)
-    if error or texts:
-        _report_path(work).write_text(json.dumps({"error": error, "warnings": texts}), encoding="utf-8")
+def preview_workers(executor: Executor | None, memory: int | str | None) -> Workers:
+    """The workers for a dry run."""
+    return executor._preview(memory) if isinstance(executor, Engine) else workers_of(executor, memory)
 
 
-def _report_path(unit: WorkUnit) -> Path:
-    """Its name is that of a scratch file, so the next sweep in the folder clears one that was never read."""
-    return unit.folder / ".report-{}-{}-{}-{}.partial.json".format(*unit.blocks[0].runs[0])
+def outline_of(executor: Executor, workers: Workers, sweep: PreparedSweep, needs: Estimate) -> list[str]:
+    """The lines that a dry run adds for a cluster."""
+    widths = " or ".join(f"{width:,}" for width in sorted({job.width for job in sweep.jobs}))
+    device = workers.device.kind + (f" with {format_bytes(workers.device.memory)}" if workers.device.memory else "")
+    budget = "" if workers.budget == UNLIMITED else f" and a budget of {format_bytes(workers.budget)}"
+    return [
+        f"blocks: {widths} runs each, for workers of {workers.slots} × {device}{budget}",
+        *([f"jobs:   {executor._describe(needs)}"] if isinstance(executor, Engine) else []),
+        *([f"assumed: {workers.assumed}"] if workers.assumed else []),
+    ]
 
 
-def _engine(module: str, extra: str) -> Any:
+def within(share: Share, function: Callable[..., T], *arguments: Any) -> T:
+    """Call `function` as a unit that has this share of its machine."""
+    context = contextvars.copy_context()
+    context.run(SHARE.set, share)
+    return context.run(function, *arguments)
+
+
+def library(module: str, extra: str) -> Any:
+    """An optional module, which this extra installs."""
     try:
         return importlib.import_module(module)
     except ImportError:

@@ -15,9 +15,11 @@ from pathlib import Path
 from tqdm.auto import tqdm
 
 from rsjax.core import InputError, RsjaxWarning, check_memory, check_number, memory_budget
+from rsjax.sweep.plan.device import Workers
 from rsjax.sweep.plan.jobs import Block, PreparedSweep
 from rsjax.sweep.plan.resources import estimate_blocks
-from rsjax.sweep.play.executors import Executor, distribute
+from rsjax.sweep.play.executors import Executor
+from rsjax.sweep.play.units import Order, distribute
 from rsjax.sweep.play.worker import WorkUnit, play_blocks
 
 
@@ -47,33 +49,35 @@ class RunOptions:
             raise InputError("executor and keep_policies need a folder to write to; set out.")
 
 
-def play(folder: Path, sweep: PreparedSweep, found: list[tuple[Block, int]], options: RunOptions) -> dict[str, float]:
+def play(
+    folder: Path, sweep: PreparedSweep, found: list[tuple[Block, int]], options: RunOptions, workers: Workers
+) -> dict[str, float]:
     """Play what remains after the episodes that each block has finished. Returns how many and how long it took."""
     request = sweep.request
-    needs = estimate_blocks(request, [block for block, _ in found], memory_budget(options.memory))
+    pending = [(block, done) for block, done in found if done < request.episodes]
+    if not pending:
+        return {"played_episodes": 0, "wall_seconds": 0.0, "compile_seconds": 0.0}
+    needs = estimate_blocks(request, [block for block, _ in pending], workers)
     if not any(done for _, done in found):
         advice = f"That is the free disk of {folder}. Record fewer episodes, or choose another folder."
         check_memory("this sweep's files", needs.disk, advice, budget=shutil.disk_usage(folder).free)
-    left = {id(block): len(block.runs) * (request.episodes - done) for block, done in found}
-    pending = [block for block, _ in found if left[id(block)]]
-    work = WorkUnit(pending, request.points, folder, options.checkpoint_seconds, needs.fitting)
+    left = sum(len(block.runs) * (request.episodes - done) for block, done in pending)
+    work = WorkUnit([block for block, _ in pending], request.points, folder, options.checkpoint_seconds, needs.fitting)
     total, started, compiling = needs.runs * needs.episodes, time.monotonic(), 0.0
     shown = (sys.stderr.isatty() or "ipykernel" in sys.modules) if options.progress is None else options.progress
-    with tqdm(
-        total=total, initial=total - sum(left.values()), unit=" episodes", unit_scale=True, disable=not shown
-    ) as bar:
+    with tqdm(total=total, initial=total - left, unit=" episodes", unit_scale=True, disable=not shown) as bar:
         lock = threading.Lock()
 
         def advance(episodes: int) -> None:
             with lock:
                 bar.update(episodes)
 
-        if pending and options.executor is None:
+        if options.executor is None:
             compiling = play_blocks(work, _warn, advance)
-        elif pending and options.executor is not None:
-            distribute(work, options.executor, _warn, lambda unit: advance(sum(left[id(b)] for b in unit.blocks)))
-    seconds = time.monotonic() - started
-    return {"played_episodes": sum(left.values()), "wall_seconds": seconds, "compile_seconds": compiling}
+        else:
+            order = Order.of(work, workers.device, options.memory)
+            distribute(order, [done for _, done in pending], needs, options.executor, _warn, advance)
+    return {"played_episodes": left, "wall_seconds": time.monotonic() - started, "compile_seconds": compiling}
 
 
 def _warn(text: str) -> None:

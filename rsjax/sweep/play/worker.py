@@ -9,7 +9,6 @@ from concurrent.futures import ThreadPoolExecutor, as_completed
 from pathlib import Path
 from typing import Any
 
-import filelock
 import jax
 import numpy as np
 
@@ -21,6 +20,7 @@ from rsjax.sweep.episode import program
 from rsjax.sweep.episode.faults import Fault
 from rsjax.sweep.plan.jobs import Block
 from rsjax.sweep.plan.resources import RECORD_BUFFER_BYTES, slots
+from rsjax.sweep.store import locks
 from rsjax.sweep.store.checkpoint import Checkpoint, CheckpointHeader
 
 _CHUNK_SECONDS = 0.25
@@ -38,19 +38,25 @@ class WorkUnit:
     concurrency: int  # The most blocks that the memory budget allows at once.
 
 
-def play_blocks(work: WorkUnit, warn: Callable[[str], object], progress: Callable[[int], object] = int) -> float:
+def play_blocks(
+    work: WorkUnit,
+    warn: Callable[[str], object],
+    progress: Callable[[int], object] = int,
+    wanted: Callable[[], bool] = lambda: True,
+) -> float:
     """Run the blocks, calling `progress` with the episodes played. Returns the seconds spent compiling.
 
     A fault in a run is an `InputError`, and none of its episodes from then on is stored. `warn` gets the text of a
     warning, at most once for each agent and risk measure.
 
-    If this is interrupted, or one block fails, the others save their progress first.
+    If this is interrupted, or one block fails, the others save their progress first. So do all once `wanted`, which
+    is asked between chunks, is false.
     """
     devices = slots()[: work.concurrency]
     free: queue.SimpleQueue[Any] = queue.SimpleQueue()
     for device in devices:
         free.put(device)
-    worker = _Worker(work, progress)
+    worker = _Worker(work, progress, wanted)
 
     def run(block: Block) -> None:
         device = free.get()
@@ -76,8 +82,8 @@ def play_blocks(work: WorkUnit, warn: Callable[[str], object], progress: Callabl
 
 
 class _Worker:
-    def __init__(self, work: WorkUnit, progress: Callable[[int], object]) -> None:
-        self.work, self.progress = work, progress
+    def __init__(self, work: WorkUnit, progress: Callable[[int], object], wanted: Callable[[], bool]) -> None:
+        self.work, self.progress, self.wanted = work, progress, wanted
         self.stop = threading.Event()
         self.compile_seconds = 0.0
         self.warnings: dict[tuple[int, int], str] = {}
@@ -87,11 +93,21 @@ class _Worker:
         self._empty_call: dict[Any, float] = {}  # In seconds, for the programs whose chunks have been slow.
 
     def run(self, block: Block, device: Any) -> None:
+        if self._stopping():
+            return
         checkpoint = Checkpoint.of(self.work.folder, block)
         checkpoint.folder.mkdir(parents=True, exist_ok=True)
-        # A cluster job can outlive the driver that sent it, and meet the job of the next one.
-        with filelock.FileLock(checkpoint.folder / "lock"):
-            self._advance(block, device, checkpoint)
+        # An engine may take a worker for dead, and give its unit to another.
+        if lock := locks.wait_for(checkpoint.folder / "lock", self._stopping):
+            try:
+                self._advance(block, device, checkpoint)
+            finally:
+                lock.release()
+
+    def _stopping(self) -> bool:
+        if not self.stop.is_set() and not self.wanted():
+            self.stop.set()
+        return self.stop.is_set()
 
     def _advance(self, block: Block, device: Any, checkpoint: Checkpoint) -> None:
         job, points, runs = block.job, self.work.points, len(block.runs)
@@ -100,14 +116,14 @@ class _Worker:
         begin, advance = self._compiled(key, job.options, shared, batch, device)
         if checkpoint.exists:
             header, carry = checkpoint.restore(begin.out_info)
-            ends, backends, carry = header.ends, header.backends, jax.device_put(carry, device)
+            ends, backends, kinds, carry = header.ends, header.backends, header.devices, jax.device_put(carry, device)
         else:
-            ends, backends, carry = [], [], begin(shared, batch)
-        backends = sorted({*backends, native.backend()})
+            ends, backends, kinds, carry = [], [], [], begin(shared, batch)
+        backends, kinds = sorted({*backends, native.backend()}), sorted({*kinds, device.device_kind})
         episode, last_save = ends[-1] if ends else 0, time.monotonic()
         stops: list[np.ndarray] = []
         rows: list[dict[str, np.ndarray]] = []
-        while episode < points[-1] and not (self.stop.is_set() and not stops):
+        while episode < points[-1] and (stops or not self._stopping()):
             started, chunk = time.monotonic(), self._chunks.get(key, 1)
             reached, bounds, count = _next_bounds(points, episode, chunk, program.stops(block.width))
             carry, records, faults = advance(shared, batch, carry, bounds, np.int32(count), np.int32(len(reached)))
@@ -124,10 +140,10 @@ class _Worker:
             episode += played
             self.progress(played * runs)
             full = 8 * runs * len(parts) * sum(map(len, stops)) >= RECORD_BUFFER_BYTES
-            if episode == points[-1] or full or self.stop.is_set() or now - last_save >= self.work.checkpoint_seconds:
+            if episode == points[-1] or full or self._stopping() or now - last_save >= self.work.checkpoint_seconds:
                 ends = [*ends, episode]
                 joined = {name: np.concatenate([row[name] for row in rows], 1) for name in parts}
-                header = CheckpointHeader(block.runs, block.width, ends, backends)
+                header = CheckpointHeader(block.runs, block.width, ends, backends, kinds)
                 checkpoint.save(header, carry, np.concatenate(stops), joined)
                 stops, rows, last_save = [], [], time.monotonic()
 

@@ -15,11 +15,11 @@ from typing import Any
 
 import h5netcdf
 import h5py
-import jax
 import numpy as np
 import xarray as xr
 
 from rsjax.core import InputError, format_bytes
+from rsjax.errors import ClusterError
 from rsjax.io.archive import DamagedFileError, check_version
 from rsjax.io.files import replacing
 from rsjax.mdp import MDP
@@ -74,8 +74,7 @@ def write_results(folder: Path, sweep: PreparedSweep, blocks: list[Block], attri
     written = sum(len(job.cells) * (len(job.resources.variables) + (GAP in names)) for job in sweep.jobs) * int(
         tiles.prod()
     )
-    backends = {name for block in blocks for name in Checkpoint.of(folder, block).header().backends}
-    attributes = {"backend": ", ".join(sorted(backends)), **attributes}
+    attributes = {**_players(folder, blocks, request.episodes), **attributes}
     with replacing(folder / RESULTS) as scratch:
         _check_room(scratch, written * (8 * math.prod(tile) + 200) + 10**6)
         fixed.assign_attrs(attributes).to_netcdf(scratch, engine="h5netcdf")
@@ -101,6 +100,17 @@ def write_results(folder: Path, sweep: PreparedSweep, blocks: list[Block], attri
                             stored[GAP][target] = optima[cell[1:]] - records["monte_carlo_value"][row:end, wanted]
                         row = end
         seal(scratch)
+
+
+def _players(folder: Path, blocks: list[Block], episodes: int) -> dict[str, str]:
+    """The back ends and the devices that played the blocks, all of which must be finished."""
+    backends, devices = set[str](), set[str]()
+    for checkpoint in (Checkpoint.of(folder, block) for block in blocks):
+        if not checkpoint.exists or (header := checkpoint.header()).episode < episodes:
+            raise ClusterError(f"the executor has ended, but the block in {checkpoint.folder} is not finished.")
+        backends.update(header.backends)
+        devices.update(header.devices)
+    return {"backend": ", ".join(sorted(backends)), "device": ", ".join(sorted(devices))}
 
 
 def _check_room(path: Path, size: int) -> None:
@@ -150,7 +160,6 @@ def outline(sweep: PreparedSweep) -> xr.Dataset:
             "format_version": VERSION,
             "rsjax_version": __version__,
             **{f"{name}_version": importlib.metadata.version(name) for name in ("jax", "jaxlib", "numpy")},
-            "device": jax.local_devices()[0].device_kind,
             "dtype": request.dtype,
             "configuration": json.dumps(_configuration(request)),
         },

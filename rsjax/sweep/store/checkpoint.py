@@ -18,6 +18,7 @@ from rsjax.io.archive import DamagedFileError, read_archive, write_archive
 from rsjax.sweep.plan.jobs import Block, Run
 
 _STATE, _RECORDS, VERSION = "rsjax checkpoint", "rsjax records", 1
+_UNRECORDED = "unrecorded"
 ADDED_TALLIES = ("cumulative_width",)
 """The sums that not every version kept. A run that began without one cannot know it, so it is NaN throughout."""
 _ADDED_COUNTS = tuple(f"state/{owner}novelty/" for owner in ("", "learned/"))
@@ -33,6 +34,8 @@ class CheckpointHeader:
     ends: list[int]  # The last episode of each file of records.
     # The back ends that have played episodes. A header without them is from before there was a choice.
     backends: list[str]
+    # The kinds of device that have played episodes. Not every version stored them.
+    devices: list[str] = dataclasses.field(default_factory=lambda: [_UNRECORDED])
 
     @property
     def episode(self) -> int:
@@ -76,7 +79,8 @@ class Checkpoint:
         """The header and the arrays of the state, checked against their checksums."""
         header, arrays = read_archive(self.folder / "state.npz", _STATE, VERSION, with_arrays=with_arrays)
         runs = [tuple(run) for run in header["runs"]]
-        return CheckpointHeader(runs, header["width"], header["ends"], header.get("backends", ["jax"])), arrays
+        players = header.get("backends", ["jax"]), header.get("devices", [_UNRECORDED])
+        return CheckpointHeader(runs, header["width"], header["ends"], *players), arrays
 
     def restore(self, like: Any) -> tuple[CheckpointHeader, Any]:
         """The header, and the carry in the form of `like`. Spare places repeat the last run."""

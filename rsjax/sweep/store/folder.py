@@ -6,13 +6,13 @@ import warnings
 from collections.abc import Iterator
 from pathlib import Path
 
-import filelock
 import numpy as np
 
 from rsjax.core import InputError, RsjaxWarning
 from rsjax.io.archive import DamagedFileError
 from rsjax.sweep.plan.jobs import Block, PreparedSweep, Run
 from rsjax.sweep.request.arguments import Request
+from rsjax.sweep.store import locks
 from rsjax.sweep.store.checkpoint import Checkpoint
 
 
@@ -27,17 +27,16 @@ def check_usable(folder: Path) -> None:
 @contextlib.contextmanager
 def locked(folder: Path) -> Iterator[None]:
     """Hold the folder for this process. The system frees the lock if the process dies."""
-    lock = filelock.FileLock(folder / ".lock")
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        lock.acquire(blocking=False)
-    except filelock.Timeout:
-        raise InputError(f"another process is running a sweep in {folder}; wait for it, or choose another.") from None
+        lock = locks.take(folder / ".lock")
     except OSError as error:
         raise InputError(f"out is {folder}, which cannot be written: {error.strerror}. Choose another.") from None
+    if lock is None:
+        raise InputError(f"another process is running a sweep in {folder}; wait for it, or choose another.")
     try:
         for leftover in folder.glob(".*.partial.*"):
-            leftover.unlink()
+            leftover.unlink(missing_ok=True)
         yield
     finally:
         lock.release()
@@ -56,6 +55,9 @@ def survey(folder: Path, sweep: PreparedSweep) -> list[tuple[Block, int]]:
     request, job_of = sweep.request, {cell: job for job in sweep.jobs for cell in job.cells}
     blocks, covered = [], set[Run]()
     advice = f"Undo the change, or delete {folder / 'checkpoints'} to give up that work."
+    for path in folder.glob("checkpoints/*/lock"):  # A cluster's job can outlive its driver, and has yet to save.
+        if lock := locks.wait_for(path):
+            lock.release()
     for checkpoint in Checkpoint.all_in(folder):
         try:
             header, _ = checkpoint.read()
