@@ -91,7 +91,10 @@ def estimate(
     executor: Executor | None = None,
     **options: Any,
 ) -> Estimate:
-    """The runs, memory and disk that `run` would need. `options` are its arguments from `episodes` to `reference`."""
+    """The runs, memory and disk that `run` would need. `options` are its arguments from `episodes` to `reference`.
+
+    With an `executor`, the figures are those of its workers, as far as they are known without submitting anything.
+    """
     with _driving(executor):
         return plan_sweep(Request.of(problems, agents, risks, **options), memory, preview_workers(executor, memory))[1]
 

@@ -8,6 +8,10 @@ import sys
 import time
 from pathlib import Path
 
+from click.testing import CliRunner
+
+from rsjax.cli import main
+
 CONFIG = """
 episodes = 30_000
 seeds = 256
@@ -31,6 +35,10 @@ def write_sweep(folder, extra=""):
     return folder / "sweep.toml"
 
 
+def run_here(folder, extra="", *options):
+    return CliRunner().invoke(main, ["run", str(write_sweep(folder, extra)), "--out", str(folder / "out"), *options])
+
+
 def start(*arguments, cache, **environment):
     variables = {**os.environ, "JAX_COMPILATION_CACHE_DIR": str(cache), **environment}
     command = [sys.executable, "-m", *map(str, arguments)]
@@ -42,10 +50,10 @@ def start(*arguments, cache, **environment):
         signal.signal(signal.SIGINT, before)
 
 
-def wait_for(condition, process):
+def wait_for(condition, process=None):
     deadline = time.monotonic() + 300
     while not condition():
-        assert process.poll() is None, process.communicate()[1]
+        assert process is None or process.poll() is None, process.communicate()[1]
         assert time.monotonic() < deadline
         time.sleep(0.005)
 

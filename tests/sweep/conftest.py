@@ -1,16 +1,14 @@
 import pytest
-from click.testing import CliRunner
 
 import rsjax
-from rsjax.cli import main
-from tests.sweep.commands import write_sweep
+from tests.sweep.commands import run_here
 
 
 @pytest.fixture(scope="session")
 def unbroken(tmp_path_factory):
     """The results of the commands' sweep, run in one go in this process."""
     folder = tmp_path_factory.mktemp("unbroken")
-    outcome = CliRunner().invoke(main, ["run", str(write_sweep(folder)), "--out", str(folder / "out")])
+    outcome = run_here(folder)
     assert outcome.exit_code == 0, outcome.output
     return rsjax.open_results(folder / "out")
 
@@ -18,3 +16,10 @@ def unbroken(tmp_path_factory):
 @pytest.fixture(scope="session")
 def cache(tmp_path_factory):
     return tmp_path_factory.mktemp("compiled")
+
+
+@pytest.fixture
+def workers_cache(cache, monkeypatch):
+    """The processes that a driver in this one starts share the commands' compiled programs."""
+    monkeypatch.setenv("JAX_COMPILATION_CACHE_DIR", str(cache))
+    monkeypatch.setenv("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")

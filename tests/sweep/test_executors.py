@@ -1,60 +1,77 @@
-import json
-import os
-import signal
+"""Both engines with real processes, one of which is killed while it holds a block."""
 
+import contextlib
+import threading
+
+import distributed
 import psutil
+import pytest
+import submitit  # noqa: F401  See test_slurm.py.
 import xarray as xr
 
 import rsjax
-from tests.sweep.commands import saves, start, wait_for, write_sweep
+from tests.sweep.commands import run_here, saves, start, wait_for
+
+pytestmark = pytest.mark.usefixtures("workers_cache")
 
 
-def finish(process, out, unbroken):
-    message = process.communicate()[1]
-    assert process.returncode == 0, message
+def survives_a_kill(folder, executor, is_worker, unbroken):
+    out, killed, over = folder / "out", [], threading.Event()
+
+    def kill_one():
+        for child in psutil.Process().children(recursive=True) if saves(out) >= 2 else ():
+            with contextlib.suppress(psutil.NoSuchProcess):
+                held = [file.path for file in child.open_files()] if is_worker(child) else []
+                if any(path.startswith(str(out / "checkpoints")) and path.endswith("/lock") for path in held):
+                    child.kill()
+                    killed.append(child)
+                    break
+        return killed or over.is_set()
+
+    killer = threading.Thread(target=wait_for, args=[kill_one])
+    killer.start()
+    try:
+        outcome = run_here(folder, f"[executor]\n{executor}")
+    finally:
+        over.set()
+        killer.join()
+    assert outcome.exit_code == 0, outcome.output
+    assert killed
     xr.testing.assert_equal(rsjax.open_results(out), unbroken)
 
 
-def test_submitit_gives_the_one_process_result_though_a_job_is_killed(tmp_path, unbroken, cache):
-    config, out = write_sweep(tmp_path, '[executor]\nkind = "submitit"\ncluster = "local"\nunits = 2'), tmp_path / "out"
-    driver = start("rsjax", "run", config, "--out", out, cache=cache)
-    wait_for(lambda: saves(out) >= 2, driver)
-    tasks = [
-        child
-        for child in psutil.Process(driver.pid).children(recursive=True)
-        if "submitit.core._submit" in child.cmdline()
-    ]
-    os.kill(tasks[-1].pid, signal.SIGKILL)
-    finish(driver, out, unbroken)
-    assert not list(out.rglob("*.pkl"))
+def test_submitit_gives_the_one_process_result_though_a_job_is_killed(tmp_path, unbroken):
+    executor = 'kind = "submitit"\ncluster = "local"\nunits = 2'
+    survives_a_kill(tmp_path, executor, lambda child: "submitit.core._submit" in child.cmdline(), unbroken)
+    assert not list((tmp_path / "out").rglob("*.pkl"))
 
 
 def test_dask_gives_the_one_process_result_though_a_worker_is_killed(tmp_path, unbroken, cache):
-    contact, out, started = tmp_path / "scheduler.json", tmp_path / "out", []
-    private = ["--host", "127.0.0.1", "--no-dashboard", "--dashboard-address", "127.0.0.1:0"]
-    try:
-        started.append(
-            start("distributed.cli.dask_scheduler", *private, "--port", 0, "--scheduler-file", contact, cache=cache)
-        )
-        wait_for(lambda: contact.exists() and contact.read_text().endswith("}"), started[0])
-        address = json.loads(contact.read_text())["address"]
+    private = {"host": "127.0.0.1", "protocol": "tcp", "dashboard_address": "127.0.0.1:0"}
+    options = (
+        "--host",
+        "127.0.0.1",
+        "--no-dashboard",
+        "--dashboard-address",
+        "127.0.0.1:0",
+        "--no-nanny",
+        "--nthreads",
+        1,
+    )
+    with distributed.LocalCluster(n_workers=0, **private) as cluster, contextlib.ExitStack() as stack:
+        address, workers = cluster.scheduler_address, []
         for _ in range(2):
-            options = ["--nthreads", 1, "--no-nanny", "--local-directory", tmp_path]
-            started.append(start("distributed.cli.dask_worker", address, *private, *options, cache=cache))
-        config = write_sweep(tmp_path, f'[executor]\nkind = "dask"\naddress = "{address}"')
-        started.append(start("rsjax", "run", config, "--out", out, cache=cache))
-        # Kill a worker while it holds a block.
-        victim = psutil.Process(started[1].pid)
-        wait_for(
-            lambda: (
-                saves(out) >= 2
-                and any(file.path.endswith("/lock") and "checkpoints" in file.path for file in victim.open_files())
-            ),
-            started[-1],
-        )
-        victim.kill()
-        finish(started[-1], out, unbroken)
-    finally:
-        for process in started:
-            with process:
-                process.kill()
+            worker = start(
+                "distributed.cli.dask_worker",
+                address,
+                *options,
+                "--memory-limit",
+                "4GB",
+                "--local-directory",
+                tmp_path,
+                cache=cache,
+            )
+            stack.callback(stack.enter_context(worker).kill)
+            workers.append(worker.pid)
+        wait_for(lambda: len(cluster.scheduler.workers) == 2)
+        survives_a_kill(tmp_path, f'kind = "dask"\naddress = "{address}"', lambda child: child.pid in workers, unbroken)

@@ -1,6 +1,7 @@
 """Slurm's jobs, against stand-ins for its commands. test_real_slurm.py has the real thing."""
 
 import json
+import math
 import os
 import pickle
 import re
@@ -11,19 +12,17 @@ from pathlib import Path
 import pytest
 import submitit  # noqa: F401  It resets logging as it is imported, which under CliRunner would close pytest's streams.
 import xarray as xr
-from click.testing import CliRunner
 
 import rsjax
 from rsjax import InputError, RsjaxWarning
-from rsjax.cli import main
 from rsjax.core import memory_budget
 from rsjax.errors import ClusterError
 from rsjax.sweep import Submitit
 from rsjax.sweep.plan.device import Device, Workers
 from rsjax.sweep.play import job_queue, submitit_jobs
-from rsjax.sweep.play.executors import Units
+from rsjax.sweep.play.executors import Units, workers_of
 from rsjax.sweep.play.job_parameters import JobParameters
-from tests.sweep.commands import start, write_sweep
+from tests.sweep.commands import run_here, start, write_sweep
 from tests.sweep.toys import Greedy, bandit
 
 EXECUTOR = '[executor]\nkind = "submitit"\n'
@@ -55,6 +54,7 @@ def slurm(tmp_path, monkeypatch):
     monkeypatch.setenv("PATH", f"{tmp_path / 'slurm'}{os.pathsep}{os.environ['PATH']}")
     monkeypatch.setattr(job_queue, "_LEAST_SECONDS", 0)
     monkeypatch.setattr(job_queue, "_MOST_SECONDS", 0)
+    monkeypatch.setattr(job_queue, "_PATIENT_SECONDS", math.inf)
     monkeypatch.setattr(submitit_jobs, "_SECONDS_AFTER_A_REFUSAL", 0)
     return Slurm(tmp_path / "slurm")
 
@@ -65,14 +65,11 @@ class Advancing(Units):
 
 
 def command(folder, executor, *options):
-    config = write_sweep(folder, EXECUTOR + executor)
-    return CliRunner().invoke(main, ["run", str(config), "--out", str(folder / "out"), *options])
+    return run_here(folder, EXECUTOR + executor, *options)
 
 
-def test_a_sweep_that_outlasts_its_time_limit_ends_with_the_one_process_result(
-    slurm, tmp_path, unbroken, monkeypatch, cache
-):
-    monkeypatch.setenv("JAX_COMPILATION_CACHE_DIR", str(cache))
+@pytest.mark.usefixtures("workers_cache")
+def test_a_sweep_that_outlasts_its_time_limit_ends_with_the_one_process_result(slurm, tmp_path, unbroken):
     slurm.plan("SIGUSR2", "run")
     outcome = command(tmp_path, "units = 1\nretries = 0")
     assert outcome.exit_code == 0, outcome.output
@@ -111,6 +108,14 @@ def test_a_job_that_is_held_up_is_awaited_and_the_wait_is_explained_once(slurm, 
     with pytest.warns(RsjaxWarning, match=message) as said:
         assert list(Submitit(retries=0).map(len, [b""], tmp_path)) == [0]
     assert len(said) == len(slurm["submissions"]) == 1
+
+
+def test_a_long_wait_in_the_queue_is_mentioned_once(slurm, tmp_path, monkeypatch):
+    monkeypatch.setattr(job_queue, "_PATIENT_SECONDS", 0)
+    slurm.plan("PENDING|Priority PENDING|Resources return")
+    with pytest.warns(RsjaxWarning, match=r"waiting for job 1, which is PENDING \(Priority\)") as said:
+        list(Submitit().map(len, [b""], tmp_path))
+    assert len(said) == 1
 
 
 def test_a_killed_job_is_noticed_without_sacct(slurm, tmp_path):
@@ -195,6 +200,14 @@ def test_a_login_node_sizes_blocks_for_the_gpu_that_a_short_job_finds(slurm, tmp
     with pytest.raises(LookupError, match=r"\[\[4096\], \[4096\]\]"):
         rsjax.run(bandit(), Greedy(), "mean", episodes=5, seeds=8192, out=tmp_path, executor=executor)
     assert slurm.asked(0).items() >= {"time": "10", "gpus-per-node": "1"}.items()
+
+
+def test_jobs_that_ask_for_a_gpu_and_find_none_get_blocks_for_their_cpus(slurm, tmp_path):
+    (slurm.folder / "result.pkl").write_bytes(pickle.dumps(("success", Workers(Device(), 64, 10**9))))
+    slurm.plan("return")
+    with pytest.warns(RsjaxWarning, match="JAX finds none in them"):
+        found = workers_of(Submitit(parameters={"slurm_gres": "gpu:1", "cpus_per_task": 4}), None, tmp_path)
+    assert (found.device, found.slots) == (Device(), 4)
 
 
 def test_neither_a_finished_sweep_nor_a_changed_one_waits_for_a_gpu(slurm, tmp_path):

@@ -7,7 +7,6 @@ import os
 import pickle
 import signal
 import threading
-import time
 import types
 import warnings
 
@@ -32,7 +31,7 @@ from rsjax.sweep.request.arguments import Request
 from rsjax.sweep.store import locks
 from rsjax.sweep.store.checkpoint import Checkpoint
 from rsjax.sweep.store.folder import locked
-from tests.sweep.commands import saves
+from tests.sweep.commands import saves, wait_for
 from tests.sweep.toys import Greedy, bandit
 
 H100 = Device("gpu", "NVIDIA H100", 60 * 10**9)
@@ -62,19 +61,12 @@ class Own:
             yield index
 
 
-def until(condition):
-    deadline = time.monotonic() + 300
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.005)
-
-
 @contextlib.contextmanager
 def ctrl_c_once(condition):
     """The block must be ended by a Ctrl-C that comes when `condition` holds."""
 
     def press():
-        until(condition)
+        wait_for(condition)
         signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
 
     before, finger = signal.signal(signal.SIGINT, signal.default_int_handler), threading.Thread(target=press)
@@ -100,12 +92,12 @@ def cluster(tmp_path):
 def test_ctrl_c_stops_dasks_workers_and_the_sweep_goes_on_from_what_they_saved(cluster, tmp_path):
     (worker,), out = cluster.workers.values(), tmp_path / "out"
     with ctrl_c_once(lambda: saves(out) >= 1):
-        sweep(out, episodes=10**9, record=1000, checkpoint_seconds=0, executor=Dask(cluster.scheduler_address))
-    until(lambda: not worker.state.executing)  # Left alone, they would play for hours.
+        sweep(out, episodes=10**9, record=10**6, checkpoint_seconds=0, executor=Dask(cluster.scheduler_address))
+    wait_for(lambda: not worker.state.executing)  # Left alone, they would play for hours.
     episodes = 1000 + max(int(path.stem.removeprefix("records-")) for path in out.glob("checkpoints/*/records-*.npz"))
-    resumed = sweep(out, episodes=episodes, record=1000, executor=Dask(cluster.scheduler_address))
+    resumed = sweep(out, episodes=episodes, record=10**6, executor=Dask(cluster.scheduler_address))
     assert resumed.played_episodes < 128 * episodes
-    xr.testing.assert_equal(resumed, sweep(None, episodes=episodes, record=1000))
+    xr.testing.assert_equal(resumed, sweep(None, episodes=episodes, record=10**6))
 
 
 def test_dasks_workers_are_asked_for_their_device_and_their_threads_divide_them(cluster, tmp_path, monkeypatch):
@@ -124,7 +116,7 @@ def share_must_be_half(unit):
 
 def test_a_wait_for_dasks_first_worker_is_announced_and_can_be_interrupted(cluster, tmp_path):
     cluster.scale(0)
-    until(lambda: not cluster.scheduler.workers)
+    wait_for(lambda: not cluster.scheduler.workers)
     executor = Dask(cluster.scheduler_address)
     assert rsjax.sweep.estimate(bandit(), Greedy(), "mean", episodes=1, seeds=1, executor=executor).runs == 1
     with pytest.warns(RsjaxWarning, match="waiting for a worker to join") as said, ctrl_c_once(lambda: said.list):

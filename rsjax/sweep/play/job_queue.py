@@ -20,6 +20,7 @@ _UNDER_WAY = {"RUNNING", "CONFIGURING", "COMPLETING"}
 _USUAL_REASONS = {"None", "Priority", "Resources", "BeginTime", "JobArrayTaskLimit"}
 # The controller serves the whole cluster, so it is asked ever more rarely.
 _LEAST_SECONDS, _MOST_SECONDS = 1.0, 30.0
+_PATIENT_SECONDS = 60.0  # An ordinary wait in the queue goes unmentioned for this long.
 
 
 class LocalQueue:
@@ -45,16 +46,9 @@ class SlurmQueue(LocalQueue):
         self._said: set[str] = set()
 
     def ended(self, jobs: Collection[Any]) -> dict[str, str]:
-        ended, now = {}, time.monotonic()
+        ended, now = dict[str, str](), time.monotonic()
         if now - self._asked >= min(max((now - self._started) / 20, _LEAST_SECONDS), _MOST_SECONDS):
-            listed, self._asked = self._listed(), time.monotonic()
-            for job in jobs if listed is not None else ():
-                state, reason = (listed or {}).get(job.job_id, ("", ""))
-                if not state or state in _FINAL:
-                    ended[job.job_id] = state or "gone from the queue"
-                elif state not in _UNDER_WAY and (state != "PENDING" or reason not in _USUAL_REASONS):
-                    why = state if reason == "None" else f"{state} ({reason})"
-                    self._say(why, f"waiting for job {job.job_id}, which is {why}.")
+            ended, self._asked = self._ask(jobs), time.monotonic()
         for folder in {job.paths.folder for job in jobs}:
             written = set(folder.iterdir())  # Unlike `stat`, a listing makes NFS look again.
             ended |= {job.job_id: "ended" for job in jobs if job.paths.result_pickle in written}
@@ -64,13 +58,22 @@ class SlurmQueue(LocalQueue):
         if jobs:
             self._call("scancel", *(job.job_id for job in jobs))
 
-    def _listed(self) -> dict[str, tuple[str, str]] | None:
-        """The state of each of the user's jobs and the reason for it, or None if the controller does not answer."""
+    def _ask(self, jobs: Collection[Any]) -> dict[str, str]:
+        """The jobs that the controller has done with, of which there are none if it does not answer."""
         options = "--noheader", "--all", "--array", "--states=all", f"--user={os.getuid()}", "--format=%i|%T|%r"
         if (text := self._call("squeue", *options)) is None:
-            return None
+            return {}
         rows = [line.strip().split("|", 2) for line in text.splitlines() if line.count("|") >= 2]
-        return {name: (state, reason) for name, state, reason in rows}
+        listed, ended = {name: (state, reason) for name, state, reason in rows}, {}
+        for job in jobs:
+            state, reason = listed.get(job.job_id, ("", ""))
+            why = state if reason == "None" else f"{state} ({reason})"
+            usual = state == "PENDING" and reason in _USUAL_REASONS
+            if not state or state in _FINAL:
+                ended[job.job_id] = state or "gone from the queue"
+            elif state not in _UNDER_WAY and (not usual or time.monotonic() - self._started >= _PATIENT_SECONDS):
+                self._say(state if usual else why, f"waiting for job {job.job_id}, which is {why}.")
+        return ended
 
     def _call(self, command: str, *arguments: str) -> str | None:
         # A user's defaults for these commands would hide jobs from them.
