@@ -263,6 +263,7 @@ def test_a_cards_own_memory_stands_in_for_the_budget():
     ("device", "slots", "count", "seeds", "width", "jobs"),
     [
         (Device(), 4, 8, 256, 8, 8),
+        (Device(), 4, 64, 64, 4, 4),
         (H100, 1, 16, 4096, 4096, 1),
         (H100, 1, 16, 16384, 4096, 4),
         (H100, 4, 16, 4096, 1024, 1),

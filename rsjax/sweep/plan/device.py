@@ -42,6 +42,7 @@ class Workers:
         units: The most units to cut the sweep into.
         divided: Whether the units divide these slots and this budget between them, as processes on one machine do.
         assumed: What was taken for granted about them, in words.
+        guessed: Whether these are merely the driver's figures, since the executor tells nothing.
     """
 
     device: Device
@@ -51,6 +52,7 @@ class Workers:
     units: int = 1
     divided: bool = False
     assumed: str = ""
+    guessed: bool = False
 
 
 @dataclasses.dataclass(frozen=True)

@@ -135,9 +135,9 @@ def _estimate(request: Request, groups: list[tuple[Block, int, int]], workers: W
     room = Room.of(workers, points, jobs)
     fitting = room.fitting(blocks, lambda _, run: f"{request.entries[run[0]].name!r} on {labels[run[1]]!r}")
     each = max(room.on_host(block.job, block.width) for block in blocks)
-    # A unit of fewer blocks than an accelerated worker has cards would leave some idle.
-    units = min(workers.units, count if workers.device.platform == "cpu" else math.ceil(count / workers.slots))
     slots = workers.slots
+    # A unit of fewer blocks than its worker has slots would leave some idle.
+    units = min(workers.units, count if workers.divided or workers.guessed else math.ceil(count / slots))
     if workers.divided:  # Each unit holds the problems again.
         units = min(units, slots, workers.budget // (room.held + each))
         slots, fitting = math.ceil(slots / units), (workers.budget // units - room.held) // each

@@ -78,7 +78,8 @@ def workers_of(executor: Executor | None, memory: int | str | None, folder: Path
     """Who plays the blocks. An engine is asked only if there is a `folder`. Other executors' workers are like this."""
     if isinstance(executor, Engine):
         return executor._assume(memory) if folder is None else executor._ask(memory, folder)
-    return dataclasses.replace(this_machine(memory), units=1 if executor is None else executor.units)
+    here = this_machine(memory)
+    return here if executor is None else dataclasses.replace(here, units=executor.units, guessed=True)
 
 
 def preview_workers(executor: Executor | None, memory: int | str | None) -> Workers:
