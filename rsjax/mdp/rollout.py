@@ -10,7 +10,7 @@ import numpy as np
 from rsjax import native
 from rsjax.core import Array, Index, Node
 from rsjax.core.node import NO_TABLE
-from rsjax.core.numerics import at_step, scan_stage, stages, total
+from rsjax.core.numerics import at_step, look_up, scan_stage, stages, total
 from rsjax.core.xla.branches import in_any_run
 from rsjax.mdp.environment import Environment
 from rsjax.mdp.lattice import Lattice
@@ -98,9 +98,9 @@ def _follow(mdp: MDP, policy: Policy, draws: jax.Array, action_draws: jax.Array)
         else:
             choice = table._lookup(stage, step, state, level)
         action = (inverse_cdf(jnp.cumsum(choice), action_draws[step]) if choice.ndim else choice).astype(jnp.int32)
-        outcome = inverse_cdf(at_step(cumulative, step)[state, action], draws[step + 1])
-        shift = at_step(mdp.shift, step)[state, action, outcome]
-        position = at_step(mdp.next_state, step)[state, action, outcome], level + shift
+        outcome = inverse_cdf(look_up(at_step(cumulative, step), state, action), draws[step + 1])
+        shift = look_up(at_step(mdp.shift, step), state, action, outcome)
+        position = look_up(at_step(mdp.next_state, step), state, action, outcome), level + shift
         return position, (action, shift, *position)
 
     first = inverse_cdf(jnp.cumsum(mdp.start), draws[0]), jnp.zeros((), jnp.int32)

@@ -10,6 +10,7 @@ import jax
 
 from rsjax.core import RsjaxWarning
 from rsjax.core.numerics.steps import MOST_UNROLLED_STEPS
+from rsjax.core.xla.target import for_cpu
 from rsjax.native import library
 
 T = TypeVar("T")
@@ -24,6 +25,8 @@ def backend() -> str:
     It is "native" on a CPU where the kernels are compiled, unless the environment sets ``RSJAX_NATIVE=0``. Tiny
     problems, and whatever no kernel covers, use the JAX forms on either.
     """
+    if not for_cpu():
+        return "jax"
     return _PINNED.value or ("native" if _wanted() and not isinstance(library.load(), str) else "jax")
 
 
@@ -68,7 +71,7 @@ def dispatch(kernel: Callable[..., T], definition: Callable[..., T], *arguments:
 
 def _wanted() -> bool:
     switched_off = os.environ.get("RSJAX_NATIVE", "").strip().lower() in ("0", "false", "no", "off")
-    return not switched_off and jax.default_backend() == "cpu"
+    return not switched_off and for_cpu()
 
 
 def _is_tiny(problem: Any) -> bool:

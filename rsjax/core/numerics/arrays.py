@@ -11,6 +11,7 @@ import numpy as np
 
 from rsjax.core.node import Array, Index
 from rsjax.core.xla.barriers import materialise
+from rsjax.core.xla.target import for_cpu
 
 MOST_UNROLLED_TERMS = 16
 _MOST_SELECTED_COLUMNS = 32
@@ -63,6 +64,18 @@ def take_columns(table: jax.Array, index: Array) -> jax.Array:
 def take_rows(table: jax.Array, *index: Index) -> jax.Array:
     """``table[index]`` for indices that are in range. They are computed once, and not for each entry of a row."""
     return table.at[materialise(index)].get(mode="promise_in_bounds")
+
+
+def look_up(table: jax.Array, *index: Index) -> jax.Array:
+    """``table[index]`` for single indices that are not negative.
+
+    On a GPU, joining the indices for a gather takes a kernel of its own, and one index into a flat table does not.
+    """
+    sizes = table.shape[: len(index)]
+    if for_cpu() or math.prod(sizes) >= 2**31:
+        return table[index]
+    flat = jnp.ravel_multi_index([jnp.asarray(part, jnp.int32) for part in index], sizes, mode="clip")
+    return table.reshape(-1, *table.shape[len(index) :]).at[flat].get(mode="promise_in_bounds")
 
 
 def resize(values: jax.Array, width: int, *, before: int = 0) -> jax.Array:

@@ -129,12 +129,12 @@ def _custom(equation: core.JaxprEqn, values: list[_Value], count: int) -> list[_
     return [_Value(array, False) for array in arrays]
 
 
-_ELEMENTWISE = """abs add and clamp convert_element_type div eq exp expm1 floor ge gt integer_pow le log log1p lt
-max min mul ne neg not or rem round rsqrt select_n shift_left shift_right_logical sign sqrt square sub xor"""
+ELEMENTWISE = """abs add and clamp convert_element_type div eq exp expm1 floor ge gt integer_pow le log log1p lt
+max min mul ne neg not or rem round rsqrt select_n shift_left shift_right_logical sign sqrt square sub xor""".split()  # noqa: SIM905
 _ALONG_AXES = "argmax argmin concatenate reduce_and reduce_max reduce_min reduce_or reduce_sum rev squeeze stack"
 
 _RULES: dict[str, Rule] = {
-    **dict.fromkeys(_ELEMENTWISE.split(), _elementwise),
+    **dict.fromkeys(ELEMENTWISE, _elementwise),
     **dict.fromkeys(_ALONG_AXES.split(), _with(lambda params, rank, count: {})),
     "transpose": _with(lambda params, rank, count: {"permutation": (*params["permutation"], rank)}),
     "slice": _with(

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 
 from rsjax.core.node import Array
 from rsjax.core.xla.barriers import materialise
+from rsjax.core.xla.target import for_cpu
 
 _PARTS, _NARROWEST = 8, 16
 
@@ -29,7 +30,7 @@ def _fold(
         return of(*(array[..., start:end] for array in arrays))
 
     count = arrays[0].shape[-1]
-    if count < 2 * _NARROWEST:
+    if count < 2 * _NARROWEST or not for_cpu():
         return reduce(part(0, count), -1)
     width = max(count // _PARTS // _NARROWEST, 1) * _NARROWEST
     starts = range(0, count - width + 1, width)

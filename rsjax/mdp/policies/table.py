@@ -9,7 +9,7 @@ import numpy as np
 
 from rsjax.core import Array, Index, InputError, Node, Scalar, check_count, finite_array, is_traced, static
 from rsjax.core.numerics import stages
-from rsjax.core.numerics.arrays import take_columns
+from rsjax.core.numerics.arrays import look_up, take_columns
 from rsjax.mdp.inputs import probability_array
 from rsjax.mdp.lattice import Lattice
 
@@ -132,7 +132,7 @@ class TablePolicy(Policy):
     def _lookup(self, stage: range, step: Index, state: Index, level: Index) -> jax.Array:
         """The action, or the A probabilities, at a step of `stage`."""
         block, first = self._block(stage)
-        return block[step - first, state, self._column(block, step, level)]
+        return look_up(block, step - first, state, self._column(block, step, level))
 
     def _rule(self, stage: range, step: Index, levels: int) -> jax.Array:
         """The decision rule of a step of `stage`: [S, levels] actions or [S, levels, A] probabilities."""

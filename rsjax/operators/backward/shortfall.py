@@ -12,6 +12,7 @@ from rsjax import native
 from rsjax.core import Index, Scalar
 from rsjax.core.numerics import add_up, at_step, first_minimum_of, stages
 from rsjax.core.xla.barriers import materialise
+from rsjax.core.xla.target import for_cpu
 from rsjax.mdp import Task, action_dtype
 from rsjax.mdp.policies.compact import CompactPolicy, full_form
 from rsjax.native import calls
@@ -141,7 +142,7 @@ def _with_bernstein(task: Task, model: OutcomeWeights, bonus: BernsteinBonus) ->
 
 def _suits_serial_form(model: OutcomeWeights) -> bool:
     few_terms = np.ndim(model.next_state) == 3 and model.weight[0].size <= _MOST_SERIAL_TERMS
-    return few_terms and jax.default_backend() == "cpu"
+    return few_terms and for_cpu()
 
 
 def _state_by_state(

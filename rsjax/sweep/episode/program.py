@@ -10,6 +10,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from rsjax.core import Array, Index, Node
 from rsjax.core.xla.batch_last import vmap_last
@@ -122,6 +123,12 @@ def advance(
     carry, records = jax.lax.fori_loop(jnp.int32(0), count, leg, (carry, empty))
     left = jax.tree.map(leave, carry)
     return left.replace(fault=None), records, left.fault
+
+
+def lower(options: ProgramOptions, shared: PreparedProblem, batch: RunBatch, carry: loop.Carry) -> Any:
+    """`advance`, ready to be compiled for arguments of these shapes."""
+    bounds = np.zeros(stops(len(batch.key)) + 1, np.int32)
+    return advance.lower(options, shared, batch, carry, bounds, np.int32(0), np.int32(0))
 
 
 def _arrangement(

@@ -14,6 +14,7 @@ from rsjax.core import InputError
 from rsjax.core.numerics import digest, to_host
 from rsjax.core.user_code import attributed
 from rsjax.core.xla.programs import make_room_to_compile
+from rsjax.core.xla.target import targeting
 from rsjax.mdp import MDP
 from rsjax.sweep.episode import program
 from rsjax.sweep.episode.setup import PreparedProblem, RunParameters, prepare_problem, set_up
@@ -104,7 +105,7 @@ def prepare_sweep(request: Request, device: Device | None = None) -> PreparedSwe
             check_agent(entry.agent)
     for index, (label, problem) in enumerate(request.problems.items()):
         rollouts = 0 if isinstance(problem.mdp, MDP) else request.rollouts
-        with jax.enable_x64(True), attributed(f"problem {label!r}"):
+        with jax.enable_x64(True), attributed(f"problem {label!r}"), targeting(device.platform):
             common = to_host(prepare_problem(problem, [entry.agent for entry in request.entries], request.dtype))
         for (level, risk), (row, entry) in itertools.product(enumerate(request.risks), enumerate(request.entries)):
             make_room_to_compile()
@@ -127,7 +128,8 @@ def prepare_sweep(request: Request, device: Device | None = None) -> PreparedSwe
                 if (kind := group[1:3]) not in kinds:
                     with jax.enable_x64(request.dtype == "float64"), attributed(f"{name}, every seed, episode 1"):
                         one_run = program.RunBatch(parameters, np.zeros(2, np.uint32))
-                        kinds[kind] = len(kinds), RunResources.of(shared, one_run, rollouts)
+                        with targeting(device.platform):
+                            kinds[kind] = len(kinds), RunResources.of(shared, one_run, rollouts)
                 number, resources = kinds[kind]
                 salt = zlib.crc32(label.encode()) if request.labelled else None
                 options = program.ProgramOptions(resources.tiny, rollouts)
