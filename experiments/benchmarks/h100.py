@@ -16,15 +16,13 @@ os.environ |= {"JAX_PLATFORMS": "cpu", "JAX_SKIP_CUDA_CONSTRAINTS_CHECK": "1"}  
 import jax
 from jax.experimental import topologies
 
-from rsjax import envs
-from rsjax.agents.registry import KINDS
 from rsjax.core import format_bytes
 from rsjax.core.xla.barriers import compile_for
 from rsjax.core.xla.target import targeting
-from rsjax.sweep.benchmark import case
+from rsjax.sweep.benchmark import PROBLEMS, case, cases
 from rsjax.sweep.episode import program
 from rsjax.sweep.plan.device import Device
-from rsjax.sweep.plan.jobs import prepare_sweep
+from rsjax.sweep.plan.prepare import prepare_sweep
 from rsjax.sweep.request.arguments import Request
 
 NAME, MEMORY = "NVIDIA H100 80GB HBM3", 84_942_979_072
@@ -44,13 +42,6 @@ CARD = {
     "shared_memory_per_core": 228 * 1024,
     **{f"block_dim_limit_{axis}": most for axis, most in zip("xyz", [2**31 - 1, 65_535, 65_535], strict=True)},
     **{f"thread_dim_limit_{axis}": most for axis, most in zip("xyz", [1024, 1024, 64], strict=True)},
-}
-PROBLEMS = {
-    "zero-mean": (envs.zero_mean, ["linear-cvar"]),
-    "small": (lambda: "small", list(KINDS)),
-    "large": (lambda: "large", list(KINDS)),
-    "betting-game": (envs.betting_game, ["linear-cvar", "cvar-ucbvi"]),
-    "trading": (envs.trading, ["neural-disrl"]),
 }
 
 
@@ -107,14 +98,12 @@ def compiled(job, width, sharding):
         lowered = program.lower(job.options, shared, batch, on_card(jax.eval_shape(program.begin, shared, batch)))
         memory = compile_for(lowered, "gpu", xla_dump_to=folder).memory_analysis()
         (listed,) = Path(folder).glob("*thunk_sequence_after_thunk_passes.txt")
-        if os.environ.get("KEEP"):
-            import shutil; shutil.copytree(folder, os.environ["KEEP"], dirs_exist_ok=True); print(memory)
         launches = Launch.tree(listed.read_text())
     return launches, memory.argument_size_in_bytes + memory.output_size_in_bytes + memory.temp_size_in_bytes
 
 
 def row(kind, name, width, sharding):
-    request = Request.of(*case(kind, PROBLEMS[name][0]()), episodes=1000, seeds=1)
+    request = Request.of(*case(kind, name), episodes=1000, seeds=1)
     job = prepare_sweep(request, H100).jobs[0]
     width = width or job.width
     launches, memory = compiled(job, width, sharding)
@@ -127,7 +116,14 @@ def row(kind, name, width, sharding):
     )
     within = list(episode.loops(in_graph))
     waits, estimate = sum(not in_graph for _, in_graph, _ in within), job.resources.block_bytes(width)
-    figures = [f"{width:,}", episode.kernels(), len(within) - 1, waits, format_bytes(memory), f"{estimate / memory:.2f}"]
+    figures = [
+        f"{width:,}",
+        episode.kernels(),
+        len(within) - 1,
+        waits,
+        format_bytes(memory),
+        f"{estimate / memory:.2f}",
+    ]
     return " | ".join(map(str, [f"| `{kind}`", name, *figures])) + " |"
 
 
@@ -140,10 +136,8 @@ def main():
     print(f"jax {jax.__version__}, compiled for an {NAME} and not run\n")
     print("| agent | problem | runs | kernels | inner loops | host waits | memory | estimate over memory |")
     print("|---" * 8 + "|")
-    for name in given.problem or PROBLEMS:
-        for kind in given.kinds or PROBLEMS[name][1]:
-            if given.problem or kind in PROBLEMS[name][1]:
-                print(row(kind, name, given.runs, sharding), flush=True)
+    for kind, name in cases(given.problem or PROBLEMS, given.kinds):
+        print(row(kind, name, given.runs, sharding), flush=True)
 
 
 if __name__ == "__main__":

@@ -17,11 +17,11 @@ from rsjax.cli.schema import Config, Env, Kind
 from rsjax.core import InputError, Node, check_choice, check_count, check_memory, check_number, unknown
 from rsjax.core.checks import check_keywords
 from rsjax.core.user_code import note_own_code
+from rsjax.core.xla.memory import tree_bytes
 from rsjax.envs.registry import PROBLEMS
 from rsjax.io.sources import is_named, load
 from rsjax.mdp import Environment, ProblemLike, as_problem
 from rsjax.sweep import Dask, Grid, Submitit
-from rsjax.sweep.plan.run_resources import tree_bytes
 from rsjax.sweep.play.remaining import RunOptions
 from rsjax.sweep.request.arguments import Problems, Request
 

@@ -9,6 +9,7 @@ from typing import Any
 
 import click
 
+from rsjax.cli.check_device import check_device
 from rsjax.cli.listing import listing
 from rsjax.cli.reports import export, plot, summary
 from rsjax.cli.solve import solve
@@ -53,7 +54,7 @@ class _WarningPrinter:
             click.echo(f"warning: {message}", err=True)
 
 
-@click.group(cls=_Group, commands=[demo, run, solve, summary, plot, export, listing])
+@click.group(cls=_Group, commands=[demo, run, solve, summary, plot, export, listing, check_device])
 @click.version_option(__version__, prog_name="rsjax")
 def main() -> None:
     """Risk-sensitive distributional reinforcement learning: regret sweeps, and optimal policies for your own MDPs."""

@@ -10,7 +10,8 @@ import xarray as xr
 from rsjax import native
 from rsjax.core import check_memory, memory_budget
 from rsjax.core.captured import forget_stale_traces
-from rsjax.sweep.plan.jobs import PreparedSweep, prepare_sweep
+from rsjax.sweep.plan.jobs import PreparedSweep
+from rsjax.sweep.plan.prepare import prepare_sweep
 from rsjax.sweep.plan.resources import Estimate, fit_to_machine
 from rsjax.sweep.play.executors import Executor
 from rsjax.sweep.play.remaining import RunOptions, exit_on_sigterm, play

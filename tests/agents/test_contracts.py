@@ -11,7 +11,7 @@ import rsjax
 from rsjax import agents, envs, hypotheses, risk
 from rsjax.agents.registry import KINDS
 from rsjax.sweep.episode import program
-from rsjax.sweep.plan.jobs import prepare_sweep
+from rsjax.sweep.plan.prepare import prepare_sweep
 from rsjax.sweep.request.arguments import Request
 from tests.agents.replay import awkward
 from tests.backends import using

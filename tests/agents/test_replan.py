@@ -14,7 +14,7 @@ from rsjax.core.numerics import to_device
 from rsjax.core.xla.barriers import compile_for
 from rsjax.mdp import rollout
 from rsjax.sweep.episode import loop, program
-from rsjax.sweep.plan.jobs import prepare_sweep
+from rsjax.sweep.plan.prepare import prepare_sweep
 from rsjax.sweep.request.arguments import Request
 from tests.agents import test_contracts
 from tests.agents.replay import awkward

@@ -13,7 +13,7 @@ from rsjax.agents.neural.counts import Novelty, cell_of
 from rsjax.agents.neural.schedule import affordable_period, is_due
 from rsjax.mdp import Trajectory
 from rsjax.sweep.episode import program
-from rsjax.sweep.plan.jobs import prepare_sweep
+from rsjax.sweep.plan.prepare import prepare_sweep
 from rsjax.sweep.request.arguments import Request
 from rsjax.sweep.store.manifest import MANIFEST, write_manifest
 from tests.neural import literal

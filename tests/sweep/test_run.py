@@ -9,7 +9,7 @@ import xarray as xr
 import rsjax
 from rsjax import InputError, TablePolicy, agents, envs, risk
 from rsjax.mdp import from_arrays
-from rsjax.sweep.plan.jobs import prepare_sweep
+from rsjax.sweep.plan.prepare import prepare_sweep
 from rsjax.sweep.request.arguments import Request
 from rsjax.sweep.request.record import recorded_episodes
 from tests.sweep.toys import Greedy, bandit

@@ -10,8 +10,13 @@ from rsjax.core.xla.target import for_cpu
 _GPU_OPTIONS = {
     # With WHILE, a loop's condition is tested on the device, within one CUDA graph.
     "xla_gpu_enable_command_buffer": "FUSION,CUBLAS,CUBLASLT,CUDNN,CUSTOM_CALL,DYNAMIC_SLICE_FUSION,CONDITIONAL,WHILE",
+    "xla_gpu_graph_min_graph_size": 1,  # A whole loop counts as one launch.
+    # This pass leads to copies whose offsets the host works out, and a loop that has one cannot be part of a graph.
+    "xla_disable_hlo_passes": "dynamic-slice-annotator",
     # Scattered additions get a fixed order, and no kernel is chosen by timing it.
     "xla_gpu_exclude_nondeterministic_ops": True,
+    # Without timings, Triton has no way to choose its tiles. cuBLAS does the products.
+    "xla_gpu_enable_triton_gemm": False,
 }
 
 T = TypeVar("T")

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 
 from rsjax.core import Index, Node, Scalar
 from rsjax.core.numerics import Sum, at_step, matmul, total
+from rsjax.core.xla.factorisations import for_each_matrix
 from rsjax.operators.statistics.ridge import add_sample
 
 
@@ -56,7 +57,7 @@ class MixtureFit(Node):
 
     def distance(self, theta: jax.Array) -> jax.Array:
         """[T]: ‖θ − θ̂‖² in the Λ norm, for weights [T, d]."""
-        return total(jnp.linalg.solve(self.root.total, (theta - self.theta)[..., None])[..., 0] ** 2, 1)
+        return total(for_each_matrix(jnp.linalg.solve, self.root.total, theta - self.theta) ** 2, 1)
 
     def extremes(self, step: Index, x: jax.Array, radius: jax.Array) -> tuple[jax.Array, jax.Array]:
         """Bounds on θ·x, for x [d, ...], over the weights of the simplex that are within the `radius` [T] at a step."""

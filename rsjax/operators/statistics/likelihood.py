@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from rsjax.core import Array, Scalar
+from rsjax.core.xla.factorisations import for_each_matrix
 
 _LEAST_PROBABILITY = 1e-30
 _LEAST_EXPECTED = 0.01  # Scoring treats an outcome as expected at least this many times, so that its steps stay finite.
@@ -91,7 +92,7 @@ def ascent(metric: jax.Array, gradient: jax.Array, point: jax.Array) -> jax.Arra
 
     def solve(free: jax.Array) -> jax.Array:
         inner = jnp.where(free[:, None] & free, metric, 0) + jnp.diag(jnp.where(free, ridge, 1))
-        return jnp.linalg.solve(inner, jnp.where(free, gradient, 0))
+        return for_each_matrix(jnp.linalg.solve, inner[None], jnp.where(free, gradient, 0)[None])[0]
 
     ridge = 16 * jnp.finfo(metric.dtype).eps * jnp.diag(metric)  # Rounding must not make the metric singular.
     free = ~leaves(gradient)

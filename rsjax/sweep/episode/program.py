@@ -29,6 +29,15 @@ class RunBatch(Node):
 
     parameters: RunParameters
     key: Array
+    # Where the runs are of several instances, a run's own version of each leaf of the problem, or None if it is shared.
+    own: tuple[Array | None, ...] = ()
+
+    def problem(self, shared: PreparedProblem) -> PreparedProblem:
+        """The problem of one run."""
+        if not self.own:
+            return shared
+        leaves, structure = jax.tree.flatten(shared)
+        return structure.unflatten(leaf if own is None else own for leaf, own in zip(leaves, self.own, strict=True))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,7 +55,8 @@ def stops(width: int) -> int:
 
 def begin_one(shared: PreparedProblem, run: RunBatch) -> loop.Carry:
     """One run's carry before the first episode."""
-    return loop.begin(shared, run.parameters, jax.random.wrap_key_data(jnp.asarray(run.key), impl="threefry2x32"))
+    key = jax.random.wrap_key_data(jnp.asarray(run.key), impl="threefry2x32")
+    return loop.begin(run.problem(shared), run.parameters, key)
 
 
 def for_one_run(function: Callable[..., Any], *more: Any) -> Callable[[Any, Any], Any]:
@@ -55,7 +65,7 @@ def for_one_run(function: Callable[..., Any], *more: Any) -> Callable[[Any, Any]
     def call(common: tuple[PreparedProblem, Index], own: tuple[RunBatch, loop.Carry]) -> Any:
         (shared, episode), (run, carry) = common, own
         key = jax.random.wrap_key_data(jnp.asarray(run.key), impl="threefry2x32")
-        return function(shared, run.parameters, carry, key, episode, *more)
+        return function(run.problem(shared), run.parameters, carry, key, episode, *more)
 
     return call
 

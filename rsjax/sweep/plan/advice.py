@@ -15,7 +15,7 @@ def advice(sweep: PreparedSweep) -> list[str]:
     pool: dict[str, int] = {}
     narrow: dict[str, tuple[int, int]] = {}
     request, problems = sweep.request, list(sweep.request.problems.items())
-    for job in sweep.jobs:
+    for job in sweep.problem_jobs:
         for row, index, _ in job.cells:
             entry, (label, problem) = request.entries[row], problems[index]
             task, learner = job.shared.task, learner_of(entry.agent)

@@ -1,27 +1,15 @@
-"""From a request to jobs: groups of runs that share one problem and one compiled program."""
+"""Jobs, which are groups of runs that share one compiled program, and the blocks that they are cut into."""
 
 import dataclasses
-import itertools
-import zlib
-from collections.abc import Collection, Hashable
-from typing import Any
+import functools
+from collections.abc import Collection
+from typing import Self
 
 import jax
 import numpy as np
 
-from rsjax import bellman, native
-from rsjax.core import InputError
-from rsjax.core.numerics import digest, to_host
-from rsjax.core.user_code import attributed
-from rsjax.core.xla.programs import make_room_to_compile
-from rsjax.core.xla.target import targeting
-from rsjax.mdp import MDP
 from rsjax.sweep.episode import program
-from rsjax.sweep.episode.setup import PreparedProblem, RunParameters, prepare_problem, set_up
-from rsjax.sweep.episode.trial import check_agent, check_measure
-from rsjax.sweep.names import REFERENCE_NAMES
-from rsjax.sweep.plan.device import Device
-from rsjax.sweep.plan.reference import references
+from rsjax.sweep.episode.setup import PreparedProblem, RunParameters
 from rsjax.sweep.plan.run_resources import RunResources
 from rsjax.sweep.request.arguments import Request
 
@@ -31,7 +19,11 @@ Run = tuple[int, int, int, int]  # A cell and a seed.
 
 @dataclasses.dataclass(eq=False)
 class Job:
-    """The cells whose runs can share a block. Its arrays are NumPy, in the sweep's precision."""
+    """The cells whose runs can share a block. Its arrays are NumPy, in the sweep's precision.
+
+    A job has one problem, unless it joins the jobs of several instances. `shared` is then the first instance, and each
+    run brings its own copy of the arrays in which they differ.
+    """
 
     shared: PreparedProblem
     cells: dict[Cell, RunParameters]  # The parameters of each cell.
@@ -42,6 +34,8 @@ class Job:
     dtype: str
     width: int  # The runs in each new block.
     names: dict[Cell, str] = dataclasses.field(default_factory=dict)  # How messages name each cell.
+    instances: dict[Cell, "Job"] = dataclasses.field(default_factory=dict)  # In a joined job, each cell's own job.
+    differing: tuple[bool, ...] = ()  # In a joined job, whether the instances differ in each leaf of `shared`.
 
     def name(self, run: Run) -> str:
         """How messages name a run."""
@@ -49,11 +43,30 @@ class Job:
 
     def batch(self, runs: list[Run], width: int) -> program.RunBatch:
         """The settings and keys of a block. Spare places repeat the last run."""
-        padded = [*runs, *[runs[-1]] * (width - len(runs))]
-        keys = np.array([(0, run[3]) for run in padded], np.uint32)  # The words of jax.random.key(seed).
+        padded, rows = [*runs, *[runs[-1]] * (width - len(runs))], dict[Cell, int]()
+        row = np.array([rows.setdefault(run[:3], len(rows)) for run in padded])
+        keys = np.zeros((width, 2), np.uint32)  # The words of jax.random.key(seed).
+        keys[:, 1] = [run[3] for run in padded]
         if self.salt is not None:
-            keys = np.asarray(_salted(keys, np.uint32(self.salt)))
-        return program.RunBatch(jax.tree.map(lambda *xs: np.stack(xs), *(self.cells[run[:3]] for run in padded)), keys)
+            salts = np.array([self.instances.get(cell, self).salt for cell in rows], np.uint32)
+            keys = np.asarray(_salted(keys, salts[row]))
+        parameters, own = jax.tree.map(lambda *leaves: np.stack(leaves)[row], *map(self.inputs, rows))
+        return program.RunBatch(parameters, keys, own)
+
+    def inputs(self, cell: Cell) -> tuple[RunParameters, tuple[np.ndarray | None, ...]]:
+        """What each run of a cell brings to its block, apart from its key."""
+        leaves = jax.tree.leaves(self.instances[cell].shared) if self.instances else []
+        return self.cells[cell], tuple(x if own else None for x, own in zip(leaves, self.differing, strict=True))
+
+    def for_runs(self, runs: list[Run]) -> "Self | Job":
+        """The job that plays a block of these runs. It holds no other instance, since it may be sent to a worker."""
+        if not self.instances:
+            return self
+        instances = {run[:3]: self.instances[run[:3]] for run in runs}
+        if len(set(instances.values())) == 1:
+            return self.instances[runs[0][:3]]
+        cells, names = ({cell: table[cell] for cell in instances} for table in (self.cells, self.names))
+        return dataclasses.replace(self, cells=cells, names=names, instances=instances)  # type: ignore[arg-type]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -70,94 +83,34 @@ class PreparedSweep:
     """A request, with all that was worked out for it before any episode. The later phases read only this."""
 
     request: Request
-    jobs: list[Job]
+    problem_jobs: list[Job]  # These have one problem each.
+    joined_jobs: list[Job]  # These join the instances of one shape.
     # [problems, risks, 2], the reference for regret and an upper bound on the optimum, in reward units.
     optimum: np.ndarray
     parameters: dict[Cell, RunParameters]  # Each cell's resolved agent and objective, in float64.
     references: tuple[np.ndarray, np.ndarray]  # For problems with no table, the answer of `references`.
+    jobs: list[Job]  # The jobs of either sort from which new blocks are cut. Each cell is in one.
 
     def new_blocks(self, done: Collection[Run] = ()) -> list[Block]:
         """Blocks for the runs that are not in `done`."""
         blocks = []
         for job in self.jobs:
             runs = [run for cell in job.cells for seed in self.request.seeds if (run := (*cell, seed)) not in done]
-            blocks += [
-                Block(job, runs[first : first + job.width], job.width) for first in range(0, len(runs), job.width)
-            ]
+            parts = (runs[first : first + job.width] for first in range(0, len(runs), job.width))
+            blocks += [Block(job.for_runs(part), part, job.width) for part in parts]
         return blocks
+
+    def job_for(self, runs: list[Run]) -> Job | None:
+        """The job of a stored block, however new blocks are grouped. None if these runs cannot share a block."""
+        job = self._widest_jobs.get(runs[0][:3])
+        return job.for_runs(runs) if job is not None and all(run[:3] in job.cells for run in runs) else None
+
+    @functools.cached_property
+    def _widest_jobs(self) -> dict[Cell, Job]:
+        return {cell: job for job in (*self.problem_jobs, *self.joined_jobs) for cell in job.cells}
 
 
 @jax.jit
-def _salted(keys: jax.Array, salt: jax.Array) -> jax.Array:
+def _salted(keys: jax.Array, salts: jax.Array) -> jax.Array:
     typed = jax.random.wrap_key_data(keys, impl="threefry2x32")
-    return jax.random.key_data(jax.vmap(jax.random.fold_in, (0, None))(typed, salt))
-
-
-def prepare_sweep(request: Request, device: Device | None = None) -> PreparedSweep:
-    """Plan every problem, prepare every agent, and group the cells into jobs for `device`, by default this one."""
-    device = device or Device.of()
-    native.advise([problem.mdp for problem in request.problems.values() if isinstance(problem.mdp, MDP)])
-    jobs: dict[Hashable, Job] = {}
-    kinds: dict[Hashable, tuple[int, RunResources]] = {}
-    optimum, by_cell = np.full((*request.shape[1:3], 2), np.nan), {}
-    for entry in request.entries:
-        with attributed(f"agent {entry.name!r}"):
-            check_agent(entry.agent)
-    for index, (label, problem) in enumerate(request.problems.items()):
-        rollouts = 0 if isinstance(problem.mdp, MDP) else request.rollouts
-        with jax.enable_x64(True), attributed(f"problem {label!r}"), targeting(device.platform):
-            common = to_host(prepare_problem(problem, [entry.agent for entry in request.entries], request.dtype))
-        for (level, risk), (row, entry) in itertools.product(enumerate(request.risks), enumerate(request.entries)):
-            make_room_to_compile()
-            name = f"agent {entry.name!r}, problem {label!r}, risk {risk.spec!r}"
-            with jax.enable_x64(True), attributed(f"problem {label!r}, risk {risk.spec!r}"):
-                if row == 0:
-                    check_measure(risk, problem.mdp, request.rollouts)
-                if row == 0 and not rollouts:
-                    plan = bellman.plan(problem.mdp, risk)
-                    optimum[index, level] = plan.value, plan.upper if np.isfinite(plan.upper) else np.nan
-            with jax.enable_x64(True), attributed(name):
-                reference, upper = optimum[index, level]
-                ready = set_up(common, entry.agent, risk, reference, request.episodes, upper)
-                shared, by_cell[row, index, level] = to_host(ready)
-            parameters = _cast(by_cell[row, index, level], request.dtype)
-            prepared = jax.tree.leaves(shared.replace(world=None, task=None, push=None))
-            group = index, _shapes(parameters), _shapes(shared), digest(*(np.asarray(x).tobytes() for x in prepared))
-            if group not in jobs:
-                shared = _cast(shared, request.dtype)
-                if (kind := group[1:3]) not in kinds:
-                    with jax.enable_x64(request.dtype == "float64"), attributed(f"{name}, every seed, episode 1"):
-                        one_run = program.RunBatch(parameters, np.zeros(2, np.uint32))
-                        with targeting(device.platform):
-                            kinds[kind] = len(kinds), RunResources.of(shared, one_run, rollouts)
-                number, resources = kinds[kind]
-                salt = zlib.crc32(label.encode()) if request.labelled else None
-                options = program.ProgramOptions(resources.tiny, rollouts)
-                width = request.block_size or resources.block_size(device, entry.agent.block_size)
-                jobs[group] = Job(shared, {}, number, resources, options, salt, request.dtype, width)
-            jobs[group].cells[row, index, level] = parameters
-            jobs[group].names[row, index, level] = name
-    optima, sources = references(request)
-    for name in REFERENCE_NAMES if np.isfinite(optima).any() else ():
-        if any(name in job.resources.variables for job in jobs.values()):
-            raise InputError(f"an agent has a diagnostic {name!r}, a name that the reference needs; rename it.")
-    return PreparedSweep(request, list(jobs.values()), optimum, by_cell, (optima, sources))
-
-
-def _cast(tree: Any, dtype: str) -> Any:
-    """NumPy leaves of the sweep's precision."""
-
-    def cast(leaf: Any) -> np.ndarray:
-        array = np.asarray(leaf)
-        if array.dtype.kind == "f":
-            return array.astype(dtype, copy=False)
-        if array.dtype == np.int64 and np.abs(array).max(initial=0) >= 2**31:
-            raise InputError(f"the whole number {np.abs(array).max():,} does not fit in 32 bits; give it as a float.")
-        return array.astype(np.int32) if array.dtype == np.int64 else array
-
-    return jax.tree.map(cast, tree)
-
-
-def _shapes(tree: Any) -> Hashable:
-    leaves, structure = jax.tree.flatten(tree)
-    return structure, tuple((np.shape(leaf), np.asarray(leaf).dtype.str) for leaf in leaves)
+    return jax.random.key_data(jax.vmap(jax.random.fold_in)(typed, salts))

@@ -46,7 +46,7 @@ class RunResources:
         state = tree_bytes(carry)
         per_run = max(peak[True] for peak in peaks)
         if for_cpu():
-            per_run += 4 * state + 16 * program.STOPS * len(names)
+            per_run += 4 * state + 16 * program.STOPS * len(names) + 2 * tree_bytes(one_run.own)
         else:  # A call has the carry as an argument and as a result.
             per_run += 2 * state + tree_bytes(one_run)
         task = shared.task

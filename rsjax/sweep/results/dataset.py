@@ -123,8 +123,9 @@ def outline(sweep: PreparedSweep) -> xr.Dataset:
     senses = [problem.mdp.labels.sense if isinstance(problem.mdp, MDP) else "reward" for problem in problems]
     costs = np.array([sense == "cost" for sense in senses])[:, None, None]
     optimum = np.where(costs, 0.0 - sweep.optimum[..., ::-1], sweep.optimum)
-    ranges = {cell[1]: job.shared.task.return_range for job in sweep.jobs for cell in job.cells}
-    lipschitz = [[risk.lipschitz(*ranges[index]) for risk in request.risks] for index in range(len(problems))]
+    ranges = {cell[1]: job.shared.task.return_range for job in sweep.problem_jobs for cell in job.cells}
+    by_range = {ends: [risk.lipschitz(*ends) for risk in request.risks] for ends in set(ranges.values())}
+    lipschitz = [by_range[ranges[index]] for index in range(len(problems))]
     optimised = [
         [sweep.parameters[row, 0, level].objective.spec for level in range(len(request.risks))]
         for row in range(len(entries))

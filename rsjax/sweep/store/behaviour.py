@@ -122,7 +122,7 @@ def parts_of(sweep: PreparedSweep) -> dict[str, Part]:
     """The parts of a sweep that hold users' code, by their paths in its manifest."""
     parts = dict(_measures(sweep))
     request, labels, traced = sweep.request, list(sweep.request.problems), set()
-    for job in sweep.jobs:
+    for job in sweep.problem_jobs:
         index = next(iter(job.cells))[1]
         world, path = job.shared.world, f"problems.{labels[index]}"
         if isinstance(world, Environment) and user_parts(world) and path not in parts:
@@ -148,10 +148,10 @@ def parts_of(sweep: PreparedSweep) -> dict[str, Part]:
 
 
 def _measures(sweep: PreparedSweep) -> Iterator[tuple[str, Part]]:
-    ranges = np.array([job.shared.task.return_range for job in sweep.jobs], np.float64)
+    ranges = np.array([job.shared.task.return_range for job in sweep.problem_jobs], np.float64)
     low, high = float(ranges.min()), float(ranges.max())
     atoms = np.linspace(np.nan_to_num(low, neginf=-1e6), np.nan_to_num(high, posinf=1e6), _PROBE_ATOMS)
-    dtype = "float64" if any(job.shared.task.tabular for job in sweep.jobs) else sweep.request.dtype
+    dtype = "float64" if any(job.shared.task.tabular for job in sweep.problem_jobs) else sweep.request.dtype
     for level, risk in enumerate(sweep.request.risks):
         own_planner = user_parts(planner_for(risk))
         if own_planner or user_parts(risk):

@@ -53,18 +53,17 @@ def check_covers(request: Request, seeds: list[int], episodes: int, holder: str,
 
 def survey(folder: Path, sweep: PreparedSweep) -> list[tuple[Block, int]]:
     """Every block of the sweep, with the episodes it has finished. A damaged checkpoint is deleted, to be redone."""
-    request, job_of = sweep.request, {cell: job for job in sweep.jobs for cell in job.cells}
-    blocks, covered = [], set[Run]()
+    request, blocks, covered = sweep.request, [], set[Run]()
     advice = f"Undo the change, or delete {folder / 'checkpoints'} to give up that work."
     for checkpoint in Checkpoint.all_in(folder):
         try:
             header, _ = checkpoint.read()
             check_covers(request, [run[3] for run in header.runs], header.episode, "a checkpoint holds", advice)
             stored = np.concatenate([episodes for episodes, _ in checkpoint.records(header)])
-            job = job_of.get(header.runs[0][:3])
+            job = sweep.job_for(header.runs)
             if (
                 job is None
-                or any(run in covered or run[:3] not in job.cells for run in header.runs)
+                or not covered.isdisjoint(header.runs)
                 or Checkpoint.of(folder, Block(job, header.runs, header.width)) != checkpoint
                 or not np.isin(request.points[request.points <= header.episode], stored).all()
             ):
