@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 from collections.abc import Collection
-from typing import Self
 
 import jax
 import numpy as np
@@ -50,15 +49,15 @@ class Job:
         if self.salt is not None:
             salts = np.array([self.instances.get(cell, self).salt for cell in rows], np.uint32)
             keys = np.asarray(_salted(keys, salts[row]))
-        parameters, own = jax.tree.map(lambda *leaves: np.stack(leaves)[row], *map(self.inputs, rows))
+        parameters, own = jax.tree.map(lambda *leaves: np.stack(leaves)[row], *map(self._inputs, rows))
         return program.RunBatch(parameters, keys, own)
 
-    def inputs(self, cell: Cell) -> tuple[RunParameters, tuple[np.ndarray | None, ...]]:
+    def _inputs(self, cell: Cell) -> tuple[RunParameters, tuple[np.ndarray | None, ...]]:
         """What each run of a cell brings to its block, apart from its key."""
         leaves = jax.tree.leaves(self.instances[cell].shared) if self.instances else []
         return self.cells[cell], tuple(x if own else None for x, own in zip(leaves, self.differing, strict=True))
 
-    def for_runs(self, runs: list[Run]) -> "Self | Job":
+    def for_runs(self, runs: list[Run]) -> "Job":
         """The job that plays a block of these runs. It holds no other instance, since it may be sent to a worker."""
         if not self.instances:
             return self
@@ -66,7 +65,7 @@ class Job:
         if len(set(instances.values())) == 1:
             return self.instances[runs[0][:3]]
         cells, names = ({cell: table[cell] for cell in instances} for table in (self.cells, self.names))
-        return dataclasses.replace(self, cells=cells, names=names, instances=instances)  # type: ignore[arg-type]
+        return dataclasses.replace(self, cells=cells, names=names, instances=instances)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import functools
 import itertools
 import zlib
 from collections.abc import Hashable
@@ -18,14 +19,16 @@ from rsjax.core.xla.programs import make_room_to_compile
 from rsjax.core.xla.target import targeting
 from rsjax.mdp import MDP
 from rsjax.sweep.episode import program
-from rsjax.sweep.episode.setup import prepare_problem, set_up
+from rsjax.sweep.episode.setup import PreparedProblem, prepare_problem, set_up
 from rsjax.sweep.episode.trial import check_agent, check_measure
 from rsjax.sweep.names import REFERENCE_NAMES
 from rsjax.sweep.plan.device import Device
-from rsjax.sweep.plan.jobs import Job, PreparedSweep
+from rsjax.sweep.plan.jobs import Cell, Job, PreparedSweep
 from rsjax.sweep.plan.reference import references
 from rsjax.sweep.plan.run_resources import RunResources
 from rsjax.sweep.request.arguments import Request
+
+_KEY = np.zeros(2, np.uint32)  # Any key serves for a trace.
 
 
 def prepare_sweep(request: Request, device: Device | None = None) -> PreparedSweep:
@@ -38,7 +41,6 @@ def prepare_sweep(request: Request, device: Device | None = None) -> PreparedSwe
         with attributed(f"agent {entry.name!r}"):
             check_agent(entry.agent)
     for index, (label, problem) in enumerate(request.problems.items()):
-        rollouts = 0 if isinstance(problem.mdp, MDP) else request.rollouts
         with jax.enable_x64(True), attributed(f"problem {label!r}"), targeting(kinds.device.platform):
             common = to_host(prepare_problem(problem, [entry.agent for entry in request.entries], request.dtype))
         for (level, risk), (row, entry) in itertools.product(enumerate(request.risks), enumerate(request.entries)):
@@ -47,7 +49,7 @@ def prepare_sweep(request: Request, device: Device | None = None) -> PreparedSwe
             with jax.enable_x64(True), attributed(f"problem {label!r}, risk {risk.spec!r}"):
                 if row == 0:
                     check_measure(risk, problem.mdp, request.rollouts)
-                if row == 0 and not rollouts:
+                if row == 0 and isinstance(problem.mdp, MDP):
                     plan = bellman.plan(problem.mdp, risk)
                     optimum[index, level] = plan.value, plan.upper if np.isfinite(plan.upper) else np.nan
             with jax.enable_x64(True), attributed(name):
@@ -59,9 +61,8 @@ def prepare_sweep(request: Request, device: Device | None = None) -> PreparedSwe
             shapes = _shapes(parameters), _shapes(shared)
             group = index, shapes, digest(*(np.asarray(leaf).tobytes() for leaf in prepared))
             if group not in jobs:
-                salt = zlib.crc32(label.encode()) if request.labelled else None
-                first = {"cells": {cell: parameters}, "names": {cell: name}}
-                jobs[group] = kinds.job(shapes, rollouts, shared=_cast(shared, request.dtype), salt=salt, **first)
+                one_run = program.RunBatch(parameters, _KEY)
+                jobs[group] = kinds.job(shapes, _cast(shared, request.dtype), one_run, cell, name)
             jobs[group].cells[cell], jobs[group].names[cell] = parameters, name
     optima, sources = references(request)
     for name in REFERENCE_NAMES if np.isfinite(optima).any() else ():
@@ -80,25 +81,25 @@ class _Kinds:
     device: Device
     sized: dict[Hashable, tuple[int, RunResources]] = dataclasses.field(default_factory=dict)
 
-    def job(self, shapes: Hashable, rollouts: int, **fields: Any) -> Job:
-        """The job with these `fields`, whose program is that of the other jobs with these `shapes`."""
-        request, unsized = self.request, dict[str, Any].fromkeys(["kind", "resources", "options", "width"])
-        job = Job(dtype=request.dtype, **unsized, **fields)
-        cell = next(iter(job.cells))
+    def job(self, shapes: Hashable, shared: PreparedProblem, one_run: program.RunBatch, cell: Cell, name: str) -> Job:
+        """A job that has no cells yet, for runs like `one_run` of this `cell`. Equal `shapes` mean one program."""
+        request, label = self.request, self.labels[cell[1]]
+        rollouts = 0 if shared.task.tabular else request.rollouts
         if shapes not in self.sized:
-            parameters, own = job.inputs(cell)
-            one_run, place = program.RunBatch(parameters, np.zeros(2, np.uint32), own), job.names[cell]
-            with (
-                jax.enable_x64(job.dtype == "float64"),
-                attributed(f"{place}, every seed, episode 1"),
-                targeting(self.device.platform),
-            ):
-                self.sized[shapes] = len(self.sized), RunResources.of(job.shared, one_run, rollouts)
-        job.kind, job.resources = self.sized[shapes]
-        job.options = program.ProgramOptions(job.resources.tiny, rollouts)
-        preferred = request.entries[cell[0]].agent.block_size
-        job.width = request.block_size or job.resources.block_size(self.device, preferred)
-        return job
+            precision, place = jax.enable_x64(request.dtype == "float64"), attributed(f"{name}, every seed, episode 1")
+            with precision, place, targeting(self.device.platform):
+                self.sized[shapes] = len(self.sized), RunResources.of(shared, one_run, rollouts)
+        kind, resources = self.sized[shapes]
+        salt = zlib.crc32(label.encode()) if request.labelled else None
+        width = request.block_size or resources.block_size(self.device, request.entries[cell[0]].agent.block_size)
+        return Job(
+            shared, {}, kind, resources, program.ProgramOptions(resources.tiny, rollouts), salt, request.dtype, width
+        )
+
+    @functools.cached_property
+    def labels(self) -> list[str]:
+        """The labels of the problems."""
+        return list(self.request.problems)
 
 
 def _join_instances(jobs: list[Job], kinds: _Kinds) -> list[Job]:
@@ -107,16 +108,18 @@ def _join_instances(jobs: list[Job], kinds: _Kinds) -> list[Job]:
     for job in jobs:
         families[job.kind, tuple((row, level) for row, _, level in job.cells)].append(job)
     joined = []
-    for first, *others in (family for family in families.values() if len(family) > 1):
-        leaves = zip(*(jax.tree.leaves(job.shared) for job in (first, *others)), strict=True)
-        differing = tuple(any(not np.array_equal(one, other) for other in rest) for one, *rest in leaves)
-        instances = {cell: job for job in (first, *others) for cell in job.cells}
-        fields = {
-            "cells": {cell: job.cells[cell] for cell, job in instances.items()},
-            "names": {cell: job.names[cell] for cell, job in instances.items()},
-            **{"shared": first.shared, "salt": first.salt, "instances": instances, "differing": differing},
-        }
-        joined.append(kinds.job((first.kind, differing), first.options.rollouts, **fields))
+    for family in (family for family in families.values() if len(family) > 1):
+        first, cell = family[0], next(iter(family[0].cells))
+        leaves = zip(*(jax.tree.leaves(job.shared) for job in family), strict=True)
+        own = tuple(None if all(np.array_equal(one, other) for other in rest) else one for one, *rest in leaves)
+        differing, one_run = tuple(leaf is not None for leaf in own), program.RunBatch(first.cells[cell], _KEY, own)
+        whole = kinds.job((first.kind, differing), first.shared, one_run, cell, first.names[cell])
+        whole.differing = differing
+        for job in family:
+            whole.cells |= job.cells
+            whole.names |= job.names
+            whole.instances |= dict.fromkeys(job.cells, job)
+        joined.append(whole)
     return joined
 
 
@@ -125,7 +128,7 @@ def _chosen(request: Request, apart: list[Job], joined: list[Job]) -> list[Job]:
 
     A `block_size` keeps them apart, since it promises a run's numbers digit for digit whatever else the sweep holds.
     """
-    together = {}
+    together: dict[Job, Job] = {}
     for job in joined if request.block_size is None else ():
         if 2 * len(next(iter(job.instances.values())).cells) * len(request.seeds) <= job.width:
             together |= dict.fromkeys(job.instances.values(), job)
