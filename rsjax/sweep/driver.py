@@ -13,7 +13,8 @@ from rsjax.compilation_cache import healing_cache
 from rsjax.core import check_memory, memory_budget
 from rsjax.core.captured import forget_stale_traces
 from rsjax.sweep.plan.device import Device, Workers, on_the_cpu
-from rsjax.sweep.plan.jobs import PreparedSweep, prepare_sweep
+from rsjax.sweep.plan.jobs import PreparedSweep
+from rsjax.sweep.plan.prepare import prepare_sweep
 from rsjax.sweep.plan.resources import Estimate, fit_to_workers
 from rsjax.sweep.play.executors import Executor, preview_workers, workers_of
 from rsjax.sweep.play.remaining import RunOptions, exit_on_sigterm, play

@@ -10,6 +10,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from rsjax.core import Array, Index, Node
 from rsjax.core.xla.batch_last import vmap_last
@@ -28,6 +29,15 @@ class RunBatch(Node):
 
     parameters: RunParameters
     key: Array
+    # Where the runs are of several instances, a run's own version of each leaf of the problem, or None if it is shared.
+    own: tuple[Array | None, ...] = ()
+
+    def problem(self, shared: PreparedProblem) -> PreparedProblem:
+        """The problem of one run."""
+        if not self.own:
+            return shared
+        leaves, structure = jax.tree.flatten(shared)
+        return structure.unflatten(leaf if own is None else own for leaf, own in zip(leaves, self.own, strict=True))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,7 +55,8 @@ def stops(width: int) -> int:
 
 def begin_one(shared: PreparedProblem, run: RunBatch) -> loop.Carry:
     """One run's carry before the first episode."""
-    return loop.begin(shared, run.parameters, jax.random.wrap_key_data(jnp.asarray(run.key), impl="threefry2x32"))
+    key = jax.random.wrap_key_data(jnp.asarray(run.key), impl="threefry2x32")
+    return loop.begin(run.problem(shared), run.parameters, key)
 
 
 def for_one_run(function: Callable[..., Any], *more: Any) -> Callable[[Any, Any], Any]:
@@ -54,7 +65,7 @@ def for_one_run(function: Callable[..., Any], *more: Any) -> Callable[[Any, Any]
     def call(common: tuple[PreparedProblem, Index], own: tuple[RunBatch, loop.Carry]) -> Any:
         (shared, episode), (run, carry) = common, own
         key = jax.random.wrap_key_data(jnp.asarray(run.key), impl="threefry2x32")
-        return function(shared, run.parameters, carry, key, episode, *more)
+        return function(run.problem(shared), run.parameters, carry, key, episode, *more)
 
     return call
 
@@ -122,6 +133,12 @@ def advance(
     carry, records = jax.lax.fori_loop(jnp.int32(0), count, leg, (carry, empty))
     left = jax.tree.map(leave, carry)
     return left.replace(fault=None), records, left.fault
+
+
+def lower(options: ProgramOptions, shared: PreparedProblem, batch: RunBatch, carry: loop.Carry) -> Any:
+    """`advance`, ready to be compiled for arguments of these shapes."""
+    bounds = np.zeros(stops(len(batch.key)) + 1, np.int32)
+    return advance.lower(options, shared, batch, carry, bounds, np.int32(0), np.int32(0))
 
 
 def _arrangement(
