@@ -253,7 +253,7 @@ def test_a_worker_checks_that_a_block_fits_the_card_that_it_has(tmp_path, monkey
 def test_a_cards_own_memory_stands_in_for_the_budget():
     prepared, roomy = plan(Workers(H100, 1, 10**9), seeds=4096, block_size=4096)
     (job,) = prepared.jobs
-    assert roomy.device_memory == job.resources.shared + 4096 * job.resources.run
+    assert roomy.device_memory == job.resources.block_bytes(4096)
     assert plan(Workers(H100, 1, roomy.memory), seeds=4096, block_size=4096)[1] == dataclasses.replace(roomy, fitting=1)
     with pytest.raises(TooLargeError, match="JAX may use on the NVIDIA H100 is"):
         plan(Workers(dataclasses.replace(H100, memory=roomy.device_memory - 1), 1, 10**9), seeds=4096, block_size=4096)
@@ -274,6 +274,16 @@ def test_blocks_are_spread_over_the_workers_cores_but_leave_no_card_nearly_empty
 ):
     prepared, needs = plan(Workers(device, slots, 10**9, count, count), seeds=seeds)
     assert (prepared.jobs[0].width, needs.units, needs.concurrency) == (width, jobs, slots)
+
+
+def test_instances_that_share_blocks_are_counted_once_and_travel_to_workers(tmp_path):
+    problems, options = {str(p): bandit(p) for p in (0.5, 0.6, 0.7, 0.8)}, {"episodes": 50, "seeds": 3}
+    request, workers = Request.of(problems, Greedy(), "cvar:0.9", **options), Workers(Device(), 3, 10**9)
+    prepared, needs = driver.plan_sweep(request, None, workers)
+    assert (len(prepared.jobs), needs.blocks) == (1, 3)
+    assert resources.estimate_blocks(request, prepared.new_blocks(), workers).memory == needs.memory
+    sent = rsjax.run(problems, Greedy(), "cvar:0.9", **options, out=tmp_path, executor=Own())
+    xr.testing.assert_equal(sent, rsjax.run(problems, Greedy(), "cvar:0.9", **options))
 
 
 def test_a_driver_with_an_executor_computes_on_the_cpu(tmp_path):

@@ -73,12 +73,13 @@ class Room:
 
     @classmethod
     def of(cls, workers: Workers, points: int, jobs: Iterable[Job]) -> Self:
-        """The room that is left beside the problems of `jobs`."""
-        return cls(workers, points, sum(job.resources.shared for job in set(jobs)))
+        """The room that is left beside the problems of `jobs`. Each instance counts once, however many jobs join it."""
+        problems = {own for job in set(jobs) for own in job.instances.values() or [job]}
+        return cls(workers, points, sum(job.resources.shared for job in problems))
 
     def on_device(self, job: Job, width: int) -> int:
         """The bytes of a running block that are in an accelerator's own memory."""
-        return _array_bytes(job, width) if self.workers.device.memory else 0
+        return job.resources.block_bytes(width) if self.workers.device.memory else 0
 
     def on_host(self, job: Job, width: int) -> int:
         """The bytes of a running block that count against the budget. A state passes through the host to be saved."""
