@@ -37,7 +37,7 @@ class Node:
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__()
         dataclasses.dataclass(frozen=True, eq=False, repr=False, **options)(cls)
-        jax.tree_util.register_pytree_with_keys(cls, _flatten, _unflatten(cls))
+        jax.tree_util.register_pytree_with_keys(cls, _flatten(cls), _unflatten(cls))
 
     def __repr__(self) -> str:
         fields = (f"{field.name}={_brief(getattr(self, field.name))}" for field in dataclasses.fields(self))
@@ -54,15 +54,24 @@ class Node:
         return dataclasses.replace(self, **changes)
 
 
-def _flatten(node: Node) -> tuple[list[tuple[Any, Any]], Any]:
-    children, fixed = [], []
-    for field in dataclasses.fields(node):
-        value = getattr(node, field.name)
-        if field.metadata.get("pytree_node", True) and not isinstance(value, str):
-            children.append((jax.tree_util.GetAttrKey(field.name), value))
-        else:
-            fixed.append((field.name, value))
-    return children, (tuple(key.name for key, _ in children), tuple(fixed))
+def _flatten(cls: type[Node]) -> Callable[[Node], tuple[list[tuple[Any, Any]], Any]]:
+    keys = {
+        field.name: jax.tree_util.GetAttrKey(field.name) if field.metadata.get("pytree_node", True) else None
+        for field in dataclasses.fields(cls)
+    }
+
+    def take_apart(node: Node) -> tuple[list[tuple[Any, Any]], Any]:
+        children, names, fixed = [], [], []
+        for name, key in keys.items():
+            value = getattr(node, name)
+            if key is None or isinstance(value, str):
+                fixed.append((name, value))
+            else:
+                children.append((key, value))
+                names.append(name)
+        return children, (tuple(names), tuple(fixed))
+
+    return take_apart
 
 
 def _unflatten(cls: type[Node]) -> Callable[[Any, Iterable[Any]], Node]:

@@ -39,7 +39,7 @@ def regret_on(device, *case):
     [
         lambda: (problem(), *TABLE["linear-cvar"]),
         lambda: (envs.gamblers_ruin(), agents.CVaRUCBVI(bonus=0.01), "cvar:0.5"),
-        lambda: (envs.random_models(models=40, states=3, horizon=3), agents.RSDisRLM("lsr", radius=1.0), "cvar:0.5"),
+        lambda: (envs.random_models(seed=1, horizon=3), agents.RSDisRLM("lsr", radius=1.0), "cvar:0.5"),
     ],
     ids=["tiny", "sparse", "long reductions"],
 )

@@ -37,7 +37,8 @@ class RunBatch(Node):
         if not self.own:
             return shared
         leaves, structure = jax.tree.flatten(shared)
-        return structure.unflatten(leaf if own is None else own for leaf, own in zip(leaves, self.own, strict=True))
+        chosen = [leaf if own is None else own for leaf, own in zip(leaves, self.own, strict=True)]
+        return jax.tree.unflatten(structure, chosen)
 
 
 @dataclasses.dataclass(frozen=True)

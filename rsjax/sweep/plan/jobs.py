@@ -64,7 +64,7 @@ class Job:
         instances = {run[:3]: self.instances[run[:3]] for run in runs}
         if len(set(instances.values())) == 1:
             return self.instances[runs[0][:3]]
-        cells, names = ({cell: table[cell] for cell in instances} for table in (self.cells, self.names))
+        cells, names = {cell: self.cells[cell] for cell in instances}, {cell: self.names[cell] for cell in instances}
         return dataclasses.replace(self, cells=cells, names=names, instances=instances)
 
 
