@@ -36,6 +36,7 @@ def steps(out, given):
         "speed": [[benchmarks / "headline.py", *passed("yardstick", "limit", "rlberry")]],
         "speed_large": [[benchmarks / "large.py", *passed("data")]] if given.data else [],
         "speed_scaling": [[benchmarks / "scaling.py"]],
+        "speed_instances": [[benchmarks / "instances.py"]],
         "speed_agents": [[benchmarks / "each_agent.py"]],
         "speed_solving": [[benchmarks / "solving.py"]],
         "speed_planning": [[benchmarks / "planning.py", *passed("data")]],

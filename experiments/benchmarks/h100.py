@@ -17,7 +17,7 @@ import jax
 from jax.experimental import topologies
 
 from rsjax.core import format_bytes
-from rsjax.core.xla.barriers import compile_for
+from rsjax.core.xla.options import compile_for
 from rsjax.core.xla.target import targeting
 from rsjax.sweep.benchmark import PROBLEMS, case, cases
 from rsjax.sweep.episode import program

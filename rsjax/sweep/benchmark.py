@@ -10,7 +10,7 @@ import numpy as np
 from rsjax import agents, envs, hypotheses
 from rsjax.agents.registry import KINDS
 from rsjax.core import check_choice
-from rsjax.core.xla.barriers import compile_for
+from rsjax.core.xla.options import compile_for
 from rsjax.envs import registry
 from rsjax.mdp import Problem, ProblemLike
 from rsjax.sweep.episode import program

@@ -111,7 +111,7 @@ def plan_sweep(
 
 def _prepare(request: Request, device: Device) -> PreparedSweep:
     forget_stale_traces(request.originals, [entry.agent for entry in request.entries], request.risks)
-    with native.pinned():
+    with on_the_cpu(), native.pinned():  # The set-up is many small steps in float64, and a GPU might not repeat them.
         return prepare_sweep(request, device)
 
 

@@ -5,9 +5,10 @@ import numpy as np
 import pytest
 from click.testing import CliRunner
 
+import rsjax
 from rsjax import agents, envs
 from rsjax.cli import main
-from rsjax.core.xla.barriers import compile_for
+from rsjax.core.xla.options import compile_for
 from rsjax.core.xla.target import targeting
 from rsjax.sweep import Grid, benchmark, device_check
 from rsjax.sweep.episode import program
@@ -15,6 +16,7 @@ from rsjax.sweep.plan.device import Device
 from rsjax.sweep.plan.prepare import prepare_sweep
 from rsjax.sweep.request.arguments import Request
 from tests.agents.test_contracts import TABLE, problem
+from tests.sweep.toys import Greedy, bandit
 
 
 def card(memory=60 * 10**9):
@@ -93,6 +95,16 @@ def test_a_wide_block_gives_each_run_its_own_settings_and_keeps_few_records_on_t
         key = jax.random.fold_in(jax.random.key(seed), np.uint32(block.job.salt))
         assert batch.key[place].tolist() == jax.random.key_data(key).tolist()
     assert 8 * block.width * program.stops(block.width) < 10**7
+
+
+def test_the_final_policies_of_a_wide_block_are_those_of_narrow_ones(tmp_path):
+    arms = []
+    for width in (150, 64):
+        folder = tmp_path / str(width)
+        rsjax.run(bandit(), Greedy(), "mean", episodes=3, seeds=140, block_size=width, out=folder, keep_policies=True)
+        arms.append([rsjax.io.load_policy(path).blocks[0].item() for path in sorted(folder.glob("policies/*"))])
+    assert arms[0] == arms[1]
+    assert (len(arms[0]), set(arms[0])) == (140, {0, 1})
 
 
 @pytest.mark.parametrize(

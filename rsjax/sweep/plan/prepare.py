@@ -33,9 +33,10 @@ _KEY = np.zeros(2, np.uint32)  # Any key serves for a trace.
 
 def prepare_sweep(request: Request, device: Device | None = None) -> PreparedSweep:
     """Plan every problem, prepare every agent, and group the cells into jobs for `device`, by default this one."""
-    native.advise([problem.mdp for problem in request.problems.values() if isinstance(problem.mdp, MDP)])
     jobs: dict[Hashable, Job] = {}
     kinds = _Kinds(request, device or Device.of())
+    with targeting(kinds.device.platform):
+        native.advise([problem.mdp for problem in request.problems.values() if isinstance(problem.mdp, MDP)])
     optimum, by_cell = np.full((*request.shape[1:3], 2), np.nan), {}
     for entry in request.entries:
         with attributed(f"agent {entry.name!r}"):

@@ -17,7 +17,7 @@ from rsjax.sweep.plan.device import Device, Share, Workers
 from rsjax.sweep.plan.jobs import Block, Job, PreparedSweep, Run
 from rsjax.sweep.request.arguments import Request
 
-RECORD_BUFFER_BYTES = 8 * 10**6  # A block saves early rather than hold more records than this.
+RECORD_BUFFER_BYTES = 8 * 10**6
 PROCESS_BYTES = 10**9  # What Python, JAX and the compiler take beside the arrays.
 # A block is not spread over more accelerators if that leaves it both fewer runs and fewer bytes than these.
 _FILLING_RUNS, _FILLING_BYTES = 4096, 10**9
@@ -83,7 +83,7 @@ class Room:
 
     def on_host(self, job: Job, width: int) -> int:
         """The bytes of a running block that count against the budget. A state passes through the host to be saved."""
-        records = 3 * min(width * _record_bytes(self.points, job), RECORD_BUFFER_BYTES)
+        records = 3 * min(width * _record_bytes(self.points, job), record_buffer_bytes(job, width))
         return records + (2 * width * job.resources.state if self.workers.device.memory else _array_bytes(job, width))
 
     def lack(self, job: Job, width: int) -> tuple[int, str] | None:
@@ -186,6 +186,11 @@ def _narrow_to_fit(request: Request, jobs: list[Job], workers: Workers) -> None:
             RsjaxWarning,
             stacklevel=2,
         )
+
+
+def record_buffer_bytes(job: Job, width: int) -> int:
+    """A block saves early rather than hold more records than this. A save writes the state too, so it holds as much."""
+    return max(RECORD_BUFFER_BYTES, width * job.resources.state)
 
 
 def _record_bytes(points: int, job: Job) -> int:

@@ -14,12 +14,12 @@ import numpy as np
 
 from rsjax import native
 from rsjax.core.numerics import member
-from rsjax.core.xla.barriers import compile_for
+from rsjax.core.xla.options import compile_for
 from rsjax.core.xla.programs import make_room_to_compile
 from rsjax.sweep.episode import program
 from rsjax.sweep.episode.faults import Fault
 from rsjax.sweep.plan.jobs import Block
-from rsjax.sweep.plan.resources import RECORD_BUFFER_BYTES, slots
+from rsjax.sweep.plan.resources import record_buffer_bytes, slots
 from rsjax.sweep.store import locks
 from rsjax.sweep.store.checkpoint import Checkpoint, CheckpointHeader
 
@@ -139,7 +139,7 @@ class _Worker:
             self._chunks[key] = max(1, min(8 * chunk, int(played * seconds / (now - started + 1e-6)), 10**8))
             episode += played
             self.progress(played * runs)
-            full = 8 * runs * len(parts) * sum(map(len, stops)) >= RECORD_BUFFER_BYTES
+            full = 8 * runs * len(parts) * sum(map(len, stops)) >= record_buffer_bytes(job, block.width)
             if episode == points[-1] or full or self._stopping() or now - last_save >= self.work.checkpoint_seconds:
                 ends = [*ends, episode]
                 joined = {name: np.concatenate([row[name] for row in rows], 1) for name in parts}
@@ -159,9 +159,8 @@ class _Worker:
             if (compiled := self._programs.get(key)) is None:
                 make_room_to_compile(self._programs)
                 started = time.monotonic()
-                begin = program.begin.lower(shared, batch).compile()
-                bounds = np.zeros(program.stops(len(batch.key)) + 1, np.int32), np.int32(0), np.int32(0)
-                advance = program.advance.lower(options, shared, batch, begin.out_info, *bounds)
+                begin = compile_for(program.begin.lower(shared, batch), device.platform)
+                advance = program.lower(options, shared, batch, begin.out_info)
                 compiled = self._programs[key] = begin, compile_for(advance, device.platform)
                 self.compile_seconds += time.monotonic() - started
             return compiled

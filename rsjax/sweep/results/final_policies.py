@@ -1,6 +1,7 @@
 """The last policy of every run of a stored sweep."""
 
 import operator
+from collections.abc import Iterator
 from pathlib import Path
 
 import jax
@@ -17,6 +18,8 @@ from rsjax.sweep.plan.jobs import Block, Job, Run
 from rsjax.sweep.request.arguments import Request
 from rsjax.sweep.results.dataset import open_results
 from rsjax.sweep.store.checkpoint import Checkpoint
+
+_MOST_RUNS_AT_ONCE = 64  # A block may have been sized for a GPU that the driver does not have.
 
 
 def check_storable(jobs: list[Job]) -> None:
@@ -35,17 +38,27 @@ def write_policies(folder: Path, request: Request, blocks: list[Block]) -> None:
     (folder / "policies").mkdir(exist_ok=True)
     labels = list(request.problems)
     for block in blocks:
-        shared, batch = block.job.shared, block.job.batch(block.runs, block.width)
-        with jax.enable_x64(request.dtype == "float64"):
-            header, carry = Checkpoint.of(folder, block).restore(jax.eval_shape(program.begin, shared, batch))
-            policies = jax.device_get(program.final_policies(shared, batch, carry, np.int32(header.episode)))
-        for row, run in enumerate(block.runs):
-            policy = jax.tree.map(operator.itemgetter(row), policies)
-            if shared.task.tabular:
-                with attributed(f"{block.job.name(run)}, final policy after episode {header.episode:,}"):
+        for run, episode, policy in _final_policies(folder, block):
+            if block.job.shared.task.tabular:
+                with attributed(f"{block.job.name(run)}, final policy after episode {episode:,}"):
                     table = check_policy(request.problems[labels[run[1]]].mdp, policy)
                 policy = table if kind_of(policy) is None else policy
             io.save_policy(_path(folder, run), policy, request.originals[run[1]], overwrite=True)
+
+
+def _final_policies(folder: Path, block: Block) -> Iterator[tuple[Run, int, Policy]]:
+    """Each run of a block, with its finished episodes and its policy."""
+    job, width = block.job, min(block.width, _MOST_RUNS_AT_ONCE)
+    with jax.enable_x64(job.dtype == "float64"):
+        like = jax.eval_shape(program.begin, job.shared, job.batch(block.runs[:width], width))
+    header, carry = Checkpoint.of(folder, block).restore(like)
+    for first in range(0, len(block.runs), width):
+        runs, places = block.runs[first : first + width], np.arange(first, first + width).clip(max=len(block.runs) - 1)
+        part, episode = jax.tree.map(operator.itemgetter(places), carry), np.int32(header.episode)
+        with jax.enable_x64(job.dtype == "float64"):
+            policies = jax.device_get(program.final_policies(job.shared, job.batch(runs, width), part, episode))
+        for row, run in enumerate(runs):
+            yield run, header.episode, jax.tree.map(operator.itemgetter(row), policies)
 
 
 def open_policy(

@@ -69,7 +69,7 @@ class Checkpoint:
         arrays = {"episode": episodes, **{f"record/{name}": values for name, values in records.items()}}
         write_archive(self._records(header.episode), _RECORDS, VERSION, {"runs": header.runs}, arrays)
         state = {_name(path): np.asarray(leaf)[: len(header.runs)] for path, leaf in jax.tree.leaves_with_path(carry)}
-        write_archive(self.folder / "state.npz", _STATE, VERSION, dataclasses.asdict(header), state)
+        write_archive(self.folder / "state.npz", _STATE, VERSION, vars(header), state)
 
     def header(self) -> CheckpointHeader:
         """The header alone."""
