@@ -5,7 +5,7 @@ import argparse
 import jax
 
 from rsjax.agents.registry import KINDS
-from rsjax.sweep.benchmark import SIZES, episodes_a_second
+from rsjax.sweep.benchmark import SIZES, time_block
 
 
 def main():
@@ -19,7 +19,7 @@ def main():
         f"jax {jax.__version__} on {jax.devices()[0].device_kind}\n\n| agent | {' | '.join(columns)} |\n|---|---|---|"
     )
     for kind in parser.parse_args().kinds:
-        rates = [f"{episodes_a_second(kind, size)[0]:,.0f}" for size in SIZES]
+        rates = [f"{time_block(kind, size).rate:,.0f}" for size in SIZES]
         print(f"| `{kind}` | {' | '.join(rates)} |", flush=True)
 
 

@@ -103,7 +103,7 @@ def compiled(job, width, sharding):
 
 
 def row(kind, name, width, sharding):
-    request = Request.of(*case(kind, name), episodes=1000, seeds=1)
+    request = Request.of(*case(kind, name), episodes=1000, seeds=1, reference=False)
     job = prepare_sweep(request, H100).jobs[0]
     width = width or job.width
     launches, memory = compiled(job, width, sharding)

@@ -3,12 +3,14 @@
 import importlib.metadata
 import os
 import platform
+import warnings
 
 import click
 
+from rsjax.errors import InputError, RsjaxWarning
 from rsjax.version import __version__
 
-_USUAL_PROBLEMS = ("zero-mean", "small", "betting-game", "trading")
+_USUAL_PROBLEMS = ("zero-mean", "small", "betting-game", "random-mixture", "american-put", "trading")
 _SWEEP_SECONDS = 5
 
 
@@ -25,33 +27,33 @@ _SWEEP_SECONDS = 5
 def check_device(agents: tuple[str, ...], problems: tuple[str, ...]) -> None:
     """Check this machine's device against the CPU, and time it.
 
-    The report covers every agent, or only the AGENTS named. It takes some minutes, and the exit status is 1 if a check
-    fails.
+    The report covers every agent, or only the AGENTS named. It takes about ten minutes, and the exit status is 1 if a
+    check fails.
     """
-    from rsjax.errors import InputError
     from rsjax.sweep import benchmark, device_check
 
     if not (cases := benchmark.cases(problems, agents)):
         raise InputError("none of these agents is tried on these problems; every agent is tried on small.")
+    warnings.simplefilter("ignore", RsjaxWarning)  # The classes of the cases need not meet the theorems' terms.
     click.echo(_machine())
     click.echo(f"\nEach check is {device_check.SEEDS} runs of {device_check.EPISODES} episodes.\n")
     click.echo("| agent | problem | runs equal to the CPU's | repeats | runs in a block | episodes/s | check |")
     click.echo("|---" * 7 + "|")
-    failed, rates = 0, {}
+    failed, timings = 0, {}
     for case, expected in zip(cases, device_check.outcomes_on_cpu(cases), strict=True):
         try:
             found, again = device_check.outcomes(*case), device_check.outcomes(*case)
-            rates[case] = rate, width = benchmark.episodes_a_second(*case)
+            rate, width, repeats = timings[case] = benchmark.time_block(*case)
         except Exception as error:  # The report is of most use when something breaks, so it goes on.
             cells, passed = ["", "", "", f"{type(error).__name__}: {' '.join(str(error).split())[:300]}"], False
         else:
-            (equal, agrees), repeats = device_check.agreement(found, expected), bool((found == again).all())
+            (equal, agrees), repeats = device_check.agreement(found, expected), repeats and (found == again).all()
             cells = [f"{equal} of {len(found)}", "yes" if repeats else "no", f"{width:,}", f"{rate:,.0f}"]
             passed = agrees and repeats
         failed += not passed
         click.echo(f"| {' | '.join([*case, *cells, 'passed' if passed else 'FAILED'])} |")
-    if headline := rates.get(("linear-cvar", "zero-mean")):
-        click.echo(_whole_sweep(*headline))
+    if headline := timings.get(("linear-cvar", "zero-mean")):
+        click.echo(_whole_sweep(headline.rate, headline.width))
     click.echo(f"\n{failed} of {len(cases)} checks failed." if failed else "\nEvery check passed.")
     click.get_current_context().exit(min(failed, 1))
 

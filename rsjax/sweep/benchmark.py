@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Collection
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -10,8 +10,10 @@ import numpy as np
 from rsjax import agents, envs, hypotheses
 from rsjax.agents.registry import KINDS
 from rsjax.core import check_choice
+from rsjax.core.numerics import digest
 from rsjax.core.xla.options import compile_for
 from rsjax.envs import registry
+from rsjax.features import Tiles
 from rsjax.mdp import Problem, ProblemLike
 from rsjax.sweep.episode import program
 from rsjax.sweep.plan.prepare import prepare_sweep
@@ -26,9 +28,11 @@ PROBLEMS = {
     "small": list(KINDS),
     "large": list(KINDS),
     "betting-game": ["linear-cvar", "cvar-ucbvi"],
+    "random-mixture": ["rs-disrl-m"],
+    "american-put": ["linear-cvar"],
     "trading": ["neural-disrl"],
 }
-"""The agents that are tried on each problem. `betting-game` is sparse, and `trading` has no table."""
+"""The agents that are tried on each problem. The last four are sparse, have an infinite class, or have no table."""
 _SECONDS = 0.25
 
 
@@ -42,6 +46,8 @@ def cases(problems: Collection[str], kinds: Collection[str] = ()) -> list[tuple[
 
 def case(kind: str, name: str) -> tuple[ProblemLike, agents.Agent, str]:
     """The problem, agent and risk measure of a case. A key of `SIZES` stands for a random linear MDP."""
+    if name == "american-put":
+        return Problem(envs.american_put(), Tiles(-4, 2, bins=96)), agents.Replan(agents.LinearCVaR()), "cvar:0.2"
     problem = _random_linear(kind, SIZES[name]) if name in SIZES else registry.PROBLEMS[name]()
     return problem, getattr(agents, KINDS[kind])(), "entropic:1" if kind in ("rsvi2", "rodi") else "cvar:0.2"
 
@@ -59,21 +65,32 @@ def _random_linear(kind: str, sizes: dict[str, Any]) -> Problem:
     return Problem(problem.mdp, values=hypotheses.model_values(models, policies), policies=policies)
 
 
-def episodes_a_second(kind: str, name: str) -> tuple[float, int]:
-    """The speed of one full block of a case, and its width. It is the best of three, in CPU time on a CPU."""
-    job, platform = prepare_sweep(Request.of(*case(kind, name), episodes=1000, seeds=1)).jobs[0], jax.default_backend()
+class Timing(NamedTuple):
+    """How one full block ran."""
+
+    rate: float  # Episodes a second.
+    width: int
+    repeats: bool  # Whether equal calls gave equal states and records.
+
+
+def time_block(kind: str, name: str) -> Timing:
+    """Time one full block of a case. The best of three counts, in CPU time on a CPU."""
+    request = Request.of(*case(kind, name), episodes=1000, seeds=1, reference=False)
+    job, platform = prepare_sweep(request).jobs[0], jax.default_backend()
     clock, width = time.process_time if platform == "cpu" else time.perf_counter, job.width
     shared, batch = jax.device_put((job.shared, job.batch([(0, 0, 0, seed) for seed in range(width)], width)))
     carry = program.begin(shared, batch)
     advance = compile_for(program.lower(job.options, shared, batch, carry), platform)
 
-    def seconds(episodes: int) -> float:
+    def play(episodes: int) -> tuple[float, str]:
         bounds, started = np.array([0] + [episodes] * program.stops(width), np.int32), clock()
-        jax.block_until_ready(advance(shared, batch, carry, bounds, np.int32(1), np.int32(0)))
-        return clock() - started
+        result = jax.block_until_ready(advance(shared, batch, carry, bounds, np.int32(1), np.int32(0)))
+        return clock() - started, digest(*(np.asarray(leaf).tobytes() for leaf in jax.tree.leaves(result)))
 
-    seconds(1)
-    episodes = 1000 if kind == "neural-disrl" else 1  # Its policy may be scored only once in hundreds of episodes.
-    while seconds(episodes) < _SECONDS:
+    play(1)
+    # These two change their policies often at first, and later only once in hundreds of episodes.
+    episodes = 1000 if kind == "neural-disrl" or name == "american-put" else 1
+    while (first := play(episodes))[0] < _SECONDS:
         episodes *= 3
-    return width * episodes / min(seconds(episodes) for _ in range(3)), width
+    turns = [first, play(episodes), play(episodes)]
+    return Timing(width * episodes / min(turns)[0], width, len({result for _, result in turns}) == 1)

@@ -150,12 +150,13 @@ def _execute_in(
     with locked(folder), exit_on_sigterm(), native.pinned():
         finished = False
         if options.out is not None:  # A scratch folder is never resumed.
-            manifest = checked_manifest(folder, sweep)
+            with on_the_cpu():  # Users' code is probed on the same device, wherever the sweep plays.
+                manifest = checked_manifest(folder, sweep)
             finished = is_finished(folder, sweep)
             write_manifest(folder, manifest)
         if options.executor is not None and (not finished or (options.keep_policies and not Checkpoint.all_in(folder))):
-            assumed, workers = workers, workers_of(options.executor, options.memory, folder)
-            if workers.device != assumed.device:
+            workers = workers_of(options.executor, options.memory, folder)
+            if workers.device != sweep.device:
                 sweep = _prepare(sweep.request, workers.device)
             fit_to_workers(sweep, workers)
         if options.keep_policies or not finished:

@@ -8,13 +8,16 @@ from click.testing import CliRunner
 import rsjax
 from rsjax import agents, envs
 from rsjax.cli import main
+from rsjax.core.xla.memory import tree_bytes
 from rsjax.core.xla.options import compile_for
 from rsjax.core.xla.target import targeting
 from rsjax.sweep import Grid, benchmark, device_check
 from rsjax.sweep.episode import program
-from rsjax.sweep.plan.device import Device
+from rsjax.sweep.plan.device import Device, Workers
 from rsjax.sweep.plan.prepare import prepare_sweep
+from rsjax.sweep.plan.resources import fit_to_workers
 from rsjax.sweep.request.arguments import Request
+from rsjax.sweep.store.manifest import checked_manifest
 from tests.agents.test_contracts import TABLE, problem
 from tests.sweep.toys import Greedy, bandit
 
@@ -123,6 +126,43 @@ def test_a_device_passes_if_rounding_explains_how_it_differs(change, equal, pass
     assert device_check.agreement(change(expected), expected) == (equal, passes)
 
 
+@pytest.mark.usefixtures("quick_compile")
+def test_a_device_on_which_an_agent_learns_nothing_fails(monkeypatch):
+    class Forgetful(agents.UCBVI):
+        def update(self, context, state, *more):
+            return state
+
+    expected = device_check.outcomes("ucbvi", "small")
+    monkeypatch.setattr(agents, "UCBVI", Forgetful)
+    assert not device_check.agreement(device_check.outcomes("ucbvi", "small"), expected)[1]
+
+
+def test_instances_with_large_classes_share_a_gpus_block_only_if_their_copies_are_few_and_counted():
+    problems = {str(seed): envs.random_models(seed=seed, horizon=3) for seed in range(2)}
+    few, many = (
+        prepare_sweep(Request.of(problems, agents.RSDisRLM(), "mean", episodes=9, seeds=seeds), card())
+        for seeds in (64, 8192)
+    )
+    assert (len(few.jobs), len(many.jobs)) == (1, 2)
+    needs = fit_to_workers(few, Workers(card(), 1, 10**10))
+    (block,) = few.new_blocks()
+    assert needs.memory > tree_bytes(block.job.batch(block.runs, block.width)) > 10**6
+
+
+@pytest.mark.usefixtures("quick_compile", "kernels")
+def test_a_sweep_of_a_users_agent_can_move_from_cpus_to_gpus(tmp_path):
+    class Mine(agents.UCBVI):
+        def init(self, context, key):
+            return super().init(context, key)
+
+    problem = envs.betting_game(horizon=3)
+    request = Request.of(problem, Mine(), "mean", episodes=2, seeds=1)
+    on_cpu, on_gpu = (prepare_sweep(request, device) for device in (Device(), card()))
+    assert (on_cpu.jobs[0].shared.push is None) != (on_gpu.jobs[0].shared.push is None)
+    stored = rsjax.run(problem, Mine(), "mean", episodes=2, seeds=1, out=tmp_path)
+    assert checked_manifest(tmp_path, on_gpu)["episodes"] == stored.episode[-1]
+
+
 def test_the_report_checks_and_times_the_device():
     outcome = CliRunner().invoke(main, ["check-device", "uniform", "--problem", "small"])
     assert outcome.exit_code == 0, outcome.output
@@ -140,7 +180,7 @@ def test_the_report_goes_on_after_a_failure_and_says_so(monkeypatch):
 
     monkeypatch.setattr(device_check, "outcomes", outcomes)
     monkeypatch.setattr(device_check, "outcomes_on_cpu", lambda cases: [np.arange(16.0)] * len(cases))
-    monkeypatch.setattr(benchmark, "episodes_a_second", lambda kind, name: (1.0, 1))
+    monkeypatch.setattr(benchmark, "time_block", lambda kind, name: benchmark.Timing(1.0, 1, True))
     outcome = CliRunner().invoke(main, ["check-device", "ucbvi", "rodi"])
     assert outcome.exit_code == 1
     assert "RuntimeError: the card fell off | FAILED" in outcome.output

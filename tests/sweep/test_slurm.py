@@ -173,6 +173,7 @@ def test_the_memory_that_a_job_asks_for_is_what_its_blocks_need_and_not_the_logi
             {"timeout_min"},
         ),
         ({"slurm_exclusive": True, "slurm_gres": "gpu"}, 1, None, 0, {"timeout_min"}),
+        ({"slurm_exclusive": False, "timeout_min": 9, "mem_gb": 1}, 0, 1, 1, {"cpus_per_task", "slurm_exclusive"}),
         ({"cpus_per_task": False, "mem_gb": False, "timeout_min": 2}, 0, None, 0, {"slurm_signal_delay_s"}),
     ],
 )
@@ -208,6 +209,13 @@ def test_jobs_that_ask_for_a_gpu_and_find_none_get_blocks_for_their_cpus(slurm, 
     with pytest.warns(RsjaxWarning, match="JAX finds none in them"):
         found = workers_of(Submitit(parameters={"slurm_gres": "gpu:1", "cpus_per_task": 4}), None, tmp_path)
     assert (found.device, found.slots) == (Device(), 4)
+
+
+def test_jobs_that_take_whole_nodes_get_blocks_for_the_cores_and_the_memory_of_those(slurm, tmp_path):
+    (slurm.folder / "result.pkl").write_bytes(pickle.dumps(("success", Workers(Device(), 64, 10**11))))
+    slurm.plan("return")
+    found = workers_of(Submitit(parameters={"slurm_exclusive": True}), None, tmp_path)
+    assert (found.slots, found.budget) == (64, 10**11)
 
 
 def test_neither_a_finished_sweep_nor_a_changed_one_waits_for_a_gpu(slurm, tmp_path):

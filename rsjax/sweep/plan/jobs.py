@@ -9,6 +9,7 @@ import numpy as np
 
 from rsjax.sweep.episode import program
 from rsjax.sweep.episode.setup import PreparedProblem, RunParameters
+from rsjax.sweep.plan.device import Device
 from rsjax.sweep.plan.run_resources import RunResources
 from rsjax.sweep.request.arguments import Request
 
@@ -82,6 +83,7 @@ class PreparedSweep:
     """A request, with all that was worked out for it before any episode. The later phases read only this."""
 
     request: Request
+    device: Device  # What it was prepared for.
     problem_jobs: list[Job]  # These have one problem each.
     joined_jobs: list[Job]  # These join the instances of one shape.
     # [problems, risks, 2], the reference for regret and an upper bound on the optimum, in reward units.

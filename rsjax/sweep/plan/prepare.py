@@ -29,6 +29,7 @@ from rsjax.sweep.plan.run_resources import RunResources
 from rsjax.sweep.request.arguments import Request
 
 _KEY = np.zeros(2, np.uint32)  # Any key serves for a trace.
+_MOST_COPIED_BYTES = 10**8  # A GPU reads this much in about the time that it takes to launch a dozen kernels.
 
 
 def prepare_sweep(request: Request, device: Device | None = None) -> PreparedSweep:
@@ -71,7 +72,8 @@ def prepare_sweep(request: Request, device: Device | None = None) -> PreparedSwe
             raise InputError(f"an agent has a diagnostic {name!r}, a name that the reference needs; rename it.")
     apart = list(jobs.values())
     joined = _join_instances(apart, kinds)
-    return PreparedSweep(request, apart, joined, optimum, by_cell, (optima, sources), _chosen(request, apart, joined))
+    chosen = _chosen(request, apart, joined)
+    return PreparedSweep(request, kinds.device, apart, joined, optimum, by_cell, (optima, sources), chosen)
 
 
 @dataclasses.dataclass
@@ -125,13 +127,14 @@ def _join_instances(jobs: list[Job], kinds: _Kinds) -> list[Job]:
 
 
 def _chosen(request: Request, apart: list[Job], joined: list[Job]) -> list[Job]:
-    """Instances share blocks if the runs of one would fill at most half of a block.
+    """Instances share blocks if the runs of one would fill at most half of a block, and their copies of it are small.
 
     A `block_size` keeps them apart, since it promises a run's numbers digit for digit whatever else the sweep holds.
     """
     together: dict[Job, Job] = {}
     for job in joined if request.block_size is None else ():
-        if 2 * len(next(iter(job.instances.values())).cells) * len(request.seeds) <= job.width:
+        runs = len(next(iter(job.instances.values())).cells) * len(request.seeds)
+        if 2 * runs <= job.width and runs * job.resources.own <= _MOST_COPIED_BYTES:
             together |= dict.fromkeys(job.instances.values(), job)
     return list(dict.fromkeys(together.get(job, job) for job in apart))
 

@@ -82,9 +82,10 @@ class Room:
         return job.resources.block_bytes(width) if self.workers.device.memory else 0
 
     def on_host(self, job: Job, width: int) -> int:
-        """The bytes of a running block that count against the budget. A state passes through the host to be saved."""
+        """The bytes of a running block that count against the budget. States and instances pass through the host."""
         records = 3 * min(width * _record_bytes(self.points, job), record_buffer_bytes(job, width))
-        return records + (2 * width * job.resources.state if self.workers.device.memory else _array_bytes(job, width))
+        passing = width * (2 * job.resources.state + job.resources.own)
+        return records + (passing if self.workers.device.memory else _array_bytes(job, width))
 
     def lack(self, job: Job, width: int) -> tuple[int, str] | None:
         """If such a block does not fit, the bytes that it needs, and the limit in words."""
@@ -141,6 +142,8 @@ def _estimate(request: Request, groups: list[tuple[Block, int, int]], workers: W
     units = min(workers.units, count if workers.divided or workers.guessed else math.ceil(count / slots))
     if workers.divided:  # Each unit holds the problems again.
         units = min(units, slots, workers.budget // (room.held + each))
+        while units > 1 and budget_within(2 * memory_budget() // units, workers.budget // units) < room.held + each:
+            units -= 1  # Each process needs room beside its arrays.
         slots, fitting = math.ceil(slots / units), (workers.budget // units - room.held) // each
     concurrency = min(slots, math.ceil(count / units), fitting)
     names = {"cumulative_regret", *(name for job in jobs for name in job.resources.variables)}

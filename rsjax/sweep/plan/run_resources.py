@@ -31,6 +31,7 @@ class RunResources:
     run: int  # One run at its peak: copies of the carry, and the working arrays of an episode.
     variables: tuple[str, ...]  # The names that are recorded.
     tiny: bool  # Whether the run's arrays are too short to vectorise by themselves.
+    own: int = 0  # The part of `run` that is its copy of an instance, in a block of several.
 
     @classmethod
     def of(cls, shared: PreparedProblem, one_run: program.RunBatch, rollouts: int) -> Self:
@@ -43,10 +44,10 @@ class RunResources:
         steps = steps if rollouts else steps[:1]
         peaks = [working_bytes(jax.make_jaxpr(step)(common, run), own, fused=not for_cpu()) for step in steps]
         names = tuple(program.variables(program.ProgramOptions(False, rollouts), carry))
-        state = tree_bytes(carry)
+        state, instance = tree_bytes(carry), tree_bytes(one_run.own)
         per_run = max(peak[True] for peak in peaks)
         if for_cpu():
-            per_run += 4 * state + 16 * program.STOPS * len(names) + 2 * tree_bytes(one_run.own)
+            per_run += 4 * state + 16 * program.STOPS * len(names) + 2 * instance
         else:  # A call has the carry as an argument and as a result.
             per_run += 2 * state + tree_bytes(one_run)
         task = shared.task
@@ -58,7 +59,7 @@ class RunResources:
             and per_run <= _TINY_RUN_BYTES
             and max([task.lattice.size, *(max(leaf.shape, default=0) for leaf in jax.tree.leaves(carry))]) <= _TINY_AXIS
         )
-        return cls(tree_bytes(shared) + max(peak[False] for peak in peaks), state, per_run, names, tiny)
+        return cls(tree_bytes(shared) + max(peak[False] for peak in peaks), state, per_run, names, tiny, instance)
 
     def block_bytes(self, width: int) -> int:
         """The memory of a block of `width` runs, with the problem and one call's records."""

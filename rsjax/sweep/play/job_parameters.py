@@ -38,7 +38,8 @@ class JobParameters:
         settings = {name.removeprefix("slurm_"): value for name, value in given if value is not None}
         if not isinstance(additional := settings.get("additional_parameters", {}), Mapping):
             raise InputError(f"slurm_additional_parameters is {additional!r}; it must map sbatch's options to values.")
-        return settings | {str(name).replace("-", "_"): value for name, value in additional.items()}
+        settings |= {str(name).replace("-", "_"): value for name, value in additional.items()}
+        return {name: value for name, value in settings.items() if name != "exclusive" or value is not False}
 
     @property
     def gpus(self) -> int:

@@ -80,6 +80,8 @@ class Submitit(Engine):
         else:
             device, slots = Device(), own_cores() if local else given.cpus or 1
             assumed = "the jobs have no GPU, since the parameters ask for none."
+            if not local and given.cpus is None:
+                assumed += " Each has one CPU, though a real run first sends a short job to count them."
         if local:  # submitit gives every process the same GPUs, so one process takes them all.
             return Workers(device, slots, memory_budget(memory), 1, 1 if gpus else self.units, True, assumed)
         if given.limit is not None:
@@ -89,14 +91,16 @@ class Submitit(Engine):
         return Workers(device, slots, budget, self.units, self.units, False, assumed)
 
     def _ask(self, memory: int | str | None, folder: Path) -> Workers:
-        workers = self._assume(memory)
-        if workers.device.platform == "cpu":
+        workers, given = self._assume(memory), JobParameters(self.parameters)
+        if workers.device.platform == "cpu" and (self.cluster == "local" or given.cpus is not None):
             return workers
         asks = self._asks(None) | ({} if self.cluster == "local" else {"timeout_min": _PROBE_MINUTES})
-        if limit := JobParameters(self.parameters).value("timeout_min"):
+        if limit := given.value("timeout_min"):
             asks["timeout_min"] = min(asks["timeout_min"], limit)
         ((_, found),) = self._results(_look_around, Units([b""]), folder, asks)
-        if found.device.platform != "cpu":
+        if self.cluster == "slurm" and given.limit is None and not given.leaves_memory_open:  # Slurm decides it.
+            workers = dataclasses.replace(workers, budget=budget_within(2 * found.budget, memory))
+        if found.device.platform != "cpu" or workers.device.platform == "cpu":
             return dataclasses.replace(workers, device=found.device, slots=found.slots, assumed="")
         warnings.warn(
             "the jobs ask for a GPU, but JAX finds none in them, so they will use the CPU. Install rsjax's cuda extra, "
@@ -104,7 +108,7 @@ class Submitit(Engine):
             RsjaxWarning,
             stacklevel=2,
         )
-        cores = found.slots if self.cluster == "local" else JobParameters(self.parameters).cpus or found.slots
+        cores = found.slots if self.cluster == "local" else given.cpus or found.slots
         return dataclasses.replace(workers, device=found.device, slots=cores, assumed="")
 
     def _results(

@@ -22,6 +22,7 @@ from rsjax.bellman.planners import planner_for
 from rsjax.core import Array
 from rsjax.core.captured import user_parts
 from rsjax.core.numerics import digest, new_views
+from rsjax.core.xla.target import for_cpu
 from rsjax.features.pairs import PairFeatures
 from rsjax.mdp import MDP, Environment, rollout
 from rsjax.risk import RiskMeasure
@@ -46,18 +47,20 @@ class Part:
         calls: Functions of some arguments and a key, with those arguments. Together they use all of its code.
             Each gives a tuple, whose first item is what the probes compare.
         prepared: The numbers that its code has given on the host.
+        platform: The platform for which the arguments were prepared.
     """
 
     dtype: str
     calls: list[tuple[Callable[..., Any], Any]] = dataclasses.field(default_factory=list)
     prepared: list[Any] = dataclasses.field(default_factory=list)
+    platform: str = "cpu"
 
     def record(self, stored: dict[str, Any] | None = None) -> dict[str, Any]:
         """What a manifest keeps. `stored` is an earlier record, in which `change` has found none."""
-        if stored is not None and stored["toolchain"] == _toolchain():
+        if stored is not None and stored["toolchain"] == _toolchain(self.platform):
             return stored
         return {
-            "toolchain": _toolchain(),
+            "toolchain": _toolchain(self.platform),
             "operations": self._digest.operations,
             "constants": self._digest.constants.values,
             "sketches": self._digest.sketches.values,
@@ -68,7 +71,7 @@ class Part:
     def change(self, stored: dict[str, Any], path: str) -> str | None:
         """In words, how the part at `path` differs from its `stored` record, or None if it does not."""
         change = self._change_of_trace(stored, code := f"the code of {path}")
-        if change and stored["toolchain"] == _toolchain():
+        if change and stored["toolchain"] == _toolchain(self.platform):
             return change
         if not change and not self._digest.opaque:
             return None
@@ -139,7 +142,7 @@ def parts_of(sweep: PreparedSweep) -> dict[str, Part]:
         for (row, _, _), parameters in job.cells.items():
             if in_problem or user_parts(request.entries[row].agent):
                 name = f"agents.{request.entries[row].name}" + f" on {path}" * bool(in_problem)
-                part = parts.setdefault(name, Part(job.dtype))
+                part = parts.setdefault(name, Part(job.dtype, platform=sweep.device.platform))
                 part.prepared.append(_prepared(job, parameters))
                 if job.kind not in traced:  # The settings of a grid share one program.
                     traced.add(job.kind)
@@ -215,9 +218,9 @@ def _typed(key: Array) -> jax.Array:
     return jax.random.wrap_key_data(jnp.asarray(key), impl="threefry2x32")
 
 
-def _toolchain() -> str:
+def _toolchain(platform: str = "cpu") -> str:
     """A hash of all that decides a trace, apart from the users' code."""
-    return digest(_installed(), native.backend().encode(), jax.default_backend().encode())
+    return digest(_installed(), repr((native.backend(), for_cpu(), platform)).encode())
 
 
 @functools.cache
