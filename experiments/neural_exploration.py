@@ -1,10 +1,11 @@
-"""What NeuralDisRL's counts, priors and random actions are worth: how many seeds end optimal, and their regret."""
+"""What counts, priors, random actions and an elliptical bonus are worth to NeuralDisRL: optimal seeds, and regret."""
 
 import argparse
 import tempfile
 from pathlib import Path
 
 import numpy as np
+from elliptical_bonus import Elliptical
 
 import rsjax
 from rsjax import agents, envs, risk
@@ -22,9 +23,12 @@ def lock(depth):
 
 def summarise(mdp, measure, folder, episodes, seeds):
     """A cell of the table for each setting."""
-    grid = rsjax.Grid(agents.NeuralDisRL(), bonus=[0, 1], prior_scale=[0, 3], exploration=[0, 16])
+    grids = {
+        "neural": rsjax.Grid(agents.NeuralDisRL(), bonus=[0, 1], prior_scale=[0, 3], exploration=[0, 16]),
+        "elliptical": rsjax.Grid(Elliptical(), bonus=[1, 10, 100]),
+    }
     options = {"episodes": episodes, "seeds": seeds, "out": folder, "keep_policies": True}
-    results = rsjax.run(mdp, {"neural": grid}, [measure], **options)
+    results = rsjax.run(mdp, grids, [measure], **options)
     best, cells = results.optimum_lower.item(), {}
     for agent in results.agent.values.tolist():
         policies = (rsjax.sweep.open_policy(folder, agent=agent, seed=seed) for seed in range(seeds))
