@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import rsjax
-from experiments.neural_exploration import lock
+from experiments.combination_lock import lock
 from rsjax import bellman, envs, io, risk
 from rsjax.agents import NeuralDisRL
 from tests.neural import literal
