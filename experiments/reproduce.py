@@ -1,4 +1,4 @@
-"""Make every table and picture in the documentation again.
+"""Make every table and picture in the documentation again, except that of benchmarks/h100.py.
 
 Each step's tables go to OUT/STEP.md, and the pictures to OUT/figures. The same command resumes the sweeps.
 """

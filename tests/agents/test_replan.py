@@ -123,10 +123,7 @@ def test_the_compiler_leaves_planning_and_scoring_out_of_the_ordinary_episode(wi
         job = prepare_sweep(Request.of(problem, Replan(agents.UCBVI()), "mean", episodes=9, seeds=1)).jobs[0]
         batch = job.batch([(0, 0, 0, 0)], width)
         arguments = job.shared, batch, jax.eval_shape(program.begin, job.shared, batch)
-        bounds = np.zeros(program.STOPS + 1, np.int32), np.int32(0), np.int32(0)
-        text = compile_for(
-            program.advance.lower(program.ProgramOptions(runs_last, 0), *arguments, *bounds), "cpu"
-        ).as_text()
+        text = compile_for(program.lower(program.ProgramOptions(runs_last, 0), *arguments), "cpu").as_text()
     places = [computations_with(text, f'target="rsjax_{kernel}"') for kernel in ("rollout", "markov", "push")]
     assert [len(place) for place in places] == [1, 1, 1]
     assert len(set.union(*places)) == 3

@@ -18,7 +18,6 @@ from rsjax.io.archive import DamagedFileError, read_archive, write_archive
 from rsjax.sweep.plan.jobs import Block, Run
 
 _STATE, _RECORDS, VERSION = "rsjax checkpoint", "rsjax records", 1
-_UNRECORDED = "unrecorded"
 ADDED_TALLIES = ("cumulative_width",)
 """The sums that not every version kept. A run that began without one cannot know it, so it is NaN throughout."""
 _ADDED_COUNTS = tuple(f"state/{owner}novelty/" for owner in ("", "learned/"))
@@ -35,7 +34,7 @@ class CheckpointHeader:
     # The back ends that have played episodes. A header without them is from before there was a choice.
     backends: list[str]
     # The kinds of device that have played episodes. Not every version stored them.
-    devices: list[str] = dataclasses.field(default_factory=lambda: [_UNRECORDED])
+    devices: list[str]
 
     @property
     def episode(self) -> int:
@@ -79,7 +78,7 @@ class Checkpoint:
         """The header and the arrays of the state, checked against their checksums."""
         header, arrays = read_archive(self.folder / "state.npz", _STATE, VERSION, with_arrays=with_arrays)
         runs = [tuple(run) for run in header["runs"]]
-        players = header.get("backends", ["jax"]), header.get("devices", [_UNRECORDED])
+        players = header.get("backends", ["jax"]), header.get("devices", ["unrecorded"])
         return CheckpointHeader(runs, header["width"], header["ends"], *players), arrays
 
     def restore(self, like: Any) -> tuple[CheckpointHeader, Any]:
