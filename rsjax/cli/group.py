@@ -10,8 +10,9 @@ from typing import Any
 import click
 
 from rsjax.cli.check_device import check_device
+from rsjax.cli.figures import plot
 from rsjax.cli.listing import listing
-from rsjax.cli.reports import export, plot, summary
+from rsjax.cli.reports import export, summary
 from rsjax.cli.solve import solve
 from rsjax.cli.sweeps import demo, run
 from rsjax.compilation_cache import healing_cache

@@ -1,4 +1,4 @@
-"""`rsjax summary`, `rsjax plot` and `rsjax export`: stored results as tables, pictures and CSV."""
+"""`rsjax summary` and `rsjax export`: stored results as tables and CSV."""
 
 from pathlib import Path
 from typing import Any
@@ -6,26 +6,23 @@ from typing import Any
 import click
 
 import rsjax
-from rsjax.errors import unknown
 
-_FORMATS = (".png", ".pdf", ".svg")
-
-_results = click.argument("results", type=click.Path(path_type=Path))
-_variable = click.option("--variable", metavar="NAME", help="A diagnostic to use in place of the regret.")
-_over = click.option(
+results_argument = click.argument("results", type=click.Path(path_type=Path))
+variable_option = click.option("--variable", metavar="NAME", help="A diagnostic to use in place of the regret.")
+over_option = click.option(
     "--over",
     type=click.Choice(["seed", "problem"]),
     help="What intervals are over. [default: instances if there are several, else seeds]",
 )
-_overwrite = click.option("--overwrite", is_flag=True, help="Replace the file if it exists.")
+overwrite_option = click.option("--overwrite", is_flag=True, help="Replace the file if it exists.")
 
 
 @click.command()
-@_results
+@results_argument
 @click.option("--compare", nargs=2, metavar="FIRST SECOND", help="The paired difference of two agents.")
 @click.option("--exponent", is_flag=True, help="The fitted exponent of regret in the number of episodes.")
-@_variable
-@_over
+@variable_option
+@over_option
 def summary(
     results: Path, compare: tuple[str, str] | None, exponent: bool, variable: str | None, over: str | None
 ) -> None:
@@ -40,61 +37,11 @@ def summary(
 
 
 @click.command()
-@_results
-@click.option(
-    "--out",
-    required=True,
-    metavar="FILE",
-    type=click.Path(dir_okay=False, path_type=Path),
-    help="A .png, .pdf or .svg file.",
-)
-@click.option("--agent", multiple=True, metavar="NAME", help="Draw only these agents.")
-@click.option("--risk", multiple=True, metavar="SPEC", help="Draw only these risk measures.")
-@click.option("--bound", is_flag=True, help="Draw the confidence-set agents' regret under the bounds from their runs.")
-@click.option(
-    "--theorems",
-    metavar="CONFIG",
-    type=click.Path(dir_okay=False, path_type=Path),
-    help="As --bound, with the theorems' bounds for the sweep in this TOML file.",
-)
-@_variable
-@_over
-@_overwrite
-def plot(
-    results: Path,
-    out: Path,
-    overwrite: bool,
-    variable: str | None,
-    over: str | None,
-    bound: bool,
-    theorems: Path | None,
-    **chosen: tuple[str, ...],
-) -> None:
-    """Plot stored RESULTS again."""
-    if (bound or theorems) and (variable or over):
-        raise click.UsageError("--bound and --theorems draw the regret over seeds; leave out --variable and --over.")
-
-    from rsjax.analysis.samples import select
-
-    with rsjax.open_results(results) as stored:
-        for dimension, names in chosen.items():
-            choices = select(stored, variable)[dimension].values
-            for name in set(names) - set(choices):
-                raise unknown(dimension, name, choices)
-        selection = stored.sel({dimension: list(dict.fromkeys(names)) for dimension, names in chosen.items() if names})
-        if bound or theorems:
-            save_plot(selection, out, overwrite=overwrite, draw=rsjax.plot.bound, **_sweep_of(theorems))
-        else:
-            save_plot(selection, out, overwrite=overwrite, variable=variable, over=over)
-    click.echo(f"Wrote {out}")
-
-
-@click.command()
-@_results
+@results_argument
 @click.option(
     "--out", required=True, metavar="FILE", type=click.Path(dir_okay=False, path_type=Path), help="The CSV file."
 )
-@_overwrite
+@overwrite_option
 def export(results: Path, out: Path, overwrite: bool) -> None:
     """Write stored RESULTS as CSV, one row for each run and recorded episode."""
     with rsjax.open_results(results) as stored:
@@ -140,41 +87,6 @@ def describe(results: Any, variable: str | None = None, over: str | None = None)
     if table["mean"].isna().any() and name == "cumulative_regret":
         lines.append("note: NaN means that an agent's policy held NaN, or took an action that its state does not have.")
     return "\n".join(lines)
-
-
-def first_panels(results: Any) -> Any:
-    """As many of the risk measures as one picture holds."""
-    from rsjax.plot.style import MOST_PANELS
-
-    if results.sizes["risk"] > MOST_PANELS:
-        click.echo(f"note: the plot shows the first {MOST_PANELS} risk measures; see rsjax plot --risk for others.")
-    return results.isel(risk=slice(MOST_PANELS))
-
-
-def save_plot(results: Any, path: Path, *, overwrite: bool, draw: Any = None, **options: Any) -> None:
-    """Draw the learning curves, or what `draw` draws, in the format that the file's name asks for."""
-    import matplotlib.pyplot as plt
-
-    from rsjax.io.files import replacing, writing
-
-    if path.suffix.lower() not in _FORMATS:
-        raise unknown("picture format", path.suffix, _FORMATS)
-    with writing(path, overwrite) as target, replacing(target) as scratch:
-        figure = (draw or rsjax.plot.regret)(results, **options)[0].figure
-        plt.close(figure)  # It can still be saved.
-        figure.savefig(scratch, dpi=130)
-
-
-def _sweep_of(path: Path | None) -> dict[str, Any]:
-    """The problems and the agents of a configuration file, as arguments of `rsjax.plot.bound`."""
-    from rsjax.cli.config import request_of
-    from rsjax.cli.schema import read_config
-
-    if path is None:
-        return {}
-    config = read_config(path)
-    request = request_of(config, path.parent, config.memory)
-    return {"problem": request.problems, "agents": {entry.name: entry.agent for entry in request.entries}}
 
 
 def _table(frame: Any) -> str:

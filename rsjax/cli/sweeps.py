@@ -60,7 +60,7 @@ def _sweep(path: Path, out: Path | None, memory: str | None, progress: bool | No
         # The driver opens no card. Unlike the environment's variable, this setting does not pass to the workers.
         jax.config.update("jax_platforms", "cpu")
 
-    from rsjax.cli import reports
+    from rsjax.cli import figures, reports
     from rsjax.cli.config import options_of, request_of
     from rsjax.sweep.driver import execute, plan_sweep
     from rsjax.sweep.names import RESULTS
@@ -84,7 +84,5 @@ def _sweep(path: Path, out: Path | None, memory: str | None, progress: bool | No
     with results:
         click.echo(reports.describe(results))
         fresh = (out / RESULTS).stat().st_mtime_ns != before
-        picture = out / "regret.png"
-        if not picture.exists() or picture.stat().st_mtime_ns < (out / RESULTS).stat().st_mtime_ns:
-            reports.save_plot(reports.first_panels(results), picture, overwrite=True)
-        click.echo(f"{'Wrote' if fresh else 'This sweep was already finished:'} {out / RESULTS} and {picture}")
+        *others, last = map(str, [out / RESULTS, *figures.leave_pictures(results, out)])
+        click.echo(f"{'Wrote' if fresh else 'This sweep was already finished:'} {', '.join(others)} and {last}")
