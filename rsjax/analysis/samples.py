@@ -1,24 +1,29 @@
 """Results as independent samples, read one (agent, problem, risk) at a time, and bootstrap intervals over them."""
 
+import itertools
 import warnings
-from collections.abc import Callable, Iterator
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 import scipy.stats
 import xarray as xr
 
-from rsjax.core import InputError, check_choice, unknown
+from rsjax.core import InputError, RsjaxWarning, check_choice, unknown
 from rsjax.sweep.names import GAP, OPTIMUM, OPTIMUM_SOURCE, OUTLINE_VARIABLES, RUN_DIMENSIONS
 
-POOLED = "all"  # The problem's label where problems are the samples.
+POOLED = "all"  # The problem's label where problems are the samples, and no parameter of theirs is swept.
+PLAYED = "played"  # The coordinate of combined results that says which runs exist.
+TUNING = "tuning_"
 _RESAMPLES = 2000
 _WEIGHTS_AT_ONCE = 4 * 10**6
 
 
 def run_variables(results: xr.Dataset) -> list[str]:
     """The variables that have a value for each run and episode."""
-    return [str(name) for name in results.data_vars if name not in OUTLINE_VARIABLES]
+    names = map(str, results.data_vars)
+    return [name for name in names if name not in (*OUTLINE_VARIABLES, "chosen") and not name.startswith(TUNING)]
 
 
 def select(results: xr.Dataset, variable: str | None) -> xr.DataArray:
@@ -51,14 +56,14 @@ def rollout_interval(results: xr.Dataset, values: xr.DataArray, labels: dict[str
 
     An interval over several runs needs no such term: each run has its own rollouts, so their spread includes it.
     """
-    ends = ["monte_carlo_lower", "monte_carlo_upper"]
-    if values.name not in ("monte_carlo_value", GAP) or values.sizes["seed"] > 1 or not set(ends) <= set(results):
+    limits = ["monte_carlo_lower", "monte_carlo_upper"]
+    if values.name not in ("monte_carlo_value", GAP) or values.sizes["seed"] > 1 or not set(limits) <= set(results):
         return None
     if labels["problem"] not in values.problem.values:
         return None
     value, *bounds = (
         select(results, name).sel(labels).sel(episode=values.episode.values).values[0]
-        for name in ("monte_carlo_value", *ends)
+        for name in ("monte_carlo_value", *limits)
     )
     return values.sel(labels).values[0] + value - np.array(bounds[::-1]) if values.name == GAP else np.array(bounds)
 
@@ -96,14 +101,72 @@ def sample_unit(results: xr.Dataset, over: str | None) -> str:
     return over
 
 
+def ends(values: xr.DataArray) -> xr.DataArray:
+    """The last recorded episode, after the first, which tells a run that failed from one that is missing."""
+    return values.isel(episode=sorted({0, values.sizes["episode"] - 1})).compute()
+
+
+def pools(values: xr.DataArray, over: str) -> dict[str, list[int]]:
+    """The positions of the problems that are reported together, by their label: a problem's own, or its variant."""
+    names = values.problem if over == "seed" else values.coords.get("variant", xr.full_like(values.problem, ""))
+    found: dict[str, list[int]] = {}
+    for position, name in enumerate(names.values.tolist()):
+        found.setdefault(str(name) or POOLED, []).append(position)
+    return found
+
+
+def cells(values: xr.DataArray, over: str) -> Iterator[tuple[dict[str, str], Iterator[np.ma.MaskedArray]]]:
+    """The labels of each cell, and for each of its problems the [seeds, episodes] values, with missing runs masked.
+
+    A run is missing if `played` says so. Results that were joined in another way lack that coordinate, and there it is
+    a run with no number at all, beside one that has some. Any other NaN stays.
+    """
+    played = None
+    if PLAYED in values.coords:
+        played = values[PLAYED].variable.set_dims({name: values.sizes[name] for name in RUN_DIMENSIONS[:-1]}).values
+
+    def runs(*cell: int) -> np.ma.MaskedArray:
+        rows = values.variable[cell].values
+        blank = np.isnan(rows).all(1)
+        missing = blank & ~blank.all() if played is None else ~played[cell]
+        return np.ma.MaskedArray(rows, np.broadcast_to(missing[:, None], rows.shape))
+
+    for problem, members in pools(values, over).items():
+        for (r, risk), (a, agent) in itertools.product(enumerate(values.risk.values), enumerate(values.agent.values)):
+            labels = {"problem": problem, "risk": str(risk), "agent": str(agent)}
+            yield labels, itertools.starmap(runs, itertools.product([a], members, [r]))
+
+
+def as_samples(problems: Iterable[np.ma.MaskedArray], over: str) -> tuple[np.ndarray, int, int]:
+    """The [samples, episodes] values of a cell's runs, the number of runs that are missing, and that of all."""
+    rows, missing, count = [], 0, 0
+    for runs in problems:
+        kept = runs.data[~np.ma.getmaskarray(runs)[:, 0]]
+        rows.append(kept.mean(0, keepdims=True) if over == "problem" and len(kept) else kept)
+        missing, count = missing + len(runs) - len(kept), count + len(runs)
+    return np.concatenate(rows), missing, count
+
+
 def samples(values: xr.DataArray, over: str) -> Iterator[tuple[dict[str, str], np.ndarray]]:
-    """The labels and the [samples, episodes] values of each cell. Over problems, a sample is a mean over seeds."""
-    for problem in [POOLED] if over == "problem" else values.problem.values:
-        for risk in values.risk.values:
-            for agent in values.agent.values:
-                cell = values.sel(agent=agent, risk=risk)
-                rows = [part.values.mean(0) for part in cell] if over == "problem" else cell.sel(problem=problem).values
-                yield {"problem": str(problem), "risk": str(risk), "agent": str(agent)}, np.asarray(rows)
+    """The labels and the [samples, episodes] values of each cell. Over problems, a sample is a mean over seeds.
+
+    Missing runs are left out with a warning, so a cell may have no samples.
+    """
+    missing, counts = Counter[str](), Counter[str]()
+    for labels, problems in cells(values, over):
+        rows, absent, count = as_samples(problems, over)
+        missing[labels["agent"]] += absent
+        counts[labels["agent"]] += count
+        yield labels, rows
+    warn_of_missing(values, "runs", {name: (absent, counts[name]) for name, absent in missing.items()})
+
+
+def warn_of_missing(values: xr.DataArray, what: str, counts: Mapping[str, tuple[int, int]]) -> None:
+    """Say how many runs or pairs are left out, given for each name the number that are missing and that of all."""
+    if listed := [f"{absent:,} of {count:,} for {name}" for name, (absent, count) in counts.items() if absent]:
+        cause = "" if PLAYED in values.coords else " A run with no number at all was not played, or failed at once."
+        shown = ", ".join(listed[:8]) + (f", and some for {len(listed) - 8:,} more" if listed[8:] else "")
+        warnings.warn(f"missing {what} are left out: {shown}.{cause}", RsjaxWarning, stacklevel=4)
 
 
 def bootstrap(rows: np.ndarray, statistic: Callable[[np.ndarray], Any] = np.asarray, *, seed: int = 0) -> Any:
@@ -111,7 +174,7 @@ def bootstrap(rows: np.ndarray, statistic: Callable[[np.ndarray], Any] = np.asar
 
     The statistic maps [..., columns] to any shape with the same leading axes. One row gives no interval: NaN.
     """
-    count, value = len(rows), statistic(rows.mean(0))
+    count, value = len(rows), statistic(rows.mean(0) if len(rows) else np.full(rows.shape[1:], np.nan))
     if count < 2:
         return value, value * np.nan, value * np.nan
 
@@ -120,10 +183,26 @@ def bootstrap(rows: np.ndarray, statistic: Callable[[np.ndarray], Any] = np.asar
         counts = np.apply_along_axis(np.bincount, axis, picks, minlength=count)
         return np.moveaxis(statistic(counts @ rows / count), 0, -1)
 
-    options = {"n_resamples": _RESAMPLES, "batch": max(1, _WEIGHTS_AT_ONCE // count), "method": "percentile"}
+    return value, *_interval([np.arange(count)], of_resamples, seed)
+
+
+def bootstrap_columns(columns: list[np.ndarray], statistic: Callable[[np.ndarray], Any], *, seed: int = 0) -> Any:
+    """`bootstrap`, given the columns. Those of one length are resampled together, and others each alone."""
+    if len(set(map(len, columns))) == 1:
+        return bootstrap(np.stack(columns, 1), statistic, seed=seed)
+
+    def of_resamples(*picks: np.ndarray, axis: int) -> np.ndarray:
+        return statistic(np.stack([values.mean(axis) for values in picks], -1))
+
+    interval = _interval(columns, of_resamples, seed) if min(map(len, columns)) > 1 else (np.nan, np.nan)
+    return of_resamples(*columns, axis=0), *interval
+
+
+def _interval(data: list[np.ndarray], statistic: Callable[..., np.ndarray], seed: int) -> Any:
+    batch = max(1, _WEIGHTS_AT_ONCE // sum(map(len, data)))
+    options = {"n_resamples": _RESAMPLES, "batch": batch, "method": "percentile", "rng": np.random.default_rng(seed)}
     with warnings.catch_warnings(action="ignore", category=scipy.stats.DegenerateDataWarning):  # NaN stays NaN.
-        found = scipy.stats.bootstrap([np.arange(count)], of_resamples, rng=np.random.default_rng(seed), **options)
-    return value, *found.confidence_interval
+        return scipy.stats.bootstrap(data, statistic, **options).confidence_interval
 
 
 def is_bracketed(results: xr.Dataset) -> xr.DataArray:
