@@ -3,9 +3,10 @@
 from rsjax.analysis.export import export_csv
 from rsjax.analysis.selection import combine
 from rsjax.analysis.statistics import compare, exponent, scaling, summary
+from rsjax.analysis.tables import Table, table
 from rsjax.analysis.theorems import RegretBound, RegretRate, regret_bound, regret_rate
 
 __all__ = [
-    "RegretBound", "RegretRate", "combine", "compare", "exponent", "export_csv", "regret_bound", "regret_rate",
-    "scaling", "summary",
+    "RegretBound", "RegretRate", "Table", "combine", "compare", "exponent", "export_csv", "regret_bound",
+    "regret_rate", "scaling", "summary", "table",
 ]  # fmt: skip

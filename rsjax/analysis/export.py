@@ -3,14 +3,17 @@
 import itertools
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pandas as pd
 import xarray as xr
 
-from rsjax.analysis.samples import run_variables, select
+from rsjax.analysis.objectives import mismatch, texts
+from rsjax.analysis.samples import NONE_PLAYED, TUNING, played, run_variables, select, warn_of_missing
+from rsjax.core import InputError
 from rsjax.io.tables.writing import write_csv
-from rsjax.sweep.names import RUN_DIMENSIONS
+from rsjax.sweep.names import REFERENCE_NAMES, RUN_DIMENSIONS
 
 _ROWS_AT_ONCE = 200_000
 
@@ -18,19 +21,45 @@ _ROWS_AT_ONCE = 200_000
 def export_csv(results: xr.Dataset, path: str | Path, *, overwrite: bool = False) -> None:
     """Write one row for each run and recorded episode, with a column for each variable. It streams from disk.
 
-    Labels stay text when a spreadsheet opens the file.
+    Further columns hold what the agent `optimised`, a `note` if that is not the row's risk measure, the settings
+    `chosen` by tuning, and the coordinates of the agent and the problem. Labels stay text when a spreadsheet opens the
+    file. Runs that combined results lack are left out with a warning.
     """
-    variables = {name: select(results, name) for name in run_variables(results)}
     grid = select(results, "cumulative_regret")
-    seeds_at_once = max(1, _ROWS_AT_ONCE // grid.sizes["episode"])
+    variables = {name: select(results, name).variable for name in run_variables(results)}
+    seeds_at_once, exists = max(1, _ROWS_AT_ONCE // grid.sizes["episode"]), played(grid)
+    exists = np.broadcast_to(True, grid.shape[:-1]) if exists is None else exists
+    if not exists.any():
+        raise InputError(NONE_PLAYED)
+    counts = {
+        str(name): (runs.size - runs.sum(), runs.size) for name, runs in zip(grid.agent.values, exists, strict=True)
+    }
+    warn_of_missing(grid, "runs", counts)
 
     def frames() -> Iterator[pd.DataFrame]:
         for *cell, first in itertools.product(*map(range, grid.shape[:3]), range(0, grid.sizes["seed"], seeds_at_once)):
             where = (*cell, slice(first, first + seeds_at_once))
+            if not (kept := exists[where]).any():
+                continue
             part = grid[where]
-            seed, episode = np.meshgrid(part.seed, part.episode, indexing="ij")
+            seed, episode = np.meshgrid(part.seed.values[kept], part.episode, indexing="ij")
             labels = {name: part[name].item() for name in RUN_DIMENSIONS[:3]}
-            columns = {name: values[where].values.ravel() for name, values in variables.items()}
-            yield pd.DataFrame({**labels, "seed": seed.ravel(), "episode": episode.ravel(), **columns})
+            columns = {name: values[where].values[kept].ravel() for name, values in variables.items()}
+            row = {**labels, "seed": seed.ravel(), "episode": episode.ravel(), **columns}
+            # A user's diagnostic may have the name of a further column, and keeps it.
+            for name, value in _further(results, part, labels):
+                row[name + "_" * (name in row)] = value
+            yield pd.DataFrame(row)
 
     write_csv(path, frames(), overwrite=overwrite)
+
+
+def _further(results: xr.Dataset, cell: xr.DataArray, labels: dict[str, str]) -> Iterator[tuple[str, Any]]:
+    place = {name: [label] for name, label in labels.items()}
+    yield "optimised", "".join(texts(results, "optimised", **place)) or "unknown"
+    yield "note", mismatch(results, labels["agent"], labels["risk"])
+    if "chosen" in results:
+        yield "chosen", "".join(texts(results, "chosen", **place))
+    for name, value in cell.coords.items():
+        if not value.ndim and name not in (*RUN_DIMENSIONS, *REFERENCE_NAMES) and not str(name).startswith(TUNING):
+            yield str(name), value.item()

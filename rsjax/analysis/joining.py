@@ -41,6 +41,8 @@ def join(parts: Parts) -> xr.Dataset:
     played = np.zeros([len(indexes[name]) for name in _RUN], bool)
     for part in parts.values():
         played[np.ix_(*(indexes[name].get_indexer(part.indexes[name]) for name in _RUN))] |= _played(part).values
+    if attributes["instances"] and len(set(generators := np.char.partition(joined.problem.values, "[")[:, 0])) > 1:
+        joined.coords["variant"] = "problem", _variants(joined, generators)
     for name in runs:
         holders = [select(part, name) for part in parts.values() if name in part]
         joined[name] = xr.Variable(RUN_DIMENSIONS, indexing.LazilyIndexedArray(_Gathered(holders, indexes)))
@@ -89,6 +91,15 @@ def _played(part: xr.Dataset) -> xr.DataArray:
     if PLAYED in part.coords:
         return part[PLAYED].transpose(*_RUN)
     return xr.DataArray(np.ones([part.sizes[name] for name in _RUN], bool), [part.indexes[name] for name in _RUN])
+
+
+def _variants(joined: xr.Dataset, generators: np.ndarray) -> list[str]:
+    """Variants that name their generators, so that the instances of different ones are not pooled."""
+    settings = joined.variant.values if "variant" in joined.coords else [""] * len(generators)
+    return [
+        own if own.partition("[")[0] == name else f"{name}[{own}]".removesuffix("[]")
+        for name, own in zip(generators, settings, strict=True)
+    ]
 
 
 def _blank(part: xr.Dataset) -> tuple[tuple[str, ...], np.ndarray]:

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 import numpy as np
 import xarray as xr
 
-_MEANS = {"mean", "cvar:1", "entropic:0", "entropic:-0", "evar:1", "power:1", "wang:0", "exponential:0", "cvar-mix:1=1"}
+_MEANS = {"mean", "cvar:1", "entropic:0", "entropic:-0", "evar:1", "power:1", "wang:0", "cvar-mix:1=1"}
 UNKNOWN = "objective unknown"
 EITHER = " or "  # It joins the objectives of an agent whose tuning chose different ones on different problems.
 

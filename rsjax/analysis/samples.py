@@ -15,6 +15,7 @@ from rsjax.sweep.names import GAP, OPTIMUM, OPTIMUM_SOURCE, OUTLINE_VARIABLES, R
 
 POOLED = "all"  # The problem's label where problems are the samples, and no parameter of theirs is swept.
 PLAYED = "played"  # The coordinate of combined results that says which runs exist.
+NONE_PLAYED = "none of the selected runs was played; select other agents, problems or risk measures."
 TUNING = "tuning_"
 _RESAMPLES = 2000
 _WEIGHTS_AT_ONCE = 4 * 10**6
@@ -115,20 +116,24 @@ def pools(values: xr.DataArray, over: str) -> dict[str, list[int]]:
     return found
 
 
+def played(values: xr.DataArray) -> np.ndarray | None:
+    """[agents, problems, risks, seeds], whether each run exists, if these are from combined results."""
+    sizes = {name: values.sizes[name] for name in RUN_DIMENSIONS[:-1]}
+    return values[PLAYED].variable.set_dims(sizes).values if PLAYED in values.coords else None
+
+
 def cells(values: xr.DataArray, over: str) -> Iterator[tuple[dict[str, str], Iterator[np.ma.MaskedArray]]]:
     """The labels of each cell, and for each of its problems the [seeds, episodes] values, with missing runs masked.
 
     A run is missing if `played` says so. Results that were joined in another way lack that coordinate, and there it is
     a run with no number at all, beside one that has some. Any other NaN stays.
     """
-    played = None
-    if PLAYED in values.coords:
-        played = values[PLAYED].variable.set_dims({name: values.sizes[name] for name in RUN_DIMENSIONS[:-1]}).values
+    exists = played(values)
 
     def runs(*cell: int) -> np.ma.MaskedArray:
         rows = values.variable[cell].values
         blank = np.isnan(rows).all(1)
-        missing = blank & ~blank.all() if played is None else ~played[cell]
+        missing = blank & ~blank.all() if exists is None else ~exists[cell]
         return np.ma.MaskedArray(rows, np.broadcast_to(missing[:, None], rows.shape))
 
     for problem, members in pools(values, over).items():

@@ -16,6 +16,7 @@ import xarray as xr
 from rsjax.analysis.coordinates import series
 from rsjax.analysis.objectives import mismatch, remark, settings_chosen
 from rsjax.analysis.samples import (
+    NONE_PLAYED,
     as_samples,
     bootstrap,
     bootstrap_columns,
@@ -144,5 +145,5 @@ def _fit(labels: dict[str, str], fitted: Any, count: int, **more: Any) -> dict[s
 
 def _frame(rows: list[dict[str, Any]]) -> pd.DataFrame:
     if not rows:
-        raise InputError("none of the selected runs was played; select other agents, problems or risk measures.")
+        raise InputError(NONE_PLAYED)
     return pd.DataFrame(rows)

@@ -6,89 +6,123 @@ from typing import Any
 import click
 
 import rsjax
+from rsjax.cli.stored import filter_options, opened, over_option, overwrite_option, variable_option
+from rsjax.cli.stored import results_argument as folders_argument
 
+# One folder. A command that takes several uses `results_argument`, `filter_options` and `opened` of cli/stored.py.
 results_argument = click.argument("results", type=click.Path(path_type=Path))
-variable_option = click.option("--variable", metavar="NAME", help="A diagnostic to use in place of the regret.")
-over_option = click.option(
-    "--over",
-    type=click.Choice(["seed", "problem"]),
-    help="What intervals are over. [default: instances if there are several, else seeds]",
-)
-overwrite_option = click.option("--overwrite", is_flag=True, help="Replace the file if it exists.")
 
 
 @click.command()
-@results_argument
+@folders_argument
 @click.option("--compare", nargs=2, metavar="FIRST SECOND", help="The paired difference of two agents.")
 @click.option("--exponent", is_flag=True, help="The fitted exponent of regret in the number of episodes.")
+@click.option("--scaling", metavar="COORDINATE", help="The fitted exponent of the final value in a swept number.")
+@click.option("--latex", is_flag=True, help="Print only a LaTeX table of agents by risks, with the best marked.")
+@click.option("--markdown", is_flag=True, help="Print that table in Markdown.")
+@click.option(
+    "--better",
+    type=click.Choice(["lower", "higher"]),
+    help="Which end of a --variable that table marks as the best. [default: lower regret, higher value]",
+)
+@filter_options
 @variable_option
 @over_option
 def summary(
-    results: Path, compare: tuple[str, str] | None, exponent: bool, variable: str | None, over: str | None
+    results: tuple[Path, ...],
+    compare: tuple[str, str] | None,
+    exponent: bool,
+    scaling: str | None,
+    latex: bool,
+    markdown: bool,
+    better: str | None,
+    variable: str | None,
+    over: str | None,
+    **filters: tuple[str, ...],
 ) -> None:
-    """Summarise stored RESULTS, with 95% bootstrap intervals."""
-    with rsjax.open_results(results) as stored:
-        if compare:
-            click.echo(_table(rsjax.analysis.compare(stored, *compare, variable=variable, over=over)))
-        if exponent:
-            click.echo(_table(rsjax.analysis.exponent(stored, over=over)))
-        if not compare and not exponent:
+    """Summarise the RESULTS in one folder or in several, with 95% bootstrap intervals."""
+    others = bool(compare or exponent or scaling)
+    if latex + markdown + others > 1:
+        raise click.UsageError("--latex and --markdown each print one table alone; leave out the other reports.")
+    if better and not (latex or markdown):
+        raise click.UsageError("--better marks a table; add --latex or --markdown.")
+    with opened(results, **filters) as stored:
+        if latex or markdown:
+            table = rsjax.analysis.table(stored, variable=variable, over=over, better=better)
+            click.echo(table.to_latex() if latex else table.to_markdown())
+        elif others:
+            click.echo("\n\n".join(_reports(stored, compare, exponent, scaling, variable, over)))
+        else:
             click.echo(describe(stored, variable, over))
 
 
 @click.command()
-@results_argument
+@folders_argument
 @click.option(
     "--out", required=True, metavar="FILE", type=click.Path(dir_okay=False, path_type=Path), help="The CSV file."
 )
+@filter_options
 @overwrite_option
-def export(results: Path, out: Path, overwrite: bool) -> None:
-    """Write stored RESULTS as CSV, one row for each run and recorded episode."""
-    with rsjax.open_results(results) as stored:
+def export(results: tuple[Path, ...], out: Path, overwrite: bool, **filters: tuple[str, ...]) -> None:
+    """Write the RESULTS in one folder or in several as CSV, one row for each run and recorded episode."""
+    with opened(results, **filters) as stored:
         rsjax.analysis.export_csv(stored, out, overwrite=overwrite)
     click.echo(f"Wrote {out}")
 
 
 def describe(results: Any, variable: str | None = None, over: str | None = None) -> str:
     """The summary table, with whatever a reader must know to read it rightly."""
-    from rsjax.analysis.samples import check_whole, is_bracketed, reference_of, sample_unit, select
+    from rsjax.analysis.notes import caveats
+    from rsjax.analysis.samples import check_whole, reference_of, select
     from rsjax.sweep.names import GAP
 
     check_whole(results)
-    table, unit = rsjax.analysis.summary(results, variable=variable, over=over), sample_unit(results, over)
-    name, episodes = select(results, variable).name, int(results.episode[-1])
-    sampled, spread = name in ("monte_carlo_value", GAP), f"{results.sizes[unit]:,} {unit}s"
-    if sampled and unit == "seed" and results.sizes[unit] == 1:
-        spread = "the rollouts of one seed"
+    table, name = rsjax.analysis.summary(results, variable=variable, over=over), str(select(results, variable).name)
+    sampled = name in ("monte_carlo_value", GAP)
     references = [reference_of(results, labels) if sampled else None for labels in table.to_dict("records")]
     if any(references):
         table["optimum"] = ["{:.5g} ({})".format(*reference) if reference else "" for reference in references]
-    lines = [
-        f"{name} after {episodes:,} episodes: the mean and its 95% interval over {spread}",
-        _table(table.drop(columns="samples")),
-    ]
-    if name == GAP:
-        lines.append(
-            "note: the gap is the optimum less the Monte Carlo value of the policy at that episode. It is not "
-            "cumulative regret, and the errors of both terms can take it below 0."
-        )
-    for agent in results.agent.values:
-        optimised = results.optimised.sel(agent=agent)
-        if others := sorted(set(optimised.values[optimised.values != results.risk.values])):
-            lines.append(
-                f"note: {agent} is scored by measures that it does not optimise; it optimises {', '.join(others)}."
-            )
-    if loose := results.risk.values[is_bracketed(results).any("problem").values].tolist():
-        lines.append(
-            f"note: the optimum of {', '.join(loose)} is only bracketed; regret is against the planner's policy."
-        )
-    if error := float(results.rounding_error.max()):
-        lines.append(f"note: these figures are for rounded rewards, which move a return by at most {error:.3g}.")
-    if table["mean"].isna().any() and name == "cumulative_regret":
-        lines.append("note: NaN means that an agent's policy held NaN, or took an action that its state does not have.")
-    return "\n".join(lines)
+    text = _text(results, table, f"{_final(results, variable)}: the mean", over)
+    return "\n".join([text, *(f"note: {note}" for note in caveats(results, table, name))])
 
 
-def _table(frame: Any) -> str:
-    shown = frame.drop(columns="problem") if frame["problem"].nunique() == 1 else frame
-    return shown.to_string(index=False, float_format="{:.5g}".format)
+def _reports(
+    results: Any,
+    pair: tuple[str, str] | None,
+    exponent: bool,
+    scaling: str | None,
+    variable: str | None,
+    over: str | None,
+) -> list[str]:
+    texts, final = [], _final(results, variable)
+    if pair:
+        table = rsjax.analysis.compare(results, *pair, variable=variable, over=over)
+        subject = f"{table.pop('first')[0]} less {table.pop('second')[0]}, in {final}: the mean paired difference"
+        texts.append(_text(results, table, subject, over, counts=True))
+    if exponent:
+        table = rsjax.analysis.exponent(results, over=over)
+        texts.append(_text(results, table, "cumulative_regret in the episode: the exponent", over, counts=True))
+    if scaling:
+        table = rsjax.analysis.scaling(results, scaling, variable=variable, over=over)
+        texts.append(_text(results, table, f"{final}: its exponent in {scaling}", over))
+        if table.exponent.isna().any():
+            texts[-1] += f"\nnote: an exponent needs two positive values of {scaling}, and a positive mean at each."
+    return texts
+
+
+def _final(results: Any, variable: str | None) -> str:
+    from rsjax.analysis.samples import select
+
+    return f"{select(results, variable).name} after {int(results.episode[-1]):,} episodes"
+
+
+def _text(results: Any, frame: Any, subject: str, over: str | None, *, counts: bool = False) -> str:
+    """A heading and the frame, without the columns that would say nothing."""
+    from rsjax.analysis.notes import spread
+    from rsjax.analysis.samples import sample_unit
+
+    idle = [name for name in ("chosen", "note") if name in frame and not frame[name].any()]
+    idle += [name for name in ["problem", *["samples"] * (not counts)] if frame[name].nunique() == 1]
+    heading = f"{subject} and its 95% interval over {spread(frame, sample_unit(results, over))}"
+    lines = frame.drop(columns=idle).to_string(index=False, float_format="{:.5g}".format).splitlines()
+    return "\n".join([heading, *map(str.rstrip, lines)])

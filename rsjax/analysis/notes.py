@@ -1,0 +1,45 @@
+"""What a reader must be told beside a summary."""
+
+import pandas as pd
+import xarray as xr
+
+from rsjax.analysis.samples import is_bracketed
+from rsjax.sweep.names import GAP
+
+
+def quantity(variable: str) -> str:
+    """A variable's name in words."""
+    return variable.replace("_", " ").replace("monte carlo", "Monte Carlo")
+
+
+def spread(frame: pd.DataFrame, unit: str) -> str:
+    """What the intervals of a summary are over."""
+    least, most = frame.samples.min(), frame.samples.max()
+    if most == 1:
+        return f"the rollouts of one {unit}" if frame.low.notna().any() else f"one {unit}"
+    return f"{'up to ' * int(least < most)}{most:,} {unit}s"
+
+
+def caveats(results: xr.Dataset, frame: pd.DataFrame, variable: str) -> list[str]:
+    """Sentences that qualify the summary `frame` of this variable."""
+    notes = []
+    if variable == GAP:
+        notes.append(
+            "the gap is the optimum less the Monte Carlo value of the policy at that episode. It is not cumulative "
+            "regret, and the errors of both terms can take it below 0."
+        )
+    bracketed = is_bracketed(results)
+    bracketed = bracketed.any("problem") if "problem" in bracketed.dims else bracketed
+    if loose := bracketed.risk.values.ravel()[bracketed.values.ravel()].tolist():
+        notes.append(f"the optimum of {', '.join(loose)} is only bracketed; regret is against the planner's policy.")
+    if "rounding_error" in results and (error := float(results.rounding_error.max())):
+        notes.append(f"these figures are for rounded rewards, which move a return by at most {error:.3g}.")
+    if frame["mean"].isna().any():
+        notes.append(
+            "NaN means that an agent's policy held NaN, or took an action that its state does not have"
+            + ", or that the problem has no table" * bool(results.optimum_lower.isnull().any())
+            + "."
+            if variable == "cumulative_regret"
+            else f"NaN means that the runs do not record the {quantity(variable)}, or that one of them failed."
+        )
+    return notes

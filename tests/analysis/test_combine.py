@@ -1,0 +1,115 @@
+import json
+
+import numpy as np
+import pandas as pd
+import pytest
+import xarray as xr
+
+import rsjax
+from rsjax import analysis
+from rsjax.analysis import joining
+from rsjax.analysis.selection import agents_named, subset
+from tests.analysis.made import made
+
+FINAL = np.random.default_rng(0).uniform(1, 2, (3, 2, 2, 6))
+WHOLE = made(FINAL, "abc", "pq", ["mean", "cvar:0.1"])
+
+
+@pytest.mark.parametrize("lazy", [False, True])
+@pytest.mark.parametrize("dimension", ["agent", "problem", "risk", "seed"])
+def test_overlapping_parts_give_the_whole_again(dimension, lazy, monkeypatch):
+    monkeypatch.setattr(joining, "_LOADED_BYTES", 0 if lazy else 10**8)
+    joined = analysis.combine(
+        WHOLE.isel({dimension: [0]}), WHOLE.isel({dimension: slice(1, None)}), WHOLE.isel(seed=[1])
+    )
+    assert joined.cumulative_regret.variable._in_memory != lazy
+    pd.testing.assert_frame_equal(analysis.table(joined).frame, analysis.table(WHOLE).frame)
+    xr.testing.assert_equal(joined.drop_vars("played").isel(seed=[4, 0], agent=1), WHOLE.isel(seed=[4, 0], agent=1))
+
+
+def test_missing_runs_and_pairs_are_left_out_with_a_warning(tmp_path):
+    ours, theirs = made([[1, 2, 3, 100]], "a", risks=["mean", "cvar:0.1"]), made([[2, 4, 6]], "b", seeds=[1, 2, 7])
+    joined = analysis.combine(ours, theirs)
+    with pytest.warns(rsjax.RsjaxWarning, match="missing runs.* 2 of 10 for a, 7 of 10 for b"):
+        rows = analysis.summary(joined)
+    assert rows[["agent", "mean", "samples"]].values.tolist() == [["a", 26.5, 4], ["a", 26.5, 4], ["b", 4, 3]]
+    with pytest.warns(rsjax.RsjaxWarning, match="missing pairs.* 8 of 10"):
+        (row,) = analysis.compare(joined, "a", "b").itertuples()
+    assert (row.risk, row.difference, row.share_lower, row.samples) == ("cvar:0.1", -0.5, 0.5, 2)
+    with pytest.warns(rsjax.RsjaxWarning, match="missing runs"):
+        last = analysis.table(joined).to_markdown().splitlines()[-1]
+    assert last.split()[:4] == ["|", "b", "|", "–"]
+    assert "n = 3" in last
+    with pytest.warns(rsjax.RsjaxWarning, match="missing runs"):
+        analysis.export_csv(joined, tmp_path / "all.csv")
+    assert pd.read_csv(tmp_path / "all.csv").cumulative_regret.notna().tolist() == [True] * 22
+    with pytest.raises(rsjax.InputError, match="share no problem"):
+        analysis.compare(joined.sel(seed=[0, 7]), "a", "b")
+
+
+def test_instances_are_paired_on_the_seeds_that_both_agents_have():
+    ours, theirs = made([[1, 2, 90]], "a", "pq"), made([[2, 3]], "b", "pq")
+    with pytest.warns(rsjax.RsjaxWarning, match="missing pairs"):
+        assert analysis.compare(analysis.combine(ours, theirs), "a", "b", over="problem").difference.item() == -1
+
+
+def test_results_joined_by_xarray_lose_their_empty_runs_too():
+    parts = [made([[1, 1, 1]], "a"), made([[2, 2]], "b")]
+    joined = xr.concat(parts, "agent", data_vars="minimal", join="outer", coords="minimal", compat="override")
+    with pytest.warns(rsjax.RsjaxWarning, match="1 of 3"):
+        assert analysis.compare(joined, "a", "b")[["difference", "share_lower"]].values.tolist() == [[-1, 1]]
+
+
+def test_the_nan_of_a_run_that_was_played_stays():
+    joined = analysis.combine(made([[1, np.nan]], "a"), made([[2, 3]], "b"))
+    np.testing.assert_array_equal(analysis.summary(joined)["mean"], [np.nan, 2.5])
+    assert analysis.compare(joined, "a", "b")[["difference", "share_lower"]].isna().all(axis=None)
+
+
+def test_sweeps_of_different_lengths_meet_at_the_episodes_that_both_recorded():
+    short, long = made([[1, 2]], "a", episodes=(2, 4, 6)), made([[3, 5]], "b", episodes=(4, 8))
+    with pytest.warns(rsjax.RsjaxWarning, match="stop at episode 4"):
+        assert analysis.summary(analysis.combine(short, long))["mean"].tolist() == pytest.approx([0.6, 1.6])
+    with pytest.raises(rsjax.InputError, match="no episode was recorded by all"):
+        analysis.combine(short, long.sel(episode=[8]))
+
+
+def described(kind, label, text):
+    configuration = json.loads(WHOLE.configuration)
+    configuration[kind][label] = text
+    return WHOLE.assign_attrs(configuration=json.dumps(configuration))
+
+
+@pytest.mark.parametrize(
+    ("other", "message"),
+    [
+        (WHOLE.assign(optimum_lower=WHOLE.optimum_lower / 2), "problem 'p', risk 'mean', optimum_lower is 1 in .* 0.5"),
+        (described("problems", "q", "Problem(5)"), r"problem 'q' is Problem\(\) in argument 1, and Problem\(5\)"),
+        (described("agents", "b", "Toy(bonus=2)"), r"agent 'b' is Toy\(\) in argument 1, and Toy\(bonus=2\)"),
+        (WHOLE.assign(cumulative_regret=WHOLE.cumulative_regret + (WHOLE.seed == 4)), "run of 'a' on 'p' .* seed 4"),
+        (WHOLE.assign(chosen=(("agent", "problem", "risk"), np.full((3, 2, 2), "x=1"))), "chosen is '' in .*'x=1'"),
+        (WHOLE.sel(seed=0), "lack the dimension seed"),
+        ([WHOLE], "argument 2 is a list"),
+    ],
+)
+def test_what_cannot_be_compared_is_refused_with_the_difference(other, message):
+    with pytest.raises(rsjax.InputError, match=message):
+        analysis.combine(WHOLE, other)
+
+
+def test_the_instances_of_different_generators_are_not_pooled():
+    parts = [made([[n, n]], "a", [f"{name}[seed={i}]" for i in (0, 1)]) for n, name in enumerate("xy")]
+    rows = analysis.summary(analysis.combine(*(part.assign_attrs(instances=2) for part in parts)))
+    assert rows[["problem", "mean"]].values.tolist() == [["x", 0], ["y", 1]]
+
+
+def test_names_select_by_label_spec_and_variant():
+    results = made(np.ones((3, 2)), ["a[x=1]", "a[x=2]", "b[x=1]"], ["r[h=1]", "r[h=2]"], ["mean", "cvar:0.1"])
+    assert agents_named(results, ["b", "a", "a[x=2]"]) == ["b[x=1]", "a[x=1]", "a[x=2]"]
+    part = subset(results.assign_coords(variant=("problem", ["h=1", "h=2"])), risk=["CVaR:.10"], problem=["h=2"])
+    assert (part.risk.item(), part.problem.item(), part.agent.size) == ("cvar:0.1", "r[h=2]", 3)
+    assert analysis.compare(results, "b", "a[x=2]")["first"][0] == "b[x=1]"
+    with pytest.raises(rsjax.InputError, match=r"'a' has 2 settings; name one of them: a\[x=1\], a\[x=2\]"):
+        analysis.compare(results, "a", "b")
+    with pytest.raises(rsjax.InputError, match="unknown agent 'c'"):
+        agents_named(results, ["c"])
