@@ -1,19 +1,19 @@
 """Episodes a second of 1,024 runs of `zero-mean` with exact regret, through `rsjax run`, beside other programs.
 
-Timings take turns within one run of this script, and the median of each is shown.
+Timings take turns within one run of this script, and the median of each is shown. A ratio is the rate of `rsjax
+run` over that row's. On a busy machine, only the rates by CPU time mean anything.
 """
 
 import argparse
 import re
-import statistics
-import sys
 import tempfile
 from pathlib import Path
 
 import jax
 import linear_numpy
 import numpy as np
-from timing import call, rsjax_run
+import plain_vmap
+from timing import Rate, call, rsjax_run
 
 from rsjax import envs
 
@@ -38,37 +38,47 @@ def print_peers(python, scratch):
         print(f"| `{kind}`, {episodes:,} episodes | {theirs:,.0f} | {ours:,.0f} | {ours / theirs:,.0f} |")
 
 
+def rates_of_rsjax(cache, episodes):
+    """The rate of playing, and that of the whole process. Playing's CPU time is what it adds to a one-episode sweep."""
+    idle, sweep = (rsjax_run(cache, seeds=RUNS, episodes=count) for count in (1, episodes))
+    whole = sweep.process
+    return {
+        "`rsjax run`": Rate.of(sweep.episodes, sweep.playing, whole.cpu_seconds - idle.process.cpu_seconds),
+        "the same, from start to exit": Rate.of(sweep.episodes, whole.seconds, whole.cpu_seconds),
+    }
+
+
+def rate_of_program(program, episodes):
+    process = call(program, RUNS, episodes)
+    return Rate.of(RUNS * episodes, process.seconds, process.cpu_seconds)
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--episodes", type=int, default=10_000)
     parser.add_argument("--repeats", type=int, default=3)
-    parser.add_argument("--yardstick", type=Path, help='a script that takes RUNS EPISODES and prints "N episodes/s"')
-    parser.add_argument("--limit", type=Path, help="a C file that does the same")
+    parser.add_argument("--limit", type=Path, help="a C file of your own, whose program takes RUNS EPISODES")
     parser.add_argument("--rlberry", type=Path, help="the Python of an environment that has rlberry-scool")
     options = parser.parse_args()
+    plain_vmap.check(RUNS)
     with tempfile.TemporaryDirectory() as folder:
-        scratch, others = Path(folder), {"NumPy loop, one core": linear_numpy.rate}
-        if options.yardstick:
-            others["plain `vmap` yardstick"] = lambda: printed_rate(sys.executable, options.yardstick, RUNS, 300)
+        scratch, turns = Path(folder), []
+        others = {"one plain `jax.vmap`": lambda: plain_vmap.rate(RUNS), "a NumPy loop": linear_numpy.rate}
         if options.limit:
-            call(
-                "gcc", "-O3", "-march=native", "-ffast-math", "-fopenmp", options.limit, "-o", scratch / "limit", "-lm"
-            )
-            others["C with fixed shapes"] = lambda: printed_rate(scratch / "limit", RUNS, options.episodes)
-        compiling, rates = rsjax_run(scratch, seeds=RUNS, episodes=1).compiling, {}
+            program = scratch / "limit"
+            call("gcc", "-O3", "-march=native", "-ffast-math", "-fopenmp", options.limit, "-o", program, "-lm")
+            others["the C program"] = lambda: rate_of_program(program, options.episodes)
+        compiling = rsjax_run(scratch, seeds=RUNS, episodes=1).compiling
         for _ in range(options.repeats):
-            sweep = rsjax_run(scratch, seeds=RUNS, episodes=options.episodes)
-            found = {"`rsjax run`": sweep.rate, "the same, whole process": sweep.episodes / sweep.process.seconds}
-            for name, rate in (found | {name: measure() for name, measure in others.items()}).items():
-                rates.setdefault(name, []).append(rate)
-        medians = {name: statistics.median(values) for name, values in rates.items()}
+            turns.append(rates_of_rsjax(scratch, options.episodes) | {name: rate() for name, rate in others.items()})
+        medians = {name: np.median([turn[name] for turn in turns], axis=0) for name in turns[0]}
         print(
             f"jax {jax.__version__} on {jax.devices()[0].device_kind}; the first compilation took {compiling:.1f} s\n"
         )
-        print("| program | episodes/s | range | `rsjax run` over this |\n|---|---|---|---|")
-        for name, rate in medians.items():
-            spread = f"{min(rates[name]):,.0f} to {max(rates[name]):,.0f}"
-            print(f"| {name} | {rate:,.0f} | {spread} | {medians['`rsjax run`'] / rate:.3g} |", flush=True)
+        print("| program | episodes a second | ratio | episodes a CPU second | ratio |\n|---|---|---|---|---|")
+        for name, rates in medians.items():
+            ratios = medians["`rsjax run`"] / rates
+            print(f"| {name} | {rates[0]:,.0f} | {ratios[0]:.3g} | {rates[1]:,.0f} | {ratios[1]:.3g} |", flush=True)
         if options.rlberry:
             print_peers(options.rlberry, scratch)
 

@@ -1,8 +1,7 @@
 """Linear-CVaR with exact regret as a competent NumPy loop: sufficient statistics, and all thresholds at once."""
 
-import time
-
 import numpy as np
+from timing import Rate, timed
 
 from rsjax import envs
 
@@ -47,10 +46,8 @@ def run(mdp, psi, tau, bonus, episodes, generator):
 
 
 def rate(episodes=2000):
-    """Episodes a second on `zero-mean`, on one core."""
+    """The speed on `zero-mean`, on one core."""
     problem = envs.zero_mean()
     psi = np.einsum("sai,saj->saij", problem.features, problem.features).reshape(3, 2, -1)
     run(problem.mdp, psi, 0.2, 0.1, 1, np.random.default_rng(0))
-    started = time.perf_counter()
-    run(problem.mdp, psi, 0.2, 0.1, episodes, np.random.default_rng(0))
-    return episodes / (time.perf_counter() - started)
+    return Rate.of(episodes, *timed(lambda: run(problem.mdp, psi, 0.2, 0.1, episodes, np.random.default_rng(0))))

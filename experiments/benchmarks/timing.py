@@ -11,8 +11,20 @@ from typing import NamedTuple
 import xarray as xr
 
 
+class Rate(NamedTuple):
+    """Episodes a second, by the clock and by the CPU time of all threads."""
+
+    clock: float
+    cpu: float
+
+    @classmethod
+    def of(cls, episodes, seconds, cpu_seconds):
+        return cls(episodes / seconds, episodes / cpu_seconds)
+
+
 class Process(NamedTuple):
     seconds: float
+    cpu_seconds: float
     peak_bytes: int
     output: str
 
@@ -29,6 +41,13 @@ class Sweep(NamedTuple):
         return self.episodes / self.playing
 
 
+def timed(function):
+    """The seconds that a call takes, by the clock and by CPU time."""
+    clock, cpu = time.perf_counter(), time.process_time()
+    function()
+    return time.perf_counter() - clock, time.process_time() - cpu
+
+
 def call(*command, **environment):
     """Run a program to its end."""
     with tempfile.TemporaryFile("w+") as output:
@@ -39,7 +58,8 @@ def call(*command, **environment):
         output.seek(0)
         if status:
             raise RuntimeError(output.read())
-        return Process(seconds, usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024), output.read())
+        peak = usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+        return Process(seconds, usage.ru_utime + usage.ru_stime, peak, output.read())
 
 
 def rsjax_run(cache, *, seeds, episodes, agent='kind = "linear-cvar", bonus = 0.1', env='source = "zero-mean"', top=""):
