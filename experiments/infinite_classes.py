@@ -18,7 +18,7 @@ EPISODES, PROBLEMS, SEEDS = 40_000, 8, 2
 LEARNERS = {name.upper(): agents.Replan(agents.RSDisRLM(name), growth=1.05) for name in ("lsr", "mle")}
 USUAL = {"bases": 6, "tau": 0.3, "states": 12}
 VARIED = {"bases": [3, 6, 12], "tau": [0.1, 0.3, 0.6, 1.0], "states": [6, 12, 24, 48]}
-AXES = {"bases": "bases, d", "tau": "level of CVaR, τ", "states": "states, S"}
+AXES = {"bases": "bases, d", "tau": "tail mass, τ", "states": "states, S"}
 
 
 def findings(runs):

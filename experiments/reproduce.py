@@ -27,13 +27,14 @@ def steps(out, given):
     summary = [HERE / "confidence_summary.py", *(out / name for name in CONFIDENCE), "--out", out / "confidence"]
     benchmarks = HERE / "benchmarks"
     return {
-        **{name: stored(name) for name in ("figure1", "liang_luo", "ranking", "features", "large_problems")},
+        **{name: stored(name) for name in ("maintenance", "figure1", "liang_luo", "ranking", "features")},
+        "large_problems": stored("large_problems"),
         "discounted": [[HERE / "discounted.py", *passed("data")]] if given.data else [],
         "confidence": [*sweeps, summary],
         **{name: stored(name) for name in ("sqrt_k", "infinite_classes", "theorem_bounds")},
         **{name: stored(name) for name in ("neural_trading", "neural_exploration", "public_problems")},
         "precision": [[HERE / "precision.py"]],
-        "speed": [[benchmarks / "headline.py", *passed("yardstick", "limit", "rlberry")]],
+        "speed": [[benchmarks / "headline.py", *passed("limit", "rlberry")]],
         "speed_large": [[benchmarks / "large.py", *passed("data")]] if given.data else [],
         "speed_scaling": [[benchmarks / "scaling.py"]],
         "speed_instances": [[benchmarks / "instances.py"]],
@@ -51,7 +52,7 @@ def main():
     parser = options(__doc__)
     parser.add_argument("names", nargs="*", metavar="STEP", help="only these steps")
     parser.add_argument("--data", help="the folder of third-party MDP files")
-    for name in ("yardstick", "limit", "rlberry"):
+    for name in ("limit", "rlberry"):
         parser.add_argument(f"--{name}", help="as in benchmarks/headline.py")
     parser.add_argument("--earlier", help="as in benchmarks/neural.py")
     given = parser.parse_args()

@@ -1,7 +1,7 @@
 """The √K claim: for each K, the worst mean regret over `hidden-arm` problems with shrinking gaps, and its exponent.
 
-On one finite class regret levels off, so the rate shows only in the worst case over a family. The gaps shrink by √2 as
-K doubles, so the grid of gaps is equally coarse at every K and does not tilt the fit.
+On one finite class regret stops growing, so the rate shows only in the worst case over a family. The gaps shrink by √2
+as K doubles, so the grid of gaps is equally coarse at every K and does not tilt the fit.
 """
 
 import argparse

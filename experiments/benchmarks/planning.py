@@ -1,4 +1,4 @@
-"""CVaR planning against a NumPy loop, many levels of tau against one, and the memory that Taxi needs.
+"""CVaR planning against a NumPy loop, many values of tau against one, and the memory that Taxi needs.
 
     python experiments/benchmarks/planning.py --data DIR
 
@@ -94,8 +94,8 @@ def compare(file, repeats):
         "NumPy on rsjax's narrower windows": lambda: numpy_plan(mdp, StateWindows.of_model(mdp, shortfall_penalty()))[
             0
         ],
-        "rsjax, the value at 1 level": lambda: bellman.optimal_cvar(mdp, [TAU])[0],
-        "rsjax, the values at 100 levels": lambda: bellman.optimal_cvar(mdp, np.arange(1, 101) / 100)[9],
+        "rsjax, the value at 1 tau": lambda: bellman.optimal_cvar(mdp, [TAU])[0],
+        "rsjax, the values at 100 taus": lambda: bellman.optimal_cvar(mdp, np.arange(1, 101) / 100)[9],
     }
     firsts = {name: timed(run) for name, run in runs.items()}
     np.testing.assert_allclose([value for _, value in firsts.values()], firsts["NumPy, with the policy"][1], rtol=1e-10)
@@ -108,7 +108,7 @@ def compare(file, repeats):
     ratios = {
         "rsjax's speed over NumPy's (target: at least 2)": best[1] / best[0],
         "the same, with NumPy given the narrower windows": best[2] / best[0],
-        "the cost of 100 levels over one (target: under 1.5)": best[4] / best[3],
+        "the cost of 100 taus over one (target: under 1.5)": best[4] / best[3],
     }
     for name, (cpu, clock) in ratios.items():
         print(f"{name}: {cpu:.2f} by CPU time, {clock:.2f} by the clock")

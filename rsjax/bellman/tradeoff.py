@@ -24,7 +24,7 @@ class Frontier:
     """Policies that each maximise a weighted sum of the mean and CVaR, from the best mean to the best CVaR.
 
     Attributes:
-        tau: The level of the CVaR.
+        tau: The tail mass of the CVaR.
         mean: [K], in the problem's own units.
         cvar: [K], likewise. If the rewards were rounded to a `resolution`, both are on that lattice.
         weight: [K]. Policy k is optimal for ``MeanCVaR(tau, weight[k])``.

@@ -119,7 +119,7 @@ class CVaRMixture(FiniteMixture):
             return
         taus, weights = finite_array("taus", self.taus), finite_array("weights", self.weights)
         if taus.ndim != 1 or taus.shape != weights.shape:
-            raise InputError(f"taus has shape {taus.shape} and weights {weights.shape}; give one weight per level.")
+            raise InputError(f"taus has shape {taus.shape} and weights {weights.shape}; give one weight per tau.")
         check_tau(taus, "taus")
         if (weights < 0).any() or abs(weights.sum() - 1) > 1e-4:
             raise InputError(

@@ -29,9 +29,9 @@ class SpectralMeasure(RiskMeasure):
         return jax.jvp(self.distortion, (jnp.clip(u, margin, 1 - margin),), (jnp.ones_like(u),))[1]
 
     def mixture(self, count: int = 16) -> tuple[jax.Array, jax.Array]:
-        """Levels and weights with ρ ≈ Σ weight·CVaR at level: `count` of them, or the measure's own if it has any.
+        """Taus and weights with ρ ≈ Σ weight·CVaR at tau: `count` of them, or the measure's own if it has any.
 
-        The mixture's distortion equals this one at the levels, which crowd towards 0, and is linear between them.
+        The mixture's distortion equals this one at the taus, which crowd towards 0, and is linear between them.
         """
         knots = jnp.asarray(np.linspace(0, 1, check_count("count", count) + 1) ** 2)
         slopes = jnp.diff(self.distortion(knots)) / jnp.diff(knots)

@@ -123,7 +123,7 @@ def test_a_users_spectrum_may_be_unbounded():
         (lambda: risk.VaR(1), "VaR is infinite"),
         (lambda: risk.MeanCVaR(0.1, 2), "weight is 2"),
         (lambda: risk.CVaRMixture([0.1, 0.5], [0.5, 0.6]), "sum 1.1"),
-        (lambda: risk.CVaRMixture([0.1, 0.5], [1]), "one weight per level"),
+        (lambda: risk.CVaRMixture([0.1, 0.5], [1]), "one weight per tau"),
         (lambda: risk.PowerSpectral(0.5), "exponent is 0.5"),
         (lambda: risk.Spectral(lambda u: u), "rises near"),
         (lambda: risk.Spectral(lambda u: 0.5 - u), "at least 0"),
