@@ -15,20 +15,21 @@ if TYPE_CHECKING:
     from rsjax.core.node import Node, static
     from rsjax.io import load
     from rsjax.mdp import MDP, Distribution, Environment, Policy, Problem, TablePolicy
-    from rsjax.sweep import Grid, open_results, run, simulate
+    from rsjax.sweep import Grid, ProblemGrid, open_results, run, simulate, tune
 
 _HOMES = {
     "bellman": ("evaluate", "solve"),
     "core": ("Node", "static"),
     "io": ("load",),
     "mdp": ("MDP", "Distribution", "Environment", "Policy", "Problem", "TablePolicy"),
-    "sweep": ("Grid", "open_results", "run", "simulate"),
+    "sweep": ("Grid", "ProblemGrid", "open_results", "run", "simulate", "tune"),
 }
 
 __all__ = [
-    "MDP", "Distribution", "Environment", "Grid", "InputError", "Node", "Policy", "Problem", "RsjaxWarning",
-    "TablePolicy", "TooLargeError", "agents", "analysis", "bellman", "envs", "evaluate", "features", "hypotheses",
-    "io", "load", "mdp", "open_results", "operators", "plot", "risk", "run", "simulate", "solve", "static", "sweep",
+    "MDP", "Distribution", "Environment", "Grid", "InputError", "Node", "Policy", "Problem", "ProblemGrid",
+    "RsjaxWarning", "TablePolicy", "TooLargeError", "agents", "analysis", "bellman", "envs", "evaluate", "features",
+    "hypotheses", "io", "load", "mdp", "open_results", "operators", "plot", "risk", "run", "simulate", "solve",
+    "static", "sweep", "tune",
 ]  # fmt: skip
 
 

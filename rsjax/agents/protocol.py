@@ -104,7 +104,10 @@ class Agent(Node):
     """How many of its runs a CPU batches together. By default, as many as fit in the processor's cache."""
 
     def objective(self, risk: RiskMeasure) -> RiskMeasure:
-        """The measure that the agent optimises when it is scored by `risk`. Results record any difference."""
+        """The measure that the agent optimises when it is scored by `risk`. Results record it.
+
+        An agent that does not define this method is given `risk`, and its objective is recorded as unknown.
+        """
         return risk
 
     def resolve(self, task: Task, risk: RiskMeasure, episodes: int) -> Self:

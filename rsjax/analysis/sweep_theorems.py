@@ -12,6 +12,9 @@ from rsjax.analysis.theorems import WITH_CONSTANTS, RegretBound, RegretRate, bou
 from rsjax.bellman import plan
 from rsjax.core import InputError
 from rsjax.sweep.request.arguments import Agents, Problems, Request, Risks
+from rsjax.sweep.results.outline import played_as
+
+_CELL = "agent", "problem", "risk"
 
 
 class SweepTheorems:
@@ -35,7 +38,7 @@ class SweepTheorems:
     def of(self, labels: Mapping[str, str], episodes: np.ndarray) -> RegretBound | RegretRate | str:
         """One cell's bound or rate at these episodes, and last at the end of the sweep. Or else why it has none."""
         problem = self._checked("problems", self._problems, labels["problem"])
-        agent = self._checked("agents", self._agents, labels["agent"])
+        agent = self._checked("agents", self._agents, played_as(self._results, *(labels[name] for name in _CELL)))
         if labels["risk"] not in self._risks:
             raise InputError(f"risks lacks {labels['risk']!r}; give the measures that rsjax.run was given.")
         self._check_optimum(labels)

@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import inspect
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,19 +14,19 @@ from rsjax.cli.feature_table import features_of
 from rsjax.cli.paths import check_unpacked, located
 from rsjax.cli.plugins import load_class
 from rsjax.cli.schema import Config, Env, Kind
-from rsjax.core import InputError, Node, check_choice, check_count, check_memory, check_number, unknown
+from rsjax.core import InputError, Node, check_choice, check_count, check_number, unknown
 from rsjax.core.checks import check_keywords
 from rsjax.core.user_code import note_own_code
-from rsjax.core.xla.memory import tree_bytes
 from rsjax.envs.registry import PROBLEMS
 from rsjax.io.sources import is_named, load
 from rsjax.mdp import Environment, ProblemLike, as_problem
-from rsjax.sweep import Dask, Grid, Submitit
+from rsjax.sweep import Dask, Grid, ProblemGrid, Submitit
 from rsjax.sweep.play.remaining import RunOptions
 from rsjax.sweep.request.arguments import Problems, Request
+from rsjax.sweep.request.problem_grid import INSTANCE, MOST_PROBLEMS
+from rsjax.sweep.tuning import Tuning
 
 _EXECUTORS = {"submitit": Submitit, "dask": Dask}
-_MOST_INSTANCES = 100_000
 _REPLAN_HINT = 'Give the factor by which the episodes grow between plans, such as 1.01, or "doubling".'
 
 
@@ -39,7 +39,13 @@ def request_of(config: Config, folder: Path, memory: int | str | None = None) ->
     with _within("env"):
         problems = _problems(config.env, folder, memory)
     options = config.model_dump(include={"episodes", "seeds", "record", "dtype", "rollouts", "block_size", "reference"})
-    return Request.of(problems, learners, config.risk, name=config.env.source.rpartition("/")[2], **options)
+    return Request.of(problems, learners, config.risk, name=_name_of(config.env), **options)
+
+
+def tuning_of(config: Config, request: Request) -> Tuning | None:
+    """How the settings of `request` are chosen, if the file has [tune]."""
+    with _within("tune"):
+        return None if config.tune is None else Tuning.of(request, config.tune.seeds, config.tune.episodes, None)
 
 
 def options_of(config: Config, out: Path, memory: str | None, progress: bool | None) -> RunOptions:
@@ -78,9 +84,7 @@ def _agent(table: Kind, folder: Path) -> Grid:
     fixed, swept = {}, {}
     for name, value in table.parameters.items():
         if isinstance(value, dict):
-            if list(value) != ["sweep"] or not isinstance(value["sweep"], list) or not value["sweep"]:
-                raise InputError(f"{name} is {value}; give one value, or several as {{sweep = [0.1, 0.3]}}.")
-            swept[name] = [_value(maker, name, choice, folder) for choice in value["sweep"]]
+            swept[name] = [_value(maker, name, choice, folder) for choice in _swept(name, value)]
         else:
             fixed[name] = _value(maker, name, value, folder)
     first = fixed | {name: values[0] for name, values in swept.items()}
@@ -106,37 +110,51 @@ def _value(maker: Any, name: str, value: Any, folder: Path) -> Any:
     return tuple(value)
 
 
-class _Instances(Mapping[str, ProblemLike]):
-    """A generator's problems by label. Each is built when it is read, so a sweep can be sized before any is."""
-
-    def __init__(self, env: Env, seeds: range, folder: Path, memory: int | str | None) -> None:
-        self._env, self._folder, self._memory = env, folder, memory
-        self._seeds = {f"{env.source}[seed={seed}]": seed for seed in seeds}
-
-    def __len__(self) -> int:
-        return len(self._seeds)
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._seeds)
-
-    def __getitem__(self, label: str) -> ProblemLike:
-        with _within("env"):
-            problem = _problem(self._env, self._env.params | {"seed": self._seeds[label]}, self._folder, self._memory)
-            check_memory(f"{len(self):,} instances", len(self) * tree_bytes(problem), "Use fewer instances.")
-        return problem
+def _swept(name: str, value: Any) -> list[Any]:
+    """The values in ``{sweep = [...]}``."""
+    if list(value) != ["sweep"] or not isinstance(value["sweep"], list) or not value["sweep"]:
+        raise InputError(f"{name} is {value}; give one value, or several as {{sweep = [0.1, 0.3]}}.")
+    return value["sweep"]
 
 
 def _problems(env: Env, folder: Path, memory: int | str | None) -> Problems:
-    if env.instances is None:
+    # A parameter's own value may be a table, so only the key `sweep` marks one that is swept.
+    swept: dict[str, Any] = {
+        name: _swept(f"params.{name}", value)
+        for name, value in env.params.items()
+        if isinstance(value, dict) and "sweep" in value
+    }
+    if isinstance(env.horizon, list):
+        raise InputError(f"horizon is {env.horizon}; to try each value, write horizon = {{sweep = {env.horizon}}}.")
+    if own_horizon := isinstance(env.horizon, dict):
+        if "horizon" in env.params:
+            raise InputError("horizon is swept, and [env.params] has it too; keep one of the two.")
+        swept = {"horizon": _swept("horizon", env.horizon), **swept}
+    if env.instances is not None:
+        swept[INSTANCE] = _instance_seeds(env)
+    if not swept:
         return _problem(env, env.params, folder, memory)
-    generators = [name for name, builder in PROBLEMS.items() if "seed" in inspect.signature(builder).parameters]
+
+    def build(**values: Any) -> ProblemLike:
+        with _within("env"):
+            own = env.model_copy(update={"horizon": values.pop("horizon")}) if own_horizon else env
+            return _problem(own, env.params | values, folder, memory)
+
+    return ProblemGrid(build, _name_of(env), **swept)
+
+
+def _instance_seeds(env: Env) -> range:
+    generators = [name for name, builder in PROBLEMS.items() if INSTANCE in inspect.signature(builder).parameters]
     if env.source not in generators:
         raise InputError(
             f"instances needs a generator, and {env.source!r} is not one. They are: {', '.join(generators)}."
         )
-    check_count("instances", env.instances, at_most=_MOST_INSTANCES)
-    first = check_count("params.seed", env.params.get("seed", 0), at_least=0)
-    return _Instances(env, range(first, first + env.instances), folder, memory)
+    first = check_count("params.seed", env.params.get(INSTANCE, 0), at_least=0)
+    return range(first, first + check_count("instances", env.instances, at_most=MOST_PROBLEMS))
+
+
+def _name_of(env: Env) -> str:
+    return env.source.rpartition("/")[2]
 
 
 def _problem(env: Env, params: dict[str, Any], folder: Path, memory: int | str | None) -> ProblemLike:

@@ -32,7 +32,7 @@ class Env(_Table):
     """The [env] table."""
 
     source: str
-    horizon: int | None = None
+    horizon: Any = None
     start: Any = None
     discount: float | None = None
     resolution: float | None = None
@@ -61,6 +61,13 @@ class Kind(_Table):
         return dict(self.model_extra or {})
 
 
+class Tune(_Table):
+    """The [tune] table."""
+
+    seeds: Any = 16
+    episodes: int | None = None
+
+
 class Config(_Table):
     """A whole file."""
 
@@ -78,6 +85,7 @@ class Config(_Table):
     env: Env
     agents: dict[str, Kind]
     executor: Kind | None = None
+    tune: Tune | None = None
     _text: str = ""
 
     @property

@@ -23,7 +23,8 @@ _progress = click.option("--progress/--no-progress", default=None, help="Show a 
 def run(config: Path, out: Path | None, dry_run: bool, memory: str | None, progress: bool | None) -> None:
     """Run the sweep in a TOML file.
 
-    The same command resumes it. With more seeds or episodes in the file, it extends it.
+    The same command resumes it. With more seeds, episodes, agents, settings, problems or risk measures in the file, it
+    plays only what is new.
     """
     if out is None and not dry_run:
         raise click.UsageError("Missing option '--out'.")
@@ -61,7 +62,7 @@ def _sweep(path: Path, out: Path | None, memory: str | None, progress: bool | No
         jax.config.update("jax_platforms", "cpu")
 
     from rsjax.cli import figures, reports
-    from rsjax.cli.config import options_of, request_of
+    from rsjax.cli.config import options_of, request_of, tuning_of
     from rsjax.sweep.driver import execute, plan_sweep
     from rsjax.sweep.names import RESULTS
     from rsjax.sweep.plan.advice import advice
@@ -69,15 +70,19 @@ def _sweep(path: Path, out: Path | None, memory: str | None, progress: bool | No
 
     options = options_of(config, out or Path(), memory, progress)
     request = request_of(config, path.parent, options.memory)
+    tuning, attributes = tuning_of(config, request), {"configuration_file": config.text}
     if out is None:
         workers = preview_workers(options.executor, options.memory)
-        sweep, needs = plan_sweep(request, options.memory, workers)
-        cluster = [] if options.executor is None else outline_of(options.executor, workers, sweep, needs)
-        click.echo("\n".join([str(needs), *cluster, *(f"advice: {line}" for line in advice(sweep))]))
+        stages = {"": request} if tuning is None else {"tuning\n": tuning.trials, "\nreport\n": tuning.report}
+        for title, stage in stages.items():
+            sweep, needs = plan_sweep(stage, options.memory, workers)
+            cluster = [] if options.executor is None else outline_of(options.executor, workers, sweep, needs)
+            click.echo("\n".join([f"{title}{needs}", *cluster]))
+        click.echo("".join(f"advice: {line}\n" for line in advice(sweep)), nl=False)
         return
     before = (out / RESULTS).stat().st_mtime_ns if (out / RESULTS).exists() else None
     try:
-        results = execute(request, options, {"configuration_file": config.text, "instances": config.env.instances or 0})
+        results = execute(request, options, attributes) if tuning is None else tuning.execute(options, attributes)
     except (KeyboardInterrupt, SystemExit, OSError, ClusterError):
         click.echo(f"The work so far is in {out}. Run the same command to continue.", err=True)
         raise

@@ -7,11 +7,14 @@ from rsjax.sweep.play.dask_tasks import Dask
 from rsjax.sweep.play.executors import Executor
 from rsjax.sweep.play.submitit_jobs import Submitit
 from rsjax.sweep.request.grid import Grid
+from rsjax.sweep.request.problem_grid import ProblemGrid
 from rsjax.sweep.results.dataset import open_results
 from rsjax.sweep.results.final_policies import open_policy
+from rsjax.sweep.results.tuning_record import tuning_runs
 from rsjax.sweep.simulation import Simulation, simulate
+from rsjax.sweep.tuning import tune
 
 __all__ = [
-    "Dask", "Estimate", "Executor", "Grid", "Simulation", "Submitit", "check_environment", "estimate", "open_policy",
-    "open_results", "run", "simulate",
+    "Dask", "Estimate", "Executor", "Grid", "ProblemGrid", "Simulation", "Submitit", "check_environment", "estimate",
+    "open_policy", "open_results", "run", "simulate", "tune", "tuning_runs",
 ]  # fmt: skip

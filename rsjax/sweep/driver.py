@@ -1,6 +1,7 @@
 """`run`: the driver, which takes a sweep through its five phases: request, plan, play, store and results."""
 
 import contextlib
+import dataclasses
 import tempfile
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -51,7 +52,7 @@ def run(
     """Run every agent on every problem, under every risk measure, with every seed.
 
     Args:
-        problems: A problem, or a mapping from labels to problems.
+        problems: A problem, a `ProblemGrid`, or a mapping from labels to problems.
         agents: An agent or a `Grid`, or a mapping from labels to those.
         risks: Risk measures, or their SPECs.
         episodes: The episodes of each run.
@@ -64,8 +65,9 @@ def run(
         reference: The best value of a problem with no table, from which `monte_carlo_gap` is measured: a number, a
             mapping from SPECs to numbers, or one from problems' labels to either. By default the built-in public
             problems take the mean's and each CVaR's from a grid, in a few seconds. False leaves that out.
-        out: A folder for the results and checkpoints. The same call resumes there, and one with more seeds or
-            episodes extends it. Any other change is refused.
+        out: A folder for the results and checkpoints. The same call resumes there. One with more seeds, episodes,
+            agents, settings, problems or risk measures plays only what is new, and an agent that has changed is played
+            again. Any other change is refused.
         memory: The budget for arrays, such as "2GB". By default, half of the memory of the machine, or of each
             worker. Arrays on a GPU have the card's memory instead.
         executor: A `Submitit` or `Dask` to run on, which needs `out`. By default, all of this machine.
@@ -76,7 +78,7 @@ def run(
     Returns:
         ``cumulative_regret(agent, problem, risk, seed, episode)``, the optima, and the agents' diagnostics.
     """
-    with _driving(executor):
+    with driving(executor):
         request = Request.of(
             problems, agents, risks, episodes, seeds, record, dtype, rollouts, block_size, reference=reference
         )
@@ -96,7 +98,7 @@ def estimate(
 
     With an `executor`, the figures are those of its workers, as far as they are known without submitting anything.
     """
-    with _driving(executor):
+    with driving(executor):
         return plan_sweep(Request.of(problems, agents, risks, **options), memory, preview_workers(executor, memory))[1]
 
 
@@ -115,14 +117,14 @@ def _prepare(request: Request, device: Device) -> PreparedSweep:
         return prepare_sweep(request, device)
 
 
-def _driving(executor: Executor | None) -> contextlib.AbstractContextManager[Any]:
+def driving(executor: Executor | None) -> contextlib.AbstractContextManager[Any]:
     """A driver that only hands out work leaves the accelerators to its workers."""
     return contextlib.nullcontext() if executor is None else on_the_cpu()
 
 
 def execute(request: Request, options: RunOptions, attributes: Mapping[str, Any]) -> xr.Dataset:
     """Take a checked request through the other four phases. `attributes` are added to those of the results."""
-    with _driving(options.executor), healing_cache():
+    with driving(options.executor), healing_cache():
         if options.out is not None:
             check_usable(Path(options.out))
             request = as_begun(Path(options.out), request)
@@ -151,13 +153,14 @@ def _execute_in(
         finished = False
         if options.out is not None:  # A scratch folder is never resumed.
             with on_the_cpu():  # Users' code is probed on the same device, wherever the sweep plays.
-                manifest = checked_manifest(folder, sweep)
+                manifest, places = checked_manifest(folder, sweep)
+            sweep = dataclasses.replace(sweep, places=places)
             finished = is_finished(folder, sweep)
             write_manifest(folder, manifest)
         if options.executor is not None and (not finished or (options.keep_policies and not Checkpoint.all_in(folder))):
             workers = workers_of(options.executor, options.memory, folder)
             if workers.device != sweep.device:
-                sweep = _prepare(sweep.request, workers.device)
+                sweep = dataclasses.replace(_prepare(sweep.request, workers.device), places=sweep.places)
             fit_to_workers(sweep, workers)
         if options.keep_policies or not finished:
             found = survey(folder, sweep)

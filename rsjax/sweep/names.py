@@ -2,7 +2,13 @@
 
 RESULTS = "results.nc"
 RUN_DIMENSIONS = ("agent", "problem", "risk", "seed", "episode")
-OUTLINE_VARIABLES = ("optimum_lower", "optimum_upper", "lipschitz", "rounding_error", "sense", "optimised")
+CHOSEN, TUNING, TUNING_FOLDER = "chosen", "tuning_", "tuning"
+"""In tuned results: the settings that were chosen, the prefix of the tuning runs' names, and their folder."""
+VARIANT = "variant"
+"""The coordinate that holds a problem's swept parameters as text. Instances of one problem share it."""
+OUTLINE_VARIABLES = ("optimum_lower", "optimum_upper", "lipschitz", "rounding_error", "sense", "optimised", CHOSEN)
 """The variables that do not belong to single runs."""
 GAP, OPTIMUM, OPTIMUM_SOURCE = REFERENCE_NAMES = ("monte_carlo_gap", "optimum", "optimum_source")
 """The variable and the two coordinates that results have only where a problem with no table has a reference."""
+UNKNOWN, NOTHING = "unknown", "nothing"
+"""What `optimised` holds for an agent that does not state its objective, and for one that has none."""

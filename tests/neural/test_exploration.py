@@ -1,7 +1,5 @@
 """The counts, the schedule of the played policy, and sweeps that began without either."""
 
-import json
-
 import jax
 import numpy as np
 import pytest
@@ -15,7 +13,7 @@ from rsjax.mdp import Trajectory
 from rsjax.sweep.episode import program
 from rsjax.sweep.plan.prepare import prepare_sweep
 from rsjax.sweep.request.arguments import Request
-from rsjax.sweep.store.manifest import MANIFEST, write_manifest
+from rsjax.sweep.store.manifest import read_manifest, write_manifest
 from tests.neural import literal
 from tests.neural.test_parts import ALLOWED, CONTEXT, MDP
 
@@ -83,15 +81,14 @@ def test_a_sweep_that_began_without_counts_goes_on_without_them_however_often_it
     agent = TINY.replace(exploration=0.0)
     former = agent.replace(bonus=0.0, refresh_every=1)
     run(former, 10)
-    with pytest.raises(InputError, match="bonus was 0 and is now 1"):
+    with pytest.raises(rsjax.RsjaxWarning, match="bonus was 0 and is now 1"):
         run(agent, 20)
-    manifest = json.loads((tmp_path / MANIFEST).read_text(encoding="utf-8"))
-    del manifest["checksum"]
-    for part in ("inputs", "resolved"):
-        del manifest[part]["agents.NeuralDisRL.bonus"], manifest[part]["agents.NeuralDisRL.refresh_every"]
+    manifest = read_manifest(tmp_path)
+    for part in (manifest.members["agents"][0].inputs, manifest.members["agents"][0].resolved):
+        del part[".bonus"], part[".refresh_every"]
     write_manifest(tmp_path, manifest)
     run(agent, 20).close()
-    with pytest.raises(InputError, match="bonus was 0 and is now 3"):
+    with pytest.raises(rsjax.RsjaxWarning, match="bonus was 0 and is now 3"):
         run(agent.replace(bonus=3.0), 30)
     resumed = run(agent, 30).cumulative_regret
     np.testing.assert_array_equal(resumed, run(former, 30, None).cumulative_regret)

@@ -1,6 +1,5 @@
 """Sweeps that are large enough for the native kernels."""
 
-import json
 import signal
 import warnings
 
@@ -16,7 +15,7 @@ from rsjax.cli import main
 from rsjax.native import library
 from rsjax.sweep.driver import plan_sweep
 from rsjax.sweep.request.arguments import Request
-from rsjax.sweep.store.manifest import _checksum
+from rsjax.sweep.store.manifest import read_manifest, write_manifest
 from tests.backends import using
 from tests.sweep.commands import saves, start, wait_for
 from tests.sweep.toys import Greedy, bandit
@@ -101,9 +100,9 @@ def test_a_setting_that_a_stored_sweep_does_not_mention_must_be_at_its_default(t
         return rsjax.run(problem, Greedy(), "mean", episodes=episodes, seeds=1, record=1, out=tmp_path)
 
     sweep(bandit(), 2)
-    manifest = json.loads((tmp_path / "sweep.json").read_text())
-    del manifest["inputs"]["problems.problem.return_range"], manifest["checksum"]
-    (tmp_path / "sweep.json").write_text(json.dumps(manifest | {"checksum": _checksum(manifest)}))
+    manifest = read_manifest(tmp_path)
+    del manifest.members["problems"][0].inputs[".return_range"]
+    write_manifest(tmp_path, manifest)
     with pytest.raises(rsjax.InputError, match="return_range was None"):
         sweep(rsjax.Problem(bandit(), return_range="reachable"), 3)
     assert sweep(bandit(), 3).played_episodes == 1

@@ -12,9 +12,10 @@ import pytest
 import xarray as xr
 
 import rsjax
-from rsjax import InputError, agents, hypotheses, risk
+from rsjax import InputError, RsjaxWarning, agents, hypotheses, risk
 from rsjax.mdp import Distribution
 from rsjax.sweep.store import behaviour, manifest
+from rsjax.sweep.store.fingerprint import describe
 from rsjax.sweep.store.traces import Digest
 from tests.sweep.toys import Greedy, bandit
 
@@ -145,15 +146,16 @@ def test_an_agent_is_known_by_what_it_computes(tmp_path, monkeypatch):
         return sweep(tmp_path, agents=script(text)["Mine"](), **changes)
 
     run(AGENT)
+    # The tests turn the warning into an error, so the changed agent is not played.
     for old, new in [("5000", "5001"), ("maximum", "minimum"), ("0.25", "0.26"), ("1.5)", "1.501)")]:
-        with pytest.raises(InputError, match=r"different sweep: .*the code of agents\.Mine"):
+        with pytest.raises(RsjaxWarning, match=r"the code of agents\.Mine.*so Mine is played again"):
             run(AGENT.replace(old, new))
     moved = "__name__ = 'elsewhere'  # A comment.\n" + AGENT.replace("lead", "margin").replace("WAIT", "DELAY")
     assert run(moved, episodes=6).played_episodes == 2
     upgrade(monkeypatch)
-    with pytest.raises(InputError, match="now gives other values"):
+    with pytest.raises(RsjaxWarning, match="now gives other values"):
         run(AGENT.replace("0.25", "0.3"))
-    with pytest.raises(InputError, match="was 5000 and is now 5001"):
+    with pytest.raises(RsjaxWarning, match="was 5000 and is now 5001"):
         run(AGENT.replace("5000", "5001"))
     assert run(AGENT, episodes=9).played_episodes == 3
 
@@ -186,7 +188,7 @@ def test_a_hypothesis_class_is_known_by_what_it_computes(tmp_path):
     problem = rsjax.Problem(bandit(), models=Mine.of([bandit(), bandit(0.2)]))
     sweep(tmp_path, problems=problem, agents=Weighed())
     Mine.weight = 2.0
-    with pytest.raises(InputError, match=r"agents\.Weighed on problems\.problem was 1 and is now 2"):
+    with pytest.raises(RsjaxWarning, match=r"agents\.Weighed on problems\.problem was 1 and is now 2"):
         sweep(tmp_path, problems=problem, agents=Weighed())
 
 
@@ -222,22 +224,19 @@ def test_rounding_is_no_change_and_a_huge_entry_hides_none(size, dtype):
     assert differs(array, array[::-1])
 
 
-def test_a_sweep_that_stored_only_the_source_goes_on_unless_its_optimum_has_moved(tmp_path, monkeypatch):
+def test_a_sweep_that_stored_only_the_source_goes_on_unless_its_optimum_has_moved(tmp_path):
     namespace = script(HIDING_PLACES["attribute"][0])
     measure = risk.ExpectedUtility(namespace["u"])
 
-    def as_released(folder, sweep):
-        return {"format": "rsjax sweep", "version": 1, **manifest._settings(sweep, source=True)}
-
-    with monkeypatch.context() as patch:
-        patch.setattr("rsjax.sweep.driver.checked_manifest", as_released)
-        sweep(tmp_path, risks=measure)
-    stored = json.loads((tmp_path / "sweep.json").read_text())
-    del stored["checksum"]
-    (tmp_path / "sweep.json").write_text(json.dumps(stored))
+    sweep(tmp_path, risks=measure)
+    agent = describe(agents.Uniform(), "agents.Uniform", source=True)
+    inputs = {"the list of agents": "['Uniform']", "the list of problems": "['problem']", "risk": repr([measure.spec])}
+    inputs |= agent | describe(measure, f"risk.{measure.spec}", source=True)
+    released = {"format": "rsjax sweep", "version": 1, "episodes": 4, "inputs": inputs, "resolved": {"other": ""}}
+    (tmp_path / "sweep.json").write_text(json.dumps(released))
     namespace["s"].k = 2.0
     with pytest.raises(InputError, match=r"the optimum of utility:lambda on problem was -0\.5575"):
         sweep(tmp_path, risks=measure)
     namespace["s"].k = 1.0
     assert sweep(tmp_path, risks=measure, episodes=6).played_episodes == 2
-    assert "risk.utility:lambda" in json.loads((tmp_path / "sweep.json").read_text())["computed"]
+    assert manifest.read_manifest(tmp_path).members["risk"][0].computed

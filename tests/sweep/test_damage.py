@@ -86,11 +86,11 @@ def test_released_results_are_checked_against_their_checkpoints(tmp_path):
         (lambda stored: {"version": 1}, "it lacks episodes"),
         (lambda stored: [], "it has no version"),
         (lambda stored: stored | {"version": "1"}, "its format version is '1'"),
-        (lambda stored: stored | {"version": 2}, "Upgrade rsjax"),
-        (lambda stored: stored | {"episodes": "200"}, "episodes is '200'"),
-        (lambda stored: stored | {"inputs": [1]}, r"inputs is \[1\]"),
-        (lambda stored: stored | {"computed": 3}, "fails its checksum"),
-        (lambda stored: stored | {"inputs": {"dtype": "'float32'"}}, "fails its checksum"),
+        (lambda stored: stored | {"version": 3}, "Upgrade rsjax"),
+        (lambda stored: stored | {"version": 1, "episodes": "200"}, "episodes is '200'"),
+        (lambda stored: stored | {"version": 1, "episodes": 200, "inputs": [1]}, r"inputs is \[1\]"),
+        (lambda stored: stored | {"members": 3}, "fails its checksum"),
+        (lambda stored: stored | {"settings": {"dtype": "'float32'"}}, "fails its checksum"),
     ],
 )
 def test_a_damaged_manifest_is_refused(folder, change, message):

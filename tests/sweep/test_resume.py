@@ -102,9 +102,8 @@ def test_a_damaged_checkpoint_is_found_and_only_its_work_redone(tmp_path, file, 
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"agents": Greedy(noise=2.0)}, "agents.Greedy.noise was 1 and is now 2"),
         ({"problems": bandit(0.71)}, "problems.problem.mdp.probability was"),
-        ({"risks": "cvar:0.8"}, r"risk was \['cvar:0.9'\]"),
+        ({"risks": "cvar:0.8"}, "it has the risk measure 'cvar:0.9', which is now left out"),
         ({"dtype": "float64"}, "dtype was 'float32'"),
         ({"seeds": 3}, "holds seed 3"),
         ({"episodes": 399}, "400 episodes, and episodes is now 399"),

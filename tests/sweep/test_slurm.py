@@ -224,5 +224,5 @@ def test_neither_a_finished_sweep_nor_a_changed_one_waits_for_a_gpu(slurm, tmp_p
     finished = rsjax.run(bandit(), Greedy(), "cvar:0.9", **options)
     xr.testing.assert_identical(rsjax.run(bandit(), Greedy(), "cvar:0.9", **options, executor=executor), finished)
     with pytest.raises(InputError, match="holds a different sweep"):
-        rsjax.run(bandit(), Greedy(noise=2.0), "cvar:0.9", **options, executor=executor)
+        rsjax.run(bandit(0.8), Greedy(), "cvar:0.9", **options, executor=executor)
     assert not slurm["submissions"]

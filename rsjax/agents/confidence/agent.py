@@ -66,6 +66,9 @@ class ConfidenceAgent(Agent):
         check_number("radius", self.radius, at_least=0, names=("tight", "theory"), batch=True)
         check_number("delta", self.delta, above=0, at_most=1, batch=True)
 
+    def objective(self, risk: RiskMeasure) -> RiskMeasure:
+        return risk
+
     def resolve(self, task: Task, risk: RiskMeasure, episodes: int) -> Self:
         for name in self._classes:
             if getattr(task, name) is None:

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 
 import jax
 import numpy as np
@@ -70,12 +70,40 @@ class Job:
 
 
 @dataclasses.dataclass(frozen=True)
+class Places:
+    """Where a folder keeps each agent, problem and risk measure of a request. A place is never given to another."""
+
+    agents: Sequence[int]
+    problems: Sequence[int]
+    risks: Sequence[int]
+
+    def stored(self, run: Run) -> Run:
+        """How the folder names a run."""
+        return self.agents[run[0]], self.problems[run[1]], self.risks[run[2]], run[3]
+
+    def requested(self, run: Run) -> Run | None:
+        """The run that the folder names so, or None if the request lacks its agent."""
+        agent, problem, risk = (index.get(place) for index, place in zip(self._indices, run, strict=False))
+        return None if agent is None or problem is None or risk is None else (agent, problem, risk, run[3])
+
+    @functools.cached_property
+    def _indices(self) -> list[dict[int, int]]:
+        return [{place: index for index, place in enumerate(kind)} for kind in (self.agents, self.problems, self.risks)]
+
+
+@dataclasses.dataclass(frozen=True)
 class Block:
     """The unit of work: runs that advance together, independently of all others."""
 
     job: Job
     runs: list[Run]
     width: int
+    places: Places
+
+    @property
+    def stored(self) -> list[Run]:
+        """The runs as their checkpoint names them."""
+        return [self.places.stored(run) for run in self.runs]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -90,7 +118,8 @@ class PreparedSweep:
     optimum: np.ndarray
     parameters: dict[Cell, RunParameters]  # Each cell's resolved agent and objective, in float64.
     references: tuple[np.ndarray, np.ndarray]  # For problems with no table, the answer of `references`.
-    jobs: list[Job]  # The jobs of either sort from which new blocks are cut. Each cell is in one.
+    jobs: list[Job]  # The jobs of either sort from which new blocks are cut. Each cell that is played is in one.
+    places: Places
 
     def new_blocks(self, done: Collection[Run] = ()) -> list[Block]:
         """Blocks for the runs that are not in `done`."""
@@ -98,7 +127,7 @@ class PreparedSweep:
         for job in self.jobs:
             runs = [run for cell in job.cells for seed in self.request.seeds if (run := (*cell, seed)) not in done]
             parts = (runs[first : first + job.width] for first in range(0, len(runs), job.width))
-            blocks += [Block(job.for_runs(part), part, job.width) for part in parts]
+            blocks += [Block(job.for_runs(part), part, job.width, self.places) for part in parts]
         return blocks
 
     def job_for(self, runs: list[Run]) -> Job | None:

@@ -21,9 +21,9 @@ from rsjax.mdp import MDP
 from rsjax.sweep.episode import program
 from rsjax.sweep.episode.setup import PreparedProblem, prepare_problem, set_up
 from rsjax.sweep.episode.trial import check_agent, check_measure
-from rsjax.sweep.names import REFERENCE_NAMES
+from rsjax.sweep.names import CHOSEN, REFERENCE_NAMES
 from rsjax.sweep.plan.device import Device
-from rsjax.sweep.plan.jobs import Cell, Job, PreparedSweep
+from rsjax.sweep.plan.jobs import Cell, Job, Places, PreparedSweep
 from rsjax.sweep.plan.reference import references
 from rsjax.sweep.plan.run_resources import RunResources
 from rsjax.sweep.request.arguments import Request
@@ -70,10 +70,13 @@ def prepare_sweep(request: Request, device: Device | None = None) -> PreparedSwe
     for name in REFERENCE_NAMES if np.isfinite(optima).any() else ():
         if any(name in job.resources.variables for job in jobs.values()):
             raise InputError(f"an agent has a diagnostic {name!r}, a name that the reference needs; rename it.")
+    if request.choices is not None and any(CHOSEN in job.resources.variables for job in jobs.values()):
+        raise InputError(f"an agent has a diagnostic {CHOSEN!r}, a name that tuning needs; rename it.")
     apart = list(jobs.values())
     joined = _join_instances(apart, kinds)
-    chosen = _chosen(request, apart, joined)
-    return PreparedSweep(request, kinds.device, apart, joined, optimum, by_cell, (optima, sources), chosen)
+    played = _played(request, _grouped(request, apart, joined))
+    places = Places(range(len(request.entries)), range(len(request.problems)), range(len(request.risks)))
+    return PreparedSweep(request, kinds.device, apart, joined, optimum, by_cell, (optima, sources), played, places)
 
 
 @dataclasses.dataclass
@@ -126,7 +129,7 @@ def _join_instances(jobs: list[Job], kinds: _Kinds) -> list[Job]:
     return joined
 
 
-def _chosen(request: Request, apart: list[Job], joined: list[Job]) -> list[Job]:
+def _grouped(request: Request, apart: list[Job], joined: list[Job]) -> list[Job]:
     """Instances share blocks if the runs of one would fill at most half of a block, and their copies of it are small.
 
     A `block_size` keeps them apart, since it promises a run's numbers digit for digit whatever else the sweep holds.
@@ -137,6 +140,14 @@ def _chosen(request: Request, apart: list[Job], joined: list[Job]) -> list[Job]:
         if 2 * runs <= job.width and runs * job.resources.own <= _MOST_COPIED_BYTES:
             together |= dict.fromkeys(job.instances.values(), job)
     return list(dict.fromkeys(together.get(job, job) for job in apart))
+
+
+def _played(request: Request, jobs: list[Job]) -> list[Job]:
+    """The jobs, less the settings that tuning did not choose."""
+    if request.choices is None:
+        return jobs
+    kept = [(job, {cell: own for cell, own in job.cells.items() if request.plays(*cell)}) for job in jobs]
+    return [dataclasses.replace(job, cells=cells) for job, cells in kept if cells]
 
 
 def _cast(tree: Any, dtype: str) -> Any:

@@ -120,7 +120,8 @@ def fit_to_workers(sweep: PreparedSweep, workers: Workers) -> Estimate:
     request, groups = sweep.request, []
     for job in sweep.jobs:  # Ten million runs would take seconds and gigabytes to list.
         runs = len(job.cells) * len(request.seeds)
-        groups.append((Block(job, [(*next(iter(job.cells)), 0)], job.width), math.ceil(runs / job.width), runs))
+        sample = Block(job, [(*next(iter(job.cells)), 0)], job.width, sweep.places)
+        groups.append((sample, math.ceil(runs / job.width), runs))
     return _estimate(request, groups, workers)
 
 

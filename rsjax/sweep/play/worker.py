@@ -143,7 +143,7 @@ class _Worker:
             if episode == points[-1] or full or self._stopping() or now - last_save >= self.work.checkpoint_seconds:
                 ends = [*ends, episode]
                 joined = {name: np.concatenate([row[name] for row in rows], 1) for name in parts}
-                header = CheckpointHeader(block.runs, block.width, ends, backends, kinds)
+                header = CheckpointHeader(block.stored, block.width, ends, backends, kinds)
                 checkpoint.save(header, carry, np.concatenate(stops), joined)
                 stops, rows, last_save = [], [], time.monotonic()
 

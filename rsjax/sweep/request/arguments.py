@@ -8,6 +8,7 @@ from typing import Any, Self
 
 import jax
 import numpy as np
+import xarray as xr
 
 from rsjax.agents import Agent
 from rsjax.bellman.planning import single_risk
@@ -20,7 +21,8 @@ from rsjax.mdp.model import require_horizon
 from rsjax.mdp.reach import largest_rounding_error
 from rsjax.mdp.resolution import choose_lattice, planner_limits
 from rsjax.risk import RiskMeasure, parse
-from rsjax.sweep.request.grid import AgentEntry, Grid, count_settings, expand, plain
+from rsjax.sweep.request.grid import AgentEntry, Grid, count_settings, expand, plain, shared_entry
+from rsjax.sweep.request.problem_grid import count_instances, variants_of
 from rsjax.sweep.request.record import Record, count_recorded, recorded_episodes
 from rsjax.sweep.request.reference import Reference, given_optima
 
@@ -32,6 +34,14 @@ MOST_RUNS = 10**7
 _SPLIT = "Split the sweep by seeds."
 _SAMPLED_POINTS = 20  # The default number of records where each costs a Monte Carlo score.
 _ROUNDED_ATOMS = 1000  # A learner plans every episode, so it gets a coarser automatic lattice than `solve` does.
+
+
+@dataclasses.dataclass(frozen=True)
+class Choices:
+    """What tuning has chosen, and the scores from which it chose."""
+
+    rows: np.ndarray  # [labels, problems, risks], the entry that is played.
+    record: xr.Dataset
 
 
 @dataclasses.dataclass(frozen=True)
@@ -51,6 +61,9 @@ class Request:
     block_size: int | None
     given_optima: np.ndarray  # [problems, risks], the user's references for problems with no table, or NaN.
     grid_optima: bool  # Whether the others are taken from a grid, where a problem has one.
+    variants: list[dict[str, Any]]  # Each problem's swept parameters, if the problems came as a `ProblemGrid`.
+    instances: int  # How many instances that grid has of each variant, or 0.
+    choices: Choices | None = None  # If given, only these entries are played, and the results have one for each label.
 
     @classmethod
     def of(
@@ -77,7 +90,7 @@ class Request:
         rollouts = check_count("rollouts", rollouts, at_least=10)
         block_size = None if block_size is None else check_count("block_size", block_size)
         check_choice("dtype", dtype := getattr(dtype, "__name__", str(dtype)), ["float32", "float64"])
-        seeds = _seeds(seeds, cells=len(given) * count_settings(agents) * len(measures))
+        seeds = checked_seeds(seeds, cells=len(given) * count_settings(agents) * len(measures))
         entries = expand(agents)
         _distinct("risk", [measure.spec for measure in measures])
         _distinct("agents", [entry.name for entry in entries])
@@ -97,6 +110,8 @@ class Request:
             block_size=block_size,
             given_optima=given_optima(reference, ready, measures),
             grid_optima=reference is not False,
+            variants=variants_of(problems),
+            instances=count_instances(problems),
         )
 
     @functools.cached_property
@@ -118,10 +133,43 @@ class Request:
         """The seeds, for look-up."""
         return frozenset(self.seeds)
 
+    @functools.cached_property
+    def rows_by_label(self) -> dict[str, list[int]]:
+        """The positions in `entries` of each agent's settings."""
+        rows: dict[str, list[int]] = {}
+        for row, entry in enumerate(self.entries):
+            rows.setdefault(entry.label, []).append(row)
+        return rows
+
+    @functools.cached_property
+    def reported(self) -> list[AgentEntry]:
+        """The agents of the results."""
+        if self.choices is None:
+            return self.entries
+        return [shared_entry([self.entries[row] for row in rows]) for rows in self.rows_by_label.values()]
+
+    @functools.cached_property
+    def rows(self) -> np.ndarray:
+        """[agents, problems, risks], the entry that is played for each cell of the results."""
+        if self.choices is not None:
+            return self.choices.rows
+        return np.broadcast_to(np.arange(len(self.entries))[:, None, None], self.shape[:3])
+
+    @functools.cached_property
+    def reported_as(self) -> list[int]:
+        """For each entry, the agent of the results that it belongs to."""
+        if self.choices is None:
+            return list(range(len(self.entries)))
+        return [agent for agent, rows in enumerate(self.rows_by_label.values()) for _ in rows]
+
+    def plays(self, row: int, problem: int, risk: int) -> bool:
+        """Whether this entry is played on this problem, under this risk measure."""
+        return self.choices is None or self.rows[self.reported_as[row], problem, risk] == row
+
     @property
     def shape(self) -> tuple[int, int, int, int]:
-        """The number of agents, problems, risk measures and seeds."""
-        return len(self.entries), len(self.problems), len(self.risks), len(self.seeds)
+        """The number of agents, problems, risk measures and seeds in the results."""
+        return len(self.reported), len(self.problems), len(self.risks), len(self.seeds)
 
 
 def _one_measure(risk: RiskMeasure | str) -> RiskMeasure:
@@ -132,14 +180,14 @@ def _one_measure(risk: RiskMeasure | str) -> RiskMeasure:
         raise InputError(f"{error} A sweep takes a list of measures.") from None
 
 
-def _seeds(seeds: Any, cells: int) -> list[int]:
-    """The seeds as a list. A sweep of too many runs is refused before they are listed."""
+def checked_seeds(seeds: Any, cells: int, name: str = "seeds", first: int = 0) -> list[int]:
+    """The seeds as a list, where a count starts at `first`. Too many runs are refused before any seed is listed."""
     if isinstance(seeds, jax.Array) and jax.dtypes.issubdtype(seeds.dtype, jax.dtypes.prng_key):
-        raise InputError("seeds holds PRNG keys; give a count or whole numbers. Seed n plays with jax.random.key(n).")
+        raise InputError(f"{name} holds PRNG keys; give a count or whole numbers. Seed n plays with jax.random.key(n).")
     if not np.iterable(seeds):
-        seeds = range(check_count("seeds", plain(seeds), at_most=MOST_RUNS))
+        seeds = range(first, first + check_count(name, plain(seeds), at_most=MOST_RUNS))
     if not isinstance(seeds, range) or seeds[MOST_RUNS:]:
-        seeds = short_list("seeds", np.asarray(seeds) if isinstance(seeds, jax.Array) else seeds, MOST_RUNS, _SPLIT)
+        seeds = short_list(name, np.asarray(seeds) if isinstance(seeds, jax.Array) else seeds, MOST_RUNS, _SPLIT)
     if (runs := cells * len(seeds)) > MOST_RUNS:
         raise TooLargeError(f"this sweep has {runs:,} runs, and the limit is {MOST_RUNS:,}. {_SPLIT}")
     if isinstance(seeds, range) and seeds:
@@ -147,7 +195,7 @@ def _seeds(seeds: Any, cells: int) -> list[int]:
             check_count("a seed", seed, at_least=0)
         return list(seeds)
     listed = [check_count("a seed", plain(seed), at_least=0) for seed in seeds]
-    _distinct("seeds", listed)
+    _distinct(name, listed)
     return listed
 
 

@@ -30,18 +30,7 @@ class Grid:
     def __init__(self, agent: Agent, /, **values: Iterable[Any]) -> None:
         _check_agent("the grid's agent", agent)
         self.agent = agent
-        self.values: dict[str, list[Any]] = {}
-        for name, choices in values.items():
-            given = [] if isinstance(choices, str) or not np.iterable(choices) else choices
-            listed = [plain(x) for x in short_list(f"the grid's {name}", given, MOST_SETTINGS, _FEWER)]
-            if not listed or len(set(map(_show, listed))) < len(listed):
-                raise InputError(f"the grid's {name} is {reprlib.repr(choices)}; give a list of distinct values.")
-            self.values[name] = listed
-        if (count := count_settings(self)) > MOST_SETTINGS:
-            sizes = " × ".join(f"{len(listed):,}" for listed in self.values.values())
-            raise TooLargeError(
-                f"the grid has {sizes} = {count:,} settings, and the limit is {MOST_SETTINGS:,}. {_FEWER}"
-            )
+        self.values = checked_values(values, MOST_SETTINGS, "settings")
         for name, listed in self.values.items():
             for value in listed:
                 agent.replace(**{name: value})
@@ -61,8 +50,31 @@ class AgentEntry:
     @property
     def name(self) -> str:
         """The label with the swept parameters, such as ``linear[bonus=0.1]``."""
-        settings = ",".join(f"{name}={_show(value)}" for name, value in self.swept.items())
-        return f"{self.label}[{settings}]" if settings else self.label
+        return with_settings(self.label, self.swept)
+
+
+def checked_values(values: Mapping[str, Iterable[Any]], most: int, what: str) -> dict[str, list[Any]]:
+    """Each parameter's values as a list. There may be at most `most` combinations, which the user knows as `what`."""
+    lists = {}
+    for name, choices in values.items():
+        given = [] if isinstance(choices, str) or not np.iterable(choices) else choices
+        lists[name] = listed = [plain(x) for x in short_list(f"the grid's {name}", given, most, _FEWER)]
+        if not listed or len(set(map(show, listed))) < len(listed):
+            raise InputError(f"the grid's {name} is {reprlib.repr(choices)}; give a list of distinct values.")
+    if (count := math.prod(map(len, lists.values()))) > most:
+        sizes = " × ".join(f"{len(listed):,}" for listed in lists.values())
+        raise TooLargeError(f"the grid has {sizes} = {count:,} {what}, and the limit is {most:,}. {_FEWER}")
+    return lists
+
+
+def with_settings(label: str, settings: Mapping[str, Any]) -> str:
+    """A label, followed by any settings in brackets."""
+    return f"{label}[{show_settings(settings)}]" if settings else label
+
+
+def show_settings(settings: Mapping[str, Any]) -> str:
+    """Settings as text, such as ``bonus=0.1,tau=0.3``."""
+    return ",".join(f"{name}={show(value)}" for name, value in settings.items())
 
 
 def count_settings(agents: Agent | Grid | Mapping[str, Agent | Grid]) -> int:
@@ -92,6 +104,13 @@ def expand(agents: Agent | Grid | Mapping[str, Agent | Grid]) -> list[AgentEntry
     return entries
 
 
+def shared_entry(entries: list[AgentEntry]) -> AgentEntry:
+    """How tuned results name an agent with these settings: by its label, with `Replan`'s rule if that is fixed."""
+    rules = {entry.swept.get("replan") if isinstance(entry.agent, Replan) else None for entry in entries}
+    swept = {"replan": rules.pop()} if len(rules) == 1 and None not in rules else {}
+    return dataclasses.replace(entries[0], swept=swept)
+
+
 def _check_agent(what: str, agent: Any) -> None:
     if not isinstance(agent, Agent):
         raise InputError(f"{what} is {agent!r}; give an agent such as agents.LinearCVaR(), or a mapping from labels.")
@@ -106,5 +125,6 @@ def _is_key(value: Any) -> bool:
     return jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key)
 
 
-def _show(value: Any) -> str:
+def show(value: Any) -> str:
+    """One value as a name shows it."""
     return f"{value:.12g}" if isinstance(value, float) else str(value)

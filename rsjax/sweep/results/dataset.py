@@ -2,11 +2,8 @@
 
 import contextlib
 import errno
-import importlib.metadata
 import itertools
-import json
 import math
-import numbers
 import os
 import shutil
 from collections.abc import Mapping
@@ -22,16 +19,12 @@ from rsjax.core import InputError, format_bytes
 from rsjax.errors import ClusterError
 from rsjax.io.archive import DamagedFileError, check_version
 from rsjax.io.files import replacing
-from rsjax.mdp import MDP
-from rsjax.mdp.reach import largest_rounding_error
 from rsjax.sweep.names import GAP, OPTIMUM, OPTIMUM_SOURCE, RESULTS, RUN_DIMENSIONS
 from rsjax.sweep.plan.jobs import Block, PreparedSweep
-from rsjax.sweep.request.arguments import Request
+from rsjax.sweep.results.outline import VERSION, outline
 from rsjax.sweep.results.seal import check_seal, seal
 from rsjax.sweep.store.checkpoint import Checkpoint
-from rsjax.version import __version__
 
-VERSION = 1
 _LOADED_BYTES = 10**8
 
 
@@ -85,7 +78,8 @@ def write_results(folder: Path, sweep: PreparedSweep, blocks: list[Block], attri
             stored = {name: file[name] for name in names}
             for block in blocks:
                 checkpoint = Checkpoint.of(folder, block)
-                places = [(run[:3], column[run[3]] - row) for row, run in enumerate(block.runs)]
+                cells = [(request.reported_as[run[0]], *run[1:3]) for run in block.runs]
+                places = [(cells[row], column[run[3]] - row) for row, run in enumerate(block.runs)]
                 for episodes, records in checkpoint.records(checkpoint.header()):
                     wanted = points[np.searchsorted(points, episodes)] == episodes
                     if not wanted.any():
@@ -124,65 +118,3 @@ def _check_room(path: Path, size: int) -> None:
             except OSError as error:
                 if error.errno not in (errno.EOPNOTSUPP, errno.EINVAL):
                     raise
-
-
-def outline(sweep: PreparedSweep) -> xr.Dataset:
-    """The results without the runs' own variables."""
-    request, entries, problems = sweep.request, sweep.request.entries, sweep.request.originals
-    rounding = [largest_rounding_error(problem.mdp) if isinstance(problem.mdp, MDP) else 0.0 for problem in problems]
-    senses = [problem.mdp.labels.sense if isinstance(problem.mdp, MDP) else "reward" for problem in problems]
-    costs = np.array([sense == "cost" for sense in senses])[:, None, None]
-    optimum = np.where(costs, 0.0 - sweep.optimum[..., ::-1], sweep.optimum)
-    ranges = {cell[1]: job.shared.task.return_range for job in sweep.problem_jobs for cell in job.cells}
-    by_range = {ends: [risk.lipschitz(*ends) for risk in request.risks] for ends in set(ranges.values())}
-    lipschitz = [by_range[ranges[index]] for index in range(len(problems))]
-    optimised = [
-        [sweep.parameters[row, 0, level].objective.spec for level in range(len(request.risks))]
-        for row in range(len(entries))
-    ]
-    dataset = xr.Dataset(
-        {
-            "optimum_lower": (("problem", "risk"), optimum[..., 0]),
-            "optimum_upper": (("problem", "risk"), optimum[..., 1]),
-            "lipschitz": (("problem", "risk"), np.array(lipschitz, float)),
-            "rounding_error": ("problem", rounding),
-            "sense": ("problem", senses),
-            "optimised": (("agent", "risk"), optimised),
-        },
-        {
-            "agent": [entry.name for entry in entries],
-            "problem": list(request.problems),
-            "risk": [risk.spec for risk in request.risks],
-            "seed": request.seeds,
-            "episode": request.points,
-            "label": ("agent", [entry.label for entry in entries]),
-        },
-        {
-            "format_version": VERSION,
-            "rsjax_version": __version__,
-            **{f"{name}_version": importlib.metadata.version(name) for name in ("jax", "jaxlib", "numpy")},
-            "dtype": request.dtype,
-            "configuration": json.dumps(_configuration(request)),
-        },
-    )
-    optima, sources = sweep.references
-    if np.isfinite(optima).any():
-        dataset.coords.update({OPTIMUM: (("problem", "risk"), optima), OPTIMUM_SOURCE: (("problem", "risk"), sources)})
-    taken = {*dataset.variables, *(name for job in sweep.jobs for name in job.resources.variables)}
-    for name in dict.fromkeys(name for entry in entries for name in entry.swept):
-        values = [entry.swept.get(name) for entry in entries]
-        if all(value is None or isinstance(value, numbers.Real) for value in values):
-            array = np.array(values, float)
-        else:
-            array = np.array(["" if value is None else str(value) for value in values])
-        dataset.coords[f"agent_{name}" if name in taken else name] = ("agent", array)
-    return dataset
-
-
-def _configuration(request: Request) -> dict[str, Any]:
-    return {
-        "agents": {entry.name: repr(entry.agent) for entry in request.entries},
-        "problems": {label: repr(problem) for label, problem in request.problems.items()},
-        "risk": [risk.spec for risk in request.risks],
-        **{name: getattr(request, name) for name in ("episodes", "seeds", "record", "dtype", "rollouts", "block_size")},
-    }

@@ -3,6 +3,7 @@
 import operator
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import jax
 import numpy as np
@@ -17,6 +18,7 @@ from rsjax.sweep.episode import program
 from rsjax.sweep.plan.jobs import Block, Job, Run
 from rsjax.sweep.request.arguments import Request
 from rsjax.sweep.results.dataset import open_results
+from rsjax.sweep.results.outline import places_in, played_as
 from rsjax.sweep.store.checkpoint import Checkpoint
 
 _MOST_RUNS_AT_ONCE = 64  # A block may have been sized for a GPU that the driver does not have.
@@ -43,7 +45,7 @@ def write_policies(folder: Path, request: Request, blocks: list[Block]) -> None:
                 with attributed(f"{block.job.name(run)}, final policy after episode {episode:,}"):
                     table = check_policy(request.problems[labels[run[1]]].mdp, policy)
                 policy = table if kind_of(policy) is None else policy
-            io.save_policy(_path(folder, run), policy, request.originals[run[1]], overwrite=True)
+            io.save_policy(_path(folder, block.places.stored(run)), policy, request.originals[run[1]], overwrite=True)
 
 
 def _final_policies(folder: Path, block: Block) -> Iterator[tuple[Run, int, Policy]]:
@@ -73,15 +75,16 @@ def open_policy(
 
     The run is named as in the results. A dimension with a single entry may be left out.
     """
-    place = []
+    run: dict[str, Any] = {"agent": agent, "problem": problem, "risk": risk, "seed": seed}
     with open_results(folder) as results:
-        for name, wanted in {"agent": agent, "problem": problem, "risk": risk, "seed": seed}.items():
+        for name, wanted in run.items():
             choices = results[name].values.tolist()
             if wanted not in choices and (wanted is not None or len(choices) > 1):
                 raise unknown(name, wanted, choices)
-            index = 0 if wanted is None else choices.index(wanted)
-            place.append(choices[index] if name == "seed" else index)
-    path = _path(Path(folder), (place[0], place[1], place[2], place[3]))
+            run[name] = choices[0 if wanted is None else choices.index(wanted)]
+        places, entry = places_in(results), played_as(results, run["agent"], run["problem"], run["risk"])
+    cell = places["agent"][entry], places["problem"][run["problem"]], places["risk"][run["risk"]]
+    path = _path(Path(folder), (*cell, run["seed"]))
     if not path.exists():
         raise InputError(f"{folder} holds no policy for this run; run the sweep again with keep_policies set to true.")
     return io.load_policy(path)

@@ -8,7 +8,7 @@ the numbers that the code hands to JAX, and the part's values at some fixed prob
 import dataclasses
 import functools
 import importlib.metadata
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -29,9 +29,10 @@ from rsjax.risk import RiskMeasure
 from rsjax.sweep.episode import loop
 from rsjax.sweep.episode.environment_trial import AtRandom
 from rsjax.sweep.episode.setup import PreparedProblem, RunParameters
-from rsjax.sweep.plan.jobs import Job, PreparedSweep
+from rsjax.sweep.plan.jobs import Cell, Job, PreparedSweep
 from rsjax.sweep.store.traces import Digest, Numbers
 
+PREPARED = "prepared"
 _PROBES = 5  # A part has changed if most of its probes have. Rounding may break a tie another way in one or two.
 _PROBE_EPISODES = (*range(12), 30, 100, 1000, 10**4, 10**5, 10**6)  # The late ones meet schedules.
 _PROBE_ATOMS = 33
@@ -48,12 +49,14 @@ class Part:
             Each gives a tuple, whose first item is what the probes compare.
         prepared: The numbers that its code has given on the host.
         platform: The platform for which the arguments were prepared.
+        probed: For an agent, the name of the setting whose arguments these are.
     """
 
     dtype: str
     calls: list[tuple[Callable[..., Any], Any]] = dataclasses.field(default_factory=list)
     prepared: list[Any] = dataclasses.field(default_factory=list)
     platform: str = "cpu"
+    probed: str | None = None
 
     def record(self, stored: dict[str, Any] | None = None) -> dict[str, Any]:
         """What a manifest keeps. `stored` is an earlier record, in which `change` has found none."""
@@ -66,6 +69,7 @@ class Part:
             "sketches": self._digest.sketches.values,
             "own": self._digest.own,
             "probes": [probe.values for probe in self._probes],
+            "probed": self.probed,
         }
 
     def change(self, stored: dict[str, Any], path: str) -> str | None:
@@ -121,50 +125,84 @@ def _replacement(code: str, old: float, new: float) -> str:
     return f"a number in {code} was {old:.{digits}g} and is now {new:.{digits}g}"
 
 
-def parts_of(sweep: PreparedSweep) -> dict[str, Part]:
-    """The parts of a sweep that hold users' code, by their paths in its manifest."""
-    parts = dict(_measures(sweep))
-    request, labels, traced = sweep.request, list(sweep.request.problems), set()
-    for job in sweep.problem_jobs:
-        index = next(iter(job.cells))[1]
-        world, path = job.shared.world, f"problems.{labels[index]}"
-        if isinstance(world, Environment) and user_parts(world) and path not in parts:
-            parts[path] = Part(
-                job.dtype, prepared=[world, world.horizon, world.num_actions, job.shared.task.return_range]
-            )
-            if (structure := jax.tree.structure(world)) not in traced:  # Instances differ only in their fields.
-                traced.add(structure)
-                parts[path].calls.append((_wander, world))
-        if isinstance(world, Environment) and user_parts(features := job.shared.task.features):
-            parts.setdefault(f"{path}.features", Part(job.dtype, [(_feature_values, (world, features))], [features]))
-        # A hypothesis class of the user's own shows only in what the agents do with it.
-        in_problem = user_parts(request.problems[labels[index]]) if isinstance(world, MDP) else []
-        for (row, _, _), parameters in job.cells.items():
-            if in_problem or user_parts(request.entries[row].agent):
-                name = f"agents.{request.entries[row].name}" + f" on {path}" * bool(in_problem)
-                part = parts.setdefault(name, Part(job.dtype, platform=sweep.device.platform))
-                part.prepared.append(_prepared(job, parameters))
-                if job.kind not in traced:  # The settings of a grid share one program.
-                    traced.add(job.kind)
-                    part.calls.append((_learn, (job.shared, parameters)))
-    return parts
+class UserCode:
+    """The parts of a sweep that hold users' code.
 
+    `problems` and `risks` are their places in the folder. A part is described on the first so many of those, as
+    `covers` says, and so stays comparable when the sweep gains others.
+    """
 
-def _measures(sweep: PreparedSweep) -> Iterator[tuple[str, Part]]:
-    ranges = np.array([job.shared.task.return_range for job in sweep.problem_jobs], np.float64)
-    low, high = float(ranges.min()), float(ranges.max())
-    atoms = np.linspace(np.nan_to_num(low, neginf=-1e6), np.nan_to_num(high, posinf=1e6), _PROBE_ATOMS)
-    dtype = "float64" if any(job.shared.task.tabular for job in sweep.problem_jobs) else sweep.request.dtype
-    for level, risk in enumerate(sweep.request.risks):
-        own_planner = user_parts(planner_for(risk))
-        if own_planner or user_parts(risk):
-            prepared = [
-                risk,
-                risk.monetary,
-                risk.lipschitz(low, high),
-                sweep.optimum[:, level] if own_planner else None,
-            ]
-            yield f"risk.{risk.spec}", Part(dtype, [(_measure, (risk, atoms))], prepared)
+    def __init__(self, sweep: PreparedSweep, problems: Sequence[int], risks: Sequence[int]) -> None:
+        self._sweep, self._request = sweep, sweep.request
+        self._problems, self._risks = np.argsort(problems).tolist(), np.argsort(risks).tolist()
+        self._jobs = {cell: job for job in sweep.problem_jobs for cell in job.cells}
+        self._rows = {entry.name: row for row, entry in enumerate(sweep.request.entries)}
+        self._programs: dict[Any, Part] = {}
+
+    def cells(self, row: int, covers: Sequence[int]) -> list[Cell]:
+        """An agent's cells, in the folder's order."""
+        return [(row, problem, risk) for problem in self._problems[: covers[0]] for risk in self._risks[: covers[1]]]
+
+    def of_agent(self, row: int, covers: Sequence[int], probed: str | None = None) -> dict[str, Part]:
+        """An agent's program, and the numbers that it prepares.
+
+        The settings of a grid share one program, which is traced and probed for one of them: by choice, `probed`.
+        """
+        own = user_parts(self._request.entries[row].agent)
+        if not (cells := [cell for cell in self.cells(row, covers) if own or cell[1] in self._with_own_classes]):
+            return {}
+        firsts = {self._jobs[cell].kind: cell for cell in reversed(cells)}
+        kinds = tuple(dict.fromkeys(self._jobs[cell].kind for cell in cells))
+        other = self._rows.get(probed or "", row)
+        if any(self._jobs[other, *cell[1:]].kind != kind for kind, cell in firsts.items()):
+            other = row
+        dtype, platform = self._request.dtype, self._sweep.device.platform
+        if (key := (kinds, tuple(covers), None if probed is None else other)) not in self._programs:
+            shown = [(other, *firsts[kind][1:]) for kind in kinds]
+            calls: list[Any] = [(_learn, (self._jobs[cell].shared, self._jobs[cell].cells[cell])) for cell in shown]
+            self._programs[key] = Part(dtype, calls, [], platform, self._request.entries[other].name)
+        prepared = [_prepared(self._jobs[cell], self._jobs[cell].cells[cell]) for cell in cells]
+        return {"": self._programs[key], PREPARED: Part(dtype, [], prepared, platform)}
+
+    def path_of(self, agent: str) -> str:
+        """How a message names an agent's code, which may include that of a problem's hypothesis class."""
+        return agent + "".join(f" on problems.{label}" for label in list(self._with_own_classes.values())[:1])
+
+    def of_problem(self, index: int) -> dict[str, Part]:
+        """An environment and its features."""
+        job, parts = self._jobs[0, index, 0], {}
+        if not isinstance(world := job.shared.world, Environment):
+            return {}
+        if user_parts(world):
+            parts[""] = Part(job.dtype, [], [world, world.horizon, world.num_actions, job.shared.task.return_range])
+            if self._first_instances[jax.tree.structure(world)] == index:  # Instances differ only in their fields.
+                parts[""].calls.append((_wander, world))
+        if user_parts(features := job.shared.task.features):
+            parts[".features"] = Part(job.dtype, [(_feature_values, (world, features))], [features])
+        return parts
+
+    def of_risk(self, index: int, covers: Sequence[int]) -> dict[str, Part]:
+        """A risk measure and its planner."""
+        risk, problems = self._request.risks[index], self._problems[: covers[0]]
+        if not (own_planner := user_parts(planner_for(risk))) and not user_parts(risk):
+            return {}
+        tasks = [self._jobs[0, problem, 0].shared.task for problem in problems]
+        ranges = np.array([task.return_range for task in tasks], np.float64)
+        low, high = float(ranges.min()), float(ranges.max())
+        atoms = np.linspace(np.nan_to_num(low, neginf=-1e6), np.nan_to_num(high, posinf=1e6), _PROBE_ATOMS)
+        dtype = "float64" if any(task.tabular for task in tasks) else self._request.dtype
+        optima = self._sweep.optimum[problems, index] if own_planner else None
+        return {"": Part(dtype, [(_measure, (risk, atoms))], [risk, risk.monetary, risk.lipschitz(low, high), optima])}
+
+    @functools.cached_property
+    def _with_own_classes(self) -> dict[int, str]:
+        """The problems with a hypothesis class of the user's own, which shows only in what the agents do with it."""
+        listed = enumerate(self._request.problems.items())
+        return {index: label for index, (label, one) in listed if isinstance(one.mdp, MDP) and user_parts(one)}
+
+    @functools.cached_property
+    def _first_instances(self) -> dict[Any, int]:
+        return {jax.tree.structure(self._jobs[0, index, 0].shared.world): index for index in reversed(self._problems)}
 
 
 def _prepared(job: Job, parameters: RunParameters) -> list[Any]:

@@ -28,7 +28,7 @@ _ADDED_COUNTS = tuple(f"state/{owner}novelty/" for owner in ("", "learned/"))
 class CheckpointHeader:
     """A state file's header."""
 
-    runs: list[Run]
+    runs: list[Run]  # By their places in the folder.
     width: int
     ends: list[int]  # The last episode of each file of records.
     # The back ends that have played episodes. A header without them is from before there was a choice.
@@ -51,7 +51,7 @@ class Checkpoint:
     @classmethod
     def of(cls, root: Path, block: Block) -> Self:
         """The checkpoint of `block` in the sweep's folder `root`."""
-        return cls(root / "checkpoints" / digest(repr(block.runs).encode()))
+        return cls(root / "checkpoints" / _folder_name(block.stored))
 
     @classmethod
     def all_in(cls, root: Path) -> list[Self]:
@@ -65,9 +65,15 @@ class Checkpoint:
 
     def save(self, header: CheckpointHeader, carry: Any, episodes: np.ndarray, records: dict[str, np.ndarray]) -> None:
         """Store the records [runs, episodes] made since the last save, and then the state."""
-        arrays = {"episode": episodes, **{f"record/{name}": values for name, values in records.items()}}
-        write_archive(self._records(header.episode), _RECORDS, VERSION, {"runs": header.runs}, arrays)
+        self._save_records(header.runs, header.episode, episodes, records)
         state = {_name(path): np.asarray(leaf)[: len(header.runs)] for path, leaf in jax.tree.leaves_with_path(carry)}
+        self._save_state(header, state)
+
+    def _save_records(self, runs: list[Run], end: int, episodes: np.ndarray, records: dict[str, np.ndarray]) -> None:
+        arrays = {"episode": episodes, **{f"record/{name}": values for name, values in records.items()}}
+        write_archive(self._records(end), _RECORDS, VERSION, {"runs": runs}, arrays)
+
+    def _save_state(self, header: CheckpointHeader, state: dict[str, np.ndarray]) -> None:
         write_archive(self.folder / "state.npz", _STATE, VERSION, vars(header), state)
 
     def header(self) -> CheckpointHeader:
@@ -108,12 +114,32 @@ class Checkpoint:
                 raise DamagedFileError(f"{self._records(end)} belongs to other runs.")
             yield arrays.pop("episode"), {name.removeprefix("record/"): values for name, values in arrays.items()}
 
+    def split(self, first: np.ndarray) -> list[Self]:
+        """Replace the checkpoint with two of the same width: the runs where `first` is true, and the rest."""
+        (header, state), parts = self.read(), []
+        for rows in (np.flatnonzero(first), np.flatnonzero(~first)):
+            runs = [header.runs[row] for row in rows]
+            part = type(self)(self.folder.with_name(_folder_name(runs)))
+            part.folder.mkdir(exist_ok=True)
+            for end, (episodes, records) in zip(header.ends, self.records(header), strict=True):
+                part._save_records(runs, end, episodes, {name: values[rows] for name, values in records.items()})
+            part._save_state(
+                dataclasses.replace(header, runs=runs), {name: array[rows] for name, array in state.items()}
+            )
+            parts.append(part)
+        self.discard()
+        return parts
+
     def discard(self) -> None:
         """Delete the block's files."""
         shutil.rmtree(self.folder)
 
     def _records(self, end: int) -> Path:
         return self.folder / f"records-{end}.npz"
+
+
+def _folder_name(runs: list[Run]) -> str:
+    return digest(repr(runs).encode())
 
 
 def _name(path: Any) -> str:

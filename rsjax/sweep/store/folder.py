@@ -57,23 +57,41 @@ def survey(folder: Path, sweep: PreparedSweep) -> list[tuple[Block, int]]:
     for path in folder.glob("checkpoints/*/lock"):  # A cluster's job can outlive its driver, and has yet to save.
         if lock := locks.wait_for(path):
             lock.release()
-    for checkpoint in Checkpoint.all_in(folder):
-        try:
+    for checkpoint in _wanted_checkpoints(folder, sweep):
+        with _discarding_if_damaged(checkpoint):
             header, _ = checkpoint.read()
             check_covers(request, [run[3] for run in header.runs], header.episode, "a checkpoint holds", advice)
             stored = np.concatenate([episodes for episodes, _ in checkpoint.records(header)])
-            job = sweep.job_for(header.runs)
+            runs = [run for run in map(sweep.places.requested, header.runs) if run is not None]
+            job = sweep.job_for(runs)
             if (
                 job is None
-                or not covered.isdisjoint(header.runs)
-                or Checkpoint.of(folder, Block(job, header.runs, header.width)) != checkpoint
+                or not covered.isdisjoint(runs)
+                or Checkpoint.of(folder, block := Block(job, runs, header.width, sweep.places)) != checkpoint
                 or not np.isin(request.points[request.points <= header.episode], stored).all()
             ):
                 raise DamagedFileError(f"{checkpoint.folder} does not fit this sweep.")
-        except DamagedFileError as error:
-            warnings.warn(f"{error} Its runs will be done again.", RsjaxWarning, stacklevel=2)
-            checkpoint.discard()
-        else:
-            blocks.append((Block(job, header.runs, header.width), header.episode))
-            covered.update(header.runs)
+            blocks.append((block, header.episode))
+            covered.update(runs)
     return blocks + [(block, 0) for block in sweep.new_blocks(covered)]
+
+
+def _wanted_checkpoints(folder: Path, sweep: PreparedSweep) -> list[Checkpoint]:
+    """Those with runs of the sweep. One that also holds other runs is split, so that those rest as they are."""
+    wanted = {}
+    for checkpoint in Checkpoint.all_in(folder):
+        with _discarding_if_damaged(checkpoint):
+            runs = map(sweep.places.requested, checkpoint.header().runs)
+            played = np.array([run is not None and sweep.request.plays(*run[:3]) for run in runs])
+            if played.any():
+                wanted[checkpoint if played.all() else checkpoint.split(played)[0]] = True
+    return list(wanted)
+
+
+@contextlib.contextmanager
+def _discarding_if_damaged(checkpoint: Checkpoint) -> Iterator[None]:
+    try:
+        yield
+    except DamagedFileError as error:
+        warnings.warn(f"{error} Its runs will be done again.", RsjaxWarning, stacklevel=2)
+        checkpoint.discard()

@@ -17,17 +17,15 @@ _FORMER_VALUES: dict[str, dict[str, Any]] = {"NeuralDisRL": {"bonus": 0.0, "refr
 class LaterSetting:
     """A setting that a stored sweep's agent did not have."""
 
-    path: str  # Where a manifest would hold it.
+    path: str  # Where the agent's record would hold it.
     name: str
     former: Any
     is_default: bool  # Whether the request leaves it at its default.
 
 
-def later_settings(entry: AgentEntry, inputs: Mapping[str, str]) -> Iterator[LaterSetting]:
-    """Those of `entry` that a manifest with these `inputs` lacks."""
-    agent, path = entry.agent, f"agents.{entry.name}"
-    if isinstance(agent, Replan):
-        agent, path = agent.agent, f"{path}.agent"
+def later_settings(agent: Any, inputs: Mapping[str, str]) -> Iterator[LaterSetting]:
+    """Those of `agent` that a record with these `inputs` lacks."""
+    agent, path = (agent.agent, ".agent") if isinstance(agent, Replan) else (agent, "")
     for owner in type(agent).__mro__:
         for name, former in _FORMER_VALUES.get(owner.__name__, {}).items():
             if path in inputs and f"{path}.{name}" not in inputs:
@@ -37,5 +35,5 @@ def later_settings(entry: AgentEntry, inputs: Mapping[str, str]) -> Iterator[Lat
 
 def with_former_values(entry: AgentEntry, inputs: Mapping[str, str]) -> AgentEntry:
     """`entry` with the former value of each later setting that it leaves at its default."""
-    values = {setting.name: setting.former for setting in later_settings(entry, inputs) if setting.is_default}
+    values = {setting.name: setting.former for setting in later_settings(entry.agent, inputs) if setting.is_default}
     return dataclasses.replace(entry, agent=entry.agent.replace(**values)) if values else entry

@@ -1,0 +1,153 @@
+"""A stored sweep takes more agents, settings, problems and measures, and ends as a fresh sweep of them all would."""
+
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+import xarray as xr
+
+import rsjax
+from rsjax import Grid, InputError, ProblemGrid, RsjaxWarning, agents, envs, risk
+from rsjax.sweep.store.checkpoint import Checkpoint
+from tests.sweep.toys import Greedy, bandit
+
+pytestmark = pytest.mark.usefixtures("quick_compile")
+EPISODES, SEEDS = 30, 3
+CELL = EPISODES * SEEDS
+
+
+def sweep(out, **changes):
+    arguments = {"problems": {"a": bandit()}, "agents": {"one": Greedy(), "two": Greedy(0.1)}, "risks": ["cvar:0.9"]}
+    return rsjax.run(**arguments | {"episodes": EPISODES, "seeds": SEEDS, "block_size": 8} | changes, out=out)
+
+
+@pytest.mark.parametrize(
+    ("change", "new_cells"),
+    [
+        ({"agents": {"new": agents.Uniform(), "two": Greedy(0.1), "one": Greedy()}}, 1),
+        ({"agents": {"one": Grid(Greedy(), noise=[3.0, 1.0]), "two": Greedy(0.1)}}, 1),
+        ({"agents": {"renamed": Greedy(0.1)}}, 0),
+        ({"agents": {"two": Greedy(0.1), "twin": Greedy(0.1)}}, 1),
+        ({"risks": ["cvar:0.5", "cvar:0.9"]}, 2),
+        ({"problems": {"b": bandit(0.1), "a": bandit()}}, 2),
+    ],
+)
+def test_only_the_new_runs_are_played(tmp_path, change, new_cells):
+    sweep(tmp_path)
+    grown = sweep(tmp_path, **change)
+    assert grown.played_episodes == new_cells * CELL
+    xr.testing.assert_equal(grown, sweep(None, **change))
+    longer = sweep(tmp_path, **change, episodes=2 * EPISODES)
+    assert longer.played_episodes == grown.cumulative_regret[..., -1].size * EPISODES
+    xr.testing.assert_equal(longer, sweep(None, **change, episodes=2 * EPISODES))
+
+
+def test_a_changed_agent_alone_is_played_again_and_undoing_the_change_plays_nothing(tmp_path):
+    before, changed = sweep(tmp_path), {"agents": {"one": Greedy(2.0), "two": Greedy(0.1)}}
+    assert len(Checkpoint.all_in(tmp_path)) == 1  # The two agents share a block.
+    with pytest.warns(RsjaxWarning, match="agents.one.noise was 1 and is now 2, so one is played again"):
+        after = sweep(tmp_path, **changed)
+    assert after.played_episodes == CELL
+    xr.testing.assert_equal(after, sweep(None, **changed))
+    undone = sweep(tmp_path)
+    assert undone.played_episodes == 0
+    xr.testing.assert_equal(undone, before)
+
+
+def test_results_of_an_agent_that_has_changed_are_not_taken_for_finished_after_an_interruption(tmp_path, monkeypatch):
+    def interrupt(*arguments):
+        raise KeyboardInterrupt
+
+    sweep(tmp_path, agents=Greedy())
+    with monkeypatch.context() as patch:
+        patch.setattr("rsjax.sweep.play.remaining.play_blocks", interrupt)
+        with pytest.raises(KeyboardInterrupt), pytest.warns(RsjaxWarning):
+            sweep(tmp_path, agents=Greedy(0.1))
+    xr.testing.assert_equal(sweep(tmp_path, agents=Greedy(0.1)), sweep(None, agents=Greedy(0.1)))
+
+
+def test_changed_code_is_noticed_in_every_setting_after_the_sweep_has_grown(tmp_path):
+    class Mine(Greedy):
+        scale = 1.0
+
+        def plan(self, context, state, key):
+            return Greedy(self.noise * self.scale).plan(context, state, key)
+
+    def run(out, noises, risks):
+        return sweep(out, agents={"mine": Grid(Mine(), noise=noises), "other": Greedy()}, risks=risks)
+
+    run(tmp_path, [1.0, 2.0], ["mean"])
+    assert run(tmp_path, [0.5, 2.0], ["cvar:0.5", "mean"]).played_episodes == 4 * CELL
+    Mine.scale = 0.1
+    with pytest.warns(RsjaxWarning, match="was 1 and is now 0.1") as caught:
+        after = run(tmp_path, [0.5, 1.0, 2.0], ["cvar:0.5", "mean"])
+    assert (len(caught), after.played_episodes) == (1, 6 * CELL)
+    xr.testing.assert_equal(after, run(None, [0.5, 1.0, 2.0], ["cvar:0.5", "mean"]))
+
+
+def test_a_measure_of_ones_own_outlasts_a_problem_with_other_returns(tmp_path):
+    measure, wider = risk.ExpectedUtility(lambda x: x - x**2 / 100), envs.zero_mean(horizon=2)
+    sweep(tmp_path, agents=agents.Uniform(), risks=measure)
+    grown = sweep(tmp_path, agents=agents.Uniform(), risks=measure, problems={"b": wider, "a": bandit()})
+    assert grown.played_episodes == CELL
+
+
+def test_policies_stay_with_their_runs_when_the_order_changes(tmp_path):
+    def arm(problem):
+        return rsjax.evaluate(bandit(1.0), rsjax.sweep.open_policy(tmp_path, agent="ucbvi", problem=problem, seed=0))
+
+    learner, problems = agents.UCBVI(bonus=0.3, log_term=1.0), {"high": bandit(1.0), "low": bandit(0.0)}
+    sweep(tmp_path, problems=problems, agents={"ucbvi": learner}, episodes=200, keep_policies=True)
+    reordered = {"problems": dict(reversed(problems.items())), "agents": {"new": agents.Uniform(), "ucbvi": learner}}
+    sweep(tmp_path, **reordered, episodes=200)
+    assert [risk.Mean()(arm(name)) for name in problems] == pytest.approx([1.0, 0.4])
+
+
+def test_a_refusal_names_the_difference_alone(tmp_path):
+    risks = [f"cvar:0.{digit}" for digit in range(1, 10)]
+    sweep(tmp_path, risks=risks)
+    with pytest.raises(InputError, match=r"the risk measure 'cvar:0\.4', which is now left out") as caught:
+        sweep(tmp_path, risks=risks[:3] + risks[4:])
+    assert str(caught.value).count("cvar") == 1
+
+
+def test_results_are_not_replaced_where_their_checkpoints_are_gone(tmp_path):
+    before = sweep(tmp_path)
+    shutil.rmtree(tmp_path / "checkpoints")
+    with pytest.raises(InputError, match="Run what is new in another folder"):
+        sweep(tmp_path, agents={"new": agents.Uniform()})
+    xr.testing.assert_identical(sweep(tmp_path), before)
+
+
+def test_a_sweep_of_the_first_release_takes_another_agent(tmp_path):
+    out = Path(shutil.copytree(Path(__file__).parents[1] / "fixtures" / "sweep_v1", tmp_path / "out"))
+    stored, learners = rsjax.open_results(out), {"new": agents.Uniform(), "LinearCVaR": agents.LinearCVaR(0.3)}
+    grown = rsjax.run(envs.zero_mean(horizon=2), learners, "cvar:0.3", episodes=20, seeds=2, out=out)
+    assert grown.played_episodes == 40
+    np.testing.assert_array_equal(grown.cumulative_regret[1], stored.cumulative_regret[0])
+
+
+def test_a_grid_of_problems_gives_coordinates_and_grows(tmp_path):
+    def run(chances):
+        grid = ProblemGrid(lambda p, seed, risk: bandit(p), "bandit", p=chances, risk=["x"], seed=[0, 1])
+        return sweep(tmp_path, problems=grid, agents=agents.Uniform(), risks="mean")
+
+    run([0.6])
+    results = run([1.0, 0.6])
+    assert (results.played_episodes, results.instances) == (2 * CELL, 2)
+    assert results.problem.values[1] == "bandit[p=1,risk=x,seed=1]"
+    assert results.variant.values.tolist() == ["p=1,risk=x"] * 2 + ["p=0.6,risk=x"] * 2
+    assert results.problem_risk.values.tolist() == ["x"] * 4
+    # Uniform play loses half of the gap between the arms.
+    np.testing.assert_allclose(results.cumulative_regret[0, :, 0, 0, -1], EPISODES * (results.p - 0.4) / 2, rtol=1e-5)
+
+
+def test_an_objective_that_is_not_stated_is_unknown():
+    class Stated(Greedy):
+        def objective(self, risk):
+            return risk
+
+    learners = {"a": Greedy(), "b": agents.Replan(Greedy()), "c": Stated(), "d": agents.Uniform(), "e": agents.UCBVI()}
+    optimised = sweep(None, agents=learners, episodes=1).optimised.values[:, 0]
+    assert optimised.tolist() == ["unknown", "unknown", "cvar:0.9", "nothing", "mean"]
