@@ -1,15 +1,19 @@
 """`rsjax plot`, and the pictures that `rsjax run` leaves in its folder."""
 
+import os
+import re
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import click
 
 import rsjax
-from rsjax.cli.reports import over_option, overwrite_option, results_argument, variable_option
-from rsjax.errors import unknown
+from rsjax.cli.stored import filter_options, opened, over_option, overwrite_option, results_argument, variable_option
+from rsjax.errors import InputError
 
-_FORMATS = (".png", ".pdf", ".svg")
+_SCREEN_DPI, _PRINT_DPI = 130, 300
 
 
 @click.command()
@@ -18,11 +22,12 @@ _FORMATS = (".png", ".pdf", ".svg")
     "--out",
     required=True,
     metavar="FILE",
-    type=click.Path(dir_okay=False, path_type=Path),
-    help="A .png, .pdf or .svg file.",
+    type=click.Path(path_type=Path),
+    help="A .png, .pdf or .svg file. With --all, a folder for PDFs, or a file whose name each picture extends.",
 )
-@click.option("--agent", multiple=True, metavar="NAME", help="Draw only these agents.")
-@click.option("--risk", multiple=True, metavar="SPEC", help="Draw only these risk measures.")
+@click.option("--sensitivity", is_flag=True, help="Draw the final regret against each swept setting of the agents.")
+@click.option("--scaling", metavar="COORDINATE", help="Draw the final regret against this, with its fitted exponent.")
+@click.option("--all", "every", is_flag=True, help="Draw the regret, and the sensitivity and scaling where they apply.")
 @click.option("--bound", is_flag=True, help="Draw the confidence-set agents' regret under the bounds from their runs.")
 @click.option(
     "--theorems",
@@ -30,69 +35,125 @@ _FORMATS = (".png", ".pdf", ".svg")
     type=click.Path(dir_okay=False, path_type=Path),
     help="As --bound, with the theorems' bounds for the sweep in this TOML file.",
 )
+@filter_options
 @variable_option
 @over_option
+@click.option("--log", type=click.Choice(["x", "y", "xy", "none"]), help="The logarithmic axes.")
+@click.option("--width", type=float, metavar="INCHES", help="The figure's width. It also sets the type at 8 points.")
+@click.option("--height", type=float, metavar="INCHES", help="The height of each panel.")
+@click.option("--fontsize", type=float, metavar="POINTS", help="The size of titles and labels.")
+@click.option(
+    "--label",
+    nargs=2,
+    multiple=True,
+    metavar="NAME TEXT",
+    help="Write TEXT for an agent, risk measure, problem, setting or variable. Repeat it for more.",
+)
+@click.option("--xlabel", metavar="TEXT", help="The label of the horizontal axes.")
+@click.option("--ylabel", metavar="TEXT", help="The label of the vertical axes.")
+@click.option("--title", multiple=True, metavar="TEXT", help="The figure's heading. Repeated, each panel's title.")
+@click.option("--legend-title", metavar="TEXT", help="The legend's title, in place of the words on the intervals.")
+@click.option("--math", is_flag=True, help="Set $...$ in these texts as mathematics.")
+@click.option("--color", nargs=2, multiple=True, metavar="NAME COLOR", help="An agent's colour. Repeat it for more.")
 @overwrite_option
 def plot(
-    results: Path,
+    results: tuple[Path, ...],
     out: Path,
     overwrite: bool,
-    variable: str | None,
-    over: str | None,
+    sensitivity: bool,
+    scaling: str | None,
+    every: bool,
     bound: bool,
     theorems: Path | None,
-    **chosen: tuple[str, ...],
+    agent: tuple[str, ...],
+    risk: tuple[str, ...],
+    problem: tuple[str, ...],
+    variable: str | None,
+    over: str | None,
+    label: tuple[tuple[str, str], ...],
+    color: tuple[tuple[str, str], ...],
+    **look: Any,
 ) -> None:
-    """Plot stored RESULTS again."""
-    if (bound or theorems) and (variable or over):
+    """Plot the RESULTS in one folder or in several. By default it draws the regret against the episode."""
+    bound = bound or theorems is not None
+    if sensitivity + (scaling is not None) + every + bound > 1:
+        raise click.UsageError("give only one of --sensitivity, --scaling, --bound and --all.")
+    if bound and (variable or over):
         raise click.UsageError("--bound and --theorems draw the regret over seeds; leave out --variable and --over.")
+    if every and (look["xlabel"] is not None or len(look["title"]) > 1):
+        raise click.UsageError("the pictures of --all differ in their panels and axes; rename those with --label.")
 
-    from rsjax.analysis.samples import select
+    from rsjax.analysis.selection import subset
+    from rsjax.plot.style import remembering
 
-    with rsjax.open_results(results) as stored:
-        for dimension, names in chosen.items():
-            choices = select(stored, variable)[dimension].values
-            for name in set(names) - set(choices):
-                raise unknown(dimension, name, choices)
-        selection = stored.sel({dimension: list(dict.fromkeys(names)) for dimension, names in chosen.items() if names})
-        if bound or theorems:
-            save_plot(selection, out, overwrite=overwrite, draw=rsjax.plot.bound, **_sweep_of(theorems))
+    look |= {"labels": dict(label), "styles": {name: {"color": value} for name, value in color}}
+    look |= {} if bound else {"variable": variable, "over": over}
+    with opened(results, risk=risk, problem=problem) as stored:
+        shown = subset(remembering(stored), agent)
+        if every:
+            pictures = {_named(out, name): draw for name, draw in _pictures_of(shown).items()}
+        elif bound:
+            pictures = {out: partial(rsjax.plot.bound, **_sweep_of(theorems))}
+        elif scaling is not None:
+            pictures = {out: partial(rsjax.plot.scaling, coordinate=scaling)}
         else:
-            save_plot(selection, out, overwrite=overwrite, variable=variable, over=over)
-    click.echo(f"Wrote {out}")
+            pictures = {out: rsjax.plot.sensitivity if sensitivity else rsjax.plot.regret}
+        for path in pictures:
+            _check_path(path, overwrite)
+        for path, draw in pictures.items():
+            _save(draw(shown, **look), path, _PRINT_DPI if look["width"] else _SCREEN_DPI)
+            click.echo(f"Wrote {path}")
 
 
 def leave_pictures(results: Any, folder: Path) -> list[Path]:
     """The pictures in a sweep's folder. Those that are missing, or older than its results, are drawn first."""
     from rsjax.sweep.names import RESULTS
 
-    picture = folder / "regret.png"
-    if not picture.exists() or picture.stat().st_mtime_ns < (folder / RESULTS).stat().st_mtime_ns:
-        save_plot(first_panels(results), picture, overwrite=True)
-    return [picture]
+    pictures = {folder / f"{name}.png": draw for name, draw in _pictures_of(results).items()}
+    for path, draw in pictures.items():
+        if not path.exists() or path.stat().st_mtime_ns < (folder / RESULTS).stat().st_mtime_ns:
+            _save(draw(results, crop=True), path, _SCREEN_DPI)
+    return list(pictures)
 
 
-def first_panels(results: Any) -> Any:
-    """As many of the risk measures as one picture holds."""
-    from rsjax.plot.style import MOST_PANELS
+def _pictures_of(results: Any) -> dict[str, Callable[..., Any]]:
+    """The pictures that apply to these results, by their names."""
+    from rsjax.analysis.coordinates import numeric_coordinates
+    from rsjax.plot.settings import grids_of, trials_of
 
-    if results.sizes["risk"] > MOST_PANELS:
-        click.echo(f"note: the plot shows the first {MOST_PANELS} risk measures; see rsjax plot --risk for others.")
-    return results.isel(risk=slice(MOST_PANELS))
+    pictures: dict[str, Callable[..., Any]] = {"regret": rsjax.plot.regret}
+    if grids_of(trials_of(results)):
+        pictures["sensitivity"] = rsjax.plot.sensitivity
+    for name, dimension in numeric_coordinates(results).items():
+        if dimension == "problem" and len({value for value in results[name].values if value > 0}) > 1:
+            pictures["scaling-" + re.sub(r"\W", "_", name)] = partial(rsjax.plot.scaling, coordinate=name)
+    return pictures
 
 
-def save_plot(results: Any, path: Path, *, overwrite: bool, draw: Any = None, **options: Any) -> None:
-    """Draw the learning curves, or what `draw` draws, in the format that the file's name asks for."""
+def _named(out: Path, name: str) -> Path:
+    """Where --all puts one picture: in the folder `out`, or beside it if it ends as a picture's file does."""
+    return out / f"{name}.pdf" if out.is_dir() or not out.suffix else out.with_stem(f"{out.stem}-{name}")
+
+
+def _check_path(path: Path, overwrite: bool) -> None:
+    """Refuse a file before any is drawn."""
+    from rsjax.io.files import writing
+    from rsjax.plot.files import check_format
+
+    if not os.path.isdir(path):  # noqa: PTH112  `Path.is_dir` raises for a name that is too long.
+        check_format(path.suffix)
+    try:
+        with writing(path, overwrite):
+            pass
+    except InputError as error:
+        raise InputError(str(error).replace("overwrite=True", "--overwrite")) from None
+
+
+def _save(axes: Any, path: Path, dpi: int) -> None:
     import matplotlib.pyplot as plt
 
-    from rsjax.io.files import replacing, writing
-
-    if path.suffix.lower() not in _FORMATS:
-        raise unknown("picture format", path.suffix, _FORMATS)
-    with writing(path, overwrite) as target, replacing(target) as scratch:
-        figure = (draw or rsjax.plot.regret)(results, **options)[0].figure
-        plt.close(figure)  # It can still be saved.
-        figure.savefig(scratch, dpi=130)
+    plt.close(axes[0].figure)  # It can still be saved.
+    rsjax.plot.save(axes, path, dpi=dpi, overwrite=True)
 
 
 def _sweep_of(path: Path | None) -> dict[str, Any]:

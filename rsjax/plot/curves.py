@@ -1,19 +1,27 @@
 """Learning curves."""
 
+import itertools
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 import xarray as xr
 
-from rsjax.analysis.samples import POOLED, is_bracketed, reference_of, rollout_interval, sample_unit, select
-from rsjax.plot.style import band, curves_by_panel, legend, panels, thinned
+from rsjax.analysis.objectives import mismatch
+from rsjax.analysis.samples import is_bracketed, pools, reference_of, rollout_interval, sample_unit, samples, select
+from rsjax.plot.look import Look, look_of, renamed
+from rsjax.plot.scales import log_x, rounding_noise, scale_y
+from rsjax.plot.sheet import Panel, Sheet
+from rsjax.plot.style import band, thinned
 from rsjax.sweep.names import GAP
 
 
 def regret(
-    results: xr.Dataset, *, variable: str | None = None, over: str | None = None, axes: Any = None
+    results: xr.Dataset, *, variable: str | None = None, over: str | None = None, axes: Any = None, **look: Any
 ) -> np.ndarray:
     """Each agent's mean with a 95% bootstrap band, in one panel for each problem and risk measure.
+
+    The legend marks an agent that did not optimise a panel's measure, and says what it optimised.
 
     Args:
         results: What `rsjax.run` returned, or a selection of it.
@@ -21,32 +29,51 @@ def regret(
             and the Monte Carlo value of the policy at each episode, or without a reference that value.
         over: What the band is over, as in `rsjax.analysis.summary`.
         axes: One for each panel. By default, those of a new figure.
+        **look: The options in `Look`, such as `only`, `log`, `labels` and `width`.
 
     Returns:
         The axes, as a flat array.
     """
+    results, options = look_of(results, look)
     values, unit = thinned(select(results, variable)), sample_unit(results, over)
-    grid = panels(1 if unit == "problem" else values.sizes["problem"], values.sizes["risk"], axes)
-    quantity = str(values.name).replace("_", " ").replace("monte carlo", "Monte Carlo")
-    quantity = "gap of that episode's policy\n(optimum − Monte Carlo value)" if values.name == GAP else quantity
-    count, lines, interval = values.sizes[unit], {}, None
-    for ax, labels, rows, style in curves_by_panel(values, grid, quantity, unit):
+    sheet, episodes, rollouts = sheet_for(results, values, unit, axes, options), values.episode.values, False
+    for panel, labels, rows in curves_of(sheet, values, unit):
         interval = rollout_interval(results, values, labels)
         if np.isfinite(rows).any():
-            lines[labels["agent"]] = band(ax, values.episode.values, rows, interval, **style)
-        ax.title.set_text(ax.get_title() + _caveat(results, labels))
-        if values.name in ("monte_carlo_value", GAP) and (reference := reference_of(results, labels)):
-            ax.title.set_text(ax.get_title() + "\n(optimum {:.4g}, {})".format(*reference))
-            if labels["agent"] == values.agent.values[0]:
-                best = [0 if values.name == GAP else reference[0]] * 2
-                ax.plot(values.episode.values[[0, -1]], best, color="grey", linewidth=1, linestyle=":", zorder=1)
-    if lines:
-        title = f"mean and 95% band over {count:,} {unit}s" if count > 1 else f"one {unit}"
-        title += "" if interval is None else ", and the 95% band over its rollouts"
-        legend(grid, lines, outside=axes is None, title=title)
-    return grid
+            line = band(sheet.axes[panel], episodes, rows, interval, **sheet.style(labels["agent"]))
+            sheet.enter(panel, labels["agent"], line, mismatch(results, labels["agent"], labels["risk"]), [len(rows)])
+            rollouts |= interval is not None
+    for panel, ax in sheet.axes.items():
+        caveats, log = [bracket_caveat(results, values, unit, panel)], options.log or ""
+        place = {"problem": panel[0], "risk": panel[1]}
+        if values.name in ("monte_carlo_value", GAP) and (reference := reference_of(results, place)):
+            caveats.append("optimum {:.4g}, {}".format(*reference))
+            best = [0 if values.name == GAP else reference[0]] * 2
+            ax.plot(episodes[[0, -1]], best, color="grey", linewidth=1, linestyle=":", zorder=1)
+        if "x" in log:
+            log_x(ax)
+        lost = scale_y(ax, "y" in log, rounding_noise(results, values.name, episodes))
+        sheet.note_unseen(panel, lost)
+        sheet.label(panel, renamed(options, "episode"), sheet.quantity(values.name), *caveats)
+    return sheet.finish(sheet.caption("band", unit) + ", and the 95% band over its rollouts" * rollouts)
 
 
-def _caveat(results: xr.Dataset, labels: dict[str, str]) -> str:
-    place = {name: labels[name] for name in ("problem", "risk") if name in results.dims and labels[name] != POOLED}
-    return "\n(optimum only bracketed)" if is_bracketed(results).sel(place).any() else ""
+def sheet_for(results: xr.Dataset, values: xr.DataArray, unit: str, axes: Any, look: Look) -> Sheet:
+    """A panel for each problem, or pool of problems, and each risk measure."""
+    panels = itertools.product(pools(values, unit), map(str, values.risk.values))
+    return Sheet(results, panels, map(str, values.agent.values), axes, look)
+
+
+def curves_of(sheet: Sheet, values: xr.DataArray, unit: str) -> Iterator[tuple[Panel, dict[str, str], np.ndarray]]:
+    """The panel, the labels and the [samples, episodes] values of each cell that was played and has a panel."""
+    for labels, rows in samples(values, unit):
+        if (panel := (labels["problem"], labels["risk"])) in sheet.axes and len(rows):
+            yield panel, labels, rows
+
+
+def bracket_caveat(results: xr.Dataset, values: xr.DataArray, unit: str, panel: Panel) -> str:
+    """A warning for a panel's title if the optimum of one of its problems is not known exactly."""
+    members = pools(values, unit).get(panel[0], slice(None))
+    place = {"problem": values.problem.values[members], "risk": panel[1]}
+    loose = is_bracketed(results).sel({name: at for name, at in place.items() if name in results.dims})
+    return "optimum only bracketed" if loose.any() else ""

@@ -5,7 +5,6 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import matplotlib as mpl
-import matplotlib.pyplot as plt
 import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
@@ -16,7 +15,9 @@ from rsjax.bellman import Frontier, Solution
 from rsjax.core import InputError, check_count
 from rsjax.io import policy_table
 from rsjax.mdp import MDP, Distribution, Policy, ProblemLike, as_mdp
-from rsjax.plot.style import line_styles, plain_legend
+from rsjax.plot.files import new_figure
+from rsjax.plot.legends import plain_legend
+from rsjax.plot.style import line_styles
 
 _MOST_BARS, _MOST_TICKS, _HIDDEN_MASS = 70, 25, 1e-3
 _HATCHES = ["", "///", "...", "xx", "\\\\\\", "oo", "||", "--"]
@@ -157,7 +158,7 @@ def frontier(frontier: Frontier, *, ax: Axes | None = None) -> Axes:
 
 
 def _axes(ax: Axes | None) -> Axes:
-    chosen = plt.subplots(figsize=(7, 4.2), layout="constrained")[1] if ax is None else ax
+    chosen = new_figure(7, 4.2).add_subplot() if ax is None else ax
     chosen.locator_params(axis="x", nbins=5)  # Returns can be long numbers.
     return chosen
 

@@ -1,38 +1,102 @@
-"""Lines that differ in greyscale, confidence bands, and grids of panels."""
+"""Lines that differ in greyscale, the one that belongs to each agent, and their intervals."""
 
+import itertools
+import json
 import math
-from collections.abc import Iterator, Sequence
-from itertools import cycle
+import re
+import zlib
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
-import matplotlib.pyplot as plt
 import numpy as np
 import xarray as xr
 from matplotlib.axes import Axes
+from matplotlib.lines import Line2D
 
-from rsjax.analysis.samples import bootstrap, samples
-from rsjax.core import InputError
+from rsjax.analysis.samples import bootstrap
 
-# Okabe and Ito's colours, in an order that alternates dark and light.
-_COLOURS = ["#000000", "#D55E00", "#0072B2", "#E69F00", "#009E73", "#CC79A7", "#56B4E9"]
+# Okabe and Ito's colours, in an order that alternates dark and light, and then brown, grey and violet.
+_COLOURS = [
+    "#000000", "#D55E00", "#0072B2", "#E69F00", "#009E73", "#CC79A7", "#56B4E9", "#7A4A12", "#808080", "#7B2FBE",
+]  # fmt: skip
 _DASHES = ["-", "--", "-.", ":", (0, (5, 1, 1, 1, 1, 1))]
-_MARKERS = ["o", "s", "^", "D", "v", "P", "X", "*"]
-_MOST_POINTS, MOST_PANELS, _COLUMNS = 200, 36, 4
+_MARKERS = ["o", "s", "^", "D", "v", "P", "X", "*", "<", ">"]
+# The agents that are most often compared never ask for the same colour.
+_RESERVED = [
+    "linearcvar", "optimisticmdp", "lsviucb", "ucbvi", "cvarucbvi", "rodi", "rsvi2", "posteriorsampling", "uniform",
+]  # fmt: skip
+_MOST_POINTS = 200
+_STUDY = "agents_of_study"
 
 
 def line_styles() -> Iterator[dict[str, Any]]:
     """Keyword arguments for successive lines. Colour, dashes and marker all change."""
-    for colour, dashes, marker in zip(cycle(_COLOURS), cycle(_DASHES), cycle(_MARKERS), strict=False):
-        yield {"color": colour, "linestyle": dashes, "marker": marker, "markevery": (0.1, 0.25), "markersize": 4}
+    return (_style(*divmod(number, len(_COLOURS))) for number in itertools.count())
+
+
+def agent_styles(results: xr.Dataset, names: Iterable[str]) -> dict[str, dict[str, Any]]:
+    """The line of each of these agents, whichever others are drawn with it.
+
+    A name asks for one colour. The agents of the whole study choose in the order in which they joined it, and one that
+    finds its colour in use takes the next. `names` may also stand for several settings each, as bare labels do.
+    """
+    study, names = agents_of_study(results), list(names)
+    if not set(names) <= set(study):
+        stand_ins: dict[str, list[str]] = {}
+        for name in names:
+            stand_ins.setdefault(bare(name), []).append(name)
+        study = [name for label in dict.fromkeys(map(bare, study + names)) for name in stand_ins.get(label, [label])]
+    uses, styles = np.zeros(len(_COLOURS), int), {}
+    for name in study:
+        word = re.sub(r"[\W_]", "", bare(name)).lower()
+        wish = _RESERVED.index(word) if word in _RESERVED else zlib.crc32(word.encode()) % len(uses)
+        colour = (wish + int(np.roll(uses, -wish).argmin())) % len(uses)
+        styles[name] = _style(int(uses[colour]), colour)
+        uses[colour] += 1
+    return {name: styles[name] for name in names}
+
+
+def agents_of_study(results: xr.Dataset) -> list[str]:
+    """Every agent of the sweep, in the order in which they joined it. The attributes outlast a selection."""
+    stored = json.loads(results.attrs.get("configuration", "{}"))
+    listed = json.loads(results.attrs.get(_STUDY, "[]")) or stored.get("chosen", stored.get("agents", ()))
+    names = [*listed, *np.ravel(results.agent).tolist()]
+    places = json.loads(results.attrs.get("places", "{}")).get("agent", {})
+    of_label = {bare(name): places[name] for name in sorted(places, key=places.get, reverse=True)}
+    return sorted(dict.fromkeys(map(str, names)), key=lambda name: places.get(name, of_label.get(bare(name), math.inf)))
+
+
+def remembering(results: xr.Dataset) -> xr.Dataset:
+    """Results whose agents keep their lines in any selection, even if no attribute listed them before."""
+    return results.assign_attrs({_STUDY: json.dumps(agents_of_study(results))})
+
+
+def bare(name: str) -> str:
+    """A name without the settings in its brackets."""
+    return name.partition("[")[0]
+
+
+def _style(turn: int, colour: int) -> dict[str, Any]:
+    """The line that uses a colour after `turn` others have. No two of the first 50 share both dashes and marker."""
+    return {
+        "color": _COLOURS[colour],
+        "linestyle": _DASHES[(colour + turn) % len(_DASHES)],
+        "marker": _MARKERS[(colour + 2 * turn + turn // len(_DASHES)) % len(_MARKERS)],
+        "markevery": (0.1, 0.25),
+        "markersize": 4,
+    }
 
 
 def thinned(values: xr.DataArray) -> xr.DataArray:
-    """At most 200 of the recorded episodes."""
-    count = values.sizes["episode"]
-    return values.isel(episode=np.unique(np.linspace(0, count - 1, min(count, _MOST_POINTS)).round().astype(int)))
+    """At most 200 of the recorded episodes. Half are spaced for a linear axis, and half for a logarithmic one."""
+    count, half = values.sizes["episode"], _MOST_POINTS // 2
+    if count <= _MOST_POINTS:
+        return values
+    spaced = np.r_[np.linspace(1, count, half), np.geomspace(1, count, half)]
+    return values.isel(episode=np.unique(spaced.round().astype(int)) - 1)
 
 
-def band(ax: Axes, episodes: Any, rows: np.ndarray, interval: Any = None, **style: Any) -> Any:
+def band(ax: Axes, episodes: Any, rows: np.ndarray, interval: Any = None, **style: Any) -> Line2D:
     """Draw the mean of `rows` [samples, episodes] with its 95% bootstrap band, or `interval`. Return the line."""
     mean, low, high = bootstrap(rows) if interval is None else (rows.mean(0), *interval)
     if len(mean) < 3:
@@ -42,51 +106,13 @@ def band(ax: Axes, episodes: Any, rows: np.ndarray, interval: Any = None, **styl
     return line
 
 
-def panels(problems: int, risks: int, axes: Any = None) -> np.ndarray:
-    """Axes for each problem and risk measure, as a flat array: the caller's, or those of a new figure."""
-    count = problems * risks
-    if axes is not None:
-        if len(given := np.ravel(axes)) != count:
-            raise InputError(f"axes holds {len(given)} axes; this plot has {count} panels, so give {count}.")
-        return given
-    if count > MOST_PANELS:
-        advice = 'select some with .sel(), or pass over="problem"'
-        raise InputError(f"this plot has {count} panels, and the limit is {MOST_PANELS}; {advice}.")
-    columns = risks if problems > 1 and 1 < risks <= 6 else min(count, _COLUMNS)
-    rows = math.ceil(count / columns)
-    size = (max(3.1 * columns + 0.4, 5.5), 2.9 * rows + 0.8)
-    figure, grid = plt.subplots(rows, columns, figsize=size, squeeze=False, layout="constrained")
-    for spare in grid.flat[count:]:
-        figure.delaxes(spare)
-    for ax in grid.flat:
-        ax.spines[["top", "right"]].set_visible(False)
-    return grid.ravel()[:count]
-
-
-def curves_by_panel(
-    values: xr.DataArray, grid: np.ndarray, quantity: str, over: str = "seed"
-) -> Iterator[tuple[Axes, dict[str, str], np.ndarray, dict[str, Any]]]:
-    """For each (problem, risk, agent): its labelled axes, its labels, its [samples, episodes] values and its style."""
-    styles = dict(zip(values.agent.values, line_styles(), strict=False))
-    for index, (labels, rows) in enumerate(samples(values, over)):
-        ax = grid[index // len(styles)]
-        title = labels["risk"] if len(grid) == values.sizes["risk"] else f"{labels['problem']}, {labels['risk']}"
-        ax.set_title(title, parse_math=False, fontsize="medium")
-        ax.set_xlabel("episode")
-        if (spec := ax.get_subplotspec()) is None or spec.is_first_col():
-            ax.set_ylabel(quantity, parse_math=False)
-        yield ax, labels, rows, styles[labels["agent"]]
-
-
-def legend(axes: np.ndarray, lines: dict[str, Any], *, outside: bool, title: str | None = None) -> None:
-    """One legend for all panels: under a figure that is ours, else in the first panel."""
-    columns = max(1, min(len(lines), int(axes[0].figure.get_figwidth() * 11 / (max(map(len, lines)) + 8))))
-    holder, place = (axes[0].figure, {"loc": "outside lower center", "ncols": columns}) if outside else (axes[0], {})
-    plain_legend(holder, list(lines.values()), list(lines), frameon=False, title=title, handlelength=3, **place)
-
-
-def plain_legend(holder: Any, handles: Sequence[Any], labels: Sequence[str], **options: Any) -> None:
-    """A legend whose labels are shown as they are, even with dollar signs or a leading underscore."""
-    legend = holder.legend(handles, ["-"] * len(labels), **options)
-    for text, label in zip(legend.get_texts(), labels, strict=True):
-        text.set(text=label, parse_math=False)
+def bars(ax: Axes, x: Any, columns: Sequence[np.ndarray], **style: Any) -> Line2D:
+    """Draw the mean of each column of samples as a point, with a bar for its 95% bootstrap interval."""
+    if len(set(map(len, columns))) == 1:
+        mean, low, high = bootstrap(np.stack(columns, 1))
+    else:
+        mean, low, high = np.transpose([bootstrap(column) for column in columns])
+    style["markevery"] = None
+    (line,) = ax.plot(x, mean, **style)
+    ax.vlines(x, low, high, color=line.get_color(), linewidth=0.8)
+    return line

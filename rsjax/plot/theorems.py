@@ -1,6 +1,5 @@
 """The theorems' curves in a panel of `bound`, and the words that say how to read them."""
 
-import textwrap
 from typing import Any
 
 import numpy as np
@@ -19,7 +18,6 @@ CURVES: dict[str, dict[str, Any]] = {
 REGRET, ERRORS, WIDTHS, BOUND, RATE = CURVES
 TRIVIAL = "above K × range"
 SHADE: dict[str, Any] = {"color": "0.88", "linewidth": 0, "zorder": 0}
-_CHARACTERS_PER_INCH = 17
 
 
 def note_on(found: RegretBound | RegretRate | str, episodes: np.ndarray) -> str:
@@ -44,11 +42,3 @@ def shade_above(ax: Axes, episodes: np.ndarray, trivial: np.ndarray) -> None:
     limits = ax.get_ylim()
     ax.fill_between(episodes, trivial, np.maximum(trivial, limits[1]), **SHADE)
     ax.set_ylim(limits)
-
-
-def write_notes(ax: Axes, notes: list[str]) -> None:
-    """Put the notes under the panel, where they hide no curve."""
-    width = int(ax.get_position().width * ax.figure.get_figwidth() * _CHARACTERS_PER_INCH)  # type: ignore[union-attr]
-    text = "\n".join(textwrap.fill(note, max(width, 20), subsequent_indent="    ") for note in notes)
-    place: dict[str, Any] = {"xycoords": ("axes fraction", ax.xaxis.label), "textcoords": "offset points"}
-    ax.annotate(text, (0, 0), (0, -4), va="top", fontsize="small", parse_math=False, **place)
