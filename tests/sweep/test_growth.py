@@ -112,6 +112,12 @@ def test_a_refusal_names_the_difference_alone(tmp_path):
     assert str(caught.value).count("cvar") == 1
 
 
+def test_a_problem_that_was_given_alone_does_not_join_others(tmp_path):
+    sweep(tmp_path, problems=bandit())
+    with pytest.raises(InputError, match="its problem was given alone"):
+        sweep(tmp_path)
+
+
 def test_results_are_not_replaced_where_their_checkpoints_are_gone(tmp_path):
     before = sweep(tmp_path)
     shutil.rmtree(tmp_path / "checkpoints")

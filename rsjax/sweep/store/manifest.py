@@ -69,6 +69,8 @@ def checked_manifest(folder: Path, sweep: PreparedSweep) -> tuple[Manifest, Plac
         PROBLEMS: dict(request.problems),
         RISKS: {risk.spec: risk for risk in request.risks},
     }
+    if stored.settings.get("labelled") == "False" and request.labelled:
+        raise _refusal(folder, "its problem was given alone, and so has other draws than one of a grid or a mapping")
     places = {kind: _places_by_name(folder, kind, list(given[kind]), stored.members[kind]) for kind in _NOUNS}
     for name in (name for name in _SETTINGS if stored.settings.get(name, settings[name]) != settings[name]):
         raise _refusal(folder, f"{name} was {stored.settings[name]} and is now {settings[name]}")
