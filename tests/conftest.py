@@ -1,14 +1,16 @@
+import gc
 import os
+import threading
 from pathlib import Path
 
 import hypothesis
 import jax
 import matplotlib
 import pytest
-from jax._src import compiler
 
 from rsjax.core.xla.programs import make_room_to_compile
 from rsjax.native import library
+from tests import compiling
 from tests.backends import using
 
 matplotlib.use("Agg")
@@ -29,6 +31,17 @@ def pytest_configure(config):
     """The tests mostly compile, so workers and later runs share a compilation cache. `--cache-clear` empties it."""
     jax.config.update("jax_compilation_cache_dir", str(config.cache.mkdir("jax")))
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+    compiling.install()
+    # Tracing makes millions of objects that last, and Python would search them for cycles again and again.
+    gc.set_threshold(100_000, 20, 100)
+    # Python maps and unmaps 16 kB whenever its stack crosses the end of a piece, which JAX's deep calls do all the
+    # time. A frame of just over half a megabyte gets a piece of one megabyte, and leaves the rest to those calls.
+    for outermost in (pytest.Function.runtest, threading.Thread.run):
+        outermost.__code__ = outermost.__code__.replace(co_stacksize=2**16)
+
+
+def pytest_collection_finish():
+    gc.freeze()
 
 
 def pytest_runtest_setup():
@@ -37,20 +50,17 @@ def pytest_runtest_setup():
 
 
 @pytest.fixture
-def quick_compile(monkeypatch):
+def quick_compile():
     """Skip LLVM's optimisations, for tests that compile for seconds and then run for milliseconds."""
-    # There the older code generator is a third quicker, and JAX has no switch for it.
-    if jax.__version_info__ < (0, 11):
-        options = compiler.get_compile_options
+    with compiling.effort("quick"):
+        yield
 
-        def with_older_generator(*arguments, env_options_overrides=None, **others):
-            overrides = {**(env_options_overrides or {}), "xla_cpu_use_fusion_emitters": False}
-            return options(*arguments, env_options_overrides=overrides, **others)
 
-        monkeypatch.setattr(compiler, "get_compile_options", with_older_generator)
-    jax.config.update("jax_disable_most_optimizations", True)
-    yield
-    jax.config.update("jax_disable_most_optimizations", False)
+@pytest.fixture
+def light_compile():
+    """Optimise a little, for a test that computes for seconds."""
+    with compiling.effort("light"):
+        yield
 
 
 @pytest.fixture
