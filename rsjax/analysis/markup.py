@@ -7,10 +7,11 @@ import re
 import unicodedata
 import warnings
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from rsjax.core import RsjaxWarning
 
+_PAGE_LINES = 34  # With a caption, these fit on a page of the article class. A float cannot break.
 _LATEX = {
     **{sign: f"\\{sign}" for sign in "_%&#${}"},
     **{sign: f"{{{sign}}}" for sign in "[]*"},  # After the end of a row, these would be read as its arguments.
@@ -50,31 +51,40 @@ class Layout:
     blocks: dict[str, dict[str, list[Cell | None]]]  # By problem and agent. A lone block has no heading.
 
     def latex(self) -> str:
-        """A float that needs no package. It takes the rules of booktabs if that is loaded."""
-        rows = [_latex_row(["agent", *map(latex_text, self.risks)])]
+        """A float that needs no package, or several if one would not fit on a page."""
+        pages, used = [list[str]()], 0
         for heading, agents in self._headed():
-            rows.append(r"\midrule")
-            if heading:
-                rows.append(
-                    _latex_row([rf"\multicolumn{{{len(self.risks) + 1}}}{{l}}{{\emph{{{latex_text(heading)}}}}}"])
-                )
-            for agent, cells in agents.items():
-                rows.append(_latex_row([latex_text(agent), *map(_latex_cell, cells)]))
-        return "\n".join(
-            [
-                r"\begin{table}",
-                r"\centering",
-                "".join(rf"\providecommand{{\{rule}rule}}{{\hline}}" for rule in ("top", "mid", "bottom")),
-                rf"\caption{{{latex_text(self.caption)}}}",
-                r"\smallskip",
-                rf"\begin{{tabular}}{{l{'r' * len(self.risks)}}}",
-                r"\toprule",
-                *rows,
-                r"\bottomrule",
-                r"\end{tabular}",
-                r"\end{table}",
-            ]
-        )
+            title = rf"\multicolumn{{{len(self.risks) + 1}}}{{l}}{{\emph{{{latex_text(heading)}}}}} \\"
+            opening = [r"\midrule", *[title] * bool(heading)]
+            heights = [1 + max(len(cell.remarks) for cell in cells if cell) for cells in agents.values()]
+            for row, ((agent, cells), height) in enumerate(zip(agents.items(), heights, strict=True)):
+                if used and used + (height if row else sum(heights)) > _PAGE_LINES:
+                    pages, used = [*pages, []], 0
+                if not row or not used:
+                    pages[-1], used = pages[-1] + opening, used + len(opening)
+                pages[-1].append(_latex_row([latex_text(agent), *map(_latex_cell, cells)]))
+                pages[-1] += [r"\noalign{\smallskip}"] * (height > 1)
+                used += height
+        captions = [self.caption, *["The previous table, continued."] * (len(pages) - 1)]
+        return "\n".join(map(self._float, captions, pages))
+
+    def _float(self, caption: str, rows: list[str]) -> str:
+        lines = [
+            r"\begin{table}",
+            r"\centering",
+            # These are the rules of booktabs if it is loaded.
+            "".join(rf"\providecommand{{\{rule}rule}}{{\hline}}" for rule in ("top", "mid", "bottom")),
+            rf"\caption{{{latex_text(caption)}}}",
+            r"\smallskip",
+            rf"\begin{{tabular}}{{l{'r' * len(self.risks)}}}",
+            r"\toprule",
+            _latex_row(["agent", *map(latex_text, self.risks)]),
+            *rows,
+            r"\bottomrule",
+            r"\end{tabular}",
+            r"\end{table}",
+        ]
+        return "\n".join(lines)
 
     def markdown(self) -> str:
         """The caption, and a pipe table for each block."""
@@ -101,7 +111,7 @@ class Layout:
         body, caption = "\n".join(f"<tr>{row}</tr>" for row in rows), html.escape(self.caption)
         return f'<div class="tex2jax_ignore mathjax_ignore"><table>\n{body}\n</table><p>{caption}</p></div>'
 
-    def _headed(self) -> Iterator[tuple[str, Any]]:
+    def _headed(self) -> Iterator[tuple[str, dict[str, list[Cell | None]]]]:
         return ((name if len(self.blocks) > 1 else "", agents) for name, agents in self.blocks.items())
 
 
@@ -147,10 +157,10 @@ def _latex_cell(cell: Cell | None) -> str:
         return "--"
     text = _number(cell, r" \pm ", r"{} \times 10^{{{}}}")
     if math.isfinite(cell.mean):
-        text = rf"{{\boldmath${text}$}}" if cell.best else "$" + text + r"\,^\dagger" * cell.tied + "$"
+        text = rf"{{\boldmath${text}$}}" if cell.best else f"${text}$" + r"\,\dag" * cell.tied
     if not cell.remarks:
         return text
-    lines = r"\\[-2pt]".join([text, *(rf"{{\scriptsize {latex_text(remark)}}}" for remark in cell.remarks)])
+    lines = r"\\[-3pt]".join([text, *(rf"{{\scriptsize {latex_text(remark)}}}" for remark in cell.remarks)])
     return rf"\begin{{tabular}}[t]{{@{{}}r@{{}}}}{lines}\end{{tabular}}"
 
 

@@ -33,7 +33,7 @@ class Table:
     caption: str
 
     def to_latex(self) -> str:
-        """A `table` environment that needs no package."""
+        """A `table` environment that needs no package. A long table goes on in further ones."""
         return self._layout().latex()
 
     def to_markdown(self) -> str:

@@ -114,10 +114,11 @@ def test_a_character_that_latex_lacks_is_shown_by_its_code():
 
 
 @pytest.mark.skipif(not shutil.which("pdflatex"), reason="needs pdflatex")
-def test_the_latex_compiles_with_awkward_labels(tmp_path):
-    results = made(np.arange(12).reshape(6, 2), AWKWARD, AWKWARD[2:4], ["cvar:0.1", "oce:my_%"])
+def test_a_long_table_with_awkward_labels_compiles_and_fits_its_pages(tmp_path):
+    results = made(np.arange(12).reshape(6, 2), AWKWARD, AWKWARD[:5], ["cvar:0.1", "oce:my_%"])
     body = analysis.table(results.assign(chosen=("agent", AWKWARD))).to_latex()
     (tmp_path / "t.tex").write_text(rf"\documentclass{{article}}\begin{{document}}{body}\end{{document}}", "ascii")
     done = subprocess.run(["pdflatex", "-halt-on-error", "t.tex"], cwd=tmp_path, capture_output=True, input=b"")
     assert done.returncode == 0, done.stdout.decode()
-    assert "Missing character" not in (tmp_path / "t.log").read_text("latin-1")
+    assert not re.search("Missing character|Float too large", (tmp_path / "t.log").read_text("latin-1"))
+    assert body.count(r"\pm") == 1 + 6 * 5 * 2
