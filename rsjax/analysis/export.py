@@ -10,10 +10,10 @@ import pandas as pd
 import xarray as xr
 
 from rsjax.analysis.objectives import mismatch, texts
-from rsjax.analysis.samples import NONE_PLAYED, TUNING, played, run_variables, select, warn_of_missing
+from rsjax.analysis.samples import NONE_PLAYED, played, run_variables, select, warn_of_missing
 from rsjax.core import InputError
 from rsjax.io.tables.writing import write_csv
-from rsjax.sweep.names import REFERENCE_NAMES, RUN_DIMENSIONS
+from rsjax.sweep.names import REFERENCE_NAMES, RUN_DIMENSIONS, TUNING
 
 _ROWS_AT_ONCE = 200_000
 
@@ -38,7 +38,7 @@ def export_csv(results: xr.Dataset, path: str | Path, *, overwrite: bool = False
 
     def frames() -> Iterator[pd.DataFrame]:
         for *cell, first in itertools.product(*map(range, grid.shape[:3]), range(0, grid.sizes["seed"], seeds_at_once)):
-            where = (*cell, slice(first, first + seeds_at_once))
+            where: Any = (*cell, slice(first, first + seeds_at_once))
             if not (kept := exists[where]).any():
                 continue
             part = grid[where]

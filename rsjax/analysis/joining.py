@@ -4,7 +4,7 @@ import functools
 import itertools
 import json
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -13,16 +13,16 @@ import xarray as xr
 from xarray.core import indexing
 
 from rsjax.analysis.objectives import EITHER
-from rsjax.analysis.samples import PLAYED, TUNING, run_variables, select
+from rsjax.analysis.samples import PLAYED, run_variables, select
 from rsjax.core import InputError, RsjaxWarning
-from rsjax.sweep.names import GAP, REFERENCE_NAMES, RUN_DIMENSIONS
+from rsjax.sweep.names import CHOSEN, GAP, REFERENCE_NAMES, RUN_DIMENSIONS, TUNING
 
 Parts = Mapping[str, xr.Dataset]  # By the name that a message gives each.
 Indexes = Mapping[str, pd.Index]
 
 _RUN = RUN_DIMENSIONS[:-1]
 _LOADED_BYTES = 10**8
-_CLOSE = {"rtol": 1e-5, "atol": 1e-6}  # The rounding of float32.
+_CLOSE: dict[str, Any] = {"rtol": 1e-5, "atol": 1e-6}  # The rounding of float32.
 _ADVICE = "Report them apart, or give one of them another label."
 
 
@@ -31,8 +31,8 @@ def join(parts: Parts) -> xr.Dataset:
     attributes, episodes = _attributes(parts), _shared_episodes(parts)
     if any("monte_carlo_value" in part and GAP not in part for part in parts.values()):
         parts = {name: part.drop_vars(REFERENCE_NAMES, errors="ignore") for name, part in parts.items()}
-    if any("chosen" in part for part in parts.values()):  # A tuned agent is not the untuned one of that name.
-        parts = {name: part if "chosen" in part else part.assign(chosen=_blank(part)) for name, part in parts.items()}
+    if any(CHOSEN in part for part in parts.values()):  # A tuned agent is not the untuned one of that name.
+        parts = {name: part if CHOSEN in part else part.assign(chosen=_blank(part)) for name, part in parts.items()}
     indexes = {name: _union(parts, name) for name in _RUN} | {"episode": episodes}
     runs = list(dict.fromkeys(name for part in parts.values() for name in run_variables(part)))
     joined = _outline(parts, indexes, runs, tuning=False)
@@ -121,7 +121,7 @@ def _shared_episodes(parts: Parts) -> pd.Index:
 def _attributes(parts: Parts) -> dict[str, Any]:
     """Those on which the parts agree, and one description of all their agents and problems."""
     first, *others = (part.attrs for part in parts.values())
-    kept = {key: value for key, value in first.items() if all(np.array_equal(o.get(key), value) for o in others)}
+    kept = {key: value for key, value in first.items() if all(np.array_equal(o.get(key, []), value) for o in others)}
     kept["instances"] = min(part.attrs.get("instances", 0) for part in parts.values())
     stored = {name: json.loads(part.configuration) for name, part in parts.items() if "configuration" in part.attrs}
     if not stored:
@@ -130,14 +130,37 @@ def _attributes(parts: Parts) -> dict[str, Any]:
     for kind in ("problem", "agent"):
         seen: dict[str, tuple[str, str]] = {}
         for name, described in stored.items():
-            for label, text in described[f"{kind}s"].items():
-                if label in parts[name].indexes[kind] and (earlier := seen.setdefault(label, (name, text)))[1] != text:
+            for label, text in _held(parts[name], described, kind).items():
+                if (earlier := seen.setdefault(label, (name, text)))[1] != text:
                     raise InputError(
                         f"the {kind} {label!r} is {earlier[1]} in {earlier[0]}, and {text} in {name}. {_ADVICE}"
                     )
         whole[f"{kind}s"] = {label: text for label, (_, text) in seen.items()}
     whole |= {"risk": _union(parts, "risk").tolist(), "seeds": _union(parts, "seed").tolist()}
+    if played := {cell: one for name, described in stored.items() for cell, one in _settings(parts[name], described)}:
+        whole[CHOSEN] = {
+            agent: [[played.get((agent, problem, r), agent) for r in whole["risk"]] for problem in whole["problems"]]
+            for agent in dict.fromkeys(agent for agent, _, _ in played)
+        }
     return kept | {"configuration": json.dumps(whole)}
+
+
+def _held(part: xr.Dataset, described: dict[str, Any], kind: str) -> dict[str, str]:
+    """The descriptions of the problems or agents that a part still holds. A tuned agent has those of its settings."""
+    labels = set(part[kind].values.tolist())
+    if kind == "agent":
+        labels.update(setting for _, setting in _settings(part, described))
+    return {label: text for label, text in described[f"{kind}s"].items() if label in labels}
+
+
+def _settings(part: xr.Dataset, described: dict[str, Any]) -> Iterator[tuple[tuple[str, str, str], str]]:
+    """Each agent, problem and measure of a tuned part, with the name of the setting that played it."""
+    agents, problems, risks = (part.indexes[name] for name in _RUN[:3])
+    for agent, rows in described.get(CHOSEN, {}).items():
+        for problem, row in zip(described["problems"], rows, strict=True):
+            for risk, setting in zip(described["risk"], row, strict=True):
+                if agent in agents and problem in problems and risk in risks:
+                    yield (agent, problem, risk), setting
 
 
 def _outline(parts: Parts, indexes: Indexes, runs: list[str], *, tuning: bool) -> xr.Dataset:
@@ -163,7 +186,7 @@ def _united(name: str, parts: Parts, indexes: Indexes) -> xr.Variable:
         places = [indexes[dim].get_indexer(part.indexes[dim]) for dim in dims]
         new, target = part[name].transpose(*dims).values, np.ix_(*places)
         new, old = np.vectorize(_as_text, [object])(new) if text else new, united[target]
-        known = _played(part).any("seed").values if name == "chosen" else new != "" if text else ~np.isnan(new)
+        known = _played(part).any("seed").values if name == CHOSEN else new != "" if text else ~np.isnan(new)
         differs = known & (owner[target] >= 0) & (old != new if text else ~np.isclose(old, new, **_CLOSE))
         if name == "optimised":  # Tuning may have chosen another objective on another problem.
             new[differs] = [_either(*pair) for pair in zip(old[differs], new[differs], strict=True)]

@@ -184,9 +184,9 @@ def _latex_character(sign: str) -> str:
         return rf"\ensuremath{{{_MATHEMATICS[sign]}}}"
     if sign.isspace() or (sign.isascii() and sign.isprintable()):
         return " " if sign.isspace() else sign
-    letter, *marks = unicodedata.normalize("NFD", sign)
-    if letter.isascii() and letter.isalpha() and len(marks) == 1 and marks[0] in _ACCENTS:
-        return rf"\{_ACCENTS[marks[0]]}{{{letter}}}"
+    parts = unicodedata.normalize("NFD", sign)
+    if (letter := parts[0]).isascii() and letter.isalpha() and parts[1:] in _ACCENTS:
+        return rf"\{_ACCENTS[parts[1:]]}{{{letter}}}"
     code = f"U+{ord(sign):04X}"
     warnings.warn(f"LaTeX's standard fonts lack {sign!r}, so the table shows {code}.", RsjaxWarning, stacklevel=2)
     return rf"\textless{{}}{code}\textgreater{{}}"

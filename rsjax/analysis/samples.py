@@ -11,12 +11,11 @@ import scipy.stats
 import xarray as xr
 
 from rsjax.core import InputError, RsjaxWarning, check_choice, unknown
-from rsjax.sweep.names import GAP, OPTIMUM, OPTIMUM_SOURCE, OUTLINE_VARIABLES, RUN_DIMENSIONS
+from rsjax.sweep.names import GAP, OPTIMUM, OPTIMUM_SOURCE, OUTLINE_VARIABLES, RUN_DIMENSIONS, TUNING
 
 POOLED = "all"  # The problem's label where problems are the samples, and no parameter of theirs is swept.
 PLAYED = "played"  # The coordinate of combined results that says which runs exist.
 NONE_PLAYED = "none of the selected runs was played; select other agents, problems or risk measures."
-TUNING = "tuning_"
 _RESAMPLES = 2000
 _WEIGHTS_AT_ONCE = 4 * 10**6
 
@@ -24,7 +23,7 @@ _WEIGHTS_AT_ONCE = 4 * 10**6
 def run_variables(results: xr.Dataset) -> list[str]:
     """The variables that have a value for each run and episode."""
     names = map(str, results.data_vars)
-    return [name for name in names if name not in (*OUTLINE_VARIABLES, "chosen") and not name.startswith(TUNING)]
+    return [name for name in names if name not in OUTLINE_VARIABLES and not name.startswith(TUNING)]
 
 
 def select(results: xr.Dataset, variable: str | None) -> xr.DataArray:

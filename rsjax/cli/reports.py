@@ -102,12 +102,18 @@ def _reports(
     if exponent:
         table = rsjax.analysis.exponent(results, over=over)
         texts.append(_text(results, table, "cumulative_regret in the episode: the exponent", over, counts=True))
+        texts[-1] += _why_nan(table, "a positive mean regret at each episode of the fit")
     if scaling:
         table = rsjax.analysis.scaling(results, scaling, variable=variable, over=over)
         texts.append(_text(results, table, f"{final}: its exponent in {scaling}", over))
-        if table.exponent.isna().any():
-            texts[-1] += f"\nnote: an exponent needs two positive values of {scaling}, and a positive mean at each."
+        texts[-1] += _why_nan(table, f"two positive values of {scaling}, and a positive mean at each")
     return texts
+
+
+def _why_nan(fits: Any, needs: str) -> str:
+    if not (fits.exponent.isna() | (fits.low.isna() & (fits.samples > 1))).any():
+        return ""
+    return f"\nnote: an exponent needs {needs}. Its interval needs that in every resample."
 
 
 def _final(results: Any, variable: str | None) -> str:

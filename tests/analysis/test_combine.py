@@ -9,7 +9,9 @@ import rsjax
 from rsjax import analysis
 from rsjax.analysis import joining
 from rsjax.analysis.selection import agents_named, subset
+from rsjax.sweep.results.outline import played_as
 from tests.analysis.made import made
+from tests.sweep.toys import Greedy, bandit
 
 FINAL = np.random.default_rng(0).uniform(1, 2, (3, 2, 2, 6))
 WHOLE = made(FINAL, "abc", "pq", ["mean", "cvar:0.1"])
@@ -101,6 +103,32 @@ def test_the_instances_of_different_generators_are_not_pooled():
     parts = [made([[n, n]], "a", [f"{name}[seed={i}]" for i in (0, 1)]) for n, name in enumerate("xy")]
     rows = analysis.summary(analysis.combine(*(part.assign_attrs(instances=2) for part in parts)))
     assert rows[["problem", "mean"]].values.tolist() == [["x", 0], ["y", 1]]
+
+
+@pytest.mark.filterwarnings("ignore:the best setting")
+def test_a_tuned_sweep_of_variants_and_instances_is_reported_alike_whole_and_from_its_parts(quick_compile, tmp_path):
+    grid = rsjax.ProblemGrid(lambda p, seed: bandit(p - 0.01 * seed), "arms", p=[0.1, 1.0], seed=[0, 1])
+    learners = {"a": rsjax.Grid(Greedy(), noise=[0.0, 0.5]), "b": Greedy(noise=9.0)}
+    tuned = rsjax.tune(grid, learners, "mean", episodes=60, seeds=2, tuning_seeds=2)
+    joined = analysis.combine(
+        tuned.sel(agent=["a"]).isel(problem=[0, 1]), tuned.sel(agent=["b"]), tuned.isel(problem=[2, 3])
+    )
+    frame = analysis.table(joined).frame
+    pd.testing.assert_frame_equal(frame, analysis.table(tuned).frame)
+    assert frame.problem.tolist() == ["p=0.1"] * 2 + ["p=1"] * 2
+    assert frame["mean"].tolist() == pytest.approx(
+        tuned.cumulative_regret.values[..., -1].reshape(2, 2, 4).mean(-1).T.ravel()
+    )
+    assert frame.chosen.tolist() == tuned.chosen.values[:, ::2, 0].T.ravel().tolist()
+    assert set(frame.note) == {"objective unknown"}
+    assert played_as(joined, "a", "arms[p=1,seed=1]", "mean") == f"a[{frame.chosen[2]}]"
+    xr.testing.assert_equal(*(rsjax.sweep.tuning_runs(part).cumulative_regret for part in (joined, tuned)))
+    analysis.export_csv(joined, tmp_path / "all.csv")
+    row = pd.read_csv(tmp_path / "all.csv").query("agent == 'a'").iloc[-1]
+    assert (row.p, row.variant, row.chosen) == (1, "p=1", frame.chosen[2])
+    other = tuned.assign_attrs(configuration=tuned.configuration.replace("Greedy", "Other"))
+    with pytest.raises(rsjax.InputError, match=r"agent 'a\[noise=.* is Greedy"):
+        analysis.combine(tuned.sel(agent=["a"]), other)
 
 
 def test_names_select_by_label_spec_and_variant():

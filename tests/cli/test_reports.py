@@ -38,6 +38,12 @@ def test_a_comparison_names_its_agents(folders):
     assert call("summary", *folders, "--compare", "mine", "rodi").stdout.startswith("mine less rodi[bonus=1], in ")
 
 
+def test_an_exponent_that_cannot_be_fitted_is_explained(tmp_path):
+    made([[0, 0], [1, 2]]).to_netcdf(tmp_path / "results.nc", engine="h5netcdf")
+    assert "note: an exponent needs" in call("summary", tmp_path, "--exponent").stdout
+    assert "note:" not in call("summary", tmp_path, "--exponent", "--agent", "b").stdout
+
+
 def test_standard_output_holds_only_the_table(folders):
     outcome = call("summary", *folders, "--latex")
     lines = outcome.stdout.splitlines()
