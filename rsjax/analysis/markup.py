@@ -17,7 +17,7 @@ _LATEX = {
     **{sign: f"{{{sign}}}" for sign in "[]*"},  # After the end of a row, these would be read as its arguments.
     "\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}", "<": r"\textless{}",
     ">": r"\textgreater{}", "|": r"\textbar{}", '"': r"\texttt{\char34}", "`": r"\textasciigrave{}",
-    "–": r"\textendash{}", "—": r"\textemdash{}", "‘": "{`}", "’": "{'}", "“": "{``}", "”": "{''}", "†": r"\dag{}",
+    "–": r"\textendash{}", "—": r"\textemdash{}", "‘": "{`}", "’": "{'}", "“": "{``}", "”": "{''}",
     "ß": r"\ss{}", "ø": r"\o{}", "Ø": r"\O{}", "ł": r"\l{}", "Ł": r"\L{}", "æ": r"\ae{}", "Æ": r"\AE{}",
 }  # fmt: skip
 _MATHEMATICS = {
@@ -25,7 +25,7 @@ _MATHEMATICS = {
     **{sign: "\\" + unicodedata.name(sign).split()[-1].title() for sign in "ΓΔΘΞΠΣΥΦΨΩ"},
     "λ": r"\lambda", "Λ": r"\Lambda", "ε": r"\varepsilon", "ϵ": r"\epsilon", "φ": r"\varphi", "ϕ": r"\phi",
     "µ": r"\mu", "±": r"\pm", "×": r"\times", "−": "-", "≤": r"\leq", "≥": r"\geq", "∞": r"\infty", "√": r"\surd",
-    "·": r"\cdot", "→": r"\rightarrow", "²": "{}^2", "³": "{}^3", "°": r"{}^\circ",
+    "·": r"\cdot", "→": r"\rightarrow", "²": "{}^2", "³": "{}^3", "°": r"{}^\circ", "†": r"\dagger",
 }  # fmt: skip
 _ACCENTS = dict(
     zip("\u0300\u0301\u0302\u0303\u0304\u0306\u0307\u0308\u030a\u030b\u030c\u0327", "`'^~=u.\"rHvc", strict=True)
@@ -157,7 +157,7 @@ def _latex_cell(cell: Cell | None) -> str:
         return "--"
     text = _number(cell, r" \pm ", r"{} \times 10^{{{}}}")
     if math.isfinite(cell.mean):
-        text = rf"{{\boldmath${text}$}}" if cell.best else f"${text}$" + r"\,\dag" * cell.tied
+        text = rf"{{\boldmath${text}$}}" if cell.best else f"${text}$" + r"$^\dagger$" * cell.tied
     if not cell.remarks:
         return text
     lines = r"\\[-3pt]".join([text, *(rf"{{\scriptsize {latex_text(remark)}}}" for remark in cell.remarks)])

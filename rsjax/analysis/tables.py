@@ -137,7 +137,7 @@ def _caption(results: xr.Dataset, frame: pd.DataFrame, last: xr.DataArray, unit:
             else f"One {unit} allows no test of significance."
         )
     if "chosen" in frame and frame.chosen.any():
-        sentences.append("The settings shown were chosen on other seeds.")
+        sentences.append("The settings given with a number were tuned on other seeds.")
     if len(frame) < len(frame[["problem", "agent"]].drop_duplicates()) * frame.risk.nunique():
         sentences.append("A dash stands for runs that were not played.")
     return " ".join([*sentences, *(note[0].upper() + note[1:] for note in caveats(results, frame, str(last.name)))])

@@ -6,15 +6,11 @@ from typing import Any
 import click
 
 import rsjax
-from rsjax.cli.stored import filter_options, opened, over_option, overwrite_option, variable_option
-from rsjax.cli.stored import results_argument as folders_argument
-
-# One folder. A command that takes several uses `results_argument`, `filter_options` and `opened` of cli/stored.py.
-results_argument = click.argument("results", type=click.Path(path_type=Path))
+from rsjax.cli.stored import filter_options, opened, over_option, overwrite_option, results_argument, variable_option
 
 
 @click.command()
-@folders_argument
+@results_argument
 @click.option("--compare", nargs=2, metavar="FIRST SECOND", help="The paired difference of two agents.")
 @click.option("--exponent", is_flag=True, help="The fitted exponent of regret in the number of episodes.")
 @click.option("--scaling", metavar="COORDINATE", help="The fitted exponent of the final value in a swept number.")
@@ -57,7 +53,7 @@ def summary(
 
 
 @click.command()
-@folders_argument
+@results_argument
 @click.option(
     "--out", required=True, metavar="FILE", type=click.Path(dir_okay=False, path_type=Path), help="The CSV file."
 )
