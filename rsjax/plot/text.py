@@ -5,9 +5,9 @@ from typing import Any
 
 from matplotlib.text import Text
 
-# A word ends after a space, or after a comma between settings. A formula and an escaped dollar are never broken.
+# A word ends after a space, or after a comma between settings. A formula, an escaped dollar and "1 to 2" stay whole.
 _FORMULA = r"\\\$|\$(?:\\.|[^$\\])*\$|"
-_BREAK = re.compile(r" |,(?=[^\W\d])")
+_BREAK = re.compile(r"(?<!\d to) (?!to [−\d])|,(?=[^\W\d])")
 _SLACK = 0.96  # Hinting makes a text's width depend a little on the resolution.
 
 
