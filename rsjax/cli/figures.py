@@ -84,12 +84,12 @@ def plot(
         raise click.UsageError("the pictures of --all differ in their panels and axes; rename those with --label.")
 
     from rsjax.analysis.selection import subset
-    from rsjax.plot.style import remembering
+    from rsjax.plot.style import agents_of_study, remembering
 
     look |= {"labels": dict(label), "styles": {name: {"color": value} for name, value in color}}
     look |= {} if bound else {"variable": variable, "over": over}
-    with opened(results, risk=risk, problem=problem) as stored:
-        shown = subset(remembering(stored), agent)
+    with opened(results, risk=risk, problem=problem) as stored, opened(results[:1]) as first:
+        shown = subset(remembering(stored, agents_of_study(first)), agent)
         if every:
             pictures = {_named(out, name): draw for name, draw in _pictures_of(shown).items()}
         elif bound:

@@ -218,7 +218,8 @@ class Sheet:
             points = np.asarray(line.get_xydata())
             for end in points[np.isfinite(points).all(1)][-1:]:
                 font = {"color": line.get_color(), "fontsize": 1.15 * self._small(), "fontweight": "bold"}
-                ax.annotate(sign, tuple(end), (3, 0), textcoords="offset points", va="center", **font)
+                clear = 1 + max(each.get_markersize() for each in ax.lines) / 2  # A ring may be around the point.
+                ax.annotate(sign, tuple(end), (clear, 0), textcoords="offset points", va="center", **font)
 
     def _fit_height(self, grid: list[Axes], key: Key) -> None:
         """Add the heading and the legend, and make the figure as high as they and the panels need."""

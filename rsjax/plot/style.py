@@ -66,9 +66,9 @@ def agents_of_study(results: xr.Dataset) -> list[str]:
     return sorted(dict.fromkeys(map(str, names)), key=lambda name: places.get(name, of_label.get(bare(name), math.inf)))
 
 
-def remembering(results: xr.Dataset) -> xr.Dataset:
-    """Results whose agents keep their lines in any selection, even if no attribute listed them before."""
-    return results.assign_attrs({_STUDY: json.dumps(agents_of_study(results))})
+def remembering(results: xr.Dataset, first: Iterable[str] = ()) -> xr.Dataset:
+    """Results whose agents keep their lines in any selection. Those in `first` choose their colours before the rest."""
+    return results.assign_attrs({_STUDY: json.dumps(list(dict.fromkeys([*first, *agents_of_study(results)])))})
 
 
 def bare(name: str) -> str:
