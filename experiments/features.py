@@ -1,6 +1,6 @@
 """Where Linear-CVaR's features pay: grow the states of random linear MDPs at a fixed dimension, with equal tuning."""
 
-from report import options, print_table, tuned, with_interval
+from report import options, print_table, with_interval
 
 import rsjax
 from rsjax import Grid, agents, analysis, envs
@@ -23,18 +23,16 @@ def main():
         }
         rows.append([states])
         for label, (problems, agent) in contests.items():
-            folder = out / f"{label} {states}"
-            best = tuned(
+            results = rsjax.tune(
                 problems,
-                {label: Grid(agent, bonus=BONUSES)},
+                Grid(agent, bonus=BONUSES),
                 "cvar:0.3",
                 episodes=EPISODES,
-                seeds=2,
-                out=folder / "tuning",
+                seeds=8,
+                tuning_seeds=range(1000, 1002),
+                over="problem",
                 block_size=8,
-            )
-            results = rsjax.run(
-                problems, best[label][0], "cvar:0.3", episodes=EPISODES, seeds=8, out=folder / "shown", block_size=8
+                out=out / f"{label} {states}",
             )
             rows[-1].append(with_interval(analysis.summary(results, over="problem").iloc[0]))
     print_table(["states", *contests], rows)

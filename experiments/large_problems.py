@@ -4,7 +4,7 @@ import sys
 
 import matplotlib.pyplot as plt
 from benchmarks.timing import call
-from report import figure, options, print_table, tuned, with_interval
+from report import options, print_table, with_choice
 
 import rsjax
 from rsjax import Grid, agents, analysis, plot
@@ -53,22 +53,16 @@ def cost_with_defaults(out):
 
 
 def curves(out):
-    picture, axes = plt.subplots(1, len(PROBLEMS), figsize=(13, 4), layout="constrained")
+    picture, axes = plt.subplots(1, len(PROBLEMS), figsize=(13, 5), layout="constrained")
     grids = {label: Grid(agents.Replan(kind(pooled=True)), bonus=BONUSES) for label, kind in LEARNERS.items()}
     columns = []
     for ax, (name, (source, horizon, risk)) in zip(axes, PROBLEMS.items(), strict=True):
         problem = rsjax.load(source, horizon=horizon)
-        best = tuned(problem, grids, risk, episodes=EPISODES, seeds=1, out=out / name / "tuning")
-        chosen = {label: agent for label, (agent, _) in best.items()}
-        results = rsjax.run(problem, chosen, risk, episodes=EPISODES, seeds=SEEDS, out=out / name / "shown")
-        cells = zip(analysis.summary(results).iloc, best.values(), strict=True)
-        columns.append([f"{with_interval(row)} ({figure(bonus)})" for row, (_, bonus) in cells])
-        plot.regret(results, axes=[ax])
-        ax.set(title=f"{name}, {risk}", ylim=(0, None))
-        legend = ax.get_legend()
-        legend.remove()
-    title = legend.get_title().get_text()
-    picture.legend(legend.legend_handles, LEARNERS, loc="outside lower center", ncols=5, frameon=False, title=title)
+        results = rsjax.tune(
+            problem, grids, risk, episodes=EPISODES, seeds=SEEDS, tuning_seeds=[1000], out=out / name / "tuned"
+        )
+        columns.append([with_choice(row) for row in analysis.summary(results).iloc])
+        plot.regret(results, axes=[ax], title=f"{name}, {risk}")
     picture.savefig(out / "large-problems.png", dpi=100)
     print_table(["agent", *PROBLEMS], zip(LEARNERS, *columns, strict=True))
 

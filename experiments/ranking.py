@@ -7,7 +7,7 @@ same reason the neural agent runs only on the problems with at most 13 returns.
 
 import numpy as np
 import pandas as pd
-from report import options, print_table, tuned
+from report import options, print_table
 
 import rsjax
 from rsjax import Grid, agents, risk
@@ -61,9 +61,10 @@ def relative_regret(name, family, out):
     problem = as_problem(rsjax.load(name))
     lattice = problem.mdp.lattice
     measure = risk.CVaR(0.3) if family == "cvar" else risk.Entropic(2 / (lattice.step * (lattice.span - 1)))
-    best = tuned(problem, grids_for(problem, measure), measure, episodes=EPISODES, seeds=4, out=out / "tuning")
-    learners = {label: agent for label, (agent, _) in best.items()} | {"uniform": agents.Uniform()}
-    results = rsjax.run(problem, learners, measure, episodes=EPISODES, seeds=16, out=out / "shown")
+    learners = grids_for(problem, measure) | {"uniform": agents.Uniform()}
+    results = rsjax.tune(
+        problem, learners, measure, episodes=EPISODES, seeds=16, tuning_seeds=range(1000, 1004), out=out
+    )
     regret = rsjax.analysis.summary(results).set_index("agent")["mean"]
     return 100 * regret.drop("uniform") / regret["uniform"]
 

@@ -1,12 +1,7 @@
-"""What the experiments share: their options, their tables, and equal tuning."""
+"""What the experiments share: their options and their tables."""
 
 import argparse
 from pathlib import Path
-
-import rsjax
-
-FIRST_TUNING_SEED = 1000
-"""Settings are chosen on seeds from here up, and reported on seeds from 0."""
 
 
 def options(description):
@@ -33,14 +28,6 @@ def with_interval(row):
     return f"{figure(row['mean'])} ± {(row['high'] - row['low']) / 2:,.{0 if row['mean'] >= 100 else 1}f}"
 
 
-def tuned(problem, grids, risks, *, episodes, seeds, **settings):
-    """For each label, the agent of its one-parameter grid with the least mean regret, and the chosen value."""
-    tuning = range(FIRST_TUNING_SEED, FIRST_TUNING_SEED + seeds)
-    results = rsjax.run(problem, grids, risks, episodes=episodes, seeds=tuning, record=episodes, **settings)
-    regret = results.cumulative_regret.mean(["problem", "risk", "seed", "episode"]).values
-    best = {}
-    for label, grid in grids.items():
-        ((name, values),) = grid.values.items()
-        value = values[regret[results.label.values == label].argmin()]
-        best[label] = grid.agent.replace(**{name: value}), value
-    return best
+def with_choice(row):
+    """The same for a tuned agent, with the value of its one chosen setting in brackets."""
+    return f"{with_interval(row)} ({row['chosen'].partition('=')[2]})"

@@ -35,7 +35,7 @@ def steps(out, given):
         **{name: stored(name) for name in ("neural_trading", "neural_exploration", "public_problems")},
         "precision": [[HERE / "precision.py"]],
         "speed": [[benchmarks / "headline.py", *passed("limit", "rlberry")]],
-        "speed_large": [[benchmarks / "large.py", *passed("data")]] if given.data else [],
+        "speed_large": [[benchmarks / "large.py", *passed("data")]],
         "speed_scaling": [[benchmarks / "scaling.py"]],
         "speed_instances": [[benchmarks / "instances.py"]],
         "speed_agents": [[benchmarks / "each_agent.py"]],

@@ -55,7 +55,8 @@ def seconds_an_episode(name, data, kind, *, whole):
 
 
 def in_child(arguments, name, kind, whole, **environment):
-    command = [sys.executable, __file__, "--data", arguments.data, "--one", json.dumps([name, kind, whole])]
+    command = [sys.executable, __file__, "--one", json.dumps([name, kind, whole])]
+    command += ["--data", arguments.data] if arguments.data else []
     return float(call(*command, **environment).output.split()[-1])
 
 
@@ -69,8 +70,8 @@ def yardstick_seconds(arguments, name):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("names", nargs="*", default=list(PROBLEMS))
-    parser.add_argument("--data", type=Path, required=True, help="the folder of third-party MDP files")
+    parser.add_argument("names", nargs="*", help="by default all the problems, or without --data Gymnasium's")
+    parser.add_argument("--data", type=Path, help="the folder of third-party MDP files")
     parser.add_argument("--yardstick", type=Path, help="a module whose play(mdp, tau, bonus, episodes, seed) is timed")
     parser.add_argument("--against", type=Path, help="another checkout of rsjax to time")
     parser.add_argument("--baselines", nargs="*", default=BASELINES)
@@ -83,6 +84,10 @@ def main():
         print(seconds_an_episode(name, arguments.data, kind, whole=whole))
         return
 
+    available = [name for name, (source, *_) in PROBLEMS.items() if arguments.data or source.startswith("gym:")]
+    arguments.names = arguments.names or available
+    if missing := set(arguments.names) - set(available):
+        parser.error(f"{missing.pop()} is not one of {', '.join(available)}; the problems from files need --data")
     rows = {"`linear-cvar`": lambda name: in_child(arguments, name, "linear-cvar", True)}
     if arguments.yardstick:
         rows["the yardstick"] = lambda name: yardstick_seconds(arguments, name)
