@@ -14,6 +14,7 @@ from rsjax.analysis.samples import NONE_PLAYED, played, run_variables, select, w
 from rsjax.core import InputError
 from rsjax.io.tables.writing import write_csv
 from rsjax.sweep.names import REFERENCE_NAMES, RUN_DIMENSIONS, TUNING
+from rsjax.sweep.results.tuning_record import is_tuned
 
 _ROWS_AT_ONCE = 200_000
 
@@ -58,7 +59,7 @@ def _further(results: xr.Dataset, cell: xr.DataArray, labels: dict[str, str]) ->
     place = {name: [label] for name, label in labels.items()}
     yield "optimised", "".join(texts(results, "optimised", **place)) or "unknown"
     yield "note", mismatch(results, labels["agent"], labels["risk"])
-    if "chosen" in results:
+    if is_tuned(results):
         yield "chosen", "".join(texts(results, "chosen", **place))
     for name, value in cell.coords.items():
         if not value.ndim and name not in (*RUN_DIMENSIONS, *REFERENCE_NAMES) and not str(name).startswith(TUNING):

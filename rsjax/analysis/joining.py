@@ -15,7 +15,8 @@ from xarray.core import indexing
 from rsjax.analysis.objectives import EITHER
 from rsjax.analysis.samples import PLAYED, run_variables, select
 from rsjax.core import InputError, RsjaxWarning
-from rsjax.sweep.names import CHOSEN, GAP, REFERENCE_NAMES, RUN_DIMENSIONS, TUNING
+from rsjax.sweep.names import CHOSEN, GAP, REFERENCE_NAMES, RUN_DIMENSIONS, TUNING, reserved_by_tuning
+from rsjax.sweep.results.tuning_record import is_tuned
 
 Parts = Mapping[str, xr.Dataset]  # By the name that a message gives each.
 Indexes = Mapping[str, pd.Index]
@@ -31,7 +32,10 @@ def join(parts: Parts) -> xr.Dataset:
     attributes, episodes = _attributes(parts), _shared_episodes(parts)
     if any("monte_carlo_value" in part and GAP not in part for part in parts.values()):
         parts = {name: part.drop_vars(REFERENCE_NAMES, errors="ignore") for name, part in parts.items()}
-    if any(CHOSEN in part for part in parts.values()):  # A tuned agent is not the untuned one of that name.
+    if any(map(is_tuned, parts.values())):  # A tuned agent is not the untuned one of that name.
+        for source, part in parts.items():
+            for name in filter(reserved_by_tuning, run_variables(part)):
+                raise InputError(f"{source} has a diagnostic {name!r}, a name that tuning needs; drop or rename it.")
         parts = {name: part if CHOSEN in part else part.assign(chosen=_blank(part)) for name, part in parts.items()}
     indexes = {name: _union(parts, name) for name in _RUN} | {"episode": episodes}
     runs = list(dict.fromkeys(name for part in parts.values() for name in run_variables(part)))

@@ -11,7 +11,8 @@ import scipy.stats
 import xarray as xr
 
 from rsjax.core import InputError, RsjaxWarning, check_choice, unknown
-from rsjax.sweep.names import GAP, OPTIMUM, OPTIMUM_SOURCE, OUTLINE_VARIABLES, RUN_DIMENSIONS, TUNING
+from rsjax.sweep.names import CHOSEN, GAP, OPTIMUM, OPTIMUM_SOURCE, OUTLINE_VARIABLES, RUN_DIMENSIONS, TUNING
+from rsjax.sweep.results.tuning_record import is_tuned
 
 POOLED = "all"  # The problem's label where problems are the samples, and no parameter of theirs is swept.
 PLAYED = "played"  # The coordinate of combined results that says which runs exist.
@@ -22,8 +23,9 @@ _WEIGHTS_AT_ONCE = 4 * 10**6
 
 def run_variables(results: xr.Dataset) -> list[str]:
     """The variables that have a value for each run and episode."""
-    names = map(str, results.data_vars)
-    return [name for name in names if name not in OUTLINE_VARIABLES and not name.startswith(TUNING)]
+    outline = set(OUTLINE_VARIABLES) - (set() if is_tuned(results) else {CHOSEN})
+    of_tuning = (TUNING,) if is_tuned(results) else ()
+    return [name for name in map(str, results.data_vars) if name not in outline and not name.startswith(of_tuning)]
 
 
 def select(results: xr.Dataset, variable: str | None) -> xr.DataArray:

@@ -31,6 +31,7 @@ from rsjax.analysis.samples import (
 )
 from rsjax.analysis.selection import agent_named
 from rsjax.core import InputError
+from rsjax.sweep.results.tuning_record import is_tuned
 
 _MOST_FITTED_POINTS = 50
 
@@ -53,7 +54,7 @@ def summary(
         if (interval := rollout_interval(results, last, labels)) is not None:
             low, high = interval[:, -1]
         row = {**labels, "mean": float(mean), "low": low, "high": high, "samples": len(values)}
-        if "chosen" in results:
+        if is_tuned(results):
             row["chosen"] = settings_chosen(results, labels["agent"], problems[labels["problem"]], labels["risk"])
         rows.append({**row, "note": mismatch(results, labels["agent"], labels["risk"])})
     return _frame(rows)

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import tempfile
+import warnings
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
@@ -125,25 +126,40 @@ def driving(executor: Executor | None) -> contextlib.AbstractContextManager[Any]
 def execute(request: Request, options: RunOptions, attributes: Mapping[str, Any]) -> xr.Dataset:
     """Take a checked request through the other four phases. `attributes` are added to those of the results."""
     with driving(options.executor), healing_cache():
-        if options.out is not None:
-            check_usable(Path(options.out))
-            request = as_begun(Path(options.out), request)
-        # A cluster is asked about its workers later, so that neither a mistake nor a finished sweep waits in its queue.
-        workers = workers_of(options.executor, options.memory)
-        sweep = _prepare(request, workers.device)
-        if options.keep_policies:
-            check_storable(sweep.jobs)
-        if options.executor is None:
-            needs = fit_to_workers(sweep, workers)
+        sweep, workers = _ready(request, options)
         if options.out is not None:
             return _execute_in(Path(options.out).absolute(), sweep, workers, options, attributes)
-        advice = "Set out, so that they stay on disk, or record fewer episodes."
-        check_memory("the results", needs.results, advice, budget=memory_budget(options.memory))
         with (
             tempfile.TemporaryDirectory() as scratch,
             _execute_in(Path(scratch), sweep, workers, options, attributes) as results,
         ):
             return results.load()
+
+
+def rehearse(request: Request, options: RunOptions) -> None:
+    """Raise what `execute` would before its first episode. Nothing is written, and the warnings are left to it."""
+    with driving(options.executor), healing_cache(), warnings.catch_warnings(action="ignore"):
+        sweep, _ = _ready(dataclasses.replace(request, grid_optima=False), options)
+        if options.out is not None:
+            with on_the_cpu(), native.pinned():
+                checked_manifest(Path(options.out), sweep)
+
+
+def _ready(request: Request, options: RunOptions) -> tuple[PreparedSweep, Workers]:
+    if options.out is not None:
+        check_usable(Path(options.out))
+        request = as_begun(Path(options.out), request)
+    # A cluster is asked about its workers later, so that neither a mistake nor a finished sweep waits in its queue.
+    workers = workers_of(options.executor, options.memory)
+    sweep = _prepare(request, workers.device)
+    if options.keep_policies:
+        check_storable(sweep.jobs)
+    if options.executor is None:
+        needs = fit_to_workers(sweep, workers)
+    if options.out is None:
+        advice = "Set out, so that they stay on disk, or record fewer episodes."
+        check_memory("the results", needs.results, advice, budget=memory_budget(options.memory))
+    return sweep, workers
 
 
 def _execute_in(

@@ -12,3 +12,8 @@ GAP, OPTIMUM, OPTIMUM_SOURCE = REFERENCE_NAMES = ("monte_carlo_gap", "optimum", 
 """The variable and the two coordinates that results have only where a problem with no table has a reference."""
 UNKNOWN, NOTHING = "unknown", "nothing"
 """What `optimised` holds for an agent that does not state its objective, and for one that has none."""
+
+
+def reserved_by_tuning(name: str) -> bool:
+    """Whether tuned results need this name. Other results leave it to the agents' diagnostics."""
+    return name == CHOSEN or name.startswith(TUNING)

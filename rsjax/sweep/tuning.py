@@ -12,7 +12,7 @@ import xarray as xr
 
 from rsjax.core import InputError, RsjaxWarning, check_choice, check_count
 from rsjax.mdp import MDP
-from rsjax.sweep.driver import driving, execute
+from rsjax.sweep.driver import driving, execute, rehearse
 from rsjax.sweep.names import TUNING_FOLDER
 from rsjax.sweep.play.executors import Executor
 from rsjax.sweep.play.remaining import RunOptions
@@ -21,7 +21,6 @@ from rsjax.sweep.request.grid import AgentEntry, show, show_settings
 from rsjax.sweep.request.record import Record
 from rsjax.sweep.request.reference import Reference
 from rsjax.sweep.results.tuning_record import tuning_record
-from rsjax.sweep.store.folder import check_usable
 
 FIRST_TUNING_SEED = 10**9
 """A count of tuning seeds starts here, so that no count of reported seeds ever reaches them."""
@@ -107,8 +106,7 @@ class Tuning:
 
     def execute(self, options: RunOptions, attributes: Mapping[str, Any]) -> xr.Dataset:
         """Play the trials, choose, and play the report."""
-        if options.out is not None:
-            check_usable(Path(options.out))
+        rehearse(self.report, options)  # A mistake in an agent that is not tuned must not wait for the trials.
         out = None if options.out is None else Path(options.out) / TUNING_FOLDER
         with execute(self.trials, dataclasses.replace(options, out=out, keep_policies=False), attributes) as trials:
             choices = Choices(self._best_rows(trials), tuning_record(trials))
@@ -122,8 +120,10 @@ class Tuning:
             entries = [request.entries[row] for row in own]
             for group in self.groups if len(own) > 1 else ():
                 means = losses[self.trials.rows_by_label[label]][:, group].mean(1)
+                shared = len(group) > 1 and request.variants
+                problem = show_settings(request.variants[group[0]]) if shared else labels[group[0]]
                 for column, risk in enumerate(request.risks):
-                    where = risk.spec + f" on {labels[group[0]]}" * (len(self.groups) > 1)
+                    where = risk.spec + f" on {problem}" * (len(self.groups) > 1)
                     if np.isnan(means[:, column]).all():
                         raise InputError(f"every setting of {label} scores NaN under {where}, so none can be chosen.")
                     tied = np.flatnonzero(means[:, column] == np.nanmin(means[:, column])).tolist()

@@ -58,17 +58,18 @@ def test_instances_are_drawn_from_a_generator_and_are_the_samples(folder):
 
 
 @pytest.mark.parametrize(
-    ("file", "old", "new", "named"),
+    ("file", "old", "new", "status", "named"),
     [
-        ("toys.py", "** 0.6", "** 0.5", "a number in the code of agents.greedy was 0.6 and is now 0.5"),
-        ("bandit.csv", ".7,1", ".7,2", "problems.bandit.csv"),
+        ("toys.py", "** 0.6", "** 0.5", 0, "agents.greedy was 0.6 and is now 0.5, so greedy is played again"),
+        ("bandit.csv", ".7,1", ".7,2", 2, "problems.bandit.csv"),
     ],
 )
-def test_a_changed_plug_in_or_input_file_is_refused(folder, file, old, new, named):
+@pytest.mark.filterwarnings("default::rsjax.RsjaxWarning")
+def test_a_changed_plug_in_is_played_again_and_a_changed_problem_is_refused(folder, file, old, new, status, named):
     run(folder)
     (folder / file).write_text((folder / file).read_text().replace(old, new))
     outcome = run(folder)
-    assert outcome.exit_code == 2
+    assert outcome.exit_code == status
     assert named in outcome.stderr
 
 
@@ -90,7 +91,7 @@ def test_a_file_saved_on_windows_is_read(folder, encoding):
         ("episodes", "episode", "unknown key 'episode'. Did you mean 'episodes'?"),
         ("horizon", "horizn", "in [env], unknown key 'horizn'. Did you mean 'horizon'?"),
         ("horizon = 1", "horizon = 1\nrecord = 2", "record belongs at the top"),
-        ("horizon = 1", 'horizon = "1"', "env.horizon is '1'; it should be a valid integer"),
+        ("horizon = 1", 'horizon = "1"', "in [env], horizon is '1'; it must be a whole number"),
         ("horizon = 1", "horizon = 1\ninstances = 2", "instances needs a generator"),
         ("seeds = 256", "", "seeds is missing"),
         ("seeds = 256", "seeds = ", "not valid TOML"),

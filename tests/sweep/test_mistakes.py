@@ -148,7 +148,7 @@ SOFTMAX = 'source = "zero-mean"\n[env.policies]\nkind = "softmax"\npath = "u.npz
         ({"kind": "raises:A"}, "line 2, in fail\n    return 1 / 0"),
         ({"env": SOFTMAX}, "u.npz is damaged"),
         ({"top": "seeds = 101", "env": 'source = "random-tabular"\ninstances = 100_000'}, "10,100,000 runs"),
-        ({"env": 'source = "random-tabular"\ninstances = 100_000\nparams = {states = 200}'}, "100,000 instances would"),
+        ({"env": 'source = "random-tabular"\ninstances = 100_000\nparams = {states = 200}'}, "100,000 problems like"),
     ],
 )
 def test_a_mistake_in_a_configuration_exits_with_2(tmp_path, monkeypatch, keys, message):

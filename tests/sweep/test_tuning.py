@@ -2,12 +2,13 @@
 
 import jax.numpy as jnp
 import numpy as np
+import pandas as pd
 import pytest
 import xarray as xr
 from click.testing import CliRunner
 
 import rsjax
-from rsjax import Grid, InputError, ProblemGrid, RsjaxWarning, TablePolicy, agents, risk
+from rsjax import Grid, InputError, ProblemGrid, RsjaxWarning, TablePolicy, agents, analysis, risk
 from rsjax.cli.group import main
 from tests.sweep.toys import Greedy, bandit
 
@@ -69,9 +70,9 @@ def test_instances_share_one_choice_and_variants_do_not():
     # The best arm differs between the two instances, and the larger gap decides.
     grid = ProblemGrid(lambda p, seed: bandit([p, 0.45][seed]), p=[0.0, 1.0], seed=[0, 1])
     learner = Grid(Leaning(), noise=[0.0, 1.0])
-    assert rsjax.tune(grid, learner, "mean", **OPTIONS).chosen.values.ravel().tolist() == 2 * ["noise=0"] + 2 * [
-        "noise=1"
-    ]
+    with pytest.warns(RsjaxWarning, match=r"is noise=1, at the edge of its grid, under mean on p=1\. "):
+        shared = rsjax.tune(grid, learner, "mean", **OPTIONS)
+    assert shared.chosen.values.ravel().tolist() == 2 * ["noise=0"] + 2 * ["noise=1"]
     apart = rsjax.tune(grid, learner, "mean", over="seed", **OPTIONS)
     assert apart.chosen.values.ravel().tolist() == ["noise=0"] + 3 * ["noise=1"]
 
@@ -115,6 +116,33 @@ def test_with_no_table_the_highest_value_is_chosen():
 def test_bad_arguments_are_refused(change, message):
     with pytest.raises(InputError, match=message):
         rsjax.tune(**{"problems": bandit(), "agents": Grid(Greedy(), noise=NOISES), "risks": "mean"} | OPTIONS | change)
+
+
+class Telling(Greedy):
+    def audit(self, *arguments):
+        return agents.Audit(latest={"chosen": jnp.float32(3), "tuning_gain": jnp.float32(4)})
+
+
+def test_a_mistake_in_the_report_is_found_before_any_trial(tmp_path):
+    learners = {"tuned": Grid(Greedy(), noise=NOISES), "plain": Telling()}
+    with pytest.raises(InputError, match="a diagnostic 'chosen', a name that tuning needs"):
+        rsjax.tune(bandit(), learners, "mean", out=tmp_path, **OPTIONS)
+    rsjax.run(bandit(0.5), Greedy(), "mean", out=tmp_path, **OPTIONS)
+    with pytest.raises(InputError, match="holds a different sweep"):
+        rsjax.tune(bandit(), learners["tuned"], "mean", out=tmp_path, **OPTIONS)
+    assert not (tmp_path / "tuning").exists()
+
+
+def test_without_tuning_a_diagnostic_may_have_the_names_that_tuning_uses(tmp_path):
+    results = rsjax.run(bandit(), Telling(), "mean", **OPTIONS)
+    assert "chosen" not in analysis.summary(results)
+    for name, value in [("chosen", 3), ("tuning_gain", 4)]:
+        assert analysis.summary(analysis.combine(results, results), variable=name)["mean"].item() == value
+    analysis.export_csv(results, tmp_path / "all.csv")
+    assert set(pd.read_csv(tmp_path / "all.csv").chosen) == {3}
+    tuned = rsjax.tune(bandit(), Grid(Greedy(), noise=NOISES), "mean", **OPTIONS)
+    with pytest.raises(InputError, match="has a diagnostic 'chosen'"):
+        analysis.combine(results, tuned)
 
 
 STUDY = """

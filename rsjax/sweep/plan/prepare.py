@@ -21,7 +21,7 @@ from rsjax.mdp import MDP
 from rsjax.sweep.episode import program
 from rsjax.sweep.episode.setup import PreparedProblem, prepare_problem, set_up
 from rsjax.sweep.episode.trial import check_agent, check_measure
-from rsjax.sweep.names import CHOSEN, REFERENCE_NAMES
+from rsjax.sweep.names import REFERENCE_NAMES, reserved_by_tuning
 from rsjax.sweep.plan.device import Device
 from rsjax.sweep.plan.jobs import Cell, Job, Places, PreparedSweep
 from rsjax.sweep.plan.reference import references
@@ -70,8 +70,9 @@ def prepare_sweep(request: Request, device: Device | None = None) -> PreparedSwe
     for name in REFERENCE_NAMES if np.isfinite(optima).any() else ():
         if any(name in job.resources.variables for job in jobs.values()):
             raise InputError(f"an agent has a diagnostic {name!r}, a name that the reference needs; rename it.")
-    if request.choices is not None and any(CHOSEN in job.resources.variables for job in jobs.values()):
-        raise InputError(f"an agent has a diagnostic {CHOSEN!r}, a name that tuning needs; rename it.")
+    for job in jobs.values() if request.choices is not None else ():
+        for name in filter(reserved_by_tuning, job.resources.variables):
+            raise InputError(f"an agent has a diagnostic {name!r}, a name that tuning needs; rename it.")
     apart = list(jobs.values())
     joined = _join_instances(apart, kinds)
     played = _played(request, _grouped(request, apart, joined))

@@ -17,12 +17,17 @@ def tuning_record(trials: xr.Dataset) -> xr.Dataset:
     return record.drop_encoding().drop_attrs().load()
 
 
+def is_tuned(results: xr.Dataset) -> bool:
+    """Whether these results name chosen settings. In others, `chosen` may be a diagnostic of the user's."""
+    return CHOSEN in results and results[CHOSEN].dtype.kind in "OUT"
+
+
 def tuning_runs(results: xr.Dataset) -> xr.Dataset:
     """The last episode of the runs on which `rsjax.tune` chose its settings, as ordinary results.
 
     It has every setting of the agents that `results` holds. The whole curves are in the folder `tuning`.
     """
-    if CHOSEN not in results or f"{TUNING}agent" not in results.dims:
+    if not is_tuned(results) or f"{TUNING}agent" not in results.dims:
         raise InputError("these results hold no tuning runs; give those of rsjax.tune, or of a file with [tune].")
     reported = [name for name, part in results.variables.items() if _OWN_DIMENSIONS.intersection(part.dims)]
     record = results.isel({f"{TUNING}agent": results[f"{TUNING}label"].isin(results.label.values).values})
