@@ -15,7 +15,7 @@ OPTIONS = {
     "full": {},
 }
 
-_effort = jax.make_user_context("full")
+_effort = jax.make_user_context("light")
 """JAX keys its caches by this, so that a test never gets a program that was compiled with another effort."""
 
 

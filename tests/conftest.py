@@ -57,9 +57,9 @@ def quick_compile():
 
 
 @pytest.fixture
-def light_compile():
-    """Optimise a little, for a test that computes for seconds."""
-    with compiling.effort("light"):
+def full_compile():
+    """Compile as for a user, for a test that is about the compiled programs or that computes for long."""
+    with compiling.effort("full"):
         yield
 
 

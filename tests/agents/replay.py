@@ -13,6 +13,8 @@ from rsjax.mdp import from_outcomes, rollout
 from rsjax.mdp.problem import as_problem
 from tests.agents.literal import Sizes
 
+rollouts = jax.jit(jax.vmap(rollout, (None, None, 0)))
+
 
 def awkward(*, states, outcomes, horizon=3, seed=0):
     """Joint outcomes, a missing action, a terminal state and a random start. Few outcomes give the sparse layouts."""
@@ -39,9 +41,7 @@ def explore(problem, *shape):
     mdp = as_problem(problem).mdp
     probs = mdp.allowed[0] / mdp.allowed[0].sum(-1, keepdims=True)
     policy = TablePolicy.markov(np.broadcast_to(probs, (mdp.horizon, *probs.shape)))
-    played = jax.jit(jax.vmap(rollout, (None, None, 0)))(
-        mdp, policy, jax.random.split(jax.random.key(1), np.prod(shape))
-    )
+    played = rollouts(mdp, policy, jax.random.split(jax.random.key(1), np.prod(shape)))
     return jax.tree.map(lambda leaf: np.asarray(leaf).reshape(*shape, -1), played)
 
 

@@ -74,6 +74,7 @@ def test_lsvi_ucb_is_its_rule(name, pooled):
     assert_same_q(plan, expected, 1e-9)
 
 
+@pytest.mark.usefixtures("full_compile")
 def test_a_production_batch_is_algorithm_10_in_every_run():
     """Float32, the run axis last, and more rows than the 32,768 at which jaxlib 0.10.2 miscompiles."""
     problem = envs.zero_mean()
@@ -88,6 +89,7 @@ def test_a_production_batch_is_algorithm_10_in_every_run():
         assert_same_q(jax.tree.map(lambda leaf, run=run: leaf[..., run], found), expected, 2e-5)
 
 
+@pytest.mark.usefixtures("full_compile")
 def test_the_installed_jaxlib_sums_batched_squares_rightly():
     """jax#39103: this is the form of the bonus, and jaxlib 0.10.2 gets half of the rows wrong."""
     generator = np.random.default_rng(0)
@@ -97,6 +99,7 @@ def test_the_installed_jaxlib_sums_batched_squares_rightly():
         np.testing.assert_allclose(found, ((rows @ root.T) ** 2).sum(1), rtol=1e-12)
 
 
+@pytest.mark.usefixtures("full_compile")
 def test_regret_on_zero_mean_is_the_reference():
     expected, errors = np.array([79.3, 74.9, 81.4, 99.5]), np.array([2.2, 2.5, 4.3, 3.8])
     risks = [risk.CVaR(tau) for tau in (0.2, 0.3, 0.5, 0.7)]
@@ -106,6 +109,7 @@ def test_regret_on_zero_mean_is_the_reference():
     assert (np.abs(regret - expected) < 4 * errors).all()
 
 
+@pytest.mark.usefixtures("full_compile")
 def test_float32_ridge_stays_sound_after_a_million_nearly_collinear_episodes():
     problem = envs.zero_mean(horizon=1)
     task = agents.Task.of(problem)

@@ -44,7 +44,6 @@ def best_gambles(measure):
 
 
 @pytest.mark.parametrize("estimator", ["mle", "lsr"])
-@pytest.mark.usefixtures("light_compile")
 def test_nine_seeds_in_ten_find_the_optimum_that_needs_the_history(estimator, tmp_path):
     mdp, measure, agent = envs.history_matters(), risk.CVaR(0.1), NeuralDisRL(estimator, members=6, capacity=4000)
     options = {"episodes": 600, "record": 100, "seeds": 10, "block_size": 1, "out": tmp_path, "keep_policies": True}
@@ -55,7 +54,6 @@ def test_nine_seeds_in_ten_find_the_optimum_that_needs_the_history(estimator, tm
     assert 0 < regret[-1] - regret[-2] < regret[0]
 
 
-@pytest.mark.usefixtures("light_compile")
 def test_with_its_default_settings_it_opens_a_ten_step_lock():
     """A short form of experiments/neural_exploration.py. One path of the 1,024 pays, and it pays 1."""
     mdp, measure = lock(10), risk.Mean()
@@ -70,7 +68,6 @@ def test_it_optimises_a_smooth_optimised_certainty_equivalent():
     assert gambles(train(envs.history_matters(), measure, 1000)) == best_gambles(measure) == [False, True]
 
 
-@pytest.mark.usefixtures("light_compile")
 def test_it_optimises_spectral_measures_batched_over_their_level(tmp_path):
     """The alternation promises only a local optimum. At rate 5 some seeds stop at the second-best policy."""
     measures = [risk.ExponentialSpectral(rate) for rate in (1.0, 5.0, 8.0, 12.0)]
@@ -108,7 +105,6 @@ def test_termination_ends_the_reward_to_go_under_entropic_risk_in_float64():
     assert literal.law(neutral, 1, [1.0], 0.0, 0) @ literal.atoms_of(neutral) == pytest.approx(2, abs=0.1)
 
 
-@pytest.mark.usefixtures("light_compile")
 def test_it_closes_most_of_the_gap_in_trading():
     """A short form of experiments/neural_trading.py: one seed, half of the members, and a coarser grid."""
     env, measure = envs.trading(), risk.CVaR(0.1)

@@ -5,8 +5,9 @@ import numpy as np
 
 from rsjax import Problem, TablePolicy
 from rsjax.agents import Task
-from rsjax.mdp import action_dtype, from_arrays, rollout
+from rsjax.mdp import action_dtype, from_arrays
 from rsjax.operators import Counts
+from tests.agents.replay import rollouts
 
 SIZES = {  # No width is a multiple of a vector's, and the last has rows of several tiles.
     "ragged": {"states": 7, "actions": 3, "outcomes": 2, "horizon": 10, "rewards": 6},
@@ -50,7 +51,7 @@ def random_policy(mdp, seed, *, randomised=False, columns=5):
 
 def episodes_of(mdp, count):
     policy = random_policy(mdp, 0, randomised=True)
-    return jax.jit(jax.vmap(rollout, (None, None, 0)))(mdp, policy, jax.random.split(jax.random.key(0), count))
+    return rollouts(mdp, policy, jax.random.split(jax.random.key(0), count))
 
 
 def counts_of(problem, played, pooled=False):

@@ -44,6 +44,7 @@ def on_both(function):
     return call
 
 
+@functools.cache
 def learners_data(name, double, pooled=False):
     """The task, and the counts after 3, 30 and 1,000 episodes: from nearly nothing tried to nearly everything."""
     problem = new_views(problem_of(name))

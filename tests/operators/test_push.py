@@ -6,10 +6,9 @@ import pytest
 
 import rsjax
 from rsjax import TablePolicy, bellman, envs
-from rsjax.mdp import rollout
 from rsjax.operators import forward_push, prepare_push
 from rsjax.operators.forward.reachable import Reachable
-from tests.agents.replay import awkward
+from tests.agents.replay import awkward, rollouts
 
 pytestmark = pytest.mark.usefixtures("quick_compile")
 
@@ -36,7 +35,7 @@ def test_evaluation_and_rollouts_agree_with_numpy(name, randomised, backend):
     for form in [prepared, *[None] * isinstance(prepared, Reachable)]:
         np.testing.assert_allclose(jax.jit(forward_push)(mdp, policy, form), law.probs, atol=1e-6)
     if name in ("joint, unrolled", "sparse, discounted"):
-        played = jax.jit(jax.vmap(rollout, (None, None, 0)))(mdp, policy, jax.random.split(jax.random.key(0), 40_000))
+        played = rollouts(mdp, policy, jax.random.split(jax.random.key(0), 40_000))
         sampled = np.bincount(played.level[:, -1], minlength=mdp.lattice.size) / 40_000
         assert np.abs(sampled.cumsum() - law.cdf()).max() < 1.95 / 200  # Kolmogorov's bound at 0.1%.
         np.testing.assert_allclose(played.reward.sum(1), law.atoms[played.level[:, -1]], atol=1e-4)

@@ -1,6 +1,7 @@
 import pytest
 
 import rsjax
+from tests.compiling import effort
 from tests.sweep.commands import run_here
 
 
@@ -8,7 +9,8 @@ from tests.sweep.commands import run_here
 def unbroken(tmp_path_factory):
     """The results of the commands' sweep, run in one go in this process."""
     folder = tmp_path_factory.mktemp("unbroken")
-    outcome = run_here(folder)
+    with effort("full"):
+        outcome = run_here(folder)
     assert outcome.exit_code == 0, outcome.output
     return rsjax.open_results(folder / "out")
 

@@ -55,6 +55,7 @@ def test_both_back_ends_give_one_regret_and_a_sweep_can_change_between_them(tmp_
     xr.testing.assert_allclose(native, mixed, rtol=1e-9)
 
 
+@pytest.mark.usefixtures("full_compile")
 def test_a_killed_sweep_resumes_identically(tmp_path, cache):
     assert call(tmp_path, CONFIG, "--out", tmp_path / "unbroken").exit_code == 0
     process = start("rsjax", "run", tmp_path / "sweep.toml", "--out", tmp_path / "out", cache=cache)

@@ -12,7 +12,7 @@ import xarray as xr
 import rsjax
 from tests.sweep.commands import run_here, saves, start, wait_for
 
-pytestmark = pytest.mark.usefixtures("workers_cache")
+pytestmark = pytest.mark.usefixtures("workers_cache", "full_compile")
 
 
 def survives_a_kill(folder, executor, is_worker, unbroken):

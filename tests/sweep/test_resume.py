@@ -74,6 +74,7 @@ def test_results_are_not_begun_on_a_disk_that_cannot_hold_them(tmp_path, monkeyp
     xr.testing.assert_equal(sweep(tmp_path), expected)
 
 
+@pytest.mark.usefixtures("full_compile")
 def test_more_seeds_and_episodes_extend_a_sweep_without_redoing_it(tmp_path):
     sweep(tmp_path, episodes=133, seeds=70)
     extended = sweep(tmp_path, episodes=1200)

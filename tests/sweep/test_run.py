@@ -44,6 +44,7 @@ def test_a_reward_that_is_paid_once_counts_once_in_the_rounding_error():
     assert (results.optimum_lower.item(), results.rounding_error.item()) == pytest.approx((2, 0.3))
 
 
+@pytest.mark.usefixtures("full_compile")
 def test_a_run_depends_on_its_seed_alone():
     def regret(learners, risks, seeds, **options):
         results = rsjax.run(envs.zero_mean(horizon=2), learners, risks, episodes=300, seeds=seeds, **options)
@@ -87,6 +88,7 @@ def test_agents_share_the_worlds_draws_and_labelled_problems_do_not():
     assert (paid[0, 0] != paid[0, 1]).any()
 
 
+@pytest.mark.usefixtures("full_compile")
 def test_float32_regret_keeps_its_accuracy_over_a_million_episodes():
     results = rsjax.run(bandit(), agents.Uniform(), "mean", episodes=10**6, seeds=1, block_size=1)
     assert results.cumulative_regret[..., -1].item() == pytest.approx(0.15e6, rel=1e-6)

@@ -69,6 +69,7 @@ def command(folder, executor, *options):
 
 
 @pytest.mark.usefixtures("workers_cache")
+@pytest.mark.usefixtures("full_compile")
 def test_a_sweep_that_outlasts_its_time_limit_ends_with_the_one_process_result(slurm, tmp_path, unbroken):
     slurm.plan("SIGUSR2", "run")
     outcome = command(tmp_path, "units = 1\nretries = 0")

@@ -16,4 +16,5 @@ def for_cpu() -> bool:
 
 def targeting(platform: str) -> contextlib.AbstractContextManager[Any]:
     """A context in which functions are traced for `platform`, which this machine need not have."""
-    return _TARGET(platform)
+    # JAX keeps traces apart by context. Where a CPU is all there is, one trace serves inside this context and outside.
+    return _TARGET(None if platform == "cpu" == jax.default_backend() else platform)

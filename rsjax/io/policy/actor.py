@@ -122,7 +122,8 @@ class Actor:
         allowed = np.ones(count, bool)
         if self._allowed is not None:
             allowed = at_step_on_host(self._allowed, self._step)[seen]
-        if flaw := int(flaws_of(choice, allowed, np)):
+        plainly_sound = not choice.ndim and 0 <= int(choice) < count and allowed[int(choice)]
+        if not plainly_sound and (flaw := int(flaws_of(choice, allowed, np))):
             raise flaw_error(flaw, self._step, observation, choice, actions)
         if choice.ndim:
             weights = choice.astype(np.float64).clip(0) * allowed

@@ -1,5 +1,6 @@
 """Running blocks on this machine: one thread for each CPU core or accelerator, each taking the next block."""
 
+import contextlib
 import dataclasses
 import queue
 import threading
@@ -18,6 +19,7 @@ from rsjax.core.xla.options import compile_for
 from rsjax.core.xla.programs import make_room_to_compile
 from rsjax.sweep.episode import program
 from rsjax.sweep.episode.faults import Fault
+from rsjax.sweep.plan.device import on_the_cpu
 from rsjax.sweep.plan.jobs import Block
 from rsjax.sweep.plan.resources import record_buffer_bytes, slots
 from rsjax.sweep.store import locks
@@ -60,8 +62,10 @@ def play_blocks(
 
     def run(block: Block) -> None:
         device = free.get()
+        # JAX keeps traces apart by context. In that of the set-up, it has the episode's trace already.
+        placed = on_the_cpu() if device.platform == "cpu" else contextlib.nullcontext()
         try:
-            with jax.enable_x64(block.job.dtype == "float64"), native.pinned():
+            with placed, jax.enable_x64(block.job.dtype == "float64"), native.pinned():
                 worker.run(block, device)
         finally:
             free.put(device)
