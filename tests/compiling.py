@@ -8,7 +8,7 @@ from jax._src import compiler
 from rsjax.core.xla.programs import BRIEF_OPTIONS
 
 # XLA splits a program into 32 parts to compile them side by side, which is more work in all, and the cores are busy.
-_QUICK = BRIEF_OPTIONS | {"xla_cpu_parallel_codegen_split_count": 1}
+_QUICK = BRIEF_OPTIONS | {"xla_cpu_parallel_codegen_split_count": 1, "xla_llvm_disable_expensive_passes": True}
 OPTIONS = {
     "quick": _QUICK,
     "light": _QUICK | {"xla_backend_optimization_level": 1},

@@ -15,7 +15,7 @@ from xarray.core import indexing
 from rsjax.analysis.objectives import EITHER
 from rsjax.analysis.samples import PLAYED, run_variables, select
 from rsjax.core import InputError, RsjaxWarning
-from rsjax.sweep.names import CHOSEN, GAP, REFERENCE_NAMES, RUN_DIMENSIONS, TUNING, reserved_by_tuning
+from rsjax.sweep.names import AGENT_CODE, CHOSEN, GAP, REFERENCE_NAMES, RUN_DIMENSIONS, TUNING, reserved_by_tuning
 from rsjax.sweep.results.tuning_record import is_tuned
 
 Parts = Mapping[str, xr.Dataset]  # By the name that a message gives each.
@@ -140,6 +140,7 @@ def _attributes(parts: Parts) -> dict[str, Any]:
                         f"the {kind} {label!r} is {earlier[1]} in {earlier[0]}, and {text} in {name}. {_ADVICE}"
                     )
         whole[f"{kind}s"] = {label: text for label, (_, text) in seen.items()}
+    _check_code({name: (parts[name], described) for name, described in stored.items()})
     whole |= {"risk": _union(parts, "risk").tolist(), "seeds": _union(parts, "seed").tolist()}
     if played := {cell: one for name, described in stored.items() for cell, one in _settings(parts[name], described)}:
         whole[CHOSEN] = {
@@ -147,6 +148,17 @@ def _attributes(parts: Parts) -> dict[str, Any]:
             for agent in dict.fromkeys(agent for agent, _, _ in played)
         }
     return kept | {"configuration": json.dumps(whole)}
+
+
+def _check_code(parts: Mapping[str, tuple[xr.Dataset, dict[str, Any]]]) -> None:
+    """Refuse two versions of a user's agent. Only traces that were made in the same way can be compared."""
+    seen: dict[tuple[str, str], tuple[str, str]] = {}
+    for name, (part, described) in parts.items():
+        code = json.loads(part.attrs.get(AGENT_CODE, "{}"))
+        for agent in filter(code.__contains__, _held(part, described, "agent")):
+            context, trace = code[agent]
+            if (earlier := seen.setdefault((agent, context), (name, trace)))[1] != trace:
+                raise InputError(f"the code of the agent {agent!r} differs between {earlier[0]} and {name}. {_ADVICE}")
 
 
 def _held(part: xr.Dataset, described: dict[str, Any], kind: str) -> dict[str, str]:

@@ -6,6 +6,8 @@ import xarray as xr
 from rsjax.analysis.samples import is_bracketed
 from rsjax.sweep.names import GAP
 
+FEW_SAMPLES = 8  # A 95% percentile interval misses a normal mean one time in 8 with 7 samples, and one in 5 with 4.
+
 
 def quantity(variable: str) -> str:
     """A variable's name in words."""
@@ -20,9 +22,15 @@ def spread(frame: pd.DataFrame, unit: str) -> str:
     return f"{'up to ' * int(least < most)}{most:,} {unit}s"
 
 
+def few_samples(frame: pd.DataFrame) -> list[str]:
+    """A sentence, if some interval of this frame is from too few samples to be trusted."""
+    few = frame.samples.between(2, FEW_SAMPLES - 1).any()
+    return [f"with fewer than {FEW_SAMPLES} samples, a bootstrap interval is too narrow."] if few else []
+
+
 def caveats(results: xr.Dataset, frame: pd.DataFrame, variable: str) -> list[str]:
     """Sentences that qualify the summary `frame` of this variable."""
-    notes = []
+    notes = few_samples(frame)
     if variable == GAP:
         notes.append(
             "the gap is the optimum less the Monte Carlo value of the policy at that episode. It is not cumulative "

@@ -90,11 +90,14 @@ def _reports(
     variable: str | None,
     over: str | None,
 ) -> list[str]:
+    from rsjax.analysis.notes import few_samples
+
     texts, final = [], _final(results, variable)
     if pair:
         table = rsjax.analysis.compare(results, *pair, variable=variable, over=over)
         subject = f"{table.pop('first')[0]} less {table.pop('second')[0]}, in {final}: the mean paired difference"
         texts.append(_text(results, table, subject, over, counts=True))
+        texts[-1] += "".join(f"\nnote: {note}" for note in few_samples(table))
     if exponent:
         table = rsjax.analysis.exponent(results, over=over)
         texts.append(_text(results, table, "cumulative_regret in the episode: the exponent", over, counts=True))
@@ -126,5 +129,10 @@ def _text(results: Any, frame: Any, subject: str, over: str | None, *, counts: b
     idle = [name for name in ("chosen", "note") if name in frame and not frame[name].any()]
     idle += [name for name in ["problem", *["samples"] * (not counts)] if frame[name].nunique() == 1]
     heading = f"{subject} and its 95% interval over {spread(frame, sample_unit(results, over))}"
-    lines = frame.drop(columns=idle).to_string(index=False, float_format="{:.5g}".format).splitlines()
+    lines = frame.drop(columns=idle).to_string(index=False, float_format=_number).splitlines()
     return "\n".join([heading, *map(str.rstrip, lines)])
+
+
+def _number(value: float) -> str:
+    """Five digits, or all the whole ones."""
+    return f"{value:.0f}" if 1e4 <= abs(value) < 1e12 else f"{value:.5g}"

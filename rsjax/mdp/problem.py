@@ -133,5 +133,8 @@ def as_mdp(problem: ProblemLike) -> MDP:
     """The MDP of a problem that has a table."""
     mdp = as_problem(problem).mdp
     if not isinstance(mdp, MDP):
-        raise InputError(f"{type(mdp).__name__} has no table of outcomes, so it cannot be solved or evaluated exactly.")
+        raise InputError(
+            f"{type(mdp).__name__} has no table of outcomes, so it cannot be solved or evaluated exactly. Learn a "
+            "policy with rsjax.run, and sample its returns with rsjax.mdp.rollout."
+        )
     return mdp

@@ -4,6 +4,7 @@ import dataclasses
 import json
 import re
 import warnings
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -84,6 +85,10 @@ def look_of(results: xr.Dataset, options: Mapping[str, Any]) -> tuple[xr.Dataset
     known = _names(results)
     for name in (name for name in (*look.labels, *look.styles) if name not in known):
         warnings.warn(f"a label or style is not used: {unknown('name', name, known)}", RsjaxWarning, stacklevel=3)
+    study = agents_of_study(results)
+    settings = Counter(map(bare, study))  # An agent with one setting needs no brackets to tell it from others.
+    whole = {name: look.labels[bare(name)] for name in study if bare(name) in look.labels and settings[bare(name)] == 1}
+    look = dataclasses.replace(look, labels={**whole, **look.labels})
     if (names := agents_named(results, listed("only", look.only))) and "agent" in results.dims:
         results = remembering(results).sel(agent=names)
     return results, look

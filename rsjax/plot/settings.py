@@ -21,9 +21,8 @@ from rsjax.plot.sheet import Sheet
 from rsjax.plot.style import bare, bars
 
 Settings = dict[str, str]
-Grids = dict[
-    str, dict[str, Settings]
-]  # For each agent, the settings that vary, by the name of the entry that has them.
+Grids = dict[str, dict[str, Settings]]
+"""For each agent, the settings that vary, by the name of the entry that has them."""
 
 _RING: dict[str, Any] = {"marker": "o", "markerfacecolor": "none", "linestyle": "", "zorder": 3}
 _LOG_FROM = 8  # Values that span this factor get a logarithmic axis.
@@ -37,7 +36,7 @@ def sensitivity(
     For tuned results it draws the tuning runs, and rings the chosen value. For a sweep over a `Grid` it draws the
     sweep, and rings the value with the best mean. There is a panel for each problem, setting and risk measure. An
     agent's other swept settings are held at their ringed values. An axis is logarithmic if its values span a factor
-    of 8.
+    of 8, and the vertical axes all are if one is.
 
     Args:
         results: What `rsjax.tune` or `rsjax.run` returned, or a selection of it.
@@ -99,11 +98,15 @@ def sensitivity(
             swept_x(ax, list(places.values()), "x" in options.log if options.log else _is_wide(places.values()))
         else:
             named_x(ax, [renamed(options, name) for name in places], options.math)
-        heights = [y for line in ax.lines for y in np.asarray(line.get_ydata()) if not np.isnan(y)]
-        log = "y" in options.log if options.log else min(heights, default=0) > noise and _is_wide(heights)
+    heights = [
+        [y for line in ax.lines for y in np.asarray(line.get_ydata()) if not np.isnan(y)] for ax in sheet.axes.values()
+    ]
+    positive = min(itertools.chain(*heights), default=0) > noise
+    log = "y" in options.log if options.log else positive and any(map(_is_wide, filter(None, heights)))
+    for panel, ax in sheet.axes.items():
         ax.margins(y=0.08)
         sheet.note_unseen(panel, scale_y(ax, log, noise))
-        x, y = renamed(options, setting), sheet.quantity(values.name, final=True)
+        x, y = renamed(options, panel[2]), sheet.quantity(values.name, final=True)
         sheet.label(panel, x, y, bracket_caveat(results, values, unit, panel))
     caption = sheet.caption("interval", f"tuning {unit}" if tuned and unit == "seed" else unit)
     ring = {"chosen" if tuned else "best mean": Line2D([], [], color="0.3", markersize=8, **_RING)}

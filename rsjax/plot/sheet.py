@@ -18,6 +18,7 @@ from rsjax.plot.files import new_figure
 from rsjax.plot.legends import Key, lay_out, root, under_axes, under_figure
 from rsjax.plot.look import Look, listed, plain, renamed
 from rsjax.plot.scales import uncrowd_x
+from rsjax.plot.signs import Signs
 from rsjax.plot.style import agent_styles, bare
 from rsjax.plot.text import inches, wrap
 from rsjax.sweep.names import GAP
@@ -25,8 +26,9 @@ from rsjax.sweep.names import GAP
 Panel = tuple[str, ...]  # Its problem, its risk measure, and whatever else tells it from the others.
 
 MOST_PANELS, MOST_LISTED = 36, 60
-_COLUMNS, _MOST_SPELT_OUT, _SYMBOLS = 4, 10, "†‡§¶"
+_COLUMNS, _MOST_SPELT_OUT = 4, 10
 _PRINT_SIZE, _SMALL = 8, 0.9
+_PAGE = 11  # Inches.
 _LEAST_INCHES_PER_POINT = 0.19  # The width that a panel needs, for each point of its type.
 
 
@@ -49,7 +51,7 @@ class Sheet:
         self.axes = dict(zip(shown, self._new(shown) if self._ours else self._given(axes, len(shown)), strict=True))
         self._styles = agent_styles(results, agents)
         self._agents: dict[Line2D, str] = {}
-        self._marks: list[tuple[Panel, str, Line2D, str]] = []
+        self._signs = Signs()
         self._notes: dict[Axes, list[str]] = {}
         self._counts: set[int] = set()
 
@@ -90,7 +92,7 @@ class Sheet:
         self._agents[line] = agent
         self._counts.update(samples)
         if mismatch:
-            self._marks.append((panel, agent, line, mismatch))
+            self._signs.add(agent, panel[1], mismatch, line)
 
     def note(self, panel: Panel, agent: str | None, words: str) -> None:
         """Say something, of an agent or of none, under a panel, where it hides no curve."""
@@ -165,9 +167,9 @@ class Sheet:
 
     def _key(self, caption: str, more: Mapping[str, Any]) -> Key:
         """The legend. Its words on an agent's objective follow the name, or in a long legend stand in its title."""
-        look, marks = self.look, self._mark_curves()
-        lines = {agent: line for line, agent in self._agents.items()}
+        look, lines = self.look, {agent: line for line, agent in self._agents.items()}
         agents = [agent for agent in self._styles if agent in lines]
+        marks = self._signs.assign(look, {panel[1] for panel in self.axes}, distinct=len(agents) > _MOST_SPELT_OUT)
         listed, labels = agents[:MOST_LISTED], []
         for agent in listed:
             signs = [
@@ -184,21 +186,6 @@ class Sheet:
         marked = [agent in marks for agent in listed] + [False] * len(more)
         return Key(handles, [*labels, *more], marked, "\n".join(filter(None, title)), self._small(), look.math)
 
-    def _mark_curves(self) -> dict[str, list[tuple[str, str]]]:
-        """Give a sign to each curve whose agent had another objective. Return each agent's signs and words."""
-        concerned: dict[tuple[str, str], dict[str, None]] = {}
-        for panel, agent, _, words in self._marks:
-            concerned.setdefault((agent, words), {})[panel[1]] = None
-        risks, signs, marks = {panel[1] for panel in self.axes}, dict[str, str](), dict[str, dict[str, Any]]()
-        for (agent, words), where in concerned.items():
-            text = plain(self.look, words)
-            if set(where) != risks:
-                text = f"under {', '.join(renamed(self.look, risk) for risk in where)}: {text}"
-            repeats, symbol = divmod(len(signs), len(_SYMBOLS))
-            marks.setdefault(agent, {})[words] = signs.setdefault(text, _SYMBOLS[symbol] * (repeats + 1)), text
-        self._signs = [(self.axes[panel], line, marks[agent][words][0]) for panel, agent, line, words in self._marks]
-        return {agent: list(own.values()) for agent, own in marks.items()}
-
     def _fit_text(self, ax: Axes) -> None:
         """Fit to a panel's width its title, ticks and notes, and the signs of its curves."""
         uncrowd_x(ax)
@@ -214,12 +201,7 @@ class Sheet:
             font: dict[str, Any] = {"fontsize": _SMALL * (self._size or 10), "parse_math": self.look.math}
             under = ax.annotate("\n".join(notes[:MOST_LISTED] + rest), (0, 0), (0, -4), va="top", **font, **place)
             wrap(under, width + 0.2, "    ")
-        for line, sign in ((line, sign) for holder, line, sign in self._signs if holder is ax):
-            points = np.asarray(line.get_xydata())
-            for end in points[np.isfinite(points).all(1)][-1:]:
-                font = {"color": line.get_color(), "fontsize": 1.15 * self._small(), "fontweight": "bold"}
-                clear = 1 + max(each.get_markersize() for each in ax.lines) / 2  # A ring may be around the point.
-                ax.annotate(sign, tuple(end), (clear, 0), textcoords="offset points", va="center", **font)
+        self._signs.draw(ax, 1.15 * self._small(), self._height if self._ours else inches(ax)[1])
 
     def _fit_height(self, grid: list[Axes], key: Key) -> None:
         """Add the heading and the legend, and make the figure as high as they and the panels need."""
@@ -239,6 +221,9 @@ class Sheet:
             height += self._height + np.max(margins, 0).sum() / figure.dpi + 0.08
         figure.get_layout_engine().set(hspace=0)  # type: ignore[union-attr, call-arg]
         figure.set_figheight(height)
+        if self.look.width and height > _PAGE:
+            message = f"this figure is {height:.0f} inches high, which is more than a page; select fewer panels."
+            warnings.warn(message, RsjaxWarning, stacklevel=4)
 
     def _small(self) -> float:
         """The size of the legend's type in points."""

@@ -14,6 +14,7 @@ from matplotlib.axes import Axes
 from matplotlib.lines import Line2D
 
 from rsjax.analysis.samples import bootstrap
+from rsjax.sweep.names import AGENT_ORDER
 
 # Okabe and Ito's colours, in an order that alternates dark and light, and then brown, grey and violet.
 _COLOURS = [
@@ -60,10 +61,10 @@ def agents_of_study(results: xr.Dataset) -> list[str]:
     """Every agent of the sweep, in the order in which they joined it. The attributes outlast a selection."""
     stored = json.loads(results.attrs.get("configuration", "{}"))
     listed = json.loads(results.attrs.get(_STUDY, "[]")) or stored.get("chosen", stored.get("agents", ()))
-    names = [*listed, *np.ravel(results.agent).tolist()]
-    places = json.loads(results.attrs.get("places", "{}")).get("agent", {})
-    of_label = {bare(name): places[name] for name in sorted(places, key=places.get, reverse=True)}
-    return sorted(dict.fromkeys(map(str, names)), key=lambda name: places.get(name, of_label.get(bare(name), math.inf)))
+    names = dict.fromkeys(map(str, [*listed, *np.ravel(results.agent).tolist()]))
+    joined = list(enumerate(json.loads(results.attrs.get(AGENT_ORDER, "[]"))))[::-1]  # An edited agent is there twice.
+    first = {bare(name): place for place, name in joined} | {name: place for place, name in joined}
+    return sorted(names, key=lambda name: first.get(name, first.get(bare(name), math.inf)))
 
 
 def remembering(results: xr.Dataset, first: Iterable[str] = ()) -> xr.Dataset:

@@ -5,9 +5,10 @@ from typing import Any
 
 from matplotlib.text import Text
 
-# A word ends after a space, or after a comma between settings. A formula, an escaped dollar and "1 to 2" stay whole.
+# A word ends after a space, before a name's settings, or between them.
+# A formula, an escaped dollar and "1 to 2" stay whole.
 _FORMULA = r"\\\$|\$(?:\\.|[^$\\])*\$|"
-_BREAK = re.compile(r"(?<!\d to) (?!to [−\d])|,(?=[^\W\d])")
+_BREAK = re.compile(r"(?<!\d to) (?!to [−\d])|,(?=[^\W\d])|\w(?=\[)")
 _SLACK = 0.96  # Hinting makes a text's width depend a little on the resolution.
 
 

@@ -28,7 +28,7 @@ from rsjax.sweep.results.final_policies import check_storable, write_policies
 from rsjax.sweep.results.reuse import is_finished, with_added_tallies
 from rsjax.sweep.store.checkpoint import Checkpoint
 from rsjax.sweep.store.folder import check_usable, locked, survey
-from rsjax.sweep.store.manifest import as_begun, checked_manifest, write_manifest
+from rsjax.sweep.store.manifest import as_begun, checked_manifest, provenance, write_manifest
 
 
 def run(
@@ -173,6 +173,7 @@ def _execute_in(
             sweep = dataclasses.replace(sweep, places=places)
             finished = is_finished(folder, sweep)
             write_manifest(folder, manifest)
+            attributes = {**attributes, **provenance(manifest, sweep)}
         if options.executor is not None and (not finished or (options.keep_policies and not Checkpoint.all_in(folder))):
             workers = workers_of(options.executor, options.memory, folder)
             if workers.device != sweep.device:

@@ -10,6 +10,8 @@ OUTLINE_VARIABLES = ("optimum_lower", "optimum_upper", "lipschitz", "rounding_er
 """The variables that do not belong to single runs."""
 GAP, OPTIMUM, OPTIMUM_SOURCE = REFERENCE_NAMES = ("monte_carlo_gap", "optimum", "optimum_source")
 """The variable and the two coordinates that results have only where a problem with no table has a reference."""
+AGENT_ORDER, AGENT_CODE = "agent_order", "agent_code"
+"""Attributes of stored results: the order in which the agents joined the folder, and hashes of users' agents."""
 UNKNOWN, NOTHING = "unknown", "nothing"
 """What `optimised` holds for an agent that does not state its objective, and for one that has none."""
 

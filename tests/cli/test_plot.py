@@ -47,7 +47,7 @@ def test_one_command_draws_a_tuned_study_and_another_folder(tmp_path, quick_comp
     results = rsjax.open_results(tuned)
     axes = rsjax.plot.sensitivity(results)
     trials = rsjax.open_results(tuned / "tuning").cumulative_regret[..., -1].mean("seed").sortby("noise")
-    assert list(entries(axes)) == ["a († objective unknown)", "chosen"]
+    assert list(entries(axes)) == ["a (¶ objective unknown)", "chosen"]
     for problem, ax in enumerate(axes):
         line, ring = ax.lines
         assert line.get_ydata() == pytest.approx(trials.values[:, problem, 0])
@@ -58,7 +58,7 @@ def test_one_command_draws_a_tuned_study_and_another_folder(tmp_path, quick_comp
     assert plot(*words).exit_code == 0
     pictures = {path.stem: path.read_text(encoding="utf-8") for path in (tmp_path / "paper").iterdir()}
     assert set(pictures) == {"fig-regret", "fig-sensitivity", "fig-scaling-rewards"}
-    assert all('width="237.6pt"' in text and ">Ours († objective unknown" in text for text in pictures.values())
+    assert all('width="237.6pt"' in text and ">Ours (¶ objective unknown" in text for text in pictures.values())
     assert "optimises nothing" in pictures["fig-scaling-rewards"]
     assert "--overwrite" in plot(*words).stderr
     assert "only one of" in plot(*words, "--sensitivity").stderr
@@ -67,9 +67,7 @@ def test_one_command_draws_a_tuned_study_and_another_folder(tmp_path, quick_comp
 
 def test_the_agents_of_a_grown_study_keep_their_colours_beside_another_folder(tmp_path):
     # "Mine" joined last, though it is listed first, and all three names ask for one colour.
-    grown = study(["Mine", "mine"], ["mean"], seeds=1).assign_attrs(
-        places=json.dumps({"agent": {"mine": 0, "Mine": 1}})
-    )
+    grown = study(["Mine", "mine"], ["mean"], seeds=1).assign_attrs(agent_order=json.dumps(["mine", "Mine"]))
     grown.to_netcdf(tmp_path / "grown.nc")
     study(["MINE"], ["mean"], seeds=1).to_netcdf(tmp_path / "other.nc")
     colours = []

@@ -54,7 +54,8 @@ def test_standard_output_holds_only_the_table(folders):
 
 def test_the_filters_select_for_the_summary_and_the_export(folders, tmp_path):
     filters = ["--agent", "rodi", "--risk", "cvar:.1", "--problem", "q"]
-    assert len(call("summary", *folders, *filters).stdout.splitlines()) == 3
+    *lines, note = call("summary", *folders, *filters).stdout.splitlines()
+    assert (len(lines), note) == (3, "note: with fewer than 8 samples, a bootstrap interval is too narrow.")
     assert call("export", *folders, *filters, "--out", tmp_path / "part.csv").exit_code == 0
     rows = pd.read_csv(tmp_path / "part.csv")
     assert rows.cumulative_regret.tolist() == [2.5, 5, 3.5, 7]

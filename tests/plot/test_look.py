@@ -1,5 +1,6 @@
 """What every picture of a sweep shares: its legend, its colours, its texts and its file."""
 
+import itertools
 import json
 
 import matplotlib as mpl
@@ -31,6 +32,11 @@ def test_the_legend_covers_nothing_on_the_callers_axes(layout):
     assert_clear(plot.regret(study(THIRTY[:12], MEAN, seeds=1), axes=ax))
 
 
+def test_a_figure_for_a_paper_that_is_higher_than_a_page_gives_a_warning():
+    with pytest.warns(RsjaxWarning, match="inches high, which is more than a page"):
+        plot.regret(study(["a"], MEAN, horizons=[1, 2], seeds=1), width=2, height=6)
+
+
 def test_an_agent_keeps_its_colour():
     results = study(FIVE, MEAN, seeds=1)
     first = colours(results)
@@ -38,8 +44,7 @@ def test_an_agent_keeps_its_colour():
     assert colours(results, only=["rodi", "mine"]).items() < first.items()
     assert colours(results.sel(agent=["linear-cvar"])).items() < first.items()
     # The newcomer stands first in the file, and its name asks for the colour that "mine" has.
-    places = json.dumps({"agent": {name: place for place, name in enumerate([*FIVE, "Mine"])}})
-    grown = colours(study(["Mine", *FIVE], MEAN, seeds=1).assign_attrs(places=places))
+    grown = colours(study(["Mine", *FIVE], MEAN, seeds=1).assign_attrs(agent_order=json.dumps([*FIVE, "Mine"])))
     assert grown.items() > first.items()
     assert len(set(grown.values())) == 6
 
@@ -48,6 +53,20 @@ def test_a_bare_name_selects_and_renames_all_its_settings():
     axes = plot.regret(study(THIRTY[:6], MEAN), only="learner-1", labels={"learner-1": "Ours"}, log="xy")
     assert list(entries(axes)) == [f"Ours[bonus={bonus}]" for bonus in (0.01, 0.1, 1)]
     assert (axes[0].get_xscale(), axes[0].get_yscale()) == ("log", "log")
+
+
+def test_a_label_replaces_the_whole_name_of_an_agent_with_one_setting():
+    assert list(entries(plot.regret(study(["a[replan=1.1]"], MEAN), labels={"a": "Ours"}))) == ["Ours"]
+
+
+def test_signs_mean_the_same_in_every_picture_and_do_not_overlap():
+    results = study(FIVE, MEAN, optimised=dict.fromkeys(FIVE[1:], "mean") | {"mine": "unknown"}, size=lambda *_: 5)
+    assert list(entries(plot.regret(results, only="rodi"))) == ["rodi (‡ optimises the mean)"]
+    (ax,) = plot.regret(results, width=3.3)
+    ax.figure.draw_without_rendering()
+    assert [text.get_text() for text in ax.texts] == list("¶‡‡‡‡")
+    boxes = [text.get_window_extent().shrunk(0.8, 0.8) for text in ax.texts]
+    assert not any(first.overlaps(second) for first, second in itertools.combinations(boxes, 2))
 
 
 def test_a_logarithmic_axis_names_the_agents_that_it_cannot_show():
@@ -75,8 +94,8 @@ def test_every_legend_marks_another_objective(picture):
 
 def test_a_long_legend_explains_its_signs_in_its_title():
     axes = plot.regret(study(THIRTY[:11], MEAN, optimised={THIRTY[3]: "mean"}, seeds=1))
-    assert [text for text in entries(axes) if "†" in text] == [f"{THIRTY[3]} †"]
-    assert "† optimises the mean" in legend_of(axes).get_title().get_text()
+    assert [text for text in entries(axes) if "‡" in text] == [f"{THIRTY[3]} ‡"]
+    assert "‡ optimises the mean" in legend_of(axes).get_title().get_text()
 
 
 @pytest.mark.parametrize("math", [False, True])

@@ -9,6 +9,7 @@ import xarray as xr
 
 import rsjax
 from rsjax import Grid, InputError, ProblemGrid, RsjaxWarning, agents, envs, risk
+from rsjax.plot.style import agent_styles
 from rsjax.sweep.store.checkpoint import Checkpoint
 from tests.sweep.toys import Greedy, bandit
 
@@ -157,3 +158,22 @@ def test_an_objective_that_is_not_stated_is_unknown():
     learners = {"a": Greedy(), "b": agents.Replan(Greedy()), "c": Stated(), "d": agents.Uniform(), "e": agents.UCBVI()}
     optimised = sweep(None, agents=learners, episodes=1).optimised.values[:, 0]
     assert optimised.tolist() == ["unknown", "unknown", "cvar:0.9", "nothing", "mean"]
+
+
+@pytest.mark.filterwarnings("ignore:.*is played again")
+def test_an_edited_agent_keeps_its_colour_and_is_not_pooled_with_its_former_self(tmp_path):
+    def learners(power):
+        class Mine(Greedy):
+            def plan(self, context, state, key):
+                return super().plan(context, state | {"pulls": state["pulls"] ** power}, key)
+
+        return {"mine": Mine(), "Mine": agents.Uniform()}  # The two names ask for one colour.
+
+    before = sweep(tmp_path / "a", agents=learners(0.9)).load()
+    others = sweep(tmp_path / "b", agents=learners(0.9), seeds=[7, 8])
+    assert rsjax.analysis.combine(before, others).sizes["seed"] == 5
+    after = sweep(tmp_path / "a", agents=learners(0.8))
+    assert agent_styles(after, ["mine", "Mine"]) == agent_styles(before, ["mine", "Mine"])
+    with pytest.raises(InputError, match="the code of the agent 'mine' differs"):
+        rsjax.analysis.combine(after, others)
+    assert rsjax.analysis.combine(after.sel(agent=["Mine"]), others).sizes["seed"] == 5

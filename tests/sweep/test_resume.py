@@ -12,6 +12,7 @@ import xarray as xr
 
 import rsjax
 from rsjax import InputError, agents, envs
+from rsjax.sweep.play.remaining import exit_on_sigterm
 from rsjax.sweep.store.fingerprint import describe
 from rsjax.sweep.store.folder import locked
 from tests.sweep.commands import saves, start, wait_for, write_sweep
@@ -43,6 +44,22 @@ def test_a_sweep_that_is_killed_again_and_again_ends_with_identical_arrays(tmp_p
     resumed = rsjax.open_results(out)
     xr.testing.assert_equal(resumed, unbroken)
     assert 0 < resumed.played_episodes < unbroken.played_episodes
+
+
+def test_a_second_sigterm_does_not_interrupt_the_saving():
+    saved = []
+
+    def play():
+        try:
+            signal.raise_signal(signal.SIGTERM)
+        finally:
+            signal.raise_signal(signal.SIGTERM)
+            saved.append(True)
+
+    with pytest.raises(SystemExit, match="143"), exit_on_sigterm():
+        play()
+    assert saved
+    assert signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
 
 
 @pytest.mark.parametrize("failing_write", [2, 5, 6])

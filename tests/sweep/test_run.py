@@ -301,3 +301,15 @@ def test_a_users_own_policy_is_scored_and_kept_as_a_table(tmp_path):
     with pytest.raises(InputError, match="can be saved"):
         rsjax.run(Coin(), Fixed(), "mean", out=tmp_path / "no table", **options)
     assert not (tmp_path / "no table").exists()
+
+
+@pytest.mark.usefixtures("quick_compile")
+def test_the_uniform_policy_is_kept_with_no_table_and_found_by_its_label(tmp_path):
+    learner = {"random": agents.Replan(agents.Uniform(), growth=2)}
+    rsjax.run(Coin(), learner, "mean", episodes=2, seeds=1, rollouts=10, out=tmp_path, keep_policies=True)
+    rsjax.io.save_policy(tmp_path / "random.npz", rsjax.sweep.open_policy(tmp_path, agent="random"), Coin())
+    actor, taken = rsjax.io.Actor(tmp_path / "random.npz", seed=0), set()
+    for _ in range(30):
+        actor.reset()
+        taken.add(actor.act([0.0]))
+    assert taken == set(range(Coin.num_actions))

@@ -21,7 +21,7 @@ class Uniform(Agent):
     def plan(self, context: Context, state: None, key: jax.Array) -> Decision:
         task = context.task
         if not task.tabular:
-            return Decision(_UniformPolicy(task.num_actions))
+            return Decision(UniformPolicy(task.num_actions))
         probs = task.allowed / task.allowed.sum(-1, keepdims=True, dtype=float)
         return Decision(TablePolicy.markov(jnp.broadcast_to(probs, (task.horizon, *probs.shape[1:]))))
 
@@ -29,7 +29,9 @@ class Uniform(Agent):
         return None
 
 
-class _UniformPolicy(Policy):
+class UniformPolicy(Policy):
+    """Random actions on a problem with no table."""
+
     num_actions: int = static()
 
     def action_probs(self, step: Index, observation: Index, so_far: Scalar) -> jax.Array:

@@ -38,6 +38,7 @@ KINDS = {
     "endless": ("rsjax.mdp", "EndlessPolicy"),
     "linear": ("rsjax.mdp", "LinearPolicy"),
     "neural": ("rsjax.agents.neural", "NeuralPolicy"),
+    "uniform": ("rsjax.agents.baselines.uniform", "UniformPolicy"),
 }
 """The module and class of each kind of policy. A file names only a key of this table, never code."""
 

@@ -143,8 +143,8 @@ class Push:
             entry, taken = np.nonzero(action > 0)
             points, action = points.take(entry)._replace(mass=points.mass[entry] * action[entry, taken]), taken
         pair = points.state * mdp.num_actions + action
-        tables = (mdp.next_state, mdp.reward, mdp.probability)
-        to, paid, chance = (at_step_on_host(table, step).reshape(-1, mdp.num_outcomes)[pair] for table in tables)
+        tables = (at_step_on_host(table, step) for table in (mdp.next_state, mdp.reward, mdp.probability))
+        to, paid, chance = (table.reshape(-1, mdp.num_outcomes).take(pair, axis=0) for table in tables)
         paid *= mdp.discount**step
         excess = None
         if self.lattice is not None and points.excess is not None:

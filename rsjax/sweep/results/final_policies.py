@@ -73,12 +73,15 @@ def open_policy(
 ) -> Policy:
     """The final policy of one run of a sweep that was stored with ``keep_policies=True``.
 
-    The run is named as in the results. A dimension with a single entry may be left out.
+    The run is named as in the results. A dimension with a single entry may be left out, and an agent with one
+    setting may be named by its label.
     """
     run: dict[str, Any] = {"agent": agent, "problem": problem, "risk": risk, "seed": seed}
     with open_results(folder) as results:
         for name, wanted in run.items():
             choices = results[name].values.tolist()
+            if name == "agent" and wanted not in choices and (results.label == wanted).sum() == 1:
+                wanted = choices[results.label.values.tolist().index(wanted)]
             if wanted not in choices and (wanted is not None or len(choices) > 1):
                 raise unknown(name, wanted, choices)
             run[name] = choices[0 if wanted is None else choices.index(wanted)]

@@ -15,7 +15,7 @@ from rsjax.core import InputError, RsjaxWarning
 from rsjax.core.numerics import digest
 from rsjax.io.archive import DamagedFileError, check_version
 from rsjax.io.files import read_bytes, replacing
-from rsjax.sweep.names import RESULTS
+from rsjax.sweep.names import AGENT_CODE, AGENT_ORDER, RESULTS
 from rsjax.sweep.plan.jobs import Places, PreparedSweep
 from rsjax.sweep.request.arguments import Request
 from rsjax.sweep.request.grid import AgentEntry
@@ -136,6 +136,21 @@ def _places_of_agents(folder: Path, candidates: list[Candidate], members: list[M
         message = f"{change}, so {label} is played again. Its earlier runs stay in {folder}, in case you undo that."
         warnings.warn(message, RsjaxWarning, stacklevel=2)
     return [found[index] if index in found else next(added) for index in range(len(candidates))]
+
+
+def provenance(manifest: Manifest, sweep: PreparedSweep) -> dict[str, str]:
+    """What the results keep of the manifest, so that figures and combined results know an agent that was edited.
+
+    An agent's code has two hashes: one of all else that decides its trace, and one of that trace.
+    """
+    agents, code = manifest.members[AGENTS], {}
+    traced_on = [[member.name, member.inputs] for kind in _NOUNS for member in manifest.members[kind]]
+    context = digest(json.dumps([traced_on, sweep.request.dtype], sort_keys=True).encode())
+    for member in (agents[place] for place in sweep.places.agents):
+        if trace := (member.computed or {}).get(""):
+            pair = [context, trace["toolchain"], trace["probed"]], [trace["operations"], trace["own"]]
+            code[member.name] = [digest(json.dumps(part).encode()) for part in pair]
+    return {AGENT_ORDER: json.dumps([member.name for member in agents]), AGENT_CODE: json.dumps(code)}
 
 
 def write_manifest(folder: Path, manifest: Manifest) -> None:
