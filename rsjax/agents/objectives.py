@@ -10,7 +10,7 @@ from rsjax.risk import CVaR, Entropic, Mean, RiskMeasure
 def cvar_objective(agent: Agent, risk: RiskMeasure, tau: Scalar | None = None) -> RiskMeasure:
     """The `Agent.objective` of a CVaR learner: at `tau` if given, else `risk` if a CVaR, else the mean (tau = 1)."""
     if tau is None and not isinstance(risk, CVaR):
-        warn_of_mean(agent, risk, "Set its tau to optimise a CVaR.")
+        warn_of_mean(agent, risk, "Set its tau to optimise a CVaR." * hasattr(agent, "tau"))
         tau = 1.0
     return risk if tau is None else CVaR(tau)
 
@@ -18,7 +18,7 @@ def cvar_objective(agent: Agent, risk: RiskMeasure, tau: Scalar | None = None) -
 def entropic_objective(agent: Agent, risk: RiskMeasure, aversion: Scalar | None = None) -> RiskMeasure:
     """The `Agent.objective` of an entropic learner: at `aversion` if given, else `risk` if entropic, else the mean."""
     if aversion is None and not isinstance(risk, Entropic):
-        warn_of_mean(agent, risk, "Set its aversion to optimise an entropic risk.")
+        warn_of_mean(agent, risk, "Set its aversion to optimise an entropic risk." * hasattr(agent, "aversion"))
         aversion = 0.0
     return risk if aversion is None else Entropic(aversion)
 
@@ -28,7 +28,7 @@ def warn_of_mean(agent: Agent, risk: RiskMeasure, advice: str) -> None:
     if not isinstance(risk, Mean):
         warnings.warn(
             f"{type(agent).__name__} cannot optimise {type(risk).__name__}: it optimises the mean, and is scored by "
-            f"{type(risk).__name__}. {advice}",
+            f"{type(risk).__name__}. {advice}".rstrip(),
             RsjaxWarning,
             stacklevel=3,
         )
