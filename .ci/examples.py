@@ -1,7 +1,8 @@
 """Run the manual and the notebooks, each in an empty folder, two at a time.
 
 A page's Python blocks run in order as one script. A block whose first line is a comment with a file's name is saved
-under that name instead. Lines of shell blocks marked `sh run` are executed. Links and dotted names must exist.
+under that name instead. Shell blocks marked `sh run` make a second script, and the script that begins first on the
+page runs first. Links and dotted names must exist.
 """
 
 import os
@@ -16,10 +17,11 @@ from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
 BIN = Path(sys.executable).parent
+INTERPRETERS = {"python": (sys.executable, "page.py"), "sh run": ("bash", "-e", "page.sh")}
 
 
 def run_page(page, folder):
-    text, script, commands = page.read_text(encoding="utf-8"), [], []
+    text, scripts = page.read_text(encoding="utf-8"), {}
     for target in re.findall(r"\]\((?!https?:)([^)#]+)", text):
         (page.parent / target).stat()
     for name in set(re.findall(r"`(rsjax(?:\.\w+)+)`", text)):
@@ -27,13 +29,12 @@ def run_page(page, folder):
     for language, block in re.findall(r"^```([\w ]+)\n(.*?)^```", text, re.M | re.S):
         if named := re.match(r"# ([\w-]+\.(?:py|toml))\n", block):
             (folder / named[1]).write_text(block, encoding="utf-8")
-        elif language == "python":
-            script.append(block)
-        elif language == "sh run":
-            commands.append(block)
-    (folder / "page.py").write_text("\n".join(script), encoding="utf-8")
-    call(folder, sys.executable, "page.py")
-    call(folder, "bash", "-ec", "\n".join(commands))
+        elif language in INTERPRETERS:
+            scripts.setdefault(language, []).append(block)
+    for language, blocks in scripts.items():
+        *interpreter, script = INTERPRETERS[language]
+        (folder / script).write_text("\n".join(blocks), encoding="utf-8")
+        call(folder, *interpreter, script)
 
 
 def call(folder, *command):
