@@ -16,6 +16,7 @@ from rsjax.analysis.objectives import EITHER
 from rsjax.analysis.samples import PLAYED, run_variables, select
 from rsjax.core import InputError, RsjaxWarning
 from rsjax.sweep.names import AGENT_CODE, CHOSEN, GAP, REFERENCE_NAMES, RUN_DIMENSIONS, TUNING, reserved_by_tuning
+from rsjax.sweep.request.grid import bare
 from rsjax.sweep.results.tuning_record import is_tuned
 
 Parts = Mapping[str, xr.Dataset]  # By the name that a message gives each.
@@ -101,7 +102,7 @@ def _variants(joined: xr.Dataset, generators: np.ndarray) -> list[str]:
     """Variants that name their generators, so that the instances of different ones are not pooled."""
     settings = joined.variant.values if "variant" in joined.coords else [""] * len(generators)
     return [
-        own if own.partition("[")[0] == name else f"{name}[{own}]".removesuffix("[]")
+        own if bare(own) == name else f"{name}[{own}]".removesuffix("[]")
         for name, own in zip(generators, settings, strict=True)
     ]
 

@@ -11,7 +11,15 @@ import scipy.stats
 import xarray as xr
 
 from rsjax.core import InputError, RsjaxWarning, check_choice, unknown
-from rsjax.sweep.names import CHOSEN, GAP, OPTIMUM, OPTIMUM_SOURCE, OUTLINE_VARIABLES, RUN_DIMENSIONS, TUNING
+from rsjax.sweep.names import (
+    CHOSEN,
+    GAP,
+    OPTIMUM,
+    OPTIMUM_SOURCE,
+    OUTLINE_VARIABLES,
+    RUN_DIMENSIONS,
+    reserved_by_tuning,
+)
 from rsjax.sweep.results.tuning_record import is_tuned
 
 POOLED = "all"  # The problem's label where problems are the samples, and no parameter of theirs is swept.
@@ -23,9 +31,8 @@ _WEIGHTS_AT_ONCE = 4 * 10**6
 
 def run_variables(results: xr.Dataset) -> list[str]:
     """The variables that have a value for each run and episode."""
-    outline = set(OUTLINE_VARIABLES) - (set() if is_tuned(results) else {CHOSEN})
-    of_tuning = (TUNING,) if is_tuned(results) else ()
-    return [name for name in map(str, results.data_vars) if name not in outline and not name.startswith(of_tuning)]
+    names = [name for name in map(str, results.data_vars) if name == CHOSEN or name not in OUTLINE_VARIABLES]
+    return list(itertools.filterfalse(reserved_by_tuning, names)) if is_tuned(results) else names
 
 
 def select(results: xr.Dataset, variable: str | None) -> xr.DataArray:
@@ -153,10 +160,10 @@ def as_samples(problems: Iterable[np.ma.MaskedArray], over: str) -> tuple[np.nda
     return np.concatenate(rows), missing, count
 
 
-def samples(values: xr.DataArray, over: str) -> Iterator[tuple[dict[str, str], np.ndarray]]:
+def samples(values: xr.DataArray, over: str, *, warn: bool = True) -> Iterator[tuple[dict[str, str], np.ndarray]]:
     """The labels and the [samples, episodes] values of each cell. Over problems, a sample is a mean over seeds.
 
-    Missing runs are left out with a warning, so a cell may have no samples.
+    Missing runs are left out, with a warning if `warn`, so a cell may have no samples.
     """
     missing, counts = Counter[str](), Counter[str]()
     for labels, problems in cells(values, over):
@@ -164,7 +171,8 @@ def samples(values: xr.DataArray, over: str) -> Iterator[tuple[dict[str, str], n
         missing[labels["agent"]] += absent
         counts[labels["agent"]] += count
         yield labels, rows
-    warn_of_missing(values, "runs", {name: (absent, counts[name]) for name, absent in missing.items()})
+    if warn:
+        warn_of_missing(values, "runs", {name: (absent, counts[name]) for name, absent in missing.items()})
 
 
 def warn_of_missing(values: xr.DataArray, what: str, counts: Mapping[str, tuple[int, int]]) -> None:

@@ -12,6 +12,7 @@ from rsjax.analysis.samples import check_whole, select
 from rsjax.core import InputError, unknown
 from rsjax.risk import parse
 from rsjax.sweep import open_results
+from rsjax.sweep.request.grid import bare
 
 
 def combine(*results: xr.Dataset | str | os.PathLike[str]) -> xr.Dataset:
@@ -88,7 +89,7 @@ def _named(results: xr.Dataset, dimension: str, group: str, names: Iterable[str]
     groups = np.ravel(results[group]).tolist() if group in results.coords else entries
     members: dict[str, list[str]] = {}
     for entry, label in zip(entries, groups, strict=True):
-        for alias in dict.fromkeys([entry, label, entry.partition("[")[0]]):
+        for alias in dict.fromkeys([entry, label, bare(entry)]):
             members.setdefault(alias, []).append(entry)
     for name in (name for name in names if name not in members):
         raise unknown(dimension, name, filter(None, members))

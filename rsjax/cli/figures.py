@@ -1,5 +1,6 @@
 """`rsjax plot`, and the pictures that `rsjax run` leaves in its folder."""
 
+import contextlib
 import os
 import re
 from collections.abc import Callable
@@ -88,7 +89,10 @@ def plot(
 
     look |= {"labels": dict(label), "styles": {name: {"color": value} for name, value in color}}
     look |= {} if bound else {"variable": variable, "over": over}
-    with opened(results, risk=risk, problem=problem) as stored, opened(results[:1]) as first:
+    with (
+        opened(results, risk=risk, problem=problem) as stored,
+        opened(results[:1]) if len(results) > 1 else contextlib.nullcontext(stored) as first,
+    ):
         shown = subset(remembering(stored, agents_of_study(first)), agent)
         if every:
             pictures = {_named(out, name): draw for name, draw in _pictures_of(shown).items()}

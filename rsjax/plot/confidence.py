@@ -10,7 +10,7 @@ from matplotlib.patches import Patch
 
 from rsjax.analysis import RegretBound
 from rsjax.analysis.objectives import mismatch
-from rsjax.analysis.samples import as_samples, cells, select
+from rsjax.analysis.samples import samples, select
 from rsjax.analysis.sweep_theorems import SweepTheorems
 from rsjax.core import InputError
 from rsjax.plot import theorems
@@ -123,8 +123,8 @@ def _scale(ax: Axes, log: str, linear_part: float) -> None:
 
 def _mean(values: xr.DataArray, labels: dict[str, str]) -> np.ndarray:
     """One cell's mean over the seeds that were played."""
-    ((_, runs),) = cells(values.sel({name: [label] for name, label in labels.items()}), "seed")
-    return as_samples(runs, "seed")[0].mean(0)
+    ((_, rows),) = samples(values.sel({name: [label] for name, label in labels.items()}), "seed", warn=False)
+    return rows.mean(0)
 
 
 def _diagnostic(results: xr.Dataset, *names: str) -> xr.DataArray:

@@ -1,7 +1,6 @@
 """The options that all pictures of a sweep share."""
 
 import dataclasses
-import json
 import re
 import warnings
 from collections import Counter
@@ -19,7 +18,9 @@ from rsjax.analysis.samples import select
 from rsjax.analysis.selection import agents_named
 from rsjax.core import InputError, RsjaxWarning, check_choice, check_number, unknown
 from rsjax.core.checks import check_flag, check_keywords
-from rsjax.plot.style import agents_of_study, bare, remembering
+from rsjax.plot.style import agents_of_study, remembering
+from rsjax.sweep.request.grid import bare
+from rsjax.sweep.results.outline import configuration_of
 
 LOGS = ("x", "y", "xy", "none")
 _SIZES = {"width": (2, 50), "height": (0.5, 20), "fontsize": (4, 24)}
@@ -118,7 +119,7 @@ def renamed(look: Look, name: str, default: str | None = None) -> str:
 
 def _names(results: xr.Dataset) -> list[str]:
     """All that a label can rename, also in the parts of the study that a selection has left out."""
-    stored = json.loads(results.attrs.get("configuration", "{}"))
+    stored = configuration_of(results)
     names = [
         *agents_of_study(results),
         *(name for kind in ("agents", "risk", "problems") for name in stored.get(kind, ())),

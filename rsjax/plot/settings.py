@@ -12,13 +12,15 @@ from matplotlib.lines import Line2D
 
 from rsjax import sweep
 from rsjax.analysis.objectives import mismatch, texts
-from rsjax.analysis.samples import TUNING, as_samples, cells, ends, pools, sample_unit, samples, select
+from rsjax.analysis.samples import ends, pools, sample_unit, samples, select
 from rsjax.core import InputError
 from rsjax.plot.curves import bracket_caveat
 from rsjax.plot.look import look_of, renamed
 from rsjax.plot.scales import named_x, rounding_noise, scale_y, swept_x
 from rsjax.plot.sheet import Sheet
-from rsjax.plot.style import bare, bars
+from rsjax.plot.style import bars
+from rsjax.sweep.names import TUNING
+from rsjax.sweep.request.grid import bare, with_settings
 
 Settings = dict[str, str]
 Grids = dict[str, dict[str, Settings]]
@@ -62,7 +64,7 @@ def sensitivity(
     panels = (
         (problem, str(risk), name) for problem, name, risk in itertools.product(problems, swept, values.risk.values)
     )
-    sheet, tuned = Sheet(results, panels, grids, axes, options), _is_tuned(results)
+    sheet, tuned = Sheet(results, panels, grids, axes, options), _has_tuned_agent(results)
     finals = {tuple(labels.values()): rows[:, -1] for labels, rows in samples(values, unit) if len(rows)}
     losses, noise = _losses(runs, unit), rounding_noise(results, values.name, values.episode.values[-1])
     for panel, ax in sheet.axes.items():
@@ -115,7 +117,7 @@ def sensitivity(
 
 def trials_of(results: xr.Dataset) -> xr.Dataset:
     """The runs in which settings were tried: those of the tuning if there was one, and else the results themselves."""
-    return sweep.tuning_runs(results) if _is_tuned(results) else results
+    return sweep.tuning_runs(results) if _has_tuned_agent(results) else results
 
 
 def grids_of(runs: xr.Dataset) -> Grids:
@@ -128,14 +130,14 @@ def grids_of(runs: xr.Dataset) -> Grids:
     for label, entries in by_label.items():
         keys = dict.fromkeys(key for own in entries.values() for key in own)
         found = {key: {own.get(key, "default") for own in entries.values()} for key in keys}
-        fixed = ",".join(f"{key}={min(seen)}" for key, seen in found.items() if len(seen) == 1)
+        fixed = {key: min(seen) for key, seen in found.items() if len(seen) == 1}
         if varying := [key for key, seen in found.items() if len(seen) > 1]:
             grid = {name: {key: own.get(key, "default") for key in varying} for name, own in entries.items()}
-            grids[f"{label}[{fixed}]" if fixed else label] = grid
+            grids[with_settings(label, fixed)] = grid
     return grids
 
 
-def _is_tuned(results: xr.Dataset) -> bool:
+def _has_tuned_agent(results: xr.Dataset) -> bool:
     return f"{TUNING}agent" in results.dims and bool(np.isin(results[f"{TUNING}label"], results.label).any())
 
 
@@ -159,7 +161,7 @@ def _losses(runs: xr.Dataset, unit: str) -> dict[tuple[str, ...], float]:
     """The mean score of each cell, by which less is better, whichever variable is drawn."""
     scores = ends(select(runs, None))
     sign = -1 if scores.name == "monte_carlo_value" else 1
-    found = ((labels, as_samples(problems, unit)[0]) for labels, problems in cells(scores, unit))
+    found = samples(scores, unit, warn=False)
     means = {tuple(labels.values()): sign * rows[:, -1].mean() for labels, rows in found if len(rows)}
     return {cell: mean for cell, mean in means.items() if not np.isnan(mean)}
 

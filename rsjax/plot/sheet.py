@@ -13,15 +13,17 @@ from matplotlib.axes import Axes
 from matplotlib.font_manager import FontProperties
 from matplotlib.lines import Line2D
 
+from rsjax.analysis.notes import quantity
 from rsjax.core import InputError, RsjaxWarning
 from rsjax.plot.files import new_figure
 from rsjax.plot.legends import Key, lay_out, root, under_axes, under_figure
 from rsjax.plot.look import Look, listed, plain, renamed
 from rsjax.plot.scales import uncrowd_x
 from rsjax.plot.signs import Signs
-from rsjax.plot.style import agent_styles, bare
+from rsjax.plot.style import agent_styles
 from rsjax.plot.text import inches, wrap
 from rsjax.sweep.names import GAP
+from rsjax.sweep.request.grid import bare
 
 Panel = tuple[str, ...]  # Its problem, its risk measure, and whatever else tells it from the others.
 
@@ -74,7 +76,7 @@ class Sheet:
 
     def quantity(self, variable: Any, *, final: bool = False) -> str:
         """The label of an axis that shows this variable, or its value at the last episode."""
-        words = str(variable).replace("_", " ").replace("monte carlo", "Monte Carlo")
+        words = quantity(str(variable))
         if variable == GAP:
             words = f"gap of {'the last' if final else 'that'} episode's policy\n(optimum − Monte Carlo value)"
         elif final:
@@ -169,21 +171,20 @@ class Sheet:
         """The legend. Its words on an agent's objective follow the name, or in a long legend stand in its title."""
         look, lines = self.look, {agent: line for line, agent in self._agents.items()}
         agents = [agent for agent in self._styles if agent in lines]
-        marks = self._signs.assign(look, {panel[1] for panel in self.axes}, distinct=len(agents) > _MOST_SPELT_OUT)
-        listed, labels = agents[:MOST_LISTED], []
-        for agent in listed:
-            signs = [
-                f"{sign} {words}" if len(agents) <= _MOST_SPELT_OUT else sign for sign, words in marks.get(agent, ())
-            ]
-            after = f" ({'; '.join(signs)})" if len(agents) <= _MOST_SPELT_OUT else f" {' '.join(signs)}"
+        long = len(agents) > _MOST_SPELT_OUT
+        marks = self._signs.assign(look, {panel[1] for panel in self.axes}, distinct=long)
+        shown, labels = agents[:MOST_LISTED], []
+        for agent in shown:
+            signs = [sign if long else f"{sign} {words}" for sign, words in marks.get(agent, ())]
+            after = f" {' '.join(signs)}" if long else f" ({'; '.join(signs)})"
             labels.append(renamed(look, agent) + after * bool(signs))
         title = [plain(look, caption) if look.legend_title is None else look.legend_title]
-        if len(agents) > _MOST_SPELT_OUT:
+        if long:
             title += dict.fromkeys(f"{sign} {words}" for own in marks.values() for sign, words in own)
         if len(agents) > MOST_LISTED:
             more = {f"and {len(agents) - MOST_LISTED:,} more": Line2D([], [], linestyle=""), **more}
-        handles = [*(lines[agent] for agent in listed), *more.values()]
-        marked = [agent in marks for agent in listed] + [False] * len(more)
+        handles = [*(lines[agent] for agent in shown), *more.values()]
+        marked = [agent in marks for agent in shown] + [False] * len(more)
         return Key(handles, [*labels, *more], marked, "\n".join(filter(None, title)), self._small(), look.math)
 
     def _fit_text(self, ax: Axes) -> None:

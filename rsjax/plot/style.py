@@ -14,7 +14,9 @@ from matplotlib.axes import Axes
 from matplotlib.lines import Line2D
 
 from rsjax.analysis.samples import bootstrap
-from rsjax.sweep.names import AGENT_ORDER
+from rsjax.sweep.names import AGENT_ORDER, CHOSEN
+from rsjax.sweep.request.grid import bare
+from rsjax.sweep.results.outline import configuration_of
 
 # Okabe and Ito's colours, in an order that alternates dark and light, and then brown, grey and violet.
 _COLOURS = [
@@ -59,8 +61,8 @@ def agent_styles(results: xr.Dataset, names: Iterable[str]) -> dict[str, dict[st
 
 def agents_of_study(results: xr.Dataset) -> list[str]:
     """Every agent of the sweep, in the order in which they joined it. The attributes outlast a selection."""
-    stored = json.loads(results.attrs.get("configuration", "{}"))
-    listed = json.loads(results.attrs.get(_STUDY, "[]")) or stored.get("chosen", stored.get("agents", ()))
+    stored = configuration_of(results)
+    listed = json.loads(results.attrs.get(_STUDY, "[]")) or stored.get(CHOSEN, stored.get("agents", ()))
     names = dict.fromkeys(map(str, [*listed, *np.ravel(results.agent).tolist()]))
     joined = list(enumerate(json.loads(results.attrs.get(AGENT_ORDER, "[]"))))[::-1]  # An edited agent is there twice.
     first = {bare(name): place for place, name in joined} | {name: place for place, name in joined}
@@ -70,11 +72,6 @@ def agents_of_study(results: xr.Dataset) -> list[str]:
 def remembering(results: xr.Dataset, first: Iterable[str] = ()) -> xr.Dataset:
     """Results whose agents keep their lines in any selection. Those in `first` choose their colours before the rest."""
     return results.assign_attrs({_STUDY: json.dumps(list(dict.fromkeys([*first, *agents_of_study(results)])))})
-
-
-def bare(name: str) -> str:
-    """A name without the settings in its brackets."""
-    return name.partition("[")[0]
 
 
 def _style(turn: int, colour: int) -> dict[str, Any]:

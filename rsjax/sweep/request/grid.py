@@ -72,6 +72,11 @@ def with_settings(label: str, settings: Mapping[str, Any]) -> str:
     return f"{label}[{show_settings(settings)}]" if settings else label
 
 
+def bare(name: str) -> str:
+    """A name without the settings in its brackets."""
+    return name.partition("[")[0]
+
+
 def show_settings(settings: Mapping[str, Any]) -> str:
     """Settings as text, such as ``bonus=0.1,tau=0.3``."""
     return ",".join(f"{name}={show(value)}" for name, value in settings.items())

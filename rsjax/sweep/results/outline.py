@@ -121,9 +121,14 @@ def _configuration(request: Request) -> dict[str, Any]:
     return configuration
 
 
+def configuration_of(results: xr.Dataset) -> dict[str, Any]:
+    """The description of the sweep that these results carry. It is empty if they have lost it."""
+    return json.loads(results.attrs.get("configuration", "{}"))
+
+
 def played_as(results: xr.Dataset, agent: str, problem: str, risk: str) -> str:
     """The name of the setting that played one cell. Unless it was tuned, that is the agent's own name."""
-    configuration = json.loads(results.attrs.get("configuration", "{}"))
+    configuration = configuration_of(results)
     if agent not in configuration.get(CHOSEN, ()):
         return agent
     by_problem = dict(zip(configuration["problems"], configuration[CHOSEN][agent], strict=True))
