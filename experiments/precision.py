@@ -42,8 +42,8 @@ def main():
         return jax.vmap(lambda policy: measure.value(mdp.lattice.atoms, operators.forward_push(mdp, policy)))(policies)
 
     for measure in (risk.CVaR(0.2), risk.CVaR(0.7)):
-        optimum = bellman.plan(mdp, measure).value
-        shared, setting = set_up(prepare_problem(new_views(problem)), agent, measure, optimum, episodes)
+        shared, optimum = prepare_problem(new_views(problem)), bellman.plan(mdp, measure).value
+        shared, setting = set_up(shared, agent, measure, shared.referee.for_measure(measure, mdp, 0)[1], episodes)
         psi, (shared, setting) = shared.prepared.reshape(6, -1).copy(), to_device((shared, setting))
         carry, regret, counts = loop.begin(shared, setting, jax.random.key(0)), 0.0, np.zeros((6, 6, 9))
         for first in range(0, episodes, CHUNK):

@@ -33,13 +33,13 @@ class LinearCVaR(Agent):
     table it needs features, and keeps the next states that it has seen.
 
     Attributes:
-        bonus: β, in reward units. "theory" is d²H√(M log(d²MK/δ)), which is for rewards in [0, 1] and too large to
-            learn with. The default is a twentieth of the range of one reward.
+        bonus: β, in reward units, and discounted like a reward. "theory" is d²H√(M log(d²MK/δ)), which is for rewards
+            in [0, 1] and too large to learn with. The default is a twentieth of the range of one reward.
         regulariser: λ.
         tau: The tail mass to optimise. By default, that of the CVaR by which the run is scored.
         delta: δ, for the "theory" bonus.
-        pooled: Whether one regression serves all the steps, which needs a stationary, undiscounted problem. Each
-            episode then gives it H samples.
+        pooled: Whether one regression serves all the steps, which needs a stationary problem. Each episode
+            then gives it H samples.
         capacity: On a problem with no table, the most transitions that are kept. By default, all of the run's.
 
     >>> import rsjax
@@ -89,10 +89,10 @@ class LinearCVaR(Agent):
 
     def plan(self, context: Context, state: Ridge, key: jax.Array) -> Decision:
         """The loop over h, and the choice of b_k. The runner then executes π^k."""
-        task, psi, beta = context.task, context.prepared, resolved(self.bonus)
-        bonus = beta * state.norm(psi)  # β‖ψ(s, a)‖ in the Λ_h⁻¹ norm
-        shortfall = backward_induction(task, state.model(psi), bonus)  # Q_h = ψᵀw_h − bonus, V_h = max(min Q_h, 0)
-        threshold = best_threshold(shortfall, tau_of(context))  # b_k = argmax of b − V_1(s_1, −b) / tau
+        task, psi, beta, tau = context.task, context.prepared, resolved(self.bonus), tau_of(context)
+        bonus = task.discounted(beta * state.norm(psi))  # β‖ψ(s, a)‖ in the Λ_h⁻¹ norm
+        shortfall = backward_induction(task, state.model(psi), bonus, tau=tau)  # V_h = max(min (ψᵀw_h − bonus), 0)
+        threshold = best_threshold(shortfall, tau)  # b_k = argmax of b − V_1(s_1, −b) / tau
         return Decision(shortfall.greedy(threshold))  # π^k = argmin of Q_h, started from y = −b_k
 
     def update(

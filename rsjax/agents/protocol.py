@@ -1,6 +1,6 @@
 """The protocol that every learner follows, and what it may see."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, ClassVar, Self
 
 import jax
@@ -54,12 +54,14 @@ class Truth(Node):
         mdp: The true model.
         risk: The measure that the run is scored by.
         optimum: The reference for regret.
-        menu_probs: [P, N], the true return law of each policy of the agent's `menu`, or None.
+        menu_probs: [P, N], the law on the lattice of each policy of the agent's `menu`, or None.
         menu_values: [P], their true values, or None.
         prepared: The answer of `Agent.prepare_audit`.
-        probs: [N], the true return law of this episode's policy. None in `prepare_audit`.
+        probs: [N], the law of this episode's policy on the lattice: that of the last `Trajectory.level`. None in
+            `prepare_audit`.
         value: Its true value. None in `prepare_audit`.
         trajectory: What was played in this episode. None in `prepare_audit`.
+        regret_of: From any policy to its regret in one episode.
     """
 
     mdp: MDP
@@ -71,6 +73,7 @@ class Truth(Node):
     probs: Array | None = None
     value: Scalar | None = None
     trajectory: Trajectory | None = None
+    regret_of: Callable[[Policy], Array] | None = None
 
 
 class Audit(Node):

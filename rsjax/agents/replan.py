@@ -134,7 +134,7 @@ class Replan(Agent):
         if self.rule != "doubling" or not task.tabular:
             return None
         steps, states = jnp.zeros(task.horizon, jnp.int32), jnp.zeros(task.horizon + 1, jnp.int32)
-        blank = Trajectory(states, steps, 1.0 * steps, 1.0 * states, steps > 0, steps, states)
+        blank = Trajectory(states, steps, 1.0 * steps, 1.0 * states, steps > 0, steps, states, 1.0 * steps)
         if (gain := jax.eval_shape(self.agent.information_gain, context, learned, blank)) is not None:
             return jnp.zeros(gain.size)
         pooled = getattr(self.agent, "pooled", False)

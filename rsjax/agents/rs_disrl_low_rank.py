@@ -1,5 +1,6 @@
 """RS-DisRL-Low-Rank-MDP: Algorithm 6."""
 
+from collections.abc import Callable
 from typing import Any, ClassVar, Self
 
 import jax
@@ -11,7 +12,6 @@ from rsjax.agents.rs_disrl_m import RSDisRLM
 from rsjax.core import Array, Index, Scalar
 from rsjax.core.numerics import at_step, map_in_batches, member, once_on_host
 from rsjax.mdp import MDP, Policy, TablePolicy, Trajectory
-from rsjax.operators import forward_push
 from rsjax.risk import RiskMeasure
 
 
@@ -50,7 +50,7 @@ class RSDisRLLowRank(RSDisRLM):
         return jax.lax.scan(take, state, (trajectory, jax.random.split(key, context.task.horizon)))[0]
 
     def prepare_audit(self, context: Context, truth: Truth) -> Comparison:
-        gaps = _executed_regret(truth.mdp, truth.risk, truth.optimum, context.prepared.policies)
+        gaps = _executed_regret(truth.mdp, truth.regret_of, context.prepared.policies)
         return super().prepare_audit(context, truth).replace(regrets={"cumulative_executed_regret": gaps})
 
     def audit(self, context: Context, state: Any, decision: Decision, truth: Truth) -> Audit:
@@ -77,12 +77,10 @@ def explorations(policy: TablePolicy, allowed: Array) -> Exploration:
 
 @once_on_host
 @jax.jit
-def _executed_regret(mdp: MDP, risk: RiskMeasure, optimum: Scalar, policies: TablePolicy) -> jax.Array:
+def _executed_regret(mdp: MDP, regret_of: Callable[[Policy], Array], policies: TablePolicy) -> jax.Array:
     """The regret of each model's H exploring policies, summed."""
-    atoms = jnp.asarray(mdp.lattice.atoms)
 
     def regret(policy: TablePolicy) -> jax.Array:
-        probs = jax.vmap(forward_push, (None, 0))(mdp, explorations(policy, mdp.allowed))
-        return (optimum - jax.vmap(risk.value, (None, 0))(atoms, probs)).sum()
+        return jax.vmap(regret_of)(explorations(policy, mdp.allowed)).sum()
 
     return map_in_batches(regret, (policies,), mdp.horizon**2 * mdp.num_states * mdp.num_actions * mdp.lattice.size)

@@ -19,6 +19,7 @@ from rsjax.hypotheses.greedy_values import optimal_chain
 from rsjax.hypotheses.value_class import greedy_completeness, measure_completeness, nearest, reachable, tail_laws
 from rsjax.mdp import MDP, Policy, Trajectory
 from rsjax.mdp.policies.view import PolicyView
+from rsjax.mdp.unrounded import on_its_lattice
 from rsjax.operators import Ranking, most_optimistic
 from rsjax.operators.optimism import along_chains, least_violating_chain, version_spaces
 from rsjax.risk import RiskMeasure
@@ -99,17 +100,17 @@ class RSDisRLV(ConfidenceAgent):
         return policy.copy() if isinstance(policy, PolicyView) else policy
 
     def prepare_audit(self, context: Context, truth: Truth) -> Comparison:
-        values, policies = context.task.values, _for_estimator(context).task.policies
+        mdp, values, policies = on_its_lattice(truth.mdp), context.task.values, _for_estimator(context).task.policies
         if isinstance(policies, GreedyPolicies):
             whose, errors, regrets = "the optimal policy", jnp.zeros(0), {}
-            distance, links = _compare_greedy(truth.mdp, values, policies, optimal_chain(truth.mdp, context.risk))
-            known = truth.mdp, values, policies
+            distance, links = _compare_greedy(mdp, values, policies, optimal_chain(mdp, context.risk))
+            known = mdp, values, policies
             incompleteness = np.asarray(0.0 if is_traced(known) else greedy_completeness(*known))  # It only warns.
         else:
             assert truth.menu_values is not None
             whose, errors = "some policy", cdf_errors(context.prepared.probs, truth.menu_probs)
             regrets = {"cumulative_class_regret": truth.menu_values.max() - truth.menu_values}
-            distance, incompleteness, links = _compare(truth.mdp, values, policies)
+            distance, incompleteness, links = _compare(mdp, values, policies)
         warn_if_far(
             distance,
             f"the value class lacks the true return laws of {whose}: the CDF of the nearest candidate is {{}} away. "

@@ -15,6 +15,7 @@ from rsjax.hypotheses import LinearMixture, ModelClass, completeness_error
 from rsjax.hypotheses.base import SAME
 from rsjax.mdp import Problem, ProblemLike, Task, as_mdp, as_problem
 from rsjax.mdp.model import require_horizon
+from rsjax.mdp.unrounded import problem_on_its_lattice
 from rsjax.risk import RiskMeasure, parse
 
 _THEOREMS = {
@@ -55,7 +56,7 @@ class Premises:
         if is_traced(problem, agent, risk):
             raise InputError("a theorem is evaluated on the host; call it outside jax.jit, vmap and grad.")
         require_horizon(as_mdp(problem))
-        problem, agent, risk = problem.rounded(), _learner(agent), single_risk(risk)
+        problem, agent, risk = problem_on_its_lattice(problem), _learner(agent), single_risk(risk)
         task = Task.of(problem)
         if isinstance(agent, RSDisRLV) and problem.values is not None and problem.policies is None:
             raise NotCoveredError("the problem has no class of policies", "Give Problem(mdp, policies=...).")

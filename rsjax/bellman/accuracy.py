@@ -89,12 +89,17 @@ def noise_of(value: float, law: TrueLaw, share: float = CLOSED) -> float:
 
 
 def scale_of(value: float, law: TrueLaw) -> float:
-    """The size of the value or, if larger, the return's spread: the range from its 5% to its 95% quantile.
+    """The size of the value or, if larger, the return's spread."""
+    return max(abs(value), spread_of(value, law))
+
+
+def spread_of(value: float, law: TrueLaw) -> float:
+    """The range from the return's 5% to its 95% quantile.
 
     A huge prize does not excuse a wide bracket, so the spread counts for at most 20 times its lower half.
     """
     low, middle, high = (quantile(law, share) for share in (0.05, 0.5, 0.95))
-    return max(abs(value), min(high - low, 20 * max(abs(value), middle - low) or np.inf))
+    return min(high - low, 20 * max(abs(value), middle - low) or np.inf)
 
 
 def quantile(law: TrueLaw, share: float) -> float:

@@ -57,16 +57,17 @@ def with_certificate(found: Found, risk: RiskMeasure) -> Any:
     """The policy. One that acts on the true rewards keeps its bracket, which cannot be had from its runs alone."""
     if not isinstance(found.policy, BudgetPolicy):
         return found.policy
-    return found.policy.replace(certificate=(_name(found.mdp), risk.spec, float(found.lower), float(found.upper)))
+    return found.policy.replace(certificate=(name_of(found.mdp), risk.spec, float(found.lower), float(found.upper)))
 
 
 def certified_bounds(mdp: MDP, policy: BudgetPolicy, risk: RiskMeasure) -> tuple[float, float]:
     """The policy's bracket, if it was proved for this MDP and this measure."""
-    if policy.certificate is None or tuple(policy.certificate[:2]) != (_name(mdp), risk.spec):
+    if policy.certificate is None or tuple(policy.certificate[:2]) != (name_of(mdp), risk.spec):
         return -math.inf, math.inf
     return policy.certificate[2], policy.certificate[3]
 
 
-def _name(mdp: MDP) -> str:
+def name_of(mdp: MDP) -> str:
+    """A hash of the true problem, whatever its lattice."""
     parts = jax.tree.leaves(mdp._with(shift=None))
     return digest(*(np.ascontiguousarray(part).tobytes() for part in (*parts, mdp.horizon, mdp.discount)))

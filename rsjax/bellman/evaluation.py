@@ -12,7 +12,17 @@ from rsjax.core import Array, InputError, is_traced, memory_budget
 from rsjax.core.captured import forget_stale_traces
 from rsjax.core.numerics import float64_on_host, to_host
 from rsjax.core.xla.programs import make_room_to_compile
-from rsjax.mdp import MDP, BudgetPolicy, Distribution, EndlessPolicy, Policy, ProblemLike, TablePolicy, as_mdp
+from rsjax.mdp import (
+    MDP,
+    BudgetPolicy,
+    Distribution,
+    EndlessPolicy,
+    GridPolicy,
+    Policy,
+    ProblemLike,
+    TablePolicy,
+    as_mdp,
+)
 from rsjax.mdp.dominance import without_penalties
 from rsjax.mdp.model import require_horizon
 from rsjax.mdp.policies.validity import check_endless, check_form, check_policy, is_flawless, reached_flaw
@@ -27,8 +37,9 @@ def evaluate(problem: ProblemLike, policy: Policy) -> Distribution:
 
     This is the law of Z^π of Section 4, found exactly on the lattice by `rsjax.operators.forward_push`. It can be
     traced. Called directly, it checks the policy, works in float64, and uses the resolution at which the policy was
-    planned. It then uses the true rewards for a `BudgetPolicy`, with no horizon, or if the library's own lattice is too
-    coarse for them. That law is exact while it has few returns, and otherwise merges those that lie close together.
+    planned. It then uses the true rewards for a `BudgetPolicy` or a `GridPolicy`, with no horizon, or if the library's
+    own lattice is too coarse for them. That law is exact while it has few returns, and otherwise merges those that lie
+    close together.
 
     >>> from rsjax.mdp import from_arrays
     >>> coin = from_arrays([[[1.0]]], [0, 1], reward_probs=[[[0.5, 0.5]]], horizon=2)
@@ -43,7 +54,7 @@ def evaluate(problem: ProblemLike, policy: Policy) -> Distribution:
 
 def needs_true_rewards(mdp: MDP, policy: Policy) -> bool:
     """Whether the law of a policy's return is to be found without the lattice."""
-    if mdp.endless or isinstance(policy, BudgetPolicy | EndlessPolicy):
+    if mdp.endless or isinstance(policy, BudgetPolicy | EndlessPolicy | GridPolicy):
         return True
     if not isinstance(policy, TablePolicy) or not mdp.lattice.automatic:
         return False
@@ -55,7 +66,7 @@ def needs_true_rewards(mdp: MDP, policy: Policy) -> bool:
 def true_law(mdp: MDP, policy: Policy, effort: float = 1.0) -> TrueLaw:
     """The law of the return on the true rewards, in reward units."""
     check_form(mdp, policy)
-    if not isinstance(policy, TablePolicy | BudgetPolicy | EndlessPolicy):
+    if not isinstance(policy, TablePolicy | BudgetPolicy | EndlessPolicy | GridPolicy):
         raise InputError(f"with no horizon a {type(policy).__name__} cannot be evaluated exactly; give a horizon.")
     if isinstance(policy, EndlessPolicy):
         check_endless(mdp, policy)

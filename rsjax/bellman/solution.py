@@ -130,7 +130,7 @@ def find(mdp: MDP, risk: RiskMeasure, resolution: float | None, accuracy: Accura
     """The answer of the solver that suits the problem and the measure, in reward units."""
     if mdp.endless:
         return solve_endless(mdp if resolution is None else mdp.with_resolution(resolution), risk, accuracy)
-    monotone = _is_monotone(risk, mdp)
+    monotone = is_monotone(risk, mdp)
     lighter = without_penalties(mdp) if monotone or not mdp.lattice.exact else mdp
     if isinstance(planner_for(risk), EntropicPlanner):
         return solve_exponential(lighter, risk, resolution, accuracy)
@@ -155,7 +155,7 @@ def takes_budgets(mdp: MDP, risk: RiskMeasure, memory: int, hurried: bool = Fals
     return pass_work(mdp) > most or planner.memory(mdp, risk) > memory
 
 
-def _is_monotone(risk: RiskMeasure, mdp: MDP) -> bool:
+def is_monotone(risk: RiskMeasure, mdp: MDP) -> bool:
     """Whether more reward is never worse. A utility is tried on the lattice and on returns of every size."""
     if not isinstance(risk, ExpectedUtility):
         return risk.monetary

@@ -9,14 +9,15 @@ import numpy as np
 from rsjax.core import InputError, Node, TooLargeError, check_memory, is_traced
 from rsjax.core.checks import short_list
 from rsjax.mdp import MDP, Lattice, Problem
-from rsjax.mdp.resolution import AtomLimits, choose_lattice, finest_chosen
+from rsjax.mdp.resolution import AtomLimits, choose_lattice, covering_lattice, finest_chosen, reward_ends
+from rsjax.mdp.unrounded import LEARNERS_RETURNS, MOST_EXACT_RETURNS
 
 MOST_MEMBERS = 100_000  # The most models, policies, or return laws of one step, that a class may hold.
 MEMORY_SHARE = 1 / 4  # The share of the memory budget that one table may take, since making it takes copies.
 SAME = 1e-5  # Two laws this near each other count as equal when a class is compared with the truth.
 
 # Every member is planned or stored over the whole lattice, so a class affords fewer returns than one MDP does.
-_LIMITS = AtomLimits(exact=20_000, rounded=1_000)
+_LIMITS = AtomLimits(exact=MOST_EXACT_RETURNS, rounded=LEARNERS_RETURNS)
 _DECIMALS = 12
 
 
@@ -84,7 +85,10 @@ class HypothesisClass(Node):
 
 def shared_lattice(sources: Sequence[Any], resolution: float | None = None) -> Lattice:
     """One lattice for these MDPs and classes. Without a `resolution`, the finest one that a user chose is kept."""
-    return choose_lattice(sources, finest_chosen(sources) if resolution is None else resolution, _LIMITS)
+    lattice = choose_lattice(sources, finest_chosen(sources) if resolution is None else resolution, _LIMITS)
+    return (
+        covering_lattice(reward_ends(sources), _LIMITS.rounded) if lattice.automatic and not lattice.exact else lattice
+    )
 
 
 def move_levels(table: np.ndarray, step: int, old: Lattice, new: Lattice) -> np.ndarray:

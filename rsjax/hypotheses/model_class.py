@@ -7,16 +7,39 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from rsjax.core import Array, InputError, Scalar, check_memory
+from rsjax.core import Array, InputError, Node, Scalar, check_memory
 from rsjax.core.numerics import once_on_host, total
 from rsjax.core.xla.barriers import materialise
 from rsjax.hypotheses.base import MEMORY_SHARE, HypothesisClass, check_size, listed, shared_lattice
 from rsjax.mdp import MDP, Lattice, Trajectory, stack
+from rsjax.mdp.unrounded import on_its_lattice, pays_true_rewards
 
 _STEPWISE = ("next_state", "probability", "reward", "shift", "allowed")
 _BYTES_PER_OUTCOME = 32
 _MOST_UNROLLED_ROWS = 8
 FEWER_MODELS = "Use fewer candidates."
+
+
+class TrueOutcomes(Node):
+    """A class's `outcomes` and `log_probs`, with the index of a true reward in place of each shift."""
+
+    rewards: Array  # [R], every reward that some model pays, before the discount, ascending.
+    outcomes: Array
+    log_probs: Array
+
+    @classmethod
+    def of(cls, mdps: MDP) -> Self:
+        """Those of a stack. Rewards that float32 cannot tell apart are one."""
+        rewards, index = np.unique(np.asarray(mdps.reward, np.float32), return_inverse=True)
+        return cls(rewards.astype(np.float64), *_outcome_table(mdps, index, len(rewards)))
+
+    def codes(self, trajectory: Trajectory, within: float) -> jax.Array:
+        """[H]: the code of each step's outcome, by the nearest reward. With none `within` reach, it is -2."""
+        rewards, paid = jnp.asarray(self.rewards), jnp.asarray(trajectory.paid)
+        index = jnp.searchsorted((rewards[1:] + rewards[:-1]) / 2, paid).astype(jnp.int32)
+        return jnp.where(
+            jnp.abs(rewards[index] - paid) <= within, trajectory.observation[1:] * len(rewards) + index, -2
+        )
 
 
 class ModelClass(HypothesisClass):
@@ -25,10 +48,12 @@ class ModelClass(HypothesisClass):
     Build one with `ModelClass.of` or a ``*_models`` function. ``models[i]`` is an MDP and ``len(models)`` is N.
 
     Attributes:
-        mdps: The models as one MDP with a leading axis, for `jax.vmap`. Its rewards are on the lattice.
+        mdps: The models as one MDP with a leading axis, for `jax.vmap`. Its rewards are on the lattice. Unless a
+            resolution was given, a reward between two points is split between them, so that it keeps its mean.
         outcomes: [T, S, A, U], every outcome that some model allows, as ``next_state * span + shift``; -1 pads.
         log_probs: [T, S, A, U + 1, N]. The last row is for an outcome that no model allows.
         unrounded: The models as they were given, if they have a discount or rewards off the lattice. Else None.
+        true_outcomes: The likelihoods of the true rewards, if the lattice does not stand for them. Else None.
     """
 
     slot: ClassVar[str] = "models"
@@ -37,13 +62,14 @@ class ModelClass(HypothesisClass):
     outcomes: Array
     log_probs: Array
     unrounded: MDP | None = None
+    true_outcomes: TrueOutcomes | None = None
 
     @classmethod
     def of(cls, mdps: Iterable[MDP], *, resolution: float | None = None) -> Self:
         """The class of these MDPs.
 
         Without a `resolution` it keeps one that was given to the MDPs, or takes the common step of their rewards if
-        that gives fewer than 20,000 returns, or rounds them to about 1,000 returns.
+        that gives fewer than 20,000 returns, or else a lattice of about 1,000 returns beside the true rewards.
 
         >>> from rsjax.mdp import from_arrays
         >>> ModelClass.of([from_arrays([[[1.0]]], [[reward]], horizon=2) for reward in (0, 1)])
@@ -61,9 +87,10 @@ class ModelClass(HypothesisClass):
         """The class of a stack of MDPs, by default on a lattice that suits a class."""
         count, lattice = len(stacked.start), lattice or shared_lattice([stacked])
         placed = _merge(stacked)._on_lattice(lattice)
-        rounded = placed.rounded()
-        mdps = _split(rounded, count)
-        return cls(mdps, *_outcome_table(mdps), None if rounded is placed else _split(placed, count))
+        rounded = on_its_lattice(placed)
+        mdps, unrounded = _split(rounded, count), None if rounded is placed else _split(placed, count)
+        true_outcomes = TrueOutcomes.of(stacked) if pays_true_rewards(placed) else None
+        return cls(mdps, *_outcome_table(mdps, mdps.shift, lattice.span), unrounded, true_outcomes)
 
     def replace(self, **changes: Any) -> Self:
         """The class of another stack of `mdps`. The other fields are derived from those, and cannot be replaced."""
@@ -108,20 +135,18 @@ class ModelClass(HypothesisClass):
 
     def _locate(self, trajectory: Trajectory) -> tuple[tuple[Array, ...], Array]:
         """Each step's (row, state, action) in `outcomes`, and the index of its outcome there: U if it is not listed."""
-        rows, _, _, count = self.outcomes.shape
-        step = jnp.arange(self.mdps.horizon, dtype=jnp.int32) * (rows > 1)
-        place = (step, trajectory.observation[:-1], trajectory.action)
-        seen = trajectory.observation[1:] * self.lattice.span + trajectory.shift
-        matches = jnp.asarray(self.outcomes)[place] == seen[:, None]
-        return place, count + total(matches * (jnp.arange(count, dtype=jnp.int32) - count), 1)
+        return _locate(self.outcomes, trajectory, trajectory.observation[1:] * self.lattice.span + trajectory.shift)
 
     def log_likelihood(self, trajectory: Trajectory, *, floor: Scalar | None = None) -> jax.Array:
         """[N]: the sum over the steps of log P_θ(s', r | s, a), which is -inf for a model that rules one out.
 
         With a `floor`, no step counts for less than that. It can be traced.
         """
-        table = jnp.asarray(self.log_probs)
-        place, outcome = self._locate(materialise(trajectory))
+        if (true := self.true_outcomes) is None or trajectory.paid is None:
+            table, (place, outcome) = jnp.asarray(self.log_probs), self._locate(materialise(trajectory))
+        else:
+            table, codes = jnp.asarray(true.log_probs), true.codes(trajectory, self.lattice.step / 2)
+            place, outcome = _locate(true.outcomes, trajectory, codes)
         rows = materialise(jnp.ravel_multi_index((*place, outcome), table.shape[:-1], mode="clip"))
 
         def read(index: jax.Array) -> jax.Array:
@@ -137,7 +162,14 @@ class ModelClass(HypothesisClass):
 
         `mdp` must be on the class's lattice, as it is in a `Problem`.
         """
-        return once_on_host(_distance)(self.outcomes, self.log_probs, mdp)
+        return once_on_host(_distance)(self.outcomes, self.log_probs, on_its_lattice(mdp))
+
+
+def _locate(outcomes: Array, trajectory: Trajectory, seen: Array) -> tuple[tuple[Array, ...], Array]:
+    rows, _, _, count = outcomes.shape
+    place = jnp.arange(len(seen), dtype=jnp.int32) * (rows > 1), trajectory.observation[:-1], trajectory.action
+    matches = jnp.asarray(outcomes)[place] == seen[:, None]
+    return place, count + total(matches * (jnp.arange(count, dtype=jnp.int32) - count), 1)
 
 
 @jax.jit
@@ -191,14 +223,14 @@ def _split(merged: MDP, count: int) -> MDP:
     return merged._with(**{name: split(getattr(merged, name)) for name in _STEPWISE})
 
 
-def _outcome_table(mdps: MDP) -> tuple[np.ndarray, np.ndarray]:
-    """The `outcomes` and `log_probs` of a stack."""
-    count, *shape, _ = mdps.shift.shape
-    pairs, codes = int(np.prod(shape)), mdps.num_states * mdps.lattice.span
+def _outcome_table(mdps: MDP, shift: Array, span: int) -> tuple[np.ndarray, np.ndarray]:
+    """The `outcomes` and `log_probs` of a stack, where each reward has an index `shift` below `span`."""
+    count, *shape, _ = shift.shape
+    pairs, codes = int(np.prod(shape)), mdps.num_states * span
     if codes >= 2**31:
         raise InputError(f"one step has {codes:,} possible outcomes, and the limit is 2^31. Use a coarser resolution.")
-    probability = np.broadcast_to(mdps.probability, mdps.shift.shape).reshape(count, pairs, -1)
-    code = (mdps.next_state.astype(np.int64) * mdps.lattice.span + mdps.shift).reshape(count, pairs, -1)
+    probability = np.broadcast_to(mdps.probability, shift.shape).reshape(count, pairs, -1)
+    code = (mdps.next_state.astype(np.int64) * span + shift).reshape(count, pairs, -1)
     model, pair, _ = used = np.nonzero(probability)
     keys, entry = np.unique(pair * codes + code[used], return_inverse=True)
     slot = np.arange(len(keys)) - np.searchsorted(keys, keys // codes * codes)

@@ -20,6 +20,7 @@ from rsjax.hypotheses.policy_class import PolicyClass
 from rsjax.mdp import MDP, Lattice, Problem, ProblemLike, as_mdp
 from rsjax.mdp.build import PROBABILITY_TOLERANCE
 from rsjax.mdp.inputs import probability_array
+from rsjax.mdp.unrounded import on_its_lattice
 from rsjax.risk import RiskMeasure, parse
 
 
@@ -148,7 +149,7 @@ def completeness_error(problem: Problem, risk: RiskMeasure | str | None = None) 
             "completeness_error needs Problem(mdp, values=..., policies=...), or else Problem(mdp, values=...) and "
             "the risk measure of greedy play."
         )
-    mdp, values = problem.mdp.rounded(), problem.values
+    mdp, values = on_its_lattice(problem.mdp), problem.values
     if risk is None:
         return float(once_on_host(measure_completeness)(mdp, values, problem.policies))
     return greedy_completeness(mdp, values, GreedyPolicies.of(mdp, values.laws, parse(risk)))

@@ -8,6 +8,7 @@ from rsjax.mdp.lattice import Lattice
 from rsjax.mdp.model import MDP, Id, Labels, Sense, stack
 from rsjax.mdp.policies.budget import BudgetPolicy
 from rsjax.mdp.policies.endless import EndlessPolicy
+from rsjax.mdp.policies.grid import GridPolicy
 from rsjax.mdp.policies.linear import LinearPolicy
 from rsjax.mdp.policies.table import Policy, TablePolicy, action_dtype, column_of, step_tables
 from rsjax.mdp.policies.tabulate import tabulate
@@ -16,6 +17,7 @@ from rsjax.mdp.rollout import Trajectory, rollout
 from rsjax.mdp.task import Task
 
 __all__ = [
-    "MDP", "BudgetPolicy", "Distribution", "EndlessPolicy", "Environment", "Labels", "Lattice", "LinearPolicy",
-    "Policy", "Problem", "TablePolicy", "Trajectory", "from_arrays", "from_linear", "from_outcomes", "rollout", "stack",
+    "MDP", "BudgetPolicy", "Distribution", "EndlessPolicy", "Environment", "GridPolicy", "Labels", "Lattice",
+    "LinearPolicy", "Policy", "Problem", "TablePolicy", "Trajectory", "from_arrays", "from_linear", "from_outcomes",
+    "rollout", "stack",
 ]  # fmt: skip

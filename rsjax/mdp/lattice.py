@@ -7,7 +7,7 @@ import itertools
 import numpy as np
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, eq=False)
 class Lattice:
     """The evenly spaced points on which every reward, and so every reward so far and every return, lies.
 
@@ -32,6 +32,17 @@ class Lattice:
     high: tuple[int, ...]
     error: tuple[float, float] = (0.0, 0.0)
     resolution: float | None = dataclasses.field(default=None, compare=False)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Lattice) and self._identity == other._identity
+
+    def __hash__(self) -> int:
+        return hash(self._identity)
+
+    @property
+    def _identity(self) -> tuple[object, ...]:
+        """Who chose the step matters only if it rounds: a user's choice changes what an episode pays."""
+        return self.step, self.low, self.high, self.error, self.automatic or self.exact
 
     def __repr__(self) -> str:
         rounding = "exact" if self.exact else f"rounding error in [{self.error[0]:.3g}, {self.error[1]:.3g}]"

@@ -184,7 +184,7 @@ class MDP(Node):
         )
 
     def rounded(self) -> Self:
-        """The undiscounted MDP whose rewards are this one's lattice points. Learners and their regret use it."""
+        """The undiscounted MDP whose rewards are this one's lattice points. A `resolution` asks for it."""
         require_horizon(self)
         if self.discount == 1 and self.lattice.exact and self.terminal_reward is None:
             return self

@@ -1,6 +1,7 @@
 """The rewards of a step, and the least and greatest sums to which they can add up."""
 
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -13,19 +14,19 @@ from rsjax.mdp.model import MDP, require_horizon
 from rsjax.mdp.resolution import common_step
 
 
-def step_rewards(mdp: MDP, step: Index, rounded: bool) -> jax.Array:
-    """The [S, A, O] discounted rewards of a step: the lattice's if `rounded`, and else the MDP's own."""
+def step_rewards(mdp: MDP, step: Index, rounded: bool, index: Any = ...) -> jax.Array:
+    """A step's [S, A, O] discounted rewards, or those at `index`: the lattice's if `rounded`, and else its own."""
     if rounded:
-        return lattice_rewards(mdp.lattice, step, at_step(mdp.shift, step))
-    return jnp.asarray(mdp.discount ** np.arange(mdp.horizon, dtype=np.float64))[step] * own_rewards(mdp, step)
+        return lattice_rewards(mdp.lattice, step, at_step(mdp.shift, step)[index])
+    return jnp.asarray(mdp.discount ** np.arange(mdp.horizon, dtype=np.float64))[step] * own_rewards(mdp, step, index)
 
 
-def own_rewards(mdp: MDP, step: Index) -> jax.Array:
-    """The [S, A, O] rewards of a step, neither discounted nor rounded. The last step's include the terminal reward."""
-    rewards = at_step(mdp.reward, step)
+def own_rewards(mdp: MDP, step: Index, index: Any = ...) -> jax.Array:
+    """A step's [S, A, O] rewards, or those at `index`, as paid. The last step's include the terminal reward."""
+    rewards = at_step(mdp.reward, step)[index]
     if mdp.terminal_reward is None:
         return rewards
-    last = mdp.discount * jnp.asarray(mdp.terminal_reward)[at_step(mdp.next_state, mdp.horizon - 1)]
+    last = mdp.discount * jnp.asarray(mdp.terminal_reward)[at_step(mdp.next_state, mdp.horizon - 1)[index]]
     return rewards + jnp.where(step == mdp.horizon - 1, last, 0)
 
 

@@ -35,17 +35,24 @@ def choose_lattice(sources: Sequence[Any], resolution: float | None, limits: Ato
     Otherwise it rounds them to the finest step of the form 1, 2 or 5 times a power of ten that gives about
     ``limits.rounded`` at most. The default limits are those of a planner on the first source.
     """
-    ends = _ends(sources)
+    ends = reward_ends(sources)
     if resolution is not None:
         check_number("resolution", resolution, above=0)
         return _round_to(sources, ends, float(resolution), float(resolution))
-    limits = limits or _limits(sources[0], ends, MOST_ATOMS)
+    limits = limits or lattice_limits(sources[0], ends, MOST_ATOMS)
     width, largest = sum(np.ptp(ends, axis=1).tolist()), float(np.abs(ends).max())
     step = _common_step((values for values, _ in _rewards(sources)), largest)
     if step is None or width / step >= limits.exact:
         step = round_up(width / limits.rounded) if width > 0 else round_up(1e-12 * largest)
         step = step if largest / step <= 2**53 else 2.0 ** (math.frexp(largest)[1] - 52)  # As fine as floats are.
     return _round_to(sources, ends, step, None)
+
+
+def covering_lattice(ends: np.ndarray, returns: int) -> Lattice:
+    """A lattice of about this many returns, with a point on each side of every reward within the [H, 2] `ends`."""
+    step = round_up(max(np.ptp(ends, axis=1).sum() / returns, 1e-6 * np.abs(ends).max()) or 1.0)
+    low, high = (tuple(map(int, points)) for points in (np.floor(ends[:, 0] / step), np.ceil(ends[:, 1] / step)))
+    return Lattice(step, low, high, (-step * len(ends), step * len(ends)))
 
 
 def _rewards(sources: Sequence[Any]) -> Iterator[tuple[np.ndarray, int]]:
@@ -61,7 +68,7 @@ def _rewards(sources: Sequence[Any]) -> Iterator[tuple[np.ndarray, int]]:
     yield np.concatenate(run), count
 
 
-def _ends(sources: Sequence[Any]) -> np.ndarray:
+def reward_ends(sources: Sequence[Any]) -> np.ndarray:
     """[H, 2]: the least and the greatest reward of each step."""
     return np.array([ends for values, count in _rewards(sources) for ends in [(values.min(), values.max())] * count])
 
@@ -71,12 +78,8 @@ def finest_chosen(sources: Sequence[Any]) -> float | None:
     return min((source.lattice.resolution for source in sources if source.lattice.resolution), default=None)
 
 
-def planner_limits(mdp: Any, most: int = MOST_ATOMS) -> AtomLimits:
-    """The returns, up to `most`, on which one recursion over an MDP of this size is affordable."""
-    return _limits(mdp, _ends([mdp]), most)
-
-
-def _limits(mdp: Any, ends: np.ndarray, most: int) -> AtomLimits:
+def lattice_limits(mdp: Any, ends: np.ndarray, most: int) -> AtomLimits:
+    """The returns, up to `most`, on which one recursion over an MDP with rewards within `ends` is affordable."""
     ranges = np.ptp(ends, axis=1)
     # The recursion's window at a step is the range that remains: this is their sum, in whole lattices.
     windows = max(1.0, float((ranges[::-1].cumsum() / ranges.sum()).sum())) if ranges.any() else 1.0

@@ -1,6 +1,7 @@
 """Playing one episode."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -10,16 +11,18 @@ import numpy as np
 from rsjax import native
 from rsjax.core import Array, Index, Node
 from rsjax.core.node import NO_TABLE
-from rsjax.core.numerics import at_step, look_up, scan_stage, stages, total
+from rsjax.core.numerics import at_step, look_up, running_total, scan_stage, stages, total
 from rsjax.core.xla.branches import in_any_run
 from rsjax.mdp.environment import Environment
 from rsjax.mdp.lattice import Lattice
 from rsjax.mdp.model import MDP, require_horizon
 from rsjax.mdp.policies.budget import BudgetPolicy
 from rsjax.mdp.policies.compact import compact_form
+from rsjax.mdp.policies.grid import GridPolicy
 from rsjax.mdp.policies.table import Policy, TablePolicy
 from rsjax.mdp.policies.validity import flaws_of
-from rsjax.mdp.reach import lattice_rewards, step_rewards
+from rsjax.mdp.reach import lattice_rewards, own_rewards, step_rewards
+from rsjax.mdp.unrounded import neighbours, pays_true_rewards
 from rsjax.native import calls
 
 _LEAST_DRAWS = 32
@@ -31,11 +34,13 @@ class Trajectory(Node):
     Attributes:
         observation: [H + 1, ...]. In an MDP, state indices.
         action: [H].
-        reward: [H]. In an MDP, discounted and, except under a `BudgetPolicy`, on the lattice.
+        reward: [H]. In an MDP they are discounted, and rounded only if the problem has a `resolution`.
         so_far: [H + 1], the sum of the earlier rewards. The last is the return.
         terminated: [H], whether the episode had ended once this step was taken.
-        shift: [H], the reward's index on the lattice. None without a table, or under a `BudgetPolicy`.
-        level: [H + 1], the index of the reward so far. None where `shift` is.
+        shift: [H], the reward's index on the lattice. A reward between two points gets one of them, with the chances
+            that keep its mean. None without a table.
+        level: [H + 1], the sum of the earlier shifts. None without a table.
+        paid: [H], the rewards before the discount, if the lattice does not stand for them. Otherwise None.
     """
 
     observation: Array
@@ -45,6 +50,7 @@ class Trajectory(Node):
     terminated: Array
     shift: Array = NO_TABLE
     level: Array = NO_TABLE
+    paid: Array | None = None
 
 
 def rollout(world: MDP | Environment, policy: Policy, key: jax.Array) -> Trajectory:
@@ -54,8 +60,16 @@ def rollout(world: MDP | Environment, policy: Policy, key: jax.Array) -> Traject
     """
     if isinstance(world, Environment):
         return play_environment(world, policy, key)[0]
-    play = _play_true_rewards if isinstance(policy, BudgetPolicy) else _play_table
-    return play(require_horizon(world), policy, key)
+    if not pays_true_rewards(require_horizon(world)) and not isinstance(policy, BudgetPolicy | GridPolicy):
+        return _play_table(world, policy, key)
+    lattice = getattr(policy, "lattice", None) if isinstance(policy, TablePolicy) else None
+
+    def remember(step: Index, so_far: jax.Array, outcome: Any, draw: jax.Array) -> jax.Array:
+        """A table that was planned on a lattice acts on the rewards as that has them."""
+        reward = step_rewards(world, step, False, outcome)
+        return so_far + (reward if lattice is None else lattice.step * jnp.round(reward / lattice.step))
+
+    return play_true_rewards(world, policy.action_probs, remember, jnp.zeros(()), key)
 
 
 def inverse_cdf(cumulative: jax.Array, draw: jax.Array) -> jax.Array:
@@ -112,23 +126,33 @@ def _follow(mdp: MDP, policy: Policy, draws: jax.Array, action_draws: jax.Array)
     return jnp.append(first[0], state), action, shift, jnp.append(first[1], level)
 
 
-def _play_true_rewards(mdp: MDP, policy: Policy, key: jax.Array) -> Trajectory:
-    """An episode of a deterministic policy, in which no reward is rounded."""
-    draws, cumulative = jax.random.uniform(key, (mdp.horizon + 1,), jnp.float32), jnp.cumsum(mdp.probability, -1)
+def play_true_rewards(
+    mdp: MDP, choose: Callable[..., jax.Array], remember: Callable[..., Any], memory: Any, key: jax.Array
+) -> Trajectory:
+    """An episode in which no reward is rounded, of a policy with this first `memory` of the reward so far.
+
+    ``choose(step, state, memory)`` gives an action or A probabilities. ``remember(step, memory, outcome, uniform
+    draw)`` gives the next memory, where the outcome is an index into the step's tables.
+    """
+    draws = jax.random.uniform(key, (mdp.horizon + 1,), jnp.float32)
+    own_draws = jax.random.uniform(jax.random.fold_in(key, 2**31), (3 * mdp.horizon,), jnp.float32).reshape(3, -1)
+    worth, steps = jnp.asarray(mdp.discount ** np.arange(mdp.horizon, dtype=np.float64)), jnp.arange(mdp.horizon)
 
     def move(position: Any, step: jax.Array) -> tuple[Any, Any]:
-        state, so_far = position
-        action = policy.action_probs(step, state, so_far).argmax().astype(jnp.int32)
-        taken = state, action, inverse_cdf(at_step(cumulative, step)[state, action], draws[step + 1])
-        reward = step_rewards(mdp, step, False)[taken]
-        position = at_step(mdp.next_state, step)[taken], so_far + reward
-        return position, (action, reward, *position)
+        state, memory = position
+        choice = choose(step, state, memory)
+        action = (inverse_cdf(jnp.cumsum(choice), own_draws[0, step]) if choice.ndim else choice).astype(jnp.int32)
+        chances = look_up(at_step(mdp.probability, step), state, action)
+        outcome = inverse_cdf(running_total(chances), draws[step + 1])
+        paid, state = own_rewards(mdp, step, taken := (state, action, outcome)), at_step(mdp.next_state, step)[taken]
+        return (state, remember(step, memory, taken, own_draws[1, step])), (action, paid, state)
 
-    first, steps = inverse_cdf(jnp.cumsum(mdp.start), draws[0]), jnp.arange(mdp.horizon, dtype=jnp.int32)
-    action, reward, state, so_far = jax.lax.scan(move, (first, jnp.zeros(())), steps)[1]
-    return Trajectory(
-        jnp.append(first, state), action, reward, jnp.append(0.0, so_far), jnp.asarray(mdp.terminal)[state]
-    )
+    first = inverse_cdf(jnp.cumsum(mdp.start), draws[0])
+    action, paid, state = jax.lax.scan(move, (first, memory), steps.astype(jnp.int32))[1]
+    below, chance = neighbours(mdp.lattice, steps, reward := worth * paid)
+    shift, ended = below + (own_draws[2] < chance), jnp.asarray(mdp.terminal)[state]
+    so_far, level = (jnp.cumulative_sum(part, dtype=part.dtype, include_initial=True) for part in (reward, shift))
+    return Trajectory(jnp.append(first, state), action, reward, so_far, ended, shift, level, paid)
 
 
 def play_environment(

@@ -14,6 +14,7 @@ from rsjax.mdp.lattice import Lattice
 from rsjax.mdp.model import MDP
 from rsjax.mdp.problem import Problem, stated_range
 from rsjax.mdp.reach import reachable_returns
+from rsjax.mdp.unrounded import pays_true_rewards, reward_bounds
 
 
 class Task(Node):
@@ -22,13 +23,13 @@ class Task(Node):
     Attributes:
         horizon: H.
         num_actions: A.
-        return_range: Bounds on the return, in reward units. With a table they are points of the lattice: its ends,
-            unless the problem states a narrower range.
+        return_range: Bounds on the return, in reward units. With a table they are the sums of each step's least and
+            greatest reward, unless the problem states a narrower range.
         num_states: S. This and the fields up to `start` are None for a problem with no table.
         num_outcomes: O, a bound on the outcomes of one (step, state, action).
         num_distinct_outcomes: A bound on the (next state, reward) pairs of one step.
         stationary: Whether every step has the same outcomes, so that a learner may pool its counts.
-        lattice: The return lattice.
+        lattice: The return lattice. With `reward_bounds` it is only a coarse memory, for learners that want one.
         allowed: [T, S, A], the actions that exist.
         start: [S], the law of the first state.
         features: φ, [S, A, d], or None for one-hot features. With no table, an object for `Ridge`, or None.
@@ -36,6 +37,9 @@ class Task(Node):
         models: The problem's model class, if it has one; likewise `values` and `policies`.
         reward_range: Bounds on one reward of an environment with features. They may be infinite.
         resolution: The spacing of the grid on which a learner with such features keeps the reward so far.
+        reward_bounds: Bounds on each step's reward before the discount, or one pair for all the steps, where a table's
+            true rewards are paid. None where the lattice stands for the rewards.
+        discount: Step h's reward counts ``discount ** h`` times. It is 1 without `reward_bounds`.
     """
 
     horizon: int = static()
@@ -55,11 +59,36 @@ class Task(Node):
     policies: Any = None
     reward_range: tuple[float, float] = static(default=None)
     resolution: float = static(default=None)
+    reward_bounds: tuple[tuple[float, float], ...] | None = static(default=None)
+    discount: float = static(default=1.0)
 
     @property
     def tabular(self) -> bool:
         """Whether the problem has a table."""
         return self.lattice is not None
+
+    @property
+    def true_rewards(self) -> bool:
+        """Whether the problem has a table whose rewards are paid as they are, and not as points of the lattice."""
+        return self.reward_bounds is not None
+
+    @property
+    def worth(self) -> np.ndarray:
+        """[H]: how much each step's reward counts, ``discount ** step``."""
+        return self.discount ** np.arange(self.horizon, dtype=np.float64)
+
+    def discounted(self, amounts: Any) -> Any:
+        """[T, S, A] `amounts`, such as bonuses, with those of each step discounted like its rewards."""
+        return amounts if self.discount == 1 else amounts * self.worth[:, None, None]
+
+    @property
+    def step_range(self) -> tuple[np.ndarray, np.ndarray]:
+        """Bounds, [H] each, on the discounted reward of each step of a problem with a table."""
+        if self.reward_bounds is None:
+            low, high = self.lattice.step * np.array([self.lattice.low, self.lattice.high], np.float64)
+        else:
+            low, high = self.worth * np.transpose(self.reward_bounds)
+        return low, high
 
     @property
     def num_features(self) -> int:
@@ -71,6 +100,8 @@ class Task(Node):
     @property
     def reward_width(self) -> float:
         """The range of one reward. With no table it holds the 0 that follows an end, and is at most the return's."""
+        if self.true_rewards:
+            return float(np.ptp(self.step_range, axis=0).max())
         if self.tabular:
             return self.lattice.step * (self.lattice.span - 1)
         return min(max(high, 0) - min(low, 0) for low, high in (self.reward_range, self.return_range))
@@ -94,6 +125,10 @@ class Task(Node):
             least = np.maximum(steps * min(self.reward_range[0], 0), min(self.return_range[0], 0))
             most = np.minimum(steps * max(self.reward_range[1], 0), max(self.return_range[1], 0))
             return np.append(least, 0.0), np.append(most, 0.0)
+        if self.true_rewards:
+            least, most = np.pad(np.cumsum(self.step_range, 1), [(0, 0), (1, 0)])  # Of the reward so far.
+            lowest, highest = self.return_range
+            return np.maximum(least[-1] - least, lowest - most), np.minimum(most[-1] - most, highest - least)
         lattice, (low, high) = self.lattice, self.return_levels
         levels = np.array(lattice.levels)
         least = lattice.base[-1] - np.array(lattice.base, np.float64)
@@ -124,18 +159,14 @@ class Task(Node):
             return task.replace(
                 features=features, reward_range=reward_range_of(world), resolution=resolution_of(world, bounds)
             )
-        lattice = world.lattice
-        distinct = world.num_states * lattice.span
-        if not is_traced(world.next_state, world.shift):
-            seen = len(np.unique(np.asarray(world.next_state, np.int64) * lattice.span + np.asarray(world.shift)))
-            distinct = min(distinct, 1 << (seen - 1).bit_length())
-        return cls(
+        lattice, true_rewards = world.lattice, pays_true_rewards(world)
+        task = cls(
             horizon=world.horizon,
             num_actions=world.num_actions,
-            return_range=_known_range(problem),
+            return_range=(lattice.lowest, lattice.highest) if true_rewards else _known_range(problem),
             num_states=world.num_states,
             num_outcomes=world.num_outcomes,
-            num_distinct_outcomes=distinct,
+            num_distinct_outcomes=_distinct_outcomes(world),
             stationary=len(world.shift) == 1,
             lattice=lattice,
             allowed=world.allowed,
@@ -143,6 +174,27 @@ class Task(Node):
             features=problem.features,
             **classes,
         )
+        if not true_rewards:
+            return task
+        bounds = tuple((low, high) for low, high in reward_bounds(world).tolist())
+        task = task.replace(reward_bounds=bounds, discount=world.discount, stationary=len(bounds) == 1)
+        widest = np.sum(task.step_range, 1)
+        low, high = widest if problem.return_range is None else np.clip(_stated_or_reachable(problem), *widest)
+        return task.replace(return_range=(float(low), float(high)))
+
+
+def _distinct_outcomes(mdp: MDP) -> int:
+    """A bound on the (next state, reward) pairs of one step. Similar problems get the same power of 2."""
+    true_rewards = pays_true_rewards(mdp)
+    most = mdp.probability[0].size if true_rewards else mdp.num_states * mdp.lattice.span
+    if is_traced(mdp.next_state, mdp.reward, mdp.shift):
+        return most
+    seen = len(np.unique(mdp.next_state + 1j * np.asarray(mdp.reward if true_rewards else mdp.shift)))
+    return min(most, 1 << (seen - 1).bit_length())
+
+
+def _stated_or_reachable(problem: Problem) -> tuple[float, float]:
+    return reachable_returns(problem.mdp) if problem.return_range == "reachable" else stated_range(problem)
 
 
 def _known_range(problem: Problem) -> tuple[float, float]:
@@ -150,8 +202,7 @@ def _known_range(problem: Problem) -> tuple[float, float]:
     lattice = problem.mdp.lattice
     if problem.return_range is None:
         return lattice.lowest, lattice.highest
-    problem = problem.rounded()
-    bounds = reachable_returns(problem.mdp) if problem.return_range == "reachable" else stated_range(problem)
+    bounds = _stated_or_reachable(problem.rounded())
     low, high = np.clip((np.array(bounds) - lattice.lowest) / lattice.step, 0, lattice.size - 1)
     levels = math.ceil(low - 1e-3), math.floor(high + 1e-3)
     return lattice.step * (lattice.base[-1] + levels[0]), lattice.step * (lattice.base[-1] + levels[1])

@@ -61,6 +61,34 @@ def push(mdp: Any, compact: Any) -> jax.Array:
     return _call("push", _policy_in_world(mdp, compact), [Shape((mdp.lattice.size,), jnp.result_type(float))])[0]
 
 
+def grid_shortfall(
+    model: Any, bonus: Array, allowed: Array, worth: Array, grid: Any, *, columns: int, tangent: int
+) -> tuple[jax.Array, jax.Array]:
+    """V at the first step, [S, columns], and the actions [H, S, columns]."""
+    real, (_, states, actions) = bonus.dtype, allowed.shape
+    numbers = (
+        _optional(part, real) for part in (model.reward, worth, grid.centre, grid.slope, grid.spacing, grid.bend)
+    )
+    results = [
+        Shape((states, columns), real),
+        Shape((len(worth), states, columns), np.int8 if actions < 128 else np.int32),
+    ]
+    arguments = [*_model(model, real), bonus, allowed, *numbers]
+    value, table = _call("grid_shortfall", arguments, results, tangent=np.int32(tangent), tolerance=tie_tolerance(real))
+    return value, table
+
+
+def push_cells(mdp: Any, counter: Any, rules: Any) -> jax.Array:
+    """The fields of the cells, as [5, K]."""
+    real, table = jnp.result_type(float), rules.table
+    last = np.zeros(mdp.num_states) if mdp.terminal_reward is None else mdp.discount * mdp.terminal_reward
+    worth = mdp.discount ** np.arange(mdp.horizon, dtype=np.float64)
+    numbers = counter.marks, mdp.probability, mdp.reward, mdp.start, worth, last, rules.origin, rules.density
+    table = table.astype(real if table.ndim == 4 else np.int8 if table.dtype == np.int8 else np.int32)
+    arguments = [*(_optional(part, real) for part in numbers), _integers(mdp.next_state), table]
+    return _call("push_cells", arguments, [Shape((5, counter.marks.shape[1]), real)], exact=counter.exact)[0]
+
+
 def rollout(mdp: Any, compact: Any, draws: jax.Array) -> tuple[jax.Array, ...]:
     """The states, actions, shifts and levels of one episode."""
     lengths = mdp.horizon + 1, mdp.horizon, mdp.horizon, mdp.horizon + 1

@@ -8,7 +8,7 @@ import jax
 
 from rsjax.native.build import library_name
 
-KERNELS = ("shortfall", "markov", "push", "rollout", "count")
+KERNELS = ("shortfall", "markov", "push", "rollout", "count", "grid_shortfall", "push_cells")
 FOLDER = Path(__file__).parent
 
 

@@ -9,7 +9,7 @@ import numpy as np
 from rsjax import native
 from rsjax.core import InputError, Node, Scalar, check_shapes
 from rsjax.mdp import Task, Trajectory
-from rsjax.operators.outcomes import OutcomeWeights
+from rsjax.operators.outcomes import OutcomeWeights, RealWeights
 
 
 def by_pair(task: Task, name: str, array: Scalar) -> jax.Array:
@@ -30,7 +30,7 @@ def checked(task: Task, model: OutcomeWeights, bonus: Any) -> OutcomeWeights:
         raise InputError("a Bernstein bonus needs a model with no features and no radius, such as counts.model().")
     rows, codes = ("T S A C", "T S A C") if model.features is None else ("T D C", "T C")
     check_shapes(task, features=(model.features, "S A D"), weight=(model.weight, rows), code=(model.code, codes))
-    span, columns = task.lattice.span, model.weight.shape[-1]
+    span, columns = 1 if isinstance(model, RealWeights) else task.lattice.span, model.weight.shape[-1]
     if model.span != span or (model.code is None and columns != task.num_states * span):
         raise InputError(
             f"the model has span {model.span} and {columns} columns; this task needs span {span} and, in a model "
@@ -43,12 +43,14 @@ def checked(task: Task, model: OutcomeWeights, bonus: Any) -> OutcomeWeights:
 def check_episode(task: Task, trajectory: Trajectory) -> None:
     """Require one episode of the task's horizon."""
     check_shapes(task, observation=(trajectory.observation, "H+1"), action=(trajectory.action, "H"))
+    if task.true_rewards and trajectory.paid is None:
+        raise InputError("this task is paid its true rewards, so the trajectory needs them as its field paid.")
 
 
 def has_kernel(task: Task, model: OutcomeWeights) -> bool:
     """Whether a kernel serves this model. Features, and real weights on every outcome, leave it nothing to skip."""
     sparse = jnp.issubdtype(model.weight.dtype, jnp.integer) if model.code is None else np.ndim(model.code) == 4
-    return model.features is None and bool(sparse) and native.serves(task)
+    return model.features is None and model.reward is None and bool(sparse) and native.serves(task)
 
 
 def sizes_of(task: Task) -> Task:

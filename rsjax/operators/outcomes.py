@@ -7,11 +7,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from rsjax.core import Array, Index, Node, check_shapes, static
+from rsjax.core import Array, Index, InputError, Node, check_shapes, static
 from rsjax.core.numerics import add_up, at_step, matmul, resize, total
 from rsjax.core.numerics.arrays import MOST_UNROLLED_TERMS
 from rsjax.core.xla.barriers import materialise
-from rsjax.mdp import MDP
+from rsjax.mdp import MDP, Lattice, Task
+from rsjax.mdp.unrounded import neighbours
 
 _MOST_SLICED_SHIFTS = 32
 
@@ -30,6 +31,7 @@ class OutcomeWeights(Node):
         features: ψ, [S, A, D], or None. The weights of (s, a) at step h are then ψ(s, a)ᵀ ``weight[h]``.
         radius: [T, S, A], or None. With it, `backward_induction` plans in the optimistic version of this model, where
             each transition probability and the reward's CDF are lowered by the radius.
+        reward: The true reward of each outcome, shaped like `code`, or None if the shifts stand for the rewards.
     """
 
     weight: Array
@@ -38,6 +40,7 @@ class OutcomeWeights(Node):
     divisor: Array | None = None
     features: Array | None = None
     radius: Array | None = None
+    reward: Array | None = None
 
     @classmethod
     def of(cls, mdp: MDP) -> Self:
@@ -65,6 +68,35 @@ class OutcomeWeights(Node):
 
     def _codes(self) -> Array:
         return np.arange(self.weight.shape[-1]) if self.code is None else jnp.maximum(self.code, 0)
+
+
+class RealWeights(OutcomeWeights):
+    """A model whose outcomes hold their true `reward`, before the discount. An outcome's code is its next state."""
+
+    lattice: Lattice = static(kw_only=True)
+    discount: float = static(kw_only=True)
+
+    @classmethod
+    def _for(cls, task: Task | MDP, weight: Array, next_state: Array, reward: Array, **more: Any) -> Self:
+        return cls(weight, next_state, 1, reward=reward, lattice=task.lattice, discount=task.discount, **more)
+
+    @property
+    def shift(self) -> Array:
+        raise InputError("this model holds true rewards, whose shifts depend on the step; read model.at(step).shift.")
+
+    def at(self, step: Index) -> OutcomeWeights:  # type: ignore[override]
+        """One step's model with discounted rewards. Each outcome is there twice, once for each shift beside it."""
+        now, span = self._at(step), self.lattice.span
+        below, chance = neighbours(self.lattice, step, reward := jnp.asarray(now.reward))
+        weight = jnp.concatenate([now.weight * (1 - chance), now.weight * chance], -1)
+        code = jnp.tile(now.next_state * span + below, 2) + jnp.concatenate([0 * below, chance > 0], -1)
+        return now.replace(weight=weight, code=code, span=span, reward=jnp.tile(reward, 2))
+
+    def _at(self, step: Index) -> OutcomeWeights:
+        """One step's model with discounted rewards, and no shifts."""
+        now = OutcomeWeights(self.weight, self.code, 1, self.divisor, self.features, self.radius).at(step)
+        worth = jnp.asarray(self.discount ** np.arange(len(self.lattice.low), dtype=np.float64))[step]
+        return now.replace(reward=worth * at_step(jnp.asarray(self.reward), step))
 
 
 def true_model(mdp: MDP, step: Index, span: int | None = None) -> OutcomeWeights:

@@ -77,7 +77,8 @@ def run(
         progress: Whether to show a progress bar. By default, in a terminal or a notebook.
 
     Returns:
-        ``cumulative_regret(agent, problem, risk, seed, episode)``, the optima, and the agents' diagnostics.
+        ``cumulative_regret(agent, problem, risk, seed, episode)``, its `regret_error`, the optima, and the agents'
+        diagnostics.
     """
     with driving(executor):
         request = Request.of(
@@ -108,14 +109,14 @@ def plan_sweep(
 ) -> tuple[PreparedSweep, Estimate]:
     """Do the work that comes before the first episode, and size the rest for `workers`, by default this machine."""
     workers = workers or workers_of(None, memory)
-    sweep = _prepare(request, workers.device)
+    sweep = _prepare(request, workers.device, memory)
     return sweep, fit_to_workers(sweep, workers)
 
 
-def _prepare(request: Request, device: Device) -> PreparedSweep:
+def _prepare(request: Request, device: Device, memory: int | str | None) -> PreparedSweep:
     forget_stale_traces(request.originals, [entry.agent for entry in request.entries], request.risks)
     with on_the_cpu(), native.pinned():  # The set-up is many small steps in float64, and a GPU might not repeat them.
-        return prepare_sweep(request, device)
+        return prepare_sweep(request, device, memory_budget(memory))
 
 
 def driving(executor: Executor | None) -> contextlib.AbstractContextManager[Any]:
@@ -151,7 +152,7 @@ def _ready(request: Request, options: RunOptions) -> tuple[PreparedSweep, Worker
         request = as_begun(Path(options.out), request)
     # A cluster is asked about its workers later, so that neither a mistake nor a finished sweep waits in its queue.
     workers = workers_of(options.executor, options.memory)
-    sweep = _prepare(request, workers.device)
+    sweep = _prepare(request, workers.device, options.memory)
     if options.keep_policies:
         check_storable(sweep.jobs)
     if options.executor is None:
@@ -177,7 +178,9 @@ def _execute_in(
         if options.executor is not None and (not finished or (options.keep_policies and not Checkpoint.all_in(folder))):
             workers = workers_of(options.executor, options.memory, folder)
             if workers.device != sweep.device:
-                sweep = dataclasses.replace(_prepare(sweep.request, workers.device), places=sweep.places)
+                sweep = dataclasses.replace(
+                    _prepare(sweep.request, workers.device, options.memory), places=sweep.places
+                )
             fit_to_workers(sweep, workers)
         if options.keep_policies or not finished:
             found = survey(folder, sweep)

@@ -2,6 +2,9 @@
 
 RESULTS = "results.nc"
 RUN_DIMENSIONS = ("agent", "problem", "risk", "seed", "episode")
+REGRET_ERROR, RESOLUTION = "regret_error", "resolution"
+"""The bound on the error of the cumulative regret, and the step to which a problem's rewards were rounded."""
+
 CHOSEN, TUNING, TUNING_FOLDER = "chosen", "tuning_", "tuning"
 """In tuned results: the settings that were chosen, the prefix of the tuning runs' names, and their folder."""
 VARIANT = "variant"

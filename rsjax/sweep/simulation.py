@@ -8,33 +8,44 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from rsjax import bellman, native
+from rsjax import native
 from rsjax.agents import Agent
 from rsjax.agents.replan import learner_of
-from rsjax.core import Array, InputError, Node, RsjaxWarning, Scalar, check_count, check_memory, is_traced
+from rsjax.core import (
+    Array,
+    InputError,
+    Node,
+    RsjaxWarning,
+    Scalar,
+    check_count,
+    check_memory,
+    is_traced,
+    memory_budget,
+)
 from rsjax.core.captured import forget_stale_traces
 from rsjax.core.numerics import member, new_views, to_device
 from rsjax.core.user_code import attributed, outline
 from rsjax.core.xla.programs import make_room_to_compile
 from rsjax.mdp import MDP, Policy, ProblemLike, as_problem
-from rsjax.mdp.policies.validity import reached_flaw
 from rsjax.mdp.rollout import play_environment
+from rsjax.mdp.unrounded import for_learners
 from rsjax.risk import RiskMeasure, parse
 from rsjax.sweep.episode import faults, loop
 from rsjax.sweep.episode.setup import PreparedProblem, RunParameters, prepare_problem, set_up
 from rsjax.sweep.episode.trial import check_agent, check_measure
-from rsjax.sweep.request.arguments import coarsened
+from rsjax.sweep.names import REGRET_ERROR
 
 
 class Simulation(Node):
     """The record of one run.
 
     Attributes:
-        cumulative_regret: [episodes], exact. NaN for a problem with no table.
+        cumulative_regret: [episodes]. NaN for a problem with no table.
         optimum: The reference for regret, in reward units.
         diagnostics: The agent's diagnostics by name, each [episodes].
         state: The agent's last state.
         policy: The policy that it would hand over.
+        regret_error: [episodes], the most by which `cumulative_regret` can be off. 0 where it is exact.
     """
 
     cumulative_regret: Array
@@ -42,6 +53,7 @@ class Simulation(Node):
     diagnostics: dict[str, jax.Array]
     state: Any
     policy: Policy
+    regret_error: Array | None = None
 
 
 def simulate(problem: ProblemLike, agent: Agent, risk: RiskMeasure, key: jax.Array, *, episodes: int) -> Simulation:
@@ -61,19 +73,15 @@ def simulate(problem: ProblemLike, agent: Agent, risk: RiskMeasure, key: jax.Arr
     make_room_to_compile()
     problem, agent, risk = new_views((as_problem(problem), agent, parse(risk)))
     learner = type(learner_of(agent)).__name__
-    optimum: Scalar = jnp.nan
-    upper: Scalar = jnp.nan
     with attributed(f"risk {type(risk).__name__}"):
         check_measure(risk, problem.mdp)
     name = f"agent {learner!r}, problem 'problem', risk {type(risk).__name__ if is_traced(risk) else risk.spec!r}"
-    if isinstance(problem.mdp, MDP):
-        if not is_traced(problem.mdp):
-            problem = coarsened("the problem", problem).rounded()
-        plan = bellman.plan(problem.mdp, risk)
-        optimum, upper = plan.value, plan.upper
+    played = for_learners(problem)
     with native.pinned(), attributed(f"{name}, every seed, episode 1"):
         check_agent(agent)
-        ready = set_up(prepare_problem(problem, [agent]), agent, risk, optimum, episodes, upper)
+        shared = prepare_problem(played, [agent])
+        referee, optimum = shared.referee.for_measure(risk, problem.mdp, memory_budget())
+        ready = set_up(shared.replace(referee=referee), agent, risk, optimum, episodes)
         run, fault = _simulate(*to_device(new_views(ready)), key, episodes)
     if not is_traced(fault):
         _report(name, fault, jax.random.key_data(key))
@@ -120,6 +128,9 @@ def _simulate(
     regret = jnp.where((fault.kind > 0) & (numbers + 1 >= fault.episode), jnp.nan, regret)
     if faults.has_own_plan(parameters.agent):
         world = shared.world
-        flaw = reached_flaw(world, policy) if isinstance(world, MDP) else play_environment(world, policy, key)[1]
+        flaw = shared.referee.flaw(policy) if isinstance(world, MDP) else play_environment(world, policy, key)[1]
         fault = fault.then((flaw > 0) * (faults.FINAL + flaw), episodes)
-    return Simulation(regret, parameters.optimum, record, carry.state, policy), fault
+    error = record.pop(REGRET_ERROR, 0) + (numbers + 1) * parameters.optimum.common_error
+    return Simulation(
+        regret, parameters.optimum.value, record, carry.state, shared.referee.handed_over(policy), error
+    ), fault

@@ -158,7 +158,7 @@ def test_a_sweep_of_a_users_agent_can_move_from_cpus_to_gpus(tmp_path):
     problem = envs.betting_game(horizon=3)
     request = Request.of(problem, Mine(), "mean", episodes=2, seeds=1)
     on_cpu, on_gpu = (prepare_sweep(request, device) for device in (Device(), card()))
-    assert (on_cpu.jobs[0].shared.push is None) != (on_gpu.jobs[0].shared.push is None)
+    assert (on_cpu.jobs[0].shared.referee.push is None) != (on_gpu.jobs[0].shared.referee.push is None)
     rsjax.run(problem, Mine(), "mean", episodes=2, seeds=1, out=tmp_path)
     assert checked_manifest(tmp_path, on_gpu)[1].agents == [0]  # A changed agent would get a new place.
 

@@ -23,7 +23,7 @@ class CountingAgent(Agent):
         delta: δ.
         log_term: L, the logarithm in the bonus. By default it follows from the sizes, δ and the number of episodes;
             set it to be able to extend a sweep.
-        pooled: Whether the steps share their counts, which needs a stationary, undiscounted problem.
+        pooled: Whether the steps share their counts, which needs a stationary problem.
     """
 
     bonus: Scalar | str = 1.0

@@ -28,8 +28,8 @@ class CVaRUCBVI(CountingCVaRAgent):
 
     def plan(self, context: Context, state: Counts, key: jax.Array) -> Decision:
         task, scale, log_term = context.task, resolved(self.bonus), resolved(self.log_term)
-        low, high = task.return_levels
-        hoeffding = hoeffding_bonus(state, scale * task.lattice.step * (high - low), log_term)
+        (low, high), tau = task.return_range, tau_of(context)
+        hoeffding = hoeffding_bonus(state, scale * (high - low), log_term)
         bonus = hoeffding if self.bound == "hoeffding" else bernstein_bonus(state, scale, log_term)
-        shortfall = backward_induction(task, state.model(), bonus)
-        return Decision(shortfall.greedy(best_threshold(shortfall, tau_of(context))))
+        shortfall = backward_induction(task, state.model(), bonus, tau=tau)
+        return Decision(shortfall.greedy(best_threshold(shortfall, tau)))

@@ -23,12 +23,12 @@ class LSVIUCB(Agent):
     On a problem with no table it needs features, and keeps the next states that it has seen.
 
     Attributes:
-        bonus: β, in reward units. "theory" is dH√log(2dHK/δ), which is for rewards in [0, 1]. The default is the
-            range of one reward.
+        bonus: β, in reward units, and discounted like a reward. "theory" is dH√log(2dHK/δ), which is for rewards in
+            [0, 1]. The default is the range of one reward.
         regulariser: λ.
         delta: δ, for the "theory" bonus.
-        pooled: Whether one regression serves all the steps, which needs a stationary, undiscounted problem. Each
-            episode then gives it H samples.
+        pooled: Whether one regression serves all the steps, which needs a stationary problem. Each episode
+            then gives it H samples.
         capacity: On a problem with no table, the most transitions that are kept. By default, all of the run's.
     """
 
@@ -66,7 +66,7 @@ class LSVIUCB(Agent):
 
     def plan(self, context: Context, state: Ridge, key: jax.Array) -> Decision:
         phi = context.prepared
-        bonus = resolved(self.bonus) * state.norm(phi)  # β‖φ(s, a)‖ in the Λ_h⁻¹ norm
+        bonus = context.task.discounted(resolved(self.bonus) * state.norm(phi))  # β‖φ(s, a)‖ in the Λ_h⁻¹ norm
         return Decision(value_iteration(context.task, state.model(phi), bonus).policy)  # Q_h = φᵀw_h + bonus
 
     def update(

@@ -21,5 +21,5 @@ class OptimisticMDP(CountingCVaRAgent):
 
     def plan(self, context: Context, state: Counts, key: jax.Array) -> Decision:
         epsilon = hoeffding_bonus(state, resolved(self.bonus), resolved(self.log_term) / 2)
-        shortfall = backward_induction(context.task, state.model().replace(radius=epsilon))
+        shortfall = backward_induction(context.task, state.model().replace(radius=epsilon), tau=tau_of(context))
         return Decision(shortfall.greedy(best_threshold(shortfall, tau_of(context))))

@@ -1,5 +1,6 @@
 """Posterior sampling: draw one model, and play its optimal policy."""
 
+import math
 from typing import Any, Self
 
 import jax
@@ -20,18 +21,22 @@ from rsjax.operators import (
     sample_dirichlet,
     value_iteration,
 )
-from rsjax.risk import CVaR, Mean, RiskMeasure
+from rsjax.operators.outcomes import RealWeights
+from rsjax.risk import CVaR, Entropic, Mean, RiskMeasure
+
+_NEW_OUTCOMES = 4
 
 
 class PosteriorSampling(Agent):
     """Thompson sampling: each episode, draw a model from the posterior and plan exactly for the risk measure.
 
     Attributes:
-        prior: "dirichlet" is uniform over every (next state, reward) of each step, state and action. "models" is
+        prior: "dirichlet" is uniform over every (next state, reward) of each step, state and action. On true
+            rewards it is a Dirichlet process, uniform over the next states and the range of the rewards. "models" is
             uniform over the problem's model class.
         bonus: Widens the posterior: each observation counts 1 / bonus² times. 1 is Bayes' rule.
         concentration: The Dirichlet prior's total weight, in observations.
-        pooled: Whether the steps share one Dirichlet posterior, which needs a stationary, undiscounted problem.
+        pooled: Whether the steps share one Dirichlet posterior, which needs a stationary problem.
     """
 
     prior: str = static(default="dirichlet")
@@ -61,21 +66,42 @@ class PosteriorSampling(Agent):
         return optimal_plans(task.models, risk) if self.prior == "models" else planner_for(risk)
 
     def menu(self, context: Context) -> Policy | None:
-        return context.prepared.policies if self.prior == "models" else None
+        return context.prepared.played if self.prior == "models" else None
 
     def init(self, context: Context, key: jax.Array) -> Any:
         if self.prior == "models":
             return jnp.zeros(len(context.task.models))
-        return Counts.empty(context.task, pooled=self.pooled, dense=True)
+        return Counts.empty(context.task, pooled=self.pooled, dense=not context.task.true_rewards)
 
     def _draw_probs(self, state: Counts, key: jax.Array) -> jax.Array:
         """One draw of the outcomes' probabilities from the Dirichlet posterior: [T, S, A, S·M]."""
         weights = state.count / self.bonus**2 + self.concentration / state.count.shape[-1]
         return sample_dirichlet(key, weights)
 
+    def _draw_model(self, task: Task, state: Counts, key: jax.Array) -> OutcomeWeights:
+        """A model with weight on every next state and every shift that its step can pay."""
+        probs, lattice = self._draw_probs(state, key), task.lattice
+        if (spans := np.diff(lattice.levels)[:, None, None, None]).min() < lattice.span - 1:
+            probs = jnp.where(np.arange(probs.shape[-1]) % lattice.span <= spans, jnp.maximum(probs, 1e-30), 0)
+            probs = probs / probs.sum(-1, keepdims=True)
+        return OutcomeWeights(probs, None, lattice.span)
+
+    def _draw_real_model(self, task: Task, state: Counts, key: jax.Array) -> OutcomeWeights:
+        """A model with weight on the outcomes that were seen, and on a few new ones that share the prior's."""
+        keys, seen, shape = jax.random.split(key, 3), state.model(), (*state.count.shape[:-1], _NEW_OUTCOMES)
+        low, high = np.transpose(task.reward_bounds)[..., None, None, None]
+        draws = jax.random.uniform(keys[0], (2 * math.prod(shape),)).reshape(2, *shape)
+        next_state = jnp.concatenate([seen.next_state, (task.num_states * draws[0]).astype(jnp.int32)], -1)
+        reward = jnp.concatenate([jnp.asarray(seen.reward), low + (high - low) * draws[1]], -1)
+        weights = jnp.concatenate(
+            [state.count / self.bonus**2, jnp.full(shape, self.concentration / _NEW_OUTCOMES)], -1
+        )
+        return RealWeights._for(task, sample_dirichlet(keys[1], jnp.maximum(weights, 1e-20)), next_state, reward)
+
     def plan(self, context: Context, state: Any, key: jax.Array) -> Decision:
         if self.prior == "dirichlet":
-            return Decision(_optimal_policy(context, self._draw_probs(state, key)))
+            draw = self._draw_real_model if context.task.true_rewards else self._draw_model
+            return Decision(_optimal_policy(context, draw(context.task, state, key)))
         choice = jax.random.categorical(key, state / self.bonus**2)
         return Decision(context.prepared.policy(choice), choice=choice)
 
@@ -91,23 +117,20 @@ class PosteriorSampling(Agent):
         return decision.policy if decision.choice is None else context.prepared.copy_policy(decision.choice)
 
 
-def _optimal_policy(context: Context, probs: jax.Array) -> Policy:
-    """The optimal policy of the model with these probabilities of every (next state, reward)."""
+def _optimal_policy(context: Context, model: OutcomeWeights) -> Policy:
+    """The optimal policy of a model whose weights are probabilities."""
     task, risk, lattice = context.task, context.risk, context.task.lattice
-    spans = np.diff(lattice.levels)[:, None, None, None]
-    if spans.min() < lattice.span - 1:  # Some steps cannot pay every reward.
-        probs = jnp.where(np.arange(probs.shape[-1]) % lattice.span <= spans, jnp.maximum(probs, 1e-30), 0)
-        probs = probs / probs.sum(-1, keepdims=True)
-
-    model = OutcomeWeights(probs, None, lattice.span)
     # The prior gives weight to every reward at every step, so a drawn model need not keep to a stated return range.
     task = task.replace(return_range=(lattice.lowest, lattice.highest))
     # The learners' operators are the faster for dense models; the planners serve every other measure.
     if isinstance(risk, CVaR):
-        shortfall = backward_induction(task, model, proper=True)
+        shortfall = backward_induction(task, model, proper=True, tau=risk.tau)
         return shortfall.greedy(best_threshold(shortfall, risk.tau))
-    if isinstance(risk, Mean):
-        return value_iteration(task, model).policy
+    if isinstance(risk, Mean) or (isinstance(risk, Entropic) and task.true_rewards):
+        return value_iteration(task, model, aversion=getattr(risk, "aversion", None)).policy
+    if task.true_rewards:
+        model = jax.vmap(model.at)(jnp.arange(task.horizon))
+    probs, spans = jnp.asarray(model.weight), np.diff(lattice.levels)[:, None, None, None]
     next_state, shift = (jnp.broadcast_to(jnp.int32(part), probs.shape) for part in (model.next_state, model.shift))
     reward = lattice.step * (np.asarray(lattice.low[: len(probs)], float)[:, None, None, None] + shift)
     labels = Labels(tuple(range(task.num_states)), tuple(range(task.num_actions)))

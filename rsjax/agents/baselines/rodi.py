@@ -2,7 +2,6 @@
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from rsjax.agents.baselines.counting import CountingEntropicAgent
 from rsjax.agents.objectives import aversion_of
@@ -26,7 +25,7 @@ class RODI(CountingEntropicAgent):
         task, model = context.task, state.model()
         c = hoeffding_bonus(state, resolved(self.bonus), 2 * task.num_states * resolved(self.log_term))
         mass = jnp.where(state.visits() > 0, jnp.minimum(c / 2, 1), 1)
-        highest_reward = jnp.asarray(task.lattice.step * np.array(task.lattice.high, float))
+        highest_reward = jnp.asarray(task.step_range[1])
 
         def back_up(step: Index, value: jax.Array) -> Greedy:
             seen, best = model.at(step), highest_reward[step] + value.max()

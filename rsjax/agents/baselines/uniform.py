@@ -7,6 +7,7 @@ import jax.numpy as jnp
 
 from rsjax.agents.protocol import Agent, Context, Decision
 from rsjax.core import Index, Scalar, static
+from rsjax.core.numerics.stacks import as_stack
 from rsjax.mdp import Policy, TablePolicy, Trajectory
 
 
@@ -23,7 +24,12 @@ class Uniform(Agent):
         if not task.tabular:
             return Decision(UniformPolicy(task.num_actions))
         probs = task.allowed / task.allowed.sum(-1, keepdims=True, dtype=float)
-        return Decision(TablePolicy.markov(jnp.broadcast_to(probs, (task.horizon, *probs.shape[1:]))))
+        policy = TablePolicy.markov(jnp.broadcast_to(probs, (task.horizon, *probs.shape[1:])))
+        return Decision(policy, choice=0 if task.true_rewards else None)
+
+    def menu(self, context: Context) -> Policy | None:
+        """On true rewards a score is costly, so its one policy is scored once."""
+        return as_stack(self.plan(context, None, jax.random.key(0)).policy) if context.task.true_rewards else None
 
     def update(self, context: Context, state: Any, decision: Decision, trajectory: Trajectory, key: jax.Array) -> None:
         return None

@@ -1,6 +1,7 @@
 """The planner for the mean and for entropic risk. Their optimal policies are Markov, so it needs no lattice."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -35,7 +36,11 @@ class EntropicPlanner(Planner):
     @jax.jit(static_argnames="rounded")
     def score(self, mdp: MDP, policy: TablePolicy, risk: Any, *, rounded: bool) -> jax.Array:
         """The value of a table on the MDP's lattice."""
-        return entropic_of(mdp, policy, getattr(risk, "aversion", None), rounded)
+        return self._from_entropic(mdp, risk, lambda aversion: entropic_of(mdp, policy, aversion, rounded), rounded)
+
+    def _from_entropic(self, mdp: MDP, risk: Any, entropic: Callable[[Any], jax.Array], rounded: bool) -> jax.Array:
+        """A policy's value, from its entropic risk as a function of the aversion."""
+        return entropic(getattr(risk, "aversion", None))
 
     def memory(self, mdp: MDP, risk: Any, policies: int = 1) -> int:
         return evaluation_bytes(mdp)

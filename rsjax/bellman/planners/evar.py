@@ -1,14 +1,15 @@
 """The planner for entropic value at risk."""
 
 import math
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
 
 from rsjax.bellman.planners.base import Plan
-from rsjax.bellman.planners.entropic import EntropicPlanner, entropic_of, optimal_entropic
+from rsjax.bellman.planners.entropic import EntropicPlanner, optimal_entropic
 from rsjax.core import Scalar
-from rsjax.mdp import MDP, TablePolicy
+from rsjax.mdp import MDP
 from rsjax.mdp.reach import return_bounds
 from rsjax.risk import EVaR
 
@@ -29,8 +30,7 @@ class EVaRPlanner(EntropicPlanner):
         closed = (risk.tau == 1) | (upper <= value + 1e-12 * jnp.abs(optimum))
         return Plan(value, value, jnp.where(closed, value, upper), policy)
 
-    @jax.jit(static_argnames="rounded")
-    def score(self, mdp: MDP, policy: TablePolicy, risk: EVaR, *, rounded: bool) -> jax.Array:
+    def _from_entropic(self, mdp: MDP, risk: EVaR, entropic: Callable[[Scalar], jax.Array], rounded: bool) -> jax.Array:
         divergence, width = _divergence(risk.tau), _width(mdp, rounded)
 
         def narrow(index: jax.Array, state: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
@@ -38,7 +38,7 @@ class EVaRPlanner(EntropicPlanner):
             trial = near + _GOLDEN * (far - near)
             tolerance = jnp.where(index < _SECTIONS, jnp.exp(trial), 1 / _infinite_aversion())
             averse = risk.tau < 1
-            found = entropic_of(mdp, policy, averse / tolerance, rounded) - averse * tolerance * divergence
+            found = entropic(averse / tolerance) - averse * tolerance * divergence
             moved, stayed = jnp.array([best, far, trial, found]), jnp.array([trial, near, best, value])
             return tuple(jnp.where((found > value) | ((found == value) & (trial > best)), moved, stayed))
 

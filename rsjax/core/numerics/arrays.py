@@ -103,10 +103,13 @@ def terms_of(cell: np.ndarray, term: np.ndarray, shape: tuple[int, ...]) -> np.n
     return terms.reshape(-1, *shape)
 
 
-def sum_terms(values: jax.Array, terms: Array) -> jax.Array:
+def sum_terms(values: jax.Array, terms: Array, shares: Array | None = None) -> jax.Array:
     """The table whose cells are sums of the flat `values`. Unlike a scatter, it computes only the values it needs.
+
+    With `shares`, shaped like `terms`, each term is multiplied by its own.
 
     >>> sum_terms(jnp.array([1, 2, 4]), terms_of(np.array([2, 0, 2]), np.arange(3), (3,))).tolist()
     [2, 0, 5]
     """
-    return total(jnp.where(terms >= 0, values.ravel()[jnp.maximum(terms, 0)], 0))
+    found = jnp.where(terms >= 0, values.ravel()[jnp.maximum(terms, 0)], 0)
+    return total(found if shares is None else found * shares)

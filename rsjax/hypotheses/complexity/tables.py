@@ -9,6 +9,7 @@ from rsjax.hypotheses.base import MEMORY_SHARE
 from rsjax.hypotheses.complexity.bounds import NOISE
 from rsjax.hypotheses.model_class import ModelClass
 from rsjax.mdp import MDP, Problem
+from rsjax.mdp.unrounded import problem_on_its_lattice
 
 SMALLER = "Measure a smaller class."
 
@@ -44,7 +45,7 @@ def problem_with(problem: Any, *names: str) -> Problem:
         wanted = ", ".join(f"{name}=..." for name in names)
         raise InputError(f"this measure depends on the truth as well as on the class; give Problem(mdp, {wanted}).")
     require_concrete(problem)
-    return problem.rounded()
+    return problem_on_its_lattice(problem)
 
 
 def table_of(name: str, given: Any, shape: str, *, most_axes: int = 32) -> np.ndarray:

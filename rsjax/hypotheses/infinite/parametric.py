@@ -51,6 +51,7 @@ class ParametricModels(InfiniteModels):
     _terms: Array  # The same indices for each of ``listed.outcomes``, in which rounding may have merged several.
     _witness: Array  # The probabilities at `_inner_point`, by which a change of the family is noticed.
     family: Family = static()
+    _shares: Array | None = None  # The share of each term, where unbiased rounding has split the outcomes.
 
     def __repr__(self) -> str:
         return f"ParametricModels({self.dimension} parameter{'s' * (self.dimension > 1)}, {self.lattice!r})"
@@ -60,7 +61,7 @@ class ParametricModels(InfiniteModels):
         return self.low.shape[-1]
 
     def probabilities(self, point: Array) -> jax.Array:
-        probs = sum_terms(_table(self.family, self.low + point * (self.high - self.low)), self._terms)
+        probs = sum_terms(_table(self.family, self.low + point * (self.high - self.low)), self._terms, self._shares)
         return jnp.where(probs < 0, 0, probs)
 
     def log_bracketing(self, epsilon: float) -> float:
@@ -69,7 +70,7 @@ class ParametricModels(InfiniteModels):
         return float(np.log(np.maximum(np.ceil(self.dimension * np.asarray(self.slopes) / epsilon), 1)).sum())
 
     def _of_listed(self, listed: ModelClass) -> Self:
-        return self._with(listed=listed, codes=codes_of(listed), _terms=_terms(listed, np.asarray(self._slots)))
+        return self._with(listed=listed, codes=codes_of(listed), **_terms(listed, np.asarray(self._slots)))
 
     def _check(self, mdp: MDP) -> None:
         super()._check(mdp)
@@ -122,7 +123,9 @@ def parametric_models(family: Family, bounds: Any, *, resolution: float | None =
     typical = form._with(**{name: np.take_along_axis(table, order, -1) for name, table in tables.items()})
     listed = ModelClass.of([typical.with_resolution(form.lattice.resolution)], resolution=resolution)
     slopes, witness = steepest.sum(-2).max((0, 1, 2)) * (high - low), _at(family, _inner_point(low, high))
-    return ParametricModels(listed, codes_of(listed), low, high, slopes, slots, _terms(listed, slots), witness, family)
+    return ParametricModels(
+        listed, codes_of(listed), low, high, slopes, slots, _witness=witness, family=family, **_terms(listed, slots)
+    )
 
 
 def _box(bounds: Any) -> tuple[np.ndarray, np.ndarray]:
@@ -229,11 +232,19 @@ def _check_member(form: MDP, theta: np.ndarray, probs: np.ndarray, derivatives: 
             )
 
 
-def _terms(listed: ModelClass, slots: np.ndarray) -> np.ndarray:
-    """The `_terms` of a class. The outcomes of each row are in the order of their codes."""
+def _terms(listed: ModelClass, slots: np.ndarray) -> dict[str, Any]:
+    """The `_terms` and `_shares` of a class. The outcomes of each row are in the order of their codes."""
     mdps, outcomes = listed.mdps, np.asarray(listed.outcomes)
     codes = np.asarray(mdps.next_state[0], np.int64) * mdps.lattice.span + mdps.shift[0]
     rows = np.arange(outcomes[..., 0].size).reshape(*outcomes.shape[:-1], 1) * mdps.num_states * mdps.lattice.span
+    if split := codes.shape[-1] > slots.shape[-1]:
+        whole = np.tile(np.add(*np.split(mdps.probability[0], 2, -1)), 2)
+        shares, slots = (
+            mdps.probability[0] / np.where(whole > 0, whole, 1),
+            np.where(mdps.probability[0] > 0, np.tile(slots, 2), -1),
+        )
     cells, slots = np.flatnonzero(outcomes >= 0), np.broadcast_to(slots, codes.shape)
     found = np.searchsorted((rows + outcomes).ravel()[cells], (rows + codes)[slots >= 0])
-    return terms_of(cells[found], slots[slots >= 0], outcomes.shape)
+    entries = terms_of(cells[found], np.flatnonzero(slots >= 0), outcomes.shape)
+    terms = np.where(entries >= 0, slots.ravel()[entries], -1).astype(np.int32)
+    return {"_terms": terms, "_shares": shares.ravel()[entries] if split else None}

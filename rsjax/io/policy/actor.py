@@ -17,6 +17,7 @@ from rsjax.mdp import (
     MDP,
     BudgetPolicy,
     EndlessPolicy,
+    GridPolicy,
     Labels,
     Policy,
     ProblemLike,
@@ -27,7 +28,7 @@ from rsjax.mdp import (
 )
 from rsjax.mdp.policies.validity import check_answer, check_form, flaw_error, flaws_of
 
-_TABULAR = TablePolicy | BudgetPolicy | EndlessPolicy
+_TABULAR = TablePolicy | BudgetPolicy | EndlessPolicy | GridPolicy
 
 
 class Actor:
@@ -109,7 +110,7 @@ class Actor:
         if isinstance(self._policy, TablePolicy):
             row = self._rules[self._step][seen]
             choice = row[column_of(int(self._units), int(self._offset[self._step]), len(row))]
-        elif isinstance(self._policy, BudgetPolicy):
+        elif isinstance(self._policy, BudgetPolicy | GridPolicy):
             choice = np.asarray(self._policy._act(self._step, int(seen), self._units))
         elif isinstance(self._policy, EndlessPolicy):
             choice = np.asarray(self._policy.rules[min(self._step, len(self._policy.rules) - 1), seen])
@@ -154,4 +155,4 @@ def _bare_context(policy: Any) -> PolicyContext:
     if not isinstance(policy, _TABULAR):
         return PolicyContext(horizon)
     labels = Labels(tuple(range(policy.num_states)), tuple(range(policy.num_actions)))
-    return PolicyContext(horizon, policy.discount if isinstance(policy, BudgetPolicy) else 1.0, labels=labels)
+    return PolicyContext(horizon, getattr(policy, "discount", 1.0), labels=labels)

@@ -10,10 +10,22 @@ import pandas as pd
 
 from rsjax.bellman.evaluation import as_planned
 from rsjax.core import Array, TooLargeError
+from rsjax.core.numerics import to_host
 from rsjax.io.policy.file import context_of
 from rsjax.io.policy.unrounded import unrounded_rows
 from rsjax.io.tables.writing import LONG_NUMBER, write_csv
-from rsjax.mdp import MDP, BudgetPolicy, EndlessPolicy, Policy, ProblemLike, TablePolicy, as_mdp, column_of, step_tables
+from rsjax.mdp import (
+    MDP,
+    BudgetPolicy,
+    EndlessPolicy,
+    GridPolicy,
+    Policy,
+    ProblemLike,
+    TablePolicy,
+    as_mdp,
+    column_of,
+    step_tables,
+)
 from rsjax.mdp.policies.validity import check_policy
 from rsjax.operators.forward.host import push_one_step
 
@@ -30,10 +42,10 @@ def policy_table(problem: ProblemLike, policy: Policy) -> pd.DataFrame:
     `visit_probability`, the chance that an episode uses the row. The reward so far is discounted and on the lattice.
     Terminal states have no rows.
 
-    For a `BudgetPolicy` the reward so far is the true one. With no horizon a row serves every step, so there is no
-    `step` and no `visit_probability`. The ranges are then `budget_from` and `budget_to`, of a budget that begins at
-    `first_budget` and becomes (budget − reward or cost) / discount after each step. A Markov policy that changes before
-    it settles keeps its `step`, and its last step serves for ever.
+    For a `BudgetPolicy` or a `GridPolicy` the reward so far is the true one. With no horizon a row serves every step,
+    so there is no `step` and no `visit_probability`. The ranges are then `budget_from` and `budget_to`, of a budget
+    that begins at `first_budget` and becomes (budget − reward or cost) / discount after each step. A Markov policy that
+    changes before it settles keeps its `step`, and its last step serves for ever.
 
     >>> from rsjax import envs, solve
     >>> mdp = envs.history_matters()
@@ -45,6 +57,8 @@ def policy_table(problem: ProblemLike, policy: Policy) -> pd.DataFrame:
     """
     mdp = as_mdp(problem)
     context_of(mdp, policy)
+    if isinstance(policy, GridPolicy) and not policy.randomised:
+        policy = to_host(policy)._in_runs()
     if mdp.endless or isinstance(policy, BudgetPolicy | EndlessPolicy):
         return _frame(mdp, unrounded_rows(mdp, policy, MOST_ROWS))
     mdp = as_planned(mdp, policy)

@@ -21,6 +21,7 @@ from rsjax.mdp import (
     MDP,
     BudgetPolicy,
     EndlessPolicy,
+    GridPolicy,
     Labels,
     Lattice,
     LinearPolicy,
@@ -29,6 +30,7 @@ from rsjax.mdp import (
     TablePolicy,
     as_problem,
 )
+from rsjax.mdp.unrounded import pays_true_rewards
 
 FORMAT, VERSION = "rsjax policy", 1
 
@@ -36,6 +38,7 @@ KINDS = {
     "table": ("rsjax.mdp", "TablePolicy"),
     "budget": ("rsjax.mdp", "BudgetPolicy"),
     "endless": ("rsjax.mdp", "EndlessPolicy"),
+    "grid": ("rsjax.mdp", "GridPolicy"),
     "linear": ("rsjax.mdp", "LinearPolicy"),
     "neural": ("rsjax.agents.neural", "NeuralPolicy"),
     "uniform": ("rsjax.agents.baselines.uniform", "UniformPolicy"),
@@ -64,7 +67,8 @@ def context_of(problem: ProblemLike, policy: Policy) -> PolicyContext:
     """The context of `problem`, which `policy` must fit."""
     world = as_problem(problem).mdp
     if isinstance(world, MDP):
-        unrounded = world.endless or isinstance(policy, BudgetPolicy | EndlessPolicy)
+        unrounded = world.endless or isinstance(policy, BudgetPolicy | EndlessPolicy | GridPolicy)
+        unrounded |= pays_true_rewards(world) and not isinstance(policy, TablePolicy)
         context = PolicyContext(world.horizon, world.discount, None if unrounded else world.lattice.step, world.labels)
     else:
         context = PolicyContext(world.horizon)
@@ -85,7 +89,7 @@ def save_policy(
 
     Args:
         path: The file. Its folder is made if need be.
-        policy: A policy from `rsjax.solve`, any other `TablePolicy`, a `LinearPolicy` or a `NeuralPolicy`.
+        policy: A policy from `rsjax.solve`, any other `TablePolicy`, or one of a built-in agent.
         problem: The problem that it is for. The file then holds the ids, discount and sense that `Actor` needs.
         overwrite: Whether to replace a file that exists.
     """
@@ -221,7 +225,7 @@ def _decode(value: Any, arrays: dict[str, np.ndarray]) -> Any:
 def _check_arrays(policy: Policy) -> None:
     if isinstance(policy, TablePolicy):
         _check_table(policy)
-    elif isinstance(policy, LinearPolicy):
+    elif isinstance(policy, LinearPolicy | GridPolicy):
         policy._check_arrays()
     elif isinstance(policy, BudgetPolicy):
         firsts, action = np.asarray(policy.first_run), np.asarray(policy.action)
@@ -257,7 +261,7 @@ def _check_sizes(policy: Any, context: PolicyContext) -> None:
         raise InputError(
             f"the policy is for horizon {horizon}, and the problem has {context.horizon}; use one horizon."
         )
-    if isinstance(policy, TablePolicy | BudgetPolicy | EndlessPolicy):
+    if isinstance(policy, TablePolicy | BudgetPolicy | EndlessPolicy | GridPolicy):
         sizes = (policy.num_states, policy.num_actions)
         wanted = context.labels and (len(context.labels.states), len(context.labels.actions))
         if not wanted or sizes[0] != wanted[0] or sizes[1] > wanted[1]:

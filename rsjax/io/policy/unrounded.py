@@ -60,8 +60,9 @@ def _by_step(mdp: MDP, policy: BudgetPolicy, most: int) -> Columns:
     steps, rows = [], 0
     for step in range(mdp.horizon):
         (runs, state), (begins, ends), worth = policy._runs_at(step), policy._budgets(step), mdp.discount**step
-        low = np.maximum(policy.threshold - max(worth, 1e-300) * ends, least[state])
-        high = np.minimum(policy.threshold - max(worth, 1e-300) * begins, greatest[state])
+        unit = max(policy.discount**step, 1e-300)
+        low = np.maximum(policy.threshold - unit * ends, least[state])
+        high = np.minimum(policy.threshold - unit * begins, greatest[state])
         live = np.flatnonzero((low <= high) & ~mdp.terminal[state])
         state, action, low, high = state[live], policy.action[runs][live], low[live], high[live]
         _check_rows(rows := rows + len(live), most)

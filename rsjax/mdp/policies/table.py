@@ -23,8 +23,8 @@ class Policy(Node):
     def action_probs(self, step: Index, observation: Index, so_far: Scalar) -> jax.Array:
         """The A probabilities at `step` (from 0).
 
-        In an MDP the observation is the state's index, and `so_far` the sum of the earlier rewards, each discounted
-        and on the lattice.
+        In an MDP the observation is the state's index, and `so_far` the sum of the earlier rewards, each discounted.
+        They are rounded only if the problem has a `resolution`.
         """
         raise NotImplementedError
 

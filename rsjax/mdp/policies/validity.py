@@ -22,6 +22,7 @@ from rsjax.mdp.environment import Environment
 from rsjax.mdp.model import MDP
 from rsjax.mdp.policies.budget import BudgetPolicy
 from rsjax.mdp.policies.endless import EndlessPolicy
+from rsjax.mdp.policies.grid import GridPolicy
 from rsjax.mdp.policies.table import Policy, TablePolicy, column_of, step_tables
 from rsjax.mdp.policies.tabulate import tabulate
 from rsjax.mdp.policies.view import PolicyView
@@ -47,7 +48,7 @@ def check_form(world: MDP | Environment, policy: Any) -> None:
     if isinstance(policy, TablePolicy):
         _check_tables(world, jax.eval_shape(PolicyView.copy, policy) if isinstance(policy, PolicyView) else policy)
         return
-    if isinstance(policy, BudgetPolicy | EndlessPolicy) and isinstance(world, MDP):
+    if isinstance(policy, BudgetPolicy | EndlessPolicy | GridPolicy) and isinstance(world, MDP):
         sizes = (policy.horizon, policy.num_states, policy.num_actions)
         wanted = (world.horizon, world.num_states, world.num_actions)
         if sizes[1:] != wanted[1:] or policy.horizon not in (world.horizon, np.inf):

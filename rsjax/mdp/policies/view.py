@@ -8,7 +8,12 @@ import jax.numpy as jnp
 
 from rsjax.core import Index, Scalar
 from rsjax.core.numerics import member, to_device
-from rsjax.mdp.policies.table import TablePolicy, column_of
+from rsjax.mdp.policies.table import Policy, TablePolicy, column_of
+
+
+def view_of(stack: Policy, index: Index) -> Policy:
+    """Entry `index` of a stack of policies: a view of tables, and a copy of anything else."""
+    return PolicyView.of(stack, index) if isinstance(stack, TablePolicy) else member(stack, index)
 
 
 class PolicyView(TablePolicy):

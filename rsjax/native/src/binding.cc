@@ -261,6 +261,58 @@ ffi::Error count(ffi::RemainingArgs arguments, ffi::RemainingRets results, int32
   });
 }
 
+ffi::Error grid_shortfall(ffi::RemainingArgs arguments, ffi::RemainingRets results, int32_t tangent, double tolerance) {
+  return for_each_run(arguments, results, 2, [&](Arrays arrays) {
+    const Array value = arrays.result("value"), actions = arrays.result("actions");
+    const Type real = real_type(value);
+    GridCall call = {};
+    const int horizon = call.sizes.horizon = actions.length(0), columns = call.columns = value.length(1);
+    require(tangent > 0 && tangent < columns && columns <= 1 << 20, "tangent", "does not fit the columns");
+    call.tangent = tangent, call.tolerance = tolerance;
+    call.model = read_model(arrays, call.sizes, real, 1);
+    const int states = call.sizes.states;
+    call.bonus = arrays.argument("bonus").by_step(real, call.sizes, false);
+    call.allowed = arrays.argument("allowed").by_step(Type::PRED, call.sizes, false);
+    call.reward = arrays.argument("reward").by_step(real, call.sizes, true);
+    call.worth = arrays.argument("worth").as(real, {horizon});
+    call.centre = arrays.argument("centre").as(real, {horizon + 1, states});
+    call.slope = arrays.argument("slope").as(real, {horizon + 1, states});
+    call.spacing = arrays.argument("spacing").as(real, {});
+    call.bend = arrays.argument("bend").as(real, {});
+    call.value = value.as(real, {states, columns});
+    call.wide = call.sizes.actions >= 128;
+    call.actions = actions.as(call.wide ? Type::S32 : Type::S8, {horizon, states, columns});
+    execute(kernels->grid_shortfall[real == Type::F64], call);
+  });
+}
+
+ffi::Error push_cells(ffi::RemainingArgs arguments, ffi::RemainingRets results, bool exact) {
+  return for_each_run(arguments, results, 2, [&](Arrays arrays) {
+    const Array cells = arrays.result("cells"), marks = arrays.argument("marks"), chance = arrays.argument("probability");
+    const Type real = real_type(cells);
+    CellCall call = {{marks.length(0) - 1, chance.length(1), chance.length(2), chance.length(3)}, marks.length(1)};
+    const int horizon = call.sizes.horizon, states = call.sizes.states;
+    require(horizon > 0 && call.marks > 1 && call.marks <= 1 << 24, "marks", "has too few or too many entries");
+    call.mark = marks.as(real, {horizon + 1, call.marks});
+    call.probability = chance.by_step(real, call.sizes, true);
+    call.reward = arrays.argument("reward").by_step(real, call.sizes, true);
+    call.start = arrays.argument("start").as(real, {states});
+    call.worth = arrays.argument("worth").as(real, {horizon});
+    call.at_horizon = arrays.argument("terminal reward").as(real, {states});
+    const Array origin = arrays.argument("origin"), density = arrays.argument("density");
+    if (!origin.absent()) call.origin = origin.as(real, {horizon, states}), call.density = density.as(real, {});
+    call.next_state = arrays.argument("next_state").by_step(Type::S32, call.sizes, true);
+    const Array table = arrays.argument("table");
+    const int width = call.cells_of_policy = call.origin ? table.length(2) : call.marks;
+    require(width <= 1 << 24, "table", "has too many cells");
+    call.kind = table.type() == real ? CellCall::kProbabilities : table.type() == Type::S8 ? CellCall::kNarrow : CellCall::kWide;
+    call.table = table.type() == real ? table.as(real, {horizon, states, width, call.sizes.actions})
+                                      : table.as(table.type() == Type::S8 ? Type::S8 : Type::S32, {horizon, states, width});
+    call.exact = exact, call.cells = cells.as(real, {5, call.marks});
+    execute(kernels->push_cells[real == Type::F64], call);
+  });
+}
+
 auto arrays() { return ffi::Ffi::Bind().RemainingArgs().RemainingRets(); }
 
 }  // namespace
@@ -275,6 +327,9 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(rsjax_markov, rsjax::markov,
 XLA_FFI_DEFINE_HANDLER_SYMBOL(rsjax_push, rsjax::push, rsjax::arrays());
 XLA_FFI_DEFINE_HANDLER_SYMBOL(rsjax_rollout, rsjax::rollout, rsjax::arrays());
 XLA_FFI_DEFINE_HANDLER_SYMBOL(rsjax_count, rsjax::count, rsjax::arrays().Attr<int32_t>("span"));
+XLA_FFI_DEFINE_HANDLER_SYMBOL(rsjax_grid_shortfall, rsjax::grid_shortfall,
+                              rsjax::arrays().Attr<int32_t>("tangent").Attr<double>("tolerance"));
+XLA_FFI_DEFINE_HANDLER_SYMBOL(rsjax_push_cells, rsjax::push_cells, rsjax::arrays().Attr<bool>("exact"));
 
 // For tests: uses the instruction set with this index, or the best if there is no such set. Returns how many there are.
 extern "C" int rsjax_use_instructions(int index) {

@@ -83,7 +83,7 @@ Number tie_limit(Number least, Real tolerance, Real scale) {
 
 template <class Real>
 struct Outcome {
-  int state, shift;
+  int state, shift, column;
   Real weight;
 };
 
@@ -119,7 +119,7 @@ class OutcomeReader {
         error = kBadOutcome;
         continue;
       }
-      found[count++] = {code / span, code % span, divisors ? Real(weight) / divisors[pair] : Real(weight)};
+      found[count++] = {code / span, code % span, column, divisors ? Real(weight) / divisors[pair] : Real(weight)};
     }
     return count;
   }

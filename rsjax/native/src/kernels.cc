@@ -11,7 +11,9 @@
 namespace rsjax {
 namespace {
 #include "common.h"
+#include "cells.h"
 #include "episode.h"
+#include "grid.h"
 #include "markov.h"
 #include "push.h"
 #include "shortfall.h"
@@ -23,6 +25,8 @@ const Kernels RSJAX_INSTRUCTIONS = {
     {run<Push<float>>, run<Push<double>>},
     {rollout<float>, rollout<double>},
     count,
+    {run<GridShortfall<float>>, run<GridShortfall<double>>},
+    {run<CellPush<float>>, run<CellPush<double>>},
 };
 
 }  // namespace rsjax

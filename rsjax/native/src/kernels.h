@@ -98,6 +98,30 @@ struct CountCall {
   int32_t *count, *code;  // code may be null.
 };
 
+struct GridCall {
+  Sizes sizes;
+  Model model;
+  ByStep bonus, allowed, reward;
+  const void *worth, *centre, *slope, *spacing, *bend;  // [H], [H + 1, S], [H + 1, S] and two numbers.
+  int columns, tangent;
+  double tolerance;
+  bool wide;  // Whether the actions are int32. If not, they are int8.
+  void *value, *actions;
+};
+
+struct CellCall {
+  Sizes sizes;
+  int marks, cells_of_policy;
+  const void* mark;  // [H + 1, marks].
+  ByStep probability, reward, next_state;
+  const void *start, *worth, *at_horizon;  // [S], [H] and [S].
+  const void *origin, *density;            // [H, S] and a number, or null if the policy has a cell for each mark.
+  enum { kNarrow, kWide, kProbabilities } kind;
+  const void* table;
+  bool exact;
+  void* cells;
+};
+
 template <class Call>
 using Kernel = const char* (*)(const Call&, Scratch&);
 
@@ -108,6 +132,8 @@ struct Kernels {
   Kernel<PushCall> push[2];
   Kernel<RolloutCall> rollout[2];
   Kernel<CountCall> count;
+  Kernel<GridCall> grid_shortfall[2];
+  Kernel<CellCall> push_cells[2];
 };
 
 extern const Kernels baseline, avx2, avx512;

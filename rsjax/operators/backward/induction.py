@@ -23,7 +23,8 @@ class Induction(Node):
     """What backward induction finds, for every threshold at once.
 
     A threshold is given by its level: its index among the lattice's returns. A shortfall is in points of the
-    lattice: multiply it by ``lattice.step`` for reward units.
+    lattice: multiply it by ``lattice.step`` for reward units. On true rewards the points are those of the policy's
+    own grid.
 
     Attributes:
         expected: The least expected shortfall from the start. Entry i is for the threshold i points below the highest.

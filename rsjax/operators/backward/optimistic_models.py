@@ -14,7 +14,7 @@ from rsjax.core.numerics import running_total, total
 from rsjax.core.xla.barriers import materialise
 from rsjax.mdp import Task
 from rsjax.operators.backward.induction import StageWindows
-from rsjax.operators.outcomes import OutcomeWeights
+from rsjax.operators.outcomes import OutcomeWeights, RealWeights
 
 
 def optimistic_step(
@@ -50,15 +50,45 @@ def _lower_dense(seen: OutcomeWeights, epsilon: Array, top: Array, absorbing: in
 
 
 def _lower_sparse(seen: OutcomeWeights, epsilon: Array, top: Array, absorbing: int) -> OutcomeWeights:
-    state, shift, weight = seen.next_state, seen.shift, seen.weight
+    state, shift = seen.next_state, seen.shift
+    codes = [to * seen.span + paid for to, paid in [(state, shift), (state, top), (absorbing, shift)]]
+    return OutcomeWeights(_lowered(seen.weight, state, shift, epsilon), jnp.concatenate(codes, -1), seen.span)
+
+
+def _lowered(weight: Array, state: Array, reward: Array, epsilon: Array) -> jax.Array:
+    """[..., 3C]: the weight of each outcome as it was, then with the highest reward, then with the absorbing state."""
 
     def mass(related: Array) -> jax.Array:
         return total(related * weight[..., None, :], -1)
 
     to_state = mass(state[..., None] == state[..., None, :])
     stays = _share_kept(to_state, to_state, epsilon)
-    own, other = shift[..., None], shift[..., None, :]
+    own, other = reward[..., None], reward[..., None, :]
     keeps = _share_kept(mass(other == own), mass(other <= own), epsilon)
-    weights = [weight * stays * keeps, weight * stays * (1 - keeps), weight * (1 - stays) * keeps]
-    codes = [to * seen.span + paid for to, paid in [(state, shift), (state, top), (absorbing, shift)]]
-    return OutcomeWeights(jnp.concatenate(weights, -1), jnp.concatenate(codes, -1), seen.span)
+    return jnp.concatenate([weight * stays * keeps, weight * stays * (1 - keeps), weight * (1 - stays) * keeps], -1)
+
+
+def with_absorbing_state(task: Task, seen: RealWeights, bonus: jax.Array) -> tuple[Task, RealWeights, jax.Array]:
+    """The optimistic version of a model of true rewards, with a task and a bonus for it. Its last state absorbs."""
+    assert seen.radius is not None
+    weight = seen.weight / (1 if seen.divisor is None else seen.divisor[..., None])
+    top, absorbing = np.array(task.reward_bounds)[:, 1, None, None, None], task.num_states
+    weight, state, reward, top, epsilon = jnp.broadcast_arrays(
+        weight, seen.next_state, jnp.asarray(seen.reward), top, seen.radius[..., None]
+    )
+    kept = jax.lax.map(lambda step: _lowered(*step), (weight, state, reward, epsilon))
+    rest = jnp.maximum(1 - kept.sum(-1, keepdims=True), 0)
+
+    def with_last_state(table: Array, entry: Array | float) -> jax.Array:
+        return jnp.concatenate([table, jnp.broadcast_to(entry, table[:, :1].shape).astype(table.dtype)], 1)
+
+    weight = with_last_state(jnp.concatenate([kept, rest], -1), np.arange(kept.shape[-1] + 1) == kept.shape[-1])
+    state = jnp.concatenate([state, state, 0 * state + absorbing, 0 * state[..., :1] + absorbing], -1)
+    reward = jnp.concatenate([reward, top, reward, top[..., :1]], -1)
+    model = RealWeights._for(
+        task, weight, with_last_state(state, absorbing), with_last_state(reward, top[:, :1, :, :1])
+    )
+    task = task.replace(
+        num_states=absorbing + 1, allowed=with_last_state(task.allowed, True), start=jnp.append(task.start, 0)
+    )
+    return task, model, with_last_state(bonus, 0)

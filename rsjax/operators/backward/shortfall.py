@@ -18,9 +18,10 @@ from rsjax.mdp.policies.compact import CompactPolicy, full_form
 from rsjax.native import calls
 from rsjax.operators.backward.fitted import fitted_shortfall
 from rsjax.operators.backward.induction import Greedy, Induction, StageWindows, greedy_minimum, of_action, run_induction
+from rsjax.operators.backward.on_grid import grid_shortfall
 from rsjax.operators.backward.optimistic_models import optimistic_step
 from rsjax.operators.entry import by_pair, checked, has_kernel, sizes_of
-from rsjax.operators.outcomes import OutcomeWeights, expectation, next_columns, window_of
+from rsjax.operators.outcomes import OutcomeWeights, RealWeights, expectation, next_columns, window_of
 from rsjax.operators.statistics.bonuses import BernsteinBonus
 from rsjax.operators.statistics.sampled import SampledModel
 
@@ -29,7 +30,7 @@ _LEAST_SERIAL_WIDTH, _MOST_SERIAL_TERMS = 512, 32
 
 
 def backward_induction(
-    task: Task, model: OutcomeWeights, bonus: Scalar | BernsteinBonus = 0.0, *, proper: bool = False
+    task: Task, model: OutcomeWeights, bonus: Scalar | BernsteinBonus = 0.0, *, proper: bool = False, tau: Scalar = 0.01
 ) -> Induction:
     """Minimise the expected shortfall under `model`, less a bonus. This is the recursion of Algorithm 10.
 
@@ -41,6 +42,9 @@ def backward_induction(
     The policy is the argmin of the unclipped Q, with ties to the lowest action. V is taken to be 0 where y plus the
     least rewards that remain is above 0. The thresholds are the lattice's returns within ``task.return_range``.
 
+    A model of true rewards is planned on a grid of 256 points around its optimistic mean, with straight lines between
+    them, and gives a `GridPolicy`.
+
     Args:
         task: The sizes of the problem.
         model: The weights, or the `Ridge.model` of a problem with no table.
@@ -48,6 +52,7 @@ def backward_induction(
             be a `BernsteinBonus`.
         proper: A promise that there is no bonus, and that each pair's weights are probabilities. V then falls with
             slope −1 wherever a shortfall is certain, so those columns are not computed. A radius is such a promise.
+        tau: On true rewards, the least tail mass whose threshold the grid must hold. A larger one makes it finer.
 
     In this bandit one action pays 1, and the other pays 0 or 3. Only the mean prefers the gamble.
 
@@ -60,6 +65,8 @@ def backward_induction(
     if isinstance(model, SampledModel):
         return fitted_shortfall(task, model, bonus)
     model, proper = checked(task, model, bonus), proper or model.radius is not None
+    if isinstance(model, RealWeights):
+        return grid_shortfall(task, model, bonus, tau)
     if isinstance(bonus, BernsteinBonus):
         return _with_bernstein(task, model, bonus)
     window, bonus = shortfall_window(task, proper), materialise(by_pair(task, "bonus", bonus) / task.lattice.step)

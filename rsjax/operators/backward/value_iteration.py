@@ -141,12 +141,13 @@ def markov_induction(
 def greedy_maximum(task: Task, step: Index, q: jax.Array) -> Greedy:
     """Maximise Q [S, A] over the actions that exist, with ties to the lowest."""
     q = materialise(jnp.where(at_step(task.allowed, step), q, -jnp.inf))
-    return Greedy(*materialise(first_maximum(q, axis=1, scale=task.lattice.step)), q)
+    return Greedy(*materialise(first_maximum(q, axis=1, scale=0.0 if task.true_rewards else task.lattice.step)), q)
 
 
 def targets_of(task: Task, step: Index, model: OutcomeWeights, value: jax.Array) -> jax.Array:
     """r + V(s′) for each outcome of one step's model."""
-    return lattice_rewards(task.lattice, step, model.shift) + next_values(model, value)
+    rewards = lattice_rewards(task.lattice, step, model.shift) if model.reward is None else model.reward
+    return rewards + next_values(model, value)
 
 
 def to_go(task: Task, step: Index) -> tuple[jax.Array, jax.Array]:

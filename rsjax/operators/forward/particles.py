@@ -14,7 +14,7 @@ import numpy as np
 
 from rsjax.core import InputError, RsjaxWarning
 from rsjax.core.numerics import at_step_on_host
-from rsjax.mdp import MDP, BudgetPolicy, EndlessPolicy, TablePolicy, column_of, step_tables
+from rsjax.mdp import MDP, BudgetPolicy, EndlessPolicy, GridPolicy, TablePolicy, column_of, step_tables
 from rsjax.mdp.policies.validity import flaw_error, flaws_of
 
 _WORK = 2e7  # The outcomes of points that a whole push aims at.
@@ -49,7 +49,7 @@ class Points(NamedTuple):
 
 
 def push_points(mdp: MDP, policy: Any, effort: float = 1.0, to_go: np.ndarray | None = None) -> TrueLaw:
-    """The law of the true return of a `TablePolicy`, a `BudgetPolicy` or an `EndlessPolicy`.
+    """The law of the true return of a `TablePolicy`, a `BudgetPolicy`, a `GridPolicy` or an `EndlessPolicy`.
 
     With less `effort` it is found sooner, on fewer points. With no horizon, `to_go` estimates the mean return from each
     state, for episodes that outlast the push.
@@ -101,6 +101,8 @@ class Push:
         policy, state = self.policy, points.state
         if isinstance(policy, BudgetPolicy):
             return np.take(policy.action, policy._run_of(step, state, points.so_far))
+        if isinstance(policy, GridPolicy):
+            return policy._act(step, state, points.so_far)
         if isinstance(policy, EndlessPolicy):
             return np.asarray(policy.rules)[min(step, len(policy.rules) - 1), state]
         if self.lattice is None or points.excess is None:
@@ -111,7 +113,7 @@ class Push:
     def is_plain(self, step: int) -> bool:
         """Whether the rest of the push may ignore the reward so far: it must, if there is no end to it."""
         if not isinstance(policy := self.policy, BudgetPolicy) or self.mdp.endless:
-            return True
+            return not isinstance(policy, GridPolicy)
         row = step * self.mdp.num_states
         return bool(policy.first_run[-1] - policy.first_run[row] == policy.edge.size - row)
 

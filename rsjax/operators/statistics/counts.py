@@ -1,6 +1,6 @@
 """Counting what has followed each step, state and action."""
 
-from typing import Self
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
@@ -10,10 +10,10 @@ from rsjax import native
 from rsjax.core import Array, InputError, Node, static
 from rsjax.core.numerics import total
 from rsjax.core.xla.barriers import materialise
-from rsjax.mdp import Task, Trajectory
+from rsjax.mdp import Lattice, Task, Trajectory
 from rsjax.native import calls
 from rsjax.operators.entry import check_episode
-from rsjax.operators.outcomes import OutcomeWeights
+from rsjax.operators.outcomes import OutcomeWeights, RealWeights
 
 # A gathered element costs about as much as this many multiply-adds in a matrix product.
 _GATHER_COST = 8
@@ -24,7 +24,8 @@ class Counts(Node):
     """How often each outcome has followed each (step, state, action). `model` gives the empirical model, count / n.
 
     Small problems have a slot for every (next state, reward). Others have O slots, given to outcomes as they
-    are first seen, so that memory follows the problem's own size.
+    are first seen, so that memory follows the problem's own size. Where true rewards are paid, a slot also holds its
+    reward, so the counts depend on no lattice and no discount.
 
     Attributes:
         count: [T, S, A, C] integers. T is 1 where the steps are pooled.
@@ -44,15 +45,21 @@ class Counts(Node):
     span: int = static()
 
     @classmethod
-    def empty(cls, task: Task, *, pooled: bool = False, dense: bool = False) -> Self:
+    def empty(cls, task: Task, *, pooled: bool = False, dense: bool = False) -> "Counts":
         """No counts yet. `pooled` shares them between the steps of a stationary problem.
 
-        `dense` asks for a slot for every outcome, whatever the size.
+        `dense` asks for a slot for every next state and shift, whatever the size.
         """
         shape, span = (separate_steps(task, pooled), task.num_states, task.num_actions), task.lattice.span
+        empty = jnp.zeros((*shape, task.num_outcomes), jnp.int32)
+        if task.true_rewards and not dense:
+            return RealCounts(empty, empty - 1, 1, empty.astype(float), task.lattice, task.discount)
+        if pooled and (task.discount < 1):
+            raise InputError(
+                "dense counts are of shifts, which a discount changes at each step; they cannot be pooled."
+            )
         if dense or task.num_states * span <= _GATHER_COST * task.num_outcomes:
             return cls(jnp.zeros((*shape, task.num_states * span), jnp.int32), None, span)
-        empty = jnp.zeros((*shape, task.num_outcomes), jnp.int32)
         return cls(empty, empty - 1, span)
 
     def add(self, task: Task, trajectory: Trajectory) -> Self:
@@ -91,13 +98,49 @@ class Counts(Node):
         return self.replace(count=self.count.at[where].add(1), code=self.code.at[where].set(seen))
 
 
+class RealCounts(Counts):
+    """`Counts` of the next state and the true reward before the discount. A slot's code is its next state."""
+
+    reward: jax.Array
+    lattice: Lattice = static()
+    discount: float = static()
+
+    def add(self, task: Task, trajectory: Trajectory) -> Self:
+        check_episode(task, trajectory)
+
+        def record(counts: Self, row: Any) -> tuple[Self, None]:
+            place, state, paid = row
+            assert counts.code is not None
+            where = (*place, slot_of(counts.code[place], state, counts.reward[place] == paid[..., None]))
+            code, reward = counts.code.at[where].set(state), counts.reward.at[where].set(paid)
+            return counts.replace(count=counts.count.at[where].add(1), code=code, reward=reward), None
+
+        states, steps = jnp.asarray(trajectory.observation), jnp.arange(task.horizon, dtype=jnp.int32)
+        rows = (
+            (steps % len(self.count), states[:-1], trajectory.action),
+            states[1:],
+            jnp.asarray(trajectory.paid, float),
+        )
+        # One episode can meet two new outcomes of one pair, and they must not take the same slot.
+        return (record(self, rows) if len(self.count) == task.horizon else jax.lax.scan(record, self, rows))[0]
+
+    def model(self) -> RealWeights:
+        divisor = jnp.maximum(self.visits(), 1)
+        return RealWeights(
+            self.count, self.code, 1, divisor, reward=self.reward, lattice=self.lattice, discount=self.discount
+        )
+
+
 def separate_steps(task: Task, pooled: bool) -> int:
     """T: the number of steps that keep their own data."""
     if pooled and not task.stationary:
-        raise InputError("pooled is true, but this problem changes with the step or is discounted; set it to false.")
+        raise InputError(
+            "pooled is true, but this problem changes with the step, as it does with a terminal reward or with "
+            "discounted rewards that are rounded to a resolution; set it to false."
+        )
     return 1 if pooled else task.horizon
 
 
-def slot_of(codes: Array, code: Array) -> jax.Array:
-    """The slot of `codes` [..., C] that holds `code` [...], else the first free one. Free slots hold -1."""
-    return jnp.argmax((codes == code[..., None]) | (codes < 0), -1).astype(jnp.int32)
+def slot_of(codes: Array, code: Array, fits: Array | bool = True) -> jax.Array:
+    """The slot of `codes` [..., C] that holds `code` [...] and `fits`, else the first free one. Free slots hold -1."""
+    return jnp.argmax(((codes == code[..., None]) & fits) | (codes < 0), -1).astype(jnp.int32)

@@ -12,9 +12,9 @@ from rsjax.core.numerics import Sum, matmul, total
 from rsjax.core.xla.barriers import materialise
 from rsjax.core.xla.factorisations import for_each_matrix
 from rsjax.features.pairs import PairFeatures
-from rsjax.mdp import Task, Trajectory
+from rsjax.mdp import Lattice, Task, Trajectory
 from rsjax.operators.entry import check_episode
-from rsjax.operators.outcomes import OutcomeWeights
+from rsjax.operators.outcomes import OutcomeWeights, RealWeights
 from rsjax.operators.statistics.counts import Counts, separate_steps, slot_of
 from rsjax.operators.statistics.history import History
 from rsjax.operators.statistics.sampled import FeatureNorm, SampledModel
@@ -52,14 +52,13 @@ class Ridge(Node):
         if features is None:
             return DiagonalRidge(Counts.empty(task, pooled=pooled), jnp.asarray(regulariser, float))
         steps, size, span = separate_steps(task, pooled), features.shape[-1], task.lattice.span
-        sparse = 4 * task.num_distinct_outcomes <= task.num_states * span
+        sparse = task.true_rewards or 4 * task.num_distinct_outcomes <= task.num_states * span
         columns = task.num_distinct_outcomes if sparse else task.num_states * span
-        return DenseRidge(
-            Sum.of(jnp.broadcast_to(jnp.eye(size) / jnp.sqrt(regulariser), (steps, size, size))),
-            Sum.of(jnp.zeros((steps, size, columns))),
-            jnp.full((steps, columns), -1, jnp.int32) if sparse else None,
-            span,
-        )
+        root = Sum.of(jnp.broadcast_to(jnp.eye(size) / jnp.sqrt(regulariser), (steps, size, size)))
+        weight, code = Sum.of(jnp.zeros((steps, size, columns))), jnp.full((steps, columns), -1, jnp.int32)
+        if task.true_rewards:
+            return RealRidge(root, weight, code, 1, jnp.zeros(code.shape), task.lattice, task.discount)
+        return DenseRidge(root, weight, code if sparse else None, span)
 
     def add(self, task: Task, features: Features, trajectory: Trajectory) -> Self:
         """The fit with one more episode."""
@@ -93,7 +92,7 @@ class DenseRidge(Ridge):
 
     def add(self, task: Task, features: Features, trajectory: Trajectory) -> Self:
         check_episode(task, trajectory)
-        samples = self._visited(features, trajectory), trajectory.observation[1:] * self.span + trajectory.shift
+        samples = self._visited(features, trajectory), self._outcomes(trajectory)
         if len(self.root.total) == task.horizon:
             return self._update(*samples)
         one_by_one = jax.tree.map(lambda sample: sample[:, None], samples)
@@ -117,16 +116,43 @@ class DenseRidge(Ridge):
     def _visited(self, features: Features, trajectory: Trajectory) -> jax.Array:
         return jnp.asarray(features)[trajectory.observation[:-1], trajectory.action][:, None]
 
-    def _update(self, visited: Array, column: Array) -> Self:
-        """The fit with one more sample in each regression: features [T, 1, D], and outcome codes [T]."""
-        code = self.code
-        if code is not None:
-            column, seen = slot_of(code, column), column
-            code = code.at[jnp.arange(len(code)), column].set(seen)
+    def _outcomes(self, trajectory: Trajectory) -> Any:
+        return trajectory.observation[1:] * self.span + trajectory.shift
+
+    def _column(self, outcome: Any) -> tuple[Self, Array]:
+        """The fit with a column for one outcome of each regression, and those columns."""
+        if self.code is None:
+            return self, outcome
+        column = slot_of(self.code, outcome)
+        return self.replace(code=self.code.at[jnp.arange(len(self.code)), column].set(outcome)), column
+
+    def _update(self, visited: Array, outcome: Any) -> Self:
+        """The fit with one more sample in each regression: features [T, 1, D], and outcomes [T]."""
+        fit, column = self._column(outcome)
         visited, column = materialise((visited, column))
         target = column[:, None, None] == jnp.arange(self.weight.total.shape[-1])
         root, weight, _ = add_sample(self.root, self.weight, visited, target)
-        return self.replace(root=root, weight=weight, code=code)
+        return fit.replace(root=root, weight=weight)
+
+
+class RealRidge(DenseRidge):
+    """The same fit with a column for each next state and true reward, before the discount."""
+
+    reward: jax.Array  # [T, C].
+    lattice: Lattice = static()
+    discount: float = static()
+
+    def model(self, features: Features) -> RealWeights:
+        more: Any = {"lattice": self.lattice, "discount": self.discount}
+        return RealWeights(self.weight.total, self.code, 1, features=features, reward=self.reward, **more)
+
+    def _outcomes(self, trajectory: Trajectory) -> Any:
+        return trajectory.observation[1:], jnp.asarray(trajectory.paid, float)
+
+    def _column(self, outcome: Any) -> tuple[Self, Array]:
+        (state, paid), code = outcome, jnp.asarray(self.code)
+        where = jnp.arange(len(code)), slot_of(code, state, self.reward == paid[:, None])
+        return self.replace(code=code.at[where].set(state), reward=self.reward.at[where].set(paid)), where[1]
 
 
 def add_sample(

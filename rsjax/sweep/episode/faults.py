@@ -11,17 +11,13 @@ import numpy as np
 
 from rsjax.agents import Agent, Decision
 from rsjax.agents.replan import learner_of
-from rsjax.core import Array, Index, InputError, Node, Scalar, is_traced
+from rsjax.core import Array, Index, InputError, Node, Scalar
 from rsjax.core.numerics import map_in_batches, member
 from rsjax.core.user_code import is_array, is_built_in, outline
 from rsjax.core.xla.branches import replace_if
-from rsjax.mdp import MDP, Environment, Lattice, Policy
-from rsjax.mdp.policies.validity import FLAWS, check_form, reached_flaw
-from rsjax.risk import RiskMeasure
-
-_NOISE_PER_STEP = 4e-6  # About 32 roundings in float32, relative to the size of the values.
-_PLANNING_NOISE = 1e-10
-_PROBES = 9
+from rsjax.mdp import MDP, Environment, Policy
+from rsjax.mdp.policies.validity import FLAWS, check_form
+from rsjax.referee import Optimum, Referee, Score
 
 _TEXTS = [
     *(f"its policy {flaw}." for flaw in FLAWS),
@@ -40,6 +36,7 @@ EXECUTED, FINAL = len(FLAWS), 2 * len(FLAWS)  # What is added to the number of a
 NO_SUCH_CHOICE, NOTHING_TO_REPEAT, REWARD_NOT_FINITE, NOT_FINITE, BELOW_ZERO = range(3 * len(FLAWS), len(_TEXTS))
 BEATEN = -1  # A regret below 0 where the planner gave no upper bound. This alone is no error.
 HISTORY_FULL = -2  # A transition that the agent had no room to keep. This is no error either.
+COARSE = -3  # A score whose bracket stayed wide. It still holds, so nor is this.
 
 
 class Fault(Node):
@@ -73,6 +70,11 @@ class Fault(Node):
                 f"{run}, episode {episode:,}: its history is full. It keeps what it has, and leaves out "
                 "all later transitions, which the results count as dropped_transitions. Raise the agent's capacity."
             )
+        if kind == COARSE:
+            return (
+                f"{run}, episode {episode:,}: this policy's return has more detail than the referee's finest grid, so "
+                "its regret is known to less than 2%. The results' regret_error holds all the same."
+            )
         if kind != BEATEN:
             raise InputError(f"{run}, episode {episode:,}: {_TEXTS[kind].format(regret=regret, following=episode + 1)}")
         return (
@@ -89,24 +91,11 @@ def first_of(*kinds: Index) -> jax.Array:
     return kind
 
 
-def least_regret(lattice: Lattice, risk: RiskMeasure, optimum: Scalar, upper: Scalar) -> Scalar:
-    """The least regret that float noise, and the gap between the reference and the upper bound, can explain."""
-    scale: Any = lattice.width
-    if not risk.monetary:  # Its values have units of their own, and positive and negative terms may cancel.
-        sure = jax.nn.one_hot(np.linspace(0, lattice.size - 1, _PROBES).round().astype(int), lattice.size)
-        values = jnp.nan_to_num(jax.vmap(risk.value, (None, 0))(jnp.asarray(lattice.atoms), sure))
-        scale = jnp.abs(optimum) + 2 * jnp.minimum(values.max(), -values.min()).clip(0, 1e30)
-    # The optimum is rounded too, in the precision of its planner, relative to the largest sum of rewards.
-    xp: Any = jnp if is_traced(optimum, upper) else np
-    planned = max(_NOISE_PER_STEP * (xp.result_type(optimum) == np.float32), _PLANNING_NOISE)
-    largest = lattice.step * np.maximum(np.abs(lattice.low), np.abs(lattice.high)).sum(dtype=float) * risk.monetary
-    noise = (len(lattice.low) + 4) * (_NOISE_PER_STEP * scale + planned * largest)
-    return -noise - lattice.largest_error - xp.where(xp.isfinite(upper), upper - optimum, 0)
-
-
-def score_fault(regret: jax.Array, least: Scalar, bounded: Array | bool) -> jax.Array:
-    """The kind of fault in an episode's regret. A law whose mass is not 1 has the regret NaN."""
-    return jnp.where(jnp.isfinite(regret), (regret < least) * jnp.where(bounded, BELOW_ZERO, BEATEN), NOT_FINITE)
+def score_fault(score: Score, optimum: Optimum) -> jax.Array:
+    """The kind of fault in an episode's score. A law whose mass is not 1 has the regret NaN."""
+    kind = (score.regret < optimum.least_regret) * jnp.where(optimum.above < jnp.inf, BELOW_ZERO, BEATEN)
+    kind = jnp.where(jnp.isfinite(score.regret), kind, NOT_FINITE)
+    return kind if score.coarse is None else first_of(kind, COARSE * score.coarse)
 
 
 def has_own_plan(agent: Agent) -> bool:
@@ -141,13 +130,13 @@ def check_stack(world: MDP | Environment, stack: Any, name: str) -> None:
     jax.eval_shape(lambda stack: check_form(world, member(stack, 0)), stack)
 
 
-def decision_fault(mdp: MDP, decision: Decision, menu_size: int, episode: Index) -> jax.Array:
+def decision_fault(referee: Referee, decision: Decision, menu_size: int, episode: Index) -> jax.Array:
     """The kind of the first fault in a decision."""
 
     def search() -> jax.Array:
-        kinds = [reached_flaw(mdp, decision.policy)]
+        kinds = [referee.flaw(decision.policy)]
         if decision.executed is not None:
-            flaw = jax.vmap(reached_flaw, (None, 0))(mdp, decision.executed).max()
+            flaw = jax.vmap(referee.flaw)(decision.executed).max()
             kinds.append((flaw > 0) * (EXECUTED + flaw))
         return first_of(*kinds)
 
@@ -162,10 +151,9 @@ def decision_fault(mdp: MDP, decision: Decision, menu_size: int, episode: Index)
 
 
 @jax.jit
-def menu_flaws(mdp: MDP, menu: Policy) -> jax.Array:
+def menu_flaws(referee: Referee, menu: Policy) -> jax.Array:
     """The number of the flaw that each policy of a stack meets, or 0."""
-    entries = mdp.num_states * mdp.num_actions * mdp.lattice.size
-    return map_in_batches(lambda policy: reached_flaw(mdp, policy), (menu,), entries)
+    return map_in_batches(referee.flaw, (menu,), referee.score_entries)
 
 
 def play_fault(flaws: jax.Array, returns: Array, base: int = 0) -> jax.Array:

@@ -6,21 +6,23 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from rsjax.agents import Agent, Audit, Context, Decision, Truth
+from rsjax.agents import Agent, Audit, Context, Decision
 from rsjax.agents.protocol import checked_decision
 from rsjax.core import Index, Node
 from rsjax.core.captured import user_parts
-from rsjax.core.numerics import Sum, member
+from rsjax.core.numerics import Sum, member, to_device
 from rsjax.core.user_code import attributed
 from rsjax.core.xla.barriers import materialise
 from rsjax.core.xla.branches import replace_if
-from rsjax.mdp import MDP, Environment, Policy, TablePolicy, Trajectory, rollout, tabulate
+from rsjax.mdp import MDP, Environment, Policy, Trajectory
 from rsjax.mdp.policies.validity import check_form
 from rsjax.mdp.rollout import play_environment
 from rsjax.operators.statistics.history import dropped_transitions
+from rsjax.referee import Referee, Score
 from rsjax.sweep.episode import faults, trial
-from rsjax.sweep.episode.scoring import monte_carlo, score
+from rsjax.sweep.episode.scoring import monte_carlo
 from rsjax.sweep.episode.setup import PreparedProblem, RunParameters
+from rsjax.sweep.names import REGRET_ERROR
 
 # Each draw comes from (run, stream, episode), never from a position in a batch or a chunk.
 WORLD_STREAM, _INIT, _PLAN, _UPDATE, _SCORE = range(5)
@@ -33,8 +35,8 @@ class Carry(Node):
     summed: dict[str, Sum]
     least: dict[str, jax.Array]
     latest: dict[str, jax.Array]
-    scored: tuple[jax.Array, jax.Array] | None = None
-    """The return law and the regret of the last episode, for an agent whose policies are `repeated`."""
+    scored: tuple[Any, ...] | None = None
+    """The fields of the last episode's `Score`, for an agent whose policies are `repeated`."""
     fault: faults.Fault | None = None
     """The first fault. Whoever will report it sets it before playing, and takes it off again: it is never stored."""
 
@@ -112,12 +114,12 @@ def _play(
     with jax.default_matmul_precision("highest"):
         decision = checked_decision(agent, context, state, stream(key, _PLAN, episode))  # Line 4: plan.
         if faults.has_own_plan(agent):
-            faults.check_decision(world, decision, shared.menu_gaps is not None)
+            faults.check_decision(world, decision, shared.menu is not None)
         if isinstance(world, MDP):
-            trajectory = _execute(world, decision, stream(key, WORLD_STREAM, episode))  # Line 5: play.
             scored = _score(shared, parameters, decision, scored)
+            trajectory = _execute(shared.referee, decision, scored, stream(key, WORLD_STREAM, episode))  # Line 5: play.
             audit = _audit(shared, parameters, context, state, decision, trajectory, scored)
-            kind = _fault(shared, parameters, decision, scored[1], episode)
+            kind = _fault(shared, parameters, decision, scored, episode)
         else:
             trajectory, kind = _execute_in(world, agent, decision, stream(key, WORLD_STREAM, episode))
             audit = Audit()
@@ -126,7 +128,7 @@ def _play(
         if (dropped := dropped_transitions(after)) is not None:
             audit = audit.replace(latest={"dropped_transitions": dropped})
             kind = faults.first_of(kind, faults.HISTORY_FULL * (dropped != dropped_transitions(state)))
-        return after, audit, None if decision.repeated is None else scored, kind
+        return after, audit, None if decision.repeated is None or scored is None else tuple(scored), kind
 
 
 def _execute_in(env: Environment, agent: Agent, decision: Decision, key: jax.Array) -> tuple[Trajectory, jax.Array]:
@@ -139,29 +141,22 @@ def _execute_in(env: Environment, agent: Agent, decision: Decision, key: jax.Arr
     return trajectory, faults.play_fault(flaws, trajectory.reward, faults.EXECUTED * (decision.executed is not None))
 
 
-def _execute(world: MDP, decision: Decision, key: jax.Array) -> Trajectory:
+def _execute(referee: Referee, decision: Decision, score: Score, key: jax.Array) -> Trajectory:
     """The trajectory of the decision's policy, or a stack of those of the policies that it asks to have executed."""
     if decision.executed is not None:
         keys = jax.random.split(key, len(jax.tree.leaves(decision.executed)[0]))
-        return jax.vmap(rollout, (None, 0, 0))(world, decision.executed, keys)
-    policy = decision.policy
-    # Scoring tabulates the policy anyway, and a table is faster to play. A repeated policy is not scored.
-    if decision.repeated is None or isinstance(policy, TablePolicy):
-        policy = tabulate(world, policy)
-    trajectory = rollout(world, policy, key)
+        return jax.vmap(referee.play, (0, None, 0))(decision.executed, score, keys)
+    trajectory = referee.play(decision.policy, score, key, anew=decision.repeated is None)
     # An agent with a menu reads the trajectory once for each member of its class, so it is stored.
     return trajectory if decision.choice is None else materialise(trajectory)
 
 
-def _score(
-    shared: PreparedProblem, parameters: RunParameters, decision: Decision, last: Any
-) -> tuple[jax.Array, jax.Array]:
-    """The return law of the episode's policy, and its exact regret. `last` is that of the episode before, if kept."""
+def _score(shared: PreparedProblem, parameters: RunParameters, decision: Decision, last: Any) -> Score:
+    """The score of the episode's policy. `last` is that of the episode before, if it was kept."""
     if decision.choice is not None:
-        return member((jnp.asarray(shared.menu_probs), jnp.asarray(shared.menu_gaps)), decision.choice)
-    mdp: Any = shared.world
-    anew = functools.partial(score, mdp, parameters.risk, parameters.target, decision.policy, shared.push)
-    return anew() if last is None else replace_if(~jnp.asarray(decision.repeated, bool), anew, last)
+        return member(to_device(shared.menu), decision.choice)
+    anew = functools.partial(shared.referee.score, parameters.risk, parameters.optimum, decision.policy)
+    return anew() if last is None else replace_if(~jnp.asarray(decision.repeated, bool), anew, Score(*last))
 
 
 def _audit(
@@ -171,25 +166,23 @@ def _audit(
     state: Any,
     decision: Decision,
     trajectory: Trajectory,
-    scored: Any,
+    score: Score,
 ) -> Audit:
     """The episode's regret, with the agent's own diagnostics."""
-    mdp: Any = shared.world
-    risk, optimum, (probs, gap) = parameters.risk, parameters.optimum, scored
-    values = None if shared.menu_gaps is None else optimum - shared.menu_gaps
-    truth = Truth(mdp, risk, optimum, shared.menu_probs, values, shared.audit, probs, optimum - gap, trajectory)
+    truth = shared.truth(parameters.risk, parameters.optimum)
+    truth = truth.replace(probs=score.probs, value=truth.optimum - score.regret, trajectory=trajectory)
     audit = parameters.agent.audit(context, state, decision, truth)
     trial.check_audit(parameters.agent, audit)
-    return audit.replace(summed={**(audit.summed or {}), "cumulative_regret": gap})
+    error = {} if score.error is None else {REGRET_ERROR: score.error}
+    return audit.replace(summed={**(audit.summed or {}), "cumulative_regret": score.regret, **error})
 
 
 def _fault(
-    shared: PreparedProblem, parameters: RunParameters, decision: Decision, regret: jax.Array, episode: Index
+    shared: PreparedProblem, parameters: RunParameters, decision: Decision, score: Score, episode: Index
 ) -> jax.Array:
     """The kind of fault in an episode of an MDP, or 0."""
-    mdp: Any = shared.world
-    kind = faults.score_fault(regret, parameters.least_regret, parameters.bounded)
+    kind = faults.score_fault(score, parameters.optimum)
     if not faults.has_own_plan(parameters.agent):
         return kind
-    menu_size = 0 if shared.menu_gaps is None else len(shared.menu_gaps)
-    return faults.first_of(faults.decision_fault(mdp, decision, menu_size, episode), kind)
+    menu_size = 0 if shared.menu is None else len(shared.menu.regret)
+    return faults.first_of(faults.decision_fault(shared.referee, decision, menu_size, episode), kind)

@@ -10,14 +10,13 @@ import numpy as np
 
 from rsjax.agents import Agent, Context, Replan, Truth
 from rsjax.agents.replan import learner_of
-from rsjax.core import Array, InputError, Node, Scalar
+from rsjax.core import Array, InputError, Node
 from rsjax.core.user_code import check_returned
-from rsjax.mdp import MDP, Environment, Problem, Task
-from rsjax.operators import prepare_push
+from rsjax.mdp import MDP, Environment, Policy, Problem, Task
+from rsjax.referee import Optimum, Referee, Score, referee_for
 from rsjax.risk import RiskMeasure
 from rsjax.sweep.episode.environment_trial import try_environment
-from rsjax.sweep.episode.faults import check_stack, has_own_plan, least_regret, menu_flaws
-from rsjax.sweep.episode.scoring import reference_return, score_menu
+from rsjax.sweep.episode.faults import check_stack, has_own_plan, menu_flaws
 
 Settings = TypeVar("Settings", Agent, RiskMeasure)
 
@@ -25,13 +24,26 @@ Settings = TypeVar("Settings", Agent, RiskMeasure)
 class PreparedProblem(Node):
     """What the runs of one block have in common: a problem, and the arrays that were prepared for it."""
 
-    world: MDP | Environment  # The truth.
+    referee: Referee  # It holds the truth.
     task: Task  # What the agent knows of it.
     prepared: Any = None  # The answer of `Agent.prepare`.
-    push: Any = None  # The answer of `prepare_push`.
-    menu_probs: Array | None = None  # The true return law of each policy of the agent's menu.
-    menu_gaps: Array | None = None  # The regret of each.
+    menu: Score | None = None  # The score of each policy of the agent's menu.
     audit: Any = None  # The answer of `Agent.prepare_audit`.
+
+    @property
+    def world(self) -> MDP | Environment:
+        """The true problem."""
+        return self.referee.world
+
+    def truth(self, risk: RiskMeasure, optimum: Optimum) -> Truth:
+        """What every audit may see."""
+        menu = (None, None) if self.menu is None else (self.menu.probs, optimum.value - self.menu.regret)
+        regret_of = jax.tree_util.Partial(_regret_of, self.referee, risk, optimum)
+        return Truth(self.referee.world, risk, optimum.value, *menu, self.audit, regret_of=regret_of)
+
+
+def _regret_of(referee: Referee, risk: RiskMeasure, optimum: Optimum, policy: Policy) -> Array:
+    return referee.score(risk, optimum, policy).regret
 
 
 class RunParameters(Node):
@@ -40,10 +52,7 @@ class RunParameters(Node):
     agent: Agent
     objective: RiskMeasure
     risk: RiskMeasure
-    optimum: Scalar
-    target: Scalar  # The optimum less `scoring.reference_return`, subtracted before the precision is lowered.
-    least_regret: Scalar  # An episode's regret below this is a fault.
-    bounded: Array | bool  # Whether the planner gave an upper bound on the optimum.
+    optimum: Optimum
 
 
 def prepare_problem(problem: Problem, agents: Sequence[Agent] = (), dtype: str | None = None) -> PreparedProblem:
@@ -51,44 +60,39 @@ def prepare_problem(problem: Problem, agents: Sequence[Agent] = (), dtype: str |
 
     An environment is first tried, for these agents and in the precision of their runs, by default the present one.
     """
-    world = problem.mdp
-    if isinstance(world, Environment):
+    if isinstance(problem.mdp, Environment):
         with jax.enable_x64((dtype or jnp.result_type(float)) == "float64"):
             pooled = any(getattr(learner_of(agent), "pooled", None) is True for agent in agents)
             try_environment(problem, any(map(has_own_plan, agents)), pooled)
-    return PreparedProblem(world, Task.of(problem), push=prepare_push(world) if isinstance(world, MDP) else None)
+    return PreparedProblem(referee_for(problem.mdp), Task.of(problem))
 
 
 def set_up(
-    shared: PreparedProblem, agent: Agent, risk: RiskMeasure, optimum: Scalar, episodes: int, upper: Scalar = np.inf
+    shared: PreparedProblem, agent: Agent, risk: RiskMeasure, optimum: Optimum, episodes: int
 ) -> tuple[PreparedProblem, RunParameters]:
-    """Resolve and prepare the agent for this problem and risk measure, and score its menu if it has one.
-
-    `optimum` is the reference for regret, and `upper` the planner's upper bound, which is not finite if it gave none.
-    """
+    """Resolve and prepare the agent, and score its menu if it has one. The referee must be ready for this measure."""
     task, world, name = shared.task, shared.world, type(agent).__name__
     if agent.needs_table and not task.tabular:
         raise InputError(f"{name} needs a tabular MDP, and {type(world).__name__} has no table.")
-    agent, risk = _with_floats(agent), _with_floats(risk)
+    agent, risk, learner = _with_floats(agent), _with_floats(risk), type(learner_of(agent))
     objective = agent.objective(risk)
     check_returned(f"{name}.objective", objective, RiskMeasure, "return a risk measure.")
     agent = agent.resolve(task, objective, episodes)
     check_returned(f"{name}.resolve", agent, Agent, "return the agent, as self.replace(...) does.")
-    least = least_regret(world.lattice, risk, optimum, upper) if isinstance(world, MDP) else 0.0
-    target = optimum - reference_return(world.lattice, risk) if isinstance(world, MDP) else optimum
     with jax.default_matmul_precision("highest"):
-        shared = shared.replace(prepared=agent.prepare(task, objective))
+        referee = shared.referee if learner.audit is Agent.audit else shared.referee.for_audits()
+        shared = shared.replace(referee=referee, prepared=agent.prepare(task, objective))
         if isinstance(world, MDP):
             context = Context(task, objective, shared.prepared)
             menu = agent.menu(context)
             if menu is not None and has_own_plan(agent):
                 check_stack(world, menu, f"the answer of {name}.menu")
-            probs, gaps = (None, None) if menu is None else score_menu(world, risk, target, menu)
-            if gaps is not None and has_own_plan(agent):
-                gaps = jnp.where(menu_flaws(world, menu) > 0, jnp.nan, gaps)
-            truth = Truth(world, risk, optimum, probs, None if gaps is None else optimum - gaps)
-            shared = shared.replace(menu_probs=probs, menu_gaps=gaps, audit=agent.prepare_audit(context, truth))
-    return shared, RunParameters(agent, objective, risk, optimum, target, least, upper < np.inf)
+            scores = None if menu is None else referee.score_stack(risk, optimum, menu)
+            if scores is not None and has_own_plan(agent):
+                scores = scores._replace(regret=jnp.where(menu_flaws(referee, menu) > 0, jnp.nan, scores.regret))
+            shared = shared.replace(menu=scores)
+            shared = shared.replace(audit=agent.prepare_audit(context, shared.truth(risk, optimum)))
+    return shared, RunParameters(agent, objective, risk, optimum)
 
 
 def _with_floats(node: Settings) -> Settings:

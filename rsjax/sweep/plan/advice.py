@@ -22,7 +22,7 @@ def advice(sweep: PreparedSweep) -> list[str]:
             keeps_history = "dropped_transitions" in job.resources.variables  # A plan then reads all of it.
             if keeps_history and learner is entry.agent and request.episodes >= _LEAST_REPLANNED_EPISODES:
                 replan[entry.label] = True
-            if not isinstance(problem.mdp, MDP) or job.shared.menu_probs is not None or isinstance(learner, Uniform):
+            if not isinstance(problem.mdp, MDP) or job.shared.menu is not None or isinstance(learner, Uniform):
                 continue  # A plan is then a look-up, or there is nothing to learn.
             pairs = task.horizon * task.num_states * task.num_actions
             costly = pairs * task.lattice.size * request.episodes >= _LEAST_COSTLY_WORK

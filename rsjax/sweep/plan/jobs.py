@@ -114,8 +114,9 @@ class PreparedSweep:
     device: Device  # What it was prepared for.
     problem_jobs: list[Job]  # These have one problem each.
     joined_jobs: list[Job]  # These join the instances of one shape.
-    # [problems, risks, 2], the reference for regret and an upper bound on the optimum, in reward units.
+    # [problems, risks, 2], a lower and an upper bound on the optimum, in reward units.
     optimum: np.ndarray
+    common_error: np.ndarray  # [problems, risks], as in `Optimum`.
     parameters: dict[Cell, RunParameters]  # Each cell's resolved agent and objective, in float64.
     references: tuple[np.ndarray, np.ndarray]  # For problems with no table, the answer of `references`.
     jobs: list[Job]  # The jobs of either sort from which new blocks are cut. Each cell that is played is in one.

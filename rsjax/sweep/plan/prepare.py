@@ -3,7 +3,6 @@
 import collections
 import dataclasses
 import functools
-import itertools
 import zlib
 from collections.abc import Hashable
 from typing import Any
@@ -11,8 +10,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from rsjax import bellman, native
-from rsjax.core import InputError
+from rsjax import native
+from rsjax.core import InputError, memory_budget
 from rsjax.core.numerics import digest, to_host
 from rsjax.core.user_code import attributed
 from rsjax.core.xla.programs import make_room_to_compile
@@ -32,40 +31,40 @@ _KEY = np.zeros(2, np.uint32)  # Any key serves for a trace.
 _MOST_COPIED_BYTES = 10**8  # A GPU reads this much in about the time that it takes to launch a dozen kernels.
 
 
-def prepare_sweep(request: Request, device: Device | None = None) -> PreparedSweep:
+def prepare_sweep(request: Request, device: Device | None = None, memory: int | None = None) -> PreparedSweep:
     """Plan every problem, prepare every agent, and group the cells into jobs for `device`, by default this one."""
     jobs: dict[Hashable, Job] = {}
     kinds = _Kinds(request, device or Device.of())
     with targeting(kinds.device.platform):
         native.advise([problem.mdp for problem in request.problems.values() if isinstance(problem.mdp, MDP)])
-    optimum, by_cell = np.full((*request.shape[1:3], 2), np.nan), {}
+    bounds, common_error, by_cell = np.full((*request.shape[1:3], 2), np.nan), np.empty(request.shape[1:3]), {}
     for entry in request.entries:
         with attributed(f"agent {entry.name!r}"):
             check_agent(entry.agent)
     for index, (label, problem) in enumerate(request.problems.items()):
         with jax.enable_x64(True), attributed(f"problem {label!r}"), targeting(kinds.device.platform):
             common = to_host(prepare_problem(problem, [entry.agent for entry in request.entries], request.dtype))
-        for (level, risk), (row, entry) in itertools.product(enumerate(request.risks), enumerate(request.entries)):
-            make_room_to_compile()
-            name, cell = f"agent {entry.name!r}, problem {label!r}, risk {risk.spec!r}", (row, index, level)
+        for level, risk in enumerate(request.risks):
             with jax.enable_x64(True), attributed(f"problem {label!r}, risk {risk.spec!r}"):
-                if row == 0:
-                    check_measure(risk, problem.mdp, request.rollouts)
-                if row == 0 and isinstance(problem.mdp, MDP):
-                    plan = bellman.plan(problem.mdp, risk)
-                    optimum[index, level] = plan.value, plan.upper if np.isfinite(plan.upper) else np.nan
-            with jax.enable_x64(True), attributed(name):
-                reference, upper = optimum[index, level]
-                ready = set_up(common, entry.agent, risk, reference, request.episodes, upper)
-                shared, by_cell[cell] = to_host(ready)
-            parameters = _cast(by_cell[cell], request.dtype)
-            prepared = jax.tree.leaves(shared.replace(world=None, task=None, push=None))
-            shapes = _shapes(parameters), _shapes(shared)
-            group = index, shapes, digest(*(np.asarray(leaf).tobytes() for leaf in prepared))
-            if group not in jobs:
-                one_run = program.RunBatch(parameters, _KEY)
-                jobs[group] = kinds.job(shapes, _cast(shared, request.dtype), one_run, cell, name)
-            jobs[group].cells[cell], jobs[group].names[cell] = parameters, name
+                check_measure(risk, problem.mdp, request.rollouts)
+                referee, optimum = common.referee.for_measure(risk, request.originals[index].mdp, memory_budget(memory))
+            upper = optimum.value + optimum.above
+            bounds[index, level] = optimum.value - optimum.below, upper if np.isfinite(upper) else np.nan
+            common_error[index, level] = optimum.common_error
+            for row, entry in enumerate(request.entries):
+                make_room_to_compile()
+                name, cell = f"agent {entry.name!r}, problem {label!r}, risk {risk.spec!r}", (row, index, level)
+                with jax.enable_x64(True), attributed(name):
+                    ready = set_up(common.replace(referee=referee), entry.agent, risk, optimum, request.episodes)
+                    shared, by_cell[cell] = to_host(ready)
+                parameters = _cast(by_cell[cell], request.dtype)
+                prepared = jax.tree.leaves(shared.replace(referee=referee.own_arrays, task=None))
+                shapes = _shapes(parameters), _shapes(shared)
+                group = index, shapes, digest(*(np.asarray(leaf).tobytes() for leaf in prepared))
+                if group not in jobs:
+                    one_run = program.RunBatch(parameters, _KEY)
+                    jobs[group] = kinds.job(shapes, _cast(shared, request.dtype), one_run, cell, name)
+                jobs[group].cells[cell], jobs[group].names[cell] = parameters, name
     optima, sources = references(request)
     for name in REFERENCE_NAMES if np.isfinite(optima).any() else ():
         if any(name in job.resources.variables for job in jobs.values()):
@@ -77,7 +76,9 @@ def prepare_sweep(request: Request, device: Device | None = None) -> PreparedSwe
     joined = _join_instances(apart, kinds)
     played = _played(request, _grouped(request, apart, joined))
     places = Places(range(len(request.entries)), range(len(request.problems)), range(len(request.risks)))
-    return PreparedSweep(request, kinds.device, apart, joined, optimum, by_cell, (optima, sources), played, places)
+    return PreparedSweep(
+        request, kinds.device, apart, joined, bounds, common_error, by_cell, (optima, sources), played, places
+    )
 
 
 @dataclasses.dataclass

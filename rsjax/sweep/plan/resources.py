@@ -147,7 +147,7 @@ def _estimate(request: Request, groups: list[tuple[Block, int, int]], workers: W
             units -= 1  # Each process needs room beside its arrays.
         slots, fitting = math.ceil(slots / units), (workers.budget // units - room.held) // each
     concurrency = min(slots, math.ceil(count / units), fitting)
-    names = {"cumulative_regret", *(name for job in jobs for name in job.resources.variables)}
+    names = {"cumulative_regret", "regret_error", *(name for job in jobs for name in job.resources.variables)}
     per_run = {job: 2 * _record_bytes(points, job) + job.resources.state for job in jobs}
     disk = sum(own * per_run[block.job] + 16_000 * copies for block, copies, own in groups)
     memory, results = room.held + concurrency * each, 8 * runs * points * len(names)

@@ -54,7 +54,8 @@ class RunResources:
         tiny = (
             for_cpu()
             and task.tabular
-            and shared.menu_probs is None
+            and not task.true_rewards
+            and shared.menu is None
             and task.horizon <= MOST_UNROLLED_STEPS
             and per_run <= _TINY_RUN_BYTES
             and max([task.lattice.size, *(max(leaf.shape, default=0) for leaf in jax.tree.leaves(carry))]) <= _TINY_AXIS

@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Self
 
@@ -12,14 +11,11 @@ import xarray as xr
 
 from rsjax.agents import Agent
 from rsjax.bellman.planning import single_risk
-from rsjax.core import InputError, RsjaxWarning, TooLargeError, check_choice, check_count
+from rsjax.core import InputError, TooLargeError, check_choice, check_count
 from rsjax.core.checks import short_list
 from rsjax.core.numerics import new_views
 from rsjax.mdp import MDP, Problem, ProblemLike, as_problem
-from rsjax.mdp.dominance import without_penalties
-from rsjax.mdp.model import require_horizon
-from rsjax.mdp.reach import largest_rounding_error
-from rsjax.mdp.resolution import choose_lattice, planner_limits
+from rsjax.mdp.unrounded import for_learners
 from rsjax.risk import RiskMeasure, parse
 from rsjax.sweep.request.grid import AgentEntry, Grid, count_settings, expand, plain, shared_entry
 from rsjax.sweep.request.problem_grid import count_instances, variants_of
@@ -33,7 +29,6 @@ Risks = RiskMeasure | str | Sequence[RiskMeasure | str]
 MOST_RUNS = 10**7
 _SPLIT = "Split the sweep by seeds."
 _SAMPLED_POINTS = 20  # The default number of records where each costs a Monte Carlo score.
-_ROUNDED_ATOMS = 1000  # A learner plans every episode, so it gets a coarser automatic lattice than `solve` does.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -48,8 +43,8 @@ class Choices:
 class Request:
     """Everything that decides a sweep's numbers."""
 
-    problems: dict[str, Problem]  # By label, each with its rewards on its lattice.
-    originals: list[Problem]  # The same problems, with their own rewards and discount.
+    problems: dict[str, Problem]  # By label, each as `for_learners` gives it.
+    originals: list[Problem]  # The same problems, as the user gave them.
     labelled: bool  # Whether the problems came as a mapping. Each then has its own draws.
     entries: list[AgentEntry]
     risks: list[RiskMeasure]
@@ -95,9 +90,9 @@ class Request:
         _distinct("risk", [measure.spec for measure in measures])
         _distinct("agents", [entry.name for entry in entries])
         _distinct("problems", [str(label) for label in given])
-        ready = {str(label): coarsened(str(label), new_views(as_problem(problem))) for label, problem in given.items()}
+        ready = {str(label): new_views(as_problem(problem)) for label, problem in given.items()}
         return cls(
-            problems={label: problem.rounded() for label, problem in ready.items()},
+            problems={label: for_learners(problem) for label, problem in ready.items()},
             originals=list(ready.values()),
             labelled=isinstance(problems, Mapping),
             entries=entries,
@@ -207,38 +202,3 @@ def _distinct(what: str, names: Sequence[Any]) -> None:
         raise InputError(
             f"{what} lists {values[counts.argmax()].item()!r} more than once; remove or rename the repeat."
         )
-
-
-def coarsened(label: str, problem: Problem) -> Problem:
-    """`problem` on a lattice that a learner can afford, with a warning if the library has rounded its rewards."""
-    mdp = problem.mdp
-    if not isinstance(mdp, MDP):
-        return problem
-    require_horizon(mdp)
-    if mdp.lattice.automatic and not mdp.lattice.exact and not problem._classes:
-        mdp = _without_penalties(label, mdp)
-    # A short discounted horizon has a common step, but a uselessly fine one.
-    if mdp.lattice.automatic and (mdp.discount < 1 or not mdp.lattice.exact) and not problem._classes:
-        mdp = mdp._on_lattice(choose_lattice([mdp], None, planner_limits(mdp, _ROUNDED_ATOMS)))
-    if mdp.lattice.automatic and not mdp.lattice.exact:
-        warnings.warn(
-            f"the rewards of {label!r} are rounded to multiples of {mdp.lattice.step:g}, which moves a return by at "
-            f"most {largest_rounding_error(mdp):.3g}. Regret is exact for the rounded problem. Set resolution to "
-            "choose the step yourself.",
-            RsjaxWarning,
-            stacklevel=5,
-        )
-    return problem.replace(mdp=mdp)
-
-
-def _without_penalties(label: str, mdp: MDP) -> MDP:
-    """`mdp` without the actions whose huge penalties would round its other rewards away, with a warning if so."""
-    if (lighter := without_penalties(mdp)) is not mdp:
-        warnings.warn(
-            f"{label!r} has huge rewards or costs that no good policy meets, and beside them the others would be "
-            "rounded away. The actions that lead to them are left out, for the learners too. To say so yourself, give "
-            "such an action the reward -inf.",
-            RsjaxWarning,
-            stacklevel=6,
-        )
-    return lighter

@@ -5,6 +5,7 @@ import errno
 import itertools
 import math
 import os
+import re
 import shutil
 from collections.abc import Mapping
 from pathlib import Path
@@ -19,9 +20,9 @@ from rsjax.core import InputError, format_bytes
 from rsjax.errors import ClusterError
 from rsjax.io.archive import DamagedFileError, check_version
 from rsjax.io.files import replacing
-from rsjax.sweep.names import GAP, OPTIMUM, OPTIMUM_SOURCE, RESULTS, RUN_DIMENSIONS
+from rsjax.sweep.names import GAP, OPTIMUM, OPTIMUM_SOURCE, REGRET_ERROR, RESOLUTION, RESULTS, RUN_DIMENSIONS
 from rsjax.sweep.plan.jobs import Block, PreparedSweep
-from rsjax.sweep.results.outline import VERSION, outline
+from rsjax.sweep.results.outline import VERSION, configuration_of, outline
 from rsjax.sweep.results.seal import check_seal, seal
 from rsjax.sweep.store.checkpoint import Checkpoint
 
@@ -43,6 +44,7 @@ def open_results(path: str | Path) -> xr.Dataset:
             if "format_version" not in results.attrs:
                 raise DamagedFileError(f"{file} was not written by rsjax: it has no format_version.")
             check_version(file, results.attrs["format_version"], VERSION)
+            _complete(results)
             if results.nbytes <= _LOADED_BYTES:
                 return results.load()
             opened.pop_all()
@@ -53,10 +55,27 @@ def open_results(path: str | Path) -> xr.Dataset:
         raise DamagedFileError(f"{file} is damaged, or is not a results file: {error}") from None
 
 
+def _complete(results: xr.Dataset) -> None:
+    """Give results from before `regret_error` and `resolution` both. Their regret was exact, for a rounded problem."""
+    if RESOLUTION in results.data_vars or not {"rounding_error", "optimum_upper", "cumulative_regret"} <= set(results):
+        return
+    described = configuration_of(results).get("problems", {})
+    steps = (
+        re.search(r"Lattice\(.*? by ([^,]+),", described.get(name, "")) for name in results.problem.values.tolist()
+    )
+    rounded = results.rounding_error.where(results.rounding_error > 0) * 0
+    results[RESOLUTION] = rounded + [float(step[1]) if step else np.nan for step in steps]
+    known = results.optimum_lower.notnull() | results.optimum_upper.notnull()
+    error = (results.optimum_upper - results.optimum_lower).fillna(np.inf).where(known) * results.episode
+    results[REGRET_ERROR] = error.broadcast_like(results.cumulative_regret).transpose(*results.cumulative_regret.dims)
+
+
 def write_results(folder: Path, sweep: PreparedSweep, blocks: list[Block], attributes: Mapping[str, Any]) -> None:
     """Gather the finished blocks into the results file. Only one file of records is in memory at a time."""
     request = sweep.request
-    names = dict.fromkeys(["cumulative_regret", *(name for job in sweep.jobs for name in job.resources.variables)])
+    names = dict.fromkeys(
+        ["cumulative_regret", REGRET_ERROR, *(name for job in sweep.jobs for name in job.resources.variables)]
+    )
     fixed = outline(sweep)
     optima = fixed[OPTIMUM].values if OPTIMUM_SOURCE in fixed.coords else None
     names |= {} if optima is None else {GAP: None}
@@ -64,16 +83,16 @@ def write_results(folder: Path, sweep: PreparedSweep, blocks: list[Block], attri
     points, sizes = request.points, np.array([len(request.seeds), len(request.points)])
     tiles = -(-sizes // [32, 1024])
     tile = (1, 1, 1, *(-(-sizes // tiles)).tolist())
-    written = sum(len(job.cells) * (len(job.resources.variables) + (GAP in names)) for job in sweep.jobs) * int(
-        tiles.prod()
-    )
+    written = sum(len(job.cells) * (len(job.resources.variables) + 1 + (GAP in names)) for job in sweep.jobs)
     attributes = {**_players(folder, blocks, request.episodes), **attributes}
     with replacing(folder / RESULTS) as scratch:
-        _check_room(scratch, written * (8 * math.prod(tile) + 200) + 10**6)
+        _check_room(scratch, written * int(tiles.prod()) * (8 * math.prod(tile) + 200) + 10**6)
         fixed.assign_attrs(attributes).to_netcdf(scratch, engine="h5netcdf")
         with h5netcdf.File(scratch, "a") as file:
             for name in names:
-                file.create_variable(name, RUN_DIMENSIONS, np.float64, fillvalue=np.nan, chunks=tile)
+                # What is never written takes no room, and an error that is not written is 0.
+                blank = None if name == REGRET_ERROR else np.nan
+                file.create_variable(name, RUN_DIMENSIONS, np.float64, fillvalue=blank, chunks=tile)
         with h5py.File(scratch, "a") as file:  # h5netcdf takes a millisecond a write.
             stored = {name: file[name] for name in names}
             for block in blocks:
@@ -90,6 +109,9 @@ def write_results(folder: Path, sweep: PreparedSweep, blocks: list[Block], attri
                         target = (*cell, slice(offset + row, offset + end), slice(first, first + wanted.sum()))
                         for name, values in records.items():
                             stored[name][target] = values[row:end, wanted]
+                        if common := sweep.common_error[cell[1:]]:
+                            own = records[REGRET_ERROR][row:end, wanted] if REGRET_ERROR in records else 0
+                            stored[REGRET_ERROR][target] = own + common * episodes[wanted]
                         if optima is not None and "monte_carlo_value" in records:
                             stored[GAP][target] = optima[cell[1:]] - records["monte_carlo_value"][row:end, wanted]
                         row = end

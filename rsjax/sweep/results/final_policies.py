@@ -12,7 +12,7 @@ from rsjax import io
 from rsjax.core import InputError, unknown
 from rsjax.core.user_code import attributed
 from rsjax.io.policy.file import check_savable, kind_of
-from rsjax.mdp import Policy
+from rsjax.mdp import GridPolicy, Policy
 from rsjax.mdp.policies.validity import check_policy
 from rsjax.sweep.episode import program
 from rsjax.sweep.plan.jobs import Block, Job, Run
@@ -41,10 +41,10 @@ def write_policies(folder: Path, request: Request, blocks: list[Block]) -> None:
     labels = list(request.problems)
     for block in blocks:
         for run, episode, policy in _final_policies(folder, block):
-            if block.job.shared.task.tabular:
+            if block.job.shared.task.tabular and not isinstance(policy, GridPolicy):
                 with attributed(f"{block.job.name(run)}, final policy after episode {episode:,}"):
                     table = check_policy(request.problems[labels[run[1]]].mdp, policy)
-                policy = table if kind_of(policy) is None else policy
+                policy = block.job.shared.referee.handed_over(table if kind_of(policy) is None else policy)
             io.save_policy(_path(folder, block.places.stored(run)), policy, request.originals[run[1]], overwrite=True)
 
 

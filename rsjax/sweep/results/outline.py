@@ -11,9 +11,19 @@ import xarray as xr
 
 from rsjax.agents import Agent, Uniform
 from rsjax.agents.replan import learner_of
-from rsjax.mdp import MDP
+from rsjax.mdp import MDP, Environment
 from rsjax.mdp.reach import largest_rounding_error
-from rsjax.sweep.names import CHOSEN, GAP, NOTHING, OPTIMUM, OPTIMUM_SOURCE, RUN_DIMENSIONS, UNKNOWN, VARIANT
+from rsjax.sweep.names import (
+    CHOSEN,
+    GAP,
+    NOTHING,
+    OPTIMUM,
+    OPTIMUM_SOURCE,
+    RESOLUTION,
+    RUN_DIMENSIONS,
+    UNKNOWN,
+    VARIANT,
+)
 from rsjax.sweep.plan.jobs import PreparedSweep
 from rsjax.sweep.request.arguments import Request
 from rsjax.sweep.request.grid import show_settings
@@ -25,7 +35,7 @@ VERSION = 1
 def outline(sweep: PreparedSweep) -> xr.Dataset:
     """The results without the runs' own variables."""
     request, entries, problems = sweep.request, sweep.request.reported, sweep.request.originals
-    rounding = [largest_rounding_error(problem.mdp) if isinstance(problem.mdp, MDP) else 0.0 for problem in problems]
+    rounding, resolution = np.transpose([_rounding(problem.mdp) for problem in problems])
     senses = [problem.mdp.labels.sense if isinstance(problem.mdp, MDP) else "reward" for problem in problems]
     costs = np.array([sense == "cost" for sense in senses])[:, None, None]
     optimum = np.where(costs, 0.0 - sweep.optimum[..., ::-1], sweep.optimum)
@@ -39,6 +49,7 @@ def outline(sweep: PreparedSweep) -> xr.Dataset:
             "optimum_upper": (("problem", "risk"), optimum[..., 1]),
             "lipschitz": (("problem", "risk"), np.array(lipschitz, float)),
             "rounding_error": ("problem", rounding),
+            RESOLUTION: ("problem", resolution),
             "sense": ("problem", senses),
             "optimised": (("agent", "risk"), optimised),
         },
@@ -72,6 +83,12 @@ def outline(sweep: PreparedSweep) -> xr.Dataset:
     _add_coordinates(dataset, "problem", request.variants, diagnostics)
     _add_coordinates(dataset, "agent", [entry.swept for entry in entries], diagnostics)
     return dataset
+
+
+def _rounding(world: MDP | Environment) -> tuple[float, float]:
+    """The most by which the user's resolution moves a return, and that resolution if it moves any."""
+    error = largest_rounding_error(world) if isinstance(world, MDP) and not world.lattice.automatic else 0.0
+    return (error, world.lattice.resolution or np.nan) if error and isinstance(world, MDP) else (0.0, np.nan)
 
 
 def _optimised(sweep: PreparedSweep, rows: np.ndarray, risk: int) -> str:

@@ -208,7 +208,13 @@ class UserCode:
 def _prepared(job: Job, parameters: RunParameters) -> list[Any]:
     """What an agent's `resolve`, `objective`, `prepare`, `menu` and `prepare_audit` have given."""
     shared = job.shared
-    return [parameters.agent, parameters.objective.spec, shared.prepared, shared.menu_probs, shared.audit]
+    return [
+        parameters.agent,
+        parameters.objective.spec,
+        shared.prepared,
+        shared.menu and shared.menu.probs,
+        shared.audit,
+    ]
 
 
 def _measure(arguments: tuple[RiskMeasure, Array], key: Array) -> tuple[Any, ...]:

@@ -6,6 +6,8 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from rsjax.core.numerics import digest
+from rsjax.mdp import MDP
+from rsjax.mdp.unrounded import pays_true_rewards
 from rsjax.sweep.plan.jobs import PreparedSweep
 from rsjax.sweep.store.behaviour import PREPARED, Part, UserCode
 from rsjax.sweep.store.fingerprint import describe
@@ -61,6 +63,11 @@ class Candidate:
 
     def difference(self, member: Member) -> str | None:
         """In words, how it differs from `member`, or None if their runs are the same."""
+        if step := self._rounded_to(member):
+            return (
+                f"the rewards of {self.name!r} were rounded to multiples of {step}, and a sweep now pays the true ones "
+                f"unless it is given a resolution. To go on with the rounded problem, set resolution to {step}"
+            )
         if changes := self._completed(member).changed_fields(self._inputs(member)):
             # Where a class has changed, so have its fields, and those would hide the cause.
             shown = [change for change in changes if not any(change[0].startswith(f"{path}.") for path, *_ in changes)]
@@ -75,6 +82,12 @@ class Candidate:
             if change := parts[key].change(member.computed[key], path):
                 return change
         return None
+
+    def _rounded_to(self, member: Member) -> str | None:
+        """The step of the lattice that stood for a stored problem's rewards, if this problem pays the true ones."""
+        true_rewards = self.kind == PROBLEMS and isinstance(self.value.mdp, MDP) and pays_true_rewards(self.value.mdp)
+        on_lattice = [member.inputs.get(f".mdp.{name}") for name in ("discount", "lattice.error.1")] == ["1", "0"]
+        return member.inputs.get(".mdp.lattice.step") if true_rewards and on_lattice else None
 
     def depending_on_episodes(self, member: Member) -> str | None:
         """A setting that is no longer resolved as it was for `member`, since the number of episodes has changed."""

@@ -14,6 +14,7 @@ from rsjax.core.numerics import total
 from rsjax.hypotheses import LinearMixture
 from rsjax.hypotheses.base import SAME
 from rsjax.mdp import Trajectory
+from rsjax.mdp.unrounded import on_its_lattice
 from rsjax.operators.statistics.ellipsoid import MixtureFit, rescaled
 from rsjax.risk import RiskMeasure
 
@@ -58,7 +59,7 @@ class Ellipsoid(InfiniteSet):
         return state.add(*_samples(context, decision, trajectory))
 
     def prepare_audit(self, context: Context, truth: Truth) -> tuple[Array, Array]:
-        theta, distance = context.task.models._nearest(truth.mdp)
+        theta, distance = context.task.models._nearest(on_its_lattice(truth.mdp))
         warn_if_outside(distance)
         return theta, distance <= SAME
 

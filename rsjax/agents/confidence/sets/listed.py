@@ -12,7 +12,7 @@ from rsjax.core import InputError, Scalar
 from rsjax.hypotheses import optimal_plans
 from rsjax.hypotheses.base import SAME
 from rsjax.mdp import Trajectory
-from rsjax.mdp.policies.view import PolicyView
+from rsjax.mdp.policies.view import view_of
 from rsjax.operators import Ranking, most_optimistic
 from rsjax.operators.optimism import count_members
 from rsjax.risk import RiskMeasure
@@ -28,7 +28,7 @@ class ListedSet(ModelSet):
         """Line 4's argmax over policies, for every model. It does not depend on the data, so it is done once."""
         plans = optimal_plans(task.models, risk)
         ranking = Ranking.of(plans.values, task.lattice.width)
-        return Candidates(plans.policies, plans.values, plans.probs, ranking, self.estimator.prepare(task, risk))
+        return Candidates(plans.played, plans.values, plans.probs, ranking, self.estimator.prepare(task, risk))
 
     def init(self, context: Context) -> Any:
         return self.estimator.init(for_estimator(context))
@@ -47,7 +47,7 @@ class ListedSet(ModelSet):
 
     def most_optimistic(self, context: Context, members: jax.Array, key: jax.Array) -> Decision:
         theta = most_optimistic(context.prepared.ranking, members)
-        return Decision(PolicyView.of(context.prepared.policies, theta), choice=theta, note=(theta, members))
+        return Decision(view_of(context.prepared.policies, theta), choice=theta, note=(theta, members))
 
     def update(self, context: Context, state: Any, decision: Decision, trajectory: Trajectory, key: jax.Array) -> Any:
         assert decision.choice is not None

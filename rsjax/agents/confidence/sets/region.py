@@ -14,6 +14,7 @@ from rsjax.bellman.extended import check_extended, extended_plan
 from rsjax.core import Array, Node, Scalar, check_count, static
 from rsjax.hypotheses.base import SAME
 from rsjax.mdp import TablePolicy, Trajectory
+from rsjax.mdp.unrounded import on_its_lattice
 from rsjax.operators import forward_push
 from rsjax.operators.climb import climb
 from rsjax.operators.statistics.likelihood import Likelihood, log_likelihood
@@ -97,7 +98,7 @@ class LikelihoodRegion(InfiniteSet):
         return decision.note[2].replace(counts=state.counts.at[rows, *pair, outcome].add(1, mode="drop"))
 
     def prepare_audit(self, context: Context, truth: Truth) -> tuple[Array, Array]:
-        probs, distance = context.task.models._likeliest(truth.mdp)
+        probs, distance = context.task.models._likeliest(on_its_lattice(truth.mdp))
         warn_if_outside(distance)
         return probs, distance <= SAME
 

@@ -1,0 +1,155 @@
+"""The forward push of the true return of a policy that reads the reward so far from a counter.
+
+A *counter* has finitely many *marks* at each step. A reward moves it to one of the two marks around the sum, with the
+chances that keep the mean. So (state, mark) is a finite Markov chain, and each of these *cells* can carry exact
+moments of the true reward so far.
+"""
+
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from rsjax import native
+from rsjax.core import Array, Index, Node, Scalar, static
+from rsjax.core.numerics import at_step, backward
+from rsjax.mdp import MDP, GridPolicy, Policy, TablePolicy
+from rsjax.mdp.policies.view import PolicyView
+from rsjax.mdp.reach import step_rewards
+from rsjax.native import calls
+from rsjax.risk.entropic import certainty_equivalent
+
+
+class Counter(Node):
+    """The rewards so far that a policy can be told."""
+
+    marks: Array  # [H + 1, K], ascending at each step. An episode begins at the first mark, which is 0.
+    exact: bool = static()  # Whether every sum of rewards is a mark.
+
+    def move(self, step: Index, mark: Index, reward: Array, stride: Any = 1) -> tuple[jax.Array, ...]:
+        """The next step's mark below the sum, the chance of the one above, the sum's excess, and the gap between them.
+
+        Only every `stride`-th mark is used.
+        """
+        marks, last = jnp.asarray(self.marks), self.marks.shape[1] - 1
+        before = marks[step, mark]
+
+        def bisect(turn: jax.Array, below: jax.Array) -> jax.Array:
+            middle = jnp.minimum(below + (1 << last.bit_length() >> turn + 1), last - 1).astype(jnp.int32)
+            return jnp.where(marks[step + 1, middle] <= before + reward, middle, below)
+
+        below = jax.lax.fori_loop(0, last.bit_length(), bisect, jnp.zeros(jnp.shape(before + reward), jnp.int32))
+        low = marks[step + 1, below := below - below % stride]
+        over, gap = before - low + reward, marks[step + 1, below + stride] - low
+        chance = jnp.where(gap > 0, jnp.clip(over / jnp.where(gap > 0, gap, 1), 0, 1), 0)
+        return below, (chance > 0.5).astype(float) if self.exact else chance, over, gap
+
+
+class Rules(Node):
+    """What a policy does at each mark of a counter. Without an `origin`, the table has a cell for each mark."""
+
+    table: Array  # As in `GridPolicy`.
+    origin: Array | None = None
+    density: Scalar | None = None
+
+    @classmethod
+    def of(cls, policy: Policy, counter: Counter, states: int, base: Array) -> Self:
+        """The rules of a policy, where the reward so far at step h is ``base[h]`` more than the mark."""
+        if (grid := on_a_grid(policy)) is not None:
+            return cls(jnp.asarray(grid.table), grid.origin - jnp.asarray(base)[:-1, None], jnp.asarray(grid.density))
+        by_state = jax.vmap(jax.vmap(policy.action_probs, (None, None, 0)), (None, 0, None))
+        steps, marks = jnp.arange(len(base) - 1, dtype=jnp.int32), (jnp.asarray(base)[:, None] + counter.marks)[:-1]
+        return cls(jax.lax.map(lambda row: 1.0 * by_state(row[0], jnp.arange(states), row[1]), (steps, marks)))
+
+    def at(self, counter: Counter, step: Index, state: Index, mark: Index) -> jax.Array:
+        """The action, or the A probabilities."""
+        if self.origin is not None:
+            cell = (jnp.asarray(counter.marks)[step, mark] - jnp.asarray(self.origin)[step, state]) * self.density
+            mark = cell.clip(0, self.table.shape[2] - 1).astype(jnp.int32)
+        return jnp.asarray(self.table)[step, state, mark]
+
+
+def on_a_grid(policy: Policy, discount: float = 1.0) -> GridPolicy | None:
+    """A policy that is stored as tables, as a `GridPolicy`. None for any other."""
+    policy = policy.copy() if isinstance(policy, PolicyView) else policy
+    if isinstance(policy, TablePolicy):
+        return GridPolicy._of(policy, discount)
+    return policy if isinstance(policy, GridPolicy) else None
+
+
+class Cells(Node):
+    """The true return Z of the episodes that end at each of K marks. D is Z less the mark."""
+
+    mass: jax.Array
+    first: jax.Array  # The sum of D over that mass.
+    second: jax.Array  # The sum of D².
+    below: jax.Array  # The greatest −D.
+    above: jax.Array  # The greatest D.
+
+
+def push_cells(mdp: MDP, counter: Counter, rules: Rules) -> Cells:
+    """Push the cells through the horizon. Mass that takes an action which its state does not have is lost."""
+    mdp = mdp._with(shift=None)
+    if native.backend() != "native":
+        return Cells(*_definition(mdp, counter, rules))
+    return Cells(*native.dispatch(calls.push_cells, _definition, mdp, counter, rules))
+
+
+def _branches(mdp: MDP, counter: Counter, rules: Rules, step: Index, index: Index) -> tuple[Any, ...]:
+    """The chance, next state and reward [S, K] of one of the `_count_branches` that leave each cell."""
+    state, mark = np.indices((mdp.num_states, counter.marks.shape[1]), np.int32, sparse=True)
+    choice, (action, outcome) = rules.at(counter, step, state, mark), jnp.divmod(index, mdp.num_outcomes)
+    if choice.ndim == 3:
+        action, share = jnp.full(choice.shape[:2], action), jnp.maximum(choice[..., action], 0)
+    else:
+        action, share = choice.astype(jnp.int32), (choice >= 0) & (choice < mdp.num_actions)
+    taken = state, action, outcome
+    chance, to = share * at_step(mdp.probability, step)[taken], at_step(mdp.next_state, step)[taken]
+    return chance, to, step_rewards(mdp, step, False, taken), mark
+
+
+def _count_branches(mdp: MDP, rules: Rules) -> int:
+    return mdp.num_outcomes * (mdp.num_actions if rules.table.ndim == 4 else 1)
+
+
+def _definition(mdp: MDP, counter: Counter, rules: Rules) -> jax.Array:
+    """The fields of `Cells`, as [5, K]."""
+    blank = jnp.broadcast_to(jnp.array([0, 0, 0, -jnp.inf, -jnp.inf]), (mdp.num_states, counter.marks.shape[1], 5))
+
+    def advance(step: jax.Array, cells: jax.Array) -> jax.Array:
+        mass, first, second, least, most = jnp.moveaxis(cells, -1, 0)
+
+        def spread(index: jax.Array, parts: Any) -> Any:
+            chance, to, reward, mark = _branches(mdp, counter, rules, step, index)
+            below, up, over, gap = counter.move(step, mark, reward)
+            for target, weight, by in (below, chance * (1 - up), over), (below + 1, chance * up, over - gap):
+                shifted, used = first + by * mass, ((weight > 0) & (mass > 0))[..., None]
+                sums = weight[..., None] * jnp.stack([mass, shifted, second + by * (first + shifted)], -1)
+                ends = jnp.where(used, jnp.stack([least - by, most + by], -1), -jnp.inf)
+                parts = parts[0].at[to, target].add(jnp.where(used, sums, 0)), parts[1].at[to, target].max(ends)
+            return parts
+
+        parts = jax.lax.fori_loop(0, _count_branches(mdp, rules), spread, (blank[..., :3], blank[..., 3:]))
+        return jnp.concatenate(parts, -1)
+
+    start = blank.at[:, 0, 0].set(mdp.start).at[:, 0, 3:].set(0)
+    cells = jax.lax.fori_loop(0, mdp.horizon, advance, start)
+    return jnp.concatenate([cells[..., :3].sum(0), cells[..., 3:].max(0)], -1).T
+
+
+def entropic_on_counter(mdp: MDP, counter: Counter, rules: Rules, aversion: Scalar) -> jax.Array:
+    """The exact entropic risk of the true return, by a recursion over the cells that no rare outcome is lost to."""
+
+    def back_up(values: jax.Array, step: Index, _: range) -> tuple[jax.Array, None]:
+        def branch(index: jax.Array) -> tuple[jax.Array, jax.Array]:
+            chance, to, reward, mark = _branches(mdp, counter, rules, step, index)
+            below, up, *_ = counter.move(step, mark, reward)
+            totals = reward[..., None] + values[to[..., None], below[..., None] + np.arange(2)]
+            return certainty_equivalent(totals, jnp.stack([1 - up, up], -1), aversion), chance
+
+        totals, chances = jax.vmap(branch, out_axes=-1)(jnp.arange(_count_branches(mdp, rules)))
+        return certainty_equivalent(totals, chances, aversion), None
+
+    values = backward(back_up, jnp.zeros((mdp.num_states, counter.marks.shape[1])), [range(mdp.horizon)])[0]
+    return certainty_equivalent(values[:, 0], jnp.asarray(mdp.start), aversion)

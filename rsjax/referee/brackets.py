@@ -1,0 +1,132 @@
+"""Bounds on a risk measure, from the mass, the mean, the variance and the range of the return in each cell.
+
+Each function gives a lower bound, an estimate and an upper bound. The estimate puts each cell's mass one standard
+deviation to either side of its mean.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple, Self, TypeAlias
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from rsjax.bellman.solution import is_monotone
+from rsjax.core import Array
+from rsjax.core.user_code import is_built_in
+from rsjax.mdp import MDP
+from rsjax.operators.forward.cells import Cells
+from rsjax.risk import OCE, CVaR, CVaRMixture, Entropic, EVaR, Mean, MeanCVaR, RiskMeasure, SpectralMeasure
+
+# The shares of a cell's mass between which its extreme laws are cut into pieces.
+_CUTS = np.array([0, 0.004, 0.03, 0.15, 0.33, 0.5, 0.67, 0.85, 0.97, 0.996, 1])
+_THRESHOLDS = np.array([-3, -1, 0, 1, 3, 10])  # In standard deviations below the mean of the cell that holds the VaR.
+
+
+class Moments(NamedTuple):
+    """The return in each cell, as [K, 1] arrays. It lies from `down` under its mean to `up` over it."""
+
+    mass: jax.Array
+    mean: jax.Array
+    deviation: jax.Array
+    down: jax.Array
+    up: jax.Array
+
+    @classmethod
+    def of(cls, cells: Cells, marks: Array) -> Self:
+        """The moments of cells that end at these marks, with a total mass of 1."""
+        held = cells.mass > 0
+        first, second = (
+            jnp.where(held, part / jnp.where(held, cells.mass, 1), 0) for part in (cells.first, cells.second)
+        )
+        down, up = (jnp.where(held, jnp.maximum(end, 0), 0) for end in (cells.below + first, cells.above - first))
+        # The range bounds the variance too, which serves where rounding or overflow has spoiled the difference.
+        deviation = jnp.fmin(jnp.sqrt(jnp.maximum(second - first**2, 0)), jnp.sqrt(down) * jnp.sqrt(up))
+        return cls(*(part[:, None] for part in (cells.mass / cells.mass.sum(), marks + first, deviation, down, up)))
+
+    def value(self, risk: RiskMeasure, offsets: Array, shares: Array) -> jax.Array:
+        """The measure of the law in which these shares [K, n] of each cell's mass lie so far from its mean."""
+        atoms, probs = jnp.broadcast_arrays(self.mean + offsets, self.mass * shares)
+        return risk.value(*jax.lax.sort((atoms.ravel(), probs.ravel()), is_stable=False))
+
+    def estimate(self, risk: RiskMeasure) -> jax.Array:
+        """The measure of a law with the right mean and variance in every cell."""
+        return self.value(risk, self.deviation * np.array([-1, 1]), np.array(0.5))
+
+    def at_ends(self) -> tuple[jax.Array, jax.Array]:
+        """The most mass that a cell can have at its least return, and at its greatest, by Cantelli's inequality."""
+        varies, deviation = self.deviation > 0, jnp.where(self.deviation > 0, self.deviation, 1)
+        least, most = (jnp.where(varies, 1 / (1 + (end / deviation) ** 2), 0.5) for end in (self.down, self.up))
+        return jnp.maximum(least, 1e-30), jnp.maximum(most, 1e-30)
+
+
+Bracket: TypeAlias = Callable[[Any, Moments], tuple[jax.Array, jax.Array, jax.Array]]
+
+
+def of_cvars(risk: CVaR, cells: Moments) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """A mixture of CVaRs, with no sorting.
+
+    The mean of any share tau of the episodes is at least the CVaR. For any b, the CVaR is at least b − E(b − Z)⁺ / tau,
+    and in a cell with mean m and variance v, E(b − Z)⁺ is at most (√(v + (b − m)²) + b − m) / 2 (Scarf, 1958). The
+    cell's range improves on that towards both of its ends.
+    """
+    (mass, mean, deviation, down, up), (at_least, at_most) = cells, cells.at_ends()
+    before = jnp.cumulative_sum(mass[:-1], axis=0, include_initial=True)
+
+    def one(tau: jax.Array) -> jax.Array:
+        taken = jnp.where(tau < 1, jnp.clip(tau - before, 0, mass), mass)
+        upper, cell = (taken * mean).sum() / tau, jnp.where(taken > 0, jnp.arange(len(mass))[:, None], 0).max()
+        thresholds = mean[cell] - deviation[cell] * _THRESHOLDS
+        gap = thresholds - mean
+        most = (jnp.hypot(deviation, gap) + gap) / 2
+        most = jnp.where((gap + down) * 2 * (1 - at_least) <= down, at_least * jnp.maximum(gap + down, 0), most)
+        most = jnp.where((up - gap) * 2 * (1 - at_most) <= up, gap + at_most * jnp.maximum(up - gap, 0), most)
+        likely = (jnp.maximum(gap - deviation, 0) + jnp.maximum(gap + deviation, 0)) / 2
+        lower, estimate = ((thresholds - (mass * shortfall).sum(0) / tau).max() for shortfall in (most, likely))
+        return jnp.where(tau < 1, jnp.stack([jnp.minimum(lower, upper), estimate, upper]), upper)
+
+    taus, weights = risk.mixture()
+    lower, estimate, upper = weights @ jax.vmap(one)(taus)
+    return lower, estimate, upper
+
+
+def in_convex_order(risk: RiskMeasure, cells: Moments) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """A measure that a mean-preserving spread can only lower, or only raise.
+
+    Each cell's law is a spread of its mean. In turn, the law whose shortfalls are the bounds of `of_cvars` is a spread
+    of it. That law has mass at both ends of the range, and between them the quantile (2u − 1) / 2√(u(1 − u)) in
+    standard deviations. Each piece of it is spread further, to its own two ends.
+    """
+    at_least, at_most = cells.at_ends()
+    under, over = jnp.clip(_CUTS, at_least, 1 - at_most), jnp.clip(1 - _CUTS, at_most, 1 - at_least)
+    under, over = jnp.maximum(under, 1e-30), jnp.maximum(over, 1e-30)
+    root = jnp.sqrt(under * over)
+    offsets = jnp.clip(cells.deviation * (under - over) / (2 * root), -cells.down, cells.up)
+    pieces = jnp.diff(under) / (root[:, :-1] + root[:, 1:])
+    shares = root * (jnp.pad(pieces, [(0, 0), (1, 0)]) + jnp.pad(pieces, [(0, 0), (0, 1)]))
+    spread = cells.value(risk, jnp.hstack([-cells.down, offsets, cells.up]), jnp.hstack([at_least, shares, at_most]))
+    plain = cells.value(risk, np.zeros(1), np.ones(1))
+    return jnp.minimum(spread, plain), cells.estimate(risk), jnp.maximum(spread, plain)
+
+
+def in_stochastic_order(risk: RiskMeasure, cells: Moments) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """A measure for which more reward is never worse.
+
+    By Cantelli's inequality, a cell's u-quantile is at most √((1 − u) / u) standard deviations below its mean, and
+    likewise above it.
+    """
+    reach, shares = cells.deviation * np.sqrt((1 - _CUTS[:-1]) / np.maximum(_CUTS[:-1], 1e-30)), np.diff(_CUTS)
+    lower, upper = (
+        cells.value(risk, offsets, shares)
+        for offsets in (-jnp.minimum(reach, cells.down), jnp.minimum(reach, cells.up))
+    )
+    return lower, cells.estimate(risk), upper
+
+
+def bracket_for(risk: RiskMeasure, mdp: MDP) -> Bracket | None:
+    """The narrowest bracket that is proved for a measure, if there is any."""
+    if type(risk) in (Mean, CVaR, MeanCVaR, CVaRMixture):
+        return of_cvars
+    if isinstance(risk, SpectralMeasure | OCE | Entropic | EVaR) and is_built_in(type(risk).value):
+        return in_convex_order
+    return in_stochastic_order if is_monotone(risk, mdp) else None

@@ -1,0 +1,272 @@
+"""The referee of a problem whose rewards are discounted, or have no affordable common step.
+
+It pays the true rewards. A policy that acts on the reward so far reads it from a `Counter`, both when it is played and
+when it is scored, so the score is that of the very policy that was played. Where the possible sums are few, the counter
+holds them all and the score is exact. Otherwise the score has a proved bracket, which a finer counter narrows.
+"""
+
+import dataclasses
+import functools
+import math
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from rsjax import bellman
+from rsjax.bellman.accuracy import DEFAULT_SHARE, Accuracy, quantile, spread_of, value_of
+from rsjax.bellman.certificates import check_consistent, name_of
+from rsjax.bellman.planners import planner_for
+from rsjax.bellman.planners.entropic import EntropicPlanner
+from rsjax.bellman.solution import find
+from rsjax.core import Array, Index, InputError, TooLargeError, is_traced, static
+from rsjax.core.captured import user_parts
+from rsjax.core.numerics import once_on_host
+from rsjax.core.xla.branches import replace_if
+from rsjax.mdp import MDP, GridPolicy, Policy, TablePolicy, Trajectory
+from rsjax.mdp.policies.validity import reached_flaw
+from rsjax.mdp.policies.view import PolicyView
+from rsjax.mdp.reach import step_rewards
+from rsjax.mdp.rollout import play_true_rewards
+from rsjax.mdp.unrounded import on_its_lattice, reward_bounds
+from rsjax.operators import forward_push
+from rsjax.operators.forward.cells import Counter, Rules, entropic_on_counter, on_a_grid, push_cells
+from rsjax.operators.forward.particles import TrueLaw
+from rsjax.referee.base import NOISE_PER_STEP, Optimum, Referee, Score
+from rsjax.referee.brackets import Bracket, Moments, bracket_for, in_stochastic_order
+from rsjax.referee.marks import every_sum, spaced_marks, usual_range
+from rsjax.referee.on_lattice import is_whole, noise_of
+from rsjax.risk import Mean, RiskMeasure
+
+SHARE = 0.99 * DEFAULT_SHARE  # The optimum's bracket aims at half of this, and a score's at the rest.
+_SOLVER_SECONDS = 300.0
+_MOST_TABULATED = 5 * 10**7  # A policy that is no table gets a finer counter only if its table stays this small.
+_MOST_REMEMBERED = 8
+_SOLVED: dict[Any, "_Solved"] = {}
+
+
+@dataclasses.dataclass(frozen=True)
+class _Solved:
+    """The solver's answer, in reward units."""
+
+    value: Any
+    lower: Any
+    upper: Any
+    spread: float  # Of the best policy's return.
+    scale: float  # The same in the measure's own units.
+    usual: np.ndarray  # The answer of `usual_range` for that policy.
+
+
+class TrueRewardReferee(Referee):
+    """It works on each reward less a constant of its step, so that a large constant costs no precision."""
+
+    excess: Array  # [T, S, A, O], the rewards less the constants.
+    base: Array  # [H + 1], the discounted sum of the constants before each step.
+    counter: Any = None
+    seen: MDP | None = None  # `on_its_lattice` of the world, if scores are to have `probs`.
+    strides: tuple[int, ...] = static(default=(1,))
+    bracket: Bracket | None = static(default=None)
+
+    @classmethod
+    def of(cls, mdp: MDP) -> Self:
+        """The referee of `mdp`."""
+        constant = np.clip(0, *reward_bounds(mdp)[: len(mdp.reward)].T)
+        base = np.cumsum(constant * mdp.discount ** np.arange(mdp.horizon, dtype=np.float64))
+        return cls(mdp, mdp.reward - constant[:, None, None, None], np.append(0, base))
+
+    def for_measure(self, risk: RiskMeasure, original: MDP, memory: int) -> tuple[Self, Optimum]:
+        mdp, base = self._mdp, np.asarray(self.base)[:, None]
+        ends = mdp.discount ** np.arange(mdp.horizon)[:, None] * reward_bounds(self.world)
+        widest = np.cumsum(np.pad(ends, [(1, 0), (0, 0)]), 0)
+        sums, bracket = None if is_traced(mdp) else every_sum(mdp), bracket_for(risk, mdp)
+        if sums is None and bracket is None:
+            raise InputError(
+                f"{type(risk).__name__} is not known to be monotone, and the problem has too many possible returns to "
+                "list, so its regret cannot be bounded. Set resolution, to ask for the problem with rounded rewards."
+            )
+        solved = _plan(original, risk, widest, memory) if is_traced(original, risk) else _solve(original, risk, memory)
+        if sums is None:
+            spacing = (
+                solved.spread / math.sqrt(_steps_that_count(ends)) / (128 if bracket is in_stochastic_order else 24)
+            )
+            marks, strides = spaced_marks(mdp, solved.usual - base, widest - base, spacing)
+            referee = self.replace(counter=Counter(marks, False), strides=strides, bracket=bracket)
+        else:
+            referee = self.replace(counter=Counter(sums, True))
+        value, above = solved.value, solved.upper - solved.value
+        target = value - base[-1, 0] * risk.monetary
+        noise = (mdp.horizon + 4) * NOISE_PER_STEP * (abs(value if is_traced(value) else target) + solved.scale)
+        unbounded = (jnp if is_traced(above) else np).where(above < np.inf, 0.0, np.inf)
+        return referee, Optimum(value, value - solved.lower, above, target, -noise, solved.scale, unbounded)
+
+    def for_audits(self) -> Self:
+        return self.replace(seen=on_its_lattice(self.world))
+
+    def score(self, risk: RiskMeasure, optimum: Optimum, policy: Policy) -> Score:
+        bounded = optimum.above < jnp.inf
+        above = jnp.where(bounded, optimum.above, 0)
+
+        def regrets(found: Any) -> tuple[jax.Array, jax.Array, jax.Array]:
+            """The least and the greatest regret, and the error that is allowed."""
+            least = jnp.maximum(optimum.target - optimum.below - found[2], jnp.where(bounded, 0, -jnp.inf))
+            return least, optimum.target + above - found[0], SHARE * jnp.maximum(least, optimum.spread)
+
+        def too_wide(found: Any, share: float = 0.5) -> jax.Array:
+            allowed = regrets(found)[2]
+            return found[2] - found[0] > jnp.maximum(allowed - optimum.below - above, share * allowed) + found[3]
+
+        found = self._value(risk, policy, too_wide)
+        (_, estimate, _, noise, stride), (least, most, allowed) = found, regrets(found)
+        middle, noise = (least + most) / 2, noise + noise_of(jnp.abs(jnp.asarray(optimum.target, float)))
+        regret = jnp.clip(
+            optimum.target - estimate, jnp.minimum(most - allowed, middle), jnp.maximum(least + allowed, middle)
+        )
+        regret = jnp.minimum(jnp.maximum(regret, least), most)
+        error = jnp.maximum(most - regret, regret - least)
+        regret, error = jnp.where(jnp.abs(regret) <= noise, 0, regret), jnp.where(error > noise, error, 0)
+        probs = None if self.seen is None else forward_push(self.seen, policy)
+        return Score(probs, regret, error, stride, too_wide(found, 1.5))
+
+    def play(self, policy: Policy, score: Score, key: jax.Array, *, anew: bool = False) -> Trajectory:
+        counter, base = self.counter, jnp.asarray(self.base)
+        rules = None if on_a_grid(policy) is None else Rules.of(policy, counter, self.world.num_states, base)
+
+        def choose(step: Index, state: Index, mark: Index) -> jax.Array:
+            if rules is None:
+                return policy.action_probs(step, state, base[step] + jnp.asarray(counter.marks)[step, mark])
+            return rules.at(counter, step, state, mark)
+
+        def remember(step: Index, mark: Index, outcome: Any, draw: jax.Array) -> jax.Array:
+            if rules is not None and rules.table.shape[2] == 1:
+                return jnp.asarray(mark)
+            below, chance, *_ = counter.move(step, mark, step_rewards(self._mdp, step, False, outcome), score.stride)
+            return below + score.stride * (draw < chance)
+
+        return play_true_rewards(self.world, choose, remember, jnp.int32(0), key)
+
+    def flaw(self, policy: Policy) -> jax.Array:
+        """A grid comes from the operators, and has no flaw that its score would not show."""
+        return jnp.int32(0) if isinstance(policy, GridPolicy) else reached_flaw(self.world, policy)
+
+    def handed_over(self, policy: Policy) -> Policy:
+        """A table on a lattice would round each reward by itself, and so lose the small ones."""
+        if isinstance(policy, TablePolicy) and not policy.is_markov:
+            return GridPolicy._of(policy, self.world.discount)
+        return policy
+
+    @property
+    def own_arrays(self) -> Counter:
+        return self.counter
+
+    @property
+    def score_entries(self) -> int:
+        return self.world.num_states * self.world.num_actions * self.world.horizon * self.counter.marks.shape[1]
+
+    @property
+    def _mdp(self) -> MDP:
+        return self.world._with(reward=self.excess)
+
+    def _value(self, risk: RiskMeasure, policy: Policy, too_wide: Any) -> tuple[jax.Array, ...]:
+        """A lower bound on the policy's value, an estimate, an upper bound, their float noise, and the stride."""
+        mdp, planner = self._mdp, planner_for(risk)
+        policy = policy.copy() if isinstance(policy, PolicyView) else policy
+        exponential = isinstance(planner, EntropicPlanner) and not user_parts(risk)
+
+        def exactly(value: jax.Array, stride: int) -> tuple[jax.Array, ...]:
+            return value, value, value, noise_of((1 + mdp.horizon / 16) * jnp.abs(value)), jnp.int32(stride)
+
+        if exponential and isinstance(policy, TablePolicy) and policy.is_markov:
+            return exactly(planner.score(mdp, policy, risk, rounded=False), 1)  # type: ignore[attr-defined]
+
+        def on_counter(stride: int) -> tuple[Counter, Rules]:
+            counter = self.counter.replace(marks=jnp.asarray(self.counter.marks)[:, ::stride])
+            return counter, Rules.of(policy, counter, mdp.num_states, self.base)
+
+        def pushed(stride: int) -> tuple[jax.Array, ...]:
+            counter, rules = on_counter(stride)
+            cells, marks = push_cells(mdp, counter, rules), counter.marks[-1] + self.base[-1] * (not risk.monetary)
+            probs = cells.mass / (mass := cells.mass.sum())
+            if self.bracket is None:
+                lower = estimate = upper = risk.value(marks, probs)
+            else:
+                lower, estimate, upper = self.bracket(risk, Moments.of(cells, marks))
+            size = jnp.abs(estimate) + risk.monetary * (probs * jnp.abs(marks)).sum()
+            noise = noise_of((1 + mdp.horizon / 16) * size)
+            if exponential and type(risk) is not Mean:  # Its value may rest on mass that was lost to underflow.
+                padded = probs.at[jnp.array([0, -1])].add(1e-280 if probs.dtype == jnp.float64 else 1e-30)
+                lower = jnp.where(
+                    jnp.abs(risk.value(marks, padded) - risk.value(marks, probs)) <= noise, lower, -jnp.inf
+                )
+            return (
+                *(jnp.where(is_whole(mdp, mass), x, jnp.nan) for x in (lower, estimate, upper)),
+                noise,
+                jnp.int32(stride),
+            )
+
+        def by_recursion() -> tuple[jax.Array, ...]:
+            entropic = functools.partial(entropic_on_counter, mdp, *on_counter(self.strides[0]))
+            return exactly(planner._from_entropic(mdp, risk, entropic, False), self.strides[0])  # type: ignore[attr-defined]
+
+        found = pushed(self.strides[0])
+        for stride in self.strides[1:]:
+            if on_a_grid(policy) is not None or self.score_entries <= stride * _MOST_TABULATED:
+                found = replace_if(too_wide(found) & (found[0] > -jnp.inf), functools.partial(pushed, stride), found)
+        return replace_if(too_wide(found), by_recursion, found) if exponential and type(risk) is not Mean else found
+
+
+class _OfTheSpread(Accuracy):
+    def width(self, value: float, law: TrueLaw) -> float:
+        return self.share * _spread(value, law)
+
+
+def _spread(value: float, law: TrueLaw) -> float:
+    """The return's spread. If nine episodes in ten have the same return, the size of the value stands in for it."""
+    return spread_of(value, law) or abs(value) or float(np.ptp(law.atoms))
+
+
+def _steps_that_count(ends: np.ndarray) -> float:
+    """About how many steps move the counter: a discount makes the late rewards too small to matter."""
+    sizes = np.abs(ends).max(1)
+    return float(np.minimum(10 * sizes / (sizes.max() or 1), 1).sum()) or 1.0
+
+
+@once_on_host
+def _solve(mdp: MDP, risk: RiskMeasure, memory: int) -> _Solved:
+    """The optimum of a problem that is not traced. It is remembered, since a study prepares it several times."""
+    key = None if user_parts(risk) or user_parts(planner_for(risk)) else (name_of(mdp), risk.spec, memory)
+    if key in _SOLVED:
+        return _SOLVED[key]
+    accuracy = _OfTheSpread.of(f"{50 * SHARE}%", _SOLVER_SECONDS, memory)
+    found = find(mdp := mdp.with_resolution(None), risk, None, accuracy)
+    check_consistent(found, risk)
+    law, spread = found.law, _spread(found.value if risk.monetary else found.mean, found.law)
+    sure = (law._replace(atoms=np.array([quantile(law, share)]), probs=np.ones(1)) for share in (0.05, 0.95))
+    scale = spread if risk.monetary else np.ptp([value_of(risk, one) for one in sure]) or abs(found.value)
+    if found.limit in ("time", "memory") and found.upper - found.lower > 1.5 * SHARE * scale:
+        raise TooLargeError(
+            f"the optimum is known only to within {found.upper - found.lower:.3g}, where {1.5 * SHARE * scale:.3g} is "
+            f"needed to bound the regret, since the solver ran out of {found.limit}. "
+            f"{'Give more memory, or set' if found.limit == 'memory' else 'Set'} resolution to ask for the problem with "
+            "rounded rewards."
+        )
+    lower = min(found.lower, found.value) if found.lower > -np.inf else found.value
+    solved = _Solved(
+        found.value, lower, max(found.upper, found.value), spread or 1.0, scale, usual_range(mdp, found.policy)
+    )
+    if key is not None:
+        _SOLVED[key] = solved
+        for oldest in list(_SOLVED)[:-_MOST_REMEMBERED]:
+            del _SOLVED[oldest]
+    return solved
+
+
+def _plan(mdp: MDP, risk: RiskMeasure, widest: np.ndarray, memory: int) -> _Solved:
+    """The optimum where the problem or the measure is traced: that of its lattice, widened by the rounding."""
+    spread = float(np.ptp(widest[-1])) / 8 or 1.0
+    like = _Solved(0, 0, 0, spread, spread, widest) if is_traced(mdp) else _solve(mdp, Mean(), memory)
+    if isinstance(planner := planner_for(risk), EntropicPlanner):
+        plan, error = planner.plan(mdp, risk, rounded=False), (0.0, 0.0)
+    else:
+        plan, error = bellman.plan(mdp, risk), mdp.lattice.error if risk.monetary else (0.0, np.inf)
+    return dataclasses.replace(like, value=plan.value, lower=plan.value + error[0], upper=plan.upper + error[1])
