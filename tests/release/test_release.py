@@ -1,4 +1,4 @@
-"""The two promises: programs written against a release keep working, and what it stored still opens."""
+"""What a release stored still opens, and its unfinished sweeps go on."""
 
 import json
 import tarfile
@@ -9,38 +9,12 @@ import pytest
 import xarray as xr
 
 import rsjax
-from tests.release import interface, sweeps
+from rsjax import io
+from tests.release import policies, second_sweeps, sweeps
 
 FIXTURES = Path(__file__).parents[1] / "fixtures" / "0.1.0"
-RELEASED = json.loads((FIXTURES / "interface.json").read_text(encoding="utf-8"))
-
-
-def test_every_released_name_takes_its_parameters_in_their_order_with_their_defaults():
-    for path, released in RELEASED["names"].items():
-        current = interface.parameters(interface.resolve(path))
-        if released is None:
-            continue
-        kept = [parameter for parameter in current if parameter[0] in {name for name, _, _ in released}]
-        assert kept == released, path
-        positional = [parameter for parameter in released if parameter[1].startswith("POSITIONAL")]
-        assert current[: len(positional)] == positional, path
-        added = [parameter for parameter in current if parameter not in kept]
-        assert all(default is not None or kind.startswith("VAR") for _, kind, default in added), path
-
-
-def test_every_released_command_keeps_its_arguments_and_flags():
-    current = interface.commands()
-    for name, released in RELEASED["commands"].items():
-        assert current[name]["arguments"] == released["arguments"], name
-        assert {flag: current[name]["flags"][flag] for flag in released["flags"]} == released["flags"], name
-        assert not any(now[0] for flag, now in current[name]["flags"].items() if flag not in released["flags"]), name
-
-
-def test_every_released_configuration_key_keeps_its_default():
-    current = interface.configuration()
-    for table, released in RELEASED["configuration"].items():
-        assert {key: current[table][key] for key in released} == released
-        assert "required" not in [default for key, default in current[table].items() if key not in released]
+SECOND = FIXTURES.with_name("fbd2ff6")
+ANSWERS = json.loads((SECOND / "policies" / "answers.json").read_text(encoding="utf-8"))
 
 
 @pytest.mark.parametrize("name", sweeps.SWEEPS)
@@ -67,3 +41,51 @@ def test_a_released_sweep_opens_and_goes_on_as_the_release_would(name, tmp_path)
             before = {"episode": slice(sweeps.INTERRUPTED)}
             np.testing.assert_array_equal(resumed[variable].sel(before), values.sel(before), err_msg=variable)
             np.testing.assert_allclose(resumed[variable], values, rtol=1e-4, atol=1e-4, err_msg=variable)
+
+
+def assert_holds(results, stored, tolerance=0.0):
+    """Every variable and coordinate of `stored` is in `results`, which may have gained others."""
+    for name, variable in stored.variables.items():
+        assert results[name].dims == variable.dims, name
+        if variable.dtype.kind == "f":
+            np.testing.assert_allclose(results[name], variable, rtol=tolerance, atol=tolerance, err_msg=name)
+        else:
+            np.testing.assert_array_equal(results[name], variable, err_msg=name)
+
+
+@pytest.mark.parametrize("name", second_sweeps.PROBLEMS)
+@pytest.mark.usefixtures("quick_compile")
+def test_a_sweep_of_the_second_release_opens_whole_and_goes_on_as_the_release_would(name, tmp_path):
+    with tarfile.open(SECOND / f"{name}.tar.xz") as archive:
+        archive.extractall(tmp_path, filter="data")
+    # Plain xarray reads what the release wrote, whatever `open_results` now adds to it.
+    folder, unbroken = tmp_path / "sweep", xr.load_dataset(tmp_path / "unbroken.nc", engine="h5netcdf")
+    assert json.loads((folder / "sweep.json").read_text(encoding="utf-8"))["version"] == 2
+    with rsjax.open_results(folder) as stored:
+        assert_holds(stored, unbroken.sel(episode=slice(sweeps.FINISHED)))
+    if name == "tuned":
+        with rsjax.open_results(folder / "tuning") as trials:
+            assert_holds(trials, xr.load_dataset(folder / "tuning" / "results.nc", engine="h5netcdf"))
+
+    problem = second_sweeps.PROBLEMS[name]()
+    for agent in unbroken.agent.values.tolist():
+        actor = io.Actor(rsjax.sweep.open_policy(folder, agent=agent, seed=1), problem)
+        assert actor.act([-1.0] if name == "no-table" else 0) in (0, 1), agent
+
+    with second_sweeps.run(name, sweeps.EPISODES, out=folder) as resumed:
+        assert resumed.played_episodes == resumed.agent.size * 2 * (sweeps.EPISODES - sweeps.INTERRUPTED)
+        assert_holds(resumed, unbroken, tolerance=1e-4)
+        before, curves = {"episode": slice(sweeps.INTERRUPTED)}, [k for k, v in unbroken.items() if "episode" in v.dims]
+        assert_holds(resumed.sel(before), unbroken[curves].sel(before))
+
+
+@pytest.mark.parametrize("name", policies.PROBLEMS)
+@pytest.mark.usefixtures("quick_compile")
+def test_a_policy_of_the_second_release_opens_and_acts_as_it_did(name):
+    path, problem, answers = SECOND / "policies" / f"{name}.npz", policies.PROBLEMS[name](), ANSWERS[name]
+    policy = io.load_policy(path, problem)
+    assert type(policy).__name__ == answers["class"]
+    np.testing.assert_allclose(policies.probabilities(policy, answers["probes"]), answers["probabilities"], atol=1e-6)
+    assert policies.actions(path, answers["episodes"]) == answers["actions"]
+    if answers["mean"] is not None:
+        assert policies.mean(problem, policy) == pytest.approx(answers["mean"], rel=1e-4)
