@@ -2,7 +2,8 @@
 
 A page's Python blocks run in order as one script. A block whose first line is a comment with a file's name is saved
 under that name instead. Shell blocks marked `sh run` make a second script, and the script that begins first on the
-page runs first. Links and dotted names must exist.
+page runs first. Links and dotted names must exist. Of the changelog, only the links are checked, since it names
+what is gone.
 """
 
 import os
@@ -24,6 +25,8 @@ def run_page(page, folder):
     text, scripts = page.read_text(encoding="utf-8"), {}
     for target in re.findall(r"\]\((?!https?:)([^)#]+)", text):
         (page.parent / target).stat()
+    if page.name == "CHANGELOG.md":
+        return
     for name in set(re.findall(r"`(rsjax(?:\.\w+)+)`", text)):
         pkgutil.resolve_name(name)
     for language, block in re.findall(r"^```([\w ]+)\n(.*?)^```", text, re.M | re.S):
@@ -59,7 +62,8 @@ def passes(path):
 
 
 if __name__ == "__main__":
-    everything = [*sorted(ROOT.glob("notebooks/*.ipynb")), ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+    pages = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
+    everything = [*sorted(ROOT.glob("notebooks/*.ipynb")), *pages]
     with ThreadPoolExecutor(2) as pool:
         outcomes = list(pool.map(passes, [Path(name).absolute() for name in sys.argv[1:]] or everything))
     print(f"examples: {sum(outcomes)} passed, {len(outcomes) - sum(outcomes)} failed")
