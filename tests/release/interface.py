@@ -1,65 +1,117 @@
-"""The public interface as plain data: names, parameters, defaults, flags and configuration keys."""
+"""The interface as plain data, with each entry under the spelling by which the changelog can announce it.
 
-import importlib
+| entry | spelling |
+|---|---|
+| a name, a member, a parameter | `rsjax.run`, `rsjax.MDP.horizon`, `rsjax.run(record)` |
+| a command, a flag | `rsjax solve`, `rsjax solve --horizon` |
+| a configuration key | `record = ...`, `env.horizon = ...` |
+| an agent's kind, a built-in problem | `kind = "ucbvi"`, `source = "riverswim"` |
+"""
+
+import contextlib
 import inspect
+import re
 
 import click
 
+import rsjax
 from rsjax.agents.registry import KINDS
 from rsjax.cli import main
-from rsjax.cli.schema import Config, Env
+from rsjax.cli.schema import Config, Env, Tune
 from rsjax.envs.registry import PROBLEMS
 
-PACKAGES = ["mdp", "risk", "bellman", "hypotheses", "envs", "io", "agents", "sweep", "analysis", "plot"]
+ANNOUNCEMENTS = "### Changes that need a step"
 
 
-def parameters(item):
-    """[name, kind, default] of each parameter, with None for no default. None if `item` has no signature."""
-    try:
-        found = inspect.signature(item).parameters.values()
-    except (TypeError, ValueError):
-        return None
-    return [[p.name, p.kind.name, None if p.default is p.empty else repr(p.default)] for p in found]
+def public_names():
+    """Each public object by its dotted name. Some have a second name, directly under `rsjax`."""
+    names = {f"rsjax.{name}": getattr(rsjax, name) for name in rsjax.__all__}
+    packages = {path: item for path, item in names.items() if inspect.ismodule(item)}
+    return names | {f"{path}.{name}": getattr(item, name) for path, item in packages.items() for name in item.__all__}
 
 
-def resolve(path):
-    """The object with a dotted path such as `rsjax.mdp.MDP.rounded`."""
-    item, (_, *names) = importlib.import_module("rsjax"), path.split(".")
-    for name in names:
-        item = getattr(item, name)
-    return item
+def members(item):
+    """The public methods, attributes and fields of a class, inherited ones included."""
+    names = {*dir(item), *getattr(item, "__dataclass_fields__", ())} if isinstance(item, type) else ()
+    return {name: getattr(item, name, None) for name in sorted(names) if not name.startswith("_")}
+
+
+def describe(path, item):
+    """The entries of one name and of its parameters."""
+    found = []
+    with contextlib.suppress(TypeError, ValueError):  # It has no signature.
+        found = [p for p in inspect.signature(item).parameters.values() if p.name != "self"]
+    named = [p for p in found if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
+    call = {
+        "positional": [p.name for p in named if p.kind != p.KEYWORD_ONLY],
+        "required": [p.name for p in named if p.default is p.empty],
+    }
+    return {path: call} | {
+        f"{path}({p.name})": {} if p.default is p.empty else {"default": repr(p.default)} for p in named
+    }
 
 
 def commands():
-    """For each command, its arguments in order and its flags, each with whether it is required and its default."""
-
-    def describe(parameter):
-        default = parameter.default if isinstance(parameter.default, bool | int | float | str) else None
-        return [parameter.required, getattr(parameter, "is_flag", False), default]
-
-    return {
-        name: {
-            "arguments": [p.name for p in command.params if isinstance(p, click.Argument)],
-            "flags": {
-                flag: describe(p)
-                for p in command.params
-                if isinstance(p, click.Option)
-                for flag in [*p.opts, *p.secondary_opts]
-            },
+    """The entries of the commands and of their flags."""
+    entries = {}
+    for name, command in main.commands.items():
+        entries[f"rsjax {name}"] = {
+            "positional": [p.name for p in command.params if isinstance(p, click.Argument)],
+            "required": [p.name for p in command.params if p.required],
         }
-        for name, command in main.commands.items()
-    }
+        for option in (p for p in command.params if isinstance(p, click.Option)):
+            default = {"default": option.default} if isinstance(option.default, bool | int | float | str) else {}
+            for flag in [*option.opts, *option.secondary_opts]:
+                entries[f"rsjax {name} {flag}"] = {"switch": option.is_flag, **default}
+    return entries
 
 
 def configuration():
-    """The keys of a configuration file with their defaults, and the names that its values may take."""
+    """The entries of a configuration file's keys, and of the names that its values may take."""
+    entries = {}
+    for prefix, table in {"": Config, "env.": Env, "tune.": Tune}.items():
+        fields = table.model_fields
+        entries[f"{prefix}* = ..."] = {"required": [key for key, field in fields.items() if field.is_required()]}
+        for key, field in fields.items():
+            entries[f"{prefix}{key} = ..."] = {} if field.is_required() else {"default": repr(field.default)}
+    entries |= {f'kind = "{kind}"': {"means": name} for kind, name in KINDS.items()}
+    return entries | {f'source = "{source}"': {"means": builder.__name__} for source, builder in PROBLEMS.items()}
 
-    def keys(table):
-        return {name: "required" if f.is_required() else repr(f.default) for name, f in table.model_fields.items()}
 
+def current():
+    """Every entry of the package that is imported."""
+    entries = commands() | configuration()
+    for path, item in public_names().items():
+        entries |= describe(path, item)
+        for name, member in members(item).items():
+            entries |= describe(f"{path}.{name}", member)
+    return entries
+
+
+def announced(changelog, since):
+    """What stands in backticks under `ANNOUNCEMENTS`, in the releases after `since`."""
+    newer = changelog[: changelog.index(f"\n## {since}")]
+    sections = re.findall(rf"^{ANNOUNCEMENTS}\n(.*?)(?=^###? |\Z)", newer, re.M | re.S)
+    return set(re.findall(r"`([^`\n]+)`", "\n".join(sections)))
+
+
+def broken(released, now, excused):
+    """The released entries that no longer hold, each with what it was and what it is.
+
+    An entry is let through if it is `excused`, or if it belongs to an excused one that is gone.
+    """
+    gone = tuple(name + joint for name in excused if name in released and name not in now for joint in ".( ")
     return {
-        "top": keys(Config),
-        "env": keys(Env),
-        "agents": dict(KINDS),
-        "problems": {name: builder.__name__ for name, builder in PROBLEMS.items()},
+        name: (was, now.get(name))
+        for name, was in released.items()
+        if name not in excused and not name.startswith(gone) and not (name in now and _keeps(was, now[name]))
     }
+
+
+def _keeps(was, now):
+    """Positional parameters may be added at the end, and a required one may become optional."""
+    return (
+        now.get("positional", [])[: len(was.get("positional", []))] == was.get("positional", [])
+        and ("required" not in was or set(now["required"]) <= set(was["required"]))
+        and all(now.get(key) == value for key, value in was.items() if key not in ("positional", "required"))
+    )
