@@ -7,8 +7,9 @@ from typing import NamedTuple
 import numpy as np
 import xarray as xr
 
+from rsjax.analysis.accuracy import mean_errors
 from rsjax.analysis.objectives import mismatch
-from rsjax.analysis.samples import POOLED, ends, sample_unit, samples, select
+from rsjax.analysis.samples import POOLED, ends, pooled_names, sample_unit, samples, select
 from rsjax.core import InputError, unknown
 
 
@@ -19,6 +20,8 @@ class Series(NamedTuple):
     x: np.ndarray  # Its values, in increasing order.
     samples: list[np.ndarray]  # For each of them, the samples of the final value.
     note: str  # The agent's `mismatch`.
+    errors: np.ndarray  # For each value, the most by which the mean can be off.
+    problems: list[str]  # All that the samples are from.
 
 
 def numeric_coordinates(results: xr.Dataset) -> dict[str, str]:
@@ -41,22 +44,26 @@ def series(
     dimension = choices[coordinate]
     values = values.isel({dimension: np.isfinite(values[coordinate].values)})
     x, groups = values[coordinate].values.astype(float), _groups(values, coordinate, dimension, unit)
-    points: dict[tuple[str, ...], dict[float, tuple[np.ndarray, str]]] = {}
+    points: dict[tuple[str, ...], dict[float, tuple[np.ndarray, str, float, list[str]]]] = {}
     for group, at in dict.fromkeys(zip(groups, x.tolist(), strict=True)):
-        for labels, rows in samples(values.isel({dimension: (groups == group) & (x == at)}), unit):
+        part = values.isel({dimension: (groups == group) & (x == at)})
+        errors, members = mean_errors(results, part, unit), pooled_names(part, unit)
+        for labels, rows in samples(part, unit):
             if at in (found := points.setdefault(tuple({**labels, dimension: str(group)}.values()), {})):
                 raise InputError(
                     f"several {dimension}s of {str(group)!r} have {coordinate} = {at:g}; select one of each"
                     + ', or pass over="problem".' * (dimension == "problem")
                 )
             if len(rows):
-                found[at] = rows[:, -1], mismatch(results, labels["agent"], labels["risk"])
+                bound, names = errors[tuple(labels.values())][-1], members[labels["problem"]]
+                found[at] = rows[:, -1], mismatch(results, labels["agent"], labels["risk"]), bound, names
     orders = [list(dict.fromkeys(names)) for names in zip(*points, strict=True)]
     for key in sorted(filter(points.get, points), key=lambda key: list(map(list.index, orders, key))):
-        finals, notes = zip(*(points[key][at] for at in sorted(points[key])), strict=True)
+        finals, notes, bounds, problems = zip(*(points[key][at] for at in sorted(points[key])), strict=True)
         note = notes[0] if len(set(notes)) == 1 else f"its objective varies with {coordinate}"
         labels = dict(zip(("problem", "risk", "agent"), key, strict=True))
-        yield Series(labels, np.array(sorted(points[key])), list(finals), note)
+        along = np.array(sorted(points[key]))
+        yield Series(labels, along, list(finals), note, np.array(bounds), np.concatenate(problems).tolist())
 
 
 def _groups(values: xr.DataArray, coordinate: str, dimension: str, unit: str) -> np.ndarray:

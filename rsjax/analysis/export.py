@@ -9,8 +9,9 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
+from rsjax.analysis.accuracy import resolutions, rounding
 from rsjax.analysis.objectives import mismatch, texts
-from rsjax.analysis.samples import NONE_PLAYED, played, run_variables, select, warn_of_missing
+from rsjax.analysis.samples import ERROR, NONE_PLAYED, RESOLUTION, played, run_variables, select, warn_of_missing
 from rsjax.core import InputError
 from rsjax.io.tables.writing import write_csv
 from rsjax.sweep.names import REFERENCE_NAMES, RUN_DIMENSIONS, TUNING
@@ -25,6 +26,9 @@ def export_csv(results: xr.Dataset, path: str | Path, *, overwrite: bool = False
     Further columns hold what the agent `optimised`, a `note` if that is not the row's risk measure, the settings
     `chosen` by tuning, and the coordinates of the agent and the problem. Labels stay text when a spreadsheet opens the
     file. Runs that combined results lack are left out with a warning.
+
+    `regret_error` follows the regret unless it is 0 throughout, and is empty where there is no bound. If some problem
+    was rounded there is a column `resolution`, and the `note` of that problem's rows says so.
     """
     grid = select(results, "cumulative_regret")
     variables = {name: select(results, name).variable for name in run_variables(results)}
@@ -37,15 +41,24 @@ def export_csv(results: xr.Dataset, path: str | Path, *, overwrite: bool = False
     }
     warn_of_missing(grid, "runs", counts)
 
+    seeds = [slice(first, first + seeds_at_once) for first in range(0, grid.sizes["seed"], seeds_at_once)]
+    blocks: list[Any] = list(itertools.product(*map(range, grid.shape[:3]), seeds))
+    if (errors := variables.pop(ERROR, None)) is not None and any((errors[at].values > 0).any() for at in blocks):
+        variables = {"cumulative_regret": grid.variable, ERROR: errors, **variables}
+    steps = resolutions(results, grid.problem.values)
+
     def frames() -> Iterator[pd.DataFrame]:
-        for *cell, first in itertools.product(*map(range, grid.shape[:3]), range(0, grid.sizes["seed"], seeds_at_once)):
-            where: Any = (*cell, slice(first, first + seeds_at_once))
+        for where in blocks:
             if not (kept := exists[where]).any():
                 continue
             part = grid[where]
             seed, episode = np.meshgrid(part.seed.values[kept], part.episode, indexing="ij")
             labels = {name: part[name].item() for name in RUN_DIMENSIONS[:3]}
             columns = {name: values[where].values[kept].ravel() for name, values in variables.items()}
+            if ERROR in columns:
+                columns[ERROR] = np.where(np.isinf(columns[ERROR]), np.nan, columns[ERROR])
+            if steps:
+                columns[RESOLUTION] = np.full(seed.size, steps.get(labels["problem"], np.nan))
             row = {**labels, "seed": seed.ravel(), "episode": episode.ravel(), **columns}
             # A user's diagnostic may have the name of a further column, and keeps it.
             for name, value in _further(results, part, labels):
@@ -58,7 +71,8 @@ def export_csv(results: xr.Dataset, path: str | Path, *, overwrite: bool = False
 def _further(results: xr.Dataset, cell: xr.DataArray, labels: dict[str, str]) -> Iterator[tuple[str, Any]]:
     place = {name: [label] for name, label in labels.items()}
     yield "optimised", "".join(texts(results, "optimised", **place)) or "unknown"
-    yield "note", mismatch(results, labels["agent"], labels["risk"])
+    notes = mismatch(results, labels["agent"], labels["risk"]), rounding(results, place["problem"])
+    yield "note", "; ".join(filter(None, notes))
     if is_tuned(results):
         yield "chosen", "".join(texts(results, "chosen", **place))
     for name, value in cell.coords.items():

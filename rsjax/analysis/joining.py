@@ -12,8 +12,9 @@ import pandas as pd
 import xarray as xr
 from xarray.core import indexing
 
+from rsjax.analysis.accuracy import resolutions
 from rsjax.analysis.objectives import EITHER
-from rsjax.analysis.samples import PLAYED, run_variables, select
+from rsjax.analysis.samples import ERROR, PLAYED, is_bracketed, run_variables, select
 from rsjax.core import InputError, RsjaxWarning
 from rsjax.sweep.names import AGENT_CODE, CHOSEN, GAP, REFERENCE_NAMES, RUN_DIMENSIONS, TUNING, reserved_by_tuning
 from rsjax.sweep.request.grid import bare
@@ -30,7 +31,8 @@ _ADVICE = "Report them apart, or give one of them another label."
 
 def join(parts: Parts) -> xr.Dataset:
     """Every run of every part, at the episodes that all of them recorded."""
-    attributes, episodes = _attributes(parts), _shared_episodes(parts)
+    _check_rounding(parts)
+    attributes, episodes, parts = _attributes(parts), _shared_episodes(parts), _with_shared_brackets(parts)
     if any("monte_carlo_value" in part and GAP not in part for part in parts.values()):
         parts = {name: part.drop_vars(REFERENCE_NAMES, errors="ignore") for name, part in parts.items()}
     if any(map(is_tuned, parts.values())):  # A tuned agent is not the untuned one of that name.
@@ -50,21 +52,26 @@ def join(parts: Parts) -> xr.Dataset:
         joined.coords["variant"] = "problem", _variants(joined, generators)
     for name in runs:
         holders = [select(part, name) for part in parts.values() if name in part]
-        joined[name] = xr.Variable(RUN_DIMENSIONS, indexing.LazilyIndexedArray(_Gathered(holders, indexes)))
+        exact = [select(part, "cumulative_regret") for part in parts.values() if name == ERROR and name not in part]
+        joined[name] = xr.Variable(RUN_DIMENSIONS, indexing.LazilyIndexedArray(_Gathered(holders, exact, indexes)))
     joined = joined.merge(_tuning(parts, indexes), compat="override", join="exact")
     joined = joined.assign_coords({PLAYED: (_RUN, played)}).assign_attrs(attributes)
     return joined.load() if joined.nbytes <= _LOADED_BYTES else joined
 
 
 class _Gathered(xr.backends.BackendArray):
-    """One variable of all the parts, read from them on demand. It is NaN where none has the run."""
+    """One variable of all the parts, read from them on demand. It is NaN where none has the run.
 
-    def __init__(self, holders: list[xr.DataArray], indexes: Indexes) -> None:
+    Where no holder has a number, but one of `zeros` has, it is 0.
+    """
+
+    def __init__(self, holders: list[xr.DataArray], zeros: list[xr.DataArray], indexes: Indexes) -> None:
         self.shape, self.dtype = tuple(len(indexes[name]) for name in RUN_DIMENSIONS), np.dtype(float)
         # For each part and dimension, where the part keeps each entry of the union, or -1.
         self._parts = [
-            (values.variable, [values.indexes[name].get_indexer(indexes[name]) for name in RUN_DIMENSIONS])
-            for values in holders
+            (values.variable, [values.indexes[name].get_indexer(indexes[name]) for name in RUN_DIMENSIONS], held)
+            for held, group in [(False, zeros), (True, holders)]
+            for values in group
         ]
 
     def __getitem__(self, key: Any) -> np.ndarray:
@@ -73,12 +80,12 @@ class _Gathered(xr.backends.BackendArray):
     def _read(self, key: tuple[Any, ...]) -> np.ndarray:
         wanted = [np.arange(size)[part] for size, part in zip(self.shape, key, strict=True)]
         found = np.full([np.size(entries) for entries in wanted], np.nan)
-        for values, places in self._parts:
+        for values, places, held in self._parts:
             sources = [np.atleast_1d(place[entries]) for place, entries in zip(places, wanted, strict=True)]
             if all((source >= 0).any() for source in sources):
                 target = np.ix_(*(source >= 0 for source in sources))
                 read = values[tuple(_as_slice(source[source >= 0]) for source in sources)].values
-                found[target] = np.where(np.isnan(read), found[target], read)
+                found[target] = np.where(np.isnan(read), found[target], read if held else 0)
         return found.reshape([len(entries) for entries in wanted if np.ndim(entries)])
 
 
@@ -109,6 +116,41 @@ def _variants(joined: xr.Dataset, generators: np.ndarray) -> list[str]:
 
 def _blank(part: xr.Dataset) -> tuple[tuple[str, ...], np.ndarray]:
     return _RUN[:3], np.full([part.sizes[name] for name in _RUN[:3]], "")
+
+
+def _check_rounding(parts: Parts) -> None:
+    """Refuse a problem that is rounded in one part, and in another is not, or to another spacing."""
+    seen: dict[str, tuple[str, str]] = {}
+    for name, part in parts.items():
+        steps = resolutions(part, part.problem.values)
+        for problem, error in zip(part.problem.values.tolist(), part.rounding_error.values, strict=True):
+            if problem not in steps and error > 0:  # The spacing is unknown, so the errors are compared instead.
+                continue
+            text = f"rewards rounded to multiples of {steps[problem]:.7g}" if problem in steps else "its true rewards"
+            if (earlier := seen.setdefault(problem, (name, text)))[1] != text:
+                raise InputError(
+                    f"the problem {problem!r} has {earlier[1]} in {earlier[0]}, and {text} in {name}. {_ADVICE}"
+                )
+
+
+def _with_shared_brackets(parts: Parts) -> Parts:
+    """The parts, with the bracket that spans theirs wherever their brackets on an optimum overlap.
+
+    Each part's `regret_error` covers its own bracket. An open bracket is left as it is, and so must agree: with no
+    bound on the error, regrets can be compared only if they are against the same value.
+    """
+    ends = xr.concat(
+        [part[["optimum_lower", "optimum_upper"]].reset_coords(drop=True) for part in parts.values()],
+        "part",
+        join="outer",
+    )
+    closed = ends.where(ends.optimum_lower.notnull() & ends.optimum_upper.notnull())
+    least, most = closed.min("part"), closed.max("part")
+    slack = _CLOSE["atol"] + _CLOSE["rtol"] * abs(least.optimum_upper)
+    overlap = (most.optimum_lower <= least.optimum_upper + slack) & is_bracketed(closed).any("part")
+    span = xr.Dataset({"optimum_lower": least.optimum_lower, "optimum_upper": most.optimum_upper})
+    ends = ends.where(~overlap | closed.isnull(), span)
+    return {name: part.assign(ends.isel(part=i).reindex_like(part)) for i, (name, part) in enumerate(parts.items())}
 
 
 def _shared_episodes(parts: Parts) -> pd.Index:
@@ -228,14 +270,20 @@ def _either(*objectives: str) -> str:
 
 
 def _check_shared_runs(pair: Parts, episode: int) -> None:
-    """A run that two parts hold must have ended alike, or it would not be clear which to report."""
+    """A run that two parts hold must have ended alike, within its errors, or it is not clear which to report."""
     (first, ours), (second, theirs) = pair.items()
     both = _played(ours) & _played(theirs)
     place = {name: both[name].values for name in _RUN}
+
+    def final(part: xr.Dataset, name: str) -> np.ndarray:
+        return select(part, name).sel(episode=episode).load().sel(place).values
+
     for name in ("cumulative_regret", "monte_carlo_value"):
         if both.any() and name in ours and name in theirs:
-            old, new = (select(part, name).sel(episode=episode).load().sel(place).values for part in (ours, theirs))
-            for at in map(tuple, np.argwhere(both.values & ~np.isclose(old, new, equal_nan=True, **_CLOSE))):
+            old, new = final(ours, name), final(theirs, name)
+            errors = [final(part, ERROR) for part in pair.values() if name == "cumulative_regret" and ERROR in part]
+            slack = _CLOSE["atol"] + np.nan_to_num(errors, posinf=0).sum(0)
+            for at in map(tuple, np.argwhere(both.values & ~np.isclose(old, new, _CLOSE["rtol"], slack, True))):
                 agent, problem, risk, seed = (place[dim][i] for dim, i in zip(_RUN, at, strict=True))
                 raise InputError(
                     f"the run of {str(agent)!r} on {str(problem)!r} under {risk} with seed {seed} has {name} "
@@ -248,6 +296,12 @@ def _tuning(parts: Parts, indexes: Indexes) -> xr.Dataset:
     """The tuning runs of the parts that have them, if they fit together."""
     dims = {str(dim) for part in parts.values() for dim in part.dims if str(dim).startswith(TUNING)}
     own = {dim: _union(parts, dim) for dim in sorted(dims)}
+    regret, error = f"{TUNING}cumulative_regret", TUNING + ERROR
+    if any(error in part for part in parts.values()):
+        parts = {
+            name: part.assign({error: 0 * part[regret]}) if regret in part and error not in part else part
+            for name, part in parts.items()
+        }
     try:
         if len(own.get(f"{TUNING}episode", [])) > 1:
             raise InputError("they are of different lengths.")

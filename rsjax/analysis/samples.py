@@ -24,6 +24,7 @@ from rsjax.sweep.results.tuning_record import is_tuned
 
 POOLED = "all"  # The problem's label where problems are the samples, and no parameter of theirs is swept.
 PLAYED = "played"  # The coordinate of combined results that says which runs exist.
+ERROR, RESOLUTION = "regret_error", "resolution"
 NONE_PLAYED = "none of the selected runs was played; select other agents, problems or risk measures."
 _RESAMPLES = 2000
 _WEIGHTS_AT_ONCE = 4 * 10**6
@@ -31,7 +32,8 @@ _WEIGHTS_AT_ONCE = 4 * 10**6
 
 def run_variables(results: xr.Dataset) -> list[str]:
     """The variables that have a value for each run and episode."""
-    names = [name for name in map(str, results.data_vars) if name == CHOSEN or name not in OUTLINE_VARIABLES]
+    outline = {*OUTLINE_VARIABLES, RESOLUTION} - {CHOSEN}
+    names = [name for name in map(str, results.data_vars) if name not in outline]
     return list(itertools.filterfalse(reserved_by_tuning, names)) if is_tuned(results) else names
 
 
@@ -124,6 +126,11 @@ def pools(values: xr.DataArray, over: str) -> dict[str, list[int]]:
     return found
 
 
+def pooled_names(values: xr.DataArray, over: str) -> dict[str, list[str]]:
+    """The names of the problems in each of the `pools`."""
+    return {label: values.problem.values[members].tolist() for label, members in pools(values, over).items()}
+
+
 def played(values: xr.DataArray) -> np.ndarray | None:
     """[agents, problems, risks, seeds], whether each run exists, if these are from combined results."""
     sizes = {name: values.sizes[name] for name in RUN_DIMENSIONS[:-1]}
@@ -134,7 +141,8 @@ def cells(values: xr.DataArray, over: str) -> Iterator[tuple[dict[str, str], Ite
     """The labels of each cell, and for each of its problems the [seeds, episodes] values, with missing runs masked.
 
     A run is missing if `played` says so. Results that were joined in another way lack that coordinate, and there it is
-    a run with no number at all, beside one that has some. Any other NaN stays.
+    a run with no number at all, beside one that has some. Any other NaN stays. An infinite `regret_error` is no
+    bound, and becomes NaN.
     """
     exists = played(values)
 
@@ -142,6 +150,7 @@ def cells(values: xr.DataArray, over: str) -> Iterator[tuple[dict[str, str], Ite
         rows = values.variable[cell].values
         blank = np.isnan(rows).all(1)
         missing = blank & ~blank.all() if exists is None else ~exists[cell]
+        rows = np.where(np.isinf(rows), np.nan, rows) if values.name == ERROR else rows
         return np.ma.MaskedArray(rows, np.broadcast_to(missing[:, None], rows.shape))
 
     for problem, members in pools(values, over).items():

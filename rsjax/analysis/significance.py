@@ -2,6 +2,7 @@
 
 import numpy as np
 import scipy.stats
+from numpy.typing import ArrayLike
 
 LEVEL = 0.05
 TIE = 1e-12  # Relative to the values, a difference this small is rounding.
@@ -19,6 +20,17 @@ def against(losses: np.ndarray, leader: int) -> tuple[np.ndarray, np.ndarray]:
     p_values[pairs] = holm(np.array([p for p, _ in tests])[pairs])
     corrected = np.minimum(p_values[leader], p_values[:, leader])
     return corrected, (corrected < LEVEL) & (tests[leader][1] < 0)
+
+
+def within_error(margin: ArrayLike, error: ArrayLike) -> np.ndarray:
+    """Whether the error of a difference could account for it. An error of 0 or NaN accounts for nothing."""
+    return np.greater(error, 0) & (np.abs(margin) <= np.multiply(error, 1 + TIE))
+
+
+def paired_within_error(losses: np.ndarray, errors: np.ndarray, leader: int) -> np.ndarray:
+    """`within_error` for each agent's mean paired difference from the leader. The arrays are as in `against`."""
+    sums = np.where(np.isnan(losses[leader] + losses), np.nan, errors[leader] + errors)
+    return within_error(_mean(_mean(losses[leader] - losses)), _mean(_mean(sums)))
 
 
 def paired_test(differences: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -1,5 +1,6 @@
 """`rsjax summary` and `rsjax export`: stored results as tables and CSV."""
 
+import math
 from pathlib import Path
 from typing import Any
 
@@ -90,22 +91,26 @@ def _reports(
     variable: str | None,
     over: str | None,
 ) -> list[str]:
-    from rsjax.analysis.notes import few_samples
+    from rsjax.analysis.notes import few_samples, regret_error, rounded
+    from rsjax.analysis.samples import select
 
     texts, final = [], _final(results, variable)
     if pair:
         table = rsjax.analysis.compare(results, *pair, variable=variable, over=over)
         subject = f"{table.pop('first')[0]} less {table.pop('second')[0]}, in {final}: the mean paired difference"
         texts.append(_text(results, table, subject, over, counts=True))
-        texts[-1] += "".join(f"\nnote: {note}" for note in few_samples(table))
+        texts[-1] += "".join(f"\nnote: {note}" for note in few_samples(table) + regret_error(table))
     if exponent:
         table = rsjax.analysis.exponent(results, over=over)
         texts.append(_text(results, table, "cumulative_regret in the episode: the exponent", over, counts=True))
-        texts[-1] += _why_nan(table, "a positive mean regret at each episode of the fit")
+        texts[-1] += _why_nan(table, "a positive mean regret at each episode of the fit") + _exponent_error(table)
     if scaling:
         table = rsjax.analysis.scaling(results, scaling, variable=variable, over=over)
         texts.append(_text(results, table, f"{final}: its exponent in {scaling}", over))
-        texts[-1] += _why_nan(table, f"two positive values of {scaling}, and a positive mean at each")
+        texts[-1] += _why_nan(
+            table, f"two positive values of {scaling}, and a positive mean at each"
+        ) + _exponent_error(table)
+    texts[-1] += "".join(f"\nnote: {note}" for note in rounded(results, str(select(results, variable).name)))
     return texts
 
 
@@ -113,6 +118,13 @@ def _why_nan(fits: Any, needs: str) -> str:
     if not (fits.exponent.isna() | (fits.low.isna() & (fits.samples > 1))).any():
         return ""
     return f"\nnote: an exponent needs {needs}. Its interval needs that in every resample."
+
+
+def _exponent_error(fits: Any) -> str:
+    return (
+        "\nnote: exponent_error is the most by which the regret error can move the exponent, and is no part of the 95% "
+        "interval. It is unknown if a mean regret could be 0."
+    ) * ("exponent_error" in fits)
 
 
 def _final(results: Any, variable: str | None) -> str:
@@ -123,13 +135,20 @@ def _final(results: Any, variable: str | None) -> str:
 
 def _text(results: Any, frame: Any, subject: str, over: str | None, *, counts: bool = False) -> str:
     """A heading and the frame, without the columns that would say nothing."""
+    from rsjax.analysis.accuracy import at_most
     from rsjax.analysis.notes import spread
     from rsjax.analysis.samples import sample_unit
 
     idle = [name for name in ("chosen", "note") if name in frame and not frame[name].any()]
     idle += [name for name in ["problem", *["samples"] * (not counts)] if frame[name].nunique() == 1]
+    idle += ["resolution"] * ("resolution" in frame)  # A note says it in words.
+    bounds = {
+        name: ["unknown" if math.isnan(error) else at_most(error) for error in frame[name]]
+        for name in ("regret_error", "exponent_error")
+        if name in frame
+    }
     heading = f"{subject} and its 95% interval over {spread(frame, sample_unit(results, over))}"
-    lines = frame.drop(columns=idle).to_string(index=False, float_format=_number).splitlines()
+    lines = frame.assign(**bounds).drop(columns=idle).to_string(index=False, float_format=_number).splitlines()
     return "\n".join([heading, *map(str.rstrip, lines)])
 
 

@@ -26,3 +26,14 @@ def made(final, agents="ab", problems=("p",), risks=("cvar:0.1",), seeds=None, e
     described = {"agents": dict.fromkeys(agents, "Toy()"), "problems": dict.fromkeys(problems, "Problem()")}
     attributes = {"format_version": 1, "configuration": json.dumps({**described, "episodes": episodes[-1]})}
     return xr.Dataset(variables, labels, attributes)
+
+
+def with_error(results, final):
+    """The results with a `regret_error` that grows linearly to `final`, which is one number or one for each agent."""
+    each = xr.DataArray(np.broadcast_to(final, results.sizes["agent"]), dims="agent")
+    return results.assign(regret_error=0 * results.cumulative_regret + each * results.episode / results.episode[-1])
+
+
+def rounded(results, *steps):
+    """The results with this `resolution` for each problem. NaN stands for the true problem."""
+    return results.assign(resolution=("problem", list(steps)), rounding_error=("problem", np.nan_to_num(steps) * 2))

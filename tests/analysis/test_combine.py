@@ -85,7 +85,10 @@ def described(kind, label, text):
 @pytest.mark.parametrize(
     ("other", "message"),
     [
-        (WHOLE.assign(optimum_lower=WHOLE.optimum_lower / 2), "problem 'p', risk 'mean', optimum_lower is 1 in .* 0.5"),
+        (
+            WHOLE.assign(WHOLE[["optimum_lower", "optimum_upper"]] / 2),
+            "problem 'p', risk 'mean', optimum_lower is 1 in .* 0.5",
+        ),
         (described("problems", "q", "Problem(5)"), r"problem 'q' is Problem\(\) in argument 1, and Problem\(5\)"),
         (described("agents", "b", "Toy(bonus=2)"), r"agent 'b' is Toy\(\) in argument 1, and Toy\(bonus=2\)"),
         (WHOLE.assign(cumulative_regret=WHOLE.cumulative_regret + (WHOLE.seed == 4)), "run of 'a' on 'p' .* seed 4"),
