@@ -51,7 +51,8 @@ def tune(
     """Try every setting of each `Grid` on the tuning seeds, and then run only the best on `seeds`.
 
     The best has the least mean regret at the last episode, or with no table the highest Monte Carlo value. It is chosen
-    for each problem and risk measure. A best value at the edge of its grid gives a warning.
+    for each problem and risk measure. A best value at the edge of its grid gives a warning. A setting is chosen even
+    if another is within their `regret_error` of it.
 
     Args:
         tuning_seeds: A count, which stands for the seeds from 10⁹ up, or the seeds themselves. None may be in `seeds`.
@@ -115,11 +116,12 @@ class Tuning:
     def _best_rows(self, trials: xr.Dataset) -> np.ndarray:
         """[labels, problems, risks], the entry of the report's request that is chosen for each."""
         request, losses, rows = self.report, self._losses(trials), self.report.rows.copy()
-        labels, edges = list(request.problems), dict[tuple[str, str, str], list[str]]()
+        labels, edges = list(request.problems), dict[tuple[str, str, str, bool], list[str]]()
+        errors = _errors(trials)
         for index, (label, own) in enumerate(request.rows_by_label.items()):
             entries = [request.entries[row] for row in own]
             for group in self.groups if len(own) > 1 else ():
-                means = losses[self.trials.rows_by_label[label]][:, group].mean(1)
+                means, bounds = (each[self.trials.rows_by_label[label]][:, group].mean(1) for each in (losses, errors))
                 shared = len(group) > 1 and request.variants
                 problem = show_settings(request.variants[group[0]]) if shared else labels[group[0]]
                 for column, risk in enumerate(request.risks):
@@ -129,12 +131,16 @@ class Tuning:
                     tied = np.flatnonzero(means[:, column] == np.nanmin(means[:, column])).tolist()
                     best = next((position for position in tied if not _edges(entries, position)), tied[0])
                     rows[index, group, column] = own[best]
-                    for edge in _edges(entries, best) if len(tied) < len(own) else ():
-                        edges.setdefault((label, *edge), []).append(where)
-        for (label, setting, side), places in edges.items():
+                    reach = bounds[:, column] + bounds[best, column]
+                    near = means[:, column] - means[best, column] <= reach
+                    unclear = bool(np.delete(near & (reach > 0), best).any())
+                    for edge in () if near.all() else _edges(entries, best):
+                        edges.setdefault((label, *edge, unclear), []).append(where)
+        for (label, setting, side, unclear), places in edges.items():
             shown = "; ".join(places[:3]) + f"; and {len(places) - 3} more" * (len(places) > 3)
             warnings.warn(
-                f"the best setting of {label} is {setting}, at the edge of its grid, under {shown}. Add a {side} value "
+                f"the {'chosen' if unclear else 'best'} setting of {label} is {setting}, at the edge of its grid, "
+                f"under {shown}.{' Its margin over another is within the regret error.' * unclear} Add a {side} value "
                 "to the grid: only the new runs will be played.",
                 RsjaxWarning,
                 stacklevel=4,
@@ -149,6 +155,13 @@ class Tuning:
         if any(sampled):
             losses[:, sampled] = -last.monte_carlo_value.values.mean(-1)[:, sampled]
         return losses
+
+
+def _errors(trials: xr.Dataset) -> np.ndarray:
+    """[settings, problems, risks], the most by which a loss can be off. One with no bound is common to all, so is 0."""
+    last = trials.isel(episode=-1)
+    errors = last.get("regret_error", xr.zeros_like(last.cumulative_regret))
+    return np.nan_to_num(errors.values, posinf=0).mean(-1)
 
 
 def _edges(entries: list[AgentEntry], position: int) -> list[tuple[str, str]]:

@@ -5,13 +5,15 @@ import xarray as xr
 from rsjax.core import InputError
 from rsjax.sweep.names import CHOSEN, TUNING
 
-_SCORES = "cumulative_regret", "monte_carlo_value", "optimised"
+_SCORES = "cumulative_regret", "regret_error", "monte_carlo_value", "optimised"
 _OWN_DIMENSIONS = frozenset(["agent", "seed", "episode"])
 
 
 def tuning_record(trials: xr.Dataset) -> xr.Dataset:
     """The last episode of a tuning sweep. All that does not belong to the problem or the risk alone is renamed."""
     last = trials[[name for name in _SCORES if name in trials]].isel(episode=[-1])
+    if "regret_error" in last and not (last.regret_error > 0).any():  # Stored records of exact regrets stay valid.
+        last = last.drop_vars("regret_error")
     own = [name for name, part in last.variables.items() if _OWN_DIMENSIONS.intersection(part.dims)]
     record = last.drop_vars(set(last.variables) - set(own)).rename({name: f"{TUNING}{name}" for name in own})
     return record.drop_encoding().drop_attrs().load()
