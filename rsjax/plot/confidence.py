@@ -9,6 +9,7 @@ from matplotlib.lines import Line2D
 from matplotlib.patches import Patch
 
 from rsjax.analysis import RegretBound
+from rsjax.analysis.accuracy import mean_errors, rounding
 from rsjax.analysis.objectives import mismatch
 from rsjax.analysis.samples import samples, select
 from rsjax.analysis.sweep_theorems import SweepTheorems
@@ -59,8 +60,13 @@ def bound(
         raise InputError("the theorems need both problem and agents; give those that rsjax.run was given.")
     known = None if problem is None or agents is None else SweepTheorems(results, problem, agents, risks)
     regret = select(results, "cumulative_regret")
+    errors = mean_errors(results, thinned(regret).sel(agent=names), "seed")
     if "cumulative_class_regret" in results:
-        regret = select(results, "cumulative_class_regret").fillna(regret)
+        within = select(results, "cumulative_class_regret")
+        regret = within.fillna(regret)
+        for labels, rows in samples(within.isel(episode=[0]), "seed", warn=False):
+            if not np.isnan(rows).all():  # The error is not that of the regret within a class.
+                errors.pop(tuple(labels.values()), None)
     regret, constants = thinned(regret).sel(agent=names), results.lipschitz.broadcast_like(regret[0, :, :, 0, 0])
     sums = {curve: thinned(select(results, name)) for curve, name in _SUMS.items() if name in results}
     sheet, episodes = sheet_for(results, regret, "seed", axes, options), regret.episode.values
@@ -69,6 +75,7 @@ def bound(
         ax, agent, style = sheet.axes[panel], labels["agent"], sheet.style(labels["agent"])
         line = band(ax, episodes, rows, **style | CURVES[REGRET])
         sheet.enter(panel, agent, line, mismatch(results, agent, labels["risk"]), [len(rows)])
+        sheet.outline(panel, line, errors[*panel, agent])
         constant = float(constants.sel(problem=labels["problem"], risk=labels["risk"]))
         if not np.isfinite(constant):
             unbounded.add(panel)
@@ -89,7 +96,7 @@ def bound(
         if panel in trivial:
             theorems.shade_above(ax, episodes, trivial[panel])
         caveat = "no Lipschitz constant" * (panel in unbounded)
-        sheet.label(panel, renamed(options, "episode"), "regret, and its bounds", caveat)
+        sheet.label(panel, renamed(options, "episode"), "regret, and its bounds", caveat, rounding(results, panel[:1]))
     key = {curve: Line2D([], [], color="0.4", **line) for curve, line in CURVES.items() if curve in drawn}
     shade = {theorems.TRIVIAL: Patch(**theorems.SHADE)} if trivial else {}
     return sheet.finish(sheet.caption("band", "seed"), key | shade)
@@ -108,7 +115,8 @@ def set_size(results: xr.Dataset, *, axes: Any = None, **look: Any) -> np.ndarra
         sheet.enter(panel, labels["agent"], line, mismatch(results, labels["agent"], labels["risk"]), [len(rows)])
     for panel, ax in sheet.axes.items():
         _scale(ax, options.log or "xy", 0.3)
-        sheet.label(panel, renamed(options, "episode"), renamed(options, "set_size", "size of the confidence set"))
+        x, y = renamed(options, "episode"), renamed(options, "set_size", "size of the confidence set")
+        sheet.label(panel, x, y, rounding(results, panel[:1]))
     return sheet.finish(sheet.caption("band", "seed"))
 
 

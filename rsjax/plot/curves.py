@@ -7,8 +7,18 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
+from rsjax.analysis.accuracy import mean_errors, rounding
 from rsjax.analysis.objectives import mismatch
-from rsjax.analysis.samples import is_bracketed, pools, reference_of, rollout_interval, sample_unit, samples, select
+from rsjax.analysis.samples import (
+    is_bracketed,
+    pooled_names,
+    pools,
+    reference_of,
+    rollout_interval,
+    sample_unit,
+    samples,
+    select,
+)
 from rsjax.plot.look import Look, look_of, renamed
 from rsjax.plot.scales import log_x, rounding_noise, scale_y
 from rsjax.plot.sheet import Panel, Sheet
@@ -21,7 +31,8 @@ def regret(
 ) -> np.ndarray:
     """Each agent's mean with a 95% bootstrap band, in one panel for each problem and risk measure.
 
-    The legend marks an agent that did not optimise a panel's measure, and says what it optimised.
+    The legend marks an agent that did not optimise a panel's measure, and says what it optimised. A `regret_error`
+    that is not 0 is an outline, and the panel's title gives its size. The title also says if rewards were rounded.
 
     Args:
         results: What `rsjax.run` returned, or a selection of it.
@@ -37,14 +48,17 @@ def regret(
     results, options = look_of(results, look)
     values, unit = thinned(select(results, variable)), sample_unit(results, over)
     sheet, episodes, rollouts = sheet_for(results, values, unit, axes, options), values.episode.values, False
+    errors, problems = mean_errors(results, values, unit), pooled_names(values, unit)
     for panel, labels, rows in curves_of(sheet, values, unit):
         interval = rollout_interval(results, values, labels)
         if np.isfinite(rows).any():
             line = band(sheet.axes[panel], episodes, rows, interval, **sheet.style(labels["agent"]))
             sheet.enter(panel, labels["agent"], line, mismatch(results, labels["agent"], labels["risk"]), [len(rows)])
+            sheet.outline(panel, line, errors[*panel, labels["agent"]])
             rollouts |= interval is not None
     for panel, ax in sheet.axes.items():
         caveats, log = [bracket_caveat(results, values, unit, panel)], options.log or ""
+        caveats.append(rounding(results, problems[panel[0]]))
         place = {"problem": panel[0], "risk": panel[1]}
         if values.name in ("monte_carlo_value", GAP) and (reference := reference_of(results, place)):
             caveats.append("optimum {:.4g}, {}".format(*reference))

@@ -7,8 +7,10 @@ import pandas as pd
 import xarray as xr
 
 from rsjax import analysis
+from rsjax.analysis.accuracy import at_most, rounding
 from rsjax.analysis.coordinates import Series, series
 from rsjax.analysis.samples import sample_unit, select
+from rsjax.analysis.statistics import EXPONENT_ERROR
 from rsjax.plot.curves import bracket_caveat
 from rsjax.plot.look import look_of, renamed
 from rsjax.plot.scales import named_x, rounding_noise, scale_y, swept_x
@@ -54,6 +56,7 @@ def scaling(
         for key, each in drawn.items():
             line = bars(ax, each.x, each.samples, **sheet.style(key[2]))
             sheet.enter(panel, key[2], line, each.note, map(len, each.samples))
+            sheet.enter_errors(panel, each.errors)
         if names:
             named_x(ax, [renamed(options, name) for name in names], options.math)
         else:
@@ -66,7 +69,8 @@ def scaling(
             for key, each in drawn.items():
                 sheet.note(panel, key[2], _fit(ax, each, fits.loc[key], noise, sheet.style(key[2])["color"]))
         x, y = renamed(options, coordinate), sheet.quantity(values.name, final=True)
-        sheet.label(panel, x, y, bracket_caveat(results, values, unit, panel))
+        rounded = rounding(results, (name for each in drawn.values() for name in each.problems))
+        sheet.label(panel, x, y, bracket_caveat(results, values, unit, panel), rounded)
     return sheet.finish(f"{sheet.caption('interval', unit)}, after {values.episode.values[-1]:,} episodes")
 
 
@@ -94,4 +98,6 @@ def _fit(ax: Any, points: Series, fit: pd.Series, noise: float, colour: Any) -> 
     law = np.exp(np.log(means).mean() + fit["exponent"] * (np.log(along) - np.log(x).mean()))
     ax.plot(along, law, color=colour, alpha=0.25, linewidth=3, solid_capstyle="butt", zorder=1, scaley=False)
     interval = f" ({fit['low']:.2f} to {fit['high']:.2f})" if np.isfinite([fit["low"], fit["high"]]).all() else ""
-    return f"{fit['exponent']:.2f}{interval}".replace("-", "−")
+    error = fit.get(EXPONENT_ERROR, 0)
+    bound = f", error ≤ {at_most(error)}" if error > 0 else ", error unknown" * bool(np.isnan(error))
+    return f"{fit['exponent']:.2f}{interval}{bound}".replace("-", "−")

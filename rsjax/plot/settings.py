@@ -3,7 +3,7 @@
 import itertools
 import math
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,8 +11,10 @@ import xarray as xr
 from matplotlib.lines import Line2D
 
 from rsjax import sweep
+from rsjax.analysis.accuracy import mean_errors, rounding
 from rsjax.analysis.objectives import mismatch, texts
-from rsjax.analysis.samples import ends, pools, sample_unit, samples, select
+from rsjax.analysis.samples import ends, pooled_names, sample_unit, samples, select
+from rsjax.analysis.significance import within_error
 from rsjax.core import InputError
 from rsjax.plot.curves import bracket_caveat
 from rsjax.plot.look import look_of, renamed
@@ -40,6 +42,9 @@ def sensitivity(
     agent's other swept settings are held at their ringed values. An axis is logarithmic if its values span a factor
     of 8, and the vertical axes all are if one is.
 
+    A panel's title gives its largest `regret_error`. Values whose means are within their errors of the best mean are
+    ringed too, unless the results are tuned.
+
     Args:
         results: What `rsjax.tune` or `rsjax.run` returned, or a selection of it.
         variable: What to draw, as in `regret`.
@@ -60,20 +65,21 @@ def sensitivity(
     runs = runs.sel(agent=[name for grid in grids.values() for name in grid])
     values = ends(select(runs, variable))
     swept = dict.fromkeys(setting for grid in grids.values() for setting in next(iter(grid.values())))
-    problems = pools(values, unit)
+    problems = pooled_names(values, unit)
     panels = (
         (problem, str(risk), name) for problem, name, risk in itertools.product(problems, swept, values.risk.values)
     )
     sheet, tuned = Sheet(results, panels, grids, axes, options), _has_tuned_agent(results)
     finals = {tuple(labels.values()): rows[:, -1] for labels, rows in samples(values, unit) if len(rows)}
     losses, noise = _losses(runs, unit), rounding_noise(results, values.name, values.episode.values[-1])
+    errors, meaning = mean_errors(runs, ends(select(runs, None)), unit), "chosen" if tuned else "best mean"
     for panel, ax in sheet.axes.items():
         problem, risk, setting = panel
         concerned = {agent: grid for agent, grid in grids.items() if setting in next(iter(grid.values()))}
         places, numeric = _places(own[setting] for grid in concerned.values() for own in grid.values())
         for agent, grid in concerned.items():
             played = {name: own for name, own in grid.items() if (problem, risk, name) in finals}
-            chosen = _chosen(results, agent, values.problem.values[problems[problem]], risk, played) if tuned else []
+            chosen = _chosen(results, agent, problems[problem], risk, played) if tuned else []
             best = sorted(chosen or played, key=lambda name: losses.get((problem, risk, name), math.inf))
             if not best:
                 continue
@@ -87,7 +93,11 @@ def sensitivity(
             objectives = {mismatch(runs, name, risk) for name in names}
             words = objectives.pop() if len(objectives) == 1 else f"its objective varies with {setting}"
             sheet.enter(panel, agent, line, words, map(len, columns))
-            ringed = [name in (chosen if tuned else best[:1]) for name in names]
+            if values.name == "cumulative_regret":
+                sheet.enter_errors(panel, (errors[problem, risk, name][-1] for name in names))
+            if not tuned and (near := _near([(problem, risk, name) for name in best], losses, errors)):
+                chosen, meaning = near, "lowest mean, or within the regret error of it"
+            ringed = [name in (chosen if tuned else [best[0], *chosen]) for name in names]
             ax.plot(
                 *np.asarray(line.get_xydata())[ringed].T,
                 color=line.get_color(),
@@ -109,9 +119,9 @@ def sensitivity(
         ax.margins(y=0.08)
         sheet.note_unseen(panel, scale_y(ax, log, noise))
         x, y = renamed(options, panel[2]), sheet.quantity(values.name, final=True)
-        sheet.label(panel, x, y, bracket_caveat(results, values, unit, panel))
+        sheet.label(panel, x, y, bracket_caveat(results, values, unit, panel), rounding(results, problems[panel[0]]))
     caption = sheet.caption("interval", f"tuning {unit}" if tuned and unit == "seed" else unit)
-    ring = {"chosen" if tuned else "best mean": Line2D([], [], color="0.3", markersize=8, **_RING)}
+    ring = {meaning: Line2D([], [], color="0.3", markersize=8, **_RING)}
     return sheet.finish(f"{caption}, after {values.episode.values[-1]:,} episodes", ring)
 
 
@@ -164,6 +174,15 @@ def _losses(runs: xr.Dataset, unit: str) -> dict[tuple[str, ...], float]:
     found = samples(scores, unit, warn=False)
     means = {tuple(labels.values()): sign * rows[:, -1].mean() for labels, rows in found if len(rows)}
     return {cell: mean for cell, mean in means.items() if not np.isnan(mean)}
+
+
+def _near(
+    ranked: Sequence[tuple[str, ...]], losses: dict[tuple[str, ...], float], errors: dict[tuple[str, ...], np.ndarray]
+) -> list[str]:
+    """The agents of the later cells that are behind the first by no more than the sum of their errors."""
+    means, own = np.array([(losses.get(cell, np.nan), errors[cell][-1]) for cell in ranked]).T
+    near = within_error(means - means[0], own + own[0])
+    return [cell[2] for cell in itertools.compress(ranked[1:], near[1:])]
 
 
 def _places(values: Iterable[str]) -> tuple[dict[str, float], bool]:

@@ -12,7 +12,9 @@ import xarray as xr
 from matplotlib.axes import Axes
 from matplotlib.font_manager import FontProperties
 from matplotlib.lines import Line2D
+from matplotlib.patches import Patch
 
+from rsjax.analysis.accuracy import at_most
 from rsjax.analysis.notes import quantity
 from rsjax.core import InputError, RsjaxWarning
 from rsjax.plot.files import new_figure
@@ -32,6 +34,7 @@ _COLUMNS, _MOST_SPELT_OUT = 4, 10
 _PRINT_SIZE, _SMALL = 8, 0.9
 _PAGE = 11  # Inches.
 _LEAST_INCHES_PER_POINT = 0.19  # The width that a panel needs, for each point of its type.
+_OUTLINED: dict[str, Any] = {"facecolor": "none", "linewidth": 0.45}
 
 
 class Sheet:
@@ -56,9 +59,13 @@ class Sheet:
         self._signs = Signs()
         self._notes: dict[Axes, list[str]] = {}
         self._counts: set[int] = set()
+        self._errors: dict[Panel, float] = {}
+        self._outlined = False
 
     def label(self, panel: Panel, x: str, y: str, *caveats: str) -> None:
-        """Give a panel its title, with a line for each caveat, and the labels of its axes."""
+        """Give a panel its title, with a line for each caveat and for its error, and the labels of its axes."""
+        if panel in self._errors:
+            caveats = (*caveats, f"regret error ≤ {at_most(self._errors[panel])}")
         ax, look = self.axes[panel], self.look
         size: dict[str, Any] = {"fontsize": self._size} if self._size else {}
         title = ", ".join(renamed(look, name) for name in panel[self._problems == 1 : 2])
@@ -96,6 +103,19 @@ class Sheet:
         if mismatch:
             self._signs.add(agent, panel[1], mismatch, line)
 
+    def enter_errors(self, panel: Panel, errors: Iterable[float]) -> None:
+        """Note the most by which a line's points can be off. The panel's title gives the largest that is not 0."""
+        if known := [error for error in errors if error > 0]:
+            self._errors[panel] = max(*known, self._errors.get(panel, 0))
+
+    def outline(self, panel: Panel, line: Line2D, errors: np.ndarray) -> None:
+        """`enter_errors`, and outline the band in which the line of the exact regret lies. That is never negative."""
+        self.enter_errors(panel, errors)
+        if (errors > 0).any():
+            x, mean = np.asarray(line.get_xydata()).T
+            low, self._outlined = np.maximum(mean - errors, np.minimum(mean, 0)), True
+            self.axes[panel].fill_between(x, low, mean + errors, edgecolor=line.get_color(), **_OUTLINED)
+
     def note(self, panel: Panel, agent: str | None, words: str) -> None:
         """Say something, of an agent or of none, under a panel, where it hides no curve."""
         name = "" if agent is None else f"{renamed(self.look, agent)}: "
@@ -116,7 +136,8 @@ class Sheet:
     def finish(self, caption: str, more: Mapping[str, Any] | None = None) -> np.ndarray:
         """Fit the text to the panels, add the legend with these further entries, and return the axes."""
         grid = list(self.axes.values())
-        figure, key = root(grid[0]), self._key(caption, more or {})
+        outlined = {"± regret error (a proved bound)": Patch(edgecolor="0.4", **_OUTLINED)} if self._outlined else {}
+        figure, key = root(grid[0]), self._key(caption, {**(more or {}), **outlined})
         for ax in grid:
             wrap(ax.yaxis.label, self._height + 0.3 if self._ours else inches(ax)[1])
         lay_out(figure)
