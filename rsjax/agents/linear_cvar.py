@@ -35,6 +35,7 @@ class LinearCVaR(Agent):
     Attributes:
         bonus: β, in reward units, and discounted like a reward. "theory" is d²H√(M log(d²MK/δ)), which is for rewards
             in [0, 1] and too large to learn with. The default is a twentieth of the range of one reward.
+            On a table's true rewards it is tau times that, since a shortfall counts 1 / tau times in the CVaR.
         regulariser: λ.
         tau: The tail mass to optimise. By default, that of the CVaR by which the run is scored.
         delta: δ, for the "theory" bonus.
@@ -76,7 +77,8 @@ class LinearCVaR(Agent):
             span, size = task.reward_span, task.num_features**2
             confidence = math.log(size * span * episodes) - jnp.log(self.delta)
             return agent.replace(bonus=size * task.horizon * jnp.sqrt(span * confidence))
-        return agent.replace(bonus=task.reward_width / 20) if self.bonus is None else agent
+        share = getattr(risk, "tau", 1.0) if task.true_rewards else 1.0
+        return agent.replace(bonus=share * task.reward_width / 20) if self.bonus is None else agent
 
     def prepare(self, task: Task, risk: RiskMeasure) -> Any:
         """The input ψ, or None for one-hot features."""

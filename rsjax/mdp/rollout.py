@@ -11,7 +11,7 @@ import numpy as np
 from rsjax import native
 from rsjax.core import Array, Index, Node
 from rsjax.core.node import NO_TABLE
-from rsjax.core.numerics import at_step, look_up, running_total, scan_stage, stages, total
+from rsjax.core.numerics import at_step, look_up, scan_stage, stages, total
 from rsjax.core.xla.branches import in_any_run
 from rsjax.mdp.environment import Environment
 from rsjax.mdp.lattice import Lattice
@@ -69,7 +69,7 @@ def rollout(world: MDP | Environment, policy: Policy, key: jax.Array) -> Traject
         reward = step_rewards(world, step, False, outcome)
         return so_far + (reward if lattice is None else lattice.step * jnp.round(reward / lattice.step))
 
-    return play_true_rewards(world, policy.action_probs, remember, jnp.zeros(()), key)
+    return play_true_rewards(world, jnp.cumsum(world.probability, -1), policy.action_probs, remember, jnp.zeros(()), key)
 
 
 def inverse_cdf(cumulative: jax.Array, draw: jax.Array) -> jax.Array:
@@ -127,12 +127,13 @@ def _follow(mdp: MDP, policy: Policy, draws: jax.Array, action_draws: jax.Array)
 
 
 def play_true_rewards(
-    mdp: MDP, choose: Callable[..., jax.Array], remember: Callable[..., Any], memory: Any, key: jax.Array
+    mdp: MDP, cumulative: Array, choose: Callable[..., Any], remember: Callable[..., Any], memory: Any, key: jax.Array
 ) -> Trajectory:
     """An episode in which no reward is rounded, of a policy with this first `memory` of the reward so far.
 
     ``choose(step, state, memory)`` gives an action or A probabilities. ``remember(step, memory, outcome, uniform
-    draw)`` gives the next memory, where the outcome is an index into the step's tables.
+    draw)`` gives the next memory, where the outcome is an index into the step's tables. `cumulative` is the running
+    sum of the outcomes' probabilities.
     """
     draws = jax.random.uniform(key, (mdp.horizon + 1,), jnp.float32)
     own_draws = jax.random.uniform(jax.random.fold_in(key, 2**31), (3 * mdp.horizon,), jnp.float32).reshape(3, -1)
@@ -142,8 +143,7 @@ def play_true_rewards(
         state, memory = position
         choice = choose(step, state, memory)
         action = (inverse_cdf(jnp.cumsum(choice), own_draws[0, step]) if choice.ndim else choice).astype(jnp.int32)
-        chances = look_up(at_step(mdp.probability, step), state, action)
-        outcome = inverse_cdf(running_total(chances), draws[step + 1])
+        outcome = inverse_cdf(look_up(at_step(cumulative, step), state, action), draws[step + 1])
         paid, state = own_rewards(mdp, step, taken := (state, action, outcome)), at_step(mdp.next_state, step)[taken]
         return (state, remember(step, memory, taken, own_draws[1, step])), (action, paid, state)
 

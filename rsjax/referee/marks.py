@@ -8,9 +8,9 @@ from rsjax.core.numerics import at_step_on_host
 from rsjax.mdp import MDP, Policy
 from rsjax.operators.forward.particles import Push
 
-STRIDES = (16, 4, 1)  # A score is first tried on every 16th mark.
+STRIDES = (64, 32, 16, 8, 4, 1)  # A score is first tried on every 64th mark.
 _MOST_SUMS, _MOST_LISTED_ENTRIES = 8192, 2 * 10**7
-_MOST_EVEN_MARKS, _GROWTH = 1024, 0.04  # Of the coarsest counter. Beyond its even marks, each gap grows by this share.
+_MOST_EVEN_MARKS, _GROWTH = 512, 0.16  # Of the coarsest counter. Beyond its even marks, each gap grows by this share.
 _MOST_CELLS, _MOST_MARKS = 5 * 10**6, 2 * 10**7  # Of a finer counter: (state, mark) and (step, mark).
 
 

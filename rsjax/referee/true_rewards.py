@@ -63,6 +63,7 @@ class TrueRewardReferee(Referee):
 
     excess: Array  # [T, S, A, O], the rewards less the constants.
     base: Array  # [H + 1], the discounted sum of the constants before each step.
+    cumulative: Array  # [T, S, A, O], the running sum of the outcomes' probabilities.
     counter: Any = None
     seen: MDP | None = None  # `on_its_lattice` of the world, if scores are to have `probs`.
     strides: tuple[int, ...] = static(default=(1,))
@@ -73,7 +74,7 @@ class TrueRewardReferee(Referee):
         """The referee of `mdp`."""
         constant = np.clip(0, *reward_bounds(mdp)[: len(mdp.reward)].T)
         base = np.cumsum(constant * mdp.discount ** np.arange(mdp.horizon, dtype=np.float64))
-        return cls(mdp, mdp.reward - constant[:, None, None, None], np.append(0, base))
+        return cls(mdp, mdp.reward - constant[:, None, None, None], np.append(0, base), mdp.probability.cumsum(-1))
 
     def for_measure(self, risk: RiskMeasure, original: MDP, memory: int) -> tuple[Self, Optimum]:
         mdp, base = self._mdp, np.asarray(self.base)[:, None]
@@ -88,7 +89,7 @@ class TrueRewardReferee(Referee):
         solved = _plan(original, risk, widest, memory) if is_traced(original, risk) else _solve(original, risk, memory)
         if sums is None:
             spacing = (
-                solved.spread / math.sqrt(_steps_that_count(ends)) / (128 if bracket is in_stochastic_order else 24)
+                solved.spread / math.sqrt(_steps_that_count(ends)) / (32 if bracket is in_stochastic_order else 6)
             )
             marks, strides = spaced_marks(mdp, solved.usual - base, widest - base, spacing)
             referee = self.replace(counter=Counter(marks, False), strides=strides, bracket=bracket)
@@ -112,11 +113,12 @@ class TrueRewardReferee(Referee):
             least = jnp.maximum(optimum.target - optimum.below - found[2], jnp.where(bounded, 0, -jnp.inf))
             return least, optimum.target + above - found[0], SHARE * jnp.maximum(least, optimum.spread)
 
-        def too_wide(found: Any, share: float = 0.5) -> jax.Array:
+        def excess(found: Any, share: float = 0.5) -> jax.Array:
+            """The bracket's width, over what the optimum's own leaves to it, which is at least this share."""
             allowed = regrets(found)[2]
-            return found[2] - found[0] > jnp.maximum(allowed - optimum.below - above, share * allowed) + found[3]
+            return (found[2] - found[0]) / (jnp.maximum(allowed - optimum.below - above, share * allowed) + found[3])
 
-        found = self._value(risk, policy, too_wide)
+        found = self._value(risk, policy, excess)
         (_, estimate, _, noise, stride), (least, most, allowed) = found, regrets(found)
         middle, noise = (least + most) / 2, noise + noise_of(jnp.abs(jnp.asarray(optimum.target, float)))
         regret = jnp.clip(
@@ -126,7 +128,7 @@ class TrueRewardReferee(Referee):
         error = jnp.maximum(most - regret, regret - least)
         regret, error = jnp.where(jnp.abs(regret) <= noise, 0, regret), jnp.where(error > noise, error, 0)
         probs = None if self.seen is None else forward_push(self.seen, policy)
-        return Score(probs, regret, error, stride, too_wide(found, 1.5))
+        return Score(probs, regret, error, stride, excess(found, 1.5) > 1)
 
     def play(self, policy: Policy, score: Score, key: jax.Array, *, anew: bool = False) -> Trajectory:
         counter, base = self.counter, jnp.asarray(self.base)
@@ -143,7 +145,7 @@ class TrueRewardReferee(Referee):
             below, chance, *_ = counter.move(step, mark, step_rewards(self._mdp, step, False, outcome), score.stride)
             return below + score.stride * (draw < chance)
 
-        return play_true_rewards(self.world, choose, remember, jnp.int32(0), key)
+        return play_true_rewards(self.world, self.cumulative, choose, remember, jnp.int32(0), key)
 
     def flaw(self, policy: Policy) -> jax.Array:
         """A grid comes from the operators, and has no flaw that its score would not show."""
@@ -167,7 +169,7 @@ class TrueRewardReferee(Referee):
     def _mdp(self) -> MDP:
         return self.world._with(reward=self.excess)
 
-    def _value(self, risk: RiskMeasure, policy: Policy, too_wide: Any) -> tuple[jax.Array, ...]:
+    def _value(self, risk: RiskMeasure, policy: Policy, excess: Any) -> tuple[jax.Array, ...]:
         """A lower bound on the policy's value, an estimate, an upper bound, their float noise, and the stride."""
         mdp, planner = self._mdp, planner_for(risk)
         policy = policy.copy() if isinstance(policy, PolicyView) else policy
@@ -208,11 +210,15 @@ class TrueRewardReferee(Referee):
             entropic = functools.partial(entropic_on_counter, mdp, *on_counter(self.strides[0]))
             return exactly(planner._from_entropic(mdp, risk, entropic, False), self.strides[0])  # type: ignore[attr-defined]
 
-        found = pushed(self.strides[0])
-        for stride in self.strides[1:]:
-            if on_a_grid(policy) is not None or self.score_entries <= stride * _MOST_TABULATED:
-                found = replace_if(too_wide(found) & (found[0] > -jnp.inf), functools.partial(pushed, stride), found)
-        return replace_if(too_wide(found), by_recursion, found) if exponential and type(risk) is not Mean else found
+        strides = self.strides
+        if on_a_grid(policy) is None:
+            strides = (strides[0], *(one for one in strides[1::2] if self.score_entries <= one * _MOST_TABULATED))
+        found = pushed(strides[0])
+        for stride in strides[1:]:  # A bracket shrinks at best with the square of the stride, so some need no trial.
+            hopeful = (stride == strides[-1]) | (excess(found) <= (found[4] / stride) ** 2)
+            wanted = (excess(found) > 1) & hopeful & (found[0] > -jnp.inf)
+            found = replace_if(wanted, functools.partial(pushed, stride), found)
+        return replace_if(excess(found) > 1, by_recursion, found) if exponential and type(risk) is not Mean else found
 
 
 class _OfTheSpread(Accuracy):

@@ -39,7 +39,7 @@ struct FlushSubnormals {
 
 class Pool : public Scratch {
  public:
-  Pool() : Scratch{[](Scratch* self, size_t bytes) { return static_cast<Pool*>(self)->next(bytes); }} {}
+  Pool() : Scratch{[](Scratch* self, size_t bytes, bool raw) { return static_cast<Pool*>(self)->next(bytes, raw); }} {}
   void rewind() { used_ = 0; }
 
  private:
@@ -48,14 +48,15 @@ class Pool : public Scratch {
     size_t bytes = 0;
   };
 
-  void* next(size_t bytes) {
+  void* next(size_t bytes, bool raw) {
     if (used_ == buffers_.size()) buffers_.emplace_back();
     Buffer& buffer = buffers_[used_++];
-    if (!buffer.memory || buffer.bytes != bytes) {
+    if (!buffer.memory || (raw ? buffer.bytes < bytes : buffer.bytes != bytes)) {
       void* memory = nullptr;
       buffer.memory.reset();
       if (posix_memalign(&memory, 64, bytes ? bytes : 1)) throw std::bad_alloc();
-      buffer.memory.reset(std::memset(memory, 0, buffer.bytes = bytes));
+      buffer.memory.reset(raw ? memory : std::memset(memory, 0, bytes));
+      buffer.bytes = bytes;
     }
     return buffer.memory.get();
   }
@@ -276,7 +277,7 @@ ffi::Error grid_shortfall(ffi::RemainingArgs arguments, ffi::RemainingRets resul
     call.reward = arrays.argument("reward").by_step(real, call.sizes, true);
     call.worth = arrays.argument("worth").as(real, {horizon});
     call.centre = arrays.argument("centre").as(real, {horizon + 1, states});
-    call.slope = arrays.argument("slope").as(real, {horizon + 1, states});
+    call.highest = arrays.argument("highest").as(real, {horizon});
     call.spacing = arrays.argument("spacing").as(real, {});
     call.bend = arrays.argument("bend").as(real, {});
     call.value = value.as(real, {states, columns});

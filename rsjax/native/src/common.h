@@ -65,8 +65,8 @@ const T* at(ByStep array, int step) {
 }
 
 template <class T>
-T* take(Scratch& scratch, int64_t count) {
-  return static_cast<T*>(scratch.take(&scratch, sizeof(T) * count));
+T* take(Scratch& scratch, int64_t count, bool raw = false) {
+  return static_cast<T*>(scratch.take(&scratch, sizeof(T) * count, raw));
 }
 
 // Runs a kernel that is written as a class.

@@ -47,8 +47,7 @@ class GridShortfall {
 
   void extend(int step, int state) {
     Real* value = row(step, state);
-    const Real first = value[0], last = value[columns_ - 1], down = fall(value);
-    const Real up = spacing_ * of(call_.slope, step, state);
+    const Real first = value[0], last = value[columns_ - 1], up = spacing_, down = fall(value);
     for (int j = -columns_ - 1; j < 0; j++) value[j] = first - up * j;
     for (int j = 1; j <= columns_ + 1; j++) value[columns_ - 1 + j] = last - down * j;
   }
@@ -57,13 +56,17 @@ class GridShortfall {
     const int columns = columns_;
     const int64_t pairs = int64_t(state) * sizes_.actions;
     const bool* allowed = at<bool>(call_.allowed, step) + pairs;
+    const Real wanted = of(call_.centre, step, state) - static_cast<const Real*>(call_.highest)[step];
+    const Real bend = *static_cast<const Real*>(call_.bend), tolerance = call_.tolerance, scale = spacing_;
     Real* __restrict least = q_ + int64_t(sizes_.actions) * columns;
     for (int j = 0; j < columns; j++) least[j] = INFINITY;
     for (int action = 0; action < sizes_.actions; action++) {
       if (!allowed[action]) continue;
       Real* __restrict q = q_ + int64_t(action) * columns;
-      memset(q, 0, sizeof(Real) * columns);
       const int count = reader_.read(step, pairs + action);
+      Real kept = 0;
+      for (int i = 0; i < count; i++) kept += reader_.found[i].weight;
+      for (int j = 0; j < columns; j++) q[j] = (1 - kept) * greater(wanted + (bend - j) * scale, Real(0));
       const Real* reward = at<Real>(call_.reward, step) + (pairs + action) * sizes_.outcomes;
       for (const Outcome<Real>* seen = reader_.found; seen < reader_.found + count; seen++) {
         const Real paid = static_cast<const Real*>(call_.worth)[step] * reward[seen->column];
@@ -75,7 +78,6 @@ class GridShortfall {
     }
     Real* __restrict value = row(step, state);
     int32_t* __restrict best = best_;
-    const Real tolerance = call_.tolerance, scale = spacing_;
     for (int j = 0; j < columns; j++) {
       value[j] = greater(least[j], Real(0));
       least[j] = tie_limit(least[j], tolerance, scale), best[j] = sizes_.actions - 1;
@@ -99,7 +101,7 @@ class GridShortfall {
     const int columns = columns_;
     const Real near = lesser(greater(move, Real(-columns)), Real(columns)), whole = floor(near), part = near - whole;
     const Real* value = row(step, state);
-    const Real beyond = (near - move) * (move < 0 ? spacing_ * of(call_.slope, step, state) : fall(value));
+    const Real beyond = (near - move) * (move < 0 ? spacing_ : fall(value));
     const Real* __restrict cut = value + int(whole);
     for (int j = 0; j < columns; j++) q[j] += weight * greater(cut[j] + part * (cut[j + 1] - cut[j]) + beyond, Real(0));
   }

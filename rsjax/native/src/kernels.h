@@ -43,9 +43,10 @@ struct Rules {
 };
 
 // Working memory that the binding keeps between calls. The nth request of a call gets the nth buffer of the last call
-// if their sizes agree, and a new buffer of zeros if not. Each is aligned for any vector.
+// if their sizes agree, and a new buffer of zeros if not. Each is aligned for any vector. A raw request
+// gets any buffer that is large enough, with whatever it holds, so that the part which is never used costs nothing.
 struct Scratch {
-  void* (*take)(Scratch* self, size_t bytes);
+  void* (*take)(Scratch* self, size_t bytes, bool raw);
 };
 
 struct ShortfallCall {
@@ -102,7 +103,7 @@ struct GridCall {
   Sizes sizes;
   Model model;
   ByStep bonus, allowed, reward;
-  const void *worth, *centre, *slope, *spacing, *bend;  // [H], [H + 1, S], [H + 1, S] and two numbers.
+  const void *worth, *centre, *highest, *spacing, *bend;  // [H], [H + 1, S], [H] and two numbers.
   int columns, tangent;
   double tolerance;
   bool wide;  // Whether the actions are int32. If not, they are int8.

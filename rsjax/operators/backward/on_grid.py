@@ -1,11 +1,13 @@
 """Backward induction on the expected shortfall of the true rewards, on a grid that follows from the learner's model.
 
-V_h(s, x), with x the reward so far less the threshold, is a straight line far to the left and 0 far to the right. So
+V_h(s, x), with x the reward so far less the threshold, has the slope −1 far to the left, and is 0 far to the right. So
 each (step, state) keeps a fixed number of columns around the x at which it bends, and is read between them along
 straight lines. That keeps the mean of every reward, however small it is beside the spacing.
+
+Where a pair's weights sum to less than 1, the rest goes to the highest return that remains. On a lattice it has no
+shortfall at all, which under a discount would let the last steps promise to make up for the first.
 """
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -35,7 +37,7 @@ class Grid(Node):
     """Column j of (h, s) stands for x = (j − `bend`)·`spacing` − `centre`[h, s]. At the horizon the centre is 0."""
 
     centre: Array  # [H + 1, S].
-    slope: Array  # [H + 1, S], how fast V rises to the left of the columns.
+    highest: Array  # [H], the highest reward to go.
     spacing: Scalar
     bend: Scalar  # A whole number.
     start: Scalar  # The threshold in column `bend` at the start.
@@ -71,7 +73,7 @@ def grid_shortfall(task: Task, model: RealWeights, bonus: Scalar | BernsteinBonu
             first, table = _definition(task, model, bonus, grid)
 
     moves = (grid.centre[0] - grid.start) / grid.spacing
-    expected = matmul(jnp.asarray(task.start)[None], _read(first, grid, 0, jnp.arange(task.num_states), moves))[0]
+    expected = matmul(jnp.asarray(task.start)[None], _read(first, grid, jnp.arange(task.num_states), moves))[0]
     thresholds, (low, high) = grid.start + (grid.bend - jnp.arange(COLUMNS)) * grid.spacing, task.return_range
     possible = (low - grid.spacing < thresholds) & (thresholds < high + grid.spacing)
     origin = -grid.centre[:-1, :states] - (grid.bend + 0.5) * grid.spacing
@@ -84,57 +86,50 @@ def grid_shortfall(task: Task, model: RealWeights, bonus: Scalar | BernsteinBonu
 def _grid_for(task: Task, model: RealWeights, bonus: jax.Array, tau: Scalar) -> Grid:
     """The grid around the optimistic mean return.
 
-    Far to the left, Q_h(s, x, a) = slope·(−x − centre). The slope is the weight that the model has left by the last
-    step, and the centre is the mean reward to go under that weight, plus the bonuses. Each state takes the line of the
-    action with the highest centre. By Cantelli's inequality, that policy's CVaR is within √((1 − tau) / tau) standard
-    deviations of its mean, and the best threshold of a better policy is no lower.
+    Each state's centre is its optimistic mean reward to go. By Cantelli's inequality, the CVaR of the policy that has
+    it is within √((1 − tau) / tau) standard deviations of its mean, and a better policy's threshold is no lower. Weight
+    that goes to the highest return raises the mean and not the tail, so the columns reach further by what that adds.
     """
-    least_so_far = np.append(0, np.cumsum(task.step_range[0]))
-    ceiling = jnp.asarray(task.return_range[1] - least_so_far)  # No threshold asks for more from each step on.
+    highest, (low, high) = jnp.asarray(task.to_go[1][:-1]), task.return_range
     size = float(np.abs(task.step_range).max()) or 1.0  # Squares are taken in this unit, so that they do not overflow.
 
     def back_up(following: Any, step: Index, _: range) -> tuple[Any, Any]:
         now = model._at(step)
-        slope, centre, variance = (part[now.next_state] for part in following)
-        totals, kept = now.reward + centre, mean_of(now, slope)
-        divisor = jnp.maximum(kept, 1e-20)
-        mean = mean_of(now, slope * totals) / divisor
-        root = jnp.where(kept > 1e-20, jnp.minimum(mean + at_step(bonus, step) / divisor, ceiling[step]), ceiling[step])
-        best, action = first_maximum(jnp.where(at_step(task.allowed, step), root, -jnp.inf), axis=1, scale=0.0)
-        squares = slope * (variance + ((totals - of_action(mean, action)[:, None, None]) / size) ** 2)
-        if now.features is not None:  # All the states have the same outcomes, each with weights of its own.
-            now = now.replace(weight=matmul(now.features, now.weight), features=None)
-        slope = jnp.where(best < ceiling[step], of_action(kept, action), 0)
-        variance = jnp.where(slope > 0, jnp.maximum(of_action(mean_of(now, squares) / divisor, action), 0), 0)
-        return (slope, best, variance), (slope, best)
+        weight = now.weight if now.features is None else predict(now, now.weight)
+        centre, hope, variance = (jnp.broadcast_to(part[now.next_state], weight.shape) for part in following)
+        totals, kept = now.reward + centre, weight.sum(-1)
+        q = jnp.minimum((weight * totals).sum(-1) + (1 - kept) * highest[step] + at_step(bonus, step), highest[step])
+        best, action = first_maximum(jnp.where(at_step(task.allowed, step), q, -jnp.inf), axis=1, scale=0.0)
+        weight, totals, hope, variance = (part[jnp.arange(len(q)), action] for part in (weight, totals, hope, variance))
+        kept, weight = weight.sum(-1), weight / jnp.maximum(weight.sum(-1, keepdims=True), 1e-20)
+        mean, plain = (weight * totals).sum(-1), (weight * (totals - hope)).sum(-1)
+        variance = (weight * (variance + ((totals - hope - plain[:, None]) / size) ** 2)).sum(-1)
+        hope = jnp.where(kept > 0, mean - plain + (1 - kept) * (highest[step] - mean), 0)
+        return (best, jnp.maximum(hope, 0), jnp.maximum(variance, 0)), best
 
-    ones = jnp.ones(task.num_states)
-    (slope, centre, variance), ((slopes, centres),) = backward(
-        back_up, (ones, 0 * ones, 0 * ones), [range(task.horizon)]
-    )
-    weights = jnp.asarray(task.start) * jnp.maximum(slope, 1e-20)
-    weights, (low, high) = weights / weights.sum(), task.return_range
-    mean = weights @ centre
-    deviation = size * jnp.sqrt(weights @ (variance + ((centre - mean) / size) ** 2))
-    reach = _ABOVE + _BELOW + jnp.sqrt((1 - tau) / tau)
-    finest = 32 * jnp.finfo(mean.dtype).eps * jnp.maximum(jnp.abs(jnp.clip(mean, low, high)), 1e-9 * size)
-    spacing = jnp.maximum(jnp.minimum(reach * deviation, 2 * (high - low)) / (COLUMNS - 1), finest)
-    centres, slopes = jnp.concatenate([centres, 0 * ones[None]]), jnp.concatenate([slopes, ones[None]])
-    bend = jnp.round((COLUMNS - 1) * _ABOVE / reach)
-    return jax.lax.stop_gradient(Grid(centres, slopes, spacing, bend, jnp.clip(mean, low, high)))
+    zeros, start = jnp.zeros(task.num_states), jnp.asarray(task.start)
+    (centre, hope, variance), (centres,) = backward(back_up, (zeros,) * 3, [range(task.horizon)])
+    mean, plain = start @ centre, centre - hope
+    deviation = size * jnp.sqrt(start @ (variance + ((plain - start @ plain) / size) ** 2))
+    below = jnp.minimum(start @ hope + (_BELOW + jnp.sqrt((1 - tau) / tau)) * deviation, high - low)
+    least = 32 * COLUMNS * jnp.finfo(mean.dtype).eps * jnp.maximum(jnp.abs(mean), 1e-9 * size)  # Floats are no finer.
+    below, above = jnp.maximum(below, least), jnp.clip(_ABOVE * deviation, jnp.maximum(below / 8, least), high - low + least)
+    spacing = (below + above) / (COLUMNS - 1)
+    grid = Grid(jnp.concatenate([centres, zeros[None]]), highest, spacing, jnp.round(above / spacing), mean)
+    return jax.lax.stop_gradient(grid)
 
 
-def _read(values: jax.Array, grid: Grid, step: Index, state: Array, move: jax.Array) -> jax.Array:
-    """``values[state, j + move]`` for each column j, where `values` [S, columns] are those of `step`."""
-    away, rise = jnp.arange(1, COLUMNS + 2), grid.spacing * jnp.asarray(grid.slope)[step]
+def _read(values: jax.Array, grid: Grid, state: Array, move: jax.Array) -> jax.Array:
+    """``values[state, j + move]`` for each column j of the `values` [S, columns]."""
+    away = jnp.arange(1, COLUMNS + 2)
     fall = jnp.clip((values[:, -1 - _TANGENT] - values[:, -1]) / _TANGENT, 0, grid.spacing)
-    left, right = values[:, :1] + rise[:, None] * away[::-1], values[:, -1:] - fall[:, None] * away
+    left, right = values[:, :1] + grid.spacing * away[::-1], values[:, -1:] - fall[:, None] * away
     padded = jnp.concatenate([left, values, right], 1)
 
     def one(state: jax.Array, move: jax.Array) -> jax.Array:
         near = jnp.clip(move, -COLUMNS, COLUMNS)
         cut = window_of(padded, state, jnp.floor(near).astype(jnp.int32) + COLUMNS + 1, COLUMNS + 1)
-        beyond = (near - move) * jnp.where(move < 0, rise[state], fall[state])
+        beyond = (near - move) * jnp.where(move < 0, grid.spacing, fall[state])
         return jnp.maximum(cut[:-1] + (near - jnp.floor(near)) * (cut[1:] - cut[:-1]) + beyond, 0)
 
     return jnp.vectorize(one, signature="(),()->(columns)")(jnp.asarray(state, jnp.int32), move)
@@ -144,6 +139,11 @@ def _moves(grid: Grid, step: Index, now: OutcomeWeights) -> jax.Array:
     """By how many columns each outcome of a step moves x."""
     centre = jnp.asarray(grid.centre)
     return (now.reward + centre[step + 1][now.next_state] - centre[step][:, None, None]) / grid.spacing
+
+
+def _shortfall_of(grid: Grid, step: Index, to_go: Scalar) -> jax.Array:
+    """[S, 1, columns]: the shortfall if this reward is sure to come from `step` on."""
+    return jnp.maximum(jnp.asarray(grid.centre)[step, :, None, None] - to_go + (grid.bend - jnp.arange(COLUMNS)) * grid.spacing, 0)
 
 
 def _induction(task: Task, grid: Grid, back_up: Callable[[Index, Any], Greedy], copies: int = 0) -> tuple[Any, Any]:
@@ -160,9 +160,9 @@ def _definition(task: Task, model: RealWeights, bonus: jax.Array, grid: Grid) ->
         outcomes = (jnp.broadcast_to(part, weight.shape) for part in (weight, now.next_state, _moves(grid, step, now)))
 
         def add(q: jax.Array, outcome: Any) -> tuple[jax.Array, None]:
-            return q + outcome[0][..., None] * _read(following, grid, step + 1, *outcome[1:]), None
+            return q + outcome[0][..., None] * _read(following, grid, *outcome[1:]), None
 
-        q = jnp.zeros((*weight.shape[:2], COLUMNS))
+        q = (1 - weight.sum(-1, keepdims=True)) * _shortfall_of(grid, step, jnp.asarray(grid.highest)[step])
         q = jax.lax.scan(add, q, [jnp.moveaxis(part, -1, 0) for part in outcomes])[0] - at_step(bonus, step)[..., None]
         return greedy_minimum(q, at_step(task.allowed, step), grid.spacing, floor=0)
 
@@ -191,12 +191,10 @@ def _with_bernstein(task: Task, model: RealWeights, bonus: BernsteinBonus, grid:
 
     def back_up(step: Index, values: Any) -> Greedy:
         now = model._at(step)
-        read = functools.partial(_read, state=now.next_state, move=_moves(grid, step, now), step=step + 1)
-        optimistic, pessimistic = read(values[0], grid), read(values[1], grid.replace(slope=1 + 0 * grid.slope))
+        optimistic, pessimistic = (_read(value, grid, now.next_state, _moves(grid, step, now)) for value in values)
         lower, upper, less = bonus._back_up(step, now.weight[..., None], optimistic, pessimistic, high - low)
         best = greedy_minimum(lower - less, at_step(task.allowed, step), grid.spacing, floor=0)
-        wanted = jnp.asarray(grid.centre)[step][:, None, None] + (grid.bend - jnp.arange(COLUMNS)) * grid.spacing
-        worst = jnp.maximum(wanted - least[step], 0)
+        worst = _shortfall_of(grid, step, least[step])
         upper = jnp.where(at_step(bonus.tried, step)[..., None], jnp.minimum(upper + less, worst), worst)
         return best._replace(value=(best.value, of_action(upper, best.action)))
 
