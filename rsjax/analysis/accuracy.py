@@ -1,6 +1,6 @@
 """How far a regret can be from the true one, and whether it is that of a rounded problem.
 
-Results may lack `regret_error` and `resolution`. Their regret then counts as exact.
+Results may lack `regret_error` and `rounding_step`. Their regret then counts as exact.
 """
 
 import decimal
@@ -10,16 +10,17 @@ from collections.abc import Iterable
 import numpy as np
 import xarray as xr
 
-from rsjax.analysis.samples import ERROR, RESOLUTION, samples, select
+from rsjax.analysis.samples import samples, select
+from rsjax.sweep.names import REGRET_ERROR, ROUNDING_STEP
 
 _MOST_NAMED = 3
 
 
 def errors_beside(results: xr.Dataset, values: xr.DataArray) -> xr.DataArray | None:
     """The `regret_error` of the same runs and episodes as `values`, still lazy, if these are regrets that have one."""
-    if values.name != "cumulative_regret" or ERROR not in results.data_vars:
+    if values.name != "cumulative_regret" or REGRET_ERROR not in results.data_vars:
         return None
-    return select(results, ERROR).sel({name: values[name].values for name in ("agent", "problem", "episode")})
+    return select(results, REGRET_ERROR).sel({name: values[name].values for name in ("agent", "problem", "episode")})
 
 
 def mean_errors(results: xr.Dataset, values: xr.DataArray, unit: str) -> dict[tuple[str, ...], np.ndarray]:
@@ -43,9 +44,9 @@ def at_most(error: float) -> str:
 
 def resolutions(results: xr.Dataset, problems: Iterable[str]) -> dict[str, float]:
     """The spacing to which the rewards were rounded, for those of the problems that have one."""
-    if RESOLUTION not in results.data_vars:
+    if ROUNDING_STEP not in results.data_vars:
         return {}
-    steps = dict(zip(np.ravel(results.problem).tolist(), np.ravel(results[RESOLUTION]).tolist(), strict=True))
+    steps = dict(zip(np.ravel(results.problem).tolist(), np.ravel(results[ROUNDING_STEP]).tolist(), strict=True))
     return {str(name): steps[name] for name in problems if steps[name] > 0}
 
 

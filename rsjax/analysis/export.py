@@ -11,10 +11,10 @@ import xarray as xr
 
 from rsjax.analysis.accuracy import resolutions, rounding
 from rsjax.analysis.objectives import mismatch, texts
-from rsjax.analysis.samples import ERROR, NONE_PLAYED, RESOLUTION, played, run_variables, select, warn_of_missing
+from rsjax.analysis.samples import NONE_PLAYED, played, run_variables, select, warn_of_missing
 from rsjax.core import InputError
 from rsjax.io.tables.writing import write_csv
-from rsjax.sweep.names import REFERENCE_NAMES, RUN_DIMENSIONS, TUNING
+from rsjax.sweep.names import REFERENCE_NAMES, REGRET_ERROR, ROUNDING_STEP, RUN_DIMENSIONS, TUNING
 from rsjax.sweep.results.tuning_record import is_tuned
 
 _ROWS_AT_ONCE = 200_000
@@ -28,7 +28,7 @@ def export_csv(results: xr.Dataset, path: str | Path, *, overwrite: bool = False
     file. Runs that combined results lack are left out with a warning.
 
     `regret_error` follows the regret unless it is 0 throughout, and is empty where there is no bound. If some problem
-    was rounded there is a column `resolution`, and the `note` of that problem's rows says so.
+    was rounded there is a column `rounding_step`, and the `note` of that problem's rows says so.
     """
     grid = select(results, "cumulative_regret")
     variables = {name: select(results, name).variable for name in run_variables(results)}
@@ -43,8 +43,10 @@ def export_csv(results: xr.Dataset, path: str | Path, *, overwrite: bool = False
 
     seeds = [slice(first, first + seeds_at_once) for first in range(0, grid.sizes["seed"], seeds_at_once)]
     blocks: list[Any] = list(itertools.product(*map(range, grid.shape[:3]), seeds))
-    if (errors := variables.pop(ERROR, None)) is not None and any((errors[at].values > 0).any() for at in blocks):
-        variables = {"cumulative_regret": grid.variable, ERROR: errors, **variables}
+    if (errors := variables.pop(REGRET_ERROR, None)) is not None and any(
+        (errors[at].values > 0).any() for at in blocks
+    ):
+        variables = {"cumulative_regret": grid.variable, REGRET_ERROR: errors, **variables}
     steps = resolutions(results, grid.problem.values)
 
     def frames() -> Iterator[pd.DataFrame]:
@@ -55,10 +57,10 @@ def export_csv(results: xr.Dataset, path: str | Path, *, overwrite: bool = False
             seed, episode = np.meshgrid(part.seed.values[kept], part.episode, indexing="ij")
             labels = {name: part[name].item() for name in RUN_DIMENSIONS[:3]}
             columns = {name: values[where].values[kept].ravel() for name, values in variables.items()}
-            if ERROR in columns:
-                columns[ERROR] = np.where(np.isinf(columns[ERROR]), np.nan, columns[ERROR])
+            if REGRET_ERROR in columns:
+                columns[REGRET_ERROR] = np.where(np.isinf(columns[REGRET_ERROR]), np.nan, columns[REGRET_ERROR])
             if steps:
-                columns[RESOLUTION] = np.full(seed.size, steps.get(labels["problem"], np.nan))
+                columns[ROUNDING_STEP] = np.full(seed.size, steps.get(labels["problem"], np.nan))
             row = {**labels, "seed": seed.ravel(), "episode": episode.ravel(), **columns}
             # A user's diagnostic may have the name of a further column, and keeps it.
             for name, value in _further(results, part, labels):

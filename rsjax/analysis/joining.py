@@ -14,9 +14,18 @@ from xarray.core import indexing
 
 from rsjax.analysis.accuracy import resolutions
 from rsjax.analysis.objectives import EITHER
-from rsjax.analysis.samples import ERROR, PLAYED, is_bracketed, run_variables, select
+from rsjax.analysis.samples import PLAYED, is_bracketed, run_variables, select
 from rsjax.core import InputError, RsjaxWarning
-from rsjax.sweep.names import AGENT_CODE, CHOSEN, GAP, REFERENCE_NAMES, RUN_DIMENSIONS, TUNING, reserved_by_tuning
+from rsjax.sweep.names import (
+    AGENT_CODE,
+    CHOSEN,
+    GAP,
+    REFERENCE_NAMES,
+    REGRET_ERROR,
+    RUN_DIMENSIONS,
+    TUNING,
+    reserved_by_tuning,
+)
 from rsjax.sweep.request.grid import bare
 from rsjax.sweep.results.tuning_record import is_tuned
 
@@ -52,7 +61,9 @@ def join(parts: Parts) -> xr.Dataset:
         joined.coords["variant"] = "problem", _variants(joined, generators)
     for name in runs:
         holders = [select(part, name) for part in parts.values() if name in part]
-        exact = [select(part, "cumulative_regret") for part in parts.values() if name == ERROR and name not in part]
+        exact = [
+            select(part, "cumulative_regret") for part in parts.values() if name == REGRET_ERROR and name not in part
+        ]
         joined[name] = xr.Variable(RUN_DIMENSIONS, indexing.LazilyIndexedArray(_Gathered(holders, exact, indexes)))
     joined = joined.merge(_tuning(parts, indexes), compat="override", join="exact")
     joined = joined.assign_coords({PLAYED: (_RUN, played)}).assign_attrs(attributes)
@@ -281,7 +292,11 @@ def _check_shared_runs(pair: Parts, episode: int) -> None:
     for name in ("cumulative_regret", "monte_carlo_value"):
         if both.any() and name in ours and name in theirs:
             old, new = final(ours, name), final(theirs, name)
-            errors = [final(part, ERROR) for part in pair.values() if name == "cumulative_regret" and ERROR in part]
+            errors = [
+                final(part, REGRET_ERROR)
+                for part in pair.values()
+                if name == "cumulative_regret" and REGRET_ERROR in part
+            ]
             slack = _CLOSE["atol"] + np.nan_to_num(errors, posinf=0).sum(0)
             for at in map(tuple, np.argwhere(both.values & ~np.isclose(old, new, _CLOSE["rtol"], slack, True))):
                 agent, problem, risk, seed = (place[dim][i] for dim, i in zip(_RUN, at, strict=True))
@@ -296,7 +311,7 @@ def _tuning(parts: Parts, indexes: Indexes) -> xr.Dataset:
     """The tuning runs of the parts that have them, if they fit together."""
     dims = {str(dim) for part in parts.values() for dim in part.dims if str(dim).startswith(TUNING)}
     own = {dim: _union(parts, dim) for dim in sorted(dims)}
-    regret, error = f"{TUNING}cumulative_regret", TUNING + ERROR
+    regret, error = f"{TUNING}cumulative_regret", TUNING + REGRET_ERROR
     if any(error in part for part in parts.values()):
         parts = {
             name: part.assign({error: 0 * part[regret]}) if regret in part and error not in part else part

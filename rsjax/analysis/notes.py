@@ -5,8 +5,8 @@ import pandas as pd
 import xarray as xr
 
 from rsjax.analysis.accuracy import rounding
-from rsjax.analysis.samples import ERROR, is_bracketed
-from rsjax.sweep.names import GAP
+from rsjax.analysis.samples import is_bracketed
+from rsjax.sweep.names import GAP, REGRET_ERROR
 
 FEW_SAMPLES = 8  # A 95% percentile interval misses a normal mean one time in 8 with 7 samples, and one in 5 with 4.
 
@@ -36,7 +36,7 @@ def regret_error(frame: pd.DataFrame) -> list[str]:
         "the regret error is a proved bound on how far a figure is from its exact value for these runs. It is no part "
         "of the 95% interval, and more seeds do not shrink it."
     )
-    return [sentence] * (ERROR in frame)
+    return [sentence] * (REGRET_ERROR in frame)
 
 
 def rounded(results: xr.Dataset, variable: str) -> list[str]:

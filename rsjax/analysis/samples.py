@@ -17,6 +17,8 @@ from rsjax.sweep.names import (
     OPTIMUM,
     OPTIMUM_SOURCE,
     OUTLINE_VARIABLES,
+    REGRET_ERROR,
+    ROUNDING_STEP,
     RUN_DIMENSIONS,
     reserved_by_tuning,
 )
@@ -24,7 +26,6 @@ from rsjax.sweep.results.tuning_record import is_tuned
 
 POOLED = "all"  # The problem's label where problems are the samples, and no parameter of theirs is swept.
 PLAYED = "played"  # The coordinate of combined results that says which runs exist.
-ERROR, RESOLUTION = "regret_error", "resolution"
 NONE_PLAYED = "none of the selected runs was played; select other agents, problems or risk measures."
 _RESAMPLES = 2000
 _WEIGHTS_AT_ONCE = 4 * 10**6
@@ -32,7 +33,7 @@ _WEIGHTS_AT_ONCE = 4 * 10**6
 
 def run_variables(results: xr.Dataset) -> list[str]:
     """The variables that have a value for each run and episode."""
-    outline = {*OUTLINE_VARIABLES, RESOLUTION} - {CHOSEN}
+    outline = {*OUTLINE_VARIABLES, ROUNDING_STEP} - {CHOSEN}
     names = [name for name in map(str, results.data_vars) if name not in outline]
     return list(itertools.filterfalse(reserved_by_tuning, names)) if is_tuned(results) else names
 
@@ -150,7 +151,7 @@ def cells(values: xr.DataArray, over: str) -> Iterator[tuple[dict[str, str], Ite
         rows = values.variable[cell].values
         blank = np.isnan(rows).all(1)
         missing = blank & ~blank.all() if exists is None else ~exists[cell]
-        rows = np.where(np.isinf(rows), np.nan, rows) if values.name == ERROR else rows
+        rows = np.where(np.isinf(rows), np.nan, rows) if values.name == REGRET_ERROR else rows
         return np.ma.MaskedArray(rows, np.broadcast_to(missing[:, None], rows.shape))
 
     for problem, members in pools(values, over).items():

@@ -7,7 +7,7 @@ else says what it optimised.
 
 Two kinds of column appear only where they say something. `regret_error` or `exponent_error` is the most by which a
 row's figure can differ from the one that exact regrets would give, or NaN if there is no bound. It is no part of the
-interval. `resolution` is the spacing to which the problem's rewards were rounded, or the largest among pooled problems.
+interval. `rounding_step` is the spacing to which the rewards were rounded, or the largest among pooled problems.
 """
 
 from collections.abc import Callable, Iterable
@@ -21,9 +21,7 @@ from rsjax.analysis.accuracy import errors_beside, mean_errors, resolutions
 from rsjax.analysis.coordinates import series
 from rsjax.analysis.objectives import mismatch, remark, settings_chosen
 from rsjax.analysis.samples import (
-    ERROR,
     NONE_PLAYED,
-    RESOLUTION,
     as_samples,
     bootstrap,
     bootstrap_columns,
@@ -39,6 +37,7 @@ from rsjax.analysis.samples import (
 from rsjax.analysis.selection import agent_named
 from rsjax.analysis.significance import within_error
 from rsjax.core import InputError
+from rsjax.sweep.names import REGRET_ERROR, ROUNDING_STEP
 from rsjax.sweep.results.tuning_record import is_tuned
 
 EXPONENT_ERROR = "exponent_error"
@@ -62,7 +61,13 @@ def summary(
         mean, low, high = bootstrap(values[:, -1], seed=seed)
         if (interval := rollout_interval(results, last, labels)) is not None:
             low, high = interval[:, -1]
-        row = {**labels, "mean": float(mean), "low": low, "high": high, ERROR: errors[tuple(labels.values())][-1]}
+        row = {
+            **labels,
+            "mean": float(mean),
+            "low": low,
+            "high": high,
+            REGRET_ERROR: errors[tuple(labels.values())][-1],
+        }
         row |= {"samples": len(values), **_rounded(results, problems[labels["problem"]])}
         if is_tuned(results):
             row["chosen"] = settings_chosen(results, labels["agent"], problems[labels["problem"]], labels["risk"])
@@ -96,7 +101,7 @@ def compare(
         mean, low, high = bootstrap(differences, seed=seed)
         errors = as_samples(map(_summed, paired, *(runs for _, runs in both)), unit)[0][:, -1]
         share = np.nan if np.isnan(mean) else np.mean((differences < 0) & ~within_error(differences, errors))
-        found = {"difference": float(mean), "low": low, "high": high, ERROR: errors.mean(), "share_lower": share}
+        found = {"difference": float(mean), "low": low, "high": high, REGRET_ERROR: errors.mean(), "share_lower": share}
         found |= {"samples": len(differences), **_rounded(results, problems[labels["problem"]])}
         notes = ["the difference is within the regret error"] if within_error(mean, errors.mean()) else []
         notes += filter(None, (remark(name, mismatch(results, name, labels["risk"])) for name in names.values()))
@@ -181,13 +186,13 @@ def _fit(labels: dict[str, str], fitted: Any, error: float, count: int) -> dict[
 
 
 def _rounded(results: xr.Dataset, problems: Iterable[str]) -> dict[str, float]:
-    return {RESOLUTION: max(resolutions(results, problems).values(), default=np.nan)}
+    return {ROUNDING_STEP: max(resolutions(results, problems).values(), default=np.nan)}
 
 
-def _frame(rows: list[dict[str, Any]], error: str = ERROR, inexact: bool = False) -> pd.DataFrame:
+def _frame(rows: list[dict[str, Any]], error: str = REGRET_ERROR, inexact: bool = False) -> pd.DataFrame:
     """The rows, without the columns that say nothing. If the regrets are `inexact`, even an error of NaN is kept."""
     if not rows:
         raise InputError(NONE_PLAYED)
     frame = pd.DataFrame(rows)
-    idle = [name for name in [RESOLUTION, *[error] * (not inexact)] if not (frame[name] > 0).any()]
+    idle = [name for name in [ROUNDING_STEP, *[error] * (not inexact)] if not (frame[name] > 0).any()]
     return frame.drop(columns=idle)

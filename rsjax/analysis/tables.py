@@ -10,12 +10,12 @@ import xarray as xr
 from rsjax.analysis.accuracy import at_most, errors_beside
 from rsjax.analysis.markup import Cell, Layout
 from rsjax.analysis.notes import caveats, quantity, spread
-from rsjax.analysis.samples import ERROR, cells, ends, sample_unit, select
+from rsjax.analysis.samples import cells, ends, sample_unit, select
 from rsjax.analysis.significance import LEVEL, TIE, against, paired_within_error, within_error
 from rsjax.analysis.statistics import summary
 from rsjax.core import TooLargeError, check_choice
 from rsjax.sweep.episode.scoring import SAMPLED_NAMES
-from rsjax.sweep.names import GAP
+from rsjax.sweep.names import GAP, REGRET_ERROR
 
 MOST_AGENTS = 1000
 
@@ -54,8 +54,8 @@ class Table:
         blocks: dict[str, dict[str, list[Cell | None]]] = {}
         for row in self.frame.to_dict("records"):
             remarks = [text for text in (row.get("chosen"), row["note"]) if text]
-            if row.get(ERROR, 0) > 0:
-                remarks.insert(0, f"regret error ≤ {at_most(row[ERROR])}")
+            if row.get(REGRET_ERROR, 0) > 0:
+                remarks.insert(0, f"regret error ≤ {at_most(row[REGRET_ERROR])}")
             if row["samples"] < self.frame.samples.max():
                 remarks.append(f"n = {row['samples']:,}")
             cell = Cell(row["mean"], (row["high"] - row["low"]) / 2, row["best"], row["tied"] and tested, remarks)
@@ -115,7 +115,7 @@ def _mark(frame: pd.DataFrame, last: xr.DataArray, errors: xr.DataArray | None, 
         keys, means = [(problem, risk, name) for name in column.agent], sign * column["mean"].to_numpy()
         losses, leader = sign * np.array([finals[key] for key in keys]), int(means.argmin())
         # An error with no bound is that of the optimum, which is the same for all agents.
-        own = column[ERROR].fillna(0).to_numpy() if ERROR in column else np.zeros(len(column))
+        own = column[REGRET_ERROR].fillna(0).to_numpy() if REGRET_ERROR in column else np.zeros(len(column))
         near = within_error(means - means[leader], own + own[leader])
         near |= paired_within_error(losses, np.nan_to_num([bounds[key] for key in keys]), leader)
         near[leader] = False
@@ -147,7 +147,7 @@ def _caption(results: xr.Dataset, frame: pd.DataFrame, last: xr.DataArray, unit:
     how = f"the mean over {over} ± half the width of its 95% bootstrap interval" if frame.low.notna().any() else over
     sentences = [f"{name[0].upper()}{name[1:]} after {int(last.episode[-1]):,} episodes{place}: {how}."]
     if better and frame.agent.nunique() > 1:
-        unless = ", unless its margin over another is within the sum of their regret errors" * (ERROR in frame)
+        unless = ", unless its margin over another is within the sum of their regret errors" * (REGRET_ERROR in frame)
         sentences.append(f"The {better.removesuffix('er')}est mean is bold{unless}.")
         sentences.append(
             f"† marks the agents that paired t-tests at {LEVEL:.0%} cannot tell from it, with Holm's correction over "
@@ -155,7 +155,7 @@ def _caption(results: xr.Dataset, frame: pd.DataFrame, last: xr.DataArray, unit:
             if _is_tested(frame)
             else f"One {unit} allows no test of significance."
         )
-        if ERROR in frame and _is_tested(frame):
+        if REGRET_ERROR in frame and _is_tested(frame):
             sentences.append("† also marks both agents of such a margin.")
     if "chosen" in frame and frame.chosen.any():
         sentences.append("The settings given with a number were tuned on other seeds.")

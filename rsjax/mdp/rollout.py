@@ -69,7 +69,9 @@ def rollout(world: MDP | Environment, policy: Policy, key: jax.Array) -> Traject
         reward = step_rewards(world, step, False, outcome)
         return so_far + (reward if lattice is None else lattice.step * jnp.round(reward / lattice.step))
 
-    return play_true_rewards(world, jnp.cumsum(world.probability, -1), policy.action_probs, remember, jnp.zeros(()), key)
+    return play_true_rewards(
+        world, jnp.cumsum(world.probability, -1), policy.action_probs, remember, jnp.zeros(()), key
+    )
 
 
 def inverse_cdf(cumulative: jax.Array, draw: jax.Array) -> jax.Array:

@@ -67,7 +67,8 @@ def grid_shortfall(
     """V at the first step, [S, columns], and the actions [H, S, columns]."""
     real, (_, states, actions) = bonus.dtype, allowed.shape
     numbers = (
-        _optional(part, real) for part in (model.reward, worth, grid.centre, grid.highest, grid.spacing, grid.bend)
+        _optional(part, real)
+        for part in (model.reward, worth, grid.centre, grid.highest, grid.spacing, grid.bend, grid.steepest)
     )
     results = [
         Shape((states, columns), real),

@@ -5,7 +5,6 @@ when it is scored, so the score is that of the very policy that was played. Wher
 holds them all and the score is exact. Otherwise the score has a proved bracket, which a finer counter narrows.
 """
 
-import dataclasses
 import functools
 import math
 from typing import Any, Self
@@ -14,15 +13,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from rsjax import bellman
-from rsjax.bellman.accuracy import DEFAULT_SHARE, Accuracy, quantile, spread_of, value_of
-from rsjax.bellman.certificates import check_consistent, name_of
 from rsjax.bellman.planners import planner_for
 from rsjax.bellman.planners.entropic import EntropicPlanner
-from rsjax.bellman.solution import find
-from rsjax.core import Array, Index, InputError, TooLargeError, is_traced, static
+from rsjax.core import Array, Index, InputError, is_traced, static
 from rsjax.core.captured import user_parts
-from rsjax.core.numerics import once_on_host
 from rsjax.core.xla.branches import replace_if
 from rsjax.mdp import MDP, GridPolicy, Policy, TablePolicy, Trajectory
 from rsjax.mdp.policies.validity import reached_flaw
@@ -32,30 +26,14 @@ from rsjax.mdp.rollout import play_true_rewards
 from rsjax.mdp.unrounded import on_its_lattice, reward_bounds
 from rsjax.operators import forward_push
 from rsjax.operators.forward.cells import Counter, Rules, entropic_on_counter, on_a_grid, push_cells
-from rsjax.operators.forward.particles import TrueLaw
 from rsjax.referee.base import NOISE_PER_STEP, Optimum, Referee, Score
 from rsjax.referee.brackets import Bracket, Moments, bracket_for, in_stochastic_order
-from rsjax.referee.marks import every_sum, spaced_marks, usual_range
+from rsjax.referee.marks import every_sum, spaced_marks
 from rsjax.referee.on_lattice import is_whole, noise_of
+from rsjax.referee.optimum import SHARE, solve_for_regret
 from rsjax.risk import Mean, RiskMeasure
 
-SHARE = 0.99 * DEFAULT_SHARE  # The optimum's bracket aims at half of this, and a score's at the rest.
-_SOLVER_SECONDS = 300.0
 _MOST_TABULATED = 5 * 10**7  # A policy that is no table gets a finer counter only if its table stays this small.
-_MOST_REMEMBERED = 8
-_SOLVED: dict[Any, "_Solved"] = {}
-
-
-@dataclasses.dataclass(frozen=True)
-class _Solved:
-    """The solver's answer, in reward units."""
-
-    value: Any
-    lower: Any
-    upper: Any
-    spread: float  # Of the best policy's return.
-    scale: float  # The same in the measure's own units.
-    usual: np.ndarray  # The answer of `usual_range` for that policy.
 
 
 class TrueRewardReferee(Referee):
@@ -86,11 +64,9 @@ class TrueRewardReferee(Referee):
                 f"{type(risk).__name__} is not known to be monotone, and the problem has too many possible returns to "
                 "list, so its regret cannot be bounded. Set resolution, to ask for the problem with rounded rewards."
             )
-        solved = _plan(original, risk, widest, memory) if is_traced(original, risk) else _solve(original, risk, memory)
+        solved = solve_for_regret(original, risk, widest, memory)
         if sums is None:
-            spacing = (
-                solved.spread / math.sqrt(_steps_that_count(ends)) / (32 if bracket is in_stochastic_order else 6)
-            )
+            spacing = solved.spread / math.sqrt(_steps_that_count(ends)) / (32 if bracket is in_stochastic_order else 6)
             marks, strides = spaced_marks(mdp, solved.usual - base, widest - base, spacing)
             referee = self.replace(counter=Counter(marks, False), strides=strides, bracket=bracket)
         else:
@@ -221,58 +197,7 @@ class TrueRewardReferee(Referee):
         return replace_if(excess(found) > 1, by_recursion, found) if exponential and type(risk) is not Mean else found
 
 
-class _OfTheSpread(Accuracy):
-    def width(self, value: float, law: TrueLaw) -> float:
-        return self.share * _spread(value, law)
-
-
-def _spread(value: float, law: TrueLaw) -> float:
-    """The return's spread. If nine episodes in ten have the same return, the size of the value stands in for it."""
-    return spread_of(value, law) or abs(value) or float(np.ptp(law.atoms))
-
-
 def _steps_that_count(ends: np.ndarray) -> float:
     """About how many steps move the counter: a discount makes the late rewards too small to matter."""
     sizes = np.abs(ends).max(1)
     return float(np.minimum(10 * sizes / (sizes.max() or 1), 1).sum()) or 1.0
-
-
-@once_on_host
-def _solve(mdp: MDP, risk: RiskMeasure, memory: int) -> _Solved:
-    """The optimum of a problem that is not traced. It is remembered, since a study prepares it several times."""
-    key = None if user_parts(risk) or user_parts(planner_for(risk)) else (name_of(mdp), risk.spec, memory)
-    if key in _SOLVED:
-        return _SOLVED[key]
-    accuracy = _OfTheSpread.of(f"{50 * SHARE}%", _SOLVER_SECONDS, memory)
-    found = find(mdp := mdp.with_resolution(None), risk, None, accuracy)
-    check_consistent(found, risk)
-    law, spread = found.law, _spread(found.value if risk.monetary else found.mean, found.law)
-    sure = (law._replace(atoms=np.array([quantile(law, share)]), probs=np.ones(1)) for share in (0.05, 0.95))
-    scale = spread if risk.monetary else np.ptp([value_of(risk, one) for one in sure]) or abs(found.value)
-    if found.limit in ("time", "memory") and found.upper - found.lower > 1.5 * SHARE * scale:
-        raise TooLargeError(
-            f"the optimum is known only to within {found.upper - found.lower:.3g}, where {1.5 * SHARE * scale:.3g} is "
-            f"needed to bound the regret, since the solver ran out of {found.limit}. "
-            f"{'Give more memory, or set' if found.limit == 'memory' else 'Set'} resolution to ask for the problem with "
-            "rounded rewards."
-        )
-    lower = min(found.lower, found.value) if found.lower > -np.inf else found.value
-    solved = _Solved(
-        found.value, lower, max(found.upper, found.value), spread or 1.0, scale, usual_range(mdp, found.policy)
-    )
-    if key is not None:
-        _SOLVED[key] = solved
-        for oldest in list(_SOLVED)[:-_MOST_REMEMBERED]:
-            del _SOLVED[oldest]
-    return solved
-
-
-def _plan(mdp: MDP, risk: RiskMeasure, widest: np.ndarray, memory: int) -> _Solved:
-    """The optimum where the problem or the measure is traced: that of its lattice, widened by the rounding."""
-    spread = float(np.ptp(widest[-1])) / 8 or 1.0
-    like = _Solved(0, 0, 0, spread, spread, widest) if is_traced(mdp) else _solve(mdp, Mean(), memory)
-    if isinstance(planner := planner_for(risk), EntropicPlanner):
-        plan, error = planner.plan(mdp, risk, rounded=False), (0.0, 0.0)
-    else:
-        plan, error = bellman.plan(mdp, risk), mdp.lattice.error if risk.monetary else (0.0, np.inf)
-    return dataclasses.replace(like, value=plan.value, lower=plan.value + error[0], upper=plan.upper + error[1])

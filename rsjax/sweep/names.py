@@ -2,7 +2,7 @@
 
 RESULTS = "results.nc"
 RUN_DIMENSIONS = ("agent", "problem", "risk", "seed", "episode")
-REGRET_ERROR, RESOLUTION = "regret_error", "resolution"
+REGRET_ERROR, ROUNDING_STEP = "regret_error", "rounding_step"
 """The bound on the error of the cumulative regret, and the step to which a problem's rewards were rounded."""
 
 CHOSEN, TUNING, TUNING_FOLDER = "chosen", "tuning_", "tuning"

@@ -35,5 +35,5 @@ def with_error(results, final):
 
 
 def rounded(results, *steps):
-    """The results with this `resolution` for each problem. NaN stands for the true problem."""
-    return results.assign(resolution=("problem", list(steps)), rounding_error=("problem", np.nan_to_num(steps) * 2))
+    """The results with this `rounding_step` for each problem. NaN stands for the true problem."""
+    return results.assign(rounding_step=("problem", list(steps)), rounding_error=("problem", np.nan_to_num(steps) * 2))

@@ -111,12 +111,12 @@ def test_every_report_says_which_problem_was_rounded(tmp_path):
     results = rounded(GROWING, np.nan, 0.25)
     for text in outputs(results, tmp_path)[:-1]:
         assert "he regret is that of the problem with rewards rounded to multiples of 0.25 on p" in text
-    rows = pd.read_csv(tmp_path / "all.csv").fillna({"resolution": 0, "note": ""})
-    assert set(zip(rows.problem, rows.resolution, rows.note, strict=True)) == {
+    rows = pd.read_csv(tmp_path / "all.csv").fillna({"rounding_step": 0, "note": ""})
+    assert set(zip(rows.problem, rows.rounding_step, rows.note, strict=True)) == {
         ("p[horizon=2]", 0, ""),
         ("p[horizon=4]", 0.25, "rewards rounded to multiples of 0.25"),
     }
-    assert analysis.summary(results).resolution.fillna(0).tolist() == [0, 0, 0.25, 0.25]
+    assert analysis.summary(results).rounding_step.fillna(0).tolist() == [0, 0, 0.25, 0.25]
     assert "rounded" not in analysis.table(results.isel(problem=0)).caption
     assert "multiples of 0.25. " in analysis.table(results.isel(problem=1)).caption
 
@@ -125,9 +125,9 @@ def test_every_report_says_which_problem_was_rounded(tmp_path):
 def test_a_part_that_lacks_the_variables_is_exact_and_not_rounded(lazy, monkeypatch):
     monkeypatch.setattr(joining, "_LOADED_BYTES", 0 if lazy else 10**8)
     ours = rounded(with_error(made([[1, 2]], "a"), 0.5), 0.25)
-    joined = analysis.combine(ours, made([[3, np.nan]], "a", "q"), ours.drop_vars(["regret_error", "resolution"]))
+    joined = analysis.combine(ours, made([[3, np.nan]], "a", "q"), ours.drop_vars(["regret_error", "rounding_step"]))
     np.testing.assert_array_equal(joined.regret_error[0, :, 0, :, -1], [[0.5, 0.5], [0, np.nan]])
-    np.testing.assert_array_equal(joined.resolution, [0.25, np.nan])
+    np.testing.assert_array_equal(joined.rounding_step, [0.25, np.nan])
 
 
 @pytest.mark.parametrize("other", [THREE, rounded(THREE, np.nan), rounded(THREE, 2e-8)])

@@ -64,10 +64,17 @@ def test_a_penalty_that_comes_a_step_later_is_dropped_too():
     assert bellman.score(mdp, solution.policy, "var:0.3") == bellman.Score(7, 7, 7)
 
 
-def test_a_sweep_leaves_a_swallowing_penalty_out_and_says_so():
-    with pytest.warns(RsjaxWarning, match="left out"):
-        results = rsjax.run(forbidding(1e12), agents.Uniform(), "cvar:1", episodes=1, seeds=1)
-    assert (results.optimum_lower.item(), results.cumulative_regret.item()) == pytest.approx((15, 5))
+@pytest.mark.parametrize("penalty", [1e12, 1e30])
+@pytest.mark.parametrize("measure", ["mean", "cvar:0.5"])
+def test_a_sweep_keeps_a_huge_penalty_and_the_small_rewards_beside_it(penalty, measure):
+    mdp = forbidding(penalty)
+    results = rsjax.run(
+        mdp, {"uniform": agents.Uniform(), "ucbvi": agents.UCBVI(bonus=0)}, measure, episodes=9, seeds=1
+    )
+    uniform, greedy = np.diff(results.cumulative_regret.squeeze())[:, -1]
+    assert results.optimum_lower.item() == pytest.approx(rsjax.solve(mdp, measure).value)
+    assert uniform > penalty / 10
+    assert np.isfinite(greedy)
 
 
 def test_a_lattice_that_merges_rewards_is_not_exact():

@@ -7,13 +7,18 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+import rsjax
 from rsjax import TablePolicy, operators
 from rsjax.agents import Task
 from rsjax.core.numerics import new_views, to_device
-from rsjax.mdp import rollout
+from rsjax.mdp import GridPolicy, rollout
+from rsjax.mdp.unrounded import for_learners
 from rsjax.native import calls, library
+from rsjax.operators.forward.cells import Counter, Rules, push_cells
+from rsjax.operators.outcomes import RealWeights
 from tests.backends import using
 from tests.operators.problems import SIZES, counts_of, episodes_of, random_policy, random_problem
+from tests.referee.problems import stationary
 
 pytestmark = pytest.mark.usefixtures("quick_compile", "kernels")
 
@@ -212,6 +217,58 @@ def test_every_instruction_set_gives_the_same_bits(double):
                     jax.tree.map(np.testing.assert_array_equal, jax.device_get(everything()), best)
             finally:
                 choose(-1)
+
+
+def true_rewards(seed, **options):
+    """A task, a model with some pairs untried, a counter, and the MDP."""
+    mdp = for_learners(rsjax.Problem(stationary(seed, horizon=9, **options))).mdp
+    task, seen = Task.of(rsjax.Problem(mdp)), np.random.default_rng(seed).integers(0, 4, mdp.probability.shape)
+    model = RealWeights._for(task, 0.3 * seen * mdp.probability, mdp.next_state, mdp.reward)
+    marks = np.sinh(np.linspace(-3.5, 3.5, 77)) * np.arange(10)[:, None] / 4
+    return to_device((task, model, Counter(marks, False), mdp))
+
+
+@pytest.mark.parametrize("double", [False, True])
+def test_the_grid_and_the_cells_agree_with_their_definitions_and_on_every_instruction_set(double):
+    def everything(task, model, counter, mdp):
+        found = operators.backward_induction(task, model, 0.05, tau=0.2)
+        plain = GridPolicy(
+            jnp.tile(jnp.int8(np.arange(20) % 3 == 0), (9, 3, 1)).at[:, 2].set(0), -3.1 + jnp.zeros((9, 3)), 2.1, 0.9, 2
+        )
+        mixed = plain.replace(table=0.7 * jax.nn.one_hot(plain.table, 2) + jnp.array([0.3, 0]))
+        rules = [Rules.of(policy, counter, 3, jnp.zeros(10)) for policy in (plain, mixed)]
+        rules.append(Rules(rules[1].table[:, :, np.arange(77) % 20]))
+        cells = [push_cells(mdp, counter.replace(exact=exact), one) for one in rules for exact in (False, True)]
+        return found.expected / found.policy.density, found.policy.table, cells
+
+    with jax.enable_x64(double):
+        both, choose = on_both(everything), library.load().rsjax_use_instructions
+        arguments = true_rewards(0, terminal_reward=[0.3, 0, -1.7])
+        ours, theirs = both(*arguments)
+        tolerance = 1e-9 if double else 2e-4
+        assert_close = functools.partial(np.testing.assert_allclose, rtol=tolerance, atol=tolerance)
+        jax.tree.map(assert_close, ours[::2], theirs[::2])
+        assert (ours[1] != theirs[1]).mean() <= 0.01 * (not double)
+        try:
+            for index in range(choose(-1)):
+                choose(index)
+                jax.tree.map(np.testing.assert_array_equal, both(*arguments)[0], ours)
+        finally:
+            choose(-1)
+
+
+def test_the_kernels_of_true_rewards_check_their_indices():
+    task, model, counter, mdp = true_rewards(0)
+    rules = Rules(jnp.zeros((9, 3, 77), jnp.int8))
+    with using("native"):
+        for function in (
+            lambda: operators.backward_induction(task, model.replace(code=model.code + 3)).expected,
+            lambda: push_cells(mdp._with(next_state=mdp.next_state + 3), counter, rules),
+        ):
+            with pytest.raises((jax.errors.JaxRuntimeError, ValueError), match=r"rsjax kernel: .*out of range"):
+                jax.block_until_ready(jax.jit(function)())
+        assert push_cells(mdp, counter, Rules(rules.table + 2)).mass.sum() == 0
+        assert push_cells(mdp, counter.replace(marks=counter.marks * jnp.nan), rules).mass.shape == (77,)
 
 
 def test_an_action_that_does_not_exist_loses_its_mass():

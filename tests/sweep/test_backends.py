@@ -136,7 +136,7 @@ def test_the_rule_can_be_swept_beside_an_agent_that_has_none(tmp_path):
         ("1.001", "[1.1, 2]", "write replan = {sweep = [1.1, 2]}"),
         ("replan", "replna", "Did you mean 'replan'?"),
         ("true", '"yes"', "pooled is 'yes'"),
-        ("[env]", "[env]\ndiscount = 0.5", "is discounted"),
+        ("[env]", "[env]\ndiscount = 0.5\nresolution = 0.1", "rounded to a resolution"),
         ('"reachable"', "[0, 0.5]", "in [env], return_range is (0, 0.5), but the total reward can be"),
     ],
 )

@@ -100,11 +100,13 @@ def test_costs_stay_in_cost_units():
     assert results.cumulative_regret[..., -1].item() == pytest.approx(1.5, rel=1e-5)
 
 
-def test_rounding_is_never_silent():
+def test_rewards_are_rounded_only_on_request_and_the_results_say_so():
     mdp = from_arrays(np.ones((1, 3, 1)), [[np.pi, np.e, 1]], horizon=1)
-    with pytest.warns(rsjax.RsjaxWarning, match="rounded to multiples of"):
-        results = rsjax.run(mdp, agents.Uniform(), "mean", episodes=1, seeds=1, block_size=1)
-    assert 0 < abs(results.optimum_lower.item() - np.pi) <= results.rounding_error.item() < 0.01
+    problems = {"true": mdp, "rounded": mdp.with_resolution(0.1)}
+    results = rsjax.run(problems, agents.Uniform(), "mean", episodes=1, seeds=1, block_size=1)
+    np.testing.assert_allclose(results.optimum_lower[:, 0], [np.pi, 3.1])
+    np.testing.assert_allclose(results.rounding_error, [0, np.pi - 3.1])
+    np.testing.assert_array_equal(results.rounding_step, [np.nan, 0.1])
 
 
 class Coin(rsjax.Environment):
@@ -265,10 +267,8 @@ def test_a_large_constant_in_the_rewards_hides_no_regret():
 
 
 def test_a_short_discounted_horizon_gets_an_affordable_lattice():
-    with pytest.warns(rsjax.RsjaxWarning, match="rounded"):
-        needs = rsjax.sweep.estimate(
-            rsjax.load(bandit(), horizon=7, discount=0.9), agents.Uniform(), "mean", episodes=1, seeds=1
-        )
+    problem = rsjax.load(bandit(), horizon=7, discount=0.9)
+    needs = rsjax.sweep.estimate(problem, agents.Uniform(), "mean", episodes=1, seeds=1)
     assert needs.memory < 10**7
 
 

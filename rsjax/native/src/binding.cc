@@ -280,6 +280,7 @@ ffi::Error grid_shortfall(ffi::RemainingArgs arguments, ffi::RemainingRets resul
     call.highest = arrays.argument("highest").as(real, {horizon});
     call.spacing = arrays.argument("spacing").as(real, {});
     call.bend = arrays.argument("bend").as(real, {});
+    call.steepest = arrays.argument("steepest").as(real, {});
     call.value = value.as(real, {states, columns});
     call.wide = call.sizes.actions >= 128;
     call.actions = actions.as(call.wide ? Type::S32 : Type::S8, {horizon, states, columns});

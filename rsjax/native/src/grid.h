@@ -42,7 +42,7 @@ class GridShortfall {
   // By how much the values fall in each column to the right of the last.
   Real fall(const Real* value) const {
     const Real slope = (value[columns_ - 1 - call_.tangent] - value[columns_ - 1]) / call_.tangent;
-    return lesser(greater(slope, Real(0)), spacing_);
+    return lesser(greater(slope, Real(0)), *static_cast<const Real*>(call_.steepest));
   }
 
   void extend(int step, int state) {

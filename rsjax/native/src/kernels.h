@@ -103,7 +103,7 @@ struct GridCall {
   Sizes sizes;
   Model model;
   ByStep bonus, allowed, reward;
-  const void *worth, *centre, *highest, *spacing, *bend;  // [H], [H + 1, S], [H] and two numbers.
+  const void *worth, *centre, *highest, *spacing, *bend, *steepest;  // [H], [H + 1, S], [H] and three numbers.
   int columns, tangent;
   double tolerance;
   bool wide;  // Whether the actions are int32. If not, they are int8.

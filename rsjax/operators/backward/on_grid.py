@@ -8,6 +8,7 @@ Where a pair's weights sum to less than 1, the rest goes to the highest return t
 shortfall at all, which under a discount would let the last steps promise to make up for the first.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -17,7 +18,7 @@ import numpy as np
 
 from rsjax import native
 from rsjax.core import Array, Index, Node, Scalar
-from rsjax.core.numerics import at_step, backward, first_maximum, matmul
+from rsjax.core.numerics import at_step, backward, matmul, to_device, total
 from rsjax.mdp import GridPolicy, Task
 from rsjax.native import calls
 from rsjax.operators.backward.induction import Greedy, Induction, greedy_minimum, maximise_threshold, of_action
@@ -31,6 +32,8 @@ COLUMNS = 256
 _TANGENT = 16  # To the right of its columns, V goes on with its slope over this many of them.
 # The columns reach this many standard deviations of the return above its mean, and below its lowest possible VaR.
 _ABOVE, _BELOW = 3.0, 2.0
+_LEAST_TAU = 0.01  # What the columns allow for, if the tail mass is not known.
+_FINER = 8  # A cautious policy's grid is tried too, if it is this many times finer.
 
 
 class Grid(Node):
@@ -41,6 +44,7 @@ class Grid(Node):
     spacing: Scalar
     bend: Scalar  # A whole number.
     start: Scalar  # The threshold in column `bend` at the start.
+    steepest: Scalar  # The most by which V falls in each column to the right of the last.
 
 
 class GridInduction(Induction):
@@ -56,73 +60,86 @@ class GridInduction(Induction):
         return self.lowest + maximise_threshold(self.expected, self.first, tau)[0] / self.policy.density
 
 
-def grid_shortfall(task: Task, model: RealWeights, bonus: Scalar | BernsteinBonus, tau: Scalar) -> GridInduction:
-    """`backward_induction` on true rewards, on a grid that holds the best threshold for tail masses from `tau` up."""
-    states = task.num_states
-    if isinstance(bonus, BernsteinBonus):
-        grid = _grid_for(task, model, _markov_bonus(task, model, bonus), tau)
-        first, table = _with_bernstein(task, model, bonus, grid)
-    else:
-        task, bonus = sizes_of(task), by_pair(task, "bonus", bonus)
-        if model.radius is not None:
-            task, model, bonus = with_absorbing_state(task, model, bonus)
-        grid = _grid_for(task, model, bonus, tau)
-        if model.features is None and native.backend() == "native":
-            first, table = native.dispatch(_kernel, _definition, task, model, bonus, grid)
-        else:
-            first, table = _definition(task, model, bonus, grid)
+def grid_shortfall(task: Task, model: RealWeights, bonus: Scalar | BernsteinBonus, tau: Scalar | None) -> GridInduction:
+    """`backward_induction` on true rewards, on a grid that holds the best threshold for the tail mass `tau`.
 
-    moves = (grid.centre[0] - grid.start) / grid.spacing
-    expected = matmul(jnp.asarray(task.start)[None], _read(first, grid, jnp.arange(task.num_states), moves))[0]
-    thresholds, (low, high) = grid.start + (grid.bend - jnp.arange(COLUMNS)) * grid.spacing, task.return_range
-    possible = (low - grid.spacing < thresholds) & (thresholds < high + grid.spacing)
-    origin = -grid.centre[:-1, :states] - (grid.bend + 0.5) * grid.spacing
-    policy = GridPolicy(table[:, :states], origin, 1 / grid.spacing, task.discount, task.num_actions)
-    return GridInduction(
-        jnp.where(possible, expected / grid.spacing, jnp.inf), policy, 1 - COLUMNS, None, thresholds[-1]
-    )
-
-
-def _grid_for(task: Task, model: RealWeights, bonus: jax.Array, tau: Scalar) -> Grid:
-    """The grid around the optimistic mean return.
-
-    Each state's centre is its optimistic mean reward to go. By Cantelli's inequality, the CVaR of the policy that has
-    it is within √((1 − tau) / tau) standard deviations of its mean, and a better policy's threshold is no lower. Weight
-    that goes to the highest return raises the mean and not the tail, so the columns reach further by what that adds.
+    The grid follows the policy with the best mean. That may take a rare gamble whose spread hides the differences among
+    the safe choices, so a cautious policy's grid competes with it.
     """
-    highest, (low, high) = jnp.asarray(task.to_go[1][:-1]), task.return_range
-    size = float(np.abs(task.step_range).max()) or 1.0  # Squares are taken in this unit, so that they do not overflow.
+    states, task = task.num_states, sizes_of(task)
+    if isinstance(bonus, BernsteinBonus):
+        added, recursion = _markov_bonus(task, model, bonus), functools.partial(_with_bernstein, task, model, bonus)
+    else:
+        added = by_pair(task, "bonus", bonus)
+        if model.radius is not None:
+            task, model, added = with_absorbing_state(task, model, added)
+        has_kernel = model.features is None and native.backend() == "native"
+        recursion = functools.partial(*((native.dispatch, _kernel) * has_kernel), _definition, task, model, added)
+
+    def on(grid: Grid) -> GridInduction:
+        (first, table), moves = recursion(grid), (grid.centre[0] - grid.start) / grid.spacing
+        expected = matmul(jnp.asarray(task.start)[None], _read(first, grid, jnp.arange(task.num_states), moves))[0]
+        thresholds, (low, high) = grid.start + (grid.bend - jnp.arange(COLUMNS)) * grid.spacing, task.return_range
+        possible = (jnp.minimum(low, grid.start) - grid.spacing < thresholds) & (thresholds < high + grid.spacing)
+        origin = -grid.centre[:-1, :states] - (grid.bend + 0.5) * grid.spacing
+        policy = GridPolicy(table[:, :states], origin, 1 / grid.spacing, task.discount, task.num_actions)
+        expected = jnp.where(possible, expected / grid.spacing, jnp.inf)
+        return GridInduction(expected, policy, 1 - COLUMNS, None, thresholds[-1])
+
+    bold = on(_grid_for(task, model, added, _LEAST_TAU if tau is None else tau, cautious=False))
+    if tau is None:
+        return bold
+    finer = _grid_for(task, model, added, tau, cautious=True)
+
+    def better() -> GridInduction:
+        other = on(finer)
+        return jax.tree.map(functools.partial(jnp.where, other.cvar(tau) > bold.cvar(tau)), other, bold)
+
+    return jax.lax.cond(_FINER * finer.spacing * bold.policy.density < 1, better, lambda: to_device(bold))
+
+
+def _grid_for(task: Task, model: RealWeights, bonus: jax.Array, tau: Scalar, *, cautious: bool) -> Grid:
+    """The grid around the optimistic mean return of a Markov policy.
+
+    By Cantelli's inequality, a CVaR is at most κ = √((1 − tau) / tau) standard deviations below the mean, and a better
+    policy's threshold is no lower. The policy has the best mean or, if `cautious`, the best mean less κ deviations.
+    Weight that goes to the highest return raises the mean by some *hope* and leaves the tail, so the columns reach
+    further by that. A cautious grid may be too narrow to show a slope, so its V stays level to the right.
+    """
+    highest, (low, high), kappa = jnp.asarray(task.to_go[1][:-1]), task.return_range, jnp.sqrt((1 - tau) / tau)
+    unit = 1e-15 * float(np.abs(task.step_range).max()) or 1.0  # In this unit, squares neither overflow nor vanish.
 
     def back_up(following: Any, step: Index, _: range) -> tuple[Any, Any]:
         now = model._at(step)
         weight = now.weight if now.features is None else predict(now, now.weight)
-        centre, hope, variance = (jnp.broadcast_to(part[now.next_state], weight.shape) for part in following)
-        totals, kept = now.reward + centre, weight.sum(-1)
-        q = jnp.minimum((weight * totals).sum(-1) + (1 - kept) * highest[step] + at_step(bonus, step), highest[step])
-        best, action = first_maximum(jnp.where(at_step(task.allowed, step), q, -jnp.inf), axis=1, scale=0.0)
-        weight, totals, hope, variance = (part[jnp.arange(len(q)), action] for part in (weight, totals, hope, variance))
-        kept, weight = weight.sum(-1), weight / jnp.maximum(weight.sum(-1, keepdims=True), 1e-20)
-        mean, plain = (weight * totals).sum(-1), (weight * (totals - hope)).sum(-1)
-        variance = (weight * (variance + ((totals - hope - plain[:, None]) / size) ** 2)).sum(-1)
-        hope = jnp.where(kept > 0, mean - plain + (1 - kept) * (highest[step] - mean), 0)
-        return (best, jnp.maximum(hope, 0), jnp.maximum(variance, 0)), best
+        centre, hope, variance = jnp.moveaxis(following[now.next_state], -1, 0)
+        kept, totals = total(weight, -1), now.reward + centre
+        q = jnp.minimum(total(weight * totals, -1) + (1 - kept) * highest[step] + at_step(bonus, step), highest[step])
+        share = weight / jnp.maximum(kept, 1e-20)[..., None]
+        mean, plain = total(share * totals, -1), total(share * (totals - hope), -1)
+        variance = jnp.maximum(total(share * (variance + ((totals - hope - plain[..., None]) / unit) ** 2), -1), 0)
+        hope = jnp.where(kept > 0, jnp.maximum(mean - plain + (1 - kept) * (highest[step] - mean), 0), 0)
+        worth = q - kappa * unit * jnp.sqrt(variance) if cautious else q
+        action = jnp.where(at_step(task.allowed, step), worth, -jnp.inf).argmax(1)
+        chosen = jnp.stack([q, hope, variance], -1)[jnp.arange(task.num_states), action]
+        return chosen, chosen[:, 0]
 
-    zeros, start = jnp.zeros(task.num_states), jnp.asarray(task.start)
-    (centre, hope, variance), (centres,) = backward(back_up, (zeros,) * 3, [range(task.horizon)])
+    first, (centres,) = backward(back_up, jnp.zeros((task.num_states, 3)), [range(task.horizon)])
+    (centre, hope, variance), start = first.T, jnp.asarray(task.start)
     mean, plain = start @ centre, centre - hope
-    deviation = size * jnp.sqrt(start @ (variance + ((plain - start @ plain) / size) ** 2))
-    below = jnp.minimum(start @ hope + (_BELOW + jnp.sqrt((1 - tau) / tau)) * deviation, high - low)
-    least = 32 * COLUMNS * jnp.finfo(mean.dtype).eps * jnp.maximum(jnp.abs(mean), 1e-9 * size)  # Floats are no finer.
-    below, above = jnp.maximum(below, least), jnp.clip(_ABOVE * deviation, jnp.maximum(below / 8, least), high - low + least)
-    spacing = (below + above) / (COLUMNS - 1)
-    grid = Grid(jnp.concatenate([centres, zeros[None]]), highest, spacing, jnp.round(above / spacing), mean)
-    return jax.lax.stop_gradient(grid)
+    deviation = unit * jnp.sqrt(start @ (variance + ((plain - start @ plain) / unit) ** 2))
+    least = 32 * COLUMNS * jnp.finfo(mean.dtype).eps * jnp.maximum(jnp.abs(mean), 1e-9 * unit)  # Floats are no finer.
+    below = jnp.maximum(jnp.fmin(start @ hope + (_BELOW + kappa) * deviation, high - low), least)
+    above = jnp.maximum(jnp.fmin(_ABOVE * deviation, high - low), below / 8)
+    spacing, centres = (below + above) / (COLUMNS - 1), jnp.pad(centres, [(0, 1), (0, 0)])
+    steepest = 0 * spacing if cautious else spacing
+    return jax.lax.stop_gradient(Grid(centres, highest, spacing, jnp.round(above / spacing), mean, steepest))
 
 
 def _read(values: jax.Array, grid: Grid, state: Array, move: jax.Array) -> jax.Array:
     """``values[state, j + move]`` for each column j of the `values` [S, columns]."""
     away = jnp.arange(1, COLUMNS + 2)
-    fall = jnp.clip((values[:, -1 - _TANGENT] - values[:, -1]) / _TANGENT, 0, grid.spacing)
+    fall = jnp.clip((values[:, -1 - _TANGENT] - values[:, -1]) / _TANGENT, 0, grid.steepest)
     left, right = values[:, :1] + grid.spacing * away[::-1], values[:, -1:] - fall[:, None] * away
     padded = jnp.concatenate([left, values, right], 1)
 
@@ -143,7 +160,9 @@ def _moves(grid: Grid, step: Index, now: OutcomeWeights) -> jax.Array:
 
 def _shortfall_of(grid: Grid, step: Index, to_go: Scalar) -> jax.Array:
     """[S, 1, columns]: the shortfall if this reward is sure to come from `step` on."""
-    return jnp.maximum(jnp.asarray(grid.centre)[step, :, None, None] - to_go + (grid.bend - jnp.arange(COLUMNS)) * grid.spacing, 0)
+    return jnp.maximum(
+        jnp.asarray(grid.centre)[step, :, None, None] - to_go + (grid.bend - jnp.arange(COLUMNS)) * grid.spacing, 0
+    )
 
 
 def _induction(task: Task, grid: Grid, back_up: Callable[[Index, Any], Greedy], copies: int = 0) -> tuple[Any, Any]:

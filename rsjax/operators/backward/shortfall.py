@@ -30,7 +30,12 @@ _LEAST_SERIAL_WIDTH, _MOST_SERIAL_TERMS = 512, 32
 
 
 def backward_induction(
-    task: Task, model: OutcomeWeights, bonus: Scalar | BernsteinBonus = 0.0, *, proper: bool = False, tau: Scalar = 0.01
+    task: Task,
+    model: OutcomeWeights,
+    bonus: Scalar | BernsteinBonus = 0.0,
+    *,
+    proper: bool = False,
+    tau: Scalar | None = None,
 ) -> Induction:
     """Minimise the expected shortfall under `model`, less a bonus. This is the recursion of Algorithm 10.
 
@@ -52,7 +57,8 @@ def backward_induction(
             be a `BernsteinBonus`.
         proper: A promise that there is no bonus, and that each pair's weights are probabilities. V then falls with
             slope −1 wherever a shortfall is certain, so those columns are not computed. A radius is such a promise.
-        tau: On true rewards, the least tail mass whose threshold the grid must hold. A larger one makes it finer.
+        tau: On true rewards, the tail mass for which the threshold will be chosen, so that the grid suits it. By
+            default the grid serves every tail mass from 0.01 up.
 
     In this bandit one action pays 1, and the other pays 0 or 3. Only the mean prefers the gamble.
 

@@ -14,7 +14,7 @@ from rsjax.core import InputError, Node
 from rsjax.core.user_code import check_methods, check_returned, is_array, is_built_in, outline
 from rsjax.mdp import MDP, Environment
 from rsjax.risk import RiskMeasure
-from rsjax.sweep.names import CHOSEN, OUTLINE_VARIABLES, REGRET_ERROR, RESOLUTION, RUN_DIMENSIONS
+from rsjax.sweep.names import CHOSEN, OUTLINE_VARIABLES, REGRET_ERROR, ROUNDING_STEP, RUN_DIMENSIONS
 
 _REQUIRED = ("init", "plan", "update")
 _OPTIONAL = [name for name, item in vars(Agent).items() if inspect.isfunction(item) and name[0] != "_"]
@@ -114,7 +114,7 @@ def check_audit(agent: Agent, audit: Audit) -> None:
     """Require each diagnostic to be one number, under a name of its own."""
     title, taken = (
         f"{type(agent).__name__}.audit",
-        {"cumulative_regret", REGRET_ERROR, RESOLUTION, "label", *RUN_DIMENSIONS, *OUTLINE_VARIABLES},
+        {"cumulative_regret", REGRET_ERROR, ROUNDING_STEP, "label", *RUN_DIMENSIONS, *OUTLINE_VARIABLES},
     )
     taken.remove(CHOSEN)  # Only tuned results need it.
     check_returned(title, audit, Audit, 'return Audit(latest={"name": value}).')

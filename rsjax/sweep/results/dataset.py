@@ -20,7 +20,7 @@ from rsjax.core import InputError, format_bytes
 from rsjax.errors import ClusterError
 from rsjax.io.archive import DamagedFileError, check_version
 from rsjax.io.files import replacing
-from rsjax.sweep.names import GAP, OPTIMUM, OPTIMUM_SOURCE, REGRET_ERROR, RESOLUTION, RESULTS, RUN_DIMENSIONS
+from rsjax.sweep.names import GAP, OPTIMUM, OPTIMUM_SOURCE, REGRET_ERROR, RESULTS, ROUNDING_STEP, RUN_DIMENSIONS
 from rsjax.sweep.plan.jobs import Block, PreparedSweep
 from rsjax.sweep.results.outline import VERSION, configuration_of, outline
 from rsjax.sweep.results.seal import check_seal, seal
@@ -56,15 +56,19 @@ def open_results(path: str | Path) -> xr.Dataset:
 
 
 def _complete(results: xr.Dataset) -> None:
-    """Give results from before `regret_error` and `resolution` both. Their regret was exact, for a rounded problem."""
-    if RESOLUTION in results.data_vars or not {"rounding_error", "optimum_upper", "cumulative_regret"} <= set(results):
+    """Give results from before `regret_error` and `rounding_step` both. They were played on a lattice."""
+    if {REGRET_ERROR, ROUNDING_STEP} & set(results.variables) or not {
+        "rounding_error",
+        "optimum_upper",
+        "cumulative_regret",
+    } <= set(results):
         return
     described = configuration_of(results).get("problems", {})
     steps = (
         re.search(r"Lattice\(.*? by ([^,]+),", described.get(name, "")) for name in results.problem.values.tolist()
     )
     rounded = results.rounding_error.where(results.rounding_error > 0) * 0
-    results[RESOLUTION] = rounded + [float(step[1]) if step else np.nan for step in steps]
+    results[ROUNDING_STEP] = rounded + [float(step[1]) if step else np.nan for step in steps]
     known = results.optimum_lower.notnull() | results.optimum_upper.notnull()
     error = (results.optimum_upper - results.optimum_lower).fillna(np.inf).where(known) * results.episode
     results[REGRET_ERROR] = error.broadcast_like(results.cumulative_regret).transpose(*results.cumulative_regret.dims)

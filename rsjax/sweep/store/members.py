@@ -65,7 +65,7 @@ class Candidate:
         """In words, how it differs from `member`, or None if their runs are the same."""
         if step := self._rounded_to(member):
             return (
-                f"the rewards of {self.name!r} were rounded to multiples of {step}, and a sweep now pays the true ones "
+                f"the rewards of {self.name!r} were taken to multiples of {step}, and a sweep now pays the true ones "
                 f"unless it is given a resolution. To go on with the rounded problem, set resolution to {step}"
             )
         if changes := self._completed(member).changed_fields(self._inputs(member)):
