@@ -93,10 +93,10 @@ def _as_one(stack: MDP) -> MDP:
 def _on_true_rewards(task: Task, stack: MDP, risk: Any) -> tuple[jax.Array, Policy]:
     """Each model's optimal value and policy, from the same recursions that the other learners use."""
 
-    def plan(mdp: MDP) -> tuple[Array, Policy]:
+    def plan(mdp: MDP) -> tuple[jax.Array, Policy]:
         if isinstance(planner := planner_for(risk), EntropicPlanner):
             found = planner.plan(mdp, risk, rounded=False)
-            return found.value, found.policy
+            return jnp.asarray(found.value), found.policy
         model = RealWeights._for(task, mdp.probability, mdp.next_state, mdp.reward)
         shortfall = backward_induction(task, model, tau=risk.tau)
         return shortfall.cvar(risk.tau), shortfall.greedy(best_threshold(shortfall, risk.tau))

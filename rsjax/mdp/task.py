@@ -176,8 +176,8 @@ class Task(Node):
         )
         if not true_rewards:
             return task
-        bounds = tuple((low, high) for low, high in reward_bounds(world).tolist())
-        task = task.replace(reward_bounds=bounds, discount=world.discount, stationary=len(bounds) == 1)
+        each = tuple(map(tuple, reward_bounds(world).tolist()))
+        task = task.replace(reward_bounds=each, discount=world.discount, stationary=len(each) == 1)
         widest = np.sum(task.step_range, 1)
         low, high = widest if problem.return_range is None else np.clip(_stated_or_reachable(problem), *widest)
         return task.replace(return_range=(float(low), float(high)))

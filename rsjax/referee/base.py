@@ -77,7 +77,11 @@ class Referee(Node):
         """About how many numbers one score works on."""
         return self.world.num_states * self.world.num_actions * self.world.lattice.size
 
-    @jax.jit
     def score_stack(self, risk: RiskMeasure, optimum: Optimum, policies: Policy) -> Score:
         """`score` for a stack of policies."""
-        return map_in_batches(lambda policy: self.score(risk, optimum, policy), (policies,), self.score_entries)
+        return _score_stack(self, risk, optimum, policies)
+
+
+@jax.jit
+def _score_stack(referee: Referee, risk: RiskMeasure, optimum: Optimum, policies: Policy) -> Score:
+    return map_in_batches(lambda policy: referee.score(risk, optimum, policy), (policies,), referee.score_entries)

@@ -42,7 +42,7 @@ class Moments(NamedTuple):
         down, up = (jnp.where(held, jnp.maximum(end, 0), 0) for end in (cells.below + first, cells.above - first))
         # The range bounds the variance too, which serves where rounding or overflow has spoiled the difference.
         deviation = jnp.fmin(jnp.sqrt(jnp.maximum(second - first**2, 0)), jnp.sqrt(down) * jnp.sqrt(up))
-        return cls(*(part[:, None] for part in (cells.mass / cells.mass.sum(), marks + first, deviation, down, up)))
+        return cls(*jnp.stack([cells.mass / cells.mass.sum(), marks + first, deviation, down, up])[..., None])
 
     def value(self, risk: RiskMeasure, offsets: Array, shares: Array) -> jax.Array:
         """The measure of the law in which these shares [K, n] of each cell's mass lie so far from its mean."""

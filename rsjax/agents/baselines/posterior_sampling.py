@@ -89,7 +89,7 @@ class PosteriorSampling(Agent):
     def _draw_real_model(self, task: Task, state: Counts, key: jax.Array) -> OutcomeWeights:
         """A model with weight on the outcomes that were seen, and on a few new ones that share the prior's."""
         keys, seen, shape = jax.random.split(key, 3), state.model(), (*state.count.shape[:-1], _NEW_OUTCOMES)
-        low, high = np.transpose(task.reward_bounds)[..., None, None, None]
+        low, high = np.array(task.reward_bounds).T[..., None, None, None]
         draws = jax.random.uniform(keys[0], (2 * math.prod(shape),)).reshape(2, *shape)
         next_state = jnp.concatenate([seen.next_state, (task.num_states * draws[0]).astype(jnp.int32)], -1)
         reward = jnp.concatenate([jnp.asarray(seen.reward), low + (high - low) * draws[1]], -1)

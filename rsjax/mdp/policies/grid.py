@@ -81,15 +81,16 @@ class GridPolicy(Policy):
         """A deterministic policy in NumPy, as runs of the budget −y. That budget stays in the money of step 0."""
         cells, width = self.table.shape[2], 1 / float(self.density)
         sizes = {"cells": cells, "horizon": self.horizon, "num_actions": self.num_actions}
-        runs, edge = [Runs.of(rule[:, ::-1]) for rule in self.table], -np.float64(cells * width) - self.origin
+        runs, edge = [Runs.of(rule[:, ::-1]) for rule in self.table], -cells * width - np.asarray(self.origin, float)
         return BudgetPolicy._of(runs, edge, threshold=0.0, width=width, discount=1.0, **sizes)
 
     def _check_arrays(self) -> None:
         """Require the arrays of one policy."""
         table, origin = np.asarray(self.table), np.asarray(self.origin)
         fits = origin.ndim == 2 and table.shape[:2] == origin.shape and table.ndim > 2 and table.size > 0
-        fits = fits and table.shape[3:] in ((), (self.num_actions,)) and not np.ndim(self.density) and self.density > 0
-        if not (fits and np.isfinite(origin).all() and 0 <= table.min() <= table.max() <= max(self.num_actions - 1, 1)):
+        fits = fits and table.shape[3:] in ((), (self.num_actions,)) and np.ndim(self.density) == 0
+        fits = fits and bool(self.density > 0) and bool(np.isfinite(origin).all())
+        if not (fits and 0 <= table.min() <= table.max() <= max(self.num_actions - 1, 1)):
             raise InputError(
                 f"the policy has a table of shape {table.shape} and origins of shape {origin.shape}, which do not make "
                 "one policy, or it holds an action that does not exist. Take a single policy out of a batch."

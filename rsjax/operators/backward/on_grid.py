@@ -73,8 +73,7 @@ def grid_shortfall(task: Task, model: RealWeights, bonus: Scalar | BernsteinBonu
         added = by_pair(task, "bonus", bonus)
         if model.radius is not None:
             task, model, added = with_absorbing_state(task, model, added)
-        has_kernel = model.features is None and native.backend() == "native"
-        recursion = functools.partial(*((native.dispatch, _kernel) * has_kernel), _definition, task, model, added)
+        recursion = functools.partial(_recursion, task, model, added)
 
     def on(grid: Grid) -> GridInduction:
         (first, table), moves = recursion(grid), (grid.centre[0] - grid.start) / grid.spacing
@@ -111,7 +110,7 @@ def _grid_for(task: Task, model: RealWeights, bonus: jax.Array, tau: Scalar, *, 
 
     def back_up(following: Any, step: Index, _: range) -> tuple[Any, Any]:
         now = model._at(step)
-        weight = now.weight if now.features is None else predict(now, now.weight)
+        weight = predict(now, jnp.asarray(now.weight))
         centre, hope, variance = jnp.moveaxis(following[now.next_state], -1, 0)
         kept, totals = total(weight, -1), now.reward + centre
         q = jnp.minimum(total(weight * totals, -1) + (1 - kept) * highest[step] + at_step(bonus, step), highest[step])
@@ -155,7 +154,7 @@ def _read(values: jax.Array, grid: Grid, state: Array, move: jax.Array) -> jax.A
 def _moves(grid: Grid, step: Index, now: OutcomeWeights) -> jax.Array:
     """By how many columns each outcome of a step moves x."""
     centre = jnp.asarray(grid.centre)
-    return (now.reward + centre[step + 1][now.next_state] - centre[step][:, None, None]) / grid.spacing
+    return (centre[step + 1][now.next_state] + jnp.asarray(now.reward) - centre[step][:, None, None]) / grid.spacing
 
 
 def _shortfall_of(grid: Grid, step: Index, to_go: Scalar) -> jax.Array:
@@ -172,10 +171,16 @@ def _induction(task: Task, grid: Grid, back_up: Callable[[Index, Any], Greedy], 
     return jax.tree.leaves(values)[0], actions
 
 
+def _recursion(task: Task, model: RealWeights, bonus: jax.Array, grid: Grid) -> tuple[Any, Any]:
+    if model.features is None and native.backend() == "native":
+        return native.dispatch(_kernel, _definition, task, model, bonus, grid)
+    return _definition(task, model, bonus, grid)
+
+
 def _definition(task: Task, model: RealWeights, bonus: jax.Array, grid: Grid) -> tuple[Any, Any]:
     def back_up(step: Index, following: jax.Array) -> Greedy:
         now = model._at(step)
-        weight = now.weight if now.features is None else predict(now, now.weight)
+        weight = predict(now, jnp.asarray(now.weight))
         outcomes = (jnp.broadcast_to(part, weight.shape) for part in (weight, now.next_state, _moves(grid, step, now)))
 
         def add(q: jax.Array, outcome: Any) -> tuple[jax.Array, None]:
@@ -199,7 +204,7 @@ def _markov_bonus(task: Task, model: RealWeights, bonus: BernsteinBonus) -> jax.
 
     def added(step: jax.Array) -> jax.Array:
         now = model._at(step)
-        return jnp.maximum(q[step] - mean_of(now, now.reward + following[step][now.next_state]), 0)
+        return jnp.maximum(q[step] - mean_of(now, following[step][now.next_state] + jnp.asarray(now.reward)), 0)
 
     return jax.lax.map(added, jnp.arange(task.horizon))
 

@@ -72,7 +72,7 @@ def with_absorbing_state(task: Task, seen: RealWeights, bonus: jax.Array) -> tup
     """The optimistic version of a model of true rewards, with a task and a bonus for it. Its last state absorbs."""
     assert seen.radius is not None
     weight = seen.weight / (1 if seen.divisor is None else seen.divisor[..., None])
-    top, absorbing = np.array(task.reward_bounds)[:, 1, None, None, None], task.num_states
+    top, absorbing = jnp.array(task.reward_bounds)[:, 1, None, None, None], task.num_states
     weight, state, reward, top, epsilon = jnp.broadcast_arrays(
         weight, seen.next_state, jnp.asarray(seen.reward), top, seen.radius[..., None]
     )

@@ -147,7 +147,7 @@ def greedy_maximum(task: Task, step: Index, q: jax.Array) -> Greedy:
 def targets_of(task: Task, step: Index, model: OutcomeWeights, value: jax.Array) -> jax.Array:
     """r + V(s′) for each outcome of one step's model."""
     rewards = lattice_rewards(task.lattice, step, model.shift) if model.reward is None else model.reward
-    return rewards + next_values(model, value)
+    return next_values(model, value) + rewards
 
 
 def to_go(task: Task, step: Index) -> tuple[jax.Array, jax.Array]:

@@ -64,7 +64,7 @@ class Rules(Node):
 
     def at(self, counter: Counter, step: Index, state: Index, mark: Index) -> jax.Array:
         """The action, or the A probabilities."""
-        if self.origin is not None:
+        if self.origin is not None and self.density is not None:
             cell = (jnp.asarray(counter.marks)[step, mark] - jnp.asarray(self.origin)[step, state]) * self.density
             mark = cell.clip(0, self.table.shape[2] - 1).astype(jnp.int32)
         return jnp.asarray(self.table)[step, state, mark]

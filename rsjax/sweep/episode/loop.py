@@ -153,7 +153,7 @@ def _execute(referee: Referee, decision: Decision, score: Score, key: jax.Array)
 
 def _score(shared: PreparedProblem, parameters: RunParameters, decision: Decision, last: Any) -> Score:
     """The score of the episode's policy. `last` is that of the episode before, if it was kept."""
-    if decision.choice is not None:
+    if decision.choice is not None and shared.menu is not None:
         return member(to_device(shared.menu), decision.choice)
     anew = functools.partial(shared.referee.score, parameters.risk, parameters.optimum, decision.policy)
     return anew() if last is None else replace_if(~jnp.asarray(decision.repeated, bool), anew, Score(*last))

@@ -37,9 +37,9 @@ class PreparedProblem(Node):
 
     def truth(self, risk: RiskMeasure, optimum: Optimum) -> Truth:
         """What every audit may see."""
-        menu = (None, None) if self.menu is None else (self.menu.probs, optimum.value - self.menu.regret)
+        probs, values = (None, None) if self.menu is None else (self.menu.probs, optimum.value - self.menu.regret)
         regret_of = jax.tree_util.Partial(_regret_of, self.referee, risk, optimum)
-        return Truth(self.referee.world, risk, optimum.value, *menu, self.audit, regret_of=regret_of)
+        return Truth(self.referee.world, risk, optimum.value, probs, values, self.audit, regret_of=regret_of)
 
 
 def _regret_of(referee: Referee, risk: RiskMeasure, optimum: Optimum, policy: Policy) -> Array:
