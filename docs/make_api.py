@@ -18,8 +18,9 @@ PACKAGES = [
 LETTERS = "\n".join(f"| {letter} | {meaning} |" for letter, meaning in LEGEND.items())
 HEAD = f"""# API reference
 
-Made from the docstrings by `python docs/make_api.py`. The names on this page are the public interface; members that
-are not listed are private. The [glossary](architecture.md#glossary) defines levels, shifts and columns.
+Made from the docstrings by `python docs/make_api.py`. Names and members that this page does not list are private.
+The [changelog](../CHANGELOG.md) gives the upgrade step for any change to a name that the manual's other pages show.
+The [glossary](architecture.md#glossary) defines levels, shifts and columns.
 
 | in a shape | counts |
 |---|---|

@@ -30,6 +30,7 @@ def steps(out, given):
         **{name: stored(name) for name in ("maintenance", "figure1", "liang_luo", "ranking", "features")},
         "large_problems": stored("large_problems"),
         "discounted": [[HERE / "discounted.py", *passed("data")]] if given.data else [],
+        "real_rewards": [[*stored("real_rewards")[0], *passed("data")]],
         "confidence": [*sweeps, summary],
         **{name: stored(name) for name in ("sqrt_k", "infinite_classes", "theorem_bounds")},
         **{name: stored(name) for name in ("neural_trading", "neural_exploration", "public_problems")},

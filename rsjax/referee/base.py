@@ -24,7 +24,7 @@ class Optimum(Node):
     above: Scalar = np.nan
     target: Scalar = np.nan  # `value` less a constant of the referee's, subtracted before the precision is lowered.
     least_regret: Scalar = 0.0  # An episode's regret below this is a fault.
-    spread: Scalar = 0.0  # That of the best policy's return.
+    spread: Scalar = 0.0  # That of the best policy's return, of which an episode's error may be a share.
     common_error: Scalar = np.nan  # What each episode adds to `regret_error`, beside the `error` of its score.
 
 

@@ -4,6 +4,7 @@ import math
 
 import numpy as np
 
+from rsjax.core import is_traced
 from rsjax.core.numerics import at_step_on_host
 from rsjax.mdp import MDP, Policy
 from rsjax.operators.forward.particles import Push
@@ -59,7 +60,7 @@ def spaced_marks(mdp: MDP, usual: np.ndarray, widest: np.ndarray, spacing: float
     At the first stride they are `spacing` apart within the `usual` range of each step, and ever further apart out to
     the `widest`. Where episodes can end early, every step has the same marks, so that an ended episode keeps its own.
     """
-    if np.any(mdp.terminal):
+    if is_traced(mdp) or np.any(mdp.terminal):
         usual, widest = (np.broadcast_to([ends.min(), ends.max()], ends.shape) for ends in (usual, widest))
     spacing = max(spacing, np.ptp(usual, axis=1).max() / _MOST_EVEN_MARKS, 1e-6 * np.abs(usual).max())
     first = spacing * np.floor(usual[:, :1] / spacing)

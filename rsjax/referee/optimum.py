@@ -1,5 +1,6 @@
 """The optimum on the true rewards, as narrowly as a regret needs it."""
 
+import dataclasses
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -33,6 +34,7 @@ class Solved(NamedTuple):
     upper: Any
     spread: float  # Of the best policy's return.
     scale: float  # The same in the measure's own units.
+    slack: float  # An episode's error may be `SHARE` of this, however small its regret.
     usual: np.ndarray  # The answer of `usual_range` for that policy.
 
 
@@ -41,10 +43,11 @@ def solve_for_regret(mdp: MDP, risk: RiskMeasure, widest: np.ndarray, memory: in
 
     The solver cannot be traced. A traced problem or measure gets the optimum of its lattice, widened by the rounding.
     """
+    reach = float(np.ptp(widest[-1]))
     if not is_traced(mdp, risk):
-        return _solve(mdp, risk, memory)
-    spread = float(np.ptp(widest[-1])) / 8 or 1.0
-    like = Solved(0, 0, 0, spread, spread, widest) if is_traced(mdp) else _solve(mdp, Mean(), memory)
+        return _solve(mdp, risk, reach, memory)
+    spread = reach / 8 or 1.0
+    like = Solved(0, 0, 0, spread, spread, spread, widest) if is_traced(mdp) else _solve(mdp, Mean(), reach, memory)
     if isinstance(planner := planner_for(risk), EntropicPlanner):
         plan, error = planner.plan(mdp, risk, rounded=False), (0.0, 0.0)
     else:
@@ -52,26 +55,29 @@ def solve_for_regret(mdp: MDP, risk: RiskMeasure, widest: np.ndarray, memory: in
     return like._replace(value=plan.value, lower=plan.value + error[0], upper=plan.upper + error[1])
 
 
+@dataclasses.dataclass(frozen=True)
 class _OfTheSpread(Accuracy):
+    reach: float = np.inf  # The width of the range of possible returns.
+
     def width(self, value: float, law: TrueLaw) -> float:
-        return self.share * _spread(value, law)
+        return self.share * self.spread(value, law)
 
-
-def _spread(value: float, law: TrueLaw) -> float:
-    """The return's spread. If nine episodes in ten have the same return, the size of the value stands in for it."""
-    return spread_of(value, law) or abs(value) or float(np.ptp(law.atoms))
+    def spread(self, value: float, law: TrueLaw) -> float:
+        """The return's spread. If nine episodes in ten have the same return, the size of the value stands in for it."""
+        return spread_of(value, law) or min(abs(value), self.reach or np.inf) or float(np.ptp(law.atoms))
 
 
 @once_on_host
-def _solve(mdp: MDP, risk: RiskMeasure, memory: int) -> Solved:
+def _solve(mdp: MDP, risk: RiskMeasure, reach: float, memory: int) -> Solved:
     """The answer is remembered, since a study prepares each problem several times."""
     key = None if user_parts(risk) or user_parts(planner_for(risk)) else (name_of(mdp), risk.spec, memory)
     if key in _SOLVED:
         return _SOLVED[key]
-    found = find(mdp := mdp.with_resolution(None), risk, None, _OfTheSpread.of(f"{50 * SHARE}%", _SECONDS, memory))
+    accuracy = dataclasses.replace(_OfTheSpread.of(f"{50 * SHARE}%", _SECONDS, memory), reach=reach)
+    found = find(mdp := mdp.with_resolution(None), risk, None, accuracy)
     check_consistent(found, risk)
     (lower, upper), law = _bounds(found, risk), found.law
-    spread = _spread(found.value if risk.monetary else found.mean, law)
+    spread = accuracy.spread(found.value if risk.monetary else found.mean, law)
     sure = (law._replace(atoms=np.array([quantile(law, share)]), probs=np.ones(1)) for share in (0.05, 0.95))
     scale = spread if risk.monetary else np.ptp([value_of(risk, one) for one in sure]) or abs(found.value)
     if found.limit in ("time", "memory") and np.inf > upper - lower > 1.5 * SHARE * scale:
@@ -81,7 +87,8 @@ def _solve(mdp: MDP, risk: RiskMeasure, memory: int) -> Solved:
             f"{'Give more memory, or set' if found.limit == 'memory' else 'Set'} resolution to ask for the problem "
             "with rounded rewards."
         )
-    solved = Solved(found.value, lower, upper, spread or 1.0, scale, usual_range(mdp, found.policy))
+    slack = scale if spread_of(found.value, law) else min(scale, 2 * (upper - lower) / SHARE)
+    solved = Solved(found.value, lower, upper, spread or 1.0, scale, slack, usual_range(mdp, found.policy))
     if key is not None:
         _SOLVED[key] = solved
         for oldest in list(_SOLVED)[:-_MOST_REMEMBERED]:

@@ -75,7 +75,7 @@ class TrueRewardReferee(Referee):
         target = value - base[-1, 0] * risk.monetary
         noise = (mdp.horizon + 4) * NOISE_PER_STEP * (abs(value if is_traced(value) else target) + solved.scale)
         unbounded = (jnp if is_traced(above) else np).where(above < np.inf, 0.0, np.inf)
-        return referee, Optimum(value, value - solved.lower, above, target, -noise, solved.scale, unbounded)
+        return referee, Optimum(value, value - solved.lower, above, target, -noise, solved.slack, unbounded)
 
     def for_audits(self) -> Self:
         return self.replace(seen=on_its_lattice(self.world))

@@ -53,6 +53,22 @@ def switching(mdp, at=0.613):
     return GridPolicy(table, np.full(table.shape[:2], at - 1), 1.0, mdp.discount, mdp.num_actions)
 
 
+def law_with_counter(mdp, policy, marks):
+    """The true returns of a deterministic policy that reads these marks, over every path and every rounding."""
+    found = [(state, 0.0, 0.0, mdp.start[state]) for state in np.flatnonzero(mdp.start)]
+    for step, ahead in enumerate(marks[1:]):
+        before, found = found, []
+        for state, told, total, mass in before:
+            at = step, state, policy._act(step, state, told)
+            for chance, to, paid in zip(
+                mdp.probability[at], mdp.next_state[at], mdp._rewards_at(step)[at[1:]], strict=True
+            ):
+                low, up = divmod(np.interp(told + paid, ahead, np.arange(len(ahead))), 1)
+                for mark, share in zip(ahead[int(low) :], [1 - up, up], strict=False):
+                    found.append((to, mark, total + paid, mass * chance * share))
+    return np.array(sorted(row[2:] for row in found)).T
+
+
 @pytest.mark.parametrize("listed", [True, False])
 @pytest.mark.parametrize("name", [name for name in MEASURES if name not in ("cvar-whole", "neutral", "evar-whole")])
 def test_under_every_measure_the_regret_is_within_its_error_and_that_is_within_2_percent(name, listed):
@@ -63,7 +79,11 @@ def test_under_every_measure_the_regret_is_within_its_error_and_that_is_within_2
     assert optimum.value - optimum.below - 1e-5 <= truth <= optimum.value + optimum.above + 1e-5
     for policy in random_rules(mdp, seed), switching(mdp):
         score = jax.jit(type(referee).score)(referee, measure, optimum, policy)
-        returns, probs = law_by_paths(mdp, policy)
+        if listed or policy.is_markov:
+            returns, probs = law_by_paths(mdp, policy)
+        else:
+            marks = np.float64(referee.counter.marks)[:, :: int(score.stride)] + np.float64(referee.base)[:, None]
+            returns, probs = law_with_counter(mdp, policy, marks)
         regret = truth - definition(returns[None], np.float64(probs)[None]).item()
         assert abs(score.regret - regret) <= score.error + 2e-5
         assert score.error <= 0.02 * max(regret, optimum.spread)

@@ -37,7 +37,7 @@ def test_the_grid_finds_the_best_cvar_of_a_known_model(tau):
     for mdp in map(stationary, range(3)):
         shortfall = operators.backward_induction(*true_model(mdp), tau=tau)
         returns, probs = law_by_paths(mdp, shortfall.greedy(operators.best_threshold(shortfall, tau)))
-        best, spacing = definitions.cvar(*all_laws(mdp), tau).max(), 1 / shortfall.policy.density
+        best, spacing = definitions.cvar(*all_laws(mdp), tau).max(), 1 / float(shortfall.policy.density)
         assert spacing < 0.04 * np.ptp(returns)
         assert best - spacing <= definitions.cvar(returns[None], np.float64(probs)[None], tau).item() <= best + 1e-5
         assert shortfall.cvar(tau) == pytest.approx(best, abs=3 * spacing)
