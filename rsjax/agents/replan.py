@@ -21,7 +21,7 @@ _DEFAULT_GROWTH = 1.01
 class Replan(Agent):
     """An agent that keeps its policy until it has much more data. It learns from every episode all the same.
 
-    The episodes between two plans cost only their rollout and update, and their regret is still exact. This is another
+    The episodes between two plans cost only their rollout and update, since they share one score. This is another
     algorithm than the agent alone, so the results' labels show the rule. The diagnostic `plans` counts the plans.
 
     Attributes:

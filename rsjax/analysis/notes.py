@@ -61,7 +61,7 @@ def caveats(results: xr.Dataset, frame: pd.DataFrame, variable: str) -> list[str
     bracketed = is_bracketed(results)
     bracketed = bracketed.any("problem") if "problem" in bracketed.dims else bracketed
     if loose := bracketed.risk.values.ravel()[bracketed.values.ravel()].tolist():
-        notes.append(f"the optimum of {', '.join(loose)} is only bracketed; regret is against the planner's policy.")
+        notes.append(f"the optimum of {', '.join(loose)} is only bracketed, and the regret error includes that.")
     notes += rounded(results, variable)
     if frame["mean"].isna().any():
         notes.append(

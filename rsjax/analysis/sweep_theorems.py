@@ -4,13 +4,14 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
+import jax
 import numpy as np
 import xarray as xr
 
 from rsjax.analysis.assumptions import NotCoveredError, Premises
 from rsjax.analysis.theorems import WITH_CONSTANTS, RegretBound, RegretRate, bound_of, rate_of
-from rsjax.bellman import plan
-from rsjax.core import InputError
+from rsjax.core import InputError, memory_budget
+from rsjax.referee import referee_for
 from rsjax.sweep.request.arguments import Agents, Problems, Request, Risks
 from rsjax.sweep.results.outline import played_as
 
@@ -30,6 +31,7 @@ class SweepTheorems:
         specs = np.ravel(results.risk).tolist() if risks is None else risks
         request = Request.of(problems, agents, specs, self._stored["episodes"], seeds=1, name=labels[0])
         self._results, self._problems = results, request.problems
+        self._originals = dict(zip(request.problems, request.originals, strict=True))
         self._compared: set[tuple[str, str]] = set()
         # An agent's name is its label with the settings that were swept. Either may have been given as the label.
         self._agents = {name: entry.agent for entry in request.entries for name in (entry.label, entry.name)}
@@ -60,10 +62,12 @@ class SweepTheorems:
         if (cell := (labels["problem"], labels["risk"])) in self._compared:
             return
         mdp = self._problems[cell[0]].mdp
-        found, ends = plan(mdp, self._risks[cell[1]]), self._results[["optimum_lower", "optimum_upper"]]
+        with jax.enable_x64(True):
+            found = referee_for(mdp).for_measure(self._risks[cell[1]], self._originals[cell[0]].mdp, memory_budget())[1]
+        ends, slack = self._results[["optimum_lower", "optimum_upper"]], 1e-6 * mdp.lattice.width
         low, high = ends.sel({name: labels[str(name)] for name in ends.dims}).to_array().values
         low, high = (-high, -low) if mdp.labels.sense == "cost" else (low, high)
-        if found.value > high + (slack := 1e-6 * mdp.lattice.width) or low > found.upper + slack:
+        if found.value - found.below > high + slack or low > found.value + found.above + slack:
             raise InputError(
                 f"{cell[0]!r} is not the problem that the sweep ran: its optimum under {cell[1]} is another one. Give "
                 "the same problem, with the same seed and parameters."

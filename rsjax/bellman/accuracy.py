@@ -40,6 +40,7 @@ class Accuracy:
     deadline: float
     memory: int
     progress: bool | None
+    first_returns: float = np.inf  # The most returns on the first lattice that is tried, unless that is exact.
 
     @classmethod
     def of(

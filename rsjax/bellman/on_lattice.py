@@ -46,6 +46,8 @@ def on_affordable_lattice(mdp: MDP, risk: RiskMeasure, resolution: float | None,
 def solve_on_lattice(mdp: MDP, risk: RiskMeasure, resolution: float | None, accuracy: Accuracy) -> Found:
     """The planner's policy, or the risk-neutral one if that is as good. A lattice that no user chose is refined."""
     mdp, planner = on_affordable_lattice(mdp, risk, resolution, accuracy.memory), planner_for(risk)
+    if mdp.lattice.automatic and mdp.lattice.size > accuracy.first_returns and not is_resolved(mdp):
+        mdp = _as_automatic(mdp.with_resolution(round_up(mdp.lattice.width / accuracy.first_returns)))
     while True:
         began = time.monotonic()
         found, (below, above), limit = once_on_host(planner.plan)(mdp, risk), rounding_error(mdp), None

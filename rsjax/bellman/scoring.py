@@ -44,7 +44,8 @@ def score(problem: ProblemLike, policy: Policy, risk: RiskMeasure | str) -> Scor
 
     A Markov policy's mean, entropic risk and EVaR use the true rewards, and so does its CVaR if the lattice is too
     coarse for them. A `BudgetPolicy` has bounds if its law is exact, or if it was planned for this problem and
-    measure. Everything else uses the lattice that the policy was planned on, with the rounding in the bounds.
+    measure, and a `GridPolicy` only if its law is exact. Everything else uses the lattice that the policy was planned
+    on, with the rounding in the bounds.
     """
     risk, accuracy = single_risk(risk), Accuracy.of()
     mdp = concrete(problem, risk)

@@ -141,7 +141,7 @@ def _text(results: Any, frame: Any, subject: str, over: str | None, *, counts: b
 
     idle = [name for name in ("chosen", "note") if name in frame and not frame[name].any()]
     idle += [name for name in ["problem", *["samples"] * (not counts)] if frame[name].nunique() == 1]
-    idle += ["resolution"] * ("resolution" in frame)  # A note says it in words.
+    idle += ["rounding_step"] * ("rounding_step" in frame)  # A note says it in words.
     bounds = {
         name: ["unknown" if math.isnan(error) else at_most(error) for error in frame[name]]
         for name in ("regret_error", "exponent_error")

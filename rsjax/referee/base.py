@@ -6,8 +6,8 @@ import jax
 import numpy as np
 
 from rsjax.core import Array, Node, Scalar
-from rsjax.core.numerics import map_in_batches
-from rsjax.mdp import Policy, Trajectory
+from rsjax.core.numerics import map_in_batches, once_on_host
+from rsjax.mdp import Policy, Trajectory, tabulate
 from rsjax.risk import RiskMeasure
 
 NOISE_PER_STEP = 4e-6  # About 32 roundings in float32, relative to the size of the values.
@@ -35,6 +35,7 @@ class Score(NamedTuple):
     regret: Array
     error: Array | None = None  # The most by which the regret is off. None where no score has an error of its own.
     stride: Array | None = None  # Which of the referee's counters the policy reads.
+    marks: Array | None = None  # The marks that were added to that counter for this policy.
     coarse: Array | None = None  # Whether the finest counter left the error larger than was wanted.
 
 
@@ -66,6 +67,10 @@ class Referee(Node):
     def handed_over(self, policy: Policy) -> Policy:
         """`policy` in a form that acts outside the sweep as it did within it."""
         return policy
+
+    def stored(self, policy: Policy) -> Policy:
+        """The same in a form that a file can hold. This is not traced, and the policy has been checked."""
+        return once_on_host(tabulate)(self.world, policy)
 
     @property
     def own_arrays(self) -> Any:

@@ -2,14 +2,18 @@
 
 import math
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 
-from rsjax.core import is_traced
+from rsjax.core import Array, is_traced
 from rsjax.core.numerics import at_step_on_host
 from rsjax.mdp import MDP, Policy
 from rsjax.operators.forward.particles import Push
 
 STRIDES = (64, 32, 16, 8, 4, 1)  # A score is first tried on every 64th mark.
+PILOTS = 33
+_BEYOND = np.array([0.03, 0.07, 0.15, 0.3, 0.6, 1.2, 3, 10])  # Marks outside the pilots' range, in widths of it.
 _MOST_SUMS, _MOST_LISTED_ENTRIES = 8192, 2 * 10**7
 _MOST_EVEN_MARKS, _GROWTH = 512, 0.16  # Of the coarsest counter. Beyond its even marks, each gap grows by this share.
 _MOST_CELLS, _MOST_MARKS = 5 * 10**6, 2 * 10**7  # Of a finer counter: (state, mark) and (step, mark).
@@ -75,6 +79,20 @@ def spaced_marks(mdp: MDP, usual: np.ndarray, widest: np.ndarray, spacing: float
     marks = first + spacing * (within + np.sign(beyond) * np.expm1(_GROWTH * np.abs(beyond)) / _GROWTH)
     marks[0] = 0
     return marks, tuple(stride // finest for stride in STRIDES if stride >= finest)
+
+
+def own_marks(so_far: jax.Array, between: int, static: Array) -> jax.Array:
+    """[H + 1, N] marks where one policy's episodes go, from the rewards so far [PILOTS, H + 1] of some of them.
+
+    Each eighth of these episodes gets `between` even gaps, so the policy is told its reward so far on its own scale,
+    however far that is from the best policy's. A sum that many episodes share is a mark.
+    """
+    knots = jax.lax.sort(so_far.T, is_stable=False)[:, :: PILOTS // 8]
+    inner = knots[:, :-1, None] + jnp.diff(knots)[..., None] * (np.arange(between) / between)
+    first, last = knots[:, :1], knots[:, -1:]
+    beyond = jnp.maximum(last - first, 1e-4 * jnp.abs(last)) * _BEYOND
+    marks = jnp.hstack([first - beyond[:, ::-1], inner.reshape(len(knots), -1), last, last + beyond])
+    return marks.clip(static[:, :1], static[:, -1:])
 
 
 def _rounded_up(count: int) -> int:

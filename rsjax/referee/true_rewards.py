@@ -2,11 +2,13 @@
 
 It pays the true rewards. A policy that acts on the reward so far reads it from a `Counter`, both when it is played and
 when it is scored, so the score is that of the very policy that was played. Where the possible sums are few, the counter
-holds them all and the score is exact. Otherwise the score has a proved bracket, which a finer counter narrows.
+holds them all and the score is exact. Otherwise its marks are close where the best policy or the played one goes, and
+the score has a proved bracket, which a finer counter narrows.
 """
 
 import functools
 import math
+import warnings
 from typing import Any, Self
 
 import jax
@@ -15,8 +17,9 @@ import numpy as np
 
 from rsjax.bellman.planners import planner_for
 from rsjax.bellman.planners.entropic import EntropicPlanner
-from rsjax.core import Array, Index, InputError, is_traced, static
+from rsjax.core import Array, Index, InputError, RsjaxWarning, is_traced, static
 from rsjax.core.captured import user_parts
+from rsjax.core.numerics import once_on_host
 from rsjax.core.xla.branches import replace_if
 from rsjax.mdp import MDP, GridPolicy, Policy, TablePolicy, Trajectory
 from rsjax.mdp.policies.validity import reached_flaw
@@ -28,12 +31,13 @@ from rsjax.operators import forward_push
 from rsjax.operators.forward.cells import Counter, Rules, entropic_on_counter, on_a_grid, push_cells
 from rsjax.referee.base import NOISE_PER_STEP, Optimum, Referee, Score
 from rsjax.referee.brackets import Bracket, Moments, bracket_for, in_stochastic_order
-from rsjax.referee.marks import every_sum, spaced_marks
+from rsjax.referee.marks import PILOTS, every_sum, own_marks, spaced_marks
 from rsjax.referee.on_lattice import is_whole, noise_of
 from rsjax.referee.optimum import SHARE, solve_for_regret
-from rsjax.risk import Mean, RiskMeasure
+from rsjax.risk import Mean, RiskMeasure, VaR
 
 _MOST_TABULATED = 5 * 10**7  # A policy that is no table gets a finer counter only if its table stays this small.
+_MOST_STORED = 10**7
 
 
 class TrueRewardReferee(Referee):
@@ -45,6 +49,7 @@ class TrueRewardReferee(Referee):
     counter: Any = None
     seen: MDP | None = None  # `on_its_lattice` of the world, if scores are to have `probs`.
     strides: tuple[int, ...] = static(default=(1,))
+    between: int = static(default=0)  # As in `own_marks`. It is 0 if the counter holds every sum.
     bracket: Bracket | None = static(default=None)
 
     @classmethod
@@ -66,9 +71,12 @@ class TrueRewardReferee(Referee):
             )
         solved = solve_for_regret(original, risk, widest, memory)
         if sums is None:
-            spacing = solved.spread / math.sqrt(_steps_that_count(ends)) / (32 if bracket is in_stochastic_order else 6)
+            root = math.sqrt(_steps_that_count(ends))  # The errors of rounding grow with this.
+            spacing = solved.spread / root / (32 if bracket is in_stochastic_order else 6)
             marks, strides = spaced_marks(mdp, solved.usual - base, widest - base, spacing)
-            referee = self.replace(counter=Counter(marks, False), strides=strides, bracket=bracket)
+            referee = self.replace(
+                counter=Counter(marks, False), strides=strides, between=math.ceil(root), bracket=bracket
+            )
         else:
             referee = self.replace(counter=Counter(sums, True))
         value, above = solved.value, solved.upper - solved.value
@@ -94,7 +102,9 @@ class TrueRewardReferee(Referee):
             allowed = regrets(found)[2]
             return (found[2] - found[0]) / (jnp.maximum(allowed - optimum.below - above, share * allowed) + found[3])
 
-        found = self._value(risk, policy, excess)
+        policy = policy.copy() if isinstance(policy, PolicyView) else policy
+        marks = self._own_marks(policy)
+        found = self._value(risk, policy, marks, optimum.target + optimum.above, excess)
         (_, estimate, _, noise, stride), (least, most, allowed) = found, regrets(found)
         middle, noise = (least + most) / 2, noise + noise_of(jnp.abs(jnp.asarray(optimum.target, float)))
         regret = jnp.clip(
@@ -104,24 +114,11 @@ class TrueRewardReferee(Referee):
         error = jnp.maximum(most - regret, regret - least)
         regret, error = jnp.where(jnp.abs(regret) <= noise, 0, regret), jnp.where(error > noise, error, 0)
         probs = None if self.seen is None else forward_push(self.seen, policy)
-        return Score(probs, regret, error, stride, excess(found, 1.5) > 1)
+        return Score(probs, regret, error, stride, marks, excess(found, 1.5) > 1)
 
     def play(self, policy: Policy, score: Score, key: jax.Array, *, anew: bool = False) -> Trajectory:
-        counter, base = self.counter, jnp.asarray(self.base)
-        rules = None if on_a_grid(policy) is None else Rules.of(policy, counter, self.world.num_states, base)
-
-        def choose(step: Index, state: Index, mark: Index) -> jax.Array:
-            if rules is None:
-                return policy.action_probs(step, state, base[step] + jnp.asarray(counter.marks)[step, mark])
-            return rules.at(counter, step, state, mark)
-
-        def remember(step: Index, mark: Index, outcome: Any, draw: jax.Array) -> jax.Array:
-            if rules is not None and rules.table.shape[2] == 1:
-                return jnp.asarray(mark)
-            below, chance, *_ = counter.move(step, mark, step_rewards(self._mdp, step, False, outcome), score.stride)
-            return below + score.stride * (draw < chance)
-
-        return play_true_rewards(self.world, self.cumulative, choose, remember, jnp.int32(0), key)
+        tell = functools.partial(self.counter.draw, stride=score.stride, extra=score.marks)
+        return self._episode(self.world, policy, key, tell)
 
     def flaw(self, policy: Policy) -> jax.Array:
         """A grid comes from the operators, and has no flaw that its score would not show."""
@@ -132,6 +129,17 @@ class TrueRewardReferee(Referee):
         if isinstance(policy, TablePolicy) and not policy.is_markov:
             return GridPolicy._of(policy, self.world.discount)
         return policy
+
+    def stored(self, policy: Policy) -> Policy:
+        """A table over three times the range that the policy's episodes reach, which is checked on other episodes."""
+        table, differing = once_on_host(_tabulated)(self, policy.copy() if isinstance(policy, PolicyView) else policy)
+        if differing > 0.01:
+            message = (
+                f"a file holds this policy as a table of {table.table.shape[2]:,} cells of the reward so far, which "
+                f"acts otherwise in {differing:.0%} of the steps. rsjax.simulate gives the policy itself."
+            )
+            warnings.warn(message, RsjaxWarning, stacklevel=2)
+        return table
 
     @property
     def own_arrays(self) -> Counter:
@@ -145,10 +153,39 @@ class TrueRewardReferee(Referee):
     def _mdp(self) -> MDP:
         return self.world._with(reward=self.excess)
 
-    def _value(self, risk: RiskMeasure, policy: Policy, excess: Any) -> tuple[jax.Array, ...]:
-        """A lower bound on the policy's value, an estimate, an upper bound, their float noise, and the stride."""
+    def _episode(self, mdp: MDP, policy: Policy, key: jax.Array, tell: Any = None) -> Trajectory:
+        """An episode. The policy is told the true reward so far, or else ``tell(step, before, reward, uniform)``."""
+        base, markov = jnp.asarray(self.base), _is_markov(policy)
+        rules = None if on_a_grid(policy) is None else Rules.of(policy, self.counter, mdp.num_states, base)
+
+        def choose(step: Index, state: Index, told: jax.Array) -> jax.Array:
+            if rules is None:
+                return policy.action_probs(step, state, base[step] + told)
+            return rules.at(step, state, 0, told)
+
+        def remember(step: Index, told: jax.Array, outcome: Any, uniform: jax.Array) -> jax.Array:
+            if markov:
+                return told
+            reward = step_rewards(self._mdp, step, False, outcome)
+            return told + reward if tell is None else tell(step, told, reward, uniform)
+
+        return play_true_rewards(mdp, self.cumulative, choose, remember, jnp.zeros(()), key)
+
+    def _pilots(self, policy: Policy, count: int) -> Trajectory:
+        """Episodes that show where a policy goes, with the rewards less the constants. No agent sees them."""
+        return jax.vmap(functools.partial(self._episode, self._mdp, policy))(jax.random.split(jax.random.key(0), count))
+
+    def _own_marks(self, policy: Policy) -> jax.Array | None:
+        if not self.between or _is_markov(policy):
+            return None
+        return own_marks(self._pilots(policy, PILOTS).so_far, self.between, self.counter.marks)
+
+    def _value(self, risk: RiskMeasure, policy: Policy, own: Any, ceiling: Any, excess: Any) -> tuple[jax.Array, ...]:
+        """A lower bound on the policy's value, an estimate, an upper bound, their float noise, and the stride.
+
+        `own` are the policy's own marks, and `ceiling` is the upper bound on the optimum.
+        """
         mdp, planner = self._mdp, planner_for(risk)
-        policy = policy.copy() if isinstance(policy, PolicyView) else policy
         exponential = isinstance(planner, EntropicPlanner) and not user_parts(risk)
 
         def exactly(value: jax.Array, stride: int) -> tuple[jax.Array, ...]:
@@ -158,7 +195,7 @@ class TrueRewardReferee(Referee):
             return exactly(planner.score(mdp, policy, risk, rounded=False), 1)  # type: ignore[attr-defined]
 
         def on_counter(stride: int) -> tuple[Counter, Rules]:
-            counter = self.counter.replace(marks=jnp.asarray(self.counter.marks)[:, ::stride])
+            counter = self.counter.with_marks(stride, own)
             return counter, Rules.of(policy, counter, mdp.num_states, self.base)
 
         def pushed(stride: int) -> tuple[jax.Array, ...]:
@@ -169,8 +206,13 @@ class TrueRewardReferee(Referee):
                 lower = estimate = upper = risk.value(marks, probs)
             else:
                 lower, estimate, upper = self.bracket(risk, Moments.of(cells, marks))
-            size = jnp.abs(estimate) + risk.monetary * (probs * jnp.abs(marks)).sum()
-            noise = noise_of((1 + mdp.horizon / 16) * size)
+            if type(risk) is VaR:  # The solver has settled in float64 that no near tie admits a higher return.
+                bound = ceiling + noise_of(jnp.abs(lower))
+                lower = risk._at_most(marks, probs, bound) if self.bracket is None else jnp.minimum(lower, bound)
+                estimate, upper = (jnp.where(self.bracket is None, lower, x.clip(max=bound)) for x in (estimate, upper))
+            # Gains and losses may cancel. A huge return to which the measure gives no weight adds no noise.
+            losses = risk.value(jnp.minimum(marks, 0), probs) if risk.monetary else 0
+            noise = noise_of((1 + mdp.horizon / 16) * (jnp.abs(estimate) + jnp.abs(losses)))
             if exponential and type(risk) is not Mean:  # Its value may rest on mass that was lost to underflow.
                 padded = probs.at[jnp.array([0, -1])].add(1e-280 if probs.dtype == jnp.float64 else 1e-30)
                 lower = jnp.where(
@@ -195,6 +237,31 @@ class TrueRewardReferee(Referee):
             wanted = (excess(found) > 1) & hopeful & (found[0] > -jnp.inf)
             found = replace_if(wanted, functools.partial(pushed, stride), found)
         return replace_if(excess(found) > 1, by_recursion, found) if exponential and type(risk) is not Mean else found
+
+
+@jax.jit
+def _tabulated(referee: TrueRewardReferee, policy: Policy) -> tuple[GridPolicy, jax.Array]:
+    """A policy as a table, and the share of its steps in which the table acts otherwise."""
+    mdp, played = referee.world, referee._pilots(policy, 2000)
+    so_far, steps = (played.so_far + referee.base)[:, :-1], jnp.arange(mdp.horizon)
+    cells = int(np.clip(_MOST_STORED / (mdp.horizon * mdp.num_states * mdp.num_actions), 64, 4096)) | 1
+    low, high = so_far[::2].min(0), so_far[::2].max(0)
+    width = jnp.maximum(3 * (high - low).max(), 1e-3 * jnp.abs(so_far).max() + 1e-30) / cells
+    origin = (low + high - cells * width) / 2
+    by_state = jax.vmap(jax.vmap(policy.action_probs, (None, None, 0)), (None, 0, None))
+    middles = origin[:, None] + width * (np.arange(cells) + 0.5)
+    table = jax.lax.map(lambda step: 1.0 * by_state(step, jnp.arange(mdp.num_states), middles[step]), steps)
+    origin = jnp.broadcast_to(origin[:, None], table.shape[:2])
+    grid = GridPolicy(table, origin, 1 / width, mdp.discount, mdp.num_actions)
+    ours, its = (
+        jax.vmap(jax.vmap(one.action_probs), (None, 0, 0))(steps, played.observation[1::2, :-1], so_far[1::2])
+        for one in (grid, policy)
+    )
+    return grid, jnp.abs(ours - its).sum(-1).mean() / 2
+
+
+def _is_markov(policy: Policy) -> bool:
+    return (grid := on_a_grid(policy)) is not None and grid.is_markov
 
 
 def _steps_that_count(ends: np.ndarray) -> float:

@@ -114,7 +114,7 @@ def test_a_dry_run_advises_on_a_large_problem_until_the_advice_is_taken(tmp_path
     plain = "\n".join(line for line in taken.splitlines() if not line.startswith(("return_range", "pooled", "replan")))
     advice = [line for line in call(tmp_path, plain, "--dry-run").stdout.splitlines() if line.startswith("advice")]
     assert [line.split()[1] for line in advice] == ["replan", "pooled", "return_range"]
-    assert "span only 2 of the lattice's 101 points" in advice[2]
+    assert "span only 2% of the range" in advice[2]
     assert "advice" not in call(tmp_path, taken, "--dry-run").stdout
 
 

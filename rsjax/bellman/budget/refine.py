@@ -3,6 +3,7 @@
 import functools
 import math
 import time
+from collections.abc import Generator
 from typing import Any
 
 import jax
@@ -45,11 +46,15 @@ def solve_on_budgets(mdp: MDP, neutral: Neutral, risk: RiskMeasure, accuracy: Ac
     estimate = value_of(risk, plain)
     if not objective.weight or (plain.exact and estimate >= best_mean - noise_of(best_mean, plain)):
         return Found(mdp, neutral.policy(mdp), plain, best_mean, best_mean, best_mean, best_mean, METHOD)
-    with jax.enable_x64(True):
-        (runs, lower, upper, _), grid, limit = _refine(mdp, neutral, objective, plain, estimate, accuracy)
-    policy: Any = markov(mdp, np.reshape(runs.action, runs.edge.shape)) if runs.is_markov else runs
-    law = law_of(policy)
-    value, mean = value_of(risk, law), float(law.atoms @ law.probs)
+    passes, wanted = _refine(mdp, neutral, objective, plain, estimate, accuracy), None
+    while True:  # The width that is wanted follows the best policy's spread, which may be far below the neutral one's.
+        with jax.enable_x64(True):
+            (runs, lower, upper, _), grid, limit, more = passes.send(wanted)
+        policy: Any = markov(mdp, np.reshape(runs.action, runs.edge.shape)) if runs.is_markov else runs
+        law = law_of(policy)
+        value, mean = value_of(risk, law), float(law.atoms @ law.probs)
+        if not more or upper - lower <= (wanted := accuracy.width(min(max(value, lower), upper), law)):
+            break
     if not plain.exact and (value - (upper - lower) < estimate <= upper):
         estimate = value_of(risk, plain := law_of(neutral.policy(mdp)))
     # An estimate above the optimum is less accurate than the bracket, and so cannot tell the two policies apart.
@@ -73,8 +78,11 @@ def _closed(value: float, law: TrueLaw, grid: BudgetGrid) -> float:
 
 def _refine(
     mdp: MDP, neutral: Neutral, objective: Objective, plain: TrueLaw, estimate: float, accuracy: Accuracy
-) -> tuple[Bracket, BudgetGrid, str | None]:
-    """The best bracket, its last grid, and what stopped the search short. `plain` is the risk-neutral law."""
+) -> Generator[tuple[Bracket, BudgetGrid, str | None, bool], Any, None]:
+    """The best bracket, its last grid, what stopped the search short, and whether it can go on.
+
+    It goes on when it is sent a narrower width. `plain` is the risk-neutral law.
+    """
     mean, scale = neutral.mean(mdp), scale_of(estimate, plain)
     unit, work = exact_step(mdp), _work(mdp)
     points = int(np.clip(2 ** np.floor(np.log2(_FIRST_WORK / work)), _FEWEST_POINTS, _MOST_FIRST_POINTS))
@@ -85,6 +93,7 @@ def _refine(
     shortfall = plain.atoms, np.append(0, (plain.probs.cumsum()[:-1] * np.diff(plain.atoms)).cumsum())
     low, high = _window(mdp, objective.tau, plain, shortfall, min(wanted, 2 * scale / points))
     best, gap, widened, spent, failures = None, math.inf, False, 0.0, 0
+    most = math.inf
     while True:
         grid, began = _grid(low, high, points, unit), time.monotonic()
         nudge = CLOSED / 10 if grid.aligned else 0.05 * min(4 / grid.points, wanted / (scale or 1))
@@ -92,7 +101,7 @@ def _refine(
         seconds, spent = time.monotonic() - began, spent + work * grid.points + STEP_WORK * recursion.steps
         upper = min(found.upper, mean, math.inf if best is None else best.upper)
         best = (found if best is None or found.lower >= best.lower else best)._replace(upper=upper)
-        wanted, margin = accuracy.width(best.lower, plain), recursion.noise_margin()
+        wanted, margin = min(most, accuracy.width(best.lower, plain)), recursion.noise_margin()
         cheap = spent + 4 * work * grid.points <= _CHEAP_WORK
         aim = (
             min(wanted, _closed(best.lower, plain, grid) if grid.aligned else _FINE * min(scale, high - low))
@@ -104,13 +113,13 @@ def _refine(
         gap, before = best.upper - best.lower, gap
         failures = (failures + 1) * (gap > 0.95 * before)
         if gap <= max(_closed(best.lower, plain, grid), wanted if failures > 1 else aim):
-            return best, grid, None
+            most = wanted = yield best, grid, None, gap > _closed(best.lower, plain, grid)
         # The window holds the bracket open if the spacing cannot account for it, or if a finer one gained little.
         wider = grid.aligned or (not widened if gap > 0.7 * before else 4 * margin < min(gap, 4 * wanted))
         growth = 1 if wider and not grid.aligned and 4 * margin < gap else 4 if cheap else 2
         limit = accuracy.limit(growth * seconds, _bytes(mdp, points := growth * grid.points))
         if limit or failures > 4 or points > _MOST_POINTS:
-            return best, grid, limit
+            yield best, grid, limit, False
         if grid.aligned:
             low, high = (points - 8) * grid.spacing * np.array([low, high]) / (high - low)
         elif wider:

@@ -27,23 +27,48 @@ class Counter(Node):
     marks: Array  # [H + 1, K], ascending at each step. An episode begins at the first mark, which is 0.
     exact: bool = static()  # Whether every sum of rewards is a mark.
 
-    def move(self, step: Index, mark: Index, reward: Array, stride: Any = 1) -> tuple[jax.Array, ...]:
-        """The next step's mark below the sum, the chance of the one above, the sum's excess, and the gap between them.
+    def move(self, step: Index, mark: Index, reward: Array) -> tuple[jax.Array, ...]:
+        """The next step's mark below the sum, the chance of the one above, the sum's excess, and the gap between them."""
+        marks = jnp.asarray(self.marks)
+        below = self._below(step + 1, (before := marks[step, mark]) + reward)
+        return below, *self._split(before, reward, marks[step + 1, below], marks[step + 1, below + 1])
 
-        Only every `stride`-th mark is used.
-        """
+    def with_marks(self, stride: int, extra: Array | None) -> Self:
+        """The counter with every `stride`-th mark, and with the ascending `extra` ones [H + 1, N]."""
+
+        def merge(marks: jax.Array, more: jax.Array) -> jax.Array:
+            places = jnp.searchsorted(marks, more) + jnp.arange(len(more))
+            added = jnp.zeros(len(marks) + len(more), jnp.int32).at[places].set(1)
+            count = added.cumsum()
+            return jnp.where(added, more[count - 1], marks[jnp.arange(len(added)) - count])
+
+        marks = jnp.asarray(self.marks)[:, ::stride]
+        return self.replace(marks=marks if extra is None else jax.vmap(merge)(marks, extra))
+
+    def draw(self, step: Index, before: Array, reward: Array, uniform: Array, stride: Any, extra: Any) -> jax.Array:
+        """One move of ``with_marks(stride, extra)``, from and to a mark's value. Here the stride may be traced."""
+        marks, below = jnp.asarray(self.marks), self._below(step + 1, total := before + reward)
+        low, high = marks[step + 1, below := below - below % stride], marks[step + 1, below + stride]
+        if extra is not None:
+            more = extra[step + 1]
+            low = jnp.maximum(low, jnp.where(more <= total, more, low).max())
+            high = jnp.minimum(high, jnp.where(more > total, more, high).min())
+        return jnp.where(uniform < self._split(before, reward, low, high)[0], high, low)
+
+    def _below(self, step: Index, total: Array) -> jax.Array:
+        """The last mark that is at most `total`, short of the very last."""
         marks, last = jnp.asarray(self.marks), self.marks.shape[1] - 1
-        before = marks[step, mark]
 
         def bisect(turn: jax.Array, below: jax.Array) -> jax.Array:
             middle = jnp.minimum(below + (1 << last.bit_length() >> turn + 1), last - 1).astype(jnp.int32)
-            return jnp.where(marks[step + 1, middle] <= before + reward, middle, below)
+            return jnp.where(marks[step, middle] <= total, middle, below)
 
-        below = jax.lax.fori_loop(0, last.bit_length(), bisect, jnp.zeros(jnp.shape(before + reward), jnp.int32))
-        low = marks[step + 1, below := below - below % stride]
-        over, gap = before - low + reward, marks[step + 1, below + stride] - low
+        return jax.lax.fori_loop(0, last.bit_length(), bisect, jnp.zeros(jnp.shape(total), jnp.int32))
+
+    def _split(self, before: Array, reward: Array, low: jax.Array, high: jax.Array) -> tuple[jax.Array, ...]:
+        over, gap = before - low + reward, high - low
         chance = jnp.where(gap > 0, jnp.clip(over / jnp.where(gap > 0, gap, 1), 0, 1), 0)
-        return below, (chance > 0.5).astype(float) if self.exact else chance, over, gap
+        return (chance > 0.5).astype(float) if self.exact else chance, over, gap
 
 
 class Rules(Node):
@@ -62,10 +87,10 @@ class Rules(Node):
         steps, marks = jnp.arange(len(base) - 1, dtype=jnp.int32), (jnp.asarray(base)[:, None] + counter.marks)[:-1]
         return cls(jax.lax.map(lambda row: 1.0 * by_state(row[0], jnp.arange(states), row[1]), (steps, marks)))
 
-    def at(self, counter: Counter, step: Index, state: Index, mark: Index) -> jax.Array:
-        """The action, or the A probabilities."""
+    def at(self, step: Index, state: Index, mark: Index, so_far: Array) -> jax.Array:
+        """The action, or the A probabilities, at a mark whose value is `so_far`."""
         if self.origin is not None and self.density is not None:
-            cell = (jnp.asarray(counter.marks)[step, mark] - jnp.asarray(self.origin)[step, state]) * self.density
+            cell = (so_far - jnp.asarray(self.origin)[step, state]) * self.density
             mark = cell.clip(0, self.table.shape[2] - 1).astype(jnp.int32)
         return jnp.asarray(self.table)[step, state, mark]
 
@@ -99,7 +124,8 @@ def push_cells(mdp: MDP, counter: Counter, rules: Rules) -> Cells:
 def _branches(mdp: MDP, counter: Counter, rules: Rules, step: Index, index: Index) -> tuple[Any, ...]:
     """The chance, next state and reward [S, K] of one of the `_count_branches` that leave each cell."""
     state, mark = np.indices((mdp.num_states, counter.marks.shape[1]), np.int32, sparse=True)
-    choice, (action, outcome) = rules.at(counter, step, state, mark), jnp.divmod(index, mdp.num_outcomes)
+    choice = rules.at(step, state, mark, jnp.asarray(counter.marks)[step, mark])
+    action, outcome = jnp.divmod(index, mdp.num_outcomes)
     if choice.ndim == 3:
         action, share = jnp.full(choice.shape[:2], action), jnp.maximum(choice[..., action], 0)
     else:

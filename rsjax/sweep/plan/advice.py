@@ -43,7 +43,7 @@ def advice(sweep: PreparedSweep) -> list[str]:
     for label, (reachable, size) in [item for item in narrow.items() if 3 * item[1][0] <= 2 * item[1][1]][:1]:
         lines.append(
             f'return_range = "reachable" in [env] would tell the learners that the returns of {label} span only '
-            f"{reachable:,} of the lattice's {size:,} points."
+            f"{reachable / size:.0%} of the range that they assume."
         )
     return lines
 

@@ -212,7 +212,7 @@ def _prepared(job: Job, parameters: RunParameters) -> list[Any]:
         parameters.agent,
         parameters.objective.spec,
         shared.prepared,
-        shared.menu and shared.menu.probs,
+        shared.menu and (shared.menu.regret if shared.menu.probs is None else shared.menu.probs),
         shared.audit,
     ]
 

@@ -65,8 +65,9 @@ class Candidate:
         """In words, how it differs from `member`, or None if their runs are the same."""
         if step := self._rounded_to(member):
             return (
-                f"the rewards of {self.name!r} were taken to multiples of {step}, and a sweep now pays the true ones "
-                f"unless it is given a resolution. To go on with the rounded problem, set resolution to {step}"
+                f"{self.name!r} was played with rewards in multiples of {step}, and would now pay others. If you have "
+                "not changed its rewards or its discount, an earlier release rounded them: to go on with the rounded "
+                f"problem, set resolution to {step}"
             )
         if changes := self._completed(member).changed_fields(self._inputs(member)):
             # Where a class has changed, so have its fields, and those would hide the cause.
