@@ -37,6 +37,7 @@ class Score(NamedTuple):
     stride: Array | None = None  # Which of the referee's counters the policy reads.
     marks: Array | None = None  # The marks that were added to that counter for this policy.
     coarse: Array | None = None  # Whether the finest counter left the error larger than was wanted.
+    next_stride: Array | None = None  # The one that is likely to suit a similar policy.
 
 
 class Referee(Node):
@@ -52,8 +53,8 @@ class Referee(Node):
         """The referee whose scores have `probs`."""
         return self
 
-    def score(self, risk: RiskMeasure, optimum: Optimum, policy: Policy) -> Score:
-        """The regret of `policy`."""
+    def score(self, risk: RiskMeasure, optimum: Optimum, policy: Policy, last: Score | None = None) -> Score:
+        """The regret of `policy`. The score of the run's `last` policy can save work."""
         raise NotImplementedError
 
     def play(self, policy: Policy, score: Score, key: jax.Array, *, anew: bool = False) -> Trajectory:

@@ -38,7 +38,7 @@ class LatticeReferee(Referee):
         least = _least_regret(lattice, risk, plan.value, plan.upper)
         return self, Optimum(plan.value, 0.0, above, target, least, common_error=above)
 
-    def score(self, risk: RiskMeasure, optimum: Optimum, policy: Policy) -> Score:
+    def score(self, risk: RiskMeasure, optimum: Optimum, policy: Policy, last: Score | None = None) -> Score:
         mdp, target = self.world, optimum.target
         table, reference = tabulate(mdp, policy), _reference_return(mdp.lattice, risk)
         probs, atoms = forward_push(mdp, table, self.push), jnp.asarray(mdp.lattice.atoms - reference)

@@ -88,7 +88,7 @@ class TrueRewardReferee(Referee):
     def for_audits(self) -> Self:
         return self.replace(seen=on_its_lattice(self.world))
 
-    def score(self, risk: RiskMeasure, optimum: Optimum, policy: Policy) -> Score:
+    def score(self, risk: RiskMeasure, optimum: Optimum, policy: Policy, last: Score | None = None) -> Score:
         bounded = optimum.above < jnp.inf
         above = jnp.where(bounded, optimum.above, 0)
 
@@ -104,7 +104,7 @@ class TrueRewardReferee(Referee):
 
         policy = policy.copy() if isinstance(policy, PolicyView) else policy
         marks = self._own_marks(policy)
-        found = self._value(risk, policy, marks, optimum.target + optimum.above, excess)
+        found = self._value(risk, policy, marks, optimum.target + optimum.above, excess, last and last.next_stride)
         (_, estimate, _, noise, stride), (least, most, allowed) = found, regrets(found)
         middle, noise = (least + most) / 2, noise + noise_of(jnp.abs(jnp.asarray(optimum.target, float)))
         regret = jnp.clip(
@@ -114,7 +114,15 @@ class TrueRewardReferee(Referee):
         error = jnp.maximum(most - regret, regret - least)
         regret, error = jnp.where(jnp.abs(regret) <= noise, 0, regret), jnp.where(error > noise, error, 0)
         probs = None if self.seen is None else forward_push(self.seen, policy)
-        return Score(probs, regret, error, stride, marks, excess(found, 1.5) > 1)
+        return Score(
+            probs,
+            regret,
+            error,
+            stride,
+            marks,
+            excess(found, 1.5) > 1,
+            jnp.where(excess(found) < 0.25, 2 * stride, stride),
+        )
 
     def play(self, policy: Policy, score: Score, key: jax.Array, *, anew: bool = False) -> Trajectory:
         tell = functools.partial(self.counter.draw, stride=score.stride, extra=score.marks)
@@ -180,10 +188,13 @@ class TrueRewardReferee(Referee):
             return None
         return own_marks(self._pilots(policy, PILOTS).so_far, self.between, self.counter.marks)
 
-    def _value(self, risk: RiskMeasure, policy: Policy, own: Any, ceiling: Any, excess: Any) -> tuple[jax.Array, ...]:
+    def _value(
+        self, risk: RiskMeasure, policy: Policy, own: Any, ceiling: Any, excess: Any, first: Any
+    ) -> tuple[jax.Array, ...]:
         """A lower bound on the policy's value, an estimate, an upper bound, their float noise, and the stride.
 
-        `own` are the policy's own marks, and `ceiling` is the upper bound on the optimum.
+        `own` are the policy's own marks, `ceiling` is the upper bound on the optimum, and `first` the stride to try
+        first, or 0 or None for the largest.
         """
         mdp, planner = self._mdp, planner_for(risk)
         exponential = isinstance(planner, EntropicPlanner) and not user_parts(risk)
@@ -231,10 +242,13 @@ class TrueRewardReferee(Referee):
         strides = self.strides
         if on_a_grid(policy) is None:
             strides = (strides[0], *(one for one in strides[1::2] if self.score_entries <= one * _MOST_TABULATED))
-        found = pushed(strides[0])
-        for stride in strides[1:]:  # A bracket shrinks at best with the square of the stride, so some need no trial.
+        found = pushed(strides[0]) if first is None else (*jnp.zeros(4), jnp.int32(0))  # Stride 0 is for none yet.
+        for stride in strides[first is None :]:
+            # A bracket shrinks at best with the square of the stride, so some need no trial.
             hopeful = (stride == strides[-1]) | (excess(found) <= (found[4] / stride) ** 2)
             wanted = (excess(found) > 1) & hopeful & (found[0] > -jnp.inf)
+            if first is not None:
+                wanted = jnp.where(found[4] > 0, wanted, (first == 0) | (stride <= first) | (stride == strides[-1]))
             found = replace_if(wanted, functools.partial(pushed, stride), found)
         return replace_if(excess(found) > 1, by_recursion, found) if exponential and type(risk) is not Mean else found
 

@@ -28,9 +28,9 @@ class Counter(Node):
     exact: bool = static()  # Whether every sum of rewards is a mark.
 
     def move(self, step: Index, mark: Index, reward: Array) -> tuple[jax.Array, ...]:
-        """The next step's mark below the sum, the chance of the one above, the sum's excess, and the gap between them."""
+        """The next step's mark below the sum, the chance of the one above, the sum's excess, and their gap."""
         marks = jnp.asarray(self.marks)
-        below = self._below(step + 1, (before := marks[step, mark]) + reward)
+        below = _below(marks, step + 1, (before := marks[step, mark]) + reward)
         return below, *self._split(before, reward, marks[step + 1, below], marks[step + 1, below + 1])
 
     def with_marks(self, stride: int, extra: Array | None) -> Self:
@@ -47,28 +47,32 @@ class Counter(Node):
 
     def draw(self, step: Index, before: Array, reward: Array, uniform: Array, stride: Any, extra: Any) -> jax.Array:
         """One move of ``with_marks(stride, extra)``, from and to a mark's value. Here the stride may be traced."""
-        marks, below = jnp.asarray(self.marks), self._below(step + 1, total := before + reward)
+        marks, below = jnp.asarray(self.marks), _below(self.marks, step + 1, total := before + reward)
         low, high = marks[step + 1, below := below - below % stride], marks[step + 1, below + stride]
         if extra is not None:
-            more = extra[step + 1]
-            low = jnp.maximum(low, jnp.where(more <= total, more, low).max())
-            high = jnp.minimum(high, jnp.where(more > total, more, high).min())
+            below = _below(extra, step + 1, total)
+            for near in extra[step + 1, below], extra[step + 1, below + 1]:
+                low, high = (
+                    jnp.where(near <= total, jnp.maximum(low, near), low),
+                    jnp.where(near > total, jnp.minimum(high, near), high),
+                )
         return jnp.where(uniform < self._split(before, reward, low, high)[0], high, low)
-
-    def _below(self, step: Index, total: Array) -> jax.Array:
-        """The last mark that is at most `total`, short of the very last."""
-        marks, last = jnp.asarray(self.marks), self.marks.shape[1] - 1
-
-        def bisect(turn: jax.Array, below: jax.Array) -> jax.Array:
-            middle = jnp.minimum(below + (1 << last.bit_length() >> turn + 1), last - 1).astype(jnp.int32)
-            return jnp.where(marks[step, middle] <= total, middle, below)
-
-        return jax.lax.fori_loop(0, last.bit_length(), bisect, jnp.zeros(jnp.shape(total), jnp.int32))
 
     def _split(self, before: Array, reward: Array, low: jax.Array, high: jax.Array) -> tuple[jax.Array, ...]:
         over, gap = before - low + reward, high - low
         chance = jnp.where(gap > 0, jnp.clip(over / jnp.where(gap > 0, gap, 1), 0, 1), 0)
         return (chance > 0.5).astype(float) if self.exact else chance, over, gap
+
+
+def _below(marks: Array, step: Index, total: Array) -> jax.Array:
+    """The step's last mark that is at most `total`, short of the very last."""
+    last = marks.shape[1] - 1
+
+    def bisect(turn: jax.Array, below: jax.Array) -> jax.Array:
+        middle = jnp.minimum(below + (1 << last.bit_length() >> turn + 1), last - 1).astype(jnp.int32)
+        return jnp.where(jnp.asarray(marks)[step, middle] <= total, middle, below)
+
+    return jax.lax.fori_loop(0, last.bit_length(), bisect, jnp.zeros(jnp.shape(total), jnp.int32))
 
 
 class Rules(Node):

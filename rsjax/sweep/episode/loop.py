@@ -156,7 +156,9 @@ def _score(shared: PreparedProblem, parameters: RunParameters, decision: Decisio
     if decision.choice is not None and shared.menu is not None:
         return member(to_device(shared.menu), decision.choice)
     anew = functools.partial(shared.referee.score, parameters.risk, parameters.optimum, decision.policy)
-    return anew() if last is None else replace_if(~jnp.asarray(decision.repeated, bool), anew, Score(*last))
+    if last is None:
+        return anew()
+    return replace_if(~jnp.asarray(decision.repeated, bool), functools.partial(anew, Score(*last)), Score(*last))
 
 
 def _audit(
