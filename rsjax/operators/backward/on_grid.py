@@ -33,7 +33,7 @@ _TANGENT = 16  # To the right of its columns, V goes on with its slope over this
 # The columns reach this many standard deviations of the return above its mean, and below its lowest possible VaR.
 _ABOVE, _BELOW = 3.0, 2.0
 _LEAST_TAU = 0.01  # What the columns allow for, if the tail mass is not known.
-_FINER = 8  # A cautious policy's grid is tried too, if it is this many times finer.
+_FINER = {"plain": 1.2, "cautious": 8}  # These grids are tried too, if so many times finer than the first.
 
 
 class Grid(Node):
@@ -63,8 +63,8 @@ class GridInduction(Induction):
 def grid_shortfall(task: Task, model: RealWeights, bonus: Scalar | BernsteinBonus, tau: Scalar | None) -> GridInduction:
     """`backward_induction` on true rewards, on a grid that holds the best threshold for the tail mass `tau`.
 
-    The grid follows the policy with the best mean. That may take a rare gamble whose spread hides the differences among
-    the safe choices, so a cautious policy's grid competes with it.
+    The grid follows the policy with the best mean. That may seek untried actions or take a rare gamble, whose size
+    hides the differences among the other choices. So finer grids compete with it, and the highest CVaR wins.
     """
     states, task = task.num_states, sizes_of(task)
     if isinstance(bonus, BernsteinBonus):
@@ -85,26 +85,30 @@ def grid_shortfall(task: Task, model: RealWeights, bonus: Scalar | BernsteinBonu
         expected = jnp.where(possible, expected / grid.spacing, jnp.inf)
         return GridInduction(expected, policy, 1 - COLUMNS, None, thresholds[-1])
 
-    bold = on(_grid_for(task, model, added, _LEAST_TAU if tau is None else tau, cautious=False))
+    best = on(first := _grid_for(task, model, added, _LEAST_TAU if tau is None else tau, "hopeful"))
     if tau is None:
-        return bold
-    finer = _grid_for(task, model, added, tau, cautious=True)
+        return best
 
-    def better() -> GridInduction:
-        other = on(finer)
-        return jax.tree.map(functools.partial(jnp.where, other.cvar(tau) > bold.cvar(tau)), other, bold)
+    def better(grid: Grid, best: GridInduction) -> GridInduction:
+        other = on(grid)
+        return jax.tree.map(functools.partial(jnp.where, other.cvar(tau) > best.cvar(tau)), other, best)
 
-    return jax.lax.cond(_FINER * finer.spacing * bold.policy.density < 1, better, lambda: to_device(bold))
+    for kind, finer in _FINER.items():
+        grid = _grid_for(task, model, added, tau, kind)
+        best = jax.lax.cond(finer * grid.spacing < first.spacing, better, lambda _, best: best, grid, to_device(best))
+    return best
 
 
-def _grid_for(task: Task, model: RealWeights, bonus: jax.Array, tau: Scalar, *, cautious: bool) -> Grid:
-    """The grid around the optimistic mean return of a Markov policy.
+def _grid_for(task: Task, model: RealWeights, bonus: jax.Array, tau: Scalar, kind: str) -> Grid:
+    """The grid around the mean return, with its bonuses, of a Markov policy.
 
     By Cantelli's inequality, a CVaR is at most κ = √((1 − tau) / tau) standard deviations below the mean, and a better
-    policy's threshold is no lower. The policy has the best mean or, if `cautious`, the best mean less κ deviations.
-    Weight that goes to the highest return raises the mean by some *hope* and leaves the tail, so the columns reach
-    further by that. A cautious grid may be too narrow to show a slope, so its V stays level to the right.
+    policy's threshold is no lower. Weight that goes to the highest return raises the mean by some *hope* and leaves the
+    tail. A "hopeful" grid follows the best mean with that hope, and reaches further down by it. A "plain" one follows
+    the best mean without it, and a "cautious" one the best mean less κ deviations. The last may be too narrow to show a
+    slope, so its V stays level to the right.
     """
+    hopeful, cautious = kind == "hopeful", kind == "cautious"
     highest, (low, high), kappa = jnp.asarray(task.to_go[1][:-1]), task.return_range, jnp.sqrt((1 - tau) / tau)
     unit = 1e-15 * float(np.abs(task.step_range).max()) or 1.0  # In this unit, squares neither overflow nor vanish.
 
@@ -118,7 +122,10 @@ def _grid_for(task: Task, model: RealWeights, bonus: jax.Array, tau: Scalar, *, 
         mean, plain = total(share * totals, -1), total(share * (totals - hope), -1)
         variance = jnp.maximum(total(share * (variance + ((totals - hope - plain[..., None]) / unit) ** 2), -1), 0)
         hope = jnp.where(kept > 0, jnp.maximum(mean - plain + (1 - kept) * (highest[step] - mean), 0), 0)
-        worth = q - kappa * unit * jnp.sqrt(variance) if cautious else q
+        worth = q
+        if not hopeful:
+            q, hope = jnp.where(kept > 0, jnp.minimum(mean + at_step(bonus, step), highest[step]), q), 0 * hope
+            worth = jnp.where(kept > 0, q - cautious * kappa * unit * jnp.sqrt(variance), jnp.finfo(q.dtype).min)
         action = jnp.where(at_step(task.allowed, step), worth, -jnp.inf).argmax(1)
         chosen = jnp.stack([q, hope, variance], -1)[jnp.arange(task.num_states), action]
         return chosen, chosen[:, 0]
