@@ -81,7 +81,7 @@ def spaced_marks(mdp: MDP, usual: np.ndarray, widest: np.ndarray, spacing: float
     return marks, tuple(stride // finest for stride in STRIDES if stride >= finest)
 
 
-def own_marks(so_far: jax.Array, between: int, static: Array) -> jax.Array:
+def own_marks(so_far: Array, between: int, static: Array) -> jax.Array:
     """[H + 1, N] marks where one policy's episodes go, from the rewards so far [PILOTS, H + 1] of some of them.
 
     Each eighth of these episodes gets `between` even gaps, so the policy is told its reward so far on its own scale,

@@ -16,6 +16,7 @@ from rsjax.sweep.episode import program
 from rsjax.sweep.plan.prepare import prepare_sweep
 from rsjax.sweep.request.arguments import Request
 from tests.agents.test_contracts import TABLE
+from tests.bellman import models
 from tests.bellman.brute_force import all_laws, played_law
 from tests.referee.problems import law_by_paths, one_state, stationary, with_classes
 from tests.risk import definitions
@@ -101,6 +102,15 @@ def test_small_costs_are_told_apart_beside_a_huge_one(agent, measure):
     mdp = one_state([(1, 2)], [(1, 10**6)], [(1, 1)], horizon=5)
     results = rsjax.run(mdp, agent.replace(pooled=True), measure, episodes=400, seeds=1, record=100)
     assert late_regret(results) < 0.1
+
+
+def test_the_hope_of_an_untried_action_far_away_does_not_hide_the_threshold():
+    """Its mean is large, and its chance too small to move the CVaR much."""
+    task, model = true_model(mdp := models.put())
+    untried = model.replace(weight=model.weight * (np.arange(mdp.num_states) > 28)[:, None, None])
+    shortfall = operators.backward_induction(task, untried, tau=0.7)
+    policy = jax.device_get(shortfall.greedy(operators.best_threshold(shortfall, 0.7)))
+    assert rsjax.bellman.score(mdp, policy, "cvar:0.7").value > 0.99 * 6.5014
 
 
 def test_a_sure_small_cost_is_found_beside_a_gamble_with_a_better_mean():

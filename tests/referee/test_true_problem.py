@@ -8,7 +8,7 @@ import rsjax
 from rsjax import agents, risk
 from rsjax.core import InputError, TooLargeError
 from tests.bellman import models
-from tests.referee.problems import one_state, plant, stationary
+from tests.referee.problems import one_state, plant, stationary, with_classes
 
 pytestmark = pytest.mark.usefixtures("quick_compile")
 
@@ -92,6 +92,46 @@ def test_a_large_constant_in_every_reward_costs_no_precision(measure):
     assert (results.regret_error <= 0.02 * results.cumulative_regret).all()
 
 
+@pytest.mark.parametrize("measure", ["cvar:0.1", "var:0.1"])
+def test_a_huge_prize_does_not_hide_a_regret_in_the_tail(measure):
+    mdp = one_state([(0.5, 1.1), (0.5, 1e7)], [(0.5, np.pi), (0.5, 1e7)], horizon=1, sense="reward")
+    results = one_episode(mdp, Always(0), measure)
+    assert (results.cumulative_regret.item(), results.regret_error.item()) == (pytest.approx(np.pi - 1.1), 0)
+
+
+def test_var_in_a_near_tie_that_float32_cannot_settle():
+    mdp = one_state([(0.1000003, 0), (0.8999997, np.pi)], [(1, 1)], horizon=1, sense="reward")
+    assert one_episode(mdp, Always(0), "var:0.1").cumulative_regret.item() == 1
+
+
+def gamble():
+    """The best mean takes a gamble that is hundreds of times the other rewards."""
+    wild = [(0.5, 200 * np.pi), (0.5, 3 - 200 * np.pi)]
+    return one_state([(1, 1)], [(1, 0)], wild, [(0.5, 0), (0.5, np.e)], horizon=30, discount=0.97, sense="reward")
+
+
+class EarnsThree(rsjax.mdp.Policy):
+    def action_probs(self, step, observation, so_far):
+        return jax.nn.one_hot(1 * (so_far >= 3), 4)
+
+
+class Modest(Always):
+    def plan(self, context, state, key):
+        return agents.Decision(EarnsThree())
+
+
+def test_a_policy_on_a_far_smaller_scale_than_the_best_is_played_scored_and_kept_as_it_is(tmp_path):
+    results, earned = one_episode(gamble(), Modest(), out=tmp_path, keep_policies=True), (0.97 ** np.arange(4)).sum()
+    assert (results.optimum_lower - results.cumulative_regret).item() == pytest.approx(earned, abs=1e-4)
+    assert rsjax.bellman.score(gamble(), rsjax.sweep.open_policy(tmp_path), "mean").value == pytest.approx(earned)
+
+
+@pytest.mark.usefixtures("full_compile")
+def test_the_optimum_is_narrow_though_the_best_mean_has_a_far_wider_spread():
+    results, sure = one_episode(gamble(), Always(0), "cvar:0.1"), (0.97 ** np.arange(30)).sum()
+    assert sure - 1e-6 <= results.optimum_upper <= results.optimum_lower + 0.01 * sure
+
+
 def test_an_explicit_resolution_asks_for_the_rounded_problem():
     problem = one_state([(1, 240.37)], [(0.001, 10_000.55), (0.999, 0)], horizon=52, resolution=500)
     results = one_episode(problem, rsjax.Grid(Always(), action=[0, 1]))
@@ -131,3 +171,11 @@ def test_simulate_is_the_same_as_run_and_can_be_traced():
     known, known_error = first(mdp, 0.3)
     for regret, error in jax.jit(lambda tau: first(mdp, tau))(0.3), jax.jit(first)(mdp, 0.3):
         assert abs(regret - known) <= error + known_error + 1e-5 <= 0.05 * known
+
+
+def test_the_figure_of_confidence_sets_knows_its_problem_again():
+    problem, agent = with_classes(0), agents.RSDisRLM()
+    results = rsjax.run(problem, agent, "cvar:0.3", episodes=10, seeds=1)
+    assert rsjax.plot.confidence(results, problem=problem, agents=agent)
+    with pytest.raises(InputError, match="is not the problem that the sweep ran"):
+        rsjax.plot.confidence(results, problem=problem.replace(mdp=stationary(0, 1, horizon=2)), agents=agent)

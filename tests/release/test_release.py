@@ -79,6 +79,19 @@ def test_a_sweep_of_the_second_release_opens_whole_and_goes_on_as_the_release_wo
         assert_holds(resumed.sel(before), unbroken[curves].sel(before))
 
 
+def test_a_sweep_that_was_rounded_by_default_says_so_and_names_the_resolution_to_go_on_with(tmp_path):
+    with tarfile.open(SECOND / "rounded.tar.xz") as archive:
+        archive.extractall(tmp_path, filter="data")
+    folder = tmp_path / "sweep"
+    before = {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+    with rsjax.open_results(folder) as stored:
+        assert stored.rounding_step.item() == second_sweeps.CHOSEN_RESOLUTION
+        assert "rewards rounded to multiples of 0.02" in rsjax.analysis.table(stored).caption
+    with pytest.raises(rsjax.InputError, match=r"set resolution to 0\.02\b"):
+        second_sweeps.run("rounded", sweeps.EPISODES, second_sweeps.discounted(), out=folder)
+    assert all(path.read_bytes() == content for path, content in before.items())
+
+
 @pytest.mark.parametrize("name", policies.PROBLEMS)
 @pytest.mark.usefixtures("quick_compile")
 def test_a_policy_of_the_second_release_opens_and_acts_as_it_did(name):

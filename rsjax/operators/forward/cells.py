@@ -36,7 +36,7 @@ class Counter(Node):
     def with_marks(self, stride: int, extra: Array | None) -> Self:
         """The counter with every `stride`-th mark, and with the ascending `extra` ones [H + 1, N]."""
 
-        def merge(marks: jax.Array, more: jax.Array) -> jax.Array:
+        def merge(marks: jax.Array, more: Any) -> jax.Array:
             places = jnp.searchsorted(marks, more) + jnp.arange(len(more))
             added = jnp.zeros(len(marks) + len(more), jnp.int32).at[places].set(1)
             count = added.cumsum()
