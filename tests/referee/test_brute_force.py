@@ -61,7 +61,7 @@ def law_with_counter(mdp, policy, marks):
         for state, told, total, mass in before:
             at = step, state, policy._act(step, state, told)
             for chance, to, paid in zip(
-                mdp.probability[at], mdp.next_state[at], mdp._rewards_at(step)[at[1:]], strict=True
+                mdp.probability[at], mdp.next_state[at], mdp.discount**step * mdp._rewards_at(step)[at[1:]], strict=True
             ):
                 low, up = divmod(np.interp(told + paid, ahead, np.arange(len(ahead))), 1)
                 for mark, share in zip(ahead[int(low) :], [1 - up, up], strict=False):

@@ -173,9 +173,9 @@ def test_simulate_is_the_same_as_run_and_can_be_traced():
         assert abs(regret - known) <= error + known_error + 1e-5 <= 0.05 * known
 
 
-def test_the_figure_of_confidence_sets_knows_its_problem_again():
+def test_the_figure_of_the_bound_knows_its_problem_again():
     problem, agent = with_classes(0), agents.RSDisRLM()
     results = rsjax.run(problem, agent, "cvar:0.3", episodes=10, seeds=1)
-    assert rsjax.plot.confidence(results, problem=problem, agents=agent)
+    assert rsjax.plot.bound(results, problem=problem, agents=agent).size
     with pytest.raises(InputError, match="is not the problem that the sweep ran"):
-        rsjax.plot.confidence(results, problem=problem.replace(mdp=stationary(0, 1, horizon=2)), agents=agent)
+        rsjax.plot.bound(results, problem=problem.replace(mdp=stationary(0, 1, horizon=2)), agents=agent)

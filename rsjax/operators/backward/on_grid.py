@@ -116,6 +116,8 @@ def _grid_for(task: Task, model: RealWeights, bonus: jax.Array, tau: Scalar, kin
         now = model._at(step)
         weight = predict(now, jnp.asarray(now.weight))
         centre, hope, variance = jnp.moveaxis(following[now.next_state], -1, 0)
+        if not hopeful:  # Here the hope only marks the states with no tried action, which are left out.
+            weight, hope = weight * (1 - hope), 0 * hope
         kept, totals = total(weight, -1), now.reward + centre
         q = jnp.minimum(total(weight * totals, -1) + (1 - kept) * highest[step] + at_step(bonus, step), highest[step])
         share = weight / jnp.maximum(kept, 1e-20)[..., None]
@@ -124,7 +126,7 @@ def _grid_for(task: Task, model: RealWeights, bonus: jax.Array, tau: Scalar, kin
         hope = jnp.where(kept > 0, jnp.maximum(mean - plain + (1 - kept) * (highest[step] - mean), 0), 0)
         worth = q
         if not hopeful:
-            q, hope = jnp.where(kept > 0, jnp.minimum(mean + at_step(bonus, step), highest[step]), q), 0 * hope
+            q, hope = jnp.where(kept > 0, jnp.minimum(mean + at_step(bonus, step), highest[step]), q), 1.0 * (kept <= 0)
             worth = jnp.where(kept > 0, q - cautious * kappa * unit * jnp.sqrt(variance), jnp.finfo(q.dtype).min)
         action = jnp.where(at_step(task.allowed, step), worth, -jnp.inf).argmax(1)
         chosen = jnp.stack([q, hope, variance], -1)[jnp.arange(task.num_states), action]
@@ -132,6 +134,7 @@ def _grid_for(task: Task, model: RealWeights, bonus: jax.Array, tau: Scalar, kin
 
     first, (centres,) = backward(back_up, jnp.zeros((task.num_states, 3)), [range(task.horizon)])
     (centre, hope, variance), start = first.T, jnp.asarray(task.start)
+    hope *= hopeful
     mean, plain = start @ centre, centre - hope
     deviation = unit * jnp.sqrt(start @ (variance + ((plain - start @ plain) / unit) ** 2))
     least = 32 * COLUMNS * jnp.finfo(mean.dtype).eps * jnp.maximum(jnp.abs(mean), 1e-9 * unit)  # Floats are no finer.
