@@ -87,7 +87,7 @@ def own_marks(so_far: Array, between: int, static: Array) -> jax.Array:
     Each eighth of these episodes gets `between` even gaps, so the policy is told its reward so far on its own scale,
     however far that is from the best policy's. A sum that many episodes share is a mark.
     """
-    knots = jax.lax.sort(so_far.T, is_stable=False)[:, :: PILOTS // 8]
+    knots = jnp.sort(so_far.T, stable=False)[:, :: PILOTS // 8]
     inner = knots[:, :-1, None] + jnp.diff(knots)[..., None] * (np.arange(between) / between)
     first, last = knots[:, :1], knots[:, -1:]
     beyond = jnp.maximum(last - first, 1e-4 * jnp.abs(last)) * _BEYOND
