@@ -292,7 +292,9 @@ ffi::Error push_cells(ffi::RemainingArgs arguments, ffi::RemainingRets results, 
   return for_each_run(arguments, results, 2, [&](Arrays arrays) {
     const Array cells = arrays.result("cells"), marks = arrays.argument("marks"), chance = arrays.argument("probability");
     const Type real = real_type(cells);
-    CellCall call = {{marks.length(0) - 1, chance.length(1), chance.length(2), chance.length(3)}, marks.length(1)};
+    CellCall call = {};
+    call.sizes = {marks.length(0) - 1, chance.length(1), chance.length(2), chance.length(3)};
+    call.marks = marks.length(1);
     const int horizon = call.sizes.horizon, states = call.sizes.states;
     require(horizon > 0 && call.marks > 1 && call.marks <= 1 << 24, "marks", "has too few or too many entries");
     call.mark = marks.as(real, {horizon + 1, call.marks});
