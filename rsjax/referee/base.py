@@ -6,8 +6,8 @@ import jax
 import numpy as np
 
 from rsjax.core import Array, Node, Scalar
-from rsjax.core.numerics import map_in_batches, once_on_host
-from rsjax.mdp import Policy, Trajectory, tabulate
+from rsjax.core.numerics import map_in_batches
+from rsjax.mdp import Policy, TablePolicy, Trajectory
 from rsjax.risk import RiskMeasure
 
 NOISE_PER_STEP = 4e-6  # About 32 roundings in float32, relative to the size of the values.
@@ -69,9 +69,9 @@ class Referee(Node):
         """`policy` in a form that acts outside the sweep as it did within it."""
         return policy
 
-    def stored(self, policy: Policy) -> Policy:
-        """The same in a form that a file can hold. This is not traced, and the policy has been checked."""
-        return once_on_host(tabulate)(self.world, policy)
+    def stored(self, policy: Policy, table: TablePolicy) -> Policy:
+        """A policy of a class that no file can hold, in a form that one can. `table` is from `check_policy`."""
+        return table
 
     @property
     def own_arrays(self) -> Any:

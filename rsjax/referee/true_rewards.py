@@ -9,7 +9,7 @@ the score has a proved bracket, which a finer counter narrows.
 import functools
 import math
 import warnings
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -28,7 +28,7 @@ from rsjax.mdp.reach import step_rewards
 from rsjax.mdp.rollout import play_true_rewards
 from rsjax.mdp.unrounded import on_its_lattice, reward_bounds
 from rsjax.operators import forward_push
-from rsjax.operators.forward.cells import Counter, Rules, entropic_on_counter, on_a_grid, push_cells
+from rsjax.operators.forward.cells import Cells, Counter, Rules, entropic_on_counter, on_a_grid, probs_at, push_cells
 from rsjax.referee.base import NOISE_PER_STEP, Optimum, Referee, Score
 from rsjax.referee.brackets import Bracket, Moments, bracket_for, in_stochastic_order
 from rsjax.referee.marks import PILOTS, every_sum, own_marks, spaced_marks
@@ -37,7 +37,17 @@ from rsjax.referee.optimum import SHARE, solve_for_regret
 from rsjax.risk import Mean, RiskMeasure, VaR
 
 _MOST_TABULATED = 5 * 10**7  # A policy that is no table gets a finer counter only if its table stays this small.
-_MOST_STORED = 10**7
+_MOST_STORED = 10**7  # The probabilities in the table of such a policy, when it is kept.
+
+
+class _Value(NamedTuple):
+    """Bounds on a policy's value and an estimate of it, with their float noise and the stride that gave them."""
+
+    lower: jax.Array
+    estimate: jax.Array
+    upper: jax.Array
+    noise: jax.Array
+    stride: jax.Array  # 0 if none has been tried yet.
 
 
 class TrueRewardReferee(Referee):
@@ -92,15 +102,17 @@ class TrueRewardReferee(Referee):
         bounded = optimum.above < jnp.inf
         above = jnp.where(bounded, optimum.above, 0)
 
-        def regrets(found: Any) -> tuple[jax.Array, jax.Array, jax.Array]:
+        def regrets(found: _Value) -> tuple[jax.Array, jax.Array, jax.Array]:
             """The least and the greatest regret, and the error that is allowed."""
-            least = jnp.maximum(optimum.target - optimum.below - found[2], jnp.where(bounded, 0, -jnp.inf))
-            return least, optimum.target + above - found[0], SHARE * jnp.maximum(least, optimum.spread)
+            least = jnp.maximum(optimum.target - optimum.below - found.upper, jnp.where(bounded, 0, -jnp.inf))
+            return least, optimum.target + above - found.lower, SHARE * jnp.maximum(least, optimum.spread)
 
-        def excess(found: Any, share: float = 0.5) -> jax.Array:
+        def excess(found: _Value, share: float = 0.5) -> jax.Array:
             """The bracket's width, over what the optimum's own leaves to it, which is at least this share."""
             allowed = regrets(found)[2]
-            return (found[2] - found[0]) / (jnp.maximum(allowed - optimum.below - above, share * allowed) + found[3])
+            return (found.upper - found.lower) / (
+                jnp.maximum(allowed - optimum.below - above, share * allowed) + found.noise
+            )
 
         policy = policy.copy() if isinstance(policy, PolicyView) else policy
         marks = self._own_marks(policy)
@@ -138,16 +150,16 @@ class TrueRewardReferee(Referee):
             return GridPolicy._of(policy, self.world.discount)
         return policy
 
-    def stored(self, policy: Policy) -> Policy:
+    def stored(self, policy: Policy, table: TablePolicy) -> Policy:
         """A table over three times the range that the policy's episodes reach, which is checked on other episodes."""
-        table, differing = once_on_host(_tabulated)(self, policy.copy() if isinstance(policy, PolicyView) else policy)
+        grid, differing = once_on_host(_tabulated)(self, policy.copy() if isinstance(policy, PolicyView) else policy)
         if differing > 0.01:
             message = (
-                f"a file holds this policy as a table of {table.table.shape[2]:,} cells of the reward so far, which "
+                f"a file holds this policy as a table of {grid.table.shape[2]:,} cells of the reward so far, which "
                 f"acts otherwise in {differing:.0%} of the steps. rsjax.simulate gives the policy itself."
             )
             warnings.warn(message, RsjaxWarning, stacklevel=2)
-        return table
+        return grid
 
     @property
     def own_arrays(self) -> Counter:
@@ -188,10 +200,23 @@ class TrueRewardReferee(Referee):
             return None
         return own_marks(self._pilots(policy, PILOTS).so_far, self.between, self.counter.marks)
 
-    def _value(
-        self, risk: RiskMeasure, policy: Policy, own: Any, ceiling: Any, excess: Any, first: Any
-    ) -> tuple[jax.Array, ...]:
-        """A lower bound on the policy's value, an estimate, an upper bound, their float noise, and the stride.
+    def _bounds(
+        self, risk: RiskMeasure, cells: Cells, marks: jax.Array, probs: jax.Array, ceiling: Any
+    ) -> tuple[Any, ...]:
+        """A lower bound on the measure of the cells, an estimate, and an upper bound."""
+        found = (
+            (risk.value(marks, probs),) * 3 if self.bracket is None else self.bracket(risk, Moments.of(cells, marks))
+        )
+        if type(risk) is not VaR:
+            return found
+        # The solver has settled in float64 that no near tie admits a return above the optimum.
+        bound = ceiling + noise_of(jnp.abs(found[0]))
+        if self.bracket is None:
+            return (risk._at_most(marks, probs, bound),) * 3
+        return tuple(jnp.minimum(x, bound) for x in found)
+
+    def _value(self, risk: RiskMeasure, policy: Policy, own: Any, ceiling: Any, excess: Any, first: Any) -> _Value:
+        """The policy's value, on ever finer counters until its `excess` is at most 1.
 
         `own` are the policy's own marks, `ceiling` is the upper bound on the optimum, and `first` the stride to try
         first, or 0 or None for the largest.
@@ -199,8 +224,8 @@ class TrueRewardReferee(Referee):
         mdp, planner = self._mdp, planner_for(risk)
         exponential = isinstance(planner, EntropicPlanner) and not user_parts(risk)
 
-        def exactly(value: jax.Array, stride: int) -> tuple[jax.Array, ...]:
-            return value, value, value, noise_of((1 + mdp.horizon / 16) * jnp.abs(value)), jnp.int32(stride)
+        def exactly(value: jax.Array, stride: int) -> _Value:
+            return _Value(value, value, value, noise_of((1 + mdp.horizon / 16) * jnp.abs(value)), jnp.int32(stride))
 
         if exponential and isinstance(policy, TablePolicy) and policy.is_markov:
             return exactly(planner.score(mdp, policy, risk, rounded=False), 1)  # type: ignore[attr-defined]
@@ -209,18 +234,11 @@ class TrueRewardReferee(Referee):
             counter = self.counter.with_marks(stride, own)
             return counter, Rules.of(policy, counter, mdp.num_states, self.base)
 
-        def pushed(stride: int) -> tuple[jax.Array, ...]:
+        def pushed(stride: int) -> _Value:
             counter, rules = on_counter(stride)
             cells, marks = push_cells(mdp, counter, rules), counter.marks[-1] + self.base[-1] * (not risk.monetary)
             probs = cells.mass / (mass := cells.mass.sum())
-            if self.bracket is None:
-                lower = estimate = upper = risk.value(marks, probs)
-            else:
-                lower, estimate, upper = self.bracket(risk, Moments.of(cells, marks))
-            if type(risk) is VaR:  # The solver has settled in float64 that no near tie admits a higher return.
-                bound = ceiling + noise_of(jnp.abs(lower))
-                lower = risk._at_most(marks, probs, bound) if self.bracket is None else jnp.minimum(lower, bound)
-                estimate, upper = (jnp.where(self.bracket is None, lower, x.clip(max=bound)) for x in (estimate, upper))
+            lower, estimate, upper = self._bounds(risk, cells, marks, probs, ceiling)
             # Gains and losses may cancel. A huge return to which the measure gives no weight adds no noise.
             losses = risk.value(jnp.minimum(marks, 0), probs) if risk.monetary else 0
             noise = noise_of((1 + mdp.horizon / 16) * (jnp.abs(estimate) + jnp.abs(losses)))
@@ -229,26 +247,23 @@ class TrueRewardReferee(Referee):
                 lower = jnp.where(
                     jnp.abs(risk.value(marks, padded) - risk.value(marks, probs)) <= noise, lower, -jnp.inf
                 )
-            return (
-                *(jnp.where(is_whole(mdp, mass), x, jnp.nan) for x in (lower, estimate, upper)),
-                noise,
-                jnp.int32(stride),
-            )
+            lower, estimate, upper = (jnp.where(is_whole(mdp, mass), x, jnp.nan) for x in (lower, estimate, upper))
+            return _Value(lower, estimate, upper, noise, jnp.int32(stride))
 
-        def by_recursion() -> tuple[jax.Array, ...]:
+        def by_recursion() -> _Value:
             entropic = functools.partial(entropic_on_counter, mdp, *on_counter(self.strides[0]))
             return exactly(planner._from_entropic(mdp, risk, entropic, False), self.strides[0])  # type: ignore[attr-defined]
 
         strides = self.strides
         if on_a_grid(policy) is None:
             strides = (strides[0], *(one for one in strides[1::2] if self.score_entries <= one * _MOST_TABULATED))
-        found = pushed(strides[0]) if first is None else (*jnp.zeros(4), jnp.int32(0))  # Stride 0 is for none yet.
+        found = pushed(strides[0]) if first is None else _Value._make([*jnp.zeros(4), jnp.int32(0)])
         for stride in strides[first is None :]:
             # A bracket shrinks at best with the square of the stride, so some need no trial.
-            hopeful = (stride == strides[-1]) | (excess(found) <= (found[4] / stride) ** 2)
-            wanted = (excess(found) > 1) & hopeful & (found[0] > -jnp.inf)
+            hopeful = (stride == strides[-1]) | (excess(found) <= (found.stride / stride) ** 2)
+            wanted = (excess(found) > 1) & hopeful & (found.lower > -jnp.inf)
             if first is not None:
-                wanted = jnp.where(found[4] > 0, wanted, (first == 0) | (stride <= first) | (stride == strides[-1]))
+                wanted = jnp.where(found.stride > 0, wanted, (first == 0) | (stride <= first) | (stride == strides[-1]))
             found = replace_if(wanted, functools.partial(pushed, stride), found)
         return replace_if(excess(found) > 1, by_recursion, found) if exponential and type(risk) is not Mean else found
 
@@ -262,9 +277,7 @@ def _tabulated(referee: TrueRewardReferee, policy: Policy) -> tuple[GridPolicy, 
     low, high = so_far[::2].min(0), so_far[::2].max(0)
     width = jnp.maximum(3 * (high - low).max(), 1e-3 * jnp.abs(so_far).max() + 1e-30) / cells
     origin = (low + high - cells * width) / 2
-    by_state = jax.vmap(jax.vmap(policy.action_probs, (None, None, 0)), (None, 0, None))
-    middles = origin[:, None] + width * (np.arange(cells) + 0.5)
-    table = jax.lax.map(lambda step: 1.0 * by_state(step, jnp.arange(mdp.num_states), middles[step]), steps)
+    table = probs_at(policy, mdp.num_states, origin[:, None] + width * (np.arange(cells) + 0.5))
     origin = jnp.broadcast_to(origin[:, None], table.shape[:2])
     grid = GridPolicy(table, origin, 1 / width, mdp.discount, mdp.num_actions)
     ours, its = (

@@ -87,9 +87,7 @@ class Rules(Node):
         """The rules of a policy, where the reward so far at step h is ``base[h]`` more than the mark."""
         if (grid := on_a_grid(policy)) is not None:
             return cls(jnp.asarray(grid.table), grid.origin - jnp.asarray(base)[:-1, None], jnp.asarray(grid.density))
-        by_state = jax.vmap(jax.vmap(policy.action_probs, (None, None, 0)), (None, 0, None))
-        steps, marks = jnp.arange(len(base) - 1, dtype=jnp.int32), (jnp.asarray(base)[:, None] + counter.marks)[:-1]
-        return cls(jax.lax.map(lambda row: 1.0 * by_state(row[0], jnp.arange(states), row[1]), (steps, marks)))
+        return cls(probs_at(policy, states, (jnp.asarray(base)[:, None] + counter.marks)[:-1]))
 
     def at(self, step: Index, state: Index, mark: Index, so_far: Array) -> jax.Array:
         """The action, or the A probabilities, at a mark whose value is `so_far`."""
@@ -97,6 +95,13 @@ class Rules(Node):
             cell = (so_far - jnp.asarray(self.origin)[step, state]) * self.density
             mark = cell.clip(0, self.table.shape[2] - 1).astype(jnp.int32)
         return jnp.asarray(self.table)[step, state, mark]
+
+
+def probs_at(policy: Policy, states: int, so_far: jax.Array) -> jax.Array:
+    """[H, S, K, A]: a policy's probabilities in every state, at each step's rewards so far [H, K]."""
+    by_state = jax.vmap(jax.vmap(policy.action_probs, (None, None, 0)), (None, 0, None))
+    steps = jnp.arange(len(so_far), dtype=jnp.int32)
+    return jax.lax.map(lambda row: 1.0 * by_state(row[0], jnp.arange(states), row[1]), (steps, so_far))
 
 
 def on_a_grid(policy: Policy, discount: float = 1.0) -> GridPolicy | None:

@@ -43,9 +43,9 @@ def write_policies(folder: Path, request: Request, blocks: list[Block]) -> None:
         for run, episode, policy in _final_policies(folder, block):
             if block.job.shared.task.tabular and not isinstance(policy, GridPolicy):
                 with attributed(f"{block.job.name(run)}, final policy after episode {episode:,}"):
-                    check_policy(request.problems[labels[run[1]]].mdp, policy)
+                    table = check_policy(request.problems[labels[run[1]]].mdp, policy)
                     referee = block.job.shared.referee
-                    policy = referee.stored(policy) if kind_of(policy) is None else referee.handed_over(policy)
+                    policy = referee.stored(policy, table) if kind_of(policy) is None else referee.handed_over(policy)
             io.save_policy(_path(folder, block.places.stored(run)), policy, request.originals[run[1]], overwrite=True)
 
 
