@@ -4,10 +4,12 @@ from rsjax.risk.base import RiskMeasure
 from rsjax.risk.custom import OCE, ExpectedUtility, Functional, Spectral
 from rsjax.risk.cvar import CVaR, CVaRMixture, Mean, MeanCVaR, VaR
 from rsjax.risk.entropic import Entropic, EVaR
+from rsjax.risk.forms import Form, form_of
 from rsjax.risk.specs import SPECS, parse
 from rsjax.risk.spectral import ExponentialSpectral, PowerSpectral, SpectralMeasure, Wang
 
 __all__ = [
-    "OCE", "SPECS", "CVaR", "CVaRMixture", "EVaR", "Entropic", "ExpectedUtility", "ExponentialSpectral", "Functional",
-    "Mean", "MeanCVaR", "PowerSpectral", "RiskMeasure", "Spectral", "SpectralMeasure", "VaR", "Wang", "parse",
+    "OCE", "SPECS", "CVaR", "CVaRMixture", "EVaR", "Entropic", "ExpectedUtility", "ExponentialSpectral", "Form",
+    "Functional", "Mean", "MeanCVaR", "PowerSpectral", "RiskMeasure", "Spectral", "SpectralMeasure", "VaR", "Wang",
+    "form_of", "parse",
 ]  # fmt: skip

@@ -1,4 +1,7 @@
-"""Spectral risk measures: weighted means of the quantiles, in which worse outcomes weigh no less than better ones."""
+"""Measures of the quantiles: value at risk, and the spectral measures, which include the mean, CVaR and their mixtures.
+
+A spectral measure is a weighted mean of the quantiles, in which worse outcomes weigh no less than better ones.
+"""
 
 import math
 from typing import ClassVar
@@ -8,9 +11,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax.scipy.special import ndtr, ndtri
 
-from rsjax.core import Scalar, check_count, check_number
+from rsjax.core import Array, InputError, Scalar, check_count, check_number, finite_array, is_traced
 from rsjax.core.numerics import resize, running_total, total
-from rsjax.risk.base import RiskMeasure
+from rsjax.risk.base import RiskMeasure, check_tau, percent
 
 
 class SpectralMeasure(RiskMeasure):
@@ -109,3 +112,171 @@ class Wang(SpectralMeasure):
 
     def describe(self) -> str:
         return f"the mean under Wang's transform with shift {float(self.shift):.6g}"
+
+
+def _mass_before(probs: jax.Array) -> jax.Array:
+    """P(Z < atom). Subtracting each atom's own mass from the cdf would lose a small tail beside a heavy atom."""
+    return running_total(resize(probs, len(probs), before=1))
+
+
+class FiniteMixture(SpectralMeasure):
+    """A spectral measure whose `mixture` of CVaRs is exact."""
+
+    def distortion(self, u: Scalar) -> jax.Array:
+        taus, weights = self.mixture()
+        return total(weights * jnp.minimum(jnp.asarray(u)[..., None] / taus, 1), -1)
+
+    def lipschitz(self, low: float, high: float) -> float:
+        with jax.ensure_compile_time_eval(), jax.enable_x64(True):
+            taus, weights = self.mixture()
+            return (high - low) * float((weights / taus).sum())
+
+
+class Mean(FiniteMixture):
+    """The expected return."""
+
+    _spec: ClassVar[str] = "mean"
+
+    def value(self, atoms: jax.Array, probs: jax.Array) -> jax.Array:
+        return total(atoms * probs)
+
+    def mixture(self, count: int = 16) -> tuple[jax.Array, jax.Array]:
+        return jnp.ones(1), jnp.ones(1)
+
+    def utility(self, x: Scalar) -> jax.Array:
+        """The u of its form max over b of b + E[u(Z − b)]."""
+        return jnp.asarray(x)
+
+    def describe(self) -> str:
+        return "the mean"
+
+
+class CVaR(FiniteMixture):
+    """The mean of the worst `tau` of the returns: max over b of b − E[(b − Z)⁺] / tau. The boundary atom is split.
+
+    >>> from rsjax.mdp import Distribution
+    >>> float(CVaR(0.5)(Distribution([1, 2, 3, 4], [0.25] * 4)))
+    1.5
+    """
+
+    tau: Scalar
+    _spec: ClassVar[str] = "cvar:{tau}"
+
+    def __post_init__(self) -> None:
+        check_tau(self.tau)
+
+    def value(self, atoms: jax.Array, probs: jax.Array) -> jax.Array:
+        return total(atoms * jnp.clip(self.tau - _mass_before(probs), 0, probs)) / self.tau
+
+    def mixture(self, count: int = 16) -> tuple[jax.Array, jax.Array]:
+        return jnp.asarray([self.tau], float), jnp.ones(1)
+
+    def utility(self, x: Scalar) -> jax.Array:
+        """The u of its form max over b of b + E[u(Z − b)]."""
+        return jnp.minimum(x, 0) / self.tau
+
+    def describe(self) -> str:
+        return f"the mean of the worst {percent(self.tau)}"
+
+
+class MeanCVaR(FiniteMixture):
+    """`weight` times the CVaR at `tau`, plus 1 − `weight` times the mean."""
+
+    tau: Scalar
+    weight: Scalar
+    _spec: ClassVar[str] = "mean-cvar:{tau},{weight}"
+
+    def __post_init__(self) -> None:
+        check_tau(self.tau)
+        check_number(
+            "weight", self.weight, at_least=0, at_most=1, hint="It is CVaR's share; the mean has the rest.", batch=True
+        )
+
+    def mixture(self, count: int = 16) -> tuple[jax.Array, jax.Array]:
+        return jnp.asarray([self.tau, 1], float), jnp.asarray([self.weight, 1 - self.weight], float)
+
+    def utility(self, x: Scalar) -> jax.Array:
+        """The u of its form max over b of b + E[u(Z − b)]."""
+        return self.weight * jnp.minimum(x, 0) / self.tau + (1 - self.weight) * x
+
+    def describe(self) -> str:
+        weight = float(self.weight)
+        return f"{weight:.6g} × the mean of the worst {percent(self.tau)} + {1 - weight:.6g} × the mean"
+
+
+class CVaRMixture(FiniteMixture):
+    """Σ weight·CVaR at tau, over `taus` and `weights` that sum to 1. A tau of 1 is the mean.
+
+    >>> from rsjax.mdp import Distribution
+    >>> float(CVaRMixture([0.25, 1], [0.5, 0.5])(Distribution([1, 2, 3, 4], [0.25] * 4)))
+    1.75
+    """
+
+    taus: Array
+    weights: Array
+
+    def __post_init__(self) -> None:
+        if is_traced(self.taus, self.weights):
+            vars(self).update(taus=jnp.asarray(self.taus, float), weights=jnp.asarray(self.weights, float))
+            return
+        taus, weights = finite_array("taus", self.taus), finite_array("weights", self.weights)
+        if taus.ndim != 1 or taus.shape != weights.shape:
+            raise InputError(f"taus has shape {taus.shape} and weights {weights.shape}; give one weight per tau.")
+        check_tau(taus, "taus")
+        if (weights < 0).any() or abs(weights.sum() - 1) > 1e-4:
+            raise InputError(
+                f"weights is {weights}, with sum {weights.sum():.6g}; they must be at least 0 and sum to 1."
+            )
+        vars(self).update(taus=taus, weights=weights if abs(weights.sum() - 1) < 1e-11 else weights / weights.sum())
+
+    def mixture(self, count: int = 16) -> tuple[jax.Array, jax.Array]:
+        return jnp.asarray(self.taus), jnp.asarray(self.weights)
+
+    def _terms(self) -> list[tuple[float, float]]:
+        return list(zip(np.asarray(self.taus).tolist(), np.asarray(self.weights).tolist(), strict=True))
+
+    @property
+    def spec(self) -> str:
+        return "cvar-mix:" + ",".join(f"{tau:.12g}={weight:.12g}" for tau, weight in self._terms())
+
+    def describe(self) -> str:
+        return " + ".join(f"{w:.6g} × {(CVaR(tau) if tau < 1 else Mean()).describe()}" for tau, w in self._terms())
+
+
+class VaR(RiskMeasure):
+    """The upper `tau`-quantile, max{t : P(Z < t) ≤ tau}. It has no Lipschitz constant.
+
+    >>> from rsjax.mdp import Distribution
+    >>> float(VaR(0.5)(Distribution([0, 1], [0.5, 0.5])))
+    1.0
+    """
+
+    monetary: ClassVar[bool] = True
+
+    tau: Scalar
+    _spec: ClassVar[str] = "var:{tau}"
+
+    def __post_init__(self) -> None:
+        check_number(
+            "tau",
+            self.tau,
+            above=0,
+            below=1,
+            hint="It is the mass of the worst outcomes; at 1, VaR is infinite.",
+            batch=True,
+        )
+
+    def _admits(self, mass: jax.Array) -> jax.Array:
+        """Whether `mass` is at most tau, up to rounding."""
+        tolerance = 1e-11 if mass.dtype == jnp.float64 else 5e-6
+        return mass <= jnp.minimum(self.tau * (1 + tolerance), (1 + self.tau) / 2)
+
+    def value(self, atoms: jax.Array, probs: jax.Array) -> jax.Array:
+        return self._at_most(atoms, probs, jnp.inf)
+
+    def _at_most(self, atoms: jax.Array, probs: jax.Array, bound: Scalar) -> jax.Array:
+        """The value, if it is known not to exceed `bound`."""
+        return jnp.where(self._admits(_mass_before(probs)) & (probs > 0) & (atoms <= bound), atoms, atoms[0]).max()
+
+    def describe(self) -> str:
+        return f"the outcome that is met or beaten with probability {percent(1 - self.tau)}"

@@ -11,6 +11,7 @@ from rsjax.bellman.planners.utility import UtilityPlanner
 from rsjax.core import InputError
 from rsjax.risk import OCE, CVaR, Entropic, EVaR, ExpectedUtility, Mean, MeanCVaR, RiskMeasure, SpectralMeasure, VaR
 from rsjax.risk.cvar import FiniteMixture
+from rsjax.risk.forms import FORMS, family_of
 
 PLANNERS: dict[type[RiskMeasure], Planner] = {
     Mean: EntropicPlanner(),
@@ -33,7 +34,14 @@ Add an entry to give your own measure its own planner.
 
 def planner_for(risk: RiskMeasure) -> Planner:
     """The planner of the nearest of the measure's classes that `PLANNERS` lists."""
-    family = next(family for family in type(risk).__mro__ if family in PLANNERS)
+    own = (base for base in type(risk).__mro__ if base in PLANNERS and base not in FORMS)
+    family = next(own, family_of(risk))
     if not isinstance(planner := PLANNERS[family], Planner):
         raise InputError(f"PLANNERS[{family.__name__}] is {planner!r}; give an instance of a subclass of Planner.")
     return planner
+
+
+def markov_planner(risk: RiskMeasure) -> EntropicPlanner | None:
+    """The measure's planner, if it finds a Markov policy and so can work on the true rewards."""
+    planner = planner_for(risk)
+    return planner if isinstance(planner, EntropicPlanner) else None
