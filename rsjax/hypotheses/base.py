@@ -6,7 +6,7 @@ from typing import Any, ClassVar, Self
 
 import numpy as np
 
-from rsjax.core import InputError, Node, TooLargeError, check_memory, is_traced
+from rsjax.core import InputError, Node, Scalar, TooLargeError, check_memory, is_traced
 from rsjax.core.checks import short_list
 from rsjax.mdp import MDP, Lattice, Problem
 from rsjax.mdp.resolution import AtomLimits, choose_lattice, covering_lattice, finest_chosen, reward_ends
@@ -81,6 +81,27 @@ class HypothesisClass(Node):
         paying = [part for slot, part in parts.items() if slot != "policies"]
         lattice = shared_lattice([mdp, *paying]) if paying else mdp.lattice
         return {"mdp": mdp._on_lattice(lattice)} | {slot: part._on_lattice(lattice) for slot, part in parts.items()}
+
+
+class Models(HypothesisClass):
+    """A class of models: a finite list, every mixture of some bases, or a parametric family."""
+
+    slot: ClassVar[str] = "models"
+
+    def _misfit(self, mdp: MDP) -> float:
+        """The total variation from `mdp` to the nearest member, at its largest over (h, s, a)."""
+        raise NotImplementedError
+
+    def _as_mixture(self) -> Self:
+        """The class itself if it is a `LinearMixture`. Any other kind is refused."""
+        raise InputError(
+            f"least squares on an infinite class needs hypotheses.linear_mixture, and the problem has {self!r}. "
+            'Use estimator="mle".'
+        )
+
+    def _largest_log_det(self, samples: Scalar) -> Scalar:
+        """The most that log det Λ of a ridge regression on the members' weights can be. It is 0 if they have none."""
+        return 0.0
 
 
 def shared_lattice(sources: Sequence[Any], resolution: float | None = None) -> Lattice:

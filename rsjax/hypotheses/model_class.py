@@ -1,7 +1,7 @@
 """Model classes: stacks of MDPs on one lattice (Assumption 6.1)."""
 
 from collections.abc import Iterable, Iterator
-from typing import Any, ClassVar, Self
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
@@ -10,7 +10,7 @@ import numpy as np
 from rsjax.core import Array, InputError, Node, Scalar, check_memory
 from rsjax.core.numerics import once_on_host, total
 from rsjax.core.xla.barriers import materialise
-from rsjax.hypotheses.base import MEMORY_SHARE, HypothesisClass, check_size, listed, shared_lattice
+from rsjax.hypotheses.base import MEMORY_SHARE, Models, check_size, listed, shared_lattice
 from rsjax.mdp import MDP, Lattice, Trajectory, stack
 from rsjax.mdp.unrounded import on_its_lattice, pays_true_rewards
 
@@ -42,7 +42,7 @@ class TrueOutcomes(Node):
         )
 
 
-class ModelClass(HypothesisClass):
+class ModelClass(Models):
     """N candidate MDPs that share their states, actions, start and lattice, and differ in outcomes.
 
     Build one with `ModelClass.of` or a ``*_models`` function. ``models[i]`` is an MDP and ``len(models)`` is N.
@@ -55,8 +55,6 @@ class ModelClass(HypothesisClass):
         unrounded: The models as they were given, if they have a discount or rewards off the lattice. Else None.
         true_outcomes: The likelihoods of the true rewards, if the lattice does not stand for them. Else None.
     """
-
-    slot: ClassVar[str] = "models"
 
     mdps: MDP
     outcomes: Array
@@ -163,6 +161,9 @@ class ModelClass(HypothesisClass):
         `mdp` must be on the class's lattice, as it is in a `Problem`.
         """
         return once_on_host(_distance)(self.outcomes, self.log_probs, on_its_lattice(mdp))
+
+    def _misfit(self, mdp: MDP) -> float:
+        return float(self.distance(mdp).min())
 
 
 def _locate(outcomes: Array, trajectory: Trajectory, seen: Array) -> tuple[tuple[Array, ...], Array]:

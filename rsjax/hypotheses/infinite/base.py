@@ -1,7 +1,7 @@
 """What the infinite model classes share: one list of outcomes, whose probabilities vary with a parameter."""
 
 from collections.abc import Iterator
-from typing import ClassVar, NoReturn, Self
+from typing import NoReturn, Self
 
 import jax
 import jax.numpy as jnp
@@ -9,7 +9,7 @@ import numpy as np
 
 from rsjax.core import Array, InputError
 from rsjax.core.numerics import member, once_on_host
-from rsjax.hypotheses.base import HypothesisClass
+from rsjax.hypotheses.base import Models
 from rsjax.hypotheses.model_class import ModelClass, probabilities_at
 from rsjax.mdp import MDP, Lattice
 from rsjax.mdp.reach import lattice_rewards
@@ -19,15 +19,13 @@ from rsjax.operators.statistics.likelihood import Likelihood
 _TRUE_VISITS = 1e6  # The truth is fitted as if each state and action had been tried this often.
 
 
-class InfiniteModels(HypothesisClass):
+class InfiniteModels(Models):
     """A model for each point of the unit cube.
 
     Attributes:
         listed: A few members, which between them allow every outcome that any member does.
         codes: ``listed.outcomes``, or its one row [T, U] if every state and action has the same outcomes.
     """
-
-    slot: ClassVar[str] = "models"
 
     listed: ModelClass
     codes: Array
@@ -89,6 +87,9 @@ class InfiniteModels(HypothesisClass):
         best = points[jnp.argsort(-jax.lax.map(likelihood, points))[:4]]
         probs = self.probabilities(likelihood.maximise(best, least_gain=1e-9)[0])
         return probs, jnp.maximum(probs - true, 0).sum(-1).max()
+
+    def _misfit(self, mdp: MDP) -> float:
+        return float(self._likeliest(mdp)[1])
 
     def _of_listed(self, listed: ModelClass) -> Self:
         """The same class, with its listed members on another lattice."""

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from scipy import optimize
 
-from rsjax.core import Array, InputError, check_flag, check_number, finite_array, is_traced, static
+from rsjax.core import Array, InputError, Scalar, check_flag, check_number, finite_array, is_traced, static
 from rsjax.core.numerics import once_on_host, total
 from rsjax.hypotheses.base import listed
 from rsjax.hypotheses.families import mixture_models, product_models
@@ -80,6 +80,17 @@ class LinearMixture(InfiniteModels):
 
     def _of_listed(self, listed: ModelClass) -> Self:
         return self._of(listed, self.shared)
+
+    def _misfit(self, mdp: MDP) -> float:
+        return float(self._nearest(mdp)[1])
+
+    def _as_mixture(self) -> Self:
+        return self
+
+    def _largest_log_det(self, samples: Scalar) -> Scalar:
+        """Each centred x̃ has a squared norm of at most d/4, and they span d − 1 axes."""
+        bases = len(self.listed)
+        return (bases - 1) * np.log1p(samples * bases / 4 / max(bases - 1, 1))
 
     @once_on_host
     def _nearest(self, mdp: MDP) -> tuple[jax.Array, jax.Array]:
