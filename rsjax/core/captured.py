@@ -1,10 +1,10 @@
+# OLD: use rsjax.core.user_code
 """The values that users' code captures: finding that code in a pytree, and noticing that they have changed.
 
 JAX keeps the trace of a function, with the values that the function read, for as long as the function is the same
 object. After ``settings.k = 2``, a utility that reads ``settings.k`` would go on being computed with the old k.
 """
 
-import dataclasses
 import functools
 import gc
 import inspect
@@ -20,8 +20,7 @@ from typing import Any, TypeVar
 import jax
 import numpy as np
 
-from rsjax.core.checks import is_traced
-from rsjax.core.user_code import LIBRARIES, is_built_in, package_of
+from rsjax.core.user_code import LIBRARIES, call_on_copies, user_parts  # noqa: F401
 
 T = TypeVar("T")
 
@@ -34,37 +33,14 @@ _watched: dict[int, _Seen] = {}
 _caches: list[Any] = []
 
 
-def user_parts(value: Any) -> list[Any]:
-    """The classes, functions and other objects in `value` that are neither rsjax's own nor plain data."""
-    if isinstance(value, (np.ndarray, *_IMMUTABLE)):
-        return []
-    if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        own = [] if is_built_in(type(value)) else [type(value)]
-        fields = [field for field in dataclasses.fields(value) if own or field.compare]
-        return own + user_parts([getattr(value, field.name, None) for field in fields])
-    if type(value) in (tuple, list, dict):
-        items = value.values() if isinstance(value, dict) else value
-        return [part for item in items if type(item) not in (int, float, str) for part in user_parts(item)]
-    return [value]
+def package_of(code: Any) -> str:
+    return str(getattr(code, "__module__", "")).partition(".")[0]
 
 
 def cached_like_a_trace(function: Callable[..., T]) -> Callable[..., T]:
     """Cache a function of users' code until `forget_stale_traces` finds a change."""
     _caches.append(functools.lru_cache(maxsize=64)(function))
     return _caches[-1]
-
-
-def call_on_copies(function: Callable[..., Any], *arguments: Any) -> Any:
-    """Call a user's function that gives one array, and that is traced in both precisions.
-
-    JAX gives a captured NumPy array the precision of its first trace, for as long as a trace holds on to it. So the
-    caller's trace gets copies of the arrays.
-    """
-    if not is_traced(arguments):
-        return function(*arguments)
-    traced = jax.make_jaxpr(lambda *given: jax.numpy.asarray(function(*given)))(*arguments)
-    consts = [np.array(const) if isinstance(const, np.ndarray) else const for const in traced.consts]
-    return jax.core.eval_jaxpr(traced.jaxpr, consts, *arguments)[0]
 
 
 def forget_stale_traces(*values: Any) -> None:

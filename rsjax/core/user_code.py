@@ -1,15 +1,29 @@
-"""Calling users' code: what it must offer and return, and whose fault an error in it is."""
+"""Calling users' code: what it must offer and return, whose fault an error in it is, and whether it has been edited.
+
+JAX keeps the trace of a function, with the values that the function read, for as long as the function is the same
+object. After ``settings.k = 2``, a utility that reads ``settings.k`` would go on being computed with the old k. So
+users' code is traced afresh, and its compiled programs are kept under a hash of that trace.
+"""
 
 import contextlib
+import dataclasses
+import gc
 import inspect
+import numbers
 import sys
 import traceback
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+import types
+import weakref
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import jax
+import jax.extend.core
 import numpy as np
+from jax._src import dtypes
 
+from rsjax.core.checks import is_traced
+from rsjax.core.numerics import digest, new_views
 from rsjax.errors import OWN_CODE, InputError
 
 LIBRARIES = {
@@ -17,16 +31,98 @@ LIBRARIES = {
     "gymnax", "matplotlib", "tqdm", *sys.stdlib_module_names,
 }  # fmt: skip
 """The packages that are not the user's own code."""
+_PLAIN_DATA = types.NoneType, numbers.Number, str, bytes, range, np.generic, np.ndarray, jax.Array
+_KEYS = jax.make_user_context(frozenset())
 
 
-def package_of(code: Any) -> str:
-    """The top-level package of a class or a function."""
-    return str(getattr(code, "__module__", "")).partition(".")[0]
-
-
-def is_built_in(code: Any) -> bool:
+def is_built_in(code: object) -> bool:
     """Whether a class or a function is part of rsjax."""
-    return package_of(code) == "rsjax"
+    return str(getattr(code, "__module__", "")).partition(".")[0] == "rsjax"
+
+
+def user_parts(value: object) -> list[object]:
+    """The classes, functions and other objects in `value` that are neither rsjax's own nor plain data."""
+    if isinstance(value, _PLAIN_DATA):
+        return []
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        own = [] if is_built_in(type(value)) else [type(value)]
+        fields = [field for field in dataclasses.fields(value) if own or field.compare]
+        return [*own, *user_parts([getattr(value, field.name, None) for field in fields])]
+    if isinstance(value, tuple | list | dict) and type(value) in (tuple, list, dict):
+        items = value.values() if isinstance(value, dict) else value
+        return [part for item in items if type(item) not in (int, float, str) for part in user_parts(item)]
+    return [value]
+
+
+class ProgramHash(NamedTuple):
+    """What a function computes. The empty hash stands for a function with no users' code."""
+
+    text: str = ""
+    opaque: bool = False  # Whether it also reads what no hash can cover, as a callback to Python does.
+
+    @classmethod
+    def of(cls, function: Callable[..., object], *arguments: object) -> "ProgramHash":
+        """Hash the lowered program, with every constant that it captures and the names of its results."""
+        _update_narrowed_copies()
+        with keyed_on(object()):  # No earlier trace serves, not even that of a function which the user has jitted.
+            traced, results = jax.make_jaxpr(function, return_shape=True)(*new_views(arguments))
+            if is_traced(traced.consts):
+                return cls("traced", opaque=True)
+            program = jax.jit(jax.extend.core.jaxpr_as_fun(traced), keep_unused=True)
+            text = program.lower(*traced.in_avals).as_text()
+        names = "".join(jax.tree_util.keystr(path) for path, _ in jax.tree.leaves_with_path(results))
+        return cls(digest(text.encode(), names.encode()), opaque="xla_ffi_python" in text)
+
+    @property
+    def key(self) -> Hashable:
+        """For `keyed_on`. Nothing that was compiled earlier serves an opaque program."""
+        return object() if self.opaque else self.text
+
+
+def _update_narrowed_copies() -> None:
+    """Let new traces see edits in place. JAX reuses its float32 copy of a float64 array while any trace holds it."""
+    narrow = getattr(dtypes, "canonicalize_value_handlers", {}).get(np.ndarray)  # JAX has no public way to these.
+    for array in (held() for held in gc.get_referents(narrow) if isinstance(held, weakref.ref)):
+        if type(array) is np.ndarray and (copy := np.asarray(narrow(array))).dtype != array.dtype:
+            with np.errstate(over="ignore"), contextlib.suppress(ValueError):  # The array may have been resized.
+                copy[...] = array
+
+
+def keyed_on(*keys: Hashable) -> contextlib.AbstractContextManager[object]:
+    """A context in which this thread reuses only what JAX has traced under the same keys. Empty keys do not count."""
+    return _KEYS(_KEYS.value.union(filter(None, keys)))
+
+
+def current_code(
+    owner: object, function: Callable[..., object], *arguments: object
+) -> contextlib.AbstractContextManager[object]:
+    """A context in which the users' code in `owner` runs as it is now, even if it has been edited in this process.
+
+    ``function(*arguments)`` must call all of that code. It is traced, unless `owner` has none or is already current.
+    """
+    parts = {id(part) for part in user_parts(owner)} - _KEYS.value
+    return keyed_on(*parts, ProgramHash.of(function, *arguments).key) if parts else contextlib.nullcontext()
+
+
+def afresh(*owners: object) -> contextlib.AbstractContextManager[object]:
+    """Like `current_code`, for code that cannot be traced beforehand. If there is any, all within is compiled again."""
+    if not user_parts(owners):
+        return contextlib.nullcontext()
+    _update_narrowed_copies()
+    return keyed_on(object())
+
+
+def call_on_copies(function: Callable[..., Any], *arguments: object) -> jax.Array:
+    """Call a user's function that gives one array, and that is traced in both precisions.
+
+    JAX gives a captured NumPy array the precision of its first trace, for as long as a trace holds on to it. So the
+    caller's trace gets copies of the arrays.
+    """
+    if not is_traced(arguments):
+        return function(*arguments)
+    traced = jax.make_jaxpr(lambda *given: jax.numpy.asarray(function(*given)))(*arguments)
+    consts = [np.array(const) if isinstance(const, np.ndarray) else const for const in traced.consts]
+    return jax.core.eval_jaxpr(traced.jaxpr, consts, *arguments)[0]
 
 
 def own_frames(error: BaseException) -> traceback.StackSummary:
@@ -57,7 +153,7 @@ def note_own_code(error: Exception, owner: str) -> None:
         error.add_note(f"{OWN_CODE}, {frames[-1].name} at line {frames[-1].lineno} of {frames[-1].filename} ({owner}).")
 
 
-def check_arguments(name: str, function: Callable[..., Any], arguments: Sequence[str]) -> None:
+def check_arguments(name: str, function: Callable[..., object], arguments: Sequence[str]) -> None:
     """Require that `function` can be called with these positional arguments."""
     try:
         signature = inspect.signature(function, follow_wrapped=False)
@@ -69,7 +165,7 @@ def check_arguments(name: str, function: Callable[..., Any], arguments: Sequence
         raise InputError(f"{name} takes {signature}; it must take ({', '.join(arguments)}).") from None
 
 
-def check_methods(instance: Any, base: type, required: Sequence[str], optional: Sequence[str] = ()) -> None:
+def check_methods(instance: object, base: type, required: Sequence[str], optional: Sequence[str] = ()) -> None:
     """Require the class of `instance` to give these methods of `base`, with the same arguments."""
     for name in (*required, *optional):
         inherited, title = getattr(base, name), f"{type(instance).__name__}.{name}"
@@ -81,20 +177,20 @@ def check_methods(instance: Any, base: type, required: Sequence[str], optional: 
         check_arguments(title, method, arguments)
 
 
-def check_returned(name: str, value: Any, kind: type, advice: str) -> None:
+def check_returned(name: str, value: object, kind: type, advice: str) -> None:
     """Require what the method `name` returned to be a `kind`."""
     if not isinstance(value, kind):
         raise InputError(f"{name} returned {outline(value)}; {advice}")
 
 
-def is_array(value: Any) -> bool:
+def is_array(value: object) -> bool:
     """Whether JAX takes `value` as one array of numbers."""
     if isinstance(value, np.ndarray | np.generic | jax.Array | jax.ShapeDtypeStruct):
         return any(jax.dtypes.issubdtype(value.dtype, kind) for kind in (np.number, np.bool_))
     return isinstance(value, int | float)
 
 
-def outline(value: Any) -> str:
+def outline(value: object) -> str:
     """What `value` is, in a few words.
 
     >>> outline(None), outline((1, 2)), outline(jax.numpy.ones(3, "int32"))
