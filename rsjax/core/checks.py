@@ -1,4 +1,4 @@
-"""Checks of users' values. Those that look at numbers skip tracers."""
+"""Checks of users' values, and of the shapes that operators are given. Those that look at numbers skip tracers."""
 
 import inspect
 import itertools
@@ -9,13 +9,14 @@ import reprlib
 from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any
 
+import chex
 import jax
 import numpy as np
 
 from rsjax.errors import InputError, TooLargeError, unknown
 
 
-def is_traced(*trees: Any) -> bool:
+def is_traced(*trees: object) -> bool:
     """Whether any leaf is a tracer, whose value cannot be looked at."""
     return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(trees))
 
@@ -59,7 +60,7 @@ def check_number(
     raise InputError(f"{name} is {shown}; it must be a number in {interval}. {hint}".strip())
 
 
-def check_count(name: str, value: Any, *, at_least: int = 1, at_most: int = 2**31 - 1) -> int:
+def check_count(name: str, value: object, *, at_least: int = 1, at_most: int = 2**31 - 1) -> int:
     """Require a whole number, and return it as a Python int."""
     if isinstance(value, bool) or not isinstance(value, numbers.Integral) or not at_least <= int(value) <= at_most:
         raise InputError(f"{name} is {value!r}; it must be a whole number from {at_least} to {at_most:,}.")
@@ -74,7 +75,7 @@ def short_list(name: str, items: Iterable[Any], most: int, advice: str) -> list[
     return listed
 
 
-def finite_array(name: str, value: Any) -> np.ndarray:
+def finite_array(name: str, value: object) -> np.ndarray:
     """`value` as a float64 array, refusing text, ragged lists, NaN and infinities."""
     try:
         array = np.asarray(value, dtype=np.float64)
@@ -86,7 +87,7 @@ def finite_array(name: str, value: Any) -> np.ndarray:
     return array
 
 
-def check_flag(name: str, value: Any) -> None:
+def check_flag(name: str, value: object) -> None:
     """Require true or false."""
     if not isinstance(value, bool | np.bool_):
         raise InputError(f"{name} is {value!r}; it must be true or false.")
@@ -105,7 +106,7 @@ def check_keywords(what: str, function: Callable[..., Any], given: Collection[st
             raise InputError(f"{name} is missing: this kind needs the key {name}. Add it.")
 
 
-def check_choice(name: str, value: Any, choices: Collection[str]) -> None:
+def check_choice(name: str, value: object, choices: Collection[str]) -> None:
     """Require one of the names in `choices`."""
     if not isinstance(value, str) or value not in choices:
         raise unknown(name, value, choices)
@@ -114,3 +115,41 @@ def check_choice(name: str, value: Any, choices: Collection[str]) -> None:
 def seeded_generator(seed: int) -> np.random.Generator:
     """NumPy's generator for a user's seed."""
     return np.random.default_rng(check_count("seed", seed, at_least=0, at_most=2**63 - 1))
+
+
+LEGEND = {
+    "H": "steps",
+    "T": "H, or 1 for an array that serves every step",
+    "S": "states",
+    "A": "actions",
+    "O": "outcomes of one state and action",
+    "C": "outcomes to which a learned model gives a weight",
+    "M": "lattice points that one reward spans",
+    "N": "possible returns",
+    "Y": "levels of the reward so far",
+    "X": "possible rewards-to-go",
+    "D": "features",
+}
+"""The meaning of each letter in a shape. Other axes are named by a word."""
+
+
+def check_shapes(problem: Any, **arrays: tuple[Any, str]) -> None:
+    """Require each of ``name=(array, "T S A")`` to have that shape. An array that is None is skipped.
+
+    `problem` is an MDP or a task, which gives H, S and A, or else None. Any other axis takes its length from the first
+    array that has it.
+    """
+    sizes: dict[str, Any] = {}
+    if problem is not None:
+        steps = problem.horizon
+        sizes = {"H": steps, "H+1": steps + 1, "T": {1, steps}, "S": problem.num_states, "A": problem.num_actions}
+    for name, (array, shape) in arrays.items():
+        if array is None:
+            continue
+        axes = shape.split()
+        try:
+            chex.assert_shape(array, [sizes.get(axis) for axis in axes])
+        except AssertionError:
+            known = "".join(f", {axis} = {sizes[axis]}" for axis in axes if axis in sizes)
+            raise InputError(f"{name} has shape {np.shape(array)}; it must be [{', '.join(axes)}]{known}.") from None
+        sizes = dict(zip(axes, array.shape, strict=True)) | sizes

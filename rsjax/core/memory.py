@@ -1,26 +1,39 @@
 """Memory budgets: reading them, printing them, and refusing what would exceed them."""
 
+import contextlib
 import functools
 import math
 import re
+import sys
 from pathlib import Path
 
+import jax
 import psutil
 
+from rsjax.core.node import PyTree
 from rsjax.errors import InputError, TooLargeError
-
-_UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12}
 
 
 def memory_budget(memory: int | float | str | None = None) -> int:
     """Bytes allowed by `memory`: a byte count, text such as "2GB", or None for half of this machine's memory."""
     if memory is None:
-        return _machine_memory() // 2
-    match = re.fullmatch(r"(\d+\.?\d*)\s*(?:([kmgt])(i?))?b?", str(memory).strip().lower())
-    if match is None or float(match[1]) <= 0:
-        raise InputError(f'memory is {memory!r}; give a positive size such as "500MB" or "2GB".')
-    unit = match[2] or ""
-    return int(float(match[1]) * (1024 ** list(_UNITS).index(unit) if match[3] else _UNITS[unit]))
+        return int(min(psutil.virtual_memory().total, _group_limit(Path("/")))) // 2
+    with contextlib.suppress(ValueError, OverflowError):
+        if (size := int(memory) if type(memory) in (int, float) else _parse_size(str(memory))) > 0:
+            return size
+    raise InputError(f'memory is {memory!r}; give a positive size such as "500MB" or "2GB".')
+
+
+def _parse_size(text: str) -> int:
+    from pydantic import ByteSize, TypeAdapter
+
+    return int(TypeAdapter(ByteSize).validate_python(text.replace(",", "_")))  # It would stop reading at a comma.
+
+
+def tree_bytes(tree: PyTree) -> int:
+    """The size of a pytree of arrays, or of their shapes."""
+    arrays = (leaf for leaf in jax.tree.leaves(tree) if hasattr(leaf, "dtype"))
+    return sum(math.prod(array.shape) * getattr(array.dtype, "itemsize", 8) for array in arrays)
 
 
 def check_memory(what: str, needed: float, advice: str, *, share: float = 1.0, budget: int | None = None) -> None:
@@ -37,15 +50,9 @@ def format_bytes(count: float) -> str:
     >>> format_bytes(2.5e9)
     '2.5 GB'
     """
-    for unit in "tgmk":
-        if count >= _UNITS[unit]:
-            return f"{count / _UNITS[unit]:,.1f} {unit.upper()}B"
-    return f"{count:.0f} B"
+    from pydantic import ByteSize
 
-
-def _machine_memory() -> int:
-    """Physical memory, or the limit of the container or the job if that is lower."""
-    return int(min(psutil.virtual_memory().total, _group_limit(Path("/"))))
+    return ByteSize(min(count, sys.float_info.max)).human_readable(decimal=True, separator=" ")
 
 
 @functools.cache

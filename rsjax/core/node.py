@@ -15,6 +15,8 @@ Scalar: TypeAlias = float | Array
 """One real number, which may be traced."""
 Index: TypeAlias = int | Array
 """One whole number, such as a step or a state, which may be traced."""
+PyTree: TypeAlias = Any
+"""Arrays in any nest of tuples, lists, dicts and nodes, such as the state of a user's agent."""
 NO_TABLE: Any = None  # The default of an array that only a problem with a table has.
 
 
@@ -84,7 +86,7 @@ def _unflatten(cls: type[Node]) -> Callable[[Any, Iterable[Any]], Node]:
     return rebuild
 
 
-def _brief(value: Any) -> str:
+def _brief(value: PyTree) -> str:
     if getattr(value, "ndim", 0) and value.size > 8:
         return f"{value.dtype}{list(value.shape)}"
     if isinstance(value, tuple) and value and hasattr(value[0], "ndim"):

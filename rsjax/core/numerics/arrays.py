@@ -1,4 +1,4 @@
-"""Sums, products and look-ups that are fast for tiny arrays as well as for large ones."""
+"""Sums, products, minima and look-ups that are fast for tiny arrays as well as for large ones."""
 
 import functools
 import math
@@ -8,13 +8,14 @@ from collections.abc import Iterable
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import DTypeLike
 
-from rsjax.core.node import Array, Index
-from rsjax.core.xla.barriers import materialise
-from rsjax.core.xla.target import for_cpu
+from rsjax.core.node import Array, Index, Scalar
+from rsjax.core.xla.tuning import for_cpu, materialise
 
 MOST_UNROLLED_TERMS = 16
 _MOST_SELECTED_COLUMNS = 32
+_MOST_UNROLLED_CHOICES = 8
 
 
 def add_up(terms: Iterable[Array]) -> jax.Array:
@@ -85,7 +86,7 @@ def resize(values: jax.Array, width: int, *, before: int = 0) -> jax.Array:
 
 
 def cumulate(probs: jax.Array) -> jax.Array:
-    """The CDF along the last axis. For a batch of short laws, a product is much faster than `jnp.cumsum`."""
+    """The CDF along the last axis. For a batch of short distributions, a product is much faster than `jnp.cumsum`."""
     return jnp.matmul(probs, jnp.tri(probs.shape[-1], dtype=probs.dtype).T, precision="highest")
 
 
@@ -113,3 +114,40 @@ def sum_terms(values: jax.Array, terms: Array, shares: Array | None = None) -> j
     """
     found = jnp.where(terms >= 0, values.ravel()[jnp.maximum(terms, 0)], 0)
     return total(found if shares is None else found * shares)
+
+
+def tie_tolerance(dtype: DTypeLike) -> float:
+    """The relative difference below which two numbers count as equal."""
+    return 1e-12 if jnp.dtype(dtype) == jnp.float64 else 2e-6
+
+
+def first_minimum(values: jax.Array, *, axis: int = 0, scale: Scalar = 1.0) -> tuple[jax.Array, jax.Array]:
+    """The minimum along `axis` and the first index that ties with it.
+
+    A value ties if it is within `tie_tolerance` times ``scale + |minimum|``, so that rounding does not decide.
+    Mask entries with +inf.
+    """
+    count = values.shape[axis]
+    if count <= _MOST_UNROLLED_CHOICES:  # XLA fuses selections, and does not fuse reductions.
+        return first_minimum_of([jax.lax.index_in_dim(values, i, axis, keepdims=False) for i in range(count)], scale)
+    least, order = values.min(axis), jax.lax.broadcasted_iota(jnp.int32, values.shape, axis % values.ndim)
+    return least, jnp.where(values <= jnp.expand_dims(_tie_limit(least, scale), axis), order, count - 1).min(axis)
+
+
+def first_minimum_of(parts: list[jax.Array], scale: Scalar = 1.0) -> tuple[jax.Array, jax.Array]:
+    """`first_minimum` across a few arrays of one shape, which need not be stacked."""
+    least = functools.reduce(jnp.minimum, parts)
+    limit, index = _tie_limit(least, scale), jnp.full(least.shape, len(parts) - 1, jnp.int32)
+    for i in reversed(range(len(parts) - 1)):
+        index = jnp.where(parts[i] <= limit, i, index)
+    return least, index
+
+
+def _tie_limit(least: jax.Array, scale: Scalar) -> jax.Array:
+    return least + tie_tolerance(least.dtype) * (scale + jnp.abs(least))
+
+
+def first_maximum(values: jax.Array, *, axis: int = 0, scale: Scalar = 1.0) -> tuple[jax.Array, jax.Array]:
+    """The maximum along `axis` and the first index that ties with it. Mask entries with -inf."""
+    least, index = first_minimum(-values, axis=axis, scale=scale)
+    return -least, index

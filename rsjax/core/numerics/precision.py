@@ -3,7 +3,7 @@
 import functools
 import hashlib
 from collections.abc import Callable
-from typing import Any, ParamSpec, Self, TypeVar
+from typing import ParamSpec, Self, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -53,8 +53,8 @@ def new_views(tree: T) -> T:
     return jax.tree.map(lambda leaf: leaf.view() if isinstance(leaf, np.ndarray) else leaf, tree)
 
 
-def _widened(leaf: Any) -> Any:
-    return leaf.astype(np.float64) if getattr(leaf, "dtype", None) == np.float32 else leaf
+def _widened(leaf: object) -> object:
+    return leaf.astype(float) if isinstance(leaf, np.ndarray | np.generic) and leaf.dtype == np.float32 else leaf
 
 
 def to_host(tree: T) -> T:

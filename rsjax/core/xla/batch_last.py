@@ -13,16 +13,18 @@ import jax
 import numpy as np
 from jax.extend import core
 
+from rsjax.core.node import PyTree
+
 
 class _Value(NamedTuple):
-    array: Any
+    array: jax.Array
     batched: bool
 
 
 Rule = Callable[[core.JaxprEqn, list[_Value], int], list[_Value] | None]
 
 
-def vmap_last(function: Callable[[Any, Any], Any], shared: Any, runs: Any) -> Any:
+def vmap_last(function: Callable[[Any, Any], Any], shared: PyTree, runs: PyTree) -> PyTree:
     """``function(shared, run)`` for each run. Every leaf of `runs`, and of the result, has the run axis last."""
     count = jax.tree.leaves(runs)[0].shape[-1]
     one = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape[:-1], leaf.dtype), runs)
@@ -33,12 +35,12 @@ def vmap_last(function: Callable[[Any, Any], Any], shared: Any, runs: Any) -> An
     return jax.tree.unflatten(jax.tree.structure(shapes), [_with_run_axis(value, count) for value in outputs])
 
 
-def _evaluate(traced: Any, inputs: Sequence[_Value], count: int) -> list[_Value]:
+def _evaluate(traced: core.ClosedJaxpr, inputs: Sequence[_Value], count: int) -> list[_Value]:
     jaxpr = traced.jaxpr
     known = dict(zip(jaxpr.invars, inputs, strict=True))
     known.update(zip(jaxpr.constvars, (_Value(const, False) for const in traced.consts), strict=True))
 
-    def read(variable: Any) -> _Value:
+    def read(variable: core.Var | core.Literal) -> _Value:
         return _Value(variable.val, False) if isinstance(variable, core.Literal) else known[variable]
 
     for equation in jaxpr.eqns:
@@ -52,7 +54,7 @@ def _evaluate(traced: Any, inputs: Sequence[_Value], count: int) -> list[_Value]
     return [read(variable) for variable in jaxpr.outvars]
 
 
-def _bind(equation: core.JaxprEqn, arrays: Sequence[Any], **changes: Any) -> list[Any]:
+def _bind(equation: core.JaxprEqn, arrays: Sequence[Any], **changes: object) -> list[Any]:
     with equation.ctx.manager:
         result = equation.primitive.bind(*arrays, **equation.primitive.get_bind_params(equation.params | changes))
     return result if equation.primitive.multiple_results else [result]

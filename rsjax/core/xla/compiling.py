@@ -1,0 +1,71 @@
+"""Compiling: the compiler's options on each platform, and how many programs the library keeps."""
+
+import functools
+import itertools
+import os
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import jax
+
+BRIEF_OPTIONS: dict[str, int] = {"xla_backend_optimization_level": 0}
+"""The compiler's options for a program that runs for a moment. The older code generator takes a third of the time."""
+if jax.__version_info__ < (0, 11):
+    BRIEF_OPTIONS["xla_cpu_use_fusion_emitters"] = False
+
+_MOST_TRACES = 200
+_TRACES, _JITTED = itertools.count(1), weakref.WeakSet[Any]()
+_GPU_OPTIONS: dict[str, Any] = {
+    # With WHILE, a loop's condition is tested on the device, within one CUDA graph.
+    "xla_gpu_enable_command_buffer": "FUSION,CUBLAS,CUBLASLT,CUDNN,CUSTOM_CALL,DYNAMIC_SLICE_FUSION,CONDITIONAL,WHILE",
+    "xla_gpu_graph_min_graph_size": 1,  # A whole loop counts as one launch.
+    # This pass leads to copies whose offsets the host works out, and a loop that has one cannot be part of a graph.
+    "xla_disable_hlo_passes": "dynamic-slice-annotator",
+    # Scattered additions get a fixed order, and no kernel is chosen by timing it.
+    "xla_gpu_exclude_nondeterministic_ops": True,
+    # Without timings, Triton has no way to choose its tiles. cuBLAS does the products.
+    "xla_gpu_enable_triton_gemm": False,
+}
+
+
+def compile_for(lowered: jax.stages.Lowered, platform: str, **more: str | int) -> jax.stages.Compiled:
+    """Compile a lowered program. On a GPU it gets `more` options, and none that the user has set in XLA_FLAGS.
+
+    On a CPU, jaxlib 0.10 drops the barriers of `materialise` before it fuses, which costs up to four times the time.
+    Told to keep them, it refuses the few programs that have one in a very small loop, and those are compiled as usual.
+    """
+    if platform == "gpu":
+        flags = os.environ.get("XLA_FLAGS", "")
+        return lowered.compile({name: value for name, value in _GPU_OPTIONS.items() if name not in flags} | more)
+    if platform == "cpu" and jax.__version_info__ < (0, 11):
+        try:
+            return lowered.compile({"xla_disable_hlo_passes": "cse_barrier_expander"})
+        except jax.errors.JaxRuntimeError as error:
+            if "opt-barrier" not in str(error):
+                raise
+    return lowered.compile()
+
+
+def jit(function: Callable[..., Any] | None = None, **options: Any) -> Any:
+    """`jax.jit` for the library's own functions, which all forget their programs after every 200 traces.
+
+    JAX would keep them for good. Each takes memory mappings, up to several hundred, and at Linux's limit on those,
+    usually 65,530, the compiler ends the process with a segmentation fault.
+    """
+    if function is None:
+        return functools.partial(jit, **options)
+
+    @functools.wraps(function)
+    def counted(*arguments: object, **named: object) -> object:
+        if next(_TRACES) % _MOST_TRACES == 0:
+            for other in list(_JITTED):
+                other.clear_cache()
+        return function(*arguments, **named)
+
+    _JITTED.add(jitted := jax.jit(counted, **options))
+    return jitted
+
+
+def make_room_to_compile() -> None:  # OLD: delete the call
+    """Nothing."""
