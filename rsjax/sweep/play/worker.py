@@ -161,7 +161,7 @@ class _Worker:
     ) -> tuple[Any, Any]:
         with self._locks.setdefault(key, threading.Lock()):
             if (compiled := self._programs.get(key)) is None:
-                make_room_to_compile(self._programs)
+                pass
                 started = time.monotonic()
                 begin = compile_for(program.begin.lower(shared, batch), device.platform)
                 advance = program.lower(options, shared, batch, begin.out_info)
