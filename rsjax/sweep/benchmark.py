@@ -1,6 +1,14 @@
-"""A standard problem for each agent, and the speed of its compiled episode loop on this machine's device."""
+"""A standard problem for each agent: its speed on this machine's device, and whether that gives the CPU's results.
 
+Run as a module, it prints the outcomes of the cases that its arguments name, as JSON.
+"""
+
+import json
+import os
+import subprocess
+import sys
 import time
+import warnings
 from collections.abc import Collection
 from typing import Any, NamedTuple
 
@@ -9,15 +17,16 @@ import numpy as np
 
 from rsjax import agents, envs, hypotheses
 from rsjax.agents.registry import KINDS
-from rsjax.core import check_choice
+from rsjax.core import RsjaxWarning, check_choice
 from rsjax.core.numerics import digest
-from rsjax.core.xla.options import compile_for
 from rsjax.envs import registry
 from rsjax.features import Tiles
 from rsjax.mdp import Problem, ProblemLike
+from rsjax.sweep.driver import run
 from rsjax.sweep.episode import program
 from rsjax.sweep.plan.prepare import prepare_sweep
 from rsjax.sweep.request.arguments import Request
+from rsjax.sweep.worker import Program
 
 SIZES: dict[str, dict[str, Any]] = {
     "small": {"states": 3, "actions": 2, "dimension": 2, "horizon": 6, "rewards": 3},
@@ -34,6 +43,10 @@ PROBLEMS = {
 }
 """The agents that are tried on each problem. The last four are sparse, have an infinite class, or have no table."""
 _SECONDS = 0.25
+SEEDS, EPISODES = 16, 60
+_TOLERANCE, _STANDARD_ERRORS = 1e-3, 5
+# In so few episodes, the default bonuses of these agents would hide all that they learn.
+_SLOW_TO_LEARN, _BONUS = ("ucbvi", "rsvi2", "rodi"), 0.001
 
 
 def cases(problems: Collection[str], kinds: Collection[str] = ()) -> list[tuple[str, str]]:
@@ -53,7 +66,7 @@ def case(kind: str, name: str) -> tuple[ProblemLike, agents.Agent, str]:
 
 
 def _random_linear(kind: str, sizes: dict[str, Any]) -> Problem:
-    """The confidence-set agents get a class of the problem and others: 16 models, or the laws of 2."""
+    """The confidence-set agents get a class of the problem and others: 16 models, or the return distributions of 2."""
     problem = envs.random_linear(**sizes)
     if not kind.startswith("rs-disrl"):
         return problem
@@ -79,8 +92,8 @@ def time_block(kind: str, name: str) -> Timing:
     job, platform = prepare_sweep(request).jobs[0], jax.default_backend()
     clock, width = time.process_time if platform == "cpu" else time.perf_counter, job.width
     shared, batch = jax.device_put((job.shared, job.batch([(0, 0, 0, seed) for seed in range(width)], width)))
-    carry = program.begin(shared, batch)
-    advance = compile_for(program.lower(job.options, shared, batch, carry), platform)
+    compiled = Program.of(job.options, shared, batch, platform)
+    carry, advance = compiled.begin(shared, batch), compiled.advance
 
     def play(episodes: int) -> tuple[float, str]:
         bounds, started = np.array([0] + [episodes] * program.stops(width), np.int32), clock()
@@ -94,3 +107,41 @@ def time_block(kind: str, name: str) -> Timing:
         episodes *= 3
     turns = [first, play(episodes), play(episodes)]
     return Timing(width * episodes / min(turns)[0], width, len({result for _, result in turns}) == 1)
+
+
+def outcomes(kind: str, name: str) -> np.ndarray:
+    """Each seed's regret, or else its Monte Carlo value, after a short sweep on this process's device."""
+    problem, agent, risk = case(kind, name)
+    if kind in _SLOW_TO_LEARN:
+        agent = agent.replace(bonus=_BONUS)
+    results = run(
+        problem, agent, risk, episodes=EPISODES, seeds=SEEDS, record=EPISODES, reference=False, progress=False
+    )
+    return results.get("monte_carlo_value", results.cumulative_regret).values.ravel()
+
+
+def outcomes_on_cpu(cases: list[tuple[str, str]]) -> list[np.ndarray]:
+    """`outcomes` from the JAX forms on a CPU. They need a process of their own, since JAX chooses its device once."""
+    environment = os.environ | {"JAX_PLATFORMS": "cpu", "RSJAX_NATIVE": "0"}
+    command = [sys.executable, "-m", __name__, json.dumps(cases)]
+    child = subprocess.run(command, env=environment, stdout=subprocess.PIPE, check=False)
+    if child.returncode:
+        raise ChildProcessError(f"the reference runs on the CPU ended with status {child.returncode}.")
+    return [np.array(values) for values in json.loads(child.stdout)]
+
+
+def agreement(found: np.ndarray, expected: np.ndarray) -> tuple[int, bool]:
+    """How many runs agree up to rounding, and whether the device passes.
+
+    Rounding can break a near-tie another way, after which a run differs as another seed would. So a device passes if
+    most runs agree, and the mean difference is within the rounding and a few standard errors.
+    """
+    difference, rounding = found - expected, _TOLERANCE * (1 + np.abs(expected))
+    equal, error = int((np.abs(difference) <= rounding).sum()), difference.std(ddof=1) / np.sqrt(len(difference))
+    unbiased = abs(difference.mean()) <= rounding.mean() + _STANDARD_ERRORS * error
+    return equal, bool(2 * equal > len(difference) and unbiased)
+
+
+if __name__ == "__main__":
+    warnings.simplefilter("ignore", RsjaxWarning)
+    print(json.dumps([outcomes(*one).tolist() for one in json.loads(sys.argv[1])]))

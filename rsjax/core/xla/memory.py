@@ -1,1 +1,3 @@
 # MOVED
+# ruff: noqa
+from rsjax.core.memory import tree_bytes
