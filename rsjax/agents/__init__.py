@@ -3,23 +3,17 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from rsjax.agents.baselines.cvar_ucbvi import CVaRUCBVI
-from rsjax.agents.baselines.lsvi_ucb import LSVIUCB
-from rsjax.agents.baselines.optimistic_mdp import OptimisticMDP
-from rsjax.agents.baselines.posterior_sampling import PosteriorSampling
-from rsjax.agents.baselines.rodi import RODI
-from rsjax.agents.baselines.rsvi2 import RSVI2
-from rsjax.agents.baselines.ucbvi import UCBVI
-from rsjax.agents.baselines.uniform import Uniform
-from rsjax.agents.confidence import ModelEstimator, ModelLSR, ModelMLE, ValueEstimator, ValueLSR, ValueMLE
+from rsjax.agents.confidence.models import ModelEstimator, ModelLSR, ModelMLE
 from rsjax.agents.confidence.sets import Ellipsoid, LikelihoodRegion
-from rsjax.agents.linear_cvar import LinearCVaR
-from rsjax.agents.objectives import cvar_objective, entropic_objective
-from rsjax.agents.protocol import Agent, Audit, Context, Decision, Task, Truth
+from rsjax.agents.confidence.values import ValueEstimator, ValueLSR, ValueMLE
+from rsjax.agents.counting import RODI, RSVI2, UCBVI, CVaRUCBVI, OptimisticMDP
+from rsjax.agents.linear import LSVIUCB, LinearCVaR
+from rsjax.agents.posterior_sampling import PosteriorSampling
+from rsjax.agents.protocol import Agent, Audit, Context, Decision, Task, Truth, cvar_objective, entropic_objective
 from rsjax.agents.replan import Replan
-from rsjax.agents.rs_disrl_low_rank import RSDisRLLowRank
-from rsjax.agents.rs_disrl_m import RSDisRLM
+from rsjax.agents.rs_disrl_m import RSDisRLLowRank, RSDisRLM
 from rsjax.agents.rs_disrl_v import RSDisRLV
+from rsjax.agents.uniform import Uniform
 
 if TYPE_CHECKING:
     from rsjax.agents.neural import NeuralDisRL, NeuralPolicy
@@ -30,6 +24,23 @@ __all__ = [
     "OptimisticMDP", "PosteriorSampling", "RSDisRLLowRank", "RSDisRLM", "RSDisRLV", "Replan", "Task", "Truth",
     "Uniform", "ValueEstimator", "ValueLSR", "ValueMLE", "cvar_objective", "entropic_objective",
 ]  # fmt: skip
+
+KINDS = {
+    "linear-cvar": "LinearCVaR",
+    "lsvi-ucb": "LSVIUCB",
+    "optimistic-mdp": "OptimisticMDP",
+    "rs-disrl-m": "RSDisRLM",
+    "rs-disrl-low-rank": "RSDisRLLowRank",
+    "rs-disrl-v": "RSDisRLV",
+    "ucbvi": "UCBVI",
+    "cvar-ucbvi": "CVaRUCBVI",
+    "rsvi2": "RSVI2",
+    "rodi": "RODI",
+    "posterior-sampling": "PosteriorSampling",
+    "uniform": "Uniform",
+    "neural-disrl": "NeuralDisRL",
+}
+"""The class of each `kind` of agent in a configuration file."""
 
 
 def __getattr__(name: str) -> Any:

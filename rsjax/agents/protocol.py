@@ -1,17 +1,20 @@
-"""The protocol that every learner follows, and what it may see."""
+"""The protocol that every learner follows, what it may see, and how it chooses what to optimise."""
 
+import warnings
 from collections.abc import Callable, Mapping
-from typing import Any, ClassVar, Self
+from typing import ClassVar, Generic, Self, TypeVar
 
 import jax
 
-from rsjax.core import Array, Index, InputError, Node, Scalar
+from rsjax.core import Array, Index, InputError, Node, PyTree, RsjaxWarning, Scalar
 from rsjax.core.user_code import check_returned
 from rsjax.mdp import MDP, Policy, Task, Trajectory
-from rsjax.risk import RiskMeasure
+from rsjax.risk import CVaR, Entropic, RiskMeasure, form_of
+
+Risk = TypeVar("Risk", bound=RiskMeasure)
 
 
-class Context(Node):
+class Context(Node, Generic[Risk]):
     """What an agent is given at every call.
 
     Attributes:
@@ -23,8 +26,8 @@ class Context(Node):
     """
 
     task: Task
-    risk: RiskMeasure
-    prepared: Any = None
+    risk: Risk
+    prepared: PyTree = None
     episode: Index = 0
 
 
@@ -43,7 +46,7 @@ class Decision(Node):
     policy: Policy
     executed: Policy | None = None
     choice: Index | None = None
-    note: Any = None
+    note: PyTree = None
     repeated: Array | None = None
 
 
@@ -54,11 +57,10 @@ class Truth(Node):
         mdp: The true model.
         risk: The measure that the run is scored by.
         optimum: The reference for regret.
-        menu_probs: [P, N], the law on the lattice of each policy of the agent's `menu`, or None.
+        menu_probs: [P, N], the distribution on the lattice of the return of each policy of the agent's `menu`, or None.
         menu_values: [P], their true values, or None.
         prepared: The answer of `Agent.prepare_audit`.
-        probs: [N], the law of this episode's policy on the lattice: that of the last `Trajectory.level`. None in
-            `prepare_audit`.
+        probs: [N], the distribution of the last `Trajectory.level` under `Decision.policy`. None in `prepare_audit`.
         value: Its true value. None in `prepare_audit`.
         trajectory: What was played in this episode. None in `prepare_audit`.
         regret_of: From any policy to its regret in one episode.
@@ -69,7 +71,7 @@ class Truth(Node):
     optimum: Scalar
     menu_probs: Array | None = None
     menu_values: Array | None = None
-    prepared: Any = None
+    prepared: PyTree = None
     probs: Array | None = None
     value: Scalar | None = None
     trajectory: Trajectory | None = None
@@ -120,7 +122,7 @@ class Agent(Node):
         """
         return self
 
-    def prepare(self, task: Task, risk: RiskMeasure) -> Any:
+    def prepare(self, task: Task, risk: RiskMeasure) -> PyTree:
         """Do the work that no seed changes. The resulting pytree comes back as ``context.prepared``."""
         return None
 
@@ -128,34 +130,36 @@ class Agent(Node):
         """Every policy that `plan` can choose, stacked, if there are finitely many. Each is then scored only once."""
         return None
 
-    def init(self, context: Context, key: jax.Array) -> Any:
+    def init(self, context: Context, key: jax.Array) -> PyTree:
         """The state before any data: a pytree of arrays whose shapes and types never change."""
         raise NotImplementedError
 
-    def plan(self, context: Context, state: Any, key: jax.Array) -> Decision:
+    def plan(self, context: Context, state: PyTree, key: jax.Array) -> Decision:
         """The decision for the next episode."""
         raise NotImplementedError
 
-    def update(self, context: Context, state: Any, decision: Decision, trajectory: Trajectory, key: jax.Array) -> Any:
+    def update(
+        self, context: Context, state: PyTree, decision: Decision, trajectory: Trajectory, key: jax.Array
+    ) -> PyTree:
         """The state after an episode. With ``decision.executed``, the trajectory has the same leading axis."""
         raise NotImplementedError
 
-    def information_gain(self, context: Context, state: Any, trajectory: Trajectory) -> jax.Array | None:
+    def information_gain(self, context: Context, state: PyTree, trajectory: Trajectory) -> jax.Array | None:
         """By how much `update` would raise log det Λ of each of the agent's regressions, for `Replan`'s doubling rule.
 
         By default it is None, and that rule counts visits.
         """
         return None
 
-    def final_policy(self, context: Context, state: Any, key: jax.Array) -> Policy:
+    def final_policy(self, context: Context, state: PyTree, key: jax.Array) -> Policy:
         """The policy to take away: by default the next one planned. Monte Carlo scores are of this policy."""
         return self.plan(context, state, key).policy
 
-    def prepare_audit(self, context: Context, truth: Truth) -> Any:
+    def prepare_audit(self, context: Context, truth: Truth) -> PyTree:
         """The part of `audit` that no seed changes. It comes back as ``truth.prepared``."""
         return None
 
-    def audit(self, context: Context, state: Any, decision: Decision, truth: Truth) -> Audit:
+    def audit(self, context: Context, state: PyTree, decision: Decision, truth: Truth) -> Audit:
         """Diagnostics of the state that made `decision`. They see the truth and cannot change the state."""
         return Audit()
 
@@ -167,10 +171,37 @@ def resolved(setting: Scalar | str | None) -> Scalar:
     return setting
 
 
-def checked_decision(agent: Agent, context: Context, state: Any, key: jax.Array) -> Decision:
+def checked_decision(agent: Agent, context: Context, state: PyTree, key: jax.Array) -> Decision:
     """The agent's `plan`, which must be a `Decision` that holds a `Policy`."""
     name, decision = f"{type(agent).__name__}.plan", agent.plan(context, state, key)
     check_returned(name, decision, Decision, "return Decision(policy).")
     advice = "Decision.policy must be a Policy, such as TablePolicy.markov(actions, task.num_actions)."
     check_returned(f"as its policy, {name}", decision.policy, Policy, advice)
     return decision
+
+
+def cvar_objective(agent: Agent, risk: RiskMeasure, tau: Scalar | None = None) -> RiskMeasure:
+    """The `Agent.objective` of a CVaR learner: at `tau` if given, else `risk` if a CVaR, else the mean (tau = 1)."""
+    if tau is None and not form_of(risk).is_cvar:
+        warn_of_mean(agent, risk, "Set its tau to optimise a CVaR." * hasattr(agent, "tau"))
+        tau = 1.0
+    return risk if tau is None else CVaR(tau)
+
+
+def entropic_objective(agent: Agent, risk: RiskMeasure, aversion: Scalar | None = None) -> RiskMeasure:
+    """The `Agent.objective` of an entropic learner: at `aversion` if given, else `risk` if entropic, else the mean."""
+    if aversion is None and (form_of(risk).aversion is None or form_of(risk).is_mean):
+        warn_of_mean(agent, risk, "Set its aversion to optimise an entropic risk." * hasattr(agent, "aversion"))
+        aversion = 0.0
+    return risk if aversion is None else Entropic(aversion)
+
+
+def warn_of_mean(agent: Agent, risk: RiskMeasure, advice: str) -> None:
+    """Say that `agent` will optimise the mean in place of `risk`, unless that is the mean."""
+    if not form_of(risk).is_mean:
+        warnings.warn(
+            f"{type(agent).__name__} cannot optimise {type(risk).__name__}: it optimises the mean, and is scored by "
+            f"{type(risk).__name__}. {advice}".rstrip(),
+            RsjaxWarning,
+            stacklevel=3,
+        )

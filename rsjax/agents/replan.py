@@ -8,9 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from rsjax.agents.protocol import Agent, Audit, Context, Decision, Task, Truth, checked_decision
-from rsjax.core import Array, Index, InputError, Node, check_choice, check_number, is_traced, static
+from rsjax.core import Array, Index, InputError, Node, PyTree, check_choice, check_number, is_traced, static
 from rsjax.core.user_code import check_returned
-from rsjax.core.xla.branches import replace_if
+from rsjax.core.xla.tuning import replace_if
 from rsjax.mdp import Policy, Trajectory
 from rsjax.mdp.policies.view import PolicyView
 from rsjax.risk import RiskMeasure
@@ -74,7 +74,7 @@ class Replan(Agent):
     def resolve(self, task: Task, risk: RiskMeasure, episodes: int) -> Self:
         return self.replace(agent=self.agent.resolve(task, risk, episodes))
 
-    def prepare(self, task: Task, risk: RiskMeasure) -> Any:
+    def prepare(self, task: Task, risk: RiskMeasure) -> PyTree:
         return self.agent.prepare(task, risk)
 
     def menu(self, context: Context) -> Policy | None:
@@ -114,7 +114,7 @@ class Replan(Agent):
     def final_policy(self, context: Context, state: "ReplanState", key: jax.Array) -> Policy:
         return self.agent.final_policy(context, state.learned, key)
 
-    def prepare_audit(self, context: Context, truth: Truth) -> Any:
+    def prepare_audit(self, context: Context, truth: Truth) -> PyTree:
         return self.agent.prepare_audit(context, truth)
 
     def audit(self, context: Context, state: "ReplanState", decision: Decision, truth: Truth) -> Audit:
@@ -129,7 +129,7 @@ class Replan(Agent):
             decision = decision.replace(policy=decision.policy.copy())
         return KeptPlan(decision, jnp.int32(context.episode), visits)
 
-    def _no_evidence(self, context: Context, learned: Any) -> jax.Array | None:
+    def _no_evidence(self, context: Context, learned: PyTree) -> jax.Array | None:
         task = context.task
         if self.rule != "doubling" or not task.tabular:
             return None
@@ -157,7 +157,7 @@ class KeptPlan(Node):
 class ReplanState(Node):
     """What `Replan` carries."""
 
-    learned: Any  # The learner's own state.
+    learned: PyTree  # The learner's own state.
     plan: Any  # A `KeptPlan`.
     # What the rule "doubling" watches: the visits [T, S, A], or the rise of each log det Λ since the plan.
     evidence: jax.Array | None

@@ -1,15 +1,19 @@
-"""RS-DisRL-M: Algorithm 1."""
+"""The model-based algorithms: RS-DisRL-M (Algorithm 1), and its form for low-rank MDPs (Algorithm 6)."""
 
-from typing import Any, ClassVar
+from collections.abc import Callable
+from typing import Any, ClassVar, Self
 
 import jax
+import jax.numpy as jnp
 
-from rsjax.agents.confidence import ConfidenceAgent, ModelEstimator, ModelLSR, ModelMLE
-from rsjax.agents.confidence.sets import Ellipsoid, InfiniteSet, LikelihoodRegion, ListedSet, ModelSet
+from rsjax.agents.confidence.base import Comparison, ConfidenceAgent
+from rsjax.agents.confidence.models import ModelEstimator, ModelLSR, ModelMLE
+from rsjax.agents.confidence.sets import Ellipsoid, LikelihoodRegion, ListedSet, ModelSet
 from rsjax.agents.protocol import Audit, Context, Decision, Task, Truth, resolved
-from rsjax.core import InputError
+from rsjax.core import Array, Index, InputError, PyTree, Scalar
+from rsjax.core.numerics import at_step, map_in_batches, member, once_on_host
 from rsjax.hypotheses.infinite import InfiniteModels
-from rsjax.mdp import Trajectory
+from rsjax.mdp import MDP, Policy, TablePolicy, Trajectory
 from rsjax.risk import RiskMeasure
 
 _ON_INFINITE_CLASSES = {ModelLSR: Ellipsoid, ModelMLE: LikelihoodRegion}
@@ -40,46 +44,120 @@ class RSDisRLM(ConfidenceAgent):
     """
 
     _estimators: ClassVar = {"mle": ModelMLE, "lsr": ModelLSR}
-    _estimator_base: ClassVar = ModelEstimator
-    _other_estimators: ClassVar[tuple[type, ...]] = (InfiniteSet,)
-    _classes: ClassVar = ("models",)
+    _accepted: ClassVar[tuple[type, ...]] = ModelEstimator, ModelSet
+    _needs: ClassVar = "models"
 
-    def prepare(self, task: Task, risk: RiskMeasure) -> Any:
+    def prepare(self, task: Task, risk: RiskMeasure) -> PyTree:
         return self._set.prepare(task, risk)
 
-    def init(self, context: Context, key: jax.Array) -> Any:
+    def init(self, context: Context, key: jax.Array) -> PyTree:
         """Line 2: before any data, the set is the whole class."""
         return self._set.init(context)
 
-    def plan(self, context: Context, state: Any, key: jax.Array) -> Decision:
+    def plan(self, context: Context, state: PyTree, key: jax.Array) -> Decision:
         """Line 4: choose the most optimistic model of the set. The runner then executes its policy, which is line 5."""
         members = self._set.members(context, state, key, radius=self.radius, delta=self.delta)  # Θ̂_k
         return self._set.most_optimistic(context, members, key)  # (π^k, θ_k)
 
-    def update(self, context: Context, state: Any, decision: Decision, trajectory: Trajectory, key: jax.Array) -> Any:
+    def update(
+        self, context: Context, state: PyTree, decision: Decision, trajectory: Trajectory, key: jax.Array
+    ) -> PyTree:
         """Line 6: add the episode to the estimator's statistics, from which `plan` reads the next set."""
         return self._set.update(context, state, decision, trajectory, key)
 
-    def prepare_audit(self, context: Context, truth: Truth) -> Any:
+    def prepare_audit(self, context: Context, truth: Truth) -> PyTree:
         return self._set.prepare_audit(context, truth)
 
-    def audit(self, context: Context, state: Any, decision: Decision, truth: Truth) -> Audit:
+    def audit(self, context: Context, state: PyTree, decision: Decision, truth: Truth) -> Audit:
         """The size of the set, and the quantities of Conditions 6.2 and 6.3."""
         return self._set.audit(context, state, decision, truth)
 
     @property
     def _set(self) -> ModelSet:
-        own = isinstance(self.estimator, InfiniteSet)
+        own = isinstance(self.estimator, ModelSet)
         return self.estimator if own else ListedSet(self.estimator, resolved(self.radius))
 
     def _estimator_for(self, task: Task) -> Any:
         estimator, infinite = super()._estimator_for(task), isinstance(task.models, InfiniteModels)
-        if infinite and self._other_estimators and type(estimator) in _ON_INFINITE_CLASSES:
+        if infinite and ModelSet in self._accepted and type(estimator) in _ON_INFINITE_CLASSES:
             return _ON_INFINITE_CLASSES[type(estimator)]()
-        if infinite != isinstance(estimator, InfiniteSet):
+        if infinite != isinstance(estimator, ModelSet):
             wanted = "a finite" if infinite else "an infinite"
             raise InputError(
                 f"{type(self).__name__} with {type(estimator).__name__} needs {wanted} class, and the problem has "
                 f'{task.models!r}. RSDisRLM("mle") takes a class of either kind.'
             )
         return estimator
+
+
+class RSDisRLLowRank(RSDisRLM):
+    """RS-DisRL-Low-Rank-MDP (Algorithm 6): plan as `RSDisRLM` does, and collect H exploring trajectories an iteration.
+
+    The h-th follows the optimistic policy before step h and acts uniformly from then on. `cumulative_regret` counts the
+    optimistic policy once an iteration, as the theorem does, and `cumulative_executed_regret` all H that were played.
+
+    Attributes:
+        estimator: "mle" or a `ModelEstimator`.
+        radius: β: a number, or "tight" or "theory", which are both log(|Θ|/δ).
+        delta: The probability with which a named radius may lose the truth.
+    """
+
+    _estimators: ClassVar = {"mle": ModelMLE}
+    _accepted: ClassVar = (ModelEstimator,)
+
+    def resolve(self, task: Task, risk: RiskMeasure, episodes: int) -> Self:
+        likelihood = isinstance(self.estimator, str | ModelMLE)
+        agent = self.replace(radius="tight") if likelihood and isinstance(self.radius, str) else self
+        return RSDisRLM.resolve(agent, task, risk, episodes * task.horizon)
+
+    def plan(self, context: Context, state: PyTree, key: jax.Array) -> Decision:
+        """Optimistic planning, as in line 4 of Algorithm 1. The runner then executes every policy of Π_exp(π)."""
+        decision = super().plan(context, state, key)
+        policy = member(context.prepared.policies, jnp.asarray(decision.choice))
+        return decision.replace(executed=explorations(policy, context.task.allowed))
+
+    def update(
+        self, context: Context, state: PyTree, decision: Decision, trajectory: Trajectory, key: jax.Array
+    ) -> PyTree:
+        """Add the H trajectories to the likelihoods from which the next confidence set is made."""
+
+        def take(state: PyTree, data: tuple[Trajectory, jax.Array]) -> tuple[PyTree, None]:
+            return RSDisRLM.update(self, context, state, decision, *data), None
+
+        return jax.lax.scan(take, state, (trajectory, jax.random.split(key, context.task.horizon)))[0]
+
+    def prepare_audit(self, context: Context, truth: Truth) -> Comparison:
+        gaps = _executed_regret(truth.mdp, truth.regret_of, context.prepared.policies)
+        return super().prepare_audit(context, truth).replace(regrets={"cumulative_executed_regret": gaps})
+
+    def audit(self, context: Context, state: PyTree, decision: Decision, truth: Truth) -> Audit:
+        audit = super().audit(context, state, decision, truth)
+        return audit.replace(latest={**(audit.latest or {}), "rollouts_per_iteration": context.task.horizon})
+
+
+class Exploration(Policy):
+    """π[1 : h − 1] ∘ U[h : H] of Appendix D.6: `policy` before step `first`, then uniform over a state's actions."""
+
+    policy: TablePolicy
+    allowed: Array
+    first: Index
+
+    def action_probs(self, step: Index, observation: Index, so_far: Scalar) -> jax.Array:
+        exists = at_step(self.allowed, step)[observation]
+        return jnp.where(step < self.first, self.policy.action_probs(step, observation, so_far), exists / exists.sum())
+
+
+def explorations(policy: TablePolicy, allowed: Array) -> Exploration:
+    """Π_exp(π): the H exploring policies, stacked."""
+    return jax.vmap(lambda first: Exploration(policy, allowed, first))(jnp.arange(policy.horizon))
+
+
+@once_on_host
+@jax.jit
+def _executed_regret(mdp: MDP, regret_of: Callable[[Policy], Array], policies: TablePolicy) -> jax.Array:
+    """The regret of each model's H exploring policies, summed."""
+
+    def regret(policy: TablePolicy) -> jax.Array:
+        return jax.vmap(regret_of)(explorations(policy, mdp.allowed)).sum()
+
+    return map_in_batches(regret, (policies,), mdp.horizon**2 * mdp.num_states * mdp.num_actions * mdp.lattice.size)

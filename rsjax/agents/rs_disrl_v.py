@@ -1,16 +1,15 @@
 """RS-DisRL-V: Algorithm 2."""
 
-from typing import Any, ClassVar, Self
+from typing import ClassVar, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from rsjax.agents.confidence import Candidates, Comparison, ConfidenceAgent, ValueEstimator, ValueLSR, ValueMLE
-from rsjax.agents.confidence.agent import cdf_errors, diagnostics, for_estimator, warn_if_far
-from rsjax.agents.confidence.estimator import width_of
+from rsjax.agents.confidence.base import Candidates, Comparison, ConfidenceAgent, cdf_errors, warn_if_far
+from rsjax.agents.confidence.values import ValueEstimator, ValueLSR, ValueMLE
 from rsjax.agents.protocol import Audit, Context, Decision, Task, Truth, resolved
-from rsjax.core import Array, Index, InputError, check_memory, is_traced
+from rsjax.core import Array, Index, InputError, PyTree, check_memory, is_traced
 from rsjax.core.numerics import once_on_host
 from rsjax.hypotheses import PolicyClass, ValueClass
 from rsjax.hypotheses.base import MEMORY_SHARE, SAME
@@ -21,14 +20,14 @@ from rsjax.mdp import MDP, Policy, Trajectory
 from rsjax.mdp.policies.view import PolicyView
 from rsjax.mdp.unrounded import on_its_lattice
 from rsjax.operators import Ranking, most_optimistic
-from rsjax.operators.optimism import along_chains, least_violating_chain, version_spaces
+from rsjax.operators.statistics.finite import along_chains, least_violating_chain, version_spaces
 from rsjax.risk import RiskMeasure
 
 _MOST_COUNTED = 1e30
 
 
 class RSDisRLV(ConfidenceAgent):
-    """RS-DisRL-V (Algorithm 2): play the policy whose version space holds the most optimistic return law.
+    """RS-DisRL-V (Algorithm 2): play the policy whose version space holds the most optimistic distribution.
 
     The problem must carry `values`, the class 𝒵, and may carry `policies`, the class Π. Episode k has three steps:
 
@@ -36,8 +35,8 @@ class RSDisRLV(ConfidenceAgent):
         line 5:  execute π^k, and add its trajectory to the history;
         line 6:  Ẑ_{k+1,π} = V-Est(history, 𝒵, π, γ), for every π.
 
-    A version space is a set of *chains* (f_1, …, f_H), with one law of 𝒵 for each step. If all are empty, the agent
-    acts on the chains that violate them least. `cumulative_class_regret` is the regret within Π (Theorem 7.4).
+    A version space is a set of *chains* (f_1, …, f_H), with one member of 𝒵 for each step. If all are empty, the
+    agent acts on the chains that violate them least. `cumulative_class_regret` is the regret within Π (Theorem 7.4).
 
     Without `policies` it departs from the paper, and pairs each chain with one policy: the one that is greedy on it,
     at the best threshold of f_1. That needs the mean, entropic risk, CVaR, mean-CVaR, VaR, an OCE or a utility.
@@ -49,99 +48,149 @@ class RSDisRLV(ConfidenceAgent):
     """
 
     _estimators: ClassVar = {"mle": ValueMLE, "lsr": ValueLSR}
-    _estimator_base: ClassVar = ValueEstimator
-    _classes: ClassVar = ("values",)
+    _accepted: ClassVar = (ValueEstimator,)
+    _needs: ClassVar = "values"
 
     def resolve(self, task: Task, risk: RiskMeasure, episodes: int) -> Self:
         return super().resolve(task if task.values is None else _with_policies(task, risk), risk, episodes)
 
-    def prepare(self, task: Task, risk: RiskMeasure) -> Candidates:
+    def prepare(self, task: Task, risk: RiskMeasure) -> "ListedPairs":
         """Line 4's objective ρ(Z_1), for every pair of a policy and an f_1. It does not depend on the data."""
-        listed, task = task.policies is not None, _with_policies(task, risk)
-        policies, tails = task.policies, len(task.policies.rule_of[1]) if task.horizon > 1 else 1
-        _check_size(task)
-        values, probs = (_beliefs if listed else _greedy_beliefs)(task.start, task.values, policies, risk)
-        ranking = Ranking.of(values, task.lattice.width)
-        if listed:
-            # Policies that differ only at the first step share a version space, so `rank` keeps the best of each.
-            ranking = ranking.replace(rank=_best_of_tails(ranking.rank, policies.rest_of[0], tails))
-            policies = policies[np.arange(len(policies))]
-        return Candidates(policies, values, probs, ranking, self.estimator.prepare(task, risk))
+        pairs, task = GreedyPairs if task.policies is None else ListedPairs, _with_policies(task, risk)
+        pairs.check_size(task)
+        return pairs.of(task, risk, self.estimator.prepare(task, risk))
 
     def menu(self, context: Context) -> Policy | None:
         """The listed policies. Greedy ones are as many as the chains, so each is scored when it is played."""
         return None if context.task.policies is None else context.prepared.policies
 
-    def init(self, context: Context, key: jax.Array) -> Any:
+    def init(self, context: Context, key: jax.Array) -> PyTree:
         """Line 2: before any data, every version space is the whole class."""
-        return self.estimator.init(_for_estimator(context))
+        return self.estimator.init(context.prepared.for_estimator(context))
 
-    def plan(self, context: Context, state: Any, key: jax.Array) -> Decision:
+    def plan(self, context: Context, state: PyTree, key: jax.Array) -> Decision:
         """Line 4: choose the most optimistic policy and chain. The runner then executes the policy, which is line 5."""
-        inner = _for_estimator(context)
-        policies, constraints = inner.task.policies, version_spaces(self.estimator.violation(inner, state, self.radius))
+        pairs, inner = context.prepared, context.prepared.for_estimator(context)
+        constraints = version_spaces(self.estimator.violation(inner, state, self.radius))
         self._check_constraints(inner.task, constraints)
-        violation = first_step_violation(policies, constraints)  # ≤ 0 for each f_1 of Ẑ_{k,π}
-        pair = most_optimistic(context.prepared.ranking, violation)  # (π^k, Z^k_1)
-        policy = _policy_of(context, pair)
-        if isinstance(policies, GreedyPolicies):
-            own = zip(constraints, ValueEstimator.next_rules(inner.task, policy), strict=True)
-            chain = least_violating_chain([step[rule] for step, rule in own], pair)  # Z^k
-            return Decision(policies.policy(policy, chain), note=(pair, constraints))
-        return Decision(PolicyView.of(context.prepared.policies, policy), choice=policy, note=(pair, constraints))
+        violation = pairs.by_first(least_violations(inner.task.policies, constraints))  # ≤ 0 for each f_1 of Ẑ_{k,π}
+        pair = most_optimistic(pairs.ranking, violation)  # (π^k, Z^k_1)
+        return pairs.decide(inner.task, pair, constraints).replace(note=(pair, constraints))
 
-    def update(self, context: Context, state: Any, decision: Decision, trajectory: Trajectory, key: jax.Array) -> Any:
+    def update(
+        self, context: Context, state: PyTree, decision: Decision, trajectory: Trajectory, key: jax.Array
+    ) -> PyTree:
         """Line 6: add the episode to the estimator's statistics, from which `plan` reads the next version spaces."""
-        inner, choice = _for_estimator(context), _policy_of(context, decision.note[0])
+        inner, choice = context.prepared.for_estimator(context), context.prepared.choice(context.task, decision.note[0])
         return self.estimator.update(inner, state, trajectory, choice=choice, radius=self.radius, key=key)
 
-    def final_policy(self, context: Context, state: Any, key: jax.Array) -> Policy:
-        policy = self.plan(context, state, key).policy
-        return policy.copy() if isinstance(policy, PolicyView) else policy
-
     def prepare_audit(self, context: Context, truth: Truth) -> Comparison:
-        mdp, values, policies = on_its_lattice(truth.mdp), context.task.values, _for_estimator(context).task.policies
-        if isinstance(policies, GreedyPolicies):
-            whose, errors, regrets = "the optimal policy", jnp.zeros(0), {}
-            distance, links = _compare_greedy(mdp, values, policies, optimal_chain(mdp, context.risk))
-            known = mdp, values, policies
-            incompleteness = np.asarray(0.0 if is_traced(known) else greedy_completeness(*known))  # It only warns.
-        else:
-            assert truth.menu_values is not None
-            whose, errors = "some policy", cdf_errors(context.prepared.probs, truth.menu_probs)
-            regrets = {"cumulative_class_regret": truth.menu_values.max() - truth.menu_values}
-            distance, incompleteness, links = _compare(mdp, values, policies)
-        warn_if_far(
-            distance,
-            f"the value class lacks the true return laws of {whose}: the CDF of the nearest candidate is {{}} away. "
-            "The run goes on, with truth_in_set 0 and no guarantee of optimism.",
-        )
-        warn_if_far(
-            incompleteness,
-            "the value class is not Bellman complete: its completeness error is {}. The run goes on, and the regret "
-            "bound of Theorem 7.4 does not cover it.",
-        )
-        return Comparison(errors, distance <= SAME, links, regrets)
+        return context.prepared.compare(context, truth)
 
-    def audit(self, context: Context, state: Any, decision: Decision, truth: Truth) -> Audit:
+    def audit(self, context: Context, state: PyTree, decision: Decision, truth: Truth) -> Audit:
         """The number of pairs of a policy and a chain of its version space, and Conditions 7.2 and 7.3."""
-        inner, choice = _for_estimator(context), _policy_of(context, decision.note[0])
-        holds = [step <= 0 for step in decision.note[1]]
+        pairs, inner, (pair, constraints) = context.prepared, context.prepared.for_estimator(context), decision.note
+        choice, holds = pairs.choice(context.task, pair), [step <= 0 for step in constraints]
         kept = [step.ravel()[links].all() for step, links in zip(holds, truth.prepared.true_index, strict=True)]
-        width = width_of(self.estimator, inner, state, truth.trajectory, choice, resolved(self.radius))
-        if decision.choice is None:  # With no menu, the true law is known only now.
-            errors = cdf_errors(context.prepared.probs, jnp.asarray(truth.probs)[None])
-            truth = truth.replace(prepared=truth.prepared.replace(cdf_errors=errors))
-        size = _count_chains(inner.task.policies, holds)
-        return diagnostics(context, decision, truth, size, jnp.stack(kept).all(), width)
+        width = self.estimator._width(inner, state, truth, choice, resolved(self.radius))
+        size = pairs.count(inner.task.policies, _count_chains(inner.task.policies, holds))
+        return pairs.audit(decision, truth, jnp.minimum(size, _MOST_COUNTED), jnp.stack(kept).all(), width)
 
-    def _check_constraints(self, task: Task, steps: list[Any]) -> None:
+    def _check_constraints(self, task: Task, steps: list[jax.Array]) -> None:
         shapes = ValueEstimator.shapes(task)
         if [np.shape(step) for step in steps] != shapes or any(step.dtype == bool for step in steps):
             raise InputError(
                 f"{type(self.estimator).__name__}.violation returned {jax.tree.map(jax.typeof, steps)}; return numbers "
                 f"of shapes {shapes}, at most 0 where the constraint holds."
             )
+
+
+class ListedPairs(Candidates):
+    """Each policy of Π with each f_1. A version space depends only on the policy's *tail*, from the second step on."""
+
+    members: ClassVar[str] = "policies"
+
+    @classmethod
+    def check_size(cls, task: Task) -> None:
+        counts, tails = task.values.counts, [len(rules) for rules in task.policies.rule_of[1:]]
+        links = sum(count * first * second for count, first, second in zip(tails, counts, counts[1:], strict=False))
+        needed = 8.0 * (links + len(task.policies) * counts[0] * task.lattice.size)
+        what = f"{len(task.policies):,} {cls.members} with up to {max(counts):,} return distributions a step"
+        check_memory(what, needed, "Use smaller classes.", share=MEMORY_SHARE)
+
+    @classmethod
+    def of(cls, task: Task, risk: RiskMeasure, tables: PyTree) -> Self:
+        policies, tails = task.policies, len(task.policies.rule_of[1]) if task.horizon > 1 else 1
+        values, probs = _beliefs(task.start, task.values, policies, risk)
+        ranking = Ranking.of(values, task.lattice.width)
+        ranking = ranking.replace(rank=_best_of_tails(ranking.rank, policies.rest_of[0], tails))  # One for each tail.
+        return cls(policies[np.arange(len(policies))], values, probs, ranking, tables)
+
+    def by_first(self, table: jax.Array) -> jax.Array:
+        """The entries of a table [tails, f_1] that the ranking compares."""
+        return table.ravel()
+
+    def count(self, policies: PolicyClass, chains: jax.Array) -> jax.Array:
+        """The number of pairs of a policy and a chain, from the number of chains for each [tail, f_1]."""
+        return chains.sum(1)[policies.rest_of[0]].sum()
+
+    def choice(self, task: Task, pair: Index) -> Index:
+        """What the estimator is told of a pair: the index of its policy."""
+        return pair // task.values.counts[0]
+
+    def decide(self, task: Task, pair: Index, constraints: list[jax.Array]) -> Decision:
+        choice = self.choice(task, pair)
+        return Decision(PolicyView.of(self.policies, choice), choice=choice)
+
+    def compare(self, context: Context, truth: Truth) -> Comparison:
+        distance, incompleteness, links = _compare(
+            on_its_lattice(truth.mdp), context.task.values, context.task.policies
+        )
+        errors, values = cdf_errors(self.probs, truth.menu_probs), truth.menu_values
+        assert values is not None
+        realizable = _is_realizable("some policy", distance, incompleteness)
+        return Comparison(errors, realizable, links, {"cumulative_class_regret": values.max() - values})
+
+
+class GreedyPairs(ListedPairs):
+    """Each f_1 with the policy that is greedy at its best threshold. The thresholds take the part of the tails."""
+
+    members: ClassVar[str] = "thresholds"
+
+    @classmethod
+    def of(cls, task: Task, risk: RiskMeasure, tables: PyTree) -> Self:
+        values, probs = _greedy_beliefs(task.start, task.values, task.policies, risk)
+        return cls(task.policies, values, probs, Ranking.of(values, task.lattice.width), tables)
+
+    def for_estimator(self, context: Context) -> Context:
+        return context.replace(task=context.task.replace(policies=self.policies), prepared=self.tables)
+
+    def by_first(self, table: jax.Array) -> jax.Array:
+        return self.policies.of_first_laws(table)
+
+    def count(self, policies: PolicyClass, chains: jax.Array) -> jax.Array:
+        return self.by_first(chains).sum()
+
+    def choice(self, task: Task, pair: Index) -> Index:
+        return jnp.asarray(self.policies.threshold_of)[pair]
+
+    def decide(self, task: Task, pair: Index, constraints: list[jax.Array]) -> Decision:
+        threshold = self.choice(task, pair)
+        own = zip(constraints, ValueEstimator.next_rules(task, threshold), strict=True)
+        return Decision(
+            self.policies.policy(threshold, least_violating_chain([step[rule] for step, rule in own], pair))
+        )
+
+    def compare(self, context: Context, truth: Truth) -> Comparison:
+        known = on_its_lattice(truth.mdp), context.task.values, self.policies
+        distance, links = _compare_greedy(*known, optimal_chain(known[0], context.risk))
+        incompleteness = np.asarray(0.0 if is_traced(known) else greedy_completeness(*known))  # It only warns.
+        return Comparison(jnp.zeros(0), _is_realizable("the optimal policy", distance, incompleteness), links, {})
+
+    def audit(self, decision: Decision, truth: Truth, size: Array, holds_truth: Array, width: Array | None) -> Audit:
+        """With no menu, the true distribution is known only once the policy has been scored."""
+        known = truth.prepared.replace(cdf_errors=cdf_errors(self.probs, jnp.asarray(truth.probs)[None]))
+        return super().audit(decision, truth.replace(prepared=known), size, holds_truth, width)
 
 
 def _with_policies(task: Task, risk: RiskMeasure) -> Task:
@@ -151,52 +200,40 @@ def _with_policies(task: Task, risk: RiskMeasure) -> Task:
     return task.replace(policies=GreedyPolicies.of(task, task.values.laws, risk))
 
 
-def _for_estimator(context: Context) -> Context:
-    if context.task.policies is None:
-        context = context.replace(task=context.task.replace(policies=context.prepared.policies))
-    return for_estimator(context)
+def least_violations(policies: PolicyClass | GreedyPolicies, constraints: list[jax.Array]) -> jax.Array:
+    """[tails, f_1]: the minimum, over the chains that start at f_1, of the largest violation along the chain.
 
-
-def _policy_of(context: Context, pair: Index) -> Index:
-    """The index of a candidate's policy or, in greedy play, of its threshold."""
-    if context.task.policies is None:
-        return jnp.asarray(context.prepared.policies.threshold_of)[pair]
-    return pair // context.task.values.counts[0]
-
-
-def first_step_violation(policies: PolicyClass | GreedyPolicies, constraints: list[jax.Array]) -> jax.Array:
-    """For each f_1, the minimum over the chains that start at it of the largest violation along the chain.
-
-    It has a row for each *tail*, which is what a policy does from the second step on. A constraint links f_h only
-    to the policy's decision rule and the candidate of step h + 1, so one backward pass finds it. In greedy play there
-    is one row, in which each f_1 has its own threshold.
+    A constraint links f_h only to the decision rule and the candidate of step h + 1, so one backward pass finds it.
     """
 
     def link(step: jax.Array, rest: jax.Array) -> jax.Array:
         return jnp.maximum(step, rest[..., None]).min(1)
 
-    by_tail = along_chains(policies.rule_of, policies.rest_of, constraints, link)
-    return policies.of_first_laws(by_tail) if isinstance(policies, GreedyPolicies) else by_tail.ravel()
+    return along_chains(policies.rule_of, policies.rest_of, constraints, link)
 
 
 def _count_chains(policies: PolicyClass | GreedyPolicies, holds: list[jax.Array]) -> jax.Array:
+    """[tails, f_1]: the number of chains from f_1 along which every constraint holds."""
+
     def link(step: jax.Array, rest: jax.Array) -> jax.Array:
         return jnp.minimum(jnp.einsum("tij,ti->tj", step, rest), _MOST_COUNTED)
 
-    chains = along_chains(policies.rule_of, policies.rest_of, [step * 1.0 for step in holds], link)
-    each = (
-        policies.of_first_laws(chains) if isinstance(policies, GreedyPolicies) else chains.sum(1)[policies.rest_of[0]]
+    return along_chains(policies.rule_of, policies.rest_of, [step * 1.0 for step in holds], link)
+
+
+def _is_realizable(whose: str, distance: Array, incompleteness: Array) -> Array:
+    """Whether the class holds the true chains. It warns if it does not, or is not Bellman complete."""
+    warn_if_far(
+        distance,
+        f"the value class lacks the true return distributions of {whose}: the CDF of the nearest candidate is {{}} "
+        "away. The run goes on, with truth_in_set 0 and no guarantee of optimism.",
     )
-    return jnp.minimum(each.sum(), _MOST_COUNTED)
-
-
-def _check_size(task: Task) -> None:
-    counts, tails = task.values.counts, [len(rules) for rules in task.policies.rule_of[1:]]
-    links = sum(count * first * second for count, first, second in zip(tails, counts, counts[1:], strict=False))
-    needed = 8.0 * (links + len(task.policies) * counts[0] * task.lattice.size)
-    members = "thresholds" if isinstance(task.policies, GreedyPolicies) else "policies"
-    what = f"{len(task.policies):,} {members} with up to {max(counts):,} return laws a step"
-    check_memory(what, needed, "Use smaller classes.", share=MEMORY_SHARE)
+    warn_if_far(
+        incompleteness,
+        "the value class is not Bellman complete: its completeness error is {}. The run goes on, and the regret "
+        "bound of Theorem 7.4 does not cover it.",
+    )
+    return distance <= SAME
 
 
 @once_on_host
@@ -208,7 +245,7 @@ def _best_of_tails(rank: jax.Array, tail_of: jax.Array, tails: int) -> jax.Array
 @once_on_host
 @jax.jit
 def _beliefs(start: Array, values: ValueClass, policies: PolicyClass, risk: RiskMeasure) -> tuple[Array, Array]:
-    """ρ(Z_1) and the law of Z_1 for each policy and first-step candidate. The start state is part of the risk."""
+    """ρ(Z_1) and the distribution of Z_1 for each policy and f_1. The start state is part of the risk."""
     rules, laws = policies.rules[0][:, :, 0], values.laws[0][:, :, 0]
     probs = jnp.einsum("s,gsa,jsax->gjx", start, rules, laws, precision="highest")
     atoms = jnp.asarray(values.lattice.atoms)
@@ -221,7 +258,7 @@ def _beliefs(start: Array, values: ValueClass, policies: PolicyClass, risk: Risk
 def _greedy_beliefs(
     start: Array, values: ValueClass, policies: GreedyPolicies, risk: RiskMeasure
 ) -> tuple[Array, Array]:
-    """ρ(Z_1) and the law of Z_1 for each first-step candidate, under its own greedy rule."""
+    """ρ(Z_1) and the distribution of Z_1 for each f_1, under its own greedy rule."""
     actions = policies.of_first_laws(jnp.moveaxis(policies.rules[0][:, :, 0], -1, 1))
     probs = jnp.einsum("s,jsx->jx", start, under(values.laws[0][:, :, 0], actions), precision="highest")
     return jax.vmap(lambda law: risk.value(jnp.asarray(values.lattice.atoms), law))(probs), probs
@@ -230,7 +267,7 @@ def _greedy_beliefs(
 @once_on_host
 @jax.jit
 def _compare(mdp: MDP, values: ValueClass, policies: PolicyClass) -> tuple[Array, Array, list[Array]]:
-    """The class's distance from the true laws, its completeness error, and the constraints on the true chains."""
+    """The class's distance from the truth, its completeness error, and the constraints on the true chains."""
     steps = zip(tail_laws(mdp, policies), values.laws, reachable(mdp), strict=True)
     distances, found = zip(*(nearest(*step) for step in steps), strict=True)
     links, counts = [], values.counts
@@ -244,7 +281,7 @@ def _compare(mdp: MDP, values: ValueClass, policies: PolicyClass) -> tuple[Array
 def _compare_greedy(
     mdp: MDP, values: ValueClass, policies: GreedyPolicies, optimal: list[Array]
 ) -> tuple[Array, list[Array]]:
-    """The class's distance from the laws of the `optimal` policy, and the constraints on their chain."""
+    """The class's distance from the chain of the `optimal` policy, and the constraints on that chain."""
     steps = zip(optimal, values.laws, reachable(mdp), strict=True)
     distances, found = zip(*(nearest(law[None], *step) for law, *step in steps), strict=True)
     threshold, counts = jnp.asarray(policies.threshold_of)[found[0]], values.counts

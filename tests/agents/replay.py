@@ -1,5 +1,6 @@
 """Feeding one history to an agent and to its transcription."""
 
+import functools
 import sys
 from unittest import mock
 
@@ -68,14 +69,13 @@ def learner(problem, agent, risk, episodes):
 def values_behind_plan(agent, context, state):
     """What the induction that `agent.plan` calls returns to it."""
     module, found = sys.modules[type(agent).__module__], []
-    (name,) = vars(module).keys() & {"backward_induction", "value_iteration", "markov_induction"}
-    induction = getattr(module, name)
+    names = vars(module).keys() & {"backward_induction", "value_iteration", "markov_induction"}
 
-    def spy(*arguments, **options):
+    def spy(induction, *arguments, **options):
         found.append(induction(*arguments, **options))
         return found[-1]
 
-    with mock.patch.object(module, name, spy):
+    with mock.patch.multiple(module, **{name: functools.partial(spy, getattr(module, name)) for name in names}):
         agent.plan(context, state, None)
     return found.pop()
 

@@ -10,7 +10,7 @@ from rsjax import agents, bellman, hypotheses, risk
 from rsjax.core.numerics import to_device
 from rsjax.mdp import from_arrays
 from rsjax.operators import Counts
-from rsjax.operators.statistics.dirichlet import log_gamma
+from rsjax.operators.statistics.counts import log_gamma
 from tests.agents import literal
 from tests.agents.replay import assert_same_q, awkward, explore, history_of, learner, sizes_of
 
@@ -99,7 +99,7 @@ def test_a_long_vector_of_gamma_draws_has_each_entrys_law():
 @pytest.mark.usefixtures("backend")
 def test_posterior_sampling_plays_the_optimum_of_its_draw(measure):
     problem, agent, key = awkward(states=3, outcomes=4), agents.PosteriorSampling(), jax.random.key(4)
-    context = to_device(agents.Context(agents.Task.of(problem), measure))
+    context = to_device(agents.Context(task := agents.Task.of(problem), measure, agent.prepare(task, measure)))
     state = agent.init(context, key)
     policy, kernel = jax.jit(lambda key: (agent.plan(context, state, key).policy, agent._draw_probs(state, key)))(key)
     joint = np.asarray(kernel, float).reshape(3, 3, 2, 3, 4) + 1e-12

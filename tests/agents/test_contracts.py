@@ -9,7 +9,7 @@ import pytest
 
 import rsjax
 from rsjax import agents, envs, hypotheses, risk
-from rsjax.agents.registry import KINDS
+from rsjax.agents import KINDS
 from rsjax.sweep.episode import program
 from rsjax.sweep.plan.prepare import prepare_sweep
 from rsjax.sweep.request.arguments import Request

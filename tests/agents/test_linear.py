@@ -6,7 +6,7 @@ import pytest
 import rsjax
 from rsjax import agents, envs, risk
 from rsjax.core.xla.batch_last import vmap_last
-from rsjax.core.xla.options import compile_for
+from rsjax.core.xla.compiling import compile_for
 from rsjax.mdp import from_outcomes
 from rsjax.operators import Ridge, best_threshold
 from tests.agents import literal

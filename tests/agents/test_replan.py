@@ -11,7 +11,7 @@ import rsjax
 from rsjax import Grid, InputError, agents, envs, risk
 from rsjax.agents import Context, Replan, Task
 from rsjax.core.numerics import to_device
-from rsjax.core.xla.options import compile_for
+from rsjax.core.xla.compiling import compile_for
 from rsjax.mdp import rollout
 from rsjax.sweep.episode import loop, program
 from rsjax.sweep.plan.prepare import prepare_sweep

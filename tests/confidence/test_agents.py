@@ -8,12 +8,12 @@ import pytest
 import rsjax
 from rsjax import InputError, Problem, RsjaxWarning, agents, envs, hypotheses, io, risk
 from rsjax.agents import Task
-from rsjax.agents.rs_disrl_low_rank import explorations
+from rsjax.agents.rs_disrl_m import explorations
 from rsjax.bellman.distributional import next_cdfs
-from rsjax.core.xla.reductions import greatest, least, summed
+from rsjax.core.xla.tuning import greatest, least, summed
 from rsjax.hypotheses import ModelClass, ValueClass
 from rsjax.mdp import TablePolicy, from_arrays
-from rsjax.operators.statistics.losses import Losses
+from rsjax.operators.statistics.finite import Losses
 
 MEASURE, KEY = risk.CVaR(0.5), jax.random.key(0)
 

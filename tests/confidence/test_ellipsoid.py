@@ -11,7 +11,7 @@ import rsjax
 from rsjax import agents, envs, hypotheses, risk
 from rsjax.agents import Context, Task
 from rsjax.mdp import from_arrays, rollout
-from rsjax.operators.statistics.ellipsoid import MixtureFit
+from rsjax.operators.statistics.ridge import MixtureFit
 
 pytestmark = pytest.mark.usefixtures("quick_compile")
 

@@ -8,7 +8,6 @@ import pytest
 
 from rsjax import Problem, agents, hypotheses, risk
 from rsjax.agents import Context, Task
-from rsjax.agents.confidence import model_lsr
 from rsjax.bellman.distributional import NextCDFs
 from rsjax.core.numerics import member
 from rsjax.hypotheses.policy_class import step_rules
@@ -58,7 +57,7 @@ def test_an_episode_on_the_lava_class_needs_little_memory(monkeypatch):
     lattice, count, estimator = task.lattice, len(task.models), agents.ModelLSR()
     table = np.zeros((count, task.horizon, task.num_states, lattice.size), np.int8)
     policies = TablePolicy((table,), np.zeros(table.shape[:2], np.int32), task.num_actions, lattice)
-    monkeypatch.setattr(model_lsr, "optimal_plans", lambda *_: SimpleNamespace(policies=policies))
+    monkeypatch.setattr("rsjax.agents.confidence.models.optimal_plans", lambda *_: SimpleNamespace(policies=policies))
 
     def episode(context, key):
         seen = rollout(member(context.task.models.mdps, 0), member(context.prepared.cdfs.policies, 0), key)

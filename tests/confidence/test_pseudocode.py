@@ -8,8 +8,7 @@ import pytest
 
 from rsjax import Problem, agents, hypotheses, risk
 from rsjax.agents import Context, Task
-from rsjax.agents.confidence.agent import for_estimator
-from rsjax.agents.rs_disrl_v import _for_estimator, _policy_of, first_step_violation
+from rsjax.agents.rs_disrl_v import least_violations
 from rsjax.bellman import distributional
 from rsjax.core.numerics import to_device, to_host
 from rsjax.hypotheses.policy_class import step_rules
@@ -38,10 +37,10 @@ def record(problem, agent, measure, episodes):
             else:
                 seen = jax.vmap(rollout, (None, 0, 0))(world, decision.executed, jax.random.split(playing, H))
             choice, violation = decision.note
-            starts = first_step_violation(context.task.policies, violation) if task.policies else violation
-            inner, index, unlisted = for_estimator(context), decision.choice, None
+            starts = least_violations(context.task.policies, violation) if task.policies else violation
+            inner, index, unlisted = context.prepared.for_estimator(context), decision.choice, None
             if index is None:  # Greedy play.
-                inner, index, unlisted = _for_estimator(context), _policy_of(context, choice), decision.policy
+                index, unlisted = context.prepared.choice(task, choice), decision.policy
             width = agent.estimator.set_width(inner, state, seen, choice=index, radius=agent.radius)
             noted = (violation, choice, seen, jax.random.key_data(updating), starts, unlisted, width)
             return agent.update(context, state, decision, seen, updating), noted

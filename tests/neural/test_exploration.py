@@ -7,8 +7,8 @@ import pytest
 import rsjax
 from rsjax import InputError, envs, io, risk
 from rsjax.agents import Context, NeuralDisRL, Task
-from rsjax.agents.neural.counts import Novelty, cell_of
-from rsjax.agents.neural.schedule import affordable_period, is_due
+from rsjax.agents.neural.agent import affordable_period, is_due
+from rsjax.agents.neural.experience import Novelty, cell_of
 from rsjax.mdp import Trajectory
 from rsjax.sweep.episode import program
 from rsjax.sweep.plan.prepare import prepare_sweep

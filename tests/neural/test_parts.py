@@ -11,10 +11,10 @@ from scipy.special import softmax
 import rsjax
 from rsjax import Distribution, InputError, RsjaxWarning, envs, risk
 from rsjax.agents import Context, NeuralDisRL, Task
-from rsjax.agents.neural.fitting import LOSSES, bellman_target
-from rsjax.agents.neural.replay import TRIES, Replay, Transition
-from rsjax.agents.neural.support import Support
-from rsjax.agents.neural.utility import spectral_utility
+from rsjax.agents.neural.agent import LOSSES, bellman_target
+from rsjax.agents.neural.experience import TRIES, Replay, Transition
+from rsjax.agents.neural.network import Support
+from rsjax.agents.neural.policy import spectral_utility
 from rsjax.mdp import Trajectory, from_arrays
 from tests.neural import literal
 

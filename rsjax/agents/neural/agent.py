@@ -1,37 +1,27 @@
 """Neural RS-DisRL-V: Algorithm 2 with an ensemble of networks in place of the version space."""
 
 import dataclasses
+import math
 from collections.abc import Sequence
-from typing import Any, ClassVar, Self
+from typing import ClassVar, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
 
-from rsjax.agents.neural.counts import Novelty
-from rsjax.agents.neural.fitting import LOSSES, bellman_target, training_thresholds
-from rsjax.agents.neural.network import Architecture
-from rsjax.agents.neural.policy import NeuralPolicy
-from rsjax.agents.neural.replay import TRIES, Replay, Transition
-from rsjax.agents.neural.schedule import affordable_period, is_due
-from rsjax.agents.neural.support import Support
-from rsjax.agents.neural.utility import (
-    initial_utilities,
-    markov_aversion,
-    nearest_objective,
-    refit_utilities,
-    refitted,
-    shortest_table,
-)
+from rsjax.agents.neural.experience import TRIES, Novelty, Replay, Transition
+from rsjax.agents.neural.network import Architecture, Support
+from rsjax.agents.neural.policy import NeuralPolicy, initial_utilities, nearest_objective, refit_utilities
 from rsjax.agents.protocol import Agent, Context, Decision, Task
 from rsjax.core import Array, Index, InputError, Node, Scalar, static
 from rsjax.core.checks import check_choice, check_count, check_number, finite_array
-from rsjax.core.numerics import random_words
+from rsjax.core.numerics import cumulate, random_words
 from rsjax.mdp import Trajectory
-from rsjax.risk import RiskMeasure
+from rsjax.risk import RiskMeasure, form_of
 
 _ADAM = optax.scale_by_adam()
+_COST_OF_SCORING = 4  # Of one (step, state, reward so far, action), in passes of a network over a row of a batch.
 
 
 class Member(Node):
@@ -40,7 +30,7 @@ class Member(Node):
     weights: jax.Array  # The network that takes the gradient steps.
     averaged: jax.Array  # Its moving average, which gives the targets and the policies.
     prior: jax.Array  # The random prior.
-    moments: Any  # Adam's state.
+    moments: optax.OptState  # Adam's state.
     threshold: jax.Array  # The threshold b that the member thinks best.
     value: jax.Array  # What it thinks that b is worth.
 
@@ -62,7 +52,7 @@ class State(Node):
 class NeuralDisRL(Agent):
     """RS-DisRL-V (Algorithm 2) with neural networks, for problems with or without a table.
 
-    Each member of an ensemble gives the law of the reward-to-go from (step, observation, reward so far less a
+    Each member of an ensemble gives the distribution of the reward-to-go from (step, observation, reward so far less a
     threshold b, action), and is fitted to the augmented Bellman target of its own greedy policy. An episode is played
     by the member and threshold that promise the best static risk of the whole return, with a bonus for the actions
     that lead to what has seldom been tried. The paper's regret theorems do not cover this agent: nothing ensures that
@@ -76,7 +66,7 @@ class NeuralDisRL(Agent):
         exploration: In episode k, an action is uniformly random with probability min(1, √(exploration / k)).
         members: The size of the ensemble.
         width: The units in each of a network's two hidden layers.
-        atoms: The most atoms in a law.
+        atoms: The most atoms in a distribution.
         support: The (lowest, highest) reward-to-go to represent. By default, the problem's whole range.
         batch_size: The transitions of one member's gradient step.
         train_every: The episodes between rounds of training.
@@ -135,15 +125,14 @@ class NeuralDisRL(Agent):
 
     def init(self, context: Context, key: jax.Array) -> State:
         task, support = context.task, self._support(context.task)
-        sizes = Architecture(
-            task.horizon, task.num_actions, task.num_states, task.observation_shape, support, self.width
-        )
+        states = task.num_states if task.tabular else None
+        sizes = Architecture(task.horizon, task.num_actions, states, task.observation_shape, support, self.width)
         weights, prior = sizes.initial(key, self.members, self.prior_scale)
         zeros = jnp.zeros(self.members, jnp.float32)
         state = State(
             Member(weights, weights, prior, jax.vmap(_ADAM.init)(weights), zeros, zeros),
             Replay.empty(self.capacity, self.members, sizes.blank_observation()),
-            initial_utilities(context.risk, sizes.support, self.members),
+            initial_utilities(form_of(context.risk), sizes.support, self.members),
             Novelty.empty(task, self._unit(task), jax.random.fold_in(key, 2**31)),
         )
         return state if self._period(context) == 1 else state.replace(played=self._exploring(context, state, 0))
@@ -172,7 +161,7 @@ class NeuralDisRL(Agent):
         return after.replace(played=played)
 
     def final_policy(self, context: Context, state: State, key: jax.Array) -> NeuralPolicy:
-        """The greedy policy of the mean of the members' laws, with neither optimism nor random actions.
+        """The greedy policy of the mean of the members' distributions, with neither optimism nor random actions.
 
         Where a spectral measure splits the ensemble in two, the mean is over the half that promises more.
         """
@@ -181,7 +170,7 @@ class NeuralDisRL(Agent):
         def propose(team: jax.Array) -> tuple[NeuralPolicy, jax.Array]:
             members = team + teams * jnp.arange(self.members // teams)
             policy = self._policy(context, jax.tree.map(lambda x: x[members], state.ensemble), state.utility(team))
-            threshold, value, _ = policy._best_threshold(refitted(context.risk))
+            threshold, value, _ = policy._best_threshold(context.risk)
             return policy.replace(threshold=threshold), value
 
         policies, values = jax.vmap(propose)(jnp.arange(teams))
@@ -198,12 +187,12 @@ class NeuralDisRL(Agent):
                 return self._fit(self._alone(context, member, utility), member, batch, seen, draws[:, 0]), None
 
             member = jax.lax.scan(step, member, draws)[0]
-            threshold, value, law = self._alone(context, member, utility)._best_threshold(refitted(context.risk))
-            return member.replace(threshold=threshold, value=value), law
+            threshold, value, probs = self._alone(context, member, utility)._best_threshold(context.risk)
+            return member.replace(threshold=threshold, value=value), probs
 
         draws = random_words(key, (self.members, self.updates, self.batch_size, 1 + TRIES))
-        ensemble, laws = jax.vmap(train)(state.ensemble, jnp.arange(self.members), draws)
-        return ensemble, refit_utilities(context.risk, self._support(context.task), state.utilities, laws)
+        ensemble, probs = jax.vmap(train)(state.ensemble, jnp.arange(self.members), draws)
+        return ensemble, refit_utilities(form_of(context.risk), self._support(context.task), state.utilities, probs)
 
     def _fit(self, policy: NeuralPolicy, member: Member, batch: Transition, seen: Array, draws: jax.Array) -> Member:
         """One gradient step of `member` towards the Bellman targets of its own `policy`."""
@@ -236,15 +225,17 @@ class NeuralDisRL(Agent):
         return policy.replace(threshold=member.threshold)
 
     def _policy(self, context: Context, ensemble: Member, utility: Array | None) -> NeuralPolicy:
-        task = context.task
+        task, form = context.task, form_of(context.risk)
+        if utility is not None and form.tail is not None:  # It is straight on each side of 0, and needs no look-up.
+            utility = utility[len(utility) // 2 - 1 : len(utility) // 2 + 2]
         return NeuralPolicy(
             fitted=ensemble.averaged,
             prior=ensemble.prior,
             threshold=np.zeros((), np.float32),
-            utility=shortest_table(context.risk, utility),
-            aversion=markov_aversion(context.risk),
+            utility=utility,
+            aversion=None if form.aversion is None else _single(form.aversion),
             epsilon=np.zeros((), np.float32),
-            allowed=task.allowed,
+            allowed=task.allowed if task.tabular else None,
             horizon=task.horizon,
             num_actions=task.num_actions,
             observation_shape=task.observation_shape,
@@ -258,7 +249,7 @@ class NeuralDisRL(Agent):
 
     def _period(self, context: Context) -> int:
         transitions = self.members * self.batch_size * self.updates / self.train_every
-        markov = markov_aversion(context.risk) is not None
+        markov = form_of(context.risk).aversion is not None
         return self.refresh_every or affordable_period(context.task, markov, transitions)
 
     def _support(self, task: Task) -> Support:
@@ -269,3 +260,56 @@ class NeuralDisRL(Agent):
 
 def _single(number: Scalar) -> jax.Array:
     return jnp.asarray(number, jnp.float32)
+
+
+def bellman_target(policy: NeuralPolicy, transition: Transition, surplus: jax.Array) -> jax.Array:
+    """The CDF of r + Z_{h+1}(s′, surplus + r, a′), with a′ the greedy action of `policy` there (Definition 5.1).
+
+    `surplus` is the reward so far less the threshold, before this transition.
+    """
+    support = policy._architecture.support
+    step = jnp.minimum(transition.step + 1, policy.horizon - 1)
+    probs = policy._greedy(step, transition.next_observation, surplus + transition.reward)[1]
+    return support.shift(jnp.where(transition.last, support.atoms >= 0, cumulate(probs)), transition.reward)
+
+
+def cross_entropy(logits: jax.Array, target_cdf: jax.Array) -> jax.Array:
+    """The expected negative log-likelihood of a draw from the target (Algorithm 9)."""
+    return -(jnp.diff(target_cdf, prepend=jnp.zeros(1, target_cdf.dtype)) * jax.nn.log_softmax(logits)).sum()
+
+
+def squared_cdf_error(logits: jax.Array, target_cdf: jax.Array) -> jax.Array:
+    """The squared error of Algorithm 8, summed over every atom x."""
+    return ((cumulate(jax.nn.softmax(logits)) - target_cdf) ** 2).sum()
+
+
+LOSSES = {"mle": cross_entropy, "lsr": squared_cdf_error}
+
+
+def training_thresholds(draws: jax.Array, support: Support, favourite: jax.Array) -> jax.Array:
+    """A threshold for each transition, from random words: three in four near `favourite`, the others anywhere.
+
+    The dynamics do not depend on the threshold, so a transition is evidence for all of them.
+    """
+    uniform = draws.astype(jnp.float32) / 2.0**32
+    near = favourite + support.width / 8 * (2 * uniform - 1)
+    return jnp.where(draws % 4 == 0, support.atoms[0] + support.width * uniform, near)
+
+
+def affordable_period(task: Task, markov: bool, transitions: float) -> int:
+    """The episodes whose training takes about as long as one exact score, if each fits so many `transitions`.
+
+    On an MDP each new policy is scored exactly, which runs a network on the whole table.
+    """
+    if not task.tabular:
+        return 1
+    levels = task.horizon if markov else sum(task.lattice.levels[:-1])
+    scoring = _COST_OF_SCORING * levels * task.num_states * task.num_actions
+    # A transition takes a pass for each next action, one for its own, and two for the gradient.
+    return math.ceil(scoring / (transitions * (task.num_actions + 3)))
+
+
+def is_due(episodes: Index, period: int, first_round: int) -> jax.Array:
+    """Whether the policy changes after so many episodes: at multiples of `period`, and by doubling before the first."""
+    early = [first_round << doublings for doublings in range(period.bit_length()) if first_round << doublings < period]
+    return (episodes % period == 0) | (jnp.array(early, jnp.int32) == episodes).any()

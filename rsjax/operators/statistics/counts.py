@@ -1,15 +1,15 @@
-"""Counting what has followed each step, state and action."""
+"""Counts of what has followed each step, state and action, and the bonuses and posterior draws made from them."""
 
-from typing import Any, Self
+from typing import Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from rsjax import native
-from rsjax.core import Array, InputError, Node, static
-from rsjax.core.numerics import total
-from rsjax.core.xla.barriers import materialise
+from rsjax.core import Array, Index, InputError, Node, PyTree, Scalar, static
+from rsjax.core.numerics import at_step, total
+from rsjax.core.xla.tuning import materialise
 from rsjax.mdp import Lattice, Task, Trajectory
 from rsjax.native import calls
 from rsjax.operators.entry import check_episode
@@ -18,6 +18,7 @@ from rsjax.operators.outcomes import OutcomeWeights, RealWeights
 # A gathered element costs about as much as this many multiply-adds in a matrix product.
 _GATHER_COST = 8
 _MOST_COMPARED_ENTRIES = 1024
+_FEWEST_GATHERED = 2**17  # With fewer Gamma draws, the arrays stay in the cache and gathering gains nothing.
 
 
 class Counts(Node):
@@ -79,55 +80,52 @@ class Counts(Node):
     def _add(self, states: Array, actions: Array, shifts: Array) -> Self:
         horizon, pooled = len(actions), len(self.count) < len(actions)
         seen = states[1:] * self.span + shifts
-        place = (jnp.arange(horizon) * (not pooled), states[:-1], actions)
-        if self.code is None and self.count[0].size * horizon <= _MOST_COMPARED_ENTRIES:
-            entry = materialise((place[1] * self.count.shape[2] + place[2]) * self.count.shape[-1] + seen)
-            hits = entry[:, None, None, None] == np.arange(self.count[0].size).reshape(self.count.shape[1:])
-            hits = hits.astype(jnp.int32)
-            return self.replace(count=self.count + (total(hits) if pooled else hits))
-        if self.code is None:
-            return self.replace(count=self.count.at[*place, seen].add(1))
-        if not pooled:
-            return self._record(place, seen)
-        # One episode can meet two new outcomes of one pair, and they must not take the same slot.
-        return jax.lax.scan(lambda counts, row: (counts._record(*row), None), self, (place, seen))[0]
+        pair = (jnp.arange(horizon) * (not pooled), states[:-1], actions)
+        if self.code is not None:
+            return self._record_steps(pair, seen)
+        if self.count[0].size * horizon > _MOST_COMPARED_ENTRIES:
+            return self.replace(count=self.count.at[*pair, seen].add(1))
+        entry = materialise((pair[1] * self.count.shape[2] + pair[2]) * self.count.shape[-1] + seen)
+        entries = np.arange(self.count[0].size).reshape(self.count.shape[1:])
+        hits = (entry[:, None, None, None] == entries).astype(jnp.int32)
+        return self.replace(count=self.count + (total(hits) if pooled else hits))
 
-    def _record(self, place: tuple[Array, ...], seen: Array) -> Self:
-        assert self.code is not None
-        where = (*place, slot_of(self.code[place], seen))
-        return self.replace(count=self.count.at[where].add(1), code=self.code.at[where].set(seen))
+    def _record_steps(self, pair: tuple[Array, ...], outcome: PyTree) -> Self:
+        if len(self.count) == len(pair[0]):
+            return self._record(pair, outcome)
+        # Pooled steps go one by one, since two new outcomes of one pair must not take the same slot.
+        return jax.lax.scan(lambda counts, row: (counts._record(*row), None), self, (pair, outcome))[0]
+
+    def _record(self, pair: tuple[Array, ...], outcome: PyTree) -> Self:
+        code = jnp.asarray(self.code)
+        where = (*pair, slot_of(code[pair], outcome))
+        return self.replace(count=self.count.at[where].add(1), code=code.at[where].set(outcome))
 
 
 class RealCounts(Counts):
     """`Counts` of the next state and the true reward before the discount. A slot's code is its next state."""
 
+    code: jax.Array
     reward: jax.Array
     lattice: Lattice = static()
     discount: float = static()
 
     def add(self, task: Task, trajectory: Trajectory) -> Self:
         check_episode(task, trajectory)
-
-        def record(counts: Self, row: Any) -> tuple[Self, None]:
-            place, state, paid = row
-            assert counts.code is not None
-            where = (*place, slot_of(counts.code[place], state, counts.reward[place] == paid[..., None]))
-            code, reward = counts.code.at[where].set(state), counts.reward.at[where].set(paid)
-            return counts.replace(count=counts.count.at[where].add(1), code=code, reward=reward), None
-
         states, steps = jnp.asarray(trajectory.observation), jnp.arange(task.horizon, dtype=jnp.int32)
-        rows = (
-            (steps % len(self.count), states[:-1], trajectory.action),
-            states[1:],
-            jnp.asarray(trajectory.paid, float),
-        )
-        # One episode can meet two new outcomes of one pair, and they must not take the same slot.
-        return (record(self, rows) if len(self.count) == task.horizon else jax.lax.scan(record, self, rows))[0]
+        pair = steps % len(self.count), states[:-1], trajectory.action
+        return self._record_steps(pair, (states[1:], jnp.asarray(trajectory.paid, float)))
+
+    def _record(self, pair: tuple[Array, ...], outcome: PyTree) -> Self:
+        state, paid = outcome
+        where = (*pair, slot_of(self.code[pair], state, self.reward[pair] == paid[..., None]))
+        code, reward = self.code.at[where].set(state), self.reward.at[where].set(paid)
+        return self.replace(count=self.count.at[where].add(1), code=code, reward=reward)
 
     def model(self) -> RealWeights:
-        divisor = jnp.maximum(self.visits(), 1)
+        n = jnp.maximum(self.visits(), 1)
         return RealWeights(
-            self.count, self.code, 1, divisor, reward=self.reward, lattice=self.lattice, discount=self.discount
+            self.count, self.code, 1, n, reward=self.reward, lattice=self.lattice, discount=self.discount
         )
 
 
@@ -144,3 +142,101 @@ def separate_steps(task: Task, pooled: bool) -> int:
 def slot_of(codes: Array, code: Array, fits: Array | bool = True) -> jax.Array:
     """The slot of `codes` [..., C] that holds `code` [...] and `fits`, else the first free one. Free slots hold -1."""
     return jnp.argmax(((codes == code[..., None]) & fits) | (codes < 0), -1).astype(jnp.int32)
+
+
+def hoeffding_bonus(counts: Counts, scale: Scalar, log_term: Scalar) -> jax.Array:
+    """The bonus scale · √(L / n) of each step, state and action, where L is `log_term`.
+
+    By Hoeffding's inequality, the mean of n draws from a range R is within R·√(L / 2n) of its expectation with
+    probability 1 − 2·exp(−L). So `scale` is usually a multiple of a range, such as ``task.range_to_go``. A pair that
+    was never tried counts as n = 1.
+
+    >>> hoeffding_bonus(Counts(jnp.array([[[[3, 1], [0, 0]]]]), None, 2), 3.0, 1.0)
+    Array([[[1.5, 3. ]]], dtype=float32)
+    """
+    return jnp.sqrt(log_term / jnp.maximum(counts.visits(), 1)) * scale
+
+
+class BernsteinBonus(Node):
+    """A bonus that depends on the next step's values, so that the induction computes it as it goes.
+
+    With V the optimistic values, V′ pessimistic values of the same policy and R their range, it is
+
+        scale · (√(2L·Var(V) / n) + √(2L·E(V − V′)² / n) + R·L / n).
+
+    Make one with `bernstein_bonus`, and pass it as the bonus of `backward_induction` or `value_iteration`.
+
+    Attributes:
+        scale: The multiplier.
+        rate: L / n, [T, S, A].
+        tried: Whether n is positive, [T, S, A].
+    """
+
+    scale: Scalar
+    rate: Array
+    tried: jax.Array
+
+    def _back_up(
+        self, step: Index, weight: Array, optimistic: jax.Array, pessimistic: jax.Array, extent: Scalar
+    ) -> tuple[jax.Array, jax.Array, jax.Array]:
+        """The means of two arrays of next values, whose third axis is that of the outcomes, and the bonus."""
+        mean = materialise(total(weight * optimistic, 2))
+        rate = jnp.expand_dims(at_step(self.rate, step), range(2, mean.ndim))
+        deviation = jnp.sqrt(total(weight * (optimistic - mean[:, :, None]) ** 2, 2))
+        gap = jnp.sqrt(total(weight * (optimistic - pessimistic) ** 2, 2))
+        bonus = (jnp.sqrt(2 * rate) * (deviation + gap) + extent * rate) * self.scale
+        return mean, total(weight * pessimistic, 2), materialise(bonus)
+
+
+def bernstein_bonus(counts: Counts, scale: Scalar, log_term: Scalar) -> BernsteinBonus:
+    """The `BernsteinBonus` of these counts, where L is `log_term`. It is small where the next values vary little."""
+    return BernsteinBonus(scale, log_term / jnp.maximum(counts.visits(), 1), counts.visits() > 0)
+
+
+def sample_dirichlet(key: jax.Array, concentration: jax.Array) -> jax.Array:
+    """One draw from the Dirichlet distribution with these parameters, for each vector along the last axis."""
+    return materialise(jax.nn.softmax(log_gamma(key, concentration.ravel()).reshape(concentration.shape)))
+
+
+def log_gamma(key: jax.Array, shape: jax.Array) -> jax.Array:
+    """Logarithms of Gamma(shape) draws, for a vector of shapes, by Marsaglia and Tsang's method.
+
+    `jax.random.loggamma` runs a loop with its own keys for each entry, which on a CPU takes many times as long as the
+    planning that the draws are for. Here one loop redraws whatever has been rejected.
+    """
+    centre = shape + 2 / 3  # This draws Gamma(shape + 1); a power of a uniform then takes the 1 off.
+    drawn = jnp.full(shape.shape, jnp.nan)
+    if len(shape) >= _FEWEST_GATHERED:
+        # Under 5% of first attempts fail, so gather those and repeat only them. The last loop takes any excess.
+        first_key, rest_key = jax.random.split(jax.random.fold_in(key, 2**31))
+        drawn = materialise(_attempt(first_key, centre))
+        failed, room = jnp.isnan(drawn), len(shape) // 16
+        # `jnp.flatnonzero` finds the same entries, and makes the whole draw about a sixth slower on a CPU.
+        slots = jnp.where(failed, jnp.cumsum(failed) - 1, room)
+        indices = jnp.full(room, len(shape)).at[slots].set(jnp.arange(len(shape)), mode="drop")
+        redrawn = _complete(rest_key, centre.at[indices].get(mode="clip"), jnp.full(room, jnp.nan))
+        drawn = drawn.at[indices].set(redrawn, mode="drop")
+    return _complete(key, centre, drawn) - jax.random.exponential(jax.random.fold_in(key, 0), shape.shape) / shape
+
+
+def _attempt(key: jax.Array, centre: jax.Array) -> jax.Array:
+    """One proposal for each entry: its logarithm, or NaN if it is rejected."""
+    normal_key, uniform_key = jax.random.split(key)
+    normal = materialise(jax.random.normal(normal_key, centre.shape))
+    log_cube = materialise(3 * jnp.log1p(normal / jnp.sqrt(9 * centre)))
+    threshold = normal**2 / 2 + centre * (log_cube - jnp.expm1(log_cube))
+    accepted = jnp.log(jax.random.uniform(uniform_key, centre.shape)) < threshold
+    return jnp.where(accepted, jnp.log(centre) + log_cube, jnp.nan)
+
+
+def _complete(key: jax.Array, centre: jax.Array, drawn: jax.Array) -> jax.Array:
+    """`drawn`, with each NaN drawn again until it is accepted."""
+
+    def pending(progress: tuple[jax.Array, jax.Array]) -> jax.Array:
+        return jnp.isnan(progress[1]).any() & (progress[0] < 100)
+
+    def again(progress: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+        count, drawn = progress
+        return count + 1, jnp.where(jnp.isnan(drawn), _attempt(jax.random.fold_in(key, count), centre), drawn)
+
+    return jax.lax.while_loop(pending, again, (jnp.int32(1), drawn))[1]

@@ -1,13 +1,13 @@
-"""The transitions that a learner has seen on a problem with no table."""
+"""The transitions that a learner has seen on a problem with no table, and the regression that they define."""
 
 from collections.abc import Callable
-from typing import Any, Self, TypeVar
+from typing import Self, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from rsjax.core import Index, Node, check_memory
+from rsjax.core import Index, Node, PyTree, Scalar, check_memory
 from rsjax.features.pairs import PairFeatures
 from rsjax.mdp import Trajectory
 
@@ -63,13 +63,13 @@ class History(Node):
         found = jnp.concatenate([part.reshape(len(step), -1) for part in jax.tree.leaves(equal)], 1).all(1)
         repeated = live & found & (known < self.size[table]) & (self.size[table] < rows)
         fresh = live & ~repeated
-        place = self.size[table] + (jnp.cumsum(fresh, dtype=jnp.int32) - 1 if steps == 1 else 0)
-        stored = fresh & (place < rows)
-        place = jnp.where(stored, place, rows)  # Beyond the end, where nothing is written.
+        row = self.size[table] + (jnp.cumsum(fresh, dtype=jnp.int32) - 1 if steps == 1 else 0)
+        stored = fresh & (row < rows)
+        row = jnp.where(stored, row, rows)  # Beyond the end, where nothing is written.
         return type(self)(
-            jax.tree.map(lambda old, part: old.at[table, place].set(part, mode="drop"), self.samples, new),
-            self.count.at[table, jnp.where(repeated, known, place)].add(1, mode="drop"),
-            self.recent.at[table, jnp.where(stored, key, rows)].max(place, mode="drop"),
+            jax.tree.map(lambda old, part: old.at[table, row].set(part, mode="drop"), self.samples, new),
+            self.count.at[table, jnp.where(repeated, known, row)].add(1, mode="drop"),
+            self.recent.at[table, jnp.where(stored, key, rows)].max(row, mode="drop"),
             self.size.at[table].add(stored.astype(jnp.int32)),
             self.dropped + (fresh & ~stored).sum(dtype=jnp.int32),
         )
@@ -92,7 +92,7 @@ class History(Node):
         return jax.lax.fori_loop(jnp.int32(0), (self.size[table] + chunk - 1) // chunk, turn, total)
 
 
-def dropped_transitions(state: Any) -> jax.Array | None:
+def dropped_transitions(state: PyTree) -> jax.Array | None:
     """How many transitions the histories in an agent's state have had no room for, or None if it holds none."""
     parts = jax.tree.leaves(state, lambda part: isinstance(part, History))
     counts = [part.dropped.sum() for part in parts if isinstance(part, History)]
@@ -106,3 +106,35 @@ def _hash(samples: Sample) -> jax.Array:
     mixed = (words ^ (words >> 16)) * odd
     mixed = ((mixed ^ (mixed >> 15)) * np.uint32(0x85EBCA6B)).sum(1, dtype=jnp.uint32)
     return ((mixed ^ (mixed >> 13)) >> 1).astype(jnp.int32)
+
+
+class SampledModel(Node):
+    """The fit ψᵀΛ⁻¹ Σᵢ ψᵢ V(outcomeᵢ), as the samples from which it is computed for each V."""
+
+    history: History
+    features: PairFeatures
+    regulariser: Scalar
+
+    def roots(self) -> jax.Array:
+        """The root of each Λ⁻¹, [T, ...]."""
+
+        def grow(factor: jax.Array, samples: Sample, counts: jax.Array) -> jax.Array:
+            return self.features.grown(factor, samples.point, samples.action, counts)
+
+        def root(step: jax.Array) -> jax.Array:
+            return self.features.inverse(self.history.fold(step, grow, self.features.empty_factor(self.regulariser)))
+
+        return jax.lax.map(root, jnp.arange(len(self.history.size), dtype=jnp.int32))
+
+
+class FeatureNorm(Node):
+    """`scale` times ‖ψ(s, a)‖ in the Λ⁻¹ norm. The states are not listed, so it is evaluated where it is needed."""
+
+    scale: Scalar = 1.0
+
+    __array_ufunc__ = None  # NumPy then leaves a product to the methods below.
+
+    def __mul__(self, factor: Scalar) -> Self:
+        return self.replace(scale=self.scale * factor)
+
+    __rmul__ = __mul__

@@ -1,24 +1,24 @@
-"""Ridge regression of each step's outcome on features. With a table, its cost does not grow with the episode."""
+"""Ridge regression: of each step's outcome on features, and of a mixture's weights on its bases' predictions."""
 
+import math
 from collections.abc import Callable
-from typing import Any, Self, TypeAlias
+from typing import Any, Self, TypeAlias, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from rsjax.core import Array, InputError, Node, Scalar, check_count, check_shapes, is_traced, static
-from rsjax.core.numerics import Sum, matmul, total
-from rsjax.core.xla.barriers import materialise
-from rsjax.core.xla.factorisations import for_each_matrix
+from rsjax.core import Array, Index, InputError, Node, PyTree, Scalar, check_count, check_shapes, is_traced, static
+from rsjax.core.numerics import Sum, at_step, matmul, total
+from rsjax.core.xla.tuning import for_each_matrix, materialise
 from rsjax.features.pairs import PairFeatures
 from rsjax.mdp import Lattice, Task, Trajectory
 from rsjax.operators.entry import check_episode
 from rsjax.operators.outcomes import OutcomeWeights, RealWeights
 from rsjax.operators.statistics.counts import Counts, separate_steps, slot_of
-from rsjax.operators.statistics.history import History
-from rsjax.operators.statistics.sampled import FeatureNorm, SampledModel
+from rsjax.operators.statistics.history import FeatureNorm, History, SampledModel
 
+Fit = TypeVar("Fit", bound="DenseRidge | MixtureFit")
 Features: TypeAlias = Any  # [S, A, D], None for one-hot features, or `PairFeatures` for a problem with no table.
 
 
@@ -92,11 +92,7 @@ class DenseRidge(Ridge):
 
     def add(self, task: Task, features: Features, trajectory: Trajectory) -> Self:
         check_episode(task, trajectory)
-        samples = self._visited(features, trajectory), self._outcomes(trajectory)
-        if len(self.root.total) == task.horizon:
-            return self._update(*samples)
-        one_by_one = jax.tree.map(lambda sample: sample[:, None], samples)
-        return jax.lax.scan(lambda fit, sample: (fit._update(*sample), None), self, one_by_one)[0]
+        return _add_steps(self, self._visited(features, trajectory), self._outcomes(trajectory))
 
     def norm(self, features: Features) -> jax.Array:
         whitened = matmul((features := jnp.asarray(features)).reshape(-1, features.shape[-1]), self.root.total)
@@ -116,46 +112,64 @@ class DenseRidge(Ridge):
     def _visited(self, features: Features, trajectory: Trajectory) -> jax.Array:
         return jnp.asarray(features)[trajectory.observation[:-1], trajectory.action][:, None]
 
-    def _outcomes(self, trajectory: Trajectory) -> Any:
+    def _outcomes(self, trajectory: Trajectory) -> PyTree:
         return trajectory.observation[1:] * self.span + trajectory.shift
 
-    def _column(self, outcome: Any) -> tuple[Self, Array]:
+    def _column(self, outcome: PyTree) -> tuple[Self, Array]:
         """The fit with a column for one outcome of each regression, and those columns."""
         if self.code is None:
             return self, outcome
         column = slot_of(self.code, outcome)
         return self.replace(code=self.code.at[jnp.arange(len(self.code)), column].set(outcome)), column
 
-    def _update(self, visited: Array, outcome: Any) -> Self:
+    def _update(self, visited: Array, outcome: PyTree) -> Self:
         """The fit with one more sample in each regression: features [T, 1, D], and outcomes [T]."""
         fit, column = self._column(outcome)
         visited, column = materialise((visited, column))
         target = column[:, None, None] == jnp.arange(self.weight.total.shape[-1])
-        root, weight, _ = add_sample(self.root, self.weight, visited, target)
+        root, weight, _ = _add_sample(self.root, self.weight, visited, target)
         return fit.replace(root=root, weight=weight)
 
 
 class RealRidge(DenseRidge):
     """The same fit with a column for each next state and true reward, before the discount."""
 
+    code: jax.Array
     reward: jax.Array  # [T, C].
     lattice: Lattice = static()
     discount: float = static()
 
     def model(self, features: Features) -> RealWeights:
-        more: Any = {"lattice": self.lattice, "discount": self.discount}
-        return RealWeights(self.weight.total, self.code, 1, features=features, reward=self.reward, **more)
+        return RealWeights(
+            self.weight.total,
+            self.code,
+            1,
+            None,
+            features,
+            None,
+            self.reward,
+            lattice=self.lattice,
+            discount=self.discount,
+        )
 
-    def _outcomes(self, trajectory: Trajectory) -> Any:
+    def _outcomes(self, trajectory: Trajectory) -> PyTree:
         return trajectory.observation[1:], jnp.asarray(trajectory.paid, float)
 
-    def _column(self, outcome: Any) -> tuple[Self, Array]:
-        (state, paid), code = outcome, jnp.asarray(self.code)
-        where = jnp.arange(len(code)), slot_of(code, state, self.reward == paid[:, None])
-        return self.replace(code=code.at[where].set(state), reward=self.reward.at[where].set(paid)), where[1]
+    def _column(self, outcome: PyTree) -> tuple[Self, Array]:
+        state, paid = outcome
+        where = jnp.arange(len(self.code)), slot_of(self.code, state, self.reward == paid[:, None])
+        return self.replace(code=self.code.at[where].set(state), reward=self.reward.at[where].set(paid)), where[1]
 
 
-def add_sample(
+def _add_steps(fit: Fit, features: jax.Array, targets: PyTree) -> Fit:
+    """The fit with a sample for each step: all at once if each step has its own regression, or else one by one."""
+    if len(fit.root.total) == len(features):
+        return fit._update(features, targets)
+    one_by_one = jax.tree.map(lambda sample: sample[:, None], (features, targets))
+    return jax.lax.scan(lambda fit, sample: (fit._update(*sample), None), fit, one_by_one)[0]
+
+
+def _add_sample(
     root: Sum, weight: Sum, features: Array, target: Array, keep: Callable[[Any], Any] = materialise
 ) -> tuple[Sum, Sum, jax.Array]:
     """Potter's update of T regressions, each with one sample: features [T, 1, D] and a target [T, 1, C].
@@ -211,3 +225,67 @@ def informative_features(task: Task) -> Features:
     flat = np.asarray(task.features).reshape(-1, task.features.shape[-1])
     one_hot = np.isin(flat, (0, 1)).all() and (flat.sum(1) == 1).all() and (flat.sum(0) <= 1).all()
     return None if one_hot else task.features
+
+
+class MixtureFit(Node):
+    """Ridge regression of targets y on the d bases' predictions x of them, for weights θ that sum to 1.
+
+    Since θ sums to 1, the mean x̄ of x can be taken from both sides. With x̃ = x − x̄,
+
+        Λ = I + Σᵢ x̃ᵢx̃ᵢᵀ,    θ̂ = 1/d + Λ⁻¹ Σᵢ x̃ᵢ(yᵢ − x̄ᵢ).
+
+    There is one regression for all the steps, or one for each: T is 1 or H.
+    """
+
+    root: Sum  # [T, d, d], with Λ⁻¹ = root rootᵀ.
+    weight: Sum  # [T, d, 1], θ̂ − 1/d.
+    log_det: Sum  # [T], log det Λ.
+
+    @classmethod
+    def empty(cls, regressions: int, bases: int) -> Self:
+        """The fit to no data."""
+        root = jnp.broadcast_to(jnp.eye(bases), (regressions, bases, bases))
+        return cls(Sum.of(root), Sum.of(jnp.zeros((regressions, bases, 1))), Sum.of(jnp.zeros(regressions)))
+
+    @property
+    def theta(self) -> jax.Array:
+        """θ̂, as [T, d]."""
+        return self.weight.total[..., 0] + 1 / self.weight.total.shape[1]
+
+    def add(self, x: jax.Array, y: jax.Array) -> Self:
+        """The fit with one more episode: the predictions [H, d] and the targets [H]."""
+        mean = x.mean(1, keepdims=True)
+        return _add_steps(self, (x - mean)[:, None], (y[:, None] - mean)[:, None])
+
+    def tight_radius(self, delta: Scalar) -> jax.Array:
+        """[T]: a β that keeps the true θ within every ellipsoid at all times, with probability 1 − `delta`.
+
+        Each target must lie in a range of width 1 that is known beforehand, so that its noise is ½-sub-Gaussian. The
+        bound is the self-normalised one of Abbasi-Yadkori, Pál and Szepesvári (2011), with ‖θ − 1/d‖² ≤ 1 − 1/d.
+        """
+        regressions, bases, _ = self.root.total.shape
+        return (jnp.sqrt(2 * jnp.log(regressions / delta) + self.log_det.total) / 2 + math.sqrt(1 - 1 / bases)) ** 2
+
+    def distance(self, theta: jax.Array) -> jax.Array:
+        """[T]: ‖θ − θ̂‖² in the Λ norm, for weights [T, d]."""
+        return total(for_each_matrix(jnp.linalg.solve, self.root.total, theta - self.theta) ** 2, 1)
+
+    def extremes(self, step: Index, x: jax.Array, radius: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """Bounds on θ·x, for x [d, ...], over the weights of the simplex that are within the `radius` [T] at a step."""
+        least, most = x.min(0), x.max(0)
+        unit = rescaled(x, least, most)  # Penalties can be too large or too small to square.
+        centred = (unit - (mean := total(unit) / len(x))).reshape(len(x), -1)
+        fitted = mean + total(at_step(self.weight.total, step) * centred).reshape(mean.shape)
+        norm = total(matmul(at_step(self.root.total, step).T, centred) ** 2).reshape(mean.shape)
+        bonus = jnp.sqrt(at_step(radius, step) * norm)
+        lower, upper = (least + (most - least) * jnp.clip(end, 0, 1) for end in (fitted - bonus, fitted + bonus))
+        return lower, upper
+
+    def _update(self, x: jax.Array, y: jax.Array) -> Self:
+        root, weight, leverage = _add_sample(self.root, self.weight, x, y, keep=jnp.asarray)
+        return type(self)(root, weight, self.log_det.add(jnp.log1p(leverage)))
+
+
+def rescaled(values: jax.Array, least: jax.Array, most: jax.Array) -> jax.Array:
+    """`values` on a scale from 0 at `least` to 1 at `most`. The gap between two tiny penalties can underflow to 0."""
+    return jnp.clip((values - least) / jnp.maximum(most - least, jnp.finfo(values.dtype).tiny), 0, 1)

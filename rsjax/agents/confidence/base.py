@@ -1,0 +1,216 @@
+"""What Algorithms 1, 2 and 6 share: their settings, the protocol of their estimators, and their diagnostics."""
+
+import functools
+import warnings
+from collections.abc import Callable, Mapping
+from typing import Any, ClassVar, Self, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend.core import get_opaque_trace_state
+
+from rsjax.agents.protocol import Agent, Audit, Context, Decision, Task, Truth
+from rsjax.core import (
+    Array,
+    Index,
+    InputError,
+    Node,
+    PyTree,
+    RsjaxWarning,
+    Scalar,
+    check_choice,
+    check_number,
+    is_traced,
+)
+from rsjax.core.numerics import once_on_host
+from rsjax.hypotheses.base import SAME
+from rsjax.mdp import Policy, Trajectory
+from rsjax.mdp.policies.view import PolicyView
+from rsjax.operators import Ranking
+from rsjax.risk import RiskMeasure
+
+T = TypeVar("T")
+
+
+class Estimator(Node):
+    """Turns trajectories into a confidence set. A subclass gives `init`, `update` and `violation`.
+
+    It is M-Est in line 6 of Algorithm 1, or V-Est in that of Algorithm 2. The methods are pure and are written for one
+    run. ``context.prepared`` is the answer of this class's `prepare`.
+    """
+
+    def radius(self, name: str, task: Task, *, delta: Scalar, episodes: int) -> Array:
+        """The radius called "tight" or "theory": one that keeps the truth in the set with probability 1 − `delta`."""
+        raise InputError(f"{type(self).__name__} has no radius named {name!r}; give the agent a number as its radius.")
+
+    def prepare(self, task: Task, risk: RiskMeasure) -> PyTree:
+        """The work that no seed changes."""
+        return None
+
+    def init(self, context: Context) -> PyTree:
+        """The statistics before any data: a pytree of arrays whose shapes and types never change."""
+        raise NotImplementedError
+
+    def update(
+        self, context: Context, state: PyTree, trajectory: Trajectory, *, choice: Index, radius: Scalar, key: jax.Array
+    ) -> Any:
+        """The statistics after one more trajectory. `choice` is the index of the optimistic model or policy."""
+        raise NotImplementedError
+
+    def violation(self, context: Context, state: PyTree, radius: Scalar) -> PyTree:
+        """How far outside the confidence set each candidate is: at most 0 for its members."""
+        raise NotImplementedError
+
+    def set_width(
+        self, context: Context, state: PyTree, trajectory: Trajectory, *, choice: Index, radius: Scalar
+    ) -> jax.Array | None:
+        """How much two members of the set can disagree at the trajectory's steps, summed over the steps.
+
+        The results hold its running sum as `cumulative_width`. By default it is None, and nothing is recorded. A
+        subclass that changes `prepare`, `init`, `update` or `violation` does not inherit it.
+        """
+        return None
+
+    def _width(self, context: Context, state: PyTree, truth: Truth, choice: Index, radius: Scalar) -> jax.Array | None:
+        """`set_width`, unless that was written for the statistics of a base class."""
+        parts = {"prepare", "init", "update", "violation", "set_width"}
+        last = next(vars(owner) for owner in type(self).__mro__ if parts & vars(owner).keys())
+        if truth.trajectory is None or "set_width" not in last:
+            return None
+        return self.set_width(context, state, truth.trajectory, choice=choice, radius=radius)
+
+
+class Candidates(Node):
+    """The pairs of a policy and a belief about its return that an agent chooses among. None depends on the data."""
+
+    policies: PyTree  # The policies, stacked. Each has the same number of consecutive candidates.
+    values: Array  # [candidates], the believed value.
+    probs: Array  # [candidates, N], the believed distribution of the return.
+    ranking: Ranking  # The candidates by their value.
+    tables: PyTree  # The answer of the estimator's `prepare`.
+
+    def for_estimator(self, context: Context) -> Context:
+        """The context in which ``prepared`` is the estimator's own."""
+        return context.replace(prepared=self.tables)
+
+    def audit(self, decision: Decision, truth: Truth, size: Array, holds_truth: Array, width: Array | None) -> Audit:
+        """Conditions 6.2 and 7.2 (`truth_in_set`), and the sums of Conditions 6.3 and 7.3 (`cumulative_cdf_error`)."""
+        known, candidate = truth.prepared, decision.note[0]
+        return Audit(
+            latest={"set_size": size, "optimistic_value": in_own_units(self.values[candidate], truth)},
+            summed={"cumulative_cdf_error": known.cdf_errors[candidate], "empty_sets": (size == 0) * 1.0}
+            | {name: gaps[decision.choice] for name, gaps in known.regrets.items()}
+            | ({} if width is None else {"cumulative_width": width}),
+            least={"truth_in_set": (holds_truth & known.realizable) * 1.0},
+        )
+
+
+class Comparison(Node):
+    """How the candidates compare with the truth. Only the diagnostics read it."""
+
+    cdf_errors: Array  # [candidates], the largest difference between the believed CDF of the return and the true one.
+    realizable: Array  # Whether the class holds the truth.
+    true_index: PyTree  # The model nearest to the truth, or for each step the constraints on the true chains.
+    regrets: dict[str, Array]  # Further notions of regret by name, each with an entry for each policy.
+
+
+class ConfidenceAgent(Agent):
+    """A learner that keeps a confidence set of a class. Its state is that of its estimator.
+
+    Attributes:
+        estimator: "mle", "lsr" or an estimator object.
+        radius: "tight", "theory" or a number: β or γ in the paper.
+        delta: The probability with which a named radius may lose the truth.
+    """
+
+    estimator: Any = "mle"
+    radius: Scalar | str = "tight"
+    delta: Scalar = 0.05
+
+    _estimators: ClassVar[Mapping[str, type[Estimator]]]  # Those that have a name.
+    _accepted: ClassVar[tuple[type, ...]]  # The base classes of the others.
+    _needs: ClassVar[str]  # The field of the task that holds the class.
+
+    def __post_init__(self) -> None:
+        if isinstance(self.estimator, str):
+            check_choice("estimator", self.estimator, self._estimators)
+        elif not isinstance(self.estimator, self._accepted):
+            raise InputError(
+                f"estimator is {self.estimator!r}; give one of {list(self._estimators)}, or an instance of a subclass "
+                f"of rsjax.agents.{self._accepted[0].__name__}."
+            )
+        check_number("radius", self.radius, at_least=0, names=("tight", "theory"), batch=True)
+        check_number("delta", self.delta, above=0, at_most=1, batch=True)
+
+    def objective(self, risk: RiskMeasure) -> RiskMeasure:
+        return risk
+
+    def resolve(self, task: Task, risk: RiskMeasure, episodes: int) -> Self:
+        if getattr(task, name := self._needs) is None:
+            raise InputError(
+                f"{type(self).__name__} needs a problem with {name}. Pass Problem(mdp, {name}=...) with a class "
+                f"from rsjax.hypotheses, or add an [env.{name}] table to the configuration."
+            )
+        estimator, radius = self._estimator_for(task), self.radius
+        if isinstance(radius, str):
+            radius = estimator.radius(radius, task, delta=self.delta, episodes=episodes)
+        if not isinstance(radius, str):
+            radius = radius * 1.0 if is_traced(radius) else np.float64(radius)
+        return self.replace(estimator=estimator, radius=radius)
+
+    def menu(self, context: Context) -> Policy | None:
+        return None if context.prepared is None else context.prepared.policies
+
+    def final_policy(self, context: Context, state: PyTree, key: jax.Array) -> Policy:
+        policy = self.plan(context, state, key).policy
+        return policy.copy() if isinstance(policy, PolicyView) else policy
+
+    def _estimator_for(self, task: Task) -> Any:
+        return self._estimators[self.estimator]() if isinstance(self.estimator, str) else self.estimator
+
+
+def in_own_units(value: Array, truth: Truth) -> Array:
+    """A value in reward units as a reward or a cost, whichever the problem has."""
+    return value if truth.mdp.labels.sense == "reward" else -value
+
+
+def warn_if_far(distance: Array, message: str) -> None:
+    """Warn, with the distance in place of {}, unless it is traced or no more than rounding error."""
+    if not is_traced(distance) and distance > SAME:
+        warnings.warn(message.format(f"{float(distance):.3g}"), RsjaxWarning, stacklevel=2)
+
+
+@once_on_host
+@jax.jit
+def cdf_errors(believed: jax.Array, true: jax.Array) -> jax.Array:
+    """‖F − F*‖∞ between each candidate's distribution and the true one [policies, N] of its policy."""
+    gaps = believed.reshape(len(true), -1, true.shape[1]) - true[:, None]
+    return jnp.abs(gaps.cumsum(-1)).max(-1).ravel()
+
+
+def log(value: Scalar) -> Array:
+    """The logarithm, in float64 unless `value` is traced."""
+    return jnp.log(value) if is_traced(value) else np.log(value)
+
+
+def once_an_episode(function: Callable[..., T]) -> Callable[..., T]:
+    """``function(trajectory, ...)``, which repeats its answer if it is traced again with the very same arguments.
+
+    An estimator's `update` and `set_width` share work through it. The compiler merges most repeated work by itself,
+    but not loops and kernels.
+    """
+
+    @functools.wraps(function)
+    def wrapped(trajectory: Trajectory, *arguments: PyTree) -> T:
+        if not is_traced(trajectory):
+            return function(trajectory, *arguments)
+        leaves, structure = jax.tree.flatten(arguments)
+        key = get_opaque_trace_state(), structure, [id(leaf) for leaf in leaves]
+        # The answer lives as long as the trajectory, and holds the leaves so that their ids stay theirs.
+        known = vars(trajectory).setdefault("_answers", {})
+        if function not in known or known[function][0] != key:
+            known[function] = key, leaves, function(trajectory, *arguments)
+        return known[function][2]
+
+    return wrapped

@@ -1,0 +1,285 @@
+"""The confidence sets of Algorithm 1: a list from a finite class, an ellipsoid, or a likelihood region."""
+
+import math
+
+import jax
+import jax.numpy as jnp
+
+from rsjax.agents.confidence.base import Candidates, Comparison, cdf_errors, in_own_units, log, warn_if_far
+from rsjax.agents.confidence.models import ModelEstimator, lsr_radius
+from rsjax.agents.protocol import Audit, Context, Decision, Task, Truth
+from rsjax.bellman.extended import check_extended, extended_plan
+from rsjax.core import Array, InputError, Node, PyTree, Scalar, check_count, static
+from rsjax.core.numerics import total
+from rsjax.hypotheses import optimal_plans
+from rsjax.hypotheses.base import SAME
+from rsjax.mdp import TablePolicy, Trajectory
+from rsjax.mdp.policies.view import view_of
+from rsjax.mdp.unrounded import on_its_lattice
+from rsjax.operators import Ranking, forward_push, most_optimistic
+from rsjax.operators.statistics.finite import count_members
+from rsjax.operators.statistics.likelihood import Likelihood, climb, log_likelihood
+from rsjax.operators.statistics.ridge import MixtureFit, rescaled
+from rsjax.risk import RiskMeasure
+
+_TRIED_POINTS = 16  # A region's fit starts from the last one, and from the likeliest of this many random points.
+
+
+class ModelSet(Node):
+    """A kind of confidence set Θ̂, with the search for its most optimistic model. The methods are those of an agent.
+
+    The set of an infinite class is its own estimator. Its radius "tight" grows with the data, and so stays a name.
+    """
+
+    def prepare(self, task: Task, risk: RiskMeasure) -> PyTree:
+        return None
+
+    def init(self, context: Context) -> PyTree:
+        """The statistics before any data."""
+        raise NotImplementedError
+
+    def members(
+        self, context: Context, state: PyTree, key: jax.Array, *, radius: Scalar | str, delta: Scalar
+    ) -> PyTree:
+        """Θ̂_k, from the statistics."""
+        raise NotImplementedError
+
+    def most_optimistic(self, context: Context, members: PyTree, key: jax.Array) -> Decision:
+        """The policy of the highest value in any member of the set."""
+        raise NotImplementedError
+
+    def update(
+        self, context: Context, state: PyTree, decision: Decision, trajectory: Trajectory, key: jax.Array
+    ) -> PyTree:
+        raise NotImplementedError
+
+    def prepare_audit(self, context: Context, truth: Truth) -> PyTree:
+        raise NotImplementedError
+
+    def audit(self, context: Context, state: PyTree, decision: Decision, truth: Truth) -> Audit:
+        raise NotImplementedError
+
+
+class ListedSet(ModelSet):
+    """Θ̂ = {θ: the estimator's violation is at most 0}. If that is empty, the models that violate it least serve."""
+
+    estimator: ModelEstimator
+    radius: Scalar
+
+    def prepare(self, task: Task, risk: RiskMeasure) -> Candidates:
+        """Line 4's argmax over policies, for every model. It does not depend on the data, so it is done once."""
+        plans = optimal_plans(task.models, risk)
+        ranking = Ranking.of(plans.values, task.lattice.width)
+        return Candidates(plans.played, plans.values, plans.probs, ranking, self.estimator.prepare(task, risk))
+
+    def init(self, context: Context) -> PyTree:
+        return self.estimator.init(context.prepared.for_estimator(context))
+
+    def members(self, context: Context, state: PyTree, key: jax.Array, **_: object) -> jax.Array:
+        count = len(context.task.models)
+        violation = self.estimator.violation(context.prepared.for_estimator(context), state, self.radius)
+        if getattr(violation, "shape", None) != (count,) or violation.dtype == bool:
+            raise InputError(
+                f"{type(self.estimator).__name__}.violation returned {jax.tree.map(jax.typeof, violation)}; return one "
+                f"number for each of the {count} models, at most 0 for those in the set."
+            )
+        return violation
+
+    def most_optimistic(self, context: Context, members: jax.Array, key: jax.Array) -> Decision:
+        theta = most_optimistic(context.prepared.ranking, members)
+        return Decision(view_of(context.prepared.policies, theta), choice=theta, note=(theta, members))
+
+    def update(
+        self, context: Context, state: PyTree, decision: Decision, trajectory: Trajectory, key: jax.Array
+    ) -> PyTree:
+        inner, theta = context.prepared.for_estimator(context), decision.note[0]
+        return self.estimator.update(inner, state, trajectory, choice=theta, radius=self.radius, key=key)
+
+    def prepare_audit(self, context: Context, truth: Truth) -> Comparison:
+        distances = context.task.models.distance(truth.mdp)
+        errors = cdf_errors(context.prepared.probs, truth.menu_probs)
+        return Comparison(errors, _is_realizable(distances.min()), distances.argmin(), {})
+
+    def audit(self, context: Context, state: PyTree, decision: Decision, truth: Truth) -> Audit:
+        theta, violation = decision.note
+        holds_truth = violation[truth.prepared.true_index] <= 0
+        width = self.estimator._width(context.prepared.for_estimator(context), state, truth, theta, self.radius)
+        return context.prepared.audit(decision, truth, count_members(violation), holds_truth, width)
+
+
+class Ellipsoid(ModelSet):
+    """M-Est-LSR on a `LinearMixture`, which `RSDisRLM("lsr")` chooses for one.
+
+    A target f of the outcome has the expectation θ·x, where x_j is that under base j. So Eq. (1) is the ellipsoid
+
+        Θ̂ = {θ: ‖θ − θ̂‖² in the Λ norm ≤ β},    Λ = I + Σᵢ x̃ᵢx̃ᵢᵀ,
+
+    around the least-squares fit θ̂, where x̃ is x less its mean. Line 4 is extended value iteration, which takes the
+    best θ at each step, state, reward so far and action. The target is the next step's V, scaled to a range of 1.
+    """
+
+    def radius(self, name: str, task: Task, *, delta: Scalar, episodes: int) -> Array | str:
+        """The radius "theory" is that of Theorem 6.5, where N models cover the class to within 1/K."""
+        if name == "tight":
+            return name
+        return lsr_radius(task.horizon, task.models._as_mixture().log_covering(1 / episodes), delta, episodes)
+
+    def prepare(self, task: Task, risk: RiskMeasure) -> None:
+        task.models._as_mixture()
+        check_extended(risk)
+
+    def init(self, context: Context) -> MixtureFit:
+        return MixtureFit.empty(*context.task.models._shape)
+
+    def members(
+        self, context: Context, state: MixtureFit, key: jax.Array, *, radius: Scalar | str, delta: Scalar
+    ) -> tuple[MixtureFit, jax.Array]:
+        beta = state.tight_radius(delta) if isinstance(radius, str) else jnp.full_like(state.log_det.total, radius)
+        return state, beta
+
+    def most_optimistic(self, context: Context, members: tuple[MixtureFit, jax.Array], key: jax.Array) -> Decision:
+        (fit, beta), task = members, context.task
+        bases = task.models._weights(task.models.kernels)
+        plan = extended_plan(task, bases, context.risk, lambda step, x: fit.extremes(step, x, beta)[0])
+        return Decision(plan.policy, note=(plan, members))
+
+    def update(
+        self, context: Context, state: MixtureFit, decision: Decision, trajectory: Trajectory, key: jax.Array
+    ) -> MixtureFit:
+        return state.add(*_samples(context, decision, trajectory))
+
+    def prepare_audit(self, context: Context, truth: Truth) -> tuple[Array, Array]:
+        theta, distance = context.task.models._nearest(on_its_lattice(truth.mdp))
+        return theta, _is_realizable(distance)
+
+    def audit(self, context: Context, state: PyTree, decision: Decision, truth: Truth) -> Audit:
+        (plan, (fit, beta)), (theta, realizable) = decision.note, truth.prepared
+        assert truth.trajectory is not None
+        x = _samples(context, decision, truth.trajectory)[0]
+        lower, upper = jax.vmap(fit.extremes, (0, 0, None))(jnp.arange(len(x)), x, beta)
+        holds_truth = (fit.distance(theta) <= beta).all() & realizable
+        return _optimism_audit(truth, plan.value, holds_truth, cumulative_width=total(upper - lower))
+
+
+def _samples(context: Context, decision: Decision, trajectory: Trajectory) -> tuple[jax.Array, jax.Array]:
+    """Each base's prediction [H, d] of each step's target, and the target [H] at the outcome that was seen."""
+    task, mixture = context.task, context.task.models
+    row, state, action = pair = mixture.listed._locate(trajectory)[0]
+    listed = jnp.asarray(mixture.listed.outcomes)[pair]
+    seen = trajectory.observation[1:] * task.lattice.span + trajectory.shift
+    codes = jnp.concatenate([jnp.where(listed < 0, listed[:, :1], listed), seen[:, None]], 1)
+    f = decision.note[0].penalties(task, context.risk, trajectory.level[:-1], codes)
+    # The range is over the outcomes that the bases allow, so it is known before the outcome is.
+    f = rescaled(f, f[:, :-1].min(1, keepdims=True), f[:, :-1].max(1, keepdims=True))
+    return total(jnp.asarray(mixture.kernels)[row, :, state, action] * f[:, None, :-1], 2), f[:, -1]
+
+
+class RegionState(Node):
+    """What `LikelihoodRegion` carries. Points are those of the class's unit cube."""
+
+    counts: jax.Array  # [T, S, A, U], how often each of the class's outcomes has been seen.
+    estimate: jax.Array  # The last maximum of the likelihood.
+    chosen: jax.Array  # The last optimistic point.
+
+
+class LikelihoodRegion(ModelSet):
+    """M-Est-MLE on an infinite class, which `RSDisRLM("mle")` chooses for one.
+
+    With ℓ(θ) = Σ log P_θ(s′, r | s, a) over all the steps seen, the set is Θ̂ = {θ: ℓ(θ) ≥ max ℓ − β}. Line 4 climbs
+    the optimal value of P_θ within the set. That search is local, so it may miss the most optimistic model: the
+    diagnostic `optimistic` says in each episode whether its value was at least the true optimum.
+
+    Attributes:
+        starts: The number of points from which it climbs: the maximum of ℓ, the last answer, and random ones.
+        steps: The steps of gradient ascent from each.
+    """
+
+    starts: int = static(default=3)
+    steps: int = static(default=2)
+
+    def __post_init__(self) -> None:
+        vars(self).update(starts=check_count("starts", self.starts), steps=check_count("steps", self.steps))
+
+    def radius(self, name: str, task: Task, *, delta: Scalar, episodes: int) -> Array | str:
+        """The radius "theory" is H log(eHKN/δ) as in Appendix D.1, where N brackets of width 1/K cover the class."""
+        if name == "tight":
+            return name
+        log_count = task.models.log_bracketing(1 / episodes)
+        return task.horizon * (log(math.e * task.horizon * episodes / delta) + log_count)
+
+    def prepare(self, task: Task, risk: RiskMeasure) -> None:
+        check_extended(risk)
+
+    def init(self, context: Context) -> RegionState:
+        models = context.task.models
+        centre = jnp.full(models.dimension, 0.5, float)
+        return RegionState(jnp.zeros(jax.eval_shape(models.probabilities, centre).shape, jnp.int32), centre, centre)
+
+    def members(
+        self, context: Context, state: RegionState, key: jax.Array, *, radius: Scalar | str, delta: Scalar
+    ) -> tuple[RegionState, jax.Array]:
+        """The statistics with the new maximum of ℓ, and the least ℓ in the set."""
+        likelihood = Likelihood(context.task.models.probabilities, state.counts.astype(float))
+        tried = jax.random.uniform(jax.random.fold_in(key, 0), (_TRIED_POINTS, len(state.estimate)))
+        likeliest = tried[jax.lax.map(likelihood, tried).argmax()]
+        estimate, best = likelihood.maximise(jnp.stack([state.estimate, likeliest]))
+        # By Ville's inequality the truth's likelihood never falls below δ times the mean under a prior.
+        floor = likelihood.evidence(estimate) + jnp.log(delta) if isinstance(radius, str) else best - radius
+        return state.replace(estimate=estimate), floor
+
+    def most_optimistic(self, context: Context, members: tuple[RegionState, jax.Array], key: jax.Array) -> Decision:
+        (state, floor), models = members, context.task.models
+
+        def plan_at(point: jax.Array, exploring: jax.Array) -> tuple[jax.Array, TablePolicy]:
+            model = models._weights(models.probabilities(point)[:, None])
+            plan = extended_plan(context.task, model, context.risk, exploring=exploring)
+            return plan.value, plan.policy
+
+        likelihood = Likelihood(models.probabilities, state.counts.astype(float))
+        known, key = jnp.stack([state.estimate, state.chosen]), jax.random.fold_in(key, 1)
+        point, value, policy = climb(plan_at, likelihood, floor, known, key, starts=self.starts, steps=self.steps)
+        believed = forward_push(models._mdp(point), policy)
+        return Decision(policy, note=(value, believed, state.replace(chosen=point), floor))
+
+    def update(
+        self, context: Context, state: RegionState, decision: Decision, trajectory: Trajectory, key: jax.Array
+    ) -> RegionState:
+        """An outcome that no model allows says nothing of θ, and is not counted."""
+        (_, *pair), outcome = context.task.models.listed._locate(trajectory)
+        rows = jnp.arange(len(outcome)) % len(state.counts)
+        return decision.note[2].replace(counts=state.counts.at[rows, *pair, outcome].add(1, mode="drop"))
+
+    def prepare_audit(self, context: Context, truth: Truth) -> tuple[Array, Array]:
+        probs, distance = context.task.models._likeliest(on_its_lattice(truth.mdp))
+        return probs, _is_realizable(distance)
+
+    def audit(self, context: Context, state: PyTree, decision: Decision, truth: Truth) -> Audit:
+        (value, believed, planned, floor), (probs, realizable) = decision.note, truth.prepared
+        holds_truth = (log_likelihood(planned.counts.astype(float), probs) >= floor) & realizable
+        error = cdf_errors(believed, jnp.asarray(truth.probs)[None])[0]
+        return _optimism_audit(truth, value, holds_truth, cumulative_cdf_error=error)
+
+
+def _is_realizable(distance: Array) -> Array:
+    """Whether the class's nearest model is the truth, up to rounding. If it is not, this warns."""
+    warn_if_far(
+        distance,
+        "the model class lacks the truth: its nearest model is {} away in total variation at some state and "
+        "action. The run goes on, with truth_in_set 0 and no guarantee of optimism.",
+    )
+    return distance <= SAME
+
+
+def _optimism_audit(truth: Truth, value: jax.Array, holds_truth: jax.Array, **summed: jax.Array) -> Audit:
+    """Condition 6.2, the value that was believed, and whether that is at least the optimum, up to rounding."""
+    mdp = truth.mdp
+    noise = (mdp.horizon + 16) * jnp.finfo(value.dtype).eps * (abs(mdp.lattice.lowest) + abs(mdp.lattice.highest))
+    optimistic = (value >= truth.optimum - noise) * 1.0
+    return Audit(
+        latest={"optimistic_value": in_own_units(value, truth), "optimistic": optimistic},
+        summed={"optimistic_episodes": optimistic, **summed},
+        least={"truth_in_set": holds_truth * 1.0},
+    )
+
+
+InfiniteSet = ModelSet  # OLD: use ModelSet

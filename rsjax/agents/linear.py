@@ -1,0 +1,183 @@
+"""Least-squares value iteration on features: RSRL-Linear-CVaR (Algorithm 10), and the risk-neutral LSVI-UCB."""
+
+import math
+from typing import ClassVar, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from rsjax.agents.protocol import Agent, Context, Decision, Task, cvar_objective, resolved
+from rsjax.core import InputError, Scalar, TooLargeError, check_flag, check_number, is_traced, static
+from rsjax.features.basis import symmetric_square
+from rsjax.features.pairs import PairFeatures
+from rsjax.mdp import Trajectory
+from rsjax.operators import Ridge, backward_induction, best_threshold, value_iteration
+from rsjax.operators.statistics.ridge import Features, informative_features
+from rsjax.risk import CVaR, Mean, RiskMeasure, form_of
+from rsjax.risk.base import check_tau
+
+
+class RidgeAgent(Agent):
+    """A learner whose state is a ridge regression on the features that its `prepare` gives.
+
+    Attributes:
+        regulariser: λ.
+        pooled: Whether one regression serves all the steps, which needs a stationary problem. Each episode
+            then gives it H samples.
+        capacity: On a problem with no table, the most transitions that are kept. By default, all of the run's. Such a
+            problem must have features.
+    """
+
+    needs_table: ClassVar[bool] = False
+
+    bonus: Scalar | str | None = None
+    regulariser: Scalar = 1.0
+    pooled: bool = static(default=False, kw_only=True)
+    capacity: int | None = static(default=None, kw_only=True)
+
+    def __post_init__(self) -> None:
+        check_number("bonus", self.bonus, at_least=0, names=["theory"], optional=True, batch=True)
+        check_number("regulariser", self.regulariser, above=0, batch=True)
+        check_flag("pooled", self.pooled)
+
+    def resolve(self, task: Task, risk: RiskMeasure, episodes: int) -> Self:
+        if not task.tabular and task.features is None:
+            raise InputError(
+                f"{type(self).__name__} needs a tabular MDP or features, and this problem has neither. Give it as "
+                "Problem(environment, features=...), or add an [env.features] table."
+            )
+        if task.tabular or self.capacity is not None:
+            return self
+        if episodes * task.horizon >= 2**31:
+            raise TooLargeError(f"{episodes:,} episodes have too many transitions to keep; give the agent a capacity.")
+        return self.replace(capacity=episodes * task.horizon)
+
+    def init(self, context: Context, key: jax.Array) -> Ridge:
+        """Before any data, Λ_h = λI and w_h = 0."""
+        return Ridge.empty(context.task, context.prepared, self.regulariser, pooled=self.pooled, capacity=self.capacity)
+
+    def update(
+        self, context: Context, state: Ridge, decision: Decision, trajectory: Trajectory, key: jax.Array
+    ) -> Ridge:
+        """Add the episode to Λ_h, and to the matrix W_h that gives w_h = W_h V_{h+1} for every V."""
+        return state.add(context.task, context.prepared, trajectory)
+
+    def information_gain(self, context: Context, state: Ridge, trajectory: Trajectory) -> jax.Array | None:
+        return state.information_gain(context.prepared, trajectory)
+
+
+class LinearCVaR(RidgeAgent):
+    """RSRL-Linear-CVaR (Algorithm 10): optimistic least-squares value iteration on the expected shortfall.
+
+    Let ψ = φ ⊗ φ, and let y be the reward so far less a threshold b. Each episode computes, backwards over the steps
+    from V_{H+1}(s, y) = (−y)⁺,
+
+        Λ_h = λI + Σᵢ ψᵢψᵢᵀ,    w_h(y) = Λ_h⁻¹ Σᵢ ψᵢ V_{h+1}(s′ᵢ, y + rᵢ),
+        Q_h(s, y, a) = ψ(s, a)ᵀw_h(y) − β‖ψ(s, a)‖ in the Λ_h⁻¹ norm,    V_h(s, y) = max(min_a Q_h(s, y, a), 0),
+
+    and plays the greedy policy from the threshold that maximises b − V_1(s_1, −b) / tau.
+
+    Attributes:
+        bonus: β, in reward units, and discounted like a reward. "theory" is d²H√(M log(d²MK/δ)), which is for rewards
+            in [0, 1] and too large to learn with. The default is a twentieth of the range of one reward.
+            On a table's true rewards it is tau times that, since a shortfall counts 1 / tau times in the CVaR.
+        tau: The tail mass to optimise. By default, that of the CVaR by which the run is scored.
+        delta: δ, for the "theory" bonus.
+
+    >>> import rsjax
+    >>> problem, key = rsjax.envs.zero_mean(horizon=2), jax.random.key(0)
+    >>> run = rsjax.simulate(problem, LinearCVaR(), rsjax.risk.CVaR(0.2), key, episodes=50)
+    >>> run.cumulative_regret.shape
+    (50,)
+    """
+
+    tau: Scalar | None = None
+    delta: Scalar = 0.05
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_number("delta", self.delta, above=0, below=1, batch=True)
+        if self.tau is not None:
+            check_tau(self.tau)
+
+    def objective(self, risk: RiskMeasure) -> RiskMeasure:
+        return cvar_objective(self, risk, self.tau)
+
+    def resolve(self, task: Task, risk: RiskMeasure, episodes: int) -> Self:
+        """The input β."""
+        agent = super().resolve(task, risk, episodes)
+        if isinstance(self.bonus, str):
+            span, size = task.reward_span, task.num_features**2
+            confidence = math.log(size * span * episodes) - jnp.log(self.delta)
+            return agent.replace(bonus=size * task.horizon * jnp.sqrt(span * confidence))
+        share = tau if task.true_rewards and (tau := form_of(risk).tau) is not None else 1.0
+        return agent.replace(bonus=share * task.reward_width / 20) if self.bonus is None else agent
+
+    def prepare(self, task: Task, risk: RiskMeasure) -> Features:
+        """The input ψ, or None for one-hot features."""
+        features = informative_features(task)
+        return None if features is None else _square_features(features)
+
+    def plan(self, context: Context[CVaR], state: Ridge, key: jax.Array) -> Decision:
+        """The loop over h, and the choice of b_k. The runner then executes π^k."""
+        task, psi, beta, tau = context.task, context.prepared, resolved(self.bonus), context.risk.tau
+        bonus = task.discounted(beta * state.norm(psi))  # β‖ψ(s, a)‖ in the Λ_h⁻¹ norm
+        shortfall = backward_induction(task, state.model(psi), bonus, tau=tau)  # V_h = max(min (ψᵀw_h − bonus), 0)
+        threshold = best_threshold(shortfall, tau)  # b_k = argmax of b − V_1(s_1, −b) / tau
+        return Decision(shortfall.greedy(threshold))  # π^k = argmin of Q_h, started from y = −b_k
+
+
+class LSVIUCB(RidgeAgent):
+    """Optimistic least-squares value iteration on the mean return (Jin, Yang, Wang and Jordan, 2020).
+
+    Backwards over the steps, w_h is the ridge regression of r + max_a Q_{h+1}(s′, a) on φ, so the rewards are learned
+    too. Then Q_h(s, a) = φ(s, a)ᵀw_h + β‖φ(s, a)‖ in the Λ_h⁻¹ norm, clipped at the highest return that remains.
+
+    Attributes:
+        bonus: β, in reward units, and discounted like a reward. "theory" is dH√log(2dHK/δ), which is for rewards in
+            [0, 1]. The default is the range of one reward.
+        delta: δ, for the "theory" bonus.
+    """
+
+    delta: Scalar = 0.05
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_number("delta", self.delta, above=0, below=1, batch=True)
+
+    def objective(self, risk: RiskMeasure) -> RiskMeasure:
+        return Mean()
+
+    def resolve(self, task: Task, risk: RiskMeasure, episodes: int) -> Self:
+        agent = super().resolve(task, risk, episodes)
+        if isinstance(self.bonus, str):
+            size = task.num_features * task.horizon
+            return agent.replace(bonus=size * jnp.sqrt(math.log(2 * size * episodes) - jnp.log(self.delta)))
+        return agent.replace(bonus=task.reward_width) if self.bonus is None else agent
+
+    def prepare(self, task: Task, risk: RiskMeasure) -> Features:
+        return informative_features(task)
+
+    def plan(self, context: Context, state: Ridge, key: jax.Array) -> Decision:
+        phi = context.prepared
+        bonus = context.task.discounted(resolved(self.bonus) * state.norm(phi))  # β‖φ(s, a)‖ in the Λ_h⁻¹ norm
+        return Decision(value_iteration(context.task, state.model(phi), bonus).policy)  # Q_h = φᵀw_h + bonus
+
+
+def _square_features(features: Features) -> Features:
+    """φ ⊗ φ in an orthonormal basis of a space that holds it: [S, A, D], with D ≤ min(d(d + 1)/2, SA).
+
+    Ridge regression depends on inner products alone, and ⟨ψ, ψ′⟩ = ⟨φ, φ′⟩², so the results are those of the full ψ.
+    """
+    if isinstance(features, PairFeatures):
+        return features.replace(squared=True)
+    numpy = jnp if is_traced(features) else np
+    states, actions, size = features.shape
+    flat = numpy.asarray(features).reshape(-1, size)
+    if size * (size + 1) // 2 <= len(flat):
+        square = symmetric_square(flat)
+    else:
+        eigenvalues, vectors = numpy.linalg.eigh((flat @ flat.T) ** 2)
+        square = vectors * numpy.sqrt(numpy.maximum(eigenvalues, 0))
+    return square.reshape(states, actions, -1)
