@@ -1,15 +1,114 @@
-"""A problem: an MDP or an environment, with what learners may know about it."""
+"""Problems: an MDP or an environment with no table, together with what learners may know about it."""
 
-from typing import Any, Self
+import math
+from typing import TYPE_CHECKING, Any, Self, TypeAlias
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 
-from rsjax.core import InputError, Node, check_count, finite_array, is_traced, static
+from rsjax.core import Array, InputError, Node, PyTree, check_count, check_number, finite_array, is_traced, static
 from rsjax.core.user_code import is_array
 from rsjax.features.pairs import as_features
-from rsjax.mdp.environment import Environment
-from rsjax.mdp.model import MDP
+from rsjax.mdp.model import MDP, Sense
 from rsjax.mdp.reach import reachable_returns
+
+_LEAST_GRID_POINTS, _MOST_GRID_POINTS = 50, 1024
+
+
+class Environment(Node):
+    """An episodic problem given by pure `reset` and `step` functions, in the style of gymnax.
+
+    Its fields are gymnax's ``params``. A subclass also gives, as static fields or class attributes, `horizon`,
+    `num_actions` and `return_range`. The runner ends every episode at the horizon, so `step` reports only true
+    termination. After termination the observation stays as it is and every reward is 0.
+
+    It may give `reward_range`, the least and the greatest reward of one step, of which either may be infinite. If both
+    are finite, `return_range` may be left out. It may also give `resolution`, the spacing of the grid on which
+    Linear-CVaR keeps the reward so far. By default that is the largest power of 2 that divides the range of returns
+    into at least 50 parts, unless that puts a return more than 1,024 points from 0.
+    """
+
+    if TYPE_CHECKING:  # Not fields here, so that a subclass may give them in either way.
+
+        @property
+        def horizon(self) -> int:
+            """The number of steps."""
+
+        @property
+        def num_actions(self) -> int:
+            """Actions are the indices below this."""
+
+        @property
+        def return_range(self) -> tuple[float, float]:
+            """The least and greatest return that a learner needs to represent."""
+
+    def reset(self, key: jax.Array) -> tuple[jax.Array, PyTree]:
+        """The first observation (a float vector) and state (any pytree)."""
+        raise NotImplementedError
+
+    def step(self, key: jax.Array, state: PyTree, action: jax.Array) -> tuple[jax.Array, PyTree, jax.Array, jax.Array]:
+        """The next observation, the next state, the reward, and whether the episode has terminated."""
+        raise NotImplementedError
+
+
+World: TypeAlias = MDP | Environment
+"""The true dynamics of a problem."""
+
+
+def table_of(world: World) -> MDP | None:
+    """`world` if it has a table of outcomes, and otherwise None."""
+    return world if isinstance(world, MDP) else None
+
+
+def observation_of(world: World) -> jax.ShapeDtypeStruct:
+    """The shape and the type of one observation. In an MDP it is the index of the state."""
+    if isinstance(world, MDP):
+        return jax.ShapeDtypeStruct((), np.int32)
+    return jax.eval_shape(lambda: jnp.asarray(world.reset(jax.random.key(0))[0]))
+
+
+def reward_range_of(env: Environment) -> tuple[float, float]:
+    """The environment's bounds on one reward, which are infinite if it gives none."""
+    return _bounds(env, "reward_range", getattr(env, "reward_range", None), (-math.inf, math.inf))
+
+
+def return_range_of(env: Environment, stated: object = None) -> tuple[float, float]:
+    """The range that the problem has `stated`, or else the environment's, or else the one that its rewards imply."""
+    given: Any = stated or getattr(env, "return_range", None)
+    if given is None:
+        low, high = reward_range_of(env)
+        if math.isfinite(high - low):
+            return env.horizon * min(low, 0.0), env.horizon * max(high, 0.0)
+    if np.shape(given) != (2,) or not given[0] < given[1]:
+        otherwise = ", or a finite reward_range" * (given is None)
+        raise InputError(f"{type(env).__name__}.return_range is {given}; give (lowest, highest) returns{otherwise}.")
+    return tuple(given)
+
+
+def resolution_of(env: Environment, return_range: tuple[float, float]) -> float:
+    """The environment's resolution, or the default for this range of returns."""
+    name, given = type(env).__name__, getattr(env, "resolution", None)
+    low, high = _bounds(env, "return_range", return_range, return_range)
+    if not math.isfinite(high - low):
+        raise InputError(f"{name}.return_range is {return_range}; a learner with features needs finite bounds.")
+    if given is None:
+        finest = math.ceil(math.log2((max(high, 0) - min(low, 0)) / _MOST_GRID_POINTS))
+        return 2.0 ** max(math.floor(math.log2((high - low) / _LEAST_GRID_POINTS)), finest)
+    if is_traced(given):
+        raise InputError(f"{name}.resolution is traced; make it a class attribute, or declare it with rsjax.static.")
+    check_number(f"{name}.resolution", given, above=0)
+    return float(given)
+
+
+def _bounds(env: Environment, name: str, given: Any, default: tuple[float, float]) -> tuple[float, float]:
+    try:
+        low, high = map(float, default if given is None else given)
+    except (TypeError, ValueError):
+        low = high = math.nan
+    if not low <= high:
+        raise InputError(f"{type(env).__name__}.{name} is {given}; give (lowest, highest) as two plain numbers.")
+    return low, high
 
 
 class Problem(Node):
@@ -37,14 +136,13 @@ class Problem(Node):
     return_range: tuple[float, float] | str | None = static(default=None)
 
     def __post_init__(self) -> None:
-        if isinstance(self.mdp, Environment):
-            for name in ("horizon", "num_actions"):
-                check_count(f"{type(self.mdp).__name__}.{name}", getattr(self.mdp, name, None))
-        elif not isinstance(self.mdp, MDP):
+        if not isinstance(self.mdp, World):
             raise InputError(
                 f"the problem is a {type(self.mdp).__name__}; give an MDP, an Environment or a Problem. "
                 "rsjax.load reads files and builds the built-in problems by name."
             )
+        for name in ("horizon", "num_actions") if self.table is None else ():
+            check_count(f"{type(self.mdp).__name__}.{name}", getattr(self.mdp, name, None))
         for name in ("models", "values", "policies"):
             part = getattr(self, name)
             if part is not None and not hasattr(part, "_reconcile"):
@@ -53,23 +151,22 @@ class Problem(Node):
             vars(self).update(self._classes[0]._reconcile(self))
         if self.return_range is not None:
             self._check_return_range()
-        if self.features is None:
-            return
-        if not isinstance(self.mdp, MDP):
-            object.__setattr__(self, "features", as_features(self.features))
-            return
-        if callable(self.features):
-            raise InputError("features is a function, and the problem has a table; give them as an array [S, A, d].")
-        if not is_traced(self.features):
-            object.__setattr__(self, "features", finite_array("features", self.features))
-        shape, sizes = np.shape(self.features), (self.mdp.num_states, self.mdp.num_actions)
-        if len(shape) < 3 or shape[-3:-1] != sizes or shape[:-3] != self.mdp.start.shape[:-1] or not shape[-1]:
-            raise InputError(
-                f"features has shape {shape}; it must be ({sizes[0]}, {sizes[1]}, d), one vector per state and action."
-            )
+        if self.features is not None:
+            mdp = self.table
+            vars(self)["features"] = as_features(self.features) if mdp is None else _feature_table(mdp, self.features)
+
+    @property
+    def table(self) -> MDP | None:
+        """The MDP, or None for an environment."""
+        return table_of(self.mdp)
+
+    @property
+    def sense(self) -> Sense:
+        """Whether the problem's own numbers are rewards or costs."""
+        return "reward" if self.table is None else self.table.labels.sense
 
     def _check_return_range(self) -> None:
-        given, known = self.return_range, isinstance(self.mdp, MDP) and not is_traced(self.mdp)
+        given, known = self.return_range, self.table is not None and not is_traced(self.mdp)
         if isinstance(given, str) and given == "reachable":
             if not known:
                 raise InputError(
@@ -87,15 +184,15 @@ class Problem(Node):
             (low, high), (least, most) = stated_range(self), reachable_returns(self.mdp)
             noise = 1e-9 * max(abs(least), abs(most))
             if low > least + noise or high < most - noise:
-                least, most = (0.0 - most, 0.0 - least) if self.mdp.labels.sense == "cost" else (least, most)
+                least, most = (0.0 - most, 0.0 - least) if self.sense == "cost" else (least, most)
                 raise InputError(
-                    f"return_range is ({bounds[0]:.10g}, {bounds[1]:.10g}), but the total {self.mdp.labels.sense} "
+                    f"return_range is ({bounds[0]:.10g}, {bounds[1]:.10g}), but the total {self.sense} "
                     f'can be anywhere from {least:.10g} to {most:.10g}. Widen it, or set it to "reachable".'
                 )
 
     def rounded(self) -> Self:
         """The problem with the rewards that its lattice holds, and its `return_range` widened by their rounding."""
-        if not isinstance(self.mdp, MDP):
+        if self.table is None:
             return self
         bounds, error = self.return_range, self.mdp.lattice.largest_error
         widened = (bounds[0] - error, bounds[1] + error) if isinstance(bounds, tuple) else bounds
@@ -121,7 +218,7 @@ def stated_range(problem: Problem) -> tuple[float, float]:
     """The two numbers of a tabular problem's `return_range`, in reward units."""
     assert isinstance(problem.return_range, tuple)
     low, high = problem.return_range
-    return (-high, -low) if problem.mdp.labels.sense == "cost" else (low, high)
+    return (-high, -low) if problem.sense == "cost" else (low, high)
 
 
 def as_problem(problem: ProblemLike) -> Problem:
@@ -131,10 +228,23 @@ def as_problem(problem: ProblemLike) -> Problem:
 
 def as_mdp(problem: ProblemLike) -> MDP:
     """The MDP of a problem that has a table."""
-    mdp = as_problem(problem).mdp
-    if not isinstance(mdp, MDP):
+    problem = as_problem(problem)
+    if problem.table is None:
         raise InputError(
-            f"{type(mdp).__name__} has no table of outcomes, so it cannot be solved or evaluated exactly. Learn a "
-            "policy with rsjax.run, and sample its returns with rsjax.mdp.rollout."
+            f"{type(problem.mdp).__name__} has no table of outcomes, so it cannot be solved or evaluated exactly. "
+            "Learn a policy with rsjax.run, and sample its returns with rsjax.mdp.rollout."
         )
-    return mdp
+    return problem.table
+
+
+def _feature_table(mdp: MDP, features: Array) -> Array:
+    """`features`, which must hold one finite vector for each state and action."""
+    if callable(features):
+        raise InputError("features is a function, and the problem has a table; give them as an array [S, A, d].")
+    features = features if is_traced(features) else finite_array("features", features)
+    shape, sizes = np.shape(features), (mdp.num_states, mdp.num_actions)
+    if len(shape) < 3 or shape[-3:-1] != sizes or shape[:-3] != mdp.start.shape[:-1] or not shape[-1]:
+        raise InputError(
+            f"features has shape {shape}; it must be ({sizes[0]}, {sizes[1]}, d), one vector per state and action."
+        )
+    return features

@@ -5,7 +5,6 @@ A reward is put on it by *unbiased rounding*: it goes to one of its two neighbou
 """
 
 import dataclasses
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -31,7 +30,7 @@ def pays_true_rewards(mdp: MDP) -> bool:
 
 def for_learners(problem: Problem) -> Problem:
     """The problem as a sweep plays it: on the lattice that stands for its rewards, or else with the learners' own."""
-    if not isinstance(mdp := problem.mdp, MDP):
+    if (mdp := problem.table) is None:
         return problem
     lattice, traced = require_horizon(mdp).lattice, is_traced(mdp)
     affordable = lattice.size <= MOST_EXACT_RETURNS or lattice.span <= _MOST_EXACT_REWARDS
@@ -83,7 +82,7 @@ def on_its_lattice(mdp: MDP) -> MDP:
     """
     if not pays_true_rewards(mdp) or mdp.lattice.exact:
         return mdp if is_traced(mdp) else mdp.rounded()
-    xp: Any = jnp if is_traced(mdp) else np
+    xp = jnp if is_traced(mdp) else np
     below, chance = once_on_host(_neighbours_of_all)(mdp._with(shift=None))
     shift = xp.concatenate([below, below + (chance > 0)], -1)
     low = np.asarray(mdp.lattice.low[: len(shift)], np.float64)[:, None, None, None]
@@ -100,6 +99,6 @@ def on_its_lattice(mdp: MDP) -> MDP:
 
 def problem_on_its_lattice(problem: Problem) -> Problem:
     """`on_its_lattice` for a problem. Unbiased rounding may leave a stated range of returns, so that is dropped."""
-    if not isinstance(problem.mdp, MDP) or not pays_true_rewards(problem.mdp):
+    if problem.table is None or not pays_true_rewards(problem.table):
         return problem.rounded()
     return problem.replace(mdp=on_its_lattice(problem.mdp), return_range=None)
