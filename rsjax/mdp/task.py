@@ -17,13 +17,13 @@ T = TypeVar("T")
 
 
 class _TableOnly(Generic[T]):
-    """An attribute that only a `TableTask` has. Reading it from another task raises an error that says so."""
+    """An attribute that only some tasks with a table have. Reading it from another raises a helpful error."""
 
     def __set_name__(self, owner: type, name: str) -> None:
         self.name = name
 
     def __get__(self, task: object, owner: type) -> T:
-        raise AttributeError(f"the problem has no table, so its task has no {self.name}; test task.tabular first.")
+        raise AttributeError(f"this problem's task has no {self.name}; test task.tabular or task.true_rewards first.")
 
 
 class Task(Node, kw_only=True):
@@ -51,6 +51,7 @@ class Task(Node, kw_only=True):
         start: [S], the distribution of the first state.
         step_range: Bounds, [H] each, on the discounted reward of each step.
         return_levels: The indices of the ends of `return_range` among the lattice's returns.
+        reward_bounds: On true rewards, bounds on each step's reward before the discount, or one pair for all the steps.
     """
 
     horizon: int = static()
@@ -70,6 +71,7 @@ class Task(Node, kw_only=True):
     stationary, lattice = _TableOnly[bool](), _TableOnly[Lattice]()
     allowed, start = _TableOnly[Array](), _TableOnly[Array]()
     step_range, return_levels = _TableOnly[tuple[np.ndarray, np.ndarray]](), _TableOnly[tuple[int, int]]()
+    reward_bounds = _TableOnly[tuple[tuple[float, float], ...]]()
 
     @staticmethod
     def of(problem: Problem) -> "Task":
@@ -216,10 +218,7 @@ class TableTask(Task, kw_only=True):
 
 
 class TrueRewardTask(TableTask, kw_only=True):
-    """The task of an MDP that pays its true rewards.
-
-    `reward_bounds` holds bounds on each step's reward before the discount, or one pair for all the steps.
-    """
+    """The task of an MDP that pays its true rewards."""
 
     reward_bounds: tuple[tuple[float, float], ...] = static()
 

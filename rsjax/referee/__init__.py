@@ -1,14 +1,19 @@
-"""The referee, which holds a sweep's true problem: it finds the optimum, plays policies and scores them."""
+"""The referee, which holds a run's true problem: it finds the optimum, plays the agent's decisions and scores them.
 
-from rsjax.mdp import MDP, Environment
-from rsjax.mdp.unrounded import pays_true_rewards
-from rsjax.referee.base import Optimum, Referee, Score
-from rsjax.referee.on_lattice import LatticeReferee
+To add a kind of problem, write a subclass of `Referee` and list it in `REFEREES`.
+"""
+
+from rsjax.mdp.problem import World
+from rsjax.referee.base import Optimum, Referee, RunParameters, Score
+from rsjax.referee.exact import LatticeReferee
+from rsjax.referee.monte_carlo import MonteCarloReferee
 from rsjax.referee.true_rewards import TrueRewardReferee
 
+__all__ = ["REFEREES", "Optimum", "Referee", "RunParameters", "Score", "referee_for"]
 
-def referee_for(world: MDP | Environment) -> Referee:
-    """The referee of a problem as `for_learners` gives it. With no table, nothing is scored exactly."""
-    if not isinstance(world, MDP):
-        return Referee(world)
-    return TrueRewardReferee.of(world) if pays_true_rewards(world) else LatticeReferee.of(world)
+REFEREES: tuple[type[Referee], ...] = (MonteCarloReferee, TrueRewardReferee, LatticeReferee)
+
+
+def referee_for(world: World) -> Referee:
+    """The first referee that accepts a problem, as `for_learners` gives it."""
+    return next(kind for kind in REFEREES if kind.accepts(world)).of(world)

@@ -1,16 +1,42 @@
-"""What a referee does, and what it hands back."""
+"""What every referee does, what it hands back, and the faults that it finds.
 
-from typing import Any, NamedTuple, Self
+A compiled program cannot raise an error. So it notes a run's first `Fault` beside its tallies, and the host reports it.
+"""
+
+from typing import NamedTuple, Self
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
-from rsjax.core import Array, Node, Scalar
-from rsjax.core.numerics import map_in_batches
-from rsjax.mdp import Policy, TablePolicy, Trajectory
+from rsjax.agents import Agent, Audit, Context, Decision
+from rsjax.agents.replan import learner_of
+from rsjax.core import Array, Index, InputError, Node, PyTree, Scalar
+from rsjax.core.numerics import member
+from rsjax.core.user_code import is_array, is_built_in, outline
+from rsjax.mdp import Policy, Trajectory
+from rsjax.mdp.policies.validity import FLAWS, check_form
+from rsjax.mdp.problem import World
 from rsjax.risk import RiskMeasure
 
-NOISE_PER_STEP = 4e-6  # About 32 roundings in float32, relative to the size of the values.
+_TEXTS = [
+    *(f"its policy {flaw}." for flaw in FLAWS),
+    *(f"a policy in Decision.executed {flaw}." for flaw in FLAWS),
+    *(f"its final policy, which it hands over before episode {{following:,}}, {flaw}." for flaw in FLAWS),
+    "its Decision.choice is not the index of a policy of its menu.",
+    "its Decision.repeated is true, and there is no earlier episode.",
+    "the environment gave a reward that is not finite.",
+    "its score is not finite. Either the distribution of the return does not sum to 1, since the policy or the MDP "
+    "holds wrong probabilities, or the risk measure is not finite on it. If the measure overflows, use float64.",
+    "its regret is {regret:.6g}, which is further below 0 than rounding and the bounds on the optimum allow. The "
+    "optimum or the score is wrong. If the risk measure or its planner is your own, check that they agree; otherwise "
+    "this is a bug in rsjax.",
+]
+EXECUTED, FINAL = len(FLAWS), 2 * len(FLAWS)  # What is added to the number of a flaw in such a policy.
+NO_SUCH_CHOICE, NOTHING_TO_REPEAT, REWARD_NOT_FINITE, NOT_FINITE, BELOW_ZERO = range(3 * len(FLAWS), len(_TEXTS))
+BEATEN = -1  # A regret below 0 where the planner gave no upper bound. This alone is no error.
+HISTORY_FULL = -2  # A transition that the agent had no room to keep. This is no error either.
+COARSE = -3  # A score whose bracket stayed wide. It still holds, so nor is this.
 
 
 class Optimum(Node):
@@ -31,7 +57,7 @@ class Optimum(Node):
 class Score(NamedTuple):
     """One policy's regret. It is NaN if the policy takes an action that does not exist."""
 
-    probs: Array | None  # [N], the law of the sum of its shifts, if that was wanted.
+    probs: Array | None  # [N], the distribution of the sum of its shifts, if that was wanted.
     regret: Array
     error: Array | None = None  # The most by which the regret is off. None where no score has an error of its own.
     stride: Array | None = None  # Which of the referee's counters the policy reads.
@@ -40,54 +66,181 @@ class Score(NamedTuple):
     next_stride: Array | None = None  # The one that is likely to suit a similar policy.
 
 
+class RunParameters(Node):
+    """The numbers that may differ between the runs of one block."""
+
+    agent: Agent
+    objective: RiskMeasure  # What the agent optimises.
+    risk: RiskMeasure  # What it is scored by.
+    optimum: Optimum
+
+
 class Referee(Node):
-    """The holder of the true problem. This base class serves an environment, which has no exact optimum or score."""
+    """The holder of the true problem.
 
-    world: Any
+    `of`, `for_measure` and `for_agent` prepare it, in that order. In each episode the runner then calls `judge`, `play`
+    and `audit`. Their defaults serve a problem that has no exact score.
+    """
 
-    def for_measure(self, risk: RiskMeasure, original: Any, memory: int) -> tuple[Self, Optimum]:
+    world: World
+    menu: Score | None = None  # The score of each policy of the agent's menu.
+
+    @staticmethod
+    def accepts(world: World) -> bool:
+        """Whether this kind of referee serves `world`."""
+        raise NotImplementedError
+
+    @classmethod
+    def of(cls, world: World) -> Self:
+        """The referee of a world that it accepts."""
+        return cls(world)
+
+    def for_measure(self, risk: RiskMeasure, original: World, memory: int) -> tuple[Self, Optimum]:
         """The referee that is ready to score by `risk`, and the optimum. `original` is the user's own world."""
         return self, Optimum()
 
-    def for_audits(self) -> Self:
-        """The referee whose scores have `probs`."""
+    def for_agent(self, run: RunParameters, context: Context) -> Self:
+        """The referee that is ready for this agent: it has scored its menu and prepared its audits."""
         return self
 
-    def score(self, risk: RiskMeasure, optimum: Optimum, policy: Policy, last: Score | None = None) -> Score:
-        """The regret of `policy`. The score of the run's `last` policy can save work."""
+    def judge(self, run: RunParameters, decision: Decision, last: Score | None) -> Score | None:
+        """The score of an episode's decision. `last` is that of the episode before, if the agent repeats policies."""
+        return None
+
+    def play(
+        self, run: RunParameters, decision: Decision, score: Score | None, key: jax.Array, episode: Index
+    ) -> tuple[Trajectory, jax.Array]:
+        """The episode of a decision, or a stack of those that it has `executed`, and the kind of any fault."""
         raise NotImplementedError
 
-    def play(self, policy: Policy, score: Score, key: jax.Array, *, anew: bool = False) -> Trajectory:
-        """One episode of a policy that has this score. `anew` says that it is scored in every episode."""
+    def audit(
+        self,
+        run: RunParameters,
+        context: Context,
+        state: PyTree,
+        decision: Decision,
+        trajectory: Trajectory,
+        score: Score | None,
+    ) -> Audit:
+        """The agent's own diagnostics of an episode, for which it is shown the truth."""
+        return Audit()
+
+    def rollouts(self, wanted: int) -> int:
+        """The episodes of one Monte Carlo score, if this many are `wanted`. It is 0 where regret is exact."""
+        return 0
+
+    def sample(
+        self, risk: RiskMeasure, policy: Policy, key: jax.Array, rollouts: int
+    ) -> tuple[dict[str, jax.Array], jax.Array]:
+        """A final policy's Monte Carlo score by name, and the kind of any fault. Only one with `rollouts` gives it."""
         raise NotImplementedError
 
-    def flaw(self, policy: Policy) -> jax.Array:
-        """The number of the first flaw that a user's policy can meet, or 0."""
+    def flaw(self, policy: Policy, key: jax.Array | None = None) -> jax.Array:
+        """The number of the first flaw that a user's policy can meet, or 0. With no table, `key` plays one episode."""
         raise NotImplementedError
 
     def handed_over(self, policy: Policy) -> Policy:
-        """`policy` in a form that acts outside the sweep as it did within it."""
+        """`policy` in a form that acts outside the run as it did within it."""
         return policy
 
-    def stored(self, policy: Policy, table: TablePolicy) -> Policy:
-        """A policy of a class that no file can hold, in a form that one can. `table` is from `check_policy`."""
-        return table
+    def stored(self, policy: Policy, world: World) -> Policy:
+        """A final policy that is not traced, checked against the float64 `world`, in a form that a file can hold."""
+        return policy
+
+    def check_storable(self, policy: Policy) -> None:
+        """Refuse, from its class alone, a policy that `stored` cannot turn into one that a file can hold."""
 
     @property
-    def own_arrays(self) -> Any:
-        """What `for_measure` has added. Runs share a block only if they share this."""
+    def own_arrays(self) -> PyTree:
+        """What `for_measure` and `for_agent` have added. Runs share a block only if they share this."""
         return None
 
     @property
-    def score_entries(self) -> int:
-        """About how many numbers one score works on."""
-        return self.world.num_states * self.world.num_actions * self.world.lattice.size
+    def unrolls(self) -> bool:
+        """Whether a short episode is straight-line code over the lattice, which gains from having the run axis last."""
+        return False
 
-    def score_stack(self, risk: RiskMeasure, optimum: Optimum, policies: Policy) -> Score:
-        """`score` for a stack of policies."""
-        return _score_stack(self, risk, optimum, policies)
+    def check(self, decision: Decision) -> None:
+        """Refuse a decision whose shapes do not fit the problem."""
+        check_form(self.world, decision.policy)
+        if decision.executed is not None:
+            self._check_stack(decision.executed, "Decision.executed")
+        for name, kinds, wanted in [("choice", "iu", "whole number"), ("repeated", "biuf", "boolean")]:
+            if (value := getattr(decision, name)) is None:
+                continue
+            if not is_array(value) or np.ndim(value) or jnp.result_type(value).kind not in kinds:
+                raise InputError(f"Decision.{name} is {outline(value)}; it must be one {wanted}.")
+
+    def _check_stack(self, stack: object, name: str) -> None:
+        lengths = {np.shape(leaf)[:1] for leaf in jax.tree.leaves(stack)}
+        if not isinstance(stack, Policy) or len(lengths) != 1 or lengths & {(), (0,)}:
+            raise InputError(
+                f"{name} is {outline(stack)}; it must be one Policy whose every array has a leading axis of policies, "
+                "as jax.vmap gives."
+            )
+        jax.eval_shape(lambda stack: check_form(self.world, member(stack, 0)), stack)
 
 
-@jax.jit
-def _score_stack(referee: Referee, risk: RiskMeasure, optimum: Optimum, policies: Policy) -> Score:
-    return map_in_batches(lambda policy: referee.score(risk, optimum, policy), (policies,), referee.score_entries)
+class Fault(Node):
+    """A run's first fault: its kind, which is 0 if there is none, its episode from 1, and that episode's regret."""
+
+    kind: Array
+    episode: Array
+    regret: Array
+
+    @classmethod
+    def none(cls, shape: tuple[int, ...] = ()) -> Self:
+        """No fault so far."""
+        return cls(jnp.zeros(shape, jnp.int32), jnp.zeros(shape, jnp.int32), jnp.zeros(shape))
+
+    def then(self, kind: Index, episode: Index, regret: Scalar = 0.0) -> Self:
+        """The first fault once this episode is counted. An error takes the place of a warning."""
+        first = jnp.where(kind > 0, self.kind <= 0, (kind < 0) & (self.kind == 0))
+        new = type(self)(*(jnp.asarray(x) for x in (kind, episode, regret)))
+        return jax.tree.map(lambda new, old: jnp.where(first, new.astype(old.dtype), old), new, self)
+
+    def earliest(self) -> int | None:
+        """Among a vector of runs, the one with the earliest error or else the earliest warning, if there is any."""
+        kind = np.asarray(self.kind)
+        return int(np.lexsort((self.episode, kind < 0, kind == 0))[0]) if kind.any() else None
+
+    def report(self, run: str) -> str:
+        """Raise the error of one run with a fault, or return the text of its warning."""
+        kind, episode, regret = int(self.kind), int(self.episode), float(self.regret)
+        if kind == HISTORY_FULL:
+            return (
+                f"{run}, episode {episode:,}: its history is full. It keeps what it has, and leaves out "
+                "all later transitions, which the results count as dropped_transitions. Raise the agent's capacity."
+            )
+        if kind == COARSE:
+            return (
+                f"{run}, episode {episode:,}: this policy's return has more detail than the referee's finest grid, so "
+                "its regret is known to less than 2%. The results' regret_error holds all the same."
+            )
+        if kind != BEATEN:
+            raise InputError(f"{run}, episode {episode:,}: {_TEXTS[kind].format(regret=regret, following=episode + 1)}")
+        return (
+            f"{run}, episode {episode:,}: its regret is {regret:.6g}. The planner of this measure gives no "
+            "upper bound, and the agent has found a better policy, so regret is against a value below the optimum."
+        )
+
+
+def first_of(*kinds: Index) -> jax.Array:
+    """The first of these kinds that is not 0."""
+    kind = jnp.asarray(kinds[-1], jnp.int32)
+    for earlier in reversed(kinds[:-1]):
+        kind = jnp.where(earlier != 0, earlier, kind).astype(jnp.int32)
+    return kind
+
+
+def has_own_plan(agent: Agent) -> bool:
+    """Whether the agent's policies come from the user's code. The library's tables are sound, and are not searched."""
+    learner = learner_of(agent)
+    return not all(
+        is_built_in(method) for part in (agent, learner) for method in (part.plan, part.menu, part.final_policy)
+    )
+
+
+def keys_for(stack: Policy, key: jax.Array) -> jax.Array:
+    """One key for each policy of a stack."""
+    return jax.random.split(key, len(jax.tree.leaves(stack)[0]))

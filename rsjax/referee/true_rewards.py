@@ -17,22 +17,23 @@ import numpy as np
 
 from rsjax.bellman.planners import planner_for
 from rsjax.bellman.planners.entropic import EntropicPlanner
-from rsjax.core import Array, Index, InputError, RsjaxWarning, is_traced, static
+from rsjax.core import Array, Index, InputError, PyTree, RsjaxWarning, is_traced, static
 from rsjax.core.captured import user_parts
 from rsjax.core.numerics import once_on_host
 from rsjax.core.xla.branches import replace_if
 from rsjax.mdp import MDP, GridPolicy, Policy, TablePolicy, Trajectory
 from rsjax.mdp.policies.validity import reached_flaw
 from rsjax.mdp.policies.view import PolicyView
+from rsjax.mdp.problem import World, table_of
 from rsjax.mdp.reach import step_rewards
 from rsjax.mdp.rollout import play_true_rewards
-from rsjax.mdp.unrounded import on_its_lattice, reward_bounds
+from rsjax.mdp.unrounded import on_its_lattice, pays_true_rewards, reward_bounds
 from rsjax.operators import forward_push
 from rsjax.operators.forward.cells import Cells, Counter, Rules, entropic_on_counter, on_a_grid, probs_at, push_cells
-from rsjax.referee.base import NOISE_PER_STEP, Optimum, Referee, Score
+from rsjax.referee.base import Optimum, Score
 from rsjax.referee.brackets import Bracket, Moments, bracket_for, in_stochastic_order
+from rsjax.referee.exact import NOISE_PER_STEP, ExactReferee, is_whole, noise_of
 from rsjax.referee.marks import PILOTS, every_sum, own_marks, spaced_marks
-from rsjax.referee.on_lattice import is_whole, noise_of
 from rsjax.referee.optimum import SHARE, solve_for_regret
 from rsjax.risk import Mean, RiskMeasure, VaR
 
@@ -50,7 +51,7 @@ class _Value(NamedTuple):
     stride: jax.Array  # 0 if none has been tried yet.
 
 
-class TrueRewardReferee(Referee):
+class TrueRewardReferee(ExactReferee, kw_only=True):
     """It works on each reward less a constant of its step, so that a large constant costs no precision."""
 
     excess: Array  # [T, S, A, O], the rewards less the constants.
@@ -62,12 +63,16 @@ class TrueRewardReferee(Referee):
     between: int = static(default=0)  # As in `own_marks`. It is 0 if the counter holds every sum.
     bracket: Bracket | None = static(default=None)
 
+    @staticmethod
+    def accepts(world: World) -> bool:
+        return (mdp := table_of(world)) is not None and pays_true_rewards(mdp)
+
     @classmethod
     def of(cls, mdp: MDP) -> Self:
-        """The referee of `mdp`."""
         constant = np.clip(0, *reward_bounds(mdp)[: len(mdp.reward)].T)
         base = np.cumsum(constant * mdp.discount ** np.arange(mdp.horizon, dtype=np.float64))
-        return cls(mdp, mdp.reward - constant[:, None, None, None], np.append(0, base), mdp.probability.cumsum(-1))
+        excess = mdp.reward - constant[:, None, None, None]
+        return cls(mdp, excess=excess, base=np.append(0, base), cumulative=mdp.probability.cumsum(-1))
 
     def for_measure(self, risk: RiskMeasure, original: MDP, memory: int) -> tuple[Self, Optimum]:
         mdp, base = self._mdp, np.asarray(self.base)[:, None]
@@ -95,7 +100,7 @@ class TrueRewardReferee(Referee):
         unbounded = (jnp if is_traced(above) else np).where(above < np.inf, 0.0, np.inf)
         return referee, Optimum(value, value - solved.lower, above, target, -noise, solved.slack, unbounded)
 
-    def for_audits(self) -> Self:
+    def _for_audits(self) -> Self:
         return self.replace(seen=on_its_lattice(self.world))
 
     def score(self, risk: RiskMeasure, optimum: Optimum, policy: Policy, last: Score | None = None) -> Score:
@@ -136,11 +141,11 @@ class TrueRewardReferee(Referee):
             jnp.where(excess(found) < 0.25, 2 * stride, stride),
         )
 
-    def play(self, policy: Policy, score: Score, key: jax.Array, *, anew: bool = False) -> Trajectory:
+    def rollout(self, policy: Policy, score: Score, key: jax.Array, anew: bool = False) -> Trajectory:
         tell = functools.partial(self.counter.draw, stride=score.stride, extra=score.marks)
         return self._episode(self.world, policy, key, tell)
 
-    def flaw(self, policy: Policy) -> jax.Array:
+    def flaw(self, policy: Policy, key: jax.Array | None = None) -> jax.Array:
         """A grid comes from the operators, and has no flaw that its score would not show."""
         return jnp.int32(0) if isinstance(policy, GridPolicy) else reached_flaw(self.world, policy)
 
@@ -150,7 +155,10 @@ class TrueRewardReferee(Referee):
             return GridPolicy._of(policy, self.world.discount)
         return policy
 
-    def stored(self, policy: Policy, table: TablePolicy) -> Policy:
+    def stored(self, policy: Policy, world: MDP) -> Policy:
+        return policy if isinstance(policy, GridPolicy) else super().stored(policy, world)
+
+    def _tabulated(self, policy: Policy, table: TablePolicy) -> Policy:
         """A table over three times the range that the policy's episodes reach, which is checked on other episodes."""
         grid, differing = once_on_host(_tabulated)(self, policy.copy() if isinstance(policy, PolicyView) else policy)
         if differing > 0.01:
@@ -162,8 +170,8 @@ class TrueRewardReferee(Referee):
         return grid
 
     @property
-    def own_arrays(self) -> Counter:
-        return self.counter
+    def own_arrays(self) -> PyTree:
+        return self.counter, super().own_arrays
 
     @property
     def score_entries(self) -> int:

@@ -25,15 +25,14 @@ from rsjax.core import (
 from rsjax.core.captured import forget_stale_traces
 from rsjax.core.numerics import member, new_views, to_device
 from rsjax.core.user_code import attributed, outline
-from rsjax.core.xla.programs import make_room_to_compile
-from rsjax.mdp import MDP, Policy, ProblemLike, as_problem
-from rsjax.mdp.rollout import play_environment
+from rsjax.mdp import Policy, ProblemLike, as_problem
 from rsjax.mdp.unrounded import for_learners
+from rsjax.referee.base import FINAL, Fault, RunParameters, has_own_plan
 from rsjax.risk import RiskMeasure, parse
-from rsjax.sweep.episode import faults, loop
-from rsjax.sweep.episode.setup import PreparedProblem, RunParameters, prepare_problem, set_up
-from rsjax.sweep.episode.trial import check_agent, check_measure
+from rsjax.sweep import loop
+from rsjax.sweep.loop import PreparedProblem, prepare_problem, set_up
 from rsjax.sweep.names import REGRET_ERROR
+from rsjax.sweep.trial import check_agent, check_measure
 
 
 class Simulation(Node):
@@ -70,7 +69,6 @@ def simulate(problem: ProblemLike, agent: Agent, risk: RiskMeasure, key: jax.Arr
         raise InputError(f"agent is {agent!r}; give an agent such as agents.LinearCVaR(). A Grid needs rsjax.run.")
     _check_key(key)
     forget_stale_traces(problem, agent, risk)
-    make_room_to_compile()
     problem, agent, risk = new_views((as_problem(problem), agent, parse(risk)))
     learner = type(learner_of(agent)).__name__
     with attributed(f"risk {type(risk).__name__}"):
@@ -85,7 +83,7 @@ def simulate(problem: ProblemLike, agent: Agent, risk: RiskMeasure, key: jax.Arr
         run, fault = _simulate(*to_device(new_views(ready)), key, episodes)
     if not is_traced(fault):
         _report(name, fault, jax.random.key_data(key))
-    elif faults.has_own_plan(agent):  # JAX does not cache a program with a callback, so built-in agents go without.
+    elif has_own_plan(agent):  # JAX does not cache a program with a callback, so built-in agents go without.
         arguments = jax.lax.stop_gradient(fault), jax.random.key_data(key)
         zero = jax.ShapeDtypeStruct((), np.int8)
         report = jax.pure_callback(functools.partial(_report, name), zero, *arguments, vmap_method="broadcast_all")
@@ -102,7 +100,7 @@ def _check_key(key: Any) -> None:
     raise InputError(f"key is {outline(key)}; give one key, such as jax.random.key(0). For several, use jax.vmap.")
 
 
-def _report(name: str, fault: faults.Fault, words: Array) -> np.ndarray:
+def _report(name: str, fault: Fault, words: Array) -> np.ndarray:
     """Raise or warn of the earliest fault among any batch of runs, whose keys have these words."""
     runs = jax.tree.map(np.ravel, fault)
     if (row := runs.earliest()) is not None:
@@ -115,21 +113,20 @@ def _report(name: str, fault: faults.Fault, words: Array) -> np.ndarray:
 @jax.jit(static_argnums=3)
 def _simulate(
     shared: PreparedProblem, parameters: RunParameters, key: jax.Array, episodes: int
-) -> tuple[Simulation, faults.Fault]:
+) -> tuple[Simulation, Fault]:
     def advance(carry: loop.Carry, episode: jax.Array) -> tuple[loop.Carry, dict[str, jax.Array]]:
         carry = loop.play_episode(shared, parameters, carry, key, episode)
         return carry, {name: tally.total for name, tally in carry.summed.items()} | carry.least | carry.latest
 
     first, numbers = loop.begin(shared, parameters, key), jnp.arange(episodes, dtype=jnp.int32)
-    carry, record = jax.lax.scan(advance, first.replace(fault=faults.Fault.none()), numbers)
+    carry, record = jax.lax.scan(advance, first.replace(fault=Fault.none()), numbers)
     policy = loop.final_policy(shared, parameters, carry, key, episodes)
     fault: Any = carry.fault
     regret = record.pop("cumulative_regret", jnp.full(episodes, jnp.nan))
     regret = jnp.where((fault.kind > 0) & (numbers + 1 >= fault.episode), jnp.nan, regret)
-    if faults.has_own_plan(parameters.agent):
-        world = shared.world
-        flaw = shared.referee.flaw(policy) if isinstance(world, MDP) else play_environment(world, policy, key)[1]
-        fault = fault.then((flaw > 0) * (faults.FINAL + flaw), episodes)
+    if has_own_plan(parameters.agent):
+        flaw = shared.referee.flaw(policy, key)
+        fault = fault.then((flaw > 0) * (FINAL + flaw), episodes)
     error = record.pop(REGRET_ERROR, 0) + (numbers + 1) * parameters.optimum.common_error
     return Simulation(
         regret, parameters.optimum.value, record, carry.state, shared.referee.handed_over(policy), error

@@ -1,1 +1,2 @@
-"""One run's episodes as pure functions, and the compiled program that plays a block of runs."""
+# MOVED
+from rsjax.sweep import loop, program

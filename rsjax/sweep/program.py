@@ -15,10 +15,10 @@ import numpy as np
 from rsjax.core import Array, Index, Node
 from rsjax.core.xla.batch_last import vmap_last
 from rsjax.mdp import Policy
-from rsjax.sweep.episode import loop
-from rsjax.sweep.episode.faults import Fault
-from rsjax.sweep.episode.scoring import SAMPLED_NAMES
-from rsjax.sweep.episode.setup import PreparedProblem, RunParameters
+from rsjax.referee.base import Fault, RunParameters
+from rsjax.referee.monte_carlo import SAMPLED_NAMES
+from rsjax.sweep import loop
+from rsjax.sweep.loop import PreparedProblem
 
 STOPS = 256  # The most recorded episodes in one call.
 _MOST_RECORDS = 2**20  # Of one variable in one call, over all the runs. The host copies them after every call.

@@ -1,0 +1,250 @@
+"""The referees of problems with a table, which find every episode's regret: what they share, and that of a lattice."""
+
+import functools
+from typing import Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from rsjax import bellman
+from rsjax.agents import Agent, Audit, Context, Decision, Truth
+from rsjax.agents.replan import learner_of
+from rsjax.bellman.planners import markov_planner
+from rsjax.bellman.planners.entropic import hinges_on_underflow
+from rsjax.core import Array, Index, InputError, PyTree, Scalar, is_traced
+from rsjax.core.numerics import map_in_batches, member, to_device, total
+from rsjax.core.xla.barriers import materialise
+from rsjax.core.xla.branches import replace_if
+from rsjax.io.policy.file import kind_of
+from rsjax.mdp import MDP, Lattice, Policy, TablePolicy, Trajectory, rollout, tabulate
+from rsjax.mdp.policies.validity import check_policy, reached_flaw
+from rsjax.mdp.problem import World, table_of
+from rsjax.operators.forward.push import forward_push, prepare_push
+from rsjax.referee import base
+from rsjax.referee.base import Optimum, Referee, RunParameters, Score, first_of, has_own_plan, keys_for
+from rsjax.risk import RiskMeasure, form_of
+
+NOISE_PER_STEP = 4e-6  # About 32 roundings in float32, relative to the size of the values.
+_PLANNING_NOISE = 1e-10
+_PROBES = 9
+
+
+class ExactReferee(Referee):
+    """A subclass gives `for_measure`, and the `score` and the `rollout` of one policy."""
+
+    world: MDP
+    prepared: PyTree = None  # The answer of `Agent.prepare_audit`.
+
+    def score(self, risk: RiskMeasure, optimum: Optimum, policy: Policy, last: Score | None = None) -> Score:
+        """The regret of `policy`. The score of the run's `last` policy can save work."""
+        raise NotImplementedError
+
+    def rollout(self, policy: Policy, score: Score, key: jax.Array, anew: bool = False) -> Trajectory:
+        """One episode of a policy that has this score. `anew` says that it is scored in every episode."""
+        raise NotImplementedError
+
+    def for_agent(self, run: RunParameters, context: Context) -> Self:
+        referee = self if type(learner_of(run.agent)).audit is Agent.audit else self._for_audits()
+        if (menu := run.agent.menu(context)) is not None:
+            if own := has_own_plan(run.agent):
+                self._check_stack(menu, f"the answer of {type(run.agent).__name__}.menu")
+            referee = referee.replace(menu=_score_menu(referee._for_menus(), run.risk, run.optimum, menu, own))
+        return referee.replace(prepared=run.agent.prepare_audit(context, referee._truth(run)))
+
+    def check(self, decision: Decision) -> None:
+        super().check(decision)
+        if decision.choice is not None and self.menu is None:
+            raise InputError("Decision.choice is an index into the agent's menu, and it has none; leave choice out.")
+
+    def judge(self, run: RunParameters, decision: Decision, last: Score | None) -> Score:
+        if decision.choice is not None and self.menu is not None:
+            return member(to_device(self.menu), decision.choice)
+        anew = functools.partial(self.score, run.risk, run.optimum, decision.policy, last)
+        return anew() if last is None else replace_if(~jnp.asarray(decision.repeated, bool), anew, last)
+
+    def play(
+        self, run: RunParameters, decision: Decision, score: Score | None, key: jax.Array, episode: Index
+    ) -> tuple[Trajectory, jax.Array]:
+        assert score is not None
+        if (stack := decision.executed) is not None:
+            trajectory = jax.vmap(self.rollout, (0, None, 0))(stack, score, keys_for(stack, key))
+        else:
+            trajectory = self.rollout(decision.policy, score, key, anew=decision.repeated is None)
+            # An agent with a menu reads the trajectory once for each member of its class, so it is stored.
+            trajectory = trajectory if decision.choice is None else materialise(trajectory)
+        kind = _score_fault(score, run.optimum)
+        return trajectory, first_of(self._decision_fault(decision, episode), kind) if has_own_plan(run.agent) else kind
+
+    def audit(
+        self,
+        run: RunParameters,
+        context: Context,
+        state: PyTree,
+        decision: Decision,
+        trajectory: Trajectory,
+        score: Score | None,
+    ) -> Audit:
+        assert score is not None
+        truth = self._truth(run).replace(
+            probs=score.probs, value=run.optimum.value - score.regret, trajectory=trajectory
+        )
+        return run.agent.audit(context, state, decision, truth)
+
+    def flaw(self, policy: Policy, key: jax.Array | None = None) -> jax.Array:
+        return reached_flaw(self.world, policy)
+
+    def stored(self, policy: Policy, world: MDP) -> Policy:
+        if type(world).__name__ == "TablePolicy":  # OLD: pass the MDP
+            return self._tabulated(policy, world)
+        table = check_policy(world, policy)
+        return self._tabulated(policy, table) if kind_of(policy) is None else self.handed_over(policy)
+
+    @property
+    def own_arrays(self) -> PyTree:
+        return self.menu, self.prepared
+
+    @property
+    def score_entries(self) -> int:
+        """About how many numbers one score works on."""
+        return self.world.num_states * self.world.num_actions * self.world.lattice.size
+
+    def _for_audits(self) -> Self:
+        """The referee whose scores have `probs`."""
+        return self
+
+    def _for_menus(self) -> Self:
+        """The referee that scores a menu, which is done once."""
+        return self
+
+    def _tabulated(self, policy: Policy, table: TablePolicy) -> Policy:
+        """A policy of a class that no file can hold, as a table. `table` is its table on the lattice."""
+        return table
+
+    def _truth(self, run: RunParameters) -> Truth:
+        """What every audit may see."""
+        best = run.optimum.value
+        probs, values = (None, None) if self.menu is None else (self.menu.probs, best - self.menu.regret)
+        regret_of = jax.tree_util.Partial(_regret_of, self.replace(menu=None, prepared=None), run.risk, run.optimum)
+        return Truth(self.world, run.risk, best, probs, values, self.prepared, regret_of=regret_of)
+
+    def _decision_fault(self, decision: Decision, episode: Index) -> jax.Array:
+        """The kind of the first fault in a decision of a user's agent."""
+
+        def search() -> jax.Array:
+            kinds = [self.flaw(decision.policy)]
+            if decision.executed is not None:
+                flaw = jax.vmap(self.flaw)(decision.executed).max()
+                kinds.append((flaw > 0) * (base.EXECUTED + flaw))
+            return first_of(*kinds)
+
+        kinds = []
+        if decision.choice is not None and self.menu is not None:
+            kinds.append(base.NO_SUCH_CHOICE * ((decision.choice < 0) | (decision.choice >= len(self.menu.regret))))
+        if decision.repeated is None:
+            return first_of(*kinds, search())
+        repeated = jnp.asarray(decision.repeated, bool)
+        found = search() if decision.executed is not None else replace_if(~repeated, search, jnp.int32(0))
+        return first_of(*kinds, base.NOTHING_TO_REPEAT * (repeated & (episode == 0)), found)
+
+
+def _regret_of(referee: ExactReferee, risk: RiskMeasure, optimum: Optimum, policy: Policy) -> Array:
+    return referee.score(risk, optimum, policy).regret
+
+
+@jax.jit(static_argnums=4)
+def _score_menu(referee: ExactReferee, risk: RiskMeasure, optimum: Optimum, menu: Policy, search: bool) -> Score:
+    """The score of each policy of a stack. With `search`, one that meets a flaw gets the regret NaN."""
+
+    def one(policy: Policy) -> Score:
+        score = referee.score(risk, optimum, policy)
+        return score._replace(regret=jnp.where(referee.flaw(policy) > 0, jnp.nan, score.regret)) if search else score
+
+    return map_in_batches(one, (menu,), referee.score_entries)
+
+
+def _score_fault(score: Score, optimum: Optimum) -> jax.Array:
+    """The kind of fault in an episode's score. A distribution whose mass is not 1 has the regret NaN."""
+    kind = (score.regret < optimum.least_regret) * jnp.where(optimum.above < jnp.inf, base.BELOW_ZERO, base.BEATEN)
+    kind = jnp.where(jnp.isfinite(score.regret), kind, base.NOT_FINITE)
+    return kind if score.coarse is None else first_of(kind, base.COARSE * score.coarse)
+
+
+class LatticeReferee(ExactReferee):
+    """The referee of a problem whose rewards lie on its lattice. It scores a policy by `forward_push`."""
+
+    push: PyTree = None  # The answer of `prepare_push`.
+
+    @staticmethod
+    def accepts(world: World) -> bool:
+        return table_of(world) is not None
+
+    @classmethod
+    def of(cls, world: MDP) -> Self:
+        return cls(world, push=prepare_push(world))
+
+    def for_measure(self, risk: RiskMeasure, original: World, memory: int) -> tuple[Self, Optimum]:
+        plan, lattice = bellman.plan(self.world, risk), self.world.lattice
+        above, target = plan.upper - plan.value, plan.value - _reference_return(lattice, risk)
+        least = _least_regret(lattice, risk, plan.value, plan.upper)
+        return self, Optimum(plan.value, 0.0, above, target, least, common_error=above)
+
+    def score(self, risk: RiskMeasure, optimum: Optimum, policy: Policy, last: Score | None = None) -> Score:
+        mdp, target, form = self.world, optimum.target, form_of(risk)
+        table, reference = tabulate(mdp, policy), _reference_return(mdp.lattice, risk)
+        probs, atoms = forward_push(mdp, table, self.push), jnp.asarray(mdp.lattice.atoms - reference)
+        probs = probs / (mass := total(probs))
+        # The planner has settled in float64 that no return above the optimum is admitted, however near the tie.
+        value = form.value_at_most(atoms, probs, target + mdp.lattice.step / 2)
+        size = jnp.abs(target) + total(jnp.abs(atoms) * probs)
+
+        def in_log_space() -> tuple[jax.Array, jax.Array]:
+            value = markov_planner(risk).score(mdp, table, risk, rounded=True)
+            return value - reference, size + (1 + mdp.horizon / 16) * jnp.abs(value)
+
+        if form.is_exponential:
+            value, size = replace_if(hinges_on_underflow(mdp, table, risk, atoms, probs), in_log_space, (value, size))
+        gap = target - value
+        return Score(probs, jnp.where(is_whole(mdp, mass), jnp.where(jnp.abs(gap) <= noise_of(size), 0, gap), jnp.nan))
+
+    def rollout(self, policy: Policy, score: Score, key: jax.Array, anew: bool = False) -> Trajectory:
+        # Scoring tabulates the policy anyway, and a table is faster to play.
+        tabulated = anew or isinstance(policy, TablePolicy)
+        return rollout(self.world, tabulate(self.world, policy) if tabulated else policy, key)
+
+    @property
+    def unrolls(self) -> bool:
+        return self.menu is None
+
+    def _for_menus(self) -> Self:
+        return self.replace(push=None)  # The sparse form of the push compiles faster.
+
+
+def noise_of(size: jax.Array) -> jax.Array:
+    """The regret that counts as 0, where values have this size: that of 8 roundings."""
+    return max(8 * float(jnp.finfo(size.dtype).eps), 1e-13) * size
+
+
+def is_whole(mdp: MDP, mass: jax.Array) -> jax.Array:
+    """Whether no more mass was lost than rounding explains. An action that does not exist loses its mass."""
+    return jnp.abs(mass - 1) <= 8 * np.finfo(np.float32).eps * (mdp.horizon + 4)
+
+
+def _reference_return(lattice: Lattice, risk: RiskMeasure) -> float:
+    """The return from which values are measured: the nearest to 0, so that a large constant costs no precision."""
+    return min(max(0.0, lattice.lowest), lattice.highest) if risk.monetary else 0.0
+
+
+def _least_regret(lattice: Lattice, risk: RiskMeasure, optimum: Scalar, upper: Scalar) -> Scalar:
+    """The least regret that float noise, and the gap between the reference and the upper bound, can explain."""
+    scale: Scalar = lattice.width
+    if not risk.monetary:  # Its values have units of their own, and positive and negative terms may cancel.
+        sure = jax.nn.one_hot(np.linspace(0, lattice.size - 1, _PROBES).round().astype(int), lattice.size)
+        values = jnp.nan_to_num(jax.vmap(risk.value, (None, 0))(jnp.asarray(lattice.atoms), sure))
+        scale = jnp.abs(optimum) + 2 * jnp.minimum(values.max(), -values.min()).clip(0, 1e30)
+    # The optimum is rounded too, in the precision of its planner, relative to the largest sum of rewards.
+    xp = jnp if is_traced(optimum, upper) else np
+    planned = max(NOISE_PER_STEP * (xp.result_type(optimum) == np.float32), _PLANNING_NOISE)
+    largest = lattice.step * np.maximum(np.abs(lattice.low), np.abs(lattice.high)).sum(dtype=float) * risk.monetary
+    noise = (len(lattice.low) + 4) * (NOISE_PER_STEP * scale + planned * largest)
+    return -noise - lattice.largest_error - xp.where(xp.isfinite(upper), upper - optimum, 0)

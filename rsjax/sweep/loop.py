@@ -1,0 +1,194 @@
+"""One run as pure functions: the work before its first episode, and its episodes.
+
+`rsjax.simulate` and the compiled program of a sweep both call these. The referee does all that depends on the problem.
+"""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from rsjax.agents import Agent, Audit, Context, Replan
+from rsjax.agents.protocol import checked_decision
+from rsjax.agents.replan import learner_of
+from rsjax.core import Index, InputError, Node, PyTree
+from rsjax.core.numerics import Sum
+from rsjax.core.user_code import attributed, check_returned
+from rsjax.mdp import Policy, Problem, Task
+from rsjax.mdp.policies.validity import check_form
+from rsjax.mdp.problem import World
+from rsjax.operators.statistics.history import dropped_transitions
+from rsjax.referee import Optimum, Referee, RunParameters, Score, referee_for
+from rsjax.referee.base import HISTORY_FULL, Fault, first_of, has_own_plan
+from rsjax.risk import RiskMeasure
+from rsjax.sweep import trial
+from rsjax.sweep.names import REGRET_ERROR
+
+Settings = TypeVar("Settings", Agent, RiskMeasure)
+# Each draw comes from (run, stream, episode), never from a position in a batch or a chunk.
+WORLD_STREAM, _INIT, _PLAN, _UPDATE, _SCORE = range(5)
+
+
+class PreparedProblem(Node):
+    """What the runs of one block have in common: a problem, and the arrays that were prepared for it."""
+
+    referee: Referee  # It holds the truth.
+    task: Task  # What the agent knows of it.
+    prepared: PyTree = None  # The answer of `Agent.prepare`.
+    menu: PyTree = None  # OLD: use referee.menu
+    audit: PyTree = None  # OLD: use own_arrays
+
+    @property
+    def world(self) -> World:  # OLD: use referee.world
+        """The true problem."""
+        return self.referee.world
+
+    @property
+    def own_arrays(self) -> PyTree:
+        """The arrays that depend on the agent or the measure. Runs share a block only if they share these."""
+        return self.referee.own_arrays, self.prepared
+
+    def context(self, run: RunParameters, episode: Index) -> Context:
+        """What the agent is given after this many episodes."""
+        return Context(self.task, run.objective, self.prepared, jnp.asarray(episode, jnp.int32))
+
+
+class Carry(Node):
+    """All that one run carries from episode to episode: the agent's state and, apart from it, the tallies."""
+
+    state: PyTree
+    summed: dict[str, Sum]
+    least: dict[str, jax.Array]
+    latest: dict[str, jax.Array]
+    scored: tuple[PyTree, ...] | None = None
+    """The fields of the last episode's `Score`, for an agent whose policies are `repeated`."""
+    fault: Fault | None = None
+    """The first fault. Whoever will report it sets it before playing, and takes it off again: it is never stored."""
+
+
+def prepare_problem(problem: Problem, agents: Sequence[Agent] = (), dtype: str | None = None) -> PreparedProblem:
+    """The part of `PreparedProblem` that depends on the problem alone.
+
+    An environment is first tried, for these agents and in the precision of their runs, by default the present one.
+    """
+    if problem.table is None:
+        with jax.enable_x64((dtype or jnp.result_type(float)) == "float64"):
+            pooled = any(getattr(learner_of(agent), "pooled", None) is True for agent in agents)
+            trial.try_environment(problem, any(map(has_own_plan, agents)), pooled)
+    return PreparedProblem(referee_for(problem.mdp), Task.of(problem))
+
+
+def set_up(
+    shared: PreparedProblem, agent: Agent, risk: RiskMeasure, optimum: Optimum, episodes: int
+) -> tuple[PreparedProblem, RunParameters]:
+    """Resolve and prepare the agent, and make the referee ready for it. It must be ready for this measure."""
+    task, name = shared.task, type(agent).__name__
+    if agent.needs_table and not task.tabular:
+        raise InputError(f"{name} needs a tabular MDP, and {type(shared.referee.world).__name__} has no table.")
+    agent, risk = _with_floats(agent), _with_floats(risk)
+    objective = agent.objective(risk)
+    check_returned(f"{name}.objective", objective, RiskMeasure, "return a risk measure.")
+    agent = agent.resolve(task, objective, episodes)
+    check_returned(f"{name}.resolve", agent, Agent, "return the agent, as self.replace(...) does.")
+    run = RunParameters(agent, objective, risk, optimum)
+    with jax.default_matmul_precision("highest"):
+        prepared = agent.prepare(task, objective)
+        referee = shared.referee.for_agent(run, Context(task, objective, prepared))
+    return shared.replace(referee=referee, prepared=prepared, menu=referee.menu, audit=referee.own_arrays), run
+
+
+def _with_floats(node: Settings) -> Settings:
+    """`node` with whole numbers as floats, except where it declares an int: ``bonus=1`` is ``bonus=1.0``."""
+    if isinstance(node, Replan):
+        return node.replace(agent=_with_floats(node.agent))
+    changes = {
+        field.name: float(value)
+        for field in dataclasses.fields(node)
+        if type(value := getattr(node, field.name)) in (int, np.int32, np.int64)
+        and field.metadata.get("pytree_node", True)
+        and "int" not in str(field.type)
+        and (field.type in (float, "float") or type(field.default) is not int)
+    }
+    return node.replace(**changes) if changes else node
+
+
+def stream(key: jax.Array, name: int, episode: Index) -> jax.Array:
+    """The key of one stream of one episode of the run with `key`."""
+    return jax.random.fold_in(jax.random.fold_in(key, name), episode)
+
+
+def begin(shared: PreparedProblem, run: RunParameters, key: jax.Array) -> Carry:
+    """The carry before the first episode."""
+    with jax.default_matmul_precision("highest"):
+        state = run.agent.init(shared.context(run, 0), stream(key, _INIT, 0))
+    trial.check_first_state(run.agent, state)
+    state = jax.tree.map(lambda leaf: jnp.asarray(leaf).astype(jnp.result_type(leaf)), state)
+    _, audit, scored, _ = jax.eval_shape(_play, shared, run, state, None, key, jnp.int32(0))
+    return Carry(
+        state,
+        {name: Sum.of(0.0) for name in audit.summed or {}},
+        {name: jnp.asarray(jnp.inf, float) for name in audit.least or {}},
+        {name: jnp.asarray(jnp.nan, float) for name in audit.latest or {}},
+        jax.tree.map(jnp.zeros_like, scored),
+    )
+
+
+def play_episode(shared: PreparedProblem, run: RunParameters, carry: Carry, key: jax.Array, episode: Index) -> Carry:
+    """Plan, play, score and learn. `episode` counts from 0."""
+    state, audit, scored, kind = _play(shared, run, carry.state, carry.scored, key, episode)
+    regret = (audit.summed or {}).get("cumulative_regret", 0.0)
+    return Carry(
+        state,
+        {name: carry.summed[name].add(value) for name, value in (audit.summed or {}).items()},
+        {name: jnp.minimum(carry.least[name], value) for name, value in (audit.least or {}).items()},
+        {name: jnp.asarray(value, float) for name, value in (audit.latest or {}).items()},
+        scored,
+        carry.fault and carry.fault.then(kind, episode + 1, regret),
+    )
+
+
+@jax.jit  # Traced once, however often its shapes are asked for.
+def _play(
+    shared: PreparedProblem, run: RunParameters, state: PyTree, scored: PyTree, key: jax.Array, episode: Index
+) -> tuple[PyTree, Audit, PyTree, jax.Array]:
+    """One turn of the loop over k. The line numbers are those of the paper's Algorithms 1 and 2."""
+    agent, referee, context = run.agent, shared.referee, shared.context(run, episode)
+    with jax.default_matmul_precision("highest"):
+        decision = checked_decision(agent, context, state, stream(key, _PLAN, episode))  # Line 4: plan.
+        if has_own_plan(agent):
+            referee.check(decision)
+        score = referee.judge(run, decision, scored and Score(*scored))
+        trajectory, kind = referee.play(run, decision, score, stream(key, WORLD_STREAM, episode), episode)  # Line 5.
+        audit = referee.audit(run, context, state, decision, trajectory, score)
+        trial.check_audit(agent, audit)
+        after = agent.update(context, state, decision, trajectory, stream(key, _UPDATE, episode))  # Line 6: learn.
+    trial.check_next_state(agent, state, after)
+    if score is not None:
+        error = {} if score.error is None else {REGRET_ERROR: score.error}
+        audit = audit.replace(summed={**(audit.summed or {}), "cumulative_regret": score.regret, **error})
+    if (dropped := dropped_transitions(after)) is not None:
+        audit = audit.replace(latest={"dropped_transitions": dropped})
+        kind = first_of(kind, HISTORY_FULL * (dropped != dropped_transitions(state)))
+    return after, audit, None if decision.repeated is None or score is None else tuple(score), kind
+
+
+def final_policy(shared: PreparedProblem, run: RunParameters, carry: Carry, key: jax.Array, episodes: Index) -> Policy:
+    """The policy that the agent would hand over after this many episodes."""
+    with jax.default_matmul_precision("highest"):
+        policy = run.agent.final_policy(shared.context(run, episodes), carry.state, stream(key, _PLAN, episodes))
+    if has_own_plan(run.agent):
+        with attributed(f"in {type(run.agent).__name__}.final_policy"):
+            check_form(shared.referee.world, policy)
+    return policy
+
+
+def sampled_score(
+    shared: PreparedProblem, run: RunParameters, carry: Carry, key: jax.Array, episodes: Index, rollouts: int
+) -> tuple[dict[str, jax.Array], Fault | None]:
+    """The Monte Carlo score of `final_policy`, and the run's first fault."""
+    policy = final_policy(shared, run, carry, key, episodes)
+    values, kind = shared.referee.sample(run.risk, policy, stream(key, _SCORE, episodes), rollouts)
+    return values, carry.fault and carry.fault.then(kind, episodes)
