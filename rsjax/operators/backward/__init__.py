@@ -1,1 +1,1 @@
-"""Backward induction: from a model to values and a greedy policy."""
+# MOVED

@@ -1,0 +1,235 @@
+"""Backward induction on the expected shortfall of the true rewards, on a grid that follows from the learner's model.
+
+V_h(s, x), with x the reward so far less the threshold, has the slope −1 far to the left, and is 0 far to the right. So
+each (step, state) keeps a fixed number of columns around the x at which it bends, and is read between them along
+straight lines. That keeps the mean of every reward, however small it is beside the spacing.
+
+Where a pair's weights sum to less than 1, the rest goes to the highest return that remains. On a lattice it has no
+shortfall at all, which under a discount would let the last steps promise to make up for the first.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from rsjax import native
+from rsjax.core import Array, Index, Node, Scalar
+from rsjax.core.numerics import at_step, backward, matmul, to_device, total
+from rsjax.mdp import GridPolicy, Task
+from rsjax.native import calls
+from rsjax.operators.backward.induction import Greedy, Induction, greedy_minimum, maximise_threshold, of_action
+from rsjax.operators.backward.optimistic_models import with_absorbing_state
+from rsjax.operators.backward.value_iteration import value_iteration
+from rsjax.operators.entry import by_pair, sizes_of
+from rsjax.operators.outcomes import OutcomeWeights, RealWeights, mean_of, predict, window_of
+from rsjax.operators.statistics.bonuses import BernsteinBonus
+
+COLUMNS = 256
+_TANGENT = 16  # To the right of its columns, V goes on with its slope over this many of them.
+# The columns reach this many standard deviations of the return above its mean, and below its lowest possible VaR.
+_ABOVE, _BELOW = 3.0, 2.0
+_LEAST_TAU = 0.01  # What the columns allow for, if the tail mass is not known.
+_FINER = {"plain": 1.2, "cautious": 8}  # These grids are tried too, if so many times finer than the first.
+
+
+class Grid(Node):
+    """Column j of (h, s) stands for x = (j − `bend`)·`spacing` − `centre`[h, s]. At the horizon the centre is 0."""
+
+    centre: Array  # [H + 1, S].
+    highest: Array  # [H], the highest reward to go.
+    spacing: Scalar
+    bend: Scalar  # A whole number.
+    start: Scalar  # The threshold in column `bend` at the start.
+    steepest: Scalar  # The most by which V falls in each column to the right of the last.
+
+
+class GridInduction(Induction):
+    """An `Induction` with a `GridPolicy`. The threshold of level i is `lowest` plus i spacings."""
+
+    policy: Any
+    lowest: Scalar = 0.0
+
+    def greedy(self, threshold: Scalar) -> Any:
+        return self.policy.replace(origin=self.policy.origin + (self.lowest + threshold / self.policy.density))
+
+    def cvar(self, tau: Scalar) -> jax.Array:
+        return self.lowest + maximise_threshold(self.expected, self.first, tau)[0] / self.policy.density
+
+
+def grid_shortfall(task: Task, model: RealWeights, bonus: Scalar | BernsteinBonus, tau: Scalar | None) -> GridInduction:
+    """`backward_induction` on true rewards, on a grid that holds the best threshold for the tail mass `tau`.
+
+    The grid follows the policy with the best mean. That may seek untried actions or take a rare gamble, whose size
+    hides the differences among the other choices. So finer grids compete with it, and the highest CVaR wins.
+    """
+    states, task = task.num_states, sizes_of(task)
+    if isinstance(bonus, BernsteinBonus):
+        added, recursion = _markov_bonus(task, model, bonus), functools.partial(_with_bernstein, task, model, bonus)
+    else:
+        added = by_pair(task, "bonus", bonus)
+        if model.radius is not None:
+            task, model, added = with_absorbing_state(task, model, added)
+        recursion = functools.partial(_recursion, task, model, added)
+
+    def on(grid: Grid) -> GridInduction:
+        (first, table), moves = recursion(grid), (grid.centre[0] - grid.start) / grid.spacing
+        expected = matmul(jnp.asarray(task.start)[None], _read(first, grid, jnp.arange(task.num_states), moves))[0]
+        thresholds, (low, high) = grid.start + (grid.bend - jnp.arange(COLUMNS)) * grid.spacing, task.return_range
+        possible = (jnp.minimum(low, grid.start) - grid.spacing < thresholds) & (thresholds < high + grid.spacing)
+        origin = -grid.centre[:-1, :states] - (grid.bend + 0.5) * grid.spacing
+        policy = GridPolicy(table[:, :states], origin, 1 / grid.spacing, task.discount, task.num_actions)
+        expected = jnp.where(possible, expected / grid.spacing, jnp.inf)
+        return GridInduction(expected, policy, 1 - COLUMNS, None, thresholds[-1])
+
+    best = on(first := _grid_for(task, model, added, _LEAST_TAU if tau is None else tau, "hopeful"))
+    if tau is None:
+        return best
+
+    def better(grid: Grid, best: GridInduction) -> GridInduction:
+        other = on(grid)
+        return jax.tree.map(functools.partial(jnp.where, other.cvar(tau) > best.cvar(tau)), other, best)
+
+    for kind, finer in _FINER.items():
+        grid = _grid_for(task, model, added, tau, kind)
+        best = jax.lax.cond(finer * grid.spacing < first.spacing, better, lambda _, best: best, grid, to_device(best))
+    return best
+
+
+def _grid_for(task: Task, model: RealWeights, bonus: jax.Array, tau: Scalar, kind: str) -> Grid:
+    """The grid around the mean return, with its bonuses, of a Markov policy.
+
+    By Cantelli's inequality, a CVaR is at most κ = √((1 − tau) / tau) standard deviations below the mean, and a better
+    policy's threshold is no lower. Weight that goes to the highest return raises the mean by some *hope* and leaves the
+    tail. A "hopeful" grid follows the best mean with that hope, and reaches further down by it. A "plain" one follows
+    the best mean without it, and a "cautious" one the best mean less κ deviations. The last may be too narrow to show a
+    slope, so its V stays level to the right.
+    """
+    hopeful, cautious = kind == "hopeful", kind == "cautious"
+    highest, (low, high), kappa = jnp.asarray(task.to_go[1][:-1]), task.return_range, jnp.sqrt((1 - tau) / tau)
+    unit = 1e-15 * float(np.abs(task.step_range).max()) or 1.0  # In this unit, squares neither overflow nor vanish.
+
+    def back_up(following: Any, step: Index, _: range) -> tuple[Any, Any]:
+        now = model._at(step)
+        weight = predict(now, jnp.asarray(now.weight))
+        centre, hope, variance = jnp.moveaxis(following[now.next_state], -1, 0)
+        if not hopeful:  # Here the hope only marks the states with no tried action, which are left out.
+            weight, hope = weight * (1 - hope), 0 * hope
+        kept, totals = total(weight, -1), now.reward + centre
+        q = jnp.minimum(total(weight * totals, -1) + (1 - kept) * highest[step] + at_step(bonus, step), highest[step])
+        share = weight / jnp.maximum(kept, 1e-20)[..., None]
+        mean, plain = total(share * totals, -1), total(share * (totals - hope), -1)
+        variance = jnp.maximum(total(share * (variance + ((totals - hope - plain[..., None]) / unit) ** 2), -1), 0)
+        hope = jnp.where(kept > 0, jnp.maximum(mean - plain + (1 - kept) * (highest[step] - mean), 0), 0)
+        worth = q
+        if not hopeful:
+            q, hope = jnp.where(kept > 0, jnp.minimum(mean + at_step(bonus, step), highest[step]), q), 1.0 * (kept <= 0)
+            worth = jnp.where(kept > 0, q - cautious * kappa * unit * jnp.sqrt(variance), jnp.finfo(q.dtype).min)
+        action = jnp.where(at_step(task.allowed, step), worth, -jnp.inf).argmax(1)
+        chosen = jnp.stack([q, hope, variance], -1)[jnp.arange(task.num_states), action]
+        return chosen, chosen[:, 0]
+
+    first, (centres,) = backward(back_up, jnp.zeros((task.num_states, 3)), [range(task.horizon)])
+    (centre, hope, variance), start = first.T, jnp.asarray(task.start)
+    hope *= hopeful
+    mean, plain = start @ centre, centre - hope
+    deviation = unit * jnp.sqrt(start @ (variance + ((plain - start @ plain) / unit) ** 2))
+    least = 32 * COLUMNS * jnp.finfo(mean.dtype).eps * jnp.maximum(jnp.abs(mean), 1e-9 * unit)  # Floats are no finer.
+    below = jnp.maximum(jnp.fmin(start @ hope + (_BELOW + kappa) * deviation, high - low), least)
+    above = jnp.maximum(jnp.fmin(_ABOVE * deviation, high - low), below / 8)
+    spacing, centres = (below + above) / (COLUMNS - 1), jnp.pad(centres, [(0, 1), (0, 0)])
+    steepest = 0 * spacing if cautious else spacing
+    return jax.lax.stop_gradient(Grid(centres, highest, spacing, jnp.round(above / spacing), mean, steepest))
+
+
+def _read(values: jax.Array, grid: Grid, state: Array, move: jax.Array) -> jax.Array:
+    """``values[state, j + move]`` for each column j of the `values` [S, columns]."""
+    away = jnp.arange(1, COLUMNS + 2)
+    fall = jnp.clip((values[:, -1 - _TANGENT] - values[:, -1]) / _TANGENT, 0, grid.steepest)
+    left, right = values[:, :1] + grid.spacing * away[::-1], values[:, -1:] - fall[:, None] * away
+    padded = jnp.concatenate([left, values, right], 1)
+
+    def one(state: jax.Array, move: jax.Array) -> jax.Array:
+        near = jnp.clip(move, -COLUMNS, COLUMNS)
+        cut = window_of(padded, state, jnp.floor(near).astype(jnp.int32) + COLUMNS + 1, COLUMNS + 1)
+        beyond = (near - move) * jnp.where(move < 0, grid.spacing, fall[state])
+        return jnp.maximum(cut[:-1] + (near - jnp.floor(near)) * (cut[1:] - cut[:-1]) + beyond, 0)
+
+    return jnp.vectorize(one, signature="(),()->(columns)")(jnp.asarray(state, jnp.int32), move)
+
+
+def _moves(grid: Grid, step: Index, now: OutcomeWeights) -> jax.Array:
+    """By how many columns each outcome of a step moves x."""
+    centre = jnp.asarray(grid.centre)
+    return (centre[step + 1][now.next_state] + jnp.asarray(now.reward) - centre[step][:, None, None]) / grid.spacing
+
+
+def _shortfall_of(grid: Grid, step: Index, to_go: Scalar) -> jax.Array:
+    """[S, 1, columns]: the shortfall if this reward is sure to come from `step` on."""
+    return jnp.maximum(
+        jnp.asarray(grid.centre)[step, :, None, None] - to_go + (grid.bend - jnp.arange(COLUMNS)) * grid.spacing, 0
+    )
+
+
+def _induction(task: Task, grid: Grid, back_up: Callable[[Index, Any], Greedy], copies: int = 0) -> tuple[Any, Any]:
+    """V at the first step, [S, columns], and the actions [H, S, columns]."""
+    last = jnp.broadcast_to(grid.spacing * jnp.maximum(grid.bend - jnp.arange(COLUMNS), 0), (task.num_states, COLUMNS))
+    values, (actions,) = backward(lambda v, h, _: back_up(h, v)[:2], (last,) * copies or last, [range(task.horizon)])
+    return jax.tree.leaves(values)[0], actions
+
+
+def _recursion(task: Task, model: RealWeights, bonus: jax.Array, grid: Grid) -> tuple[Any, Any]:
+    if model.features is None and native.backend() == "native":
+        return native.dispatch(_kernel, _definition, task, model, bonus, grid)
+    return _definition(task, model, bonus, grid)
+
+
+def _definition(task: Task, model: RealWeights, bonus: jax.Array, grid: Grid) -> tuple[Any, Any]:
+    def back_up(step: Index, following: jax.Array) -> Greedy:
+        now = model._at(step)
+        weight = predict(now, jnp.asarray(now.weight))
+        outcomes = (jnp.broadcast_to(part, weight.shape) for part in (weight, now.next_state, _moves(grid, step, now)))
+
+        def add(q: jax.Array, outcome: Any) -> tuple[jax.Array, None]:
+            return q + outcome[0][..., None] * _read(following, grid, *outcome[1:]), None
+
+        q = (1 - weight.sum(-1, keepdims=True)) * _shortfall_of(grid, step, jnp.asarray(grid.highest)[step])
+        q = jax.lax.scan(add, q, [jnp.moveaxis(part, -1, 0) for part in outcomes])[0] - at_step(bonus, step)[..., None]
+        return greedy_minimum(q, at_step(task.allowed, step), grid.spacing, floor=0)
+
+    return _induction(task, grid, back_up)
+
+
+def _kernel(task: Task, model: RealWeights, bonus: jax.Array, grid: Grid) -> tuple[Any, Any]:
+    return calls.grid_shortfall(model, bonus, task.allowed, task.worth, grid, columns=COLUMNS, tangent=_TANGENT)
+
+
+def _markov_bonus(task: Task, model: RealWeights, bonus: BernsteinBonus) -> jax.Array:
+    """[H, S, A]: what the Bernstein bonus adds to the mean, which tells where the shortfall bends."""
+    q = value_iteration(task, model, bonus).q
+    following = jnp.concatenate([q[1:].max(2), jnp.zeros((1, task.num_states))])
+
+    def added(step: jax.Array) -> jax.Array:
+        now = model._at(step)
+        return jnp.maximum(q[step] - mean_of(now, following[step][now.next_state] + jnp.asarray(now.reward)), 0)
+
+    return jax.lax.map(added, jnp.arange(task.horizon))
+
+
+def _with_bernstein(task: Task, model: RealWeights, bonus: BernsteinBonus, grid: Grid) -> tuple[Any, Any]:
+    """The optimistic shortfall chooses the actions, and a pessimistic one of the same policy is carried beside it."""
+    (low, high), least = task.return_range, jnp.asarray(task.to_go[0])
+
+    def back_up(step: Index, values: Any) -> Greedy:
+        now = model._at(step)
+        optimistic, pessimistic = (_read(value, grid, now.next_state, _moves(grid, step, now)) for value in values)
+        lower, upper, less = bonus._back_up(step, now.weight[..., None], optimistic, pessimistic, high - low)
+        best = greedy_minimum(lower - less, at_step(task.allowed, step), grid.spacing, floor=0)
+        worst = _shortfall_of(grid, step, least[step])
+        upper = jnp.where(at_step(bonus.tried, step)[..., None], jnp.minimum(upper + less, worst), worst)
+        return best._replace(value=(best.value, of_action(upper, best.action)))
+
+    return _induction(task, grid, back_up, copies=2)

@@ -1,0 +1,366 @@
+"""The forward push for one MDP that is not traced, in NumPy. It compiles nothing, and visits only the levels in use."""
+
+import itertools
+import warnings
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from rsjax.core import InputError, RsjaxWarning
+from rsjax.core.numerics import at_step_on_host
+from rsjax.mdp import MDP, BudgetPolicy, EndlessPolicy, GridPolicy, TablePolicy, column_of, step_tables
+from rsjax.mdp.policies.validity import flaw_error, flaws_of
+
+SLICE_COST = 200  # Adding one slice costs about as much as scattering this many entries.
+
+
+class Evaluation(NamedTuple):
+    """What a policy gets, in reward units."""
+
+    # [N], the law of the return on the lattice. It sums to less than 1 if the policy takes a missing action.
+    probs: np.ndarray
+    mean: float  # The mean of the unrounded return.
+    unfinished: float  # The probability of not being in a terminal state at the horizon.
+
+
+class _Step(NamedTuple):
+    """One step's [S, A, O] outcomes, and its decision rule, whose column is the occupancy's plus `offset`."""
+
+    next_state: np.ndarray
+    shift: np.ndarray
+    probability: np.ndarray
+    table: np.ndarray
+    offset: int
+
+
+def push_on_host(mdp: MDP, policy: TablePolicy) -> Evaluation:
+    """Push the occupancy over (state, level) through the horizon, under a table on the lattice of `mdp`."""
+    lattice, probs, mean = mdp.lattice, np.zeros(mdp.lattice.size), 0.0
+    tables = step_tables(policy)
+    # After the last step at which the level can move, only the unrounded rewards are left to count. Levels beyond an
+    # edge of the table act alike from then on, so they are merged.
+    settled = lattice.levels.index(lattice.size)
+    offsets = np.asarray(policy.offset).tolist()
+    occupancy, bottom = np.asarray(mdp.start, np.float64)[:, None], 0
+    for step, table in enumerate(tables):
+        if step == settled:
+            probs[bottom : bottom + occupancy.shape[1]] = occupancy.sum(0)
+            occupancy, bottom = _merge_edges(occupancy, bottom, tables[step:], offsets[step:])
+        occupancy, moved, visits = push_one_step(mdp, step, table, bottom + offsets[step], occupancy)
+        means = (at_step_on_host(mdp.probability, step) * mdp._rewards_at(step)).sum(-1)
+        bottom, mean = bottom + moved, mean + mdp.discount**step * float((visits * means).sum())
+    if settled == mdp.horizon:
+        probs[bottom : bottom + occupancy.shape[1]] = occupancy.sum(0)
+    elif probs.any():
+        probs *= occupancy.sum() / probs.sum()
+    return Evaluation(probs, mean, float(occupancy[~np.asarray(mdp.terminal)].sum()))
+
+
+def push_one_step(
+    mdp: MDP, step: int, table: np.ndarray, offset: int, occupancy: np.ndarray
+) -> tuple[np.ndarray, int, np.ndarray]:
+    """The next occupancy [S, levels], how far its first level has moved, and the probability of each (state, action).
+
+    Column c of the occupancy acts by column ``c + offset`` of the step's `table`.
+    """
+    outcomes = (at_step_on_host(array, step) for array in (mdp.next_state, mdp.shift, mdp.probability))
+    occupied = occupancy != 0
+    dense = np.count_nonzero(occupied) > SLICE_COST * np.count_nonzero(occupied.any(1))
+    return (_add_slices if dense else _scatter)(_Step._make([*outcomes, table, offset]), occupancy, occupied)
+
+
+def _merge_edges(
+    occupancy: np.ndarray, bottom: int, tables: list[np.ndarray], offsets: list[int]
+) -> tuple[np.ndarray, int]:
+    """The occupancy over only those levels that the tables tell apart, and the first of them."""
+    firsts = [-offset - bottom for offset in offsets]
+    edges = [(first, first + table.shape[1] - 1) for table, first in zip(tables, firsts, strict=True)]
+    edges = [(low, high) for low, high in edges if high > low] or [(0, 0)]
+    low, high = np.clip([np.min(edges), np.max(edges)], 0, occupancy.shape[1] - 1).tolist()
+    merged = occupancy[:, low : high + 1].copy()
+    merged[:, 0] += occupancy[:, :low].sum(1)
+    merged[:, -1] += occupancy[:, high + 1 :].sum(1)
+    return merged, bottom + low
+
+
+def _scatter(now: _Step, occupancy: np.ndarray, occupied: np.ndarray) -> tuple[np.ndarray, int, np.ndarray]:
+    """`push_one_step` by one addition for each outcome of each entry that holds mass."""
+    state, level = np.nonzero(occupied)
+    mass, rule = occupancy[state, level], now.table[state, column_of(level, now.offset, now.table.shape[1])]
+    action = rule
+    if rule.ndim == 2:
+        entry, action = np.nonzero(rule)
+        state, level, mass = state[entry], level[entry], mass[entry] * rule[entry, action]
+    states, actions, _ = now.probability.shape
+    visits = np.bincount(state * actions + action, mass, states * actions).reshape(states, actions)
+    masses = mass[:, None] * now.probability[state, action]
+    used = masses > 0
+    levels = (level[:, None] + now.shift[state, action])[used]
+    low, width = (int(levels.min()), int(np.ptp(levels)) + 1) if len(levels) else (0, 1)
+    places = now.next_state[state, action][used] * np.int64(width) + (levels - low)
+    return np.bincount(places, masses[used], states * width).reshape(states, width), low, visits
+
+
+def _add_slices(now: _Step, occupancy: np.ndarray, occupied: np.ndarray) -> tuple[np.ndarray, int, np.ndarray]:
+    """`push_one_step` by one shifted slice for each outcome of each action in use."""
+    possible = now.shift[(now.probability > 0) & np.any(occupied[:, :, None], 1, keepdims=True)]
+    least, width = int(possible.min()), occupancy.shape[1] + int(np.ptp(possible))
+    following, scratch = np.zeros((len(occupancy), width)), np.empty(occupancy.shape[1])
+    visits, low, end = np.zeros(now.probability.shape[:2]), width - 1, 0
+    for pair, level, mass in _split(now, occupancy, occupied):
+        visits[pair] = mass.sum()
+        for to, shift, probability in zip(*(array[pair].tolist() for array in now[:3]), strict=True):
+            if probability:
+                first = level + shift - least
+                following[to, first : first + len(mass)] += np.multiply(mass, probability, out=scratch[: len(mass)])
+                low, end = min(low, first), max(end, first + len(mass))
+    return following[:, low : max(end, low + 1)], least + low, visits
+
+
+def _split(
+    now: _Step, occupancy: np.ndarray, occupied: np.ndarray
+) -> Iterator[tuple[tuple[int, int], int, np.ndarray]]:
+    """Each (state, action) in use, with its first level and its mass from there on."""
+    for state in np.flatnonzero(occupied.any(1)).tolist():
+        first, end = _extent(occupied[state])
+        mass, table = occupancy[state, first:end], now.table[state]
+        if len(table) == 1:
+            weights = table[0] if table.ndim == 2 else np.arange(table[0] + 1) == table[0]
+            for action in np.flatnonzero(weights).tolist():
+                yield (state, action), first, mass if weights[action] == 1 else mass * weights[action]
+            continue
+        rule = table[column_of(np.arange(first, end), now.offset, len(table))]
+        changes = rule[np.append(True, rule[1:] != rule[:-1])] if rule.ndim == 1 else np.flatnonzero(rule.any(0))
+        for action in np.unique(changes).tolist():
+            weights = rule == action if rule.ndim == 1 else rule[:, action]
+            low, high = _extent(weights.astype(bool, copy=False))
+            yield (state, action), first + low, mass[low:high] * weights[low:high]
+
+
+def _extent(mask: np.ndarray) -> tuple[int, int]:
+    """The first true index, and one past the last."""
+    return int(mask.argmax()), len(mask) - int(mask[::-1].argmax())
+
+
+# MERGED: The forward push on the true rewards, with no lattice, in NumPy.
+#
+# The occupancy of (state, reward so far) is a list of weighted points. While the list is short it is exact. Beyond that,
+# the points of a state that lie close together are replaced by two with the same mass, mean and variance. So rounding
+# never moves the mean or the spread, whatever the horizon, and a rare outcome keeps its own point however far out it is.
+
+_WORK = 2e7  # The outcomes of points that a whole push aims at.
+_MOST_POINTS, _MOST_ENDED = 50_000, 20_000
+_WIDEST_BIN = 0.4  # In asinh of the distance from a state's mean, in mean absolute deviations.
+_MOST_ENDLESS_STEPS, _STEP_WORK = 30_000, 4000
+_NEGLIGIBLE, _NO_MASS = 1e-20, 1e-13
+_FADED = 0.01  # Where a reward counts less than this, a large push adds only the mean of what is left.
+
+
+class TrueLaw(NamedTuple):
+    """What a policy gets on the true rewards, in reward units."""
+
+    atoms: np.ndarray
+    probs: np.ndarray
+    exact: bool  # Whether no distinct returns were merged or dropped.
+    unfinished: float  # The probability of not being in a terminal state at the horizon.
+    on_lattice: bool = False  # Whether it is only the law of the rewards as a lattice has them.
+
+
+class Points(NamedTuple):
+    """Weighted points of (state, reward so far)."""
+
+    state: np.ndarray
+    so_far: np.ndarray
+    mass: np.ndarray
+    excess: np.ndarray | None = None  # For a policy on a lattice: the reward so far that it sees, less the true one.
+
+    def take(self, index: np.ndarray) -> "Points":
+        """Some of the points."""
+        return Points(*(None if array is None else array[index] for array in self))  # type: ignore[arg-type]
+
+
+def push_points(mdp: MDP, policy: Any, effort: float = 1.0, to_go: np.ndarray | None = None) -> TrueLaw:
+    """The law of the true return of a `TablePolicy`, a `BudgetPolicy`, a `GridPolicy` or an `EndlessPolicy`.
+
+    With less `effort` it is found sooner, on fewer points. With no horizon, `to_go` estimates the mean return from each
+    state, for episodes that outlast the push.
+    """
+    push = Push(mdp, policy, effort)
+    for step in push:
+        worth, weary = mdp.discount**step, push.work > effort * _WORK
+        if worth < (_FADED if weary else _NO_MASS * mdp.endless) and push.is_plain(step):
+            return push.law(worth * _mean_to_go(mdp, push, step), False)
+        if mdp.endless and (left := push.points.mass.sum()) <= _NO_MASS and (weary or step > mdp.num_states):
+            return push.law(push.at_horizon, False)
+        if mdp.endless and step == _MOST_ENDLESS_STEPS:
+            cut = f"after {step:,} steps the episode goes on with probability {left:.3g}"
+            if to_go is None and left * worth > 1e-9:
+                raise InputError(f"{cut}; give a horizon or a stronger discount.")
+            if left * worth > 1e-9 and effort == 1:
+                warnings.warn(
+                    f"{cut}, and the law of the return has only the mean of the rest.", RsjaxWarning, stacklevel=1
+                )
+            return push.law(push.at_horizon if to_go is None else worth * to_go, False)
+    return push.law(push.at_horizon, True)
+
+
+class Push:
+    """Iterating over it gives each step in turn, with `points` at the start of that step."""
+
+    def __init__(self, mdp: Any, policy: Any, effort: float = 1.0) -> None:
+        self.mdp, self.policy, self.exact, self.work = mdp, policy, True, 0
+        self.tables = step_tables(policy) if isinstance(policy, TablePolicy) else []
+        self.lattice = policy.lattice if isinstance(policy, TablePolicy) and not policy.is_markov else None
+        steps = min(mdp.horizon, np.log(_FADED) / np.log(mdp.discount) + 1 if mdp.discount < 1 else np.inf)
+        self.capacity = min(effort * _WORK / (mdp.num_outcomes * (steps if steps < np.inf else 500)), _MOST_POINTS)
+        self.widest, state = _WIDEST_BIN / max(effort, 0.1) ** 0.5, np.flatnonzero(mdp.start)
+        self.points = Points(state, 0.0 * state, mdp.start[state], None if self.lattice is None else 0.0 * state)
+        self.ended, self.ended_count = [Points(state[:0], np.zeros(0), np.zeros(0))], 0
+        last = mdp.terminal_reward
+        self.at_horizon = np.zeros(mdp.num_states) if last is None else mdp.discount**mdp.horizon * last
+
+    def __iter__(self) -> Iterator[int]:
+        for step in itertools.count() if self.mdp.endless else range(self.mdp.horizon):
+            self._set_aside_ended()
+            if not len(self.points.mass):
+                return
+            yield step
+            self.points = self._thinned(self._moved(step), self.capacity)
+
+    def choices(self, step: int, points: Points) -> np.ndarray:
+        """The action, or the A probabilities, of each point."""
+        policy, state = self.policy, points.state
+        if isinstance(policy, BudgetPolicy):
+            return np.take(policy.action, policy._run_of(step, state, points.so_far))
+        if isinstance(policy, GridPolicy):
+            return policy._act(step, state, points.so_far)
+        if isinstance(policy, EndlessPolicy):
+            return np.asarray(policy.rules)[min(step, len(policy.rules) - 1), state]
+        if self.lattice is None or points.excess is None:
+            return self.tables[step][state, 0]
+        level = np.round((points.so_far + points.excess) / self.lattice.step).astype(int) - self.lattice.base[step]
+        return self.tables[step][state, column_of(level, int(policy.offset[step]), self.tables[step].shape[1])]
+
+    def is_plain(self, step: int) -> bool:
+        """Whether the rest of the push may ignore the reward so far: it must, if there is no end to it."""
+        if not isinstance(policy := self.policy, BudgetPolicy) or self.mdp.endless:
+            return not isinstance(policy, GridPolicy)
+        row = step * self.mdp.num_states
+        return bool(policy.first_run[-1] - policy.first_run[row] == policy.edge.size - row)
+
+    def law(self, rest: np.ndarray, complete: bool) -> TrueLaw:
+        """The law if each state still gets its entry of `rest`. `complete` says whether that is all that is left."""
+        state, so_far, mass, _ = self.points
+        unfinished = float(mass[~self.mdp.terminal[state]].sum())
+        _, atoms, probs, _ = self._thinned(_joined([*self.ended, Points(0 * state, so_far + rest[state], mass)]), 2e5)
+        order = np.argsort(atoms)
+        return TrueLaw(atoms[order], probs[order] / probs.sum(), self.exact and complete, unfinished)
+
+    def _set_aside_ended(self) -> None:
+        if (ends := self.mdp.terminal[self.points.state]).any():
+            state, so_far, mass, _ = self.points.take(ends)
+            self.ended.append(Points(0 * state, so_far + self.at_horizon[state], mass))
+            self.points = self.points.take(~ends)
+            if (count := self.ended_count + len(mass)) > 8 * _MOST_ENDED:
+                self.ended, count = [self._thinned(_joined(self.ended), _MOST_ENDED)], _MOST_ENDED
+            self.ended_count = count
+
+    def _moved(self, step: int) -> Points:
+        mdp, points = self.mdp, self.points
+        action = self.choices(step, points)
+        flaws = flaws_of(action, at_step_on_host(mdp.allowed, step)[points.state], np)
+        for row in np.flatnonzero(flaws)[:1]:
+            state = mdp.labels.states[points.state[row]]
+            raise flaw_error(int(flaws[row]), step, state, action[row], mdp.labels.actions)
+        if action.ndim == 2:
+            entry, taken = np.nonzero(action > 0)
+            points, action = points.take(entry)._replace(mass=points.mass[entry] * action[entry, taken]), taken
+        pair = points.state * mdp.num_actions + action
+        tables = (at_step_on_host(table, step) for table in (mdp.next_state, mdp.reward, mdp.probability))
+        to, paid, chance = (table.reshape(-1, mdp.num_outcomes).take(pair, axis=0) for table in tables)
+        paid *= mdp.discount**step
+        excess = None
+        if self.lattice is not None and points.excess is not None:
+            excess = (points.excess[:, None] + self.lattice.step * np.round(paid / self.lattice.step) - paid).ravel()
+        mass = (points.mass[:, None] * chance).ravel()
+        moved = Points(to.ravel().astype(np.intp), (points.so_far[:, None] + paid).ravel(), mass, excess)
+        self.work, self.exact = (
+            self.work + len(mass) + _STEP_WORK,
+            self.exact and np.count_nonzero(mass) == np.count_nonzero(chance),
+        )
+        return moved if mass.all() else moved.take(mass > 0)
+
+    def _thinned(self, points: Points, capacity: float) -> Points:
+        """The points with equal ones joined and, if more than `capacity` are left, near ones merged."""
+        if self.exact and len(points.mass) <= capacity * self.mdp.num_outcomes:
+            points = _without_repeats(points)
+        if len(points.mass) <= capacity:
+            return points
+        points, exact = _merged(points, capacity, self.widest)
+        self.exact = self.exact and exact
+        return points
+
+
+def _joined(parts: list[Points]) -> Points:
+    return Points(*(np.concatenate([part[field] for part in parts]) for field in range(3)))
+
+
+def _without_repeats(points: Points) -> Points:
+    points = points.take(np.lexsort((points.so_far, points.state)))
+    new = (np.diff(points.state) != 0) | (np.diff(points.so_far) > 1e-14 * np.abs(points.so_far[1:]))
+    if points.excess is not None:
+        new |= np.abs(np.diff(points.excess)) > 1e-12 * np.abs(points.so_far[1:])
+    firsts = np.flatnonzero(np.append(True, new))
+    return points.take(firsts)._replace(mass=np.add.reduceat(points.mass, firsts))
+
+
+def _merged(points: Points, capacity: float, widest: float) -> tuple[Points, bool]:
+    """About `capacity` points with the same first two moments in every bin, and whether nothing was changed."""
+    state, so_far, mass, excess = points
+    totals = np.bincount(state, mass)
+    held, totals = np.count_nonzero(totals), np.maximum(totals, 1e-300)
+    means = np.bincount(state, mass * so_far) / totals
+    distance = so_far - means[state]
+    scales = np.maximum(np.bincount(state, mass * np.abs(distance)) / totals, 1e-13 * np.abs(means) + 1e-300)
+    with np.errstate(over="ignore"):
+        distance = np.clip(distance / scales[state], -1e100, 1e100)
+    # A bin is narrow near the mean and widens geometrically. Six units of asinh hold a normal law.
+    bins = np.arcsinh(distance) / min(widest, 12 * held / capacity)
+    bins = (bins - np.floor(bins.min())).astype(np.intp)
+    bins += state * (count := int(bins.max()) + 1)
+    places = None
+    if count * len(totals) > 16 * len(bins):
+        places, bins = np.unique(bins, return_inverse=True)
+    weight = np.bincount(bins, mass)
+    used = np.flatnonzero(weight)
+    weight, owner = weight[used], (used if places is None else places) // count
+    middle, square = (np.bincount(bins, mass * power)[used] / weight for power in (distance, distance**2))
+    spread = np.sqrt(np.maximum(square - middle**2 * (1 + 1e-14), 0))
+    kept = weight * (1 + np.abs(middle)) > _NEGLIGIBLE
+    split = np.flatnonzero(kept & (spread > 0))
+    order = np.append(np.flatnonzero(kept), split)
+    offsets = np.append(-spread[kept], spread[split])
+    weight = np.where(spread > 0, weight / 2, weight)
+    if excess is not None:
+        excess = (np.bincount(bins, mass * excess) / np.maximum(np.bincount(bins, mass), 1e-300))[used][order]
+    owner = owner[order]
+    merged = Points(owner, means[owner] + scales[owner] * (middle[order] + offsets), weight[order], excess)
+    return merged, not len(split) and bool(kept.all()) and excess is None
+
+
+def _mean_to_go(mdp: MDP, push: Push, first: int) -> np.ndarray:
+    """The mean reward from step `first` on, in its money, if each state acts as it does at its mean reward so far."""
+    state, so_far, mass, excess = push.points
+    states, totals = np.arange(mdp.num_states), np.maximum(np.bincount(state, mass, mdp.num_states), 1e-300)
+    seen = np.bincount(state, mass * (so_far + (0 if excess is None else excess)), mdp.num_states) / totals
+    typical = Points(states, seen, totals, 0 * seen)
+    end = min(mdp.horizon, first + int(np.log(1e-13) / np.log(mdp.discount)) + 1)
+    values = np.zeros(mdp.num_states)
+    for step in reversed(range(first, end)):
+        rule = push.choices(first if mdp.endless and isinstance(push.policy, BudgetPolicy) else step, typical)
+        taken = ... if rule.ndim == 2 else (states, rule)
+        to, chance = (at_step_on_host(table, step)[taken] for table in (mdp.next_state, mdp.probability))
+        means = (chance * (mdp._rewards_at(step)[taken] + mdp.discount * values[to])).sum(-1)
+        values = (rule * means).sum(-1) if rule.ndim == 2 else means
+    return values

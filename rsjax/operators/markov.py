@@ -1,0 +1,156 @@
+"""A learner's value iteration for objectives that need no memory of the reward so far."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from rsjax import native
+from rsjax.core import Index, InputError, Node, Scalar
+from rsjax.core.node import NO_TABLE
+from rsjax.core.numerics import at_step, backward, first_maximum, stages
+from rsjax.core.xla.barriers import materialise
+from rsjax.mdp import MDP, TablePolicy, Task, action_dtype
+from rsjax.mdp.reach import lattice_rewards
+from rsjax.native import calls
+from rsjax.operators.backward.fitted import fitted_values
+from rsjax.operators.backward.induction import Greedy, of_action
+from rsjax.operators.entry import by_pair, checked, has_kernel, sizes_of
+from rsjax.operators.outcomes import OutcomeWeights, mean_of, next_values
+from rsjax.operators.statistics.bonuses import BernsteinBonus
+from rsjax.operators.statistics.sampled import SampledModel
+from rsjax.risk.entropic import certainty_equivalent
+
+
+class MarkovPlan(Node):
+    """What value iteration finds, in reward units.
+
+    Attributes:
+        policy: The greedy policy.
+        value: V at the first step, [S]. With no table, its mean over the first states that have been seen.
+        q: Q, [H, S, A]. It costs nothing in a compiled program that does not read it. None with no table.
+    """
+
+    policy: TablePolicy
+    value: jax.Array
+    q: jax.Array
+
+
+def value_iteration(
+    task: Task, model: OutcomeWeights, bonus: Scalar | BernsteinBonus = 0.0, *, aversion: Scalar | None = None
+) -> MarkovPlan:
+    """Maximise the mean return under `model`, plus a bonus. From V = 0 after the last step, backwards,
+
+        Q_h(s, a) = min(Σ weight_h(s′, r | s, a) · (r + V_{h+1}(s′)) + bonus_h(s, a), the highest return that remains),
+        V_h(s) = max_a Q_h(s, a).
+
+    Ties go to the lowest action.
+
+    Args:
+        task: The sizes of the problem.
+        model: The weights, or, without an aversion, the `Ridge.model` of a problem with no table.
+        bonus: [T, S, A], or anything that broadcasts to it, in reward units. Infinity gives the highest value.
+            Without an aversion, it may also be a `BernsteinBonus`.
+        aversion: If given, the backup is the entropic risk, and the weights must be probabilities. Let β = −aversion,
+            and count the return that remains from its lowest value, so that it lies in [0, R]. The bonus then adds
+            (bonus / R)·(exp(βR) − 1) to the mean of exp(β(r + V)), and a bonus of R or more gives the highest value.
+    """
+    if isinstance(model, SampledModel) and aversion is None:
+        return MarkovPlan(*fitted_values(task, model, bonus), NO_TABLE)
+    model, bernstein = checked(task, model, bonus), isinstance(bonus, BernsteinBonus)
+    if model.radius is not None or (aversion is not None and (model.features is not None or bernstein)):
+        raise InputError("value_iteration takes no radius, and with an aversion no features or Bernstein bonus.")
+    if isinstance(bonus, BernsteinBonus):
+        return _with_bernstein(task, model, bonus)
+    bonus = materialise(by_pair(task, "bonus", bonus))
+    if not has_kernel(task, model):
+        return _definition(task, model, bonus, aversion)
+
+    def kernel(task: Task, model: OutcomeWeights, bonus: jax.Array, aversion: jax.Array | None) -> Any:
+        by_step = [task.lattice.step * np.array(task.lattice.low, float), *(bound[:-1] for bound in task.to_go)]
+        value, actions, q = calls.markov(model, bonus, task.allowed, aversion, by_step=by_step, unit=task.lattice.step)
+        return value, actions[:, :, None].astype(action_dtype(task.num_actions)), q
+
+    def in_one_block(*arguments: Any) -> Any:
+        plan = _definition(*arguments)
+        return plan.value, jnp.concatenate(plan.policy.blocks), plan.q
+
+    value, actions, q = native.dispatch(kernel, in_one_block, sizes_of(task), model, bonus, aversion)
+    blocks = tuple(actions[stage.start : stage.stop] for stage in stages(task.horizon))
+    return MarkovPlan(TablePolicy(blocks, np.zeros(task.horizon, np.int32), task.num_actions), value, q)
+
+
+def _definition(task: Task, model: OutcomeWeights, bonus: jax.Array, aversion: Scalar | None) -> MarkovPlan:
+    def backup(step: Index, value: jax.Array) -> jax.Array:
+        now, more, (low, high) = model.at(step), at_step(bonus, step), to_go(task, step)
+        targets = targets_of(task, step, now, value)
+        if aversion is None:
+            return jnp.minimum(mean_of(now, targets if now.features is None else materialise(targets)) + more, high)
+        fitted, capped = certainty_equivalent(targets, now.weight, aversion), more >= high - low
+        move = _entropic_move(fitted - low, jnp.where(capped, 0, more), jnp.where(high > low, high - low, 1), aversion)
+        return jnp.where(capped, high, jnp.minimum(fitted + move, high))
+
+    return markov_induction(task, lambda step, value: greedy_maximum(task, step, backup(step, value)))
+
+
+def _with_bernstein(task: Task, model: OutcomeWeights, bonus: BernsteinBonus) -> MarkovPlan:
+    """The optimistic value chooses the actions, and a pessimistic one of the same policy is carried beside it."""
+
+    def back_up(step: Index, values: Any) -> Greedy:
+        now, tried, (low, high) = model.at(step), at_step(bonus.tried, step), to_go(task, step)
+        optimistic, pessimistic = (targets_of(task, step, now, value) for value in values)
+        upper, lower, more = bonus._back_up(step, now.weight, optimistic, pessimistic, high - low)
+        best = greedy_maximum(task, step, jnp.where(tried, jnp.minimum(upper + more, high), high))
+        lower = jnp.where(tried, jnp.maximum(lower - more, low), low)
+        return best._replace(value=(best.value, of_action(lower, best.action)))
+
+    return markov_induction(task, back_up, copies=2)
+
+
+def _entropic_move(fitted: jax.Array, bonus: jax.Array, extent: jax.Array, aversion: Scalar) -> jax.Array:
+    """How far the bonus raises an entropic risk that lies `fitted` above the lowest return."""
+    beta = jnp.where(aversion == 0, 1, -aversion)
+    # The logarithm of the move over the mean, so that nothing overflows.
+    log_move = jnp.log(-bonus / extent * jnp.expm1(-jnp.abs(beta * extent))) + jnp.maximum(beta * extent, 0)
+    ratio = log_move - beta * fitted
+    moved = jnp.where(beta > 0, jax.nn.softplus(ratio), jnp.log1p(-jnp.exp(jnp.minimum(ratio, 0)))) / beta
+    return jnp.where(aversion == 0, bonus, moved)
+
+
+def markov_induction(
+    problem: Task | MDP, back_up: Callable[[Index, Any], Greedy], *, copies: int = 0, parts: Sequence[range] = ()
+) -> MarkovPlan:
+    """Backward induction over states, from V_H = 0. `back_up` maps a step and the next step's V [S] to a `Greedy`.
+
+    With `copies`, V is a tuple of that many, of which the first is returned. `parts` are the stages of the horizon.
+    """
+
+    def step_back(values: Any, step: Index, _: range) -> tuple[Any, Any]:
+        values, action, q = back_up(step, values)
+        return values, (action[:, None].astype(action_dtype(problem.num_actions)), q)
+
+    last = jnp.zeros(problem.num_states)
+    value, outputs = backward(step_back, (last,) * copies or last, parts or stages(problem.horizon))
+    blocks, q = zip(*outputs, strict=True)
+    policy = TablePolicy(blocks, np.zeros(problem.horizon, np.int32), problem.num_actions)
+    return MarkovPlan(policy, jax.tree.leaves(value)[0], jnp.concatenate(q))
+
+
+def greedy_maximum(task: Task, step: Index, q: jax.Array) -> Greedy:
+    """Maximise Q [S, A] over the actions that exist, with ties to the lowest."""
+    q = materialise(jnp.where(at_step(task.allowed, step), q, -jnp.inf))
+    return Greedy(*materialise(first_maximum(q, axis=1, scale=0.0 if task.true_rewards else task.lattice.step)), q)
+
+
+def targets_of(task: Task, step: Index, model: OutcomeWeights, value: jax.Array) -> jax.Array:
+    """r + V(s′) for each outcome of one step's model."""
+    rewards = lattice_rewards(task.lattice, step, model.shift) if model.reward is None else model.reward
+    return next_values(model, value) + rewards
+
+
+def to_go(task: Task, step: Index) -> tuple[jax.Array, jax.Array]:
+    """The lowest and the highest sum of the rewards from `step` on."""
+    low, high = task.to_go
+    return jnp.asarray(low)[step], jnp.asarray(high)[step]
