@@ -13,7 +13,6 @@ from rsjax.core import Array, Index, Node
 from rsjax.core.node import NO_TABLE
 from rsjax.core.numerics import at_step, look_up, scan_stage, stages, total
 from rsjax.core.xla.branches import in_any_run
-from rsjax.mdp.environment import Environment
 from rsjax.mdp.lattice import Lattice
 from rsjax.mdp.model import MDP, require_horizon
 from rsjax.mdp.policies.budget import BudgetPolicy
@@ -21,6 +20,7 @@ from rsjax.mdp.policies.compact import compact_form
 from rsjax.mdp.policies.grid import GridPolicy
 from rsjax.mdp.policies.table import Policy, TablePolicy
 from rsjax.mdp.policies.validity import flaws_of
+from rsjax.mdp.problem import Environment
 from rsjax.mdp.reach import lattice_rewards, own_rewards, step_rewards
 from rsjax.mdp.unrounded import neighbours, pays_true_rewards
 from rsjax.native import calls

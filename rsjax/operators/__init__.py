@@ -5,12 +5,12 @@ On a CPU, those that can skip work use a native kernel.
 """
 
 from rsjax.native import backend
-from rsjax.operators.backward.induction import Induction, best_threshold
-from rsjax.operators.backward.shortfall import backward_induction
-from rsjax.operators.backward.value_iteration import MarkovPlan, value_iteration
-from rsjax.operators.forward.push import forward_push, prepare_push
+from rsjax.operators.induction import Induction, best_threshold
+from rsjax.operators.markov import MarkovPlan, value_iteration
 from rsjax.operators.optimism import Ranking, most_optimistic
 from rsjax.operators.outcomes import OutcomeWeights, expectation
+from rsjax.operators.push import forward_push, prepare_push
+from rsjax.operators.shortfall import backward_induction
 from rsjax.operators.statistics.bonuses import BernsteinBonus, bernstein_bonus, hoeffding_bonus
 from rsjax.operators.statistics.counts import Counts
 from rsjax.operators.statistics.dirichlet import sample_dirichlet

@@ -13,7 +13,7 @@ from rsjax.core.numerics import at_step
 from rsjax.core.xla.barriers import materialise
 from rsjax.mdp import Task
 from rsjax.mdp.policies.linear import LinearPolicy
-from rsjax.operators.backward.induction import Induction, maximise_threshold
+from rsjax.operators.induction import Induction, maximise_threshold
 from rsjax.operators.outcomes import window_of
 from rsjax.operators.statistics.history import Sample
 from rsjax.operators.statistics.sampled import FeatureNorm, SampledModel

@@ -21,11 +21,10 @@ from rsjax.core import Array, Index, Node, Scalar
 from rsjax.core.numerics import at_step, backward, matmul, to_device, total
 from rsjax.mdp import GridPolicy, Task
 from rsjax.native import calls
-from rsjax.operators.backward.induction import Greedy, Induction, greedy_minimum, maximise_threshold, of_action
-from rsjax.operators.backward.optimistic_models import with_absorbing_state
-from rsjax.operators.backward.value_iteration import value_iteration
-from rsjax.operators.entry import by_pair, sizes_of
-from rsjax.operators.outcomes import OutcomeWeights, RealWeights, mean_of, predict, window_of
+from rsjax.operators.induction import Greedy, Induction, greedy_minimum, maximise_threshold, of_action
+from rsjax.operators.markov import value_iteration
+from rsjax.operators.optimistic_models import with_absorbing_state
+from rsjax.operators.outcomes import OutcomeWeights, RealWeights, by_pair, mean_of, predict, sizes_of, window_of
 from rsjax.operators.statistics.bonuses import BernsteinBonus
 
 COLUMNS = 256

@@ -15,10 +15,9 @@ from rsjax.core.xla.barriers import materialise
 from rsjax.mdp import MDP, TablePolicy, Task, action_dtype
 from rsjax.mdp.reach import lattice_rewards
 from rsjax.native import calls
-from rsjax.operators.backward.fitted import fitted_values
-from rsjax.operators.backward.induction import Greedy, of_action
-from rsjax.operators.entry import by_pair, checked, has_kernel, sizes_of
-from rsjax.operators.outcomes import OutcomeWeights, mean_of, next_values
+from rsjax.operators.fitted import fitted_values
+from rsjax.operators.induction import Greedy, of_action
+from rsjax.operators.outcomes import OutcomeWeights, by_pair, checked, has_kernel, mean_of, next_values, sizes_of
 from rsjax.operators.statistics.bonuses import BernsteinBonus
 from rsjax.operators.statistics.sampled import SampledModel
 from rsjax.risk.entropic import certainty_equivalent

@@ -26,7 +26,6 @@ from rsjax.mdp import MDP, Policy, TablePolicy, tabulate
 from rsjax.mdp.policies.compact import CompactPolicy, compact_form
 from rsjax.mdp.policies.table import action_dtype
 from rsjax.native import calls
-from rsjax.operators.forward.steps import push_sparse
 
 # A scattered addition costs about as much as this many multiply-adds in a matrix product.
 _SCATTER_COST = 48

@@ -16,12 +16,21 @@ from rsjax.core.xla.target import for_cpu
 from rsjax.mdp import Task, action_dtype
 from rsjax.mdp.policies.compact import CompactPolicy, full_form
 from rsjax.native import calls
-from rsjax.operators.backward.fitted import fitted_shortfall
-from rsjax.operators.backward.induction import Greedy, Induction, StageWindows, greedy_minimum, of_action, run_induction
-from rsjax.operators.backward.on_grid import grid_shortfall
-from rsjax.operators.backward.optimistic_models import optimistic_step
-from rsjax.operators.entry import by_pair, checked, has_kernel, sizes_of
-from rsjax.operators.outcomes import OutcomeWeights, RealWeights, expectation, next_columns, window_of
+from rsjax.operators.fitted import fitted_shortfall
+from rsjax.operators.grid_shortfall import grid_shortfall
+from rsjax.operators.induction import Greedy, Induction, StageWindows, greedy_minimum, of_action, run_induction
+from rsjax.operators.optimistic_models import optimistic_step
+from rsjax.operators.outcomes import (
+    OutcomeWeights,
+    RealWeights,
+    by_pair,
+    checked,
+    expectation,
+    has_kernel,
+    next_columns,
+    sizes_of,
+    window_of,
+)
 from rsjax.operators.statistics.bonuses import BernsteinBonus
 from rsjax.operators.statistics.sampled import SampledModel
 

@@ -15,7 +15,7 @@ from rsjax.bellman.solution import is_monotone
 from rsjax.core import Array
 from rsjax.core.user_code import is_built_in
 from rsjax.mdp import MDP
-from rsjax.operators.forward.cells import Cells
+from rsjax.operators.cells import Cells
 from rsjax.risk import OCE, CVaR, CVaRMixture, Entropic, EVaR, Mean, MeanCVaR, RiskMeasure, SpectralMeasure
 
 # The shares of a cell's mass between which its extreme laws are cut into pieces.

@@ -20,7 +20,7 @@ from rsjax.io.policy.file import kind_of
 from rsjax.mdp import MDP, Lattice, Policy, TablePolicy, Trajectory, rollout, tabulate
 from rsjax.mdp.policies.validity import check_policy, reached_flaw
 from rsjax.mdp.problem import World, table_of
-from rsjax.operators.forward.push import forward_push, prepare_push
+from rsjax.operators.push import forward_push, prepare_push
 from rsjax.referee import base
 from rsjax.referee.base import Optimum, Referee, RunParameters, Score, first_of, has_own_plan, keys_for
 from rsjax.risk import RiskMeasure, form_of

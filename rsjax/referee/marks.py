@@ -9,7 +9,7 @@ import numpy as np
 from rsjax.core import Array, is_traced
 from rsjax.core.numerics import at_step_on_host
 from rsjax.mdp import MDP, Policy
-from rsjax.operators.forward.particles import Push
+from rsjax.operators.host_push import Push
 
 STRIDES = (64, 32, 16, 8, 4, 1)  # A score is first tried on every 64th mark.
 PILOTS = 33

@@ -18,7 +18,7 @@ from rsjax.core.captured import user_parts
 from rsjax.core.numerics import at_step_on_host, once_on_host
 from rsjax.mdp import MDP
 from rsjax.mdp.reach import rounding_error
-from rsjax.operators.forward.particles import TrueLaw
+from rsjax.operators.host_push import TrueLaw
 from rsjax.referee.marks import every_sum, usual_range
 from rsjax.risk import ExpectedUtility, Mean, RiskMeasure
 

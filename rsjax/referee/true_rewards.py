@@ -29,7 +29,7 @@ from rsjax.mdp.reach import step_rewards
 from rsjax.mdp.rollout import play_true_rewards
 from rsjax.mdp.unrounded import on_its_lattice, pays_true_rewards, reward_bounds
 from rsjax.operators import forward_push
-from rsjax.operators.forward.cells import Cells, Counter, Rules, entropic_on_counter, on_a_grid, probs_at, push_cells
+from rsjax.operators.cells import Cells, Counter, Rules, entropic_on_counter, on_a_grid, probs_at, push_cells
 from rsjax.referee.base import Optimum, Score
 from rsjax.referee.brackets import Bracket, Moments, bracket_for, in_stochastic_order
 from rsjax.referee.exact import NOISE_PER_STEP, ExactReferee, is_whole, noise_of
