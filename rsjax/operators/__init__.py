@@ -6,10 +6,10 @@ On a CPU, those that can skip work use a native kernel.
 
 from rsjax.native import backend
 from rsjax.operators.induction import Induction, best_threshold
-from rsjax.operators.markov import MarkovPlan, value_iteration
+from rsjax.operators.markov import value_iteration
 from rsjax.operators.optimism import Ranking, most_optimistic
 from rsjax.operators.outcomes import OutcomeWeights, expectation
-from rsjax.operators.push import forward_push, prepare_push
+from rsjax.operators.push import forward_push
 from rsjax.operators.shortfall import backward_induction
 from rsjax.operators.statistics.bonuses import BernsteinBonus, bernstein_bonus, hoeffding_bonus
 from rsjax.operators.statistics.counts import Counts
@@ -17,7 +17,7 @@ from rsjax.operators.statistics.dirichlet import sample_dirichlet
 from rsjax.operators.statistics.ridge import Ridge
 
 __all__ = [
-    "BernsteinBonus", "Counts", "Induction", "MarkovPlan", "OutcomeWeights", "Ranking", "Ridge", "backend",
+    "BernsteinBonus", "Counts", "Induction", "OutcomeWeights", "Ranking", "Ridge", "backend",
     "backward_induction", "bernstein_bonus", "best_threshold", "expectation", "forward_push", "hoeffding_bonus",
-    "most_optimistic", "prepare_push", "sample_dirichlet", "value_iteration",
+    "most_optimistic", "sample_dirichlet", "value_iteration",
 ]  # fmt: skip

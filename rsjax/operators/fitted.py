@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from rsjax.core import Array, InputError, Scalar, check_memory
+from rsjax.core import Array, InputError, PyTree, Scalar, check_memory
 from rsjax.core.numerics import at_step
 from rsjax.core.xla.barriers import materialise
 from rsjax.mdp import Task
@@ -33,7 +33,7 @@ class FittedInduction(Induction):
         return self.policy.resolution * maximise_threshold(self.expected, self.first, tau)[0]
 
 
-def fitted_shortfall(task: Task, model: SampledModel, bonus: Any) -> FittedInduction:
+def fitted_shortfall(task: Task, model: SampledModel, bonus: object) -> FittedInduction:
     """`backward_induction`, with y on the multiples of the task's resolution and V interpolated between them.
 
     The grid runs from the y of the lowest reward so far under the highest threshold, to the y above which no shortfall
@@ -56,7 +56,7 @@ def fitted_shortfall(task: Task, model: SampledModel, bonus: Any) -> FittedInduc
     return FittedInduction(start[-high - first : 1 - low - first] / unit, policy, -high)
 
 
-def fitted_values(task: Task, model: SampledModel, bonus: Any) -> tuple[LinearPolicy, jax.Array]:
+def fitted_values(task: Task, model: SampledModel, bonus: object) -> tuple[LinearPolicy, jax.Array]:
     """The policy of `value_iteration`, and the mean of V over the first states that have been seen."""
 
     def targets(costs: jax.Array, rows: jax.Array, rewards: jax.Array, ended: jax.Array) -> jax.Array:
@@ -67,7 +67,7 @@ def fitted_values(task: Task, model: SampledModel, bonus: Any) -> tuple[LinearPo
 
 
 def _fit(
-    task: Task, model: SampledModel, bonus: Any, targets: _Targets, first: int, size: int, floor: Array, least: float
+    task: Task, model: SampledModel, bonus: object, targets: _Targets, first: int, size: int, floor: Array, least: float
 ) -> tuple[LinearPolicy, jax.Array]:
     """The policy that minimises Q, and the mean of V = max(min Q, least) over the first states, [size].
 
@@ -106,7 +106,7 @@ def _fit(
     opening, weights = jax.lax.scan(step_back, blank, jnp.arange(horizon, dtype=jnp.int32), reverse=True)
     value = value_at(jnp.int32(0), opening)
 
-    def add_starts(totals: Any, seen: Sample, counts: jax.Array) -> Any:
+    def add_starts(totals: PyTree, seen: Sample, counts: jax.Array) -> PyTree:
         counts, (table, rows) = (counts * seen.opens)[:, None], value(seen.point)
         return totals[0] + jnp.where(counts > 0, counts * table[rows], 0).sum(0), totals[1] + counts.sum()
 

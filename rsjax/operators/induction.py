@@ -6,16 +6,16 @@ serves every threshold. Each step computes a window of positions. Outside it, va
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from rsjax.core import Array, Index, Node, Scalar, check_number, check_shapes, static
+from rsjax.core import Array, Index, Node, PyTree, Scalar, check_number, check_shapes, static
 from rsjax.core.numerics import add_up, backward, first_maximum, first_minimum, matmul, resize
 from rsjax.core.xla.barriers import materialise
-from rsjax.mdp import TablePolicy, action_dtype
+from rsjax.mdp import MDP, TablePolicy, Task, action_dtype
 from rsjax.mdp.policies.compact import with_offset
 
 
@@ -89,7 +89,7 @@ class StageWindows:
 class Greedy(NamedTuple):
     """One step's V [S, width], its greedy actions [S, width] and its Q [S, A, width]. A Markov step has no width."""
 
-    value: Any
+    value: PyTree
     action: jax.Array
     q: jax.Array
 
@@ -103,16 +103,16 @@ def greedy_minimum(q: jax.Array, allowed: jax.Array, scale: Scalar = 1.0, floor:
 
 
 def run_induction(
-    problem: Any,
+    problem: Task | MDP,
     window: StageWindows,
-    last: Any,
-    back_up: Callable[[Index, Any, int], Greedy],
+    last: PyTree,
+    back_up: Callable[[Index, PyTree, int], Greedy],
     slopes: tuple[Scalar | None, Scalar | None],
 ) -> Induction:
     """Run backward induction on an MDP or a task.
 
     Args:
-        problem: It gives the sizes, the lattice and the law of the first state.
+        problem: It gives the sizes, the lattice and the distribution of the first state.
         window: The positions to compute.
         last: The values after the last step, [S, columns]. Of a tuple, the first gives `expected`.
         back_up: From (step, the next values, width) to the step's choice. Column u + shift of the next values follows
@@ -122,13 +122,13 @@ def run_induction(
     """
     moves, spans = -np.diff(window.first), np.diff(problem.lattice.levels)
 
-    def enter(values: Any, stage: range) -> Any:
+    def enter(values: PyTree, stage: range) -> PyTree:
         """Within a scan the values keep one width, which must hold both this stage's columns and the next one's."""
         if len(stage) == 1:
             return values
         return jax.tree.map(lambda value: _extend(value, 0, max(window.widths[stage], value.shape[1]), slopes), values)
 
-    def step_back(values: Any, step: Index, stage: range) -> tuple[Any, Any]:
+    def step_back(values: PyTree, step: Index, stage: range) -> tuple[PyTree, PyTree]:
         width, steps = window.widths[stage], slice(stage.start, stage.stop)
         least, most, reach = int(moves[steps].min()), int(moves[steps].max()), width + int(spans[steps].max())
 

@@ -1,15 +1,13 @@
 """A learner's value iteration for objectives that need no memory of the reward so far."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from rsjax import native
-from rsjax.core import Index, InputError, Node, Scalar
-from rsjax.core.node import NO_TABLE
+from rsjax.core import Index, InputError, Node, PyTree, Scalar
 from rsjax.core.numerics import at_step, backward, first_maximum, stages
 from rsjax.core.xla.barriers import materialise
 from rsjax.mdp import MDP, TablePolicy, Task, action_dtype
@@ -34,7 +32,7 @@ class MarkovPlan(Node):
 
     policy: TablePolicy
     value: jax.Array
-    q: jax.Array
+    q: jax.Array | None
 
 
 def value_iteration(
@@ -57,7 +55,7 @@ def value_iteration(
             (bonus / R)·(exp(βR) − 1) to the mean of exp(β(r + V)), and a bonus of R or more gives the highest value.
     """
     if isinstance(model, SampledModel) and aversion is None:
-        return MarkovPlan(*fitted_values(task, model, bonus), NO_TABLE)
+        return MarkovPlan(*fitted_values(task, model, bonus), None)
     model, bernstein = checked(task, model, bonus), isinstance(bonus, BernsteinBonus)
     if model.radius is not None or (aversion is not None and (model.features is not None or bernstein)):
         raise InputError("value_iteration takes no radius, and with an aversion no features or Bernstein bonus.")
@@ -67,12 +65,12 @@ def value_iteration(
     if not has_kernel(task, model):
         return _definition(task, model, bonus, aversion)
 
-    def kernel(task: Task, model: OutcomeWeights, bonus: jax.Array, aversion: jax.Array | None) -> Any:
+    def kernel(task: Task, model: OutcomeWeights, bonus: jax.Array, aversion: jax.Array | None) -> PyTree:
         by_step = [task.lattice.step * np.array(task.lattice.low, float), *(bound[:-1] for bound in task.to_go)]
         value, actions, q = calls.markov(model, bonus, task.allowed, aversion, by_step=by_step, unit=task.lattice.step)
         return value, actions[:, :, None].astype(action_dtype(task.num_actions)), q
 
-    def in_one_block(*arguments: Any) -> Any:
+    def in_one_block(*arguments: PyTree) -> PyTree:
         plan = _definition(*arguments)
         return plan.value, jnp.concatenate(plan.policy.blocks), plan.q
 
@@ -97,7 +95,7 @@ def _definition(task: Task, model: OutcomeWeights, bonus: jax.Array, aversion: S
 def _with_bernstein(task: Task, model: OutcomeWeights, bonus: BernsteinBonus) -> MarkovPlan:
     """The optimistic value chooses the actions, and a pessimistic one of the same policy is carried beside it."""
 
-    def back_up(step: Index, values: Any) -> Greedy:
+    def back_up(step: Index, values: PyTree) -> Greedy:
         now, tried, (low, high) = model.at(step), at_step(bonus.tried, step), to_go(task, step)
         optimistic, pessimistic = (targets_of(task, step, now, value) for value in values)
         upper, lower, more = bonus._back_up(step, now.weight, optimistic, pessimistic, high - low)
@@ -119,14 +117,14 @@ def _entropic_move(fitted: jax.Array, bonus: jax.Array, extent: jax.Array, avers
 
 
 def markov_induction(
-    problem: Task | MDP, back_up: Callable[[Index, Any], Greedy], *, copies: int = 0, parts: Sequence[range] = ()
+    problem: Task | MDP, back_up: Callable[[Index, PyTree], Greedy], *, copies: int = 0, parts: Sequence[range] = ()
 ) -> MarkovPlan:
     """Backward induction over states, from V_H = 0. `back_up` maps a step and the next step's V [S] to a `Greedy`.
 
     With `copies`, V is a tuple of that many, of which the first is returned. `parts` are the stages of the horizon.
     """
 
-    def step_back(values: Any, step: Index, _: range) -> tuple[Any, Any]:
+    def step_back(values: PyTree, step: Index, _: range) -> tuple[PyTree, PyTree]:
         values, action, q = back_up(step, values)
         return values, (action[:, None].astype(action_dtype(problem.num_actions)), q)
 

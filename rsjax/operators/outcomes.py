@@ -1,6 +1,6 @@
-"""A model as weights on (next state, reward), and expectations under it."""
+"""A model as weights on (next state, reward), expectations under it, and the checks at an operator's entry."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, Self
 
 import jax
@@ -121,8 +121,8 @@ def expectation(model: OutcomeWeights, value: jax.Array, width: int) -> jax.Arra
     check_shapes(None, weight=(model.weight, "S A C" if model.features is None else "D C"), value=(value, "states Y"))
     weight, padded = model.weight, resize(value, width + model.span - 1)
     if model.code is None and weight.shape[-1] <= MOST_UNROLLED_TERMS:
-        places = enumerate(zip(model.next_state, model.shift, strict=True))
-        sums = add_up(weight[..., c : c + 1] * padded[state, shift : shift + width] for c, (state, shift) in places)
+        outcomes = enumerate(zip(model.next_state, model.shift, strict=True))
+        sums = add_up(weight[..., c : c + 1] * padded[state, shift : shift + width] for c, (state, shift) in outcomes)
     elif np.ndim(model.next_state) == 1:  # Every row has the same outcomes, so this is a matrix product.
         flat = matmul(weight.reshape(-1, weight.shape[-1]), materialise(next_columns(model, value, width)))
         sums = flat.reshape(*weight.shape[:-1], width)
@@ -138,7 +138,7 @@ def weighted_sum(model: OutcomeWeights, term: Callable[[jax.Array, jax.Array], j
         terms = jax.vmap(jax.vmap(term))(state, shift)
         return jnp.expand_dims(weight, range(2, terms.ndim)) * terms
 
-    def add(sums: jax.Array, outcome: Any) -> tuple[jax.Array, None]:
+    def add(sums: jax.Array, outcome: Sequence[jax.Array]) -> tuple[jax.Array, None]:
         return sums + weighted(*outcome), None
 
     tables = [jnp.moveaxis(table, -1, 0) for table in (model.weight, model.next_state, model.shift)]
@@ -175,9 +175,6 @@ def mean_of(model: OutcomeWeights, targets: jax.Array) -> jax.Array:
     return predict(model, total(model.weight * targets, -1)[..., None])[..., 0]
 
 
-# MERGED: What the learners' operators do at their entry: check their arrays, and choose the back end.
-
-
 def by_pair(task: Task, name: str, array: Scalar) -> jax.Array:
     """`array` as [T, S, A] floats."""
     array, pairs = jnp.asarray(array, float), (task.num_states, task.num_actions)
@@ -188,7 +185,7 @@ def by_pair(task: Task, name: str, array: Scalar) -> jax.Array:
     return jnp.broadcast_to(array, shape)
 
 
-def checked(task: Task, model: OutcomeWeights, bonus: Any) -> OutcomeWeights:
+def checked(task: Task, model: OutcomeWeights, bonus: object) -> OutcomeWeights:
     """`model`, if it has the task's sizes, with its divisor and its radius as [T, S, A]."""
     if not isinstance(model, OutcomeWeights):
         raise InputError(f"the model is a {type(model).__name__}; give OutcomeWeights, such as counts.model().")

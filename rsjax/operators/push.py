@@ -1,6 +1,11 @@
-"""The forward push: the exact law of a policy's return."""
+"""The forward push in JAX: the exact distribution of a policy's return on the lattice.
 
-from typing import Any, Self
+It has three forms, of which `prepare_push` picks the fastest: by dense transitions, by sparse outcomes, and over only
+the (state, level) entries that some path reaches. In one step, an occupancy is [S, levels], and a rule is [S, levels]
+actions or [S, levels, A] probabilities.
+"""
+
+from typing import Self
 
 import chex
 import jax
@@ -8,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from rsjax import native
-from rsjax.core import Array, Index, Node, check_shapes, is_traced
+from rsjax.core import Array, Index, Node, PyTree, check_shapes, is_traced
 from rsjax.core.numerics import (
     add_up,
     at_step,
@@ -30,9 +35,11 @@ from rsjax.native import calls
 # A scattered addition costs about as much as this many multiply-adds in a matrix product.
 _SCATTER_COST = 48
 _MOST_DENSE_SHIFTS = 32
+_ENTRY_COST = 8  # Scattering one entry costs about as much as adding this many as part of a row.
+_MOST_SUCCESSORS = 12 * 10**6
 
 
-def forward_push(mdp: MDP, policy: Policy, prepared: Any = None) -> jax.Array:
+def forward_push(mdp: MDP, policy: Policy, prepared: PyTree = None) -> jax.Array:
     """The probability of each of the lattice's N returns under `policy`.
 
     The occupancy of (state, reward so far) starts at d₀(s, 0) = start(s), and moves forward by
@@ -60,7 +67,7 @@ def forward_push(mdp: MDP, policy: Policy, prepared: Any = None) -> jax.Array:
     )
 
 
-def prepare_push(mdp: MDP) -> Any:
+def prepare_push(mdp: MDP) -> PyTree:
     """The arrays with which `forward_push` is fastest on this MDP, as a pytree. Make them outside a loop over policies.
 
     A dense MDP gets its transition matrix, so that a step is a matrix product. A sparse one gets the lists of the
@@ -74,7 +81,7 @@ def prepare_push(mdp: MDP) -> Any:
 
 @once_on_host
 def _dense_transitions(mdp: MDP) -> Array | tuple[np.ndarray, np.ndarray]:
-    """The transitions [T, S, A, S, M] or, if next state and reward are independent, the pair of their laws."""
+    """The transitions [T, S, A, S, M] or, if next state and reward are independent, the pair of their distributions."""
     joint = jax.jit(MDP.joint)(mdp)
     if is_traced(joint):
         return joint
@@ -83,7 +90,7 @@ def _dense_transitions(mdp: MDP) -> Array | tuple[np.ndarray, np.ndarray]:
     return (moves, pays) if independent else joint
 
 
-def _definition(mdp: MDP, table: TablePolicy, prepared: Any) -> jax.Array:
+def _definition(mdp: MDP, table: TablePolicy, prepared: PyTree) -> jax.Array:
     if isinstance(prepared, Reachable):
         return prepared.push(mdp, table)
     occupancy = jnp.asarray(mdp.start)[:, None]
@@ -92,30 +99,23 @@ def _definition(mdp: MDP, table: TablePolicy, prepared: Any) -> jax.Array:
     return total(occupancy)
 
 
-def _cross(mdp: MDP, table: TablePolicy, transitions: Any, stage: range, occupancy: jax.Array) -> jax.Array:
+def _cross(mdp: MDP, table: TablePolicy, transitions: PyTree, stage: range, occupancy: jax.Array) -> jax.Array:
     levels = mdp.lattice.levels[stage.stop]
 
     def advance(occupancy: jax.Array, step: Index) -> tuple[jax.Array, None]:
         rule = table._rule(stage, step, occupancy.shape[1])
         if isinstance(transitions, tuple):
-            moves, pays = (at_step(law, step) for law in transitions)
-            return push_independent(moves, pays, rule, occupancy, levels), None
+            moves, pays = (at_step(part, step) for part in transitions)
+            return _push_independent(moves, pays, rule, occupancy, levels), None
         if transitions is not None:
-            return push_dense(at_step(transitions, step), rule, occupancy, levels), None
+            return _push_dense(at_step(transitions, step), rule, occupancy, levels), None
         to, shift, chance = (at_step(array, step) for array in (mdp.next_state, mdp.shift, mdp.probability))
-        return push_sparse(to, shift, chance, rule, occupancy, levels), None
+        return _push_sparse(to, shift, chance, rule, occupancy, levels), None
 
     return scan_stage(advance, occupancy if len(stage) == 1 else resize(occupancy, levels), stage)[0]
 
 
-# MERGED: One step of the forward push on an occupancy [S, levels], by dense transitions or by sparse outcomes.
-#
-# A rule is [S, levels] actions or [S, levels, A] probabilities. The result has `levels` columns.
-
-_ENTRY_COST = 8  # Scattering one entry costs about as much as adding this many as part of a row.
-
-
-def push_dense(transitions: jax.Array, rule: jax.Array, occupancy: jax.Array, levels: int) -> jax.Array:
+def _push_dense(transitions: jax.Array, rule: jax.Array, occupancy: jax.Array, levels: int) -> jax.Array:
     """The next occupancy, from the transitions [S, A, S, M]."""
     states, actions, _, span = transitions.shape
     weights, flat = _by_pair(rule, occupancy, actions), transitions.reshape(states * actions, states, span)
@@ -126,10 +126,10 @@ def push_dense(transitions: jax.Array, rule: jax.Array, occupancy: jax.Array, le
     return add_up(resize(moved[:, shift], levels, before=shift) for shift in range(min(span, levels)))
 
 
-def push_independent(
+def _push_independent(
     moves: jax.Array, pays: jax.Array, rule: jax.Array, occupancy: jax.Array, levels: int
 ) -> jax.Array:
-    """The next occupancy, from independent laws of the next state [S, A, S] and of the reward [S, A, M]."""
+    """The next occupancy, from independent distributions of the next state [S, A, S] and of the reward [S, A, M]."""
     states, actions, span = pays.shape
     windows = enumerate(_shifted(_by_pair(rule, occupancy, actions), span, levels))
     paid = materialise(add_up(pays[:, :, shift].reshape(-1, 1) * window for shift, window in windows))
@@ -149,7 +149,7 @@ def _shifted(weights: jax.Array, span: int, levels: int) -> list[jax.Array]:
     return [padded[:, span - 1 - shift :][:, :levels] for shift in range(span)]
 
 
-def push_sparse(
+def _push_sparse(
     next_state: jax.Array, shift: jax.Array, probability: jax.Array, rule: jax.Array, occupancy: jax.Array, levels: int
 ) -> jax.Array:
     """The next occupancy, from [S, A, O] outcomes."""
@@ -168,23 +168,19 @@ def push_sparse(
     numbers = jax.lax.ScatterDimensionNumbers((1,), (0,), (0, 1))
 
     def add_rows(outcome: jax.Array, moved: jax.Array) -> jax.Array:
-        places = jnp.stack([next_state[..., outcome].ravel(), shift[..., outcome].ravel()], -1)
+        targets = jnp.stack([next_state[..., outcome].ravel(), shift[..., outcome].ravel()], -1)
         rows = weights * probability[..., outcome].reshape(-1, 1)
-        return jax.lax.scatter_add(moved, places, rows, numbers, mode="clip")
+        return jax.lax.scatter_add(moved, targets, rows, numbers, mode="clip")
 
     # No shift reaches `levels`, so every row fits.
     return jax.lax.fori_loop(0, outcomes, add_rows, jnp.zeros((states, levels + width), occupancy.dtype))[:, :levels]
 
 
-# MERGED: The forward push over only those (state, level) entries that some path reaches.
-#
-# They are often a hundredth of all entries, and they depend on the MDP alone, so they are listed once, on the host.
-
-_MOST_SUCCESSORS = 12 * 10**6
-
-
 class Reachable(Node):
-    """The entries of each step, by stage. A stage's lists are padded to one length E with entries that hold no mass."""
+    """The entries that some path reaches at each step. They are often a hundredth of all, and are listed on the host.
+
+    A stage's lists are padded to one length E with entries that hold no mass.
+    """
 
     state: tuple[Array, ...]  # For each stage, [steps, E].
     level: tuple[Array, ...]  # For each stage, [steps, E].
@@ -221,7 +217,7 @@ class Reachable(Node):
         return cls(*zip(*map(stack, _stages(mdp.horizon)), strict=True))
 
     def push(self, mdp: MDP, policy: TablePolicy) -> jax.Array:
-        """The law of the return."""
+        """The distribution of the return."""
         own, mass = _stages(mdp.horizon), jnp.asarray(mdp.start)
         for stage in stages(mdp.horizon, [part.start for part in (*own, *policy._stages())]):
             index = next(index for index, part in enumerate(own) if stage.start in part)
@@ -251,25 +247,22 @@ def _stages(horizon: int) -> list[range]:
     return stages(horizon, [horizon - 1])
 
 
-# MERGED: Forward pushes that begin within an episode: the law of the reward-to-go from a few places at each step.
-
-
 def onward_laws(mdp: MDP, policy: TablePolicy, state: Array, level: Array, wanted: Array) -> jax.Array:
-    """[H, places, N]: at each step h, the laws of the sum of the shifts from step h + 1 on.
+    """[H, starts, N]: at each step h, the distributions of the sum of the shifts from step h + 1 on.
 
-    Each law takes one push of an occupancy [S, N], so the memory is linear in the number of returns.
+    Each takes one push of an occupancy [S, N], so the memory is linear in the number of returns.
 
     Args:
         mdp: The model.
         policy: A table on its lattice.
-        state: [H, places], the states at step h + 1.
-        level: [H, places], the levels there.
-        wanted: [H, places]. The other places cost nothing, and get zeros.
+        state: [H, starts], the states at step h + 1.
+        level: [H, starts], the levels there.
+        wanted: [H, starts]. The others cost nothing, and get zeros.
     """
-    check_shapes(mdp, state=(state, "H places"), level=(level, "H places"), wanted=(wanted, "H places"))
+    check_shapes(mdp, state=(state, "H starts"), level=(level, "H starts"), wanted=(wanted, "H starts"))
     if policy.randomised or not native.serves(mdp):
-        return _definition(mdp, policy, state, level, wanted)
-    return native.dispatch(_after_waiting, _definition, mdp, policy, state, level, wanted)
+        return _onward_by_pushes(mdp, policy, state, level, wanted)
+    return native.dispatch(_onward_by_kernel, _onward_by_pushes, mdp, policy, state, level, wanted)
 
 
 def every_rule(policy: TablePolicy, levels: int) -> jax.Array:
@@ -278,16 +271,16 @@ def every_rule(policy: TablePolicy, levels: int) -> jax.Array:
     return jnp.concatenate(parts)
 
 
-def _definition(mdp: MDP, policy: TablePolicy, state: Array, level: Array, wanted: Array) -> jax.Array:
+def _onward_by_pushes(mdp: MDP, policy: TablePolicy, state: Array, level: Array, wanted: Array) -> jax.Array:
     size = mdp.lattice.size
     rules = every_rule(policy, size)
 
     def advance(step: Index, occupancy: jax.Array) -> jax.Array:
         to, shift, chance = (at_step(array, step) for array in (mdp.next_state, mdp.shift, mdp.probability))
-        return push_sparse(to, shift, chance, rules[step], occupancy, size)
+        return _push_sparse(to, shift, chance, rules[step], occupancy, size)
 
-    def push(place: tuple[jax.Array, ...]) -> jax.Array:
-        step, state, level, wanted = place
+    def push(start: tuple[jax.Array, ...]) -> jax.Array:
+        step, state, level, wanted = start
         occupancy = jnp.zeros((mdp.num_states, size)).at[state, level].set(wanted * 1.0)
         occupancy = jax.lax.fori_loop(jnp.where(wanted, step + 1, mdp.horizon), mdp.horizon, advance, occupancy)
         return jax.lax.dynamic_slice_in_dim(resize(total(occupancy), 2 * size), level, size)
@@ -297,8 +290,8 @@ def _definition(mdp: MDP, policy: TablePolicy, state: Array, level: Array, wante
     return laws.reshape(*state.shape, size)
 
 
-def _after_waiting(mdp: MDP, policy: TablePolicy, state: Array, level: Array, wanted: Array) -> jax.Array:
-    """The same laws from the kernel of `forward_push`, which always begins at step 0 and level 0.
+def _onward_by_kernel(mdp: MDP, policy: TablePolicy, state: Array, level: Array, wanted: Array) -> jax.Array:
+    """The same distributions from the kernel of `forward_push`, which always begins at step 0 and level 0.
 
     The model gets one more action, which stays in its state and pays nothing, and the policy a first column that takes
     it. Offsets hold a push in that column up to its step, and then add its level. So all pushes share the tables.

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from rsjax import native
-from rsjax.core import Index, Scalar
+from rsjax.core import Index, PyTree, Scalar
 from rsjax.core.numerics import add_up, at_step, first_minimum_of, stages
 from rsjax.core.xla.barriers import materialise
 from rsjax.core.xla.target import for_cpu
@@ -89,14 +89,16 @@ def backward_induction(
     if not has_kernel(task, model):
         return definition(task, model, bonus)
 
-    def kernel(task: Task, model: OutcomeWeights, bonus: jax.Array) -> Any:
+    def kernel(task: Task, model: OutcomeWeights, bonus: jax.Array) -> PyTree:
         shapes = [(len(stage), task.num_states, width) for stage, width in window.widths.items()]
         tables = [jax.ShapeDtypeStruct(shape, action_dtype(task.num_actions)) for shape in shapes]
         options: Any = {"first": window.first, "top": np.diff(task.lattice.levels), "tables": tables, "proper": proper}
         expected, *rest = calls.shortfall(model, bonus, task.allowed, task.start, **options)
         return window.at_start(expected), *rest
 
-    def with_whole_rows(*arguments: Any) -> Any:  # The definition, with its policy as a `CompactPolicy` with no tails.
+    def with_whole_rows(
+        *arguments: PyTree,
+    ) -> PyTree:  # The definition, with its policy as a `CompactPolicy` with no tails.
         found, rows = definition(*arguments), jnp.zeros((task.horizon, task.num_states), jnp.int32)
         return found.expected, found.policy.blocks, rows + max(window.widths.values()), rows, found.q
 
@@ -118,7 +120,7 @@ def shortfall_window(task: Task, proper: bool = False) -> StageWindows:
 def shortfall_induction(
     task: Task,
     window: StageWindows,
-    back_up: Callable[[Index, Any, int], Greedy],
+    back_up: Callable[[Index, PyTree, int], Greedy],
     *,
     proper: bool = False,
     copies: int = 0,
@@ -151,7 +153,7 @@ def _with_bernstein(task: Task, model: OutcomeWeights, bonus: BernsteinBonus) ->
     """The optimistic shortfall chooses the actions, and a pessimistic one of the same policy is carried beside it."""
     (low, high), window = task.return_levels, shortfall_window(task)
 
-    def back_up(step: Index, values: Any, width: int) -> Greedy:
+    def back_up(step: Index, values: PyTree, width: int) -> Greedy:
         now, worst = model.at(step), worst_shortfall(window, step, width)
         optimistic, pessimistic = materialise([next_columns(now, value, width) for value in values])
         lower, upper, less = bonus._back_up(step, now.weight[..., None], optimistic, pessimistic, high - low)
@@ -177,7 +179,7 @@ def _state_by_state(
         outcomes = zip(weights, states, shifts, strict=True)
         return add_up(p * window_of(following, state, shift, width) for p, state, shift in outcomes) + constant
 
-    def one_state(row: Any) -> Greedy:
+    def one_state(row: PyTree) -> Greedy:
         q = [one_action(*pair) for pair in zip(*row, strict=True)]
         least, action = first_minimum_of(q)
         return Greedy(jnp.maximum(least, 0), action.astype(action_dtype(len(q))), jnp.stack(q))
