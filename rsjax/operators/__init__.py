@@ -10,6 +10,7 @@ from rsjax.operators.markov import value_iteration
 from rsjax.operators.optimism import Ranking, most_optimistic
 from rsjax.operators.outcomes import OutcomeWeights, expectation
 from rsjax.operators.push import forward_push
+from rsjax.operators.push import prepare_push as prepare_push  # OLD: use rsjax.operators.push
 from rsjax.operators.shortfall import backward_induction
 from rsjax.operators.statistics.bonuses import BernsteinBonus, bernstein_bonus, hoeffding_bonus
 from rsjax.operators.statistics.counts import Counts

@@ -143,12 +143,6 @@ def _extent(mask: np.ndarray) -> tuple[int, int]:
     return int(mask.argmax()), len(mask) - int(mask[::-1].argmax())
 
 
-# MERGED: The forward push on the true rewards, with no lattice, in NumPy.
-#
-# The occupancy of (state, reward so far) is a list of weighted points. While the list is short it is exact. Beyond that,
-# the points of a state that lie close together are replaced by two with the same mass, mean and variance. So rounding
-# never moves the mean or the spread, whatever the horizon, and a rare outcome keeps its own point however far out it is.
-
 _WORK = 2e7  # The outcomes of points that a whole push aims at.
 _MOST_POINTS, _MOST_ENDED = 50_000, 20_000
 _WIDEST_BIN = 0.4  # In asinh of the distance from a state's mean, in mean absolute deviations.
