@@ -12,7 +12,7 @@ from rsjax import native
 from rsjax.core import Array, Index, Node
 from rsjax.core.node import NO_TABLE
 from rsjax.core.numerics import at_step, look_up, scan_stage, stages, total
-from rsjax.core.xla.branches import in_any_run
+from rsjax.core.xla.tuning import in_any_run
 from rsjax.mdp.lattice import Lattice
 from rsjax.mdp.model import MDP, require_horizon
 from rsjax.mdp.policies.budget import BudgetPolicy

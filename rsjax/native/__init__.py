@@ -16,8 +16,8 @@ from typing import Any, TypeVar
 import jax
 
 from rsjax.core import PyTree, RsjaxWarning
-from rsjax.core.numerics.steps import MOST_UNROLLED_STEPS
-from rsjax.core.xla.target import for_cpu
+from rsjax.core.numerics.loops import MOST_UNROLLED_STEPS
+from rsjax.core.xla.tuning import for_cpu
 from rsjax.native.build import library_name
 
 library = select = sys.modules[__name__]  # OLD: use rsjax.native itself

@@ -10,7 +10,7 @@ import numpy as np
 
 from rsjax.core import Array, InputError, PyTree, Scalar, check_memory
 from rsjax.core.numerics import at_step
-from rsjax.core.xla.barriers import materialise
+from rsjax.core.xla.tuning import materialise
 from rsjax.mdp import Task
 from rsjax.mdp.policies.linear import LinearPolicy
 from rsjax.operators.induction import Induction, maximise_threshold

@@ -14,7 +14,7 @@ import numpy as np
 
 from rsjax.core import Array, Index, Node, PyTree, Scalar, check_number, check_shapes, static
 from rsjax.core.numerics import add_up, backward, first_maximum, first_minimum, matmul, resize
-from rsjax.core.xla.barriers import materialise
+from rsjax.core.xla.tuning import materialise
 from rsjax.mdp import MDP, TablePolicy, Task, action_dtype
 from rsjax.mdp.policies.compact import with_offset
 

@@ -9,7 +9,7 @@ import numpy as np
 from rsjax import native
 from rsjax.core import Index, InputError, Node, PyTree, Scalar
 from rsjax.core.numerics import at_step, backward, first_maximum, stages
-from rsjax.core.xla.barriers import materialise
+from rsjax.core.xla.tuning import materialise
 from rsjax.mdp import MDP, TablePolicy, Task, action_dtype
 from rsjax.mdp.reach import lattice_rewards
 from rsjax.native import calls

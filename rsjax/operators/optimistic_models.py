@@ -11,7 +11,7 @@ import numpy as np
 
 from rsjax.core import Array, Index
 from rsjax.core.numerics import running_total, total
-from rsjax.core.xla.barriers import materialise
+from rsjax.core.xla.tuning import materialise
 from rsjax.mdp import Task
 from rsjax.operators.induction import StageWindows
 from rsjax.operators.outcomes import OutcomeWeights, RealWeights

@@ -11,7 +11,7 @@ from rsjax import native
 from rsjax.core import Array, Index, InputError, Node, Scalar, check_shapes, static
 from rsjax.core.numerics import add_up, at_step, matmul, resize, total
 from rsjax.core.numerics.arrays import MOST_UNROLLED_TERMS
-from rsjax.core.xla.barriers import materialise
+from rsjax.core.xla.tuning import materialise
 from rsjax.mdp import MDP, Lattice, Task, Trajectory
 from rsjax.mdp.unrounded import neighbours
 

@@ -26,7 +26,7 @@ from rsjax.core.numerics import (
     total,
 )
 from rsjax.core.numerics.arrays import MOST_UNROLLED_TERMS
-from rsjax.core.xla.barriers import materialise
+from rsjax.core.xla.tuning import materialise
 from rsjax.mdp import MDP, Policy, TablePolicy, tabulate
 from rsjax.mdp.policies.compact import CompactPolicy, compact_form
 from rsjax.mdp.policies.table import action_dtype

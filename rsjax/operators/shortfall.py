@@ -11,8 +11,7 @@ import numpy as np
 from rsjax import native
 from rsjax.core import Index, PyTree, Scalar
 from rsjax.core.numerics import add_up, at_step, first_minimum_of, stages
-from rsjax.core.xla.barriers import materialise
-from rsjax.core.xla.target import for_cpu
+from rsjax.core.xla.tuning import for_cpu, materialise
 from rsjax.mdp import Task, action_dtype
 from rsjax.mdp.policies.compact import CompactPolicy, full_form
 from rsjax.native import calls

@@ -14,8 +14,7 @@ from rsjax.bellman.planners import markov_planner
 from rsjax.bellman.planners.entropic import hinges_on_underflow
 from rsjax.core import Array, Index, InputError, PyTree, Scalar, is_traced
 from rsjax.core.numerics import map_in_batches, member, to_device, total
-from rsjax.core.xla.barriers import materialise
-from rsjax.core.xla.branches import replace_if
+from rsjax.core.xla.tuning import materialise, replace_if
 from rsjax.io.policy.file import kind_of
 from rsjax.mdp import MDP, Lattice, Policy, TablePolicy, Trajectory, rollout, tabulate
 from rsjax.mdp.policies.validity import check_policy, reached_flaw

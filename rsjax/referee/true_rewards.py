@@ -20,7 +20,7 @@ from rsjax.bellman.planners.entropic import EntropicPlanner
 from rsjax.core import Array, Index, InputError, PyTree, RsjaxWarning, is_traced, static
 from rsjax.core.captured import user_parts
 from rsjax.core.numerics import once_on_host
-from rsjax.core.xla.branches import replace_if
+from rsjax.core.xla.tuning import replace_if
 from rsjax.mdp import MDP, GridPolicy, Policy, TablePolicy, Trajectory
 from rsjax.mdp.policies.validity import reached_flaw
 from rsjax.mdp.policies.view import PolicyView

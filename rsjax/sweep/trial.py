@@ -20,7 +20,7 @@ from rsjax.core import Index, InputError, Node, RsjaxWarning, Scalar, is_traced,
 from rsjax.core.captured import forget_stale_traces
 from rsjax.core.numerics import new_views
 from rsjax.core.user_code import check_methods, check_returned, is_array, is_built_in, outline, own_frames
-from rsjax.core.xla.programs import BRIEF_OPTIONS
+from rsjax.core.xla.compiling import BRIEF_OPTIONS
 from rsjax.features.pairs import PairFeatures, check_values
 from rsjax.mdp import Environment, Policy, Problem, Trajectory, as_problem
 from rsjax.mdp.problem import World, reward_range_of, table_of
