@@ -6,12 +6,10 @@ from rsjax.mdp.environment import Environment
 from rsjax.mdp.inputs import Start, TerminalReward
 from rsjax.mdp.lattice import Lattice
 from rsjax.mdp.model import MDP, Id, Labels, Sense, stack
-from rsjax.mdp.policies.budget import BudgetPolicy
-from rsjax.mdp.policies.endless import EndlessPolicy
-from rsjax.mdp.policies.grid import GridPolicy
+from rsjax.mdp.policies.base import Policy, action_dtype, check_form
 from rsjax.mdp.policies.linear import LinearPolicy
-from rsjax.mdp.policies.table import Policy, TablePolicy, action_dtype, column_of, step_tables
-from rsjax.mdp.policies.tabulate import tabulate
+from rsjax.mdp.policies.table import TablePolicy, check_policy, column_of, reached_flaw, step_tables, tabulate
+from rsjax.mdp.policies.true_rewards import BudgetPolicy, EndlessPolicy, GridPolicy
 from rsjax.mdp.problem import Problem, ProblemLike, as_mdp, as_problem
 from rsjax.mdp.rollout import Trajectory, rollout
 from rsjax.mdp.task import Task

@@ -1,19 +1,24 @@
-"""The law of an episode's return."""
+"""The distribution of an episode's return."""
 
-from typing import Any, Self
+from typing import Self
 
+import jax
 import jax.numpy as jnp
 import numpy as np
+from numpy.typing import ArrayLike
 
 from rsjax.core import Array, InputError, Node, finite_array, is_traced, static
+from rsjax.mdp.changes import PROBABILITY_TOLERANCE
 from rsjax.mdp.model import Sense
 
 
 class Distribution(Node):
-    """A law on finitely many atoms. The constructor checks and sorts values that are not traced.
+    """A distribution on finitely many atoms, which the constructor sorts.
+
+    It refuses probabilities that are negative or do not sum to 1. Under `jax.jit` it cannot, and makes them NaN.
 
     Attributes:
-        atoms: [N], ascending. Traced atoms must already be in order.
+        atoms: [N], ascending.
         probs: [N].
         sense: With "cost" the atoms are costs, the worst outcomes are the largest, and risk measures answer in costs.
     """
@@ -23,15 +28,31 @@ class Distribution(Node):
     sense: Sense = static(default="reward")
 
     def __post_init__(self) -> None:
-        if is_traced(self.atoms, self.probs):
-            return
-        atoms, probs = finite_array("atoms", self.atoms), finite_array("probs", self.probs)
+        atoms, probs = _numbers("atoms", self.atoms), _numbers("probs", self.probs)
         if atoms.ndim != 1 or atoms.shape != probs.shape:
             raise InputError(f"atoms has shape {atoms.shape} and probs {probs.shape}; give two vectors of one length.")
-        if (probs < -1e-9).any() or abs(probs.sum() - 1) > 1e-4:
-            raise InputError(f"probs sum to {probs.sum():.6g}; they must be at least 0 and sum to 1.")
-        order = np.argsort(atoms, kind="stable")
-        vars(self).update(atoms=atoms[order], probs=np.maximum(probs[order], 0) / np.maximum(probs, 0).sum())
+        valid = (probs >= -1e-9).all() & (abs(probs.sum() - 1) <= PROBABILITY_TOLERANCE)
+        probs, total = probs * (probs >= 0), probs.sum()
+        if is_traced(probs):
+            probs = jnp.where(valid, probs / jax.lax.stop_gradient(probs.sum()), jnp.nan)
+        elif valid:
+            probs = probs / probs.sum() + 0.0
+        else:
+            raise InputError(f"probs sum to {total:.6g}; they must be at least 0 and sum to 1.")
+        if is_traced(atoms):
+            order = atoms.argsort(stable=True)
+            atoms, probs = atoms[order], jnp.where(jnp.isfinite(atoms).all(), jnp.asarray(probs)[order], jnp.nan)
+        elif (np.diff(atoms) < 0).any():
+            order = atoms.argsort(stable=True)
+            atoms, probs = atoms[order], probs[order]
+        vars(self).update(atoms=atoms, probs=probs)
+
+    @classmethod
+    def _unchecked(cls, atoms: Array, probs: Array, sense: Sense = "reward") -> Self:
+        """The distribution of arrays that are known to be valid and in order. It computes nothing."""
+        distribution = object.__new__(cls)
+        vars(distribution).update(atoms=atoms, probs=probs, sense=sense)
+        return distribution
 
     def __repr__(self) -> str:
         if is_traced(self) or np.ndim(self.probs) != 1:
@@ -43,9 +64,9 @@ class Distribution(Node):
         )
 
     @classmethod
-    def from_samples(cls, samples: Any) -> Self:
-        """The empirical law of a vector of returns."""
-        atoms = jnp.sort(samples) if is_traced(samples) else finite_array("samples", samples)
+    def from_samples(cls, samples: ArrayLike) -> Self:
+        """The empirical distribution of a vector of returns."""
+        atoms = _numbers("samples", samples)
         return cls(atoms, np.full(len(atoms), 1 / len(atoms)))
 
     def cdf(self) -> Array:
@@ -53,5 +74,9 @@ class Distribution(Node):
         return self.probs.cumsum(-1)
 
     def in_sense(self, sense: Sense) -> Self:
-        """The same law with its atoms as rewards or as costs."""
-        return self if sense == self.sense else type(self)(0.0 - self.atoms[::-1], self.probs[::-1], sense)
+        """The same distribution with its atoms as rewards or as costs."""
+        return self if sense == self.sense else self._unchecked(0.0 - self.atoms[::-1], self.probs[::-1], sense)
+
+
+def _numbers(name: str, value: ArrayLike) -> Array:
+    return jnp.asarray(value, float) if is_traced(value) else finite_array(name, value)

@@ -82,7 +82,7 @@ class MDP(Node):
         return (
             f"MDP({self.num_states} states, {self.num_actions} actions, horizon {self.horizon}, "
             f"{'stationary' if self.stationary else 'per-step'}, discount {self.discount:g}"
-            + (")" if self.endless else f", {self.lattice!r})")
+            + (")" if self.infinite_horizon else f", {self.lattice!r})")
         )
 
     def replace(self, **changes: Any) -> Self:
@@ -99,9 +99,11 @@ class MDP(Node):
         return rederived(self, super().replace(**changes), changes)
 
     @property
-    def endless(self) -> bool:
-        """Whether there is no horizon."""
+    def infinite_horizon(self) -> bool:
+        """Whether the horizon is `math.inf`."""
         return self.horizon == math.inf
+
+    endless = infinite_horizon  # OLD: use infinite_horizon
 
     @property
     def num_states(self) -> int:
@@ -133,7 +135,7 @@ class MDP(Node):
 
     def with_resolution(self, resolution: float | None) -> Self:
         """The same MDP with its discounted rewards rounded to multiples of `resolution`; None chooses one."""
-        if not self.endless:
+        if not self.infinite_horizon:
             return self._on_lattice(choose_lattice([self], resolution))
         if resolution is not None:
             raise InputError("with no horizon the rewards are never rounded; leave resolution out, or give a horizon.")
@@ -202,7 +204,7 @@ class MDP(Node):
 
 def require_horizon(mdp: MDP) -> MDP:
     """`mdp`, for work that goes step by step on the lattice."""
-    if mdp.endless:
+    if mdp.infinite_horizon:
         raise InputError(
             "this needs a finite horizon, and the problem has none. Load it with a horizon; rsjax.solve, "
             "rsjax.evaluate and rsjax.bellman.score work without one."

@@ -109,9 +109,9 @@ class Actor:
         seen = np.asarray(observation) if self._find is None else self._find(observation)
         if isinstance(self._policy, TablePolicy):
             row = self._rules[self._step][seen]
-            choice = row[column_of(int(self._units), int(self._offset[self._step]), len(row))]
+            choice = row[column_of(np.int64(self._units), int(self._offset[self._step]), len(row))]
         elif isinstance(self._policy, BudgetPolicy | GridPolicy):
-            choice = np.asarray(self._policy._act(self._step, int(seen), self._units))
+            choice = np.asarray(self._policy._choose(self._step, int(seen), self._units))
         elif isinstance(self._policy, EndlessPolicy):
             choice = np.asarray(self._policy.rules[min(self._step, len(self._policy.rules) - 1), seen])
         else:

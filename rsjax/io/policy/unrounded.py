@@ -46,11 +46,11 @@ def _rules(mdp: MDP, policy: EndlessPolicy) -> Columns:
 
 
 def _budgets(mdp: MDP, policy: BudgetPolicy) -> Columns:
-    state, used = policy._runs_at(0)[1], np.zeros(mdp.allowed.shape[1:], bool)
+    (state, *budgets), used = policy._budgets(0), np.zeros(mdp.allowed.shape[1:], bool)
     used[state, policy.action] = True
     live = (reachable(mdp, used) & ~mdp.terminal)[state]
     first = np.full(len(state), policy.threshold if mdp.labels.sense == "reward" else -policy.threshold)
-    columns = {"state": state, **_range(mdp, "budget", *policy._budgets(0)), "action": policy.action}
+    columns = {"state": state, **_range(mdp, "budget", *budgets), "action": policy.action}
     return {name: values[live] for name, values in (columns | {"first_budget": first}).items()}
 
 
@@ -59,7 +59,7 @@ def _by_step(mdp: MDP, policy: BudgetPolicy, most: int) -> Columns:
     least, greatest = np.where(mdp.start > 0, 0, np.inf), np.where(mdp.start > 0, 0, -np.inf)
     steps, rows = [], 0
     for step in range(mdp.horizon):
-        (runs, state), (begins, ends), worth = policy._runs_at(step), policy._budgets(step), mdp.discount**step
+        runs, (state, begins, ends), worth = policy._runs_at(step), policy._budgets(step), mdp.discount**step
         unit = max(policy.discount**step, 1e-300)
         low = np.maximum(policy.threshold - unit * ends, least[state])
         high = np.minimum(policy.threshold - unit * begins, greatest[state])

@@ -1,1 +1,2 @@
-"""Policies, and the forms in which their tables are kept."""
+"""Policies. `base` has the interface, `table` and `true_rewards` the kinds that are stored by state, and `linear` one
+that computes its actions."""

@@ -1,17 +1,16 @@
-"""The greedy policy of a linear agent on a problem with no table."""
+"""The greedy policy of a linear agent, and the checks of what a user asks of a policy that computes its actions."""
 
-from typing import Any, Self
+from typing import Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from rsjax.core import Array, Index, InputError, Scalar, check_number, finite_array, static
+from rsjax.core import Array, Index, InputError, Scalar, check_count, check_number, finite_array, is_traced, static
 from rsjax.core.numerics import at_step, first_minimum
 from rsjax.features.pairs import PairFeatures
 from rsjax.features.stored import AbsentFeatures, restored
-from rsjax.mdp.policies.questions import check_question, likeliest_action
-from rsjax.mdp.policies.table import Policy
+from rsjax.mdp.policies.base import Policy, Sizes
 
 
 class LinearPolicy(Policy):
@@ -53,11 +52,14 @@ class LinearPolicy(Policy):
     def __repr__(self) -> str:
         return f"LinearPolicy({self.horizon} steps, {self.num_actions} actions, {self.features.num_features} features)"
 
-    def with_features(self, features: Any) -> Self:
+    def with_features(self, features: object) -> Self:
         """A policy from a file, with the user's own features that it was trained on. Others are refused."""
         policy = self.replace(features=restored(self.features, features))
         policy._check_arrays()
         return policy
+
+    def _with_features(self, features: object) -> Self:
+        return self.with_features(features)
 
     def __call__(self, step: Index, observation: Index, so_far: Scalar) -> jax.Array:
         """The index of the action at `step` (from 0). `so_far` is the sum of the earlier rewards."""
@@ -79,8 +81,15 @@ class LinearPolicy(Policy):
         fit, norm = self.features.predict(weight, at_step(self.root, step), point)
         return jnp.maximum(fit - self.bonus * norm, jnp.asarray(self.floor)[step])
 
+    def _check_sizes(self, wanted: Sizes) -> None:
+        own = self.num_actions, self.features.observation_shape
+        if wanted.observation is not None and own != (given := (wanted.num_actions, wanted.observation.shape)):
+            raise InputError(
+                f"the policy is for (actions, shape of an observation) = {own}, and the problem has {given}."
+            )
+        super()._check_sizes(wanted)
+
     def _check_arrays(self) -> None:
-        """Require the arrays of one policy, which fit its features."""
         weight, root = np.shape(self.weight), np.shape(self.root)
         sizes = weight[1:3] if isinstance(self.features.source, AbsentFeatures) else self.features.shape
         fits = len(weight) == 4 and weight[:3] == (*np.shape(self.floor), *sizes) and root[:1] in ((1,), weight[:1])
@@ -100,3 +109,26 @@ def _action_probs(policy: LinearPolicy, step: Index, observation: jax.Array, so_
         least, action = first_minimum(policy._q(step, observation, so_far), scale=policy.resolution)
     # Neither features that are NaN nor a step after the last may pass for a choice.
     return jnp.where(jnp.isnan(least) | (step >= policy.horizon), jnp.nan, jax.nn.one_hot(action, policy.num_actions))
+
+
+def check_question(policy: Policy, shape: tuple[int, ...], step: Index, observation: Index, so_far: Scalar) -> None:
+    """Require one policy, one of its steps, an observation of this shape, and one reward so far."""
+    if np.ndim(policy.threshold):  # type: ignore[attr-defined]
+        raise InputError("this is a batch of policies; take one with jax.tree.map(lambda x: x[i], policy).")
+    for name, value, wanted in ("step", step, ()), ("observation", observation, shape), ("so_far", so_far, ()):
+        if (found := (jnp.asarray(value) if is_traced(value) else finite_array(name, value)).shape) != wanted:
+            raise InputError(f"{name} has shape {found}; this policy takes {wanted}. Use jax.vmap for a batch.")
+    check_index("step", step, policy.horizon)  # type: ignore[attr-defined]
+
+
+def check_index(name: str, value: Scalar, count: int) -> None:
+    """Require a whole number below `count`, unless it is traced."""
+    if not is_traced(value):
+        check_count(name, np.asarray(value).tolist(), at_least=0, at_most=count - 1)
+
+
+def likeliest_action(probs: jax.Array) -> jax.Array:
+    """The index of the likeliest action. Probabilities that are NaN are an error, or give −1 if they are traced."""
+    if not is_traced(probs) and np.isnan(probs).any():
+        raise InputError("the policy has no action here, since its values at this observation are NaN.")
+    return jnp.where(jnp.isnan(probs).any(), -1, probs.argmax())

@@ -1,35 +1,66 @@
-"""Policies: functions of (step, observation, reward so far)."""
+"""Policies that are stored as tables over the levels of a lattice, and any other policy as such a table."""
 
+import contextlib
+import copy
+import functools
 import itertools
-from typing import Any, Self
+import operator
+from typing import ClassVar, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from numpy.typing import ArrayLike
 
 from rsjax.core import Array, Index, InputError, Node, Scalar, check_count, finite_array, is_traced, static
-from rsjax.core.numerics import stages
-from rsjax.core.numerics.arrays import look_up, take_columns
+from rsjax.core.numerics import (
+    at_step,
+    at_step_on_host,
+    member,
+    once_on_host,
+    resize,
+    scan_stage,
+    stages,
+    to_device,
+    to_host,
+)
+from rsjax.core.numerics.arrays import MOST_UNROLLED_TERMS, look_up, take_columns
+from rsjax.core.xla.branches import replace_if
+from rsjax.mdp.changes import PROBABILITY_TOLERANCE
+from rsjax.mdp.dominance import without_penalties
 from rsjax.mdp.inputs import probability_array
 from rsjax.mdp.lattice import Lattice
+from rsjax.mdp.model import MDP
+from rsjax.mdp.policies.base import (
+    Policy,
+    Sizes,
+    TabularPolicy,
+    action_dtype,
+    check_form,
+    flaws_of,
+    is_flawless,
+    refuse_flaws,
+    walk,
+)
+from rsjax.mdp.policies.true_rewards import GridPolicy
+from rsjax.mdp.reach import is_resolved
+
+_Reached = tuple[jax.Array, jax.Array]
 
 
-class Policy(Node):
-    """A policy of the augmented MDP (Section 5): π_h(a | observation, reward so far).
+class CompactPolicy(Node):
+    """A deterministic policy as the native kernels write and read it.
 
-    A subclass is a pytree that gives `action_probs`. A threshold that it acts on is one of its own fields.
+    Beyond some column, a state of a CVaR policy has one action, its *tail*. Only the *head* before that is stored.
     """
 
-    def action_probs(self, step: Index, observation: Index, so_far: Scalar) -> jax.Array:
-        """The A probabilities at `step` (from 0).
-
-        In an MDP the observation is the state's index, and `so_far` the sum of the earlier rewards, each discounted.
-        They are rounded only if the problem has a `resolution`.
-        """
-        raise NotImplementedError
+    heads: tuple[Array, ...]  # As `TablePolicy.blocks`, but the entries from a row's end on are undefined.
+    offset: Array  # As `TablePolicy.offset`.
+    ends: Array | None = None  # [H, S], the column at which each row's tail begins. None if every row is whole.
+    tails: Array | None = None  # [H, S], the action from there on.
 
 
-class TablePolicy(Policy):
+class TablePolicy(TabularPolicy):
     """A policy stored as tables over (step, state, column), where the column follows the reward so far.
 
     At step h and level y the column is ``y + offset[h]``, clipped to the table. A table with one column is a Markov
@@ -49,13 +80,16 @@ class TablePolicy(Policy):
     num_actions: int = static()
     lattice: Lattice | None = static(default=None)
 
+    # `full_form` sets this. It is no field, so a copy with other blocks, or one that JAX rebuilds, does not inherit it.
+    _from_kernel: ClassVar[CompactPolicy | None] = None
+
     @classmethod
-    def markov(cls, table: Any, num_actions: int | None = None) -> Self:
+    def markov(cls, table: ArrayLike, num_actions: int | None = None) -> Self:
         """The policy with [H, S] action indices, or [H, S, A] probabilities, whatever the reward so far."""
         return cls._checked(table, 2, num_actions, None)
 
     @classmethod
-    def from_levels(cls, table: Any, lattice: Lattice, num_actions: int | None = None) -> Self:
+    def from_levels(cls, table: ArrayLike, lattice: Lattice, num_actions: int | None = None) -> Self:
         """The policy with [H, S, levels] action indices, or [H, S, levels, A] probabilities.
 
         It needs a column for each of the ``lattice.levels[-2]`` levels of the last step, or one column for all.
@@ -73,29 +107,14 @@ class TablePolicy(Policy):
         return policy
 
     @classmethod
-    def _checked(cls, table: Any, axes: int, num_actions: int | None, lattice: Lattice | None) -> Self:
-        traced = is_traced(table)
-        table = jnp.asarray(table) if traced else finite_array("the policy's table", table)
+    def _checked(cls, given: ArrayLike, axes: int, num_actions: int | None, lattice: Lattice | None) -> Self:
+        table = jnp.asarray(given) if is_traced(given) else finite_array("the policy's table", given)
         if not table.size:
             raise InputError(f"the policy's table has shape {table.shape}, so it is empty.")
         if table.ndim == axes:
-            if traced and num_actions is None:
-                raise InputError("num_actions is needed for a traced table of actions; pass it.")
-            count = int(table.max()) + 1 if num_actions is None else check_count("num_actions", num_actions)
-            if not traced and (wrong := (table != np.round(table)) | (table < 0) | (table >= count)).any():
-                raise InputError(
-                    f"the policy's table holds {table[wrong][0]:g}; actions are indices from 0 to {count - 1}."
-                )
-            if traced:  # The cast would turn NaN or 256 into action 0. A check will refuse -1.
-                table = table + jnp.int32(0)
-                table = jnp.where((table == jnp.round(table)) & (table >= 0) & (table < count), table, -1)
-            table = table.astype(action_dtype(count))
+            table, count = _checked_actions(table, num_actions)
         elif table.ndim == axes + 1:
-            count, table = table.shape[-1], table * 1.0
-            table = table if traced else probability_array("the policy's table", table)
-            if not traced and ((table < 0).any() or np.abs(table.sum(-1) - 1).max() > 1e-4):
-                raise InputError("the policy's action probabilities must be at least 0 and sum to 1 on the last axis.")
-            table = table if traced else table / table.sum(-1, keepdims=True)
+            table, count = _checked_probabilities(table), table.shape[-1]
         else:
             inner = "H, S" if axes == 2 else "H, S, levels"
             raise InputError(f"the policy's table has shape {table.shape}; it must be ({inner}) or ({inner}, A).")
@@ -154,7 +173,7 @@ class TablePolicy(Policy):
         return entry if self.randomised else jax.nn.one_hot(entry, self.num_actions)
 
     def _firsts(self) -> list[int]:
-        return list(itertools.accumulate((len(block) for block in self.blocks), initial=0))
+        return list(itertools.accumulate(map(len, self.blocks), initial=0))
 
     def _block(self, stage: range) -> tuple[jax.Array, int]:
         firsts = self._firsts()
@@ -164,18 +183,288 @@ class TablePolicy(Policy):
     def _column(self, block: jax.Array, step: Index, level: Index) -> Array:
         return column_of(level, jnp.asarray(self.offset)[step], block.shape[2])
 
+    @functools.cached_property
+    def _tables(self) -> list[np.ndarray]:
+        """The table of each step, in NumPy."""
+        return [table for block in self._detached().blocks for table in np.asarray(block)]
 
-def column_of(level: Any, offset: Any, width: int) -> Any:
-    """The column of a table that serves a level: ``level + offset``, clipped. It may be an int, or any array."""
-    column = level + offset
-    return min(max(column, 0), width - 1) if isinstance(column, int) else column.clip(0, width - 1)
+    def _choose(self, step: int, state: np.ndarray, so_far: np.ndarray) -> np.ndarray:
+        level = 0 if self.lattice is None else np.rint(so_far / self.lattice.step) - self.lattice.base[step]
+        return self._choose_by_level(step, state, level)
+
+    def _choose_by_level(self, step: int, state: np.ndarray, level: Scalar) -> np.ndarray:
+        table = self._tables[step]
+        column = np.minimum(np.maximum(level + int(np.asarray(self.offset)[step]), 0), table.shape[1] - 1)
+        return table[state, column.astype(np.intp)]
+
+    @property
+    def _lattice(self) -> Lattice | None:
+        return None if self.lattice is None or self.is_markov else self.lattice
+
+    def _as_planned(self, mdp: MDP) -> MDP:
+        """`mdp` at the resolution to which the policy's rewards were rounded.
+
+        Penalties that spoil the lattice, or that were left out when it was planned, are left out if it pays none.
+        """
+        if is_traced(mdp):
+            return mdp
+        lattice = self.lattice
+
+        def at_its_resolution(mdp: MDP) -> MDP:
+            if lattice is None or (lattice.exact and mdp.lattice.exact) or lattice.step == mdp.lattice.step:
+                return mdp
+            return mdp.with_resolution(lattice.step)
+
+        plain = is_traced(self) or (mdp.lattice.exact and (lattice is None or lattice.low == mdp.lattice.low))
+        if not plain and (lighter := without_penalties(mdp := to_host(mdp))) is not mdp:
+            with contextlib.suppress(InputError):
+                check_policy(lighter := at_its_resolution(lighter), self)
+                return lighter
+        return at_its_resolution(mdp)
+
+    def _needs_true_rewards(self, mdp: MDP) -> bool:
+        """It does if the library chose the lattice, and that is too coarse to stand for the rewards."""
+        if mdp.infinite_horizon or not mdp.lattice.automatic:
+            return mdp.infinite_horizon
+        if self._lattice is not None:
+            return not is_resolved(mdp._with(lattice=self._lattice))
+        return not is_resolved(mdp) and not is_resolved(self._as_planned(mdp))
+
+    def _is_settled(self, step: int) -> bool:
+        return True
+
+    def _markov_rules(self) -> np.ndarray | None:
+        return np.stack([table[:, 0] for table in self._tables]) if self.is_markov else None
+
+    def _table_on(self, mdp: MDP) -> "TablePolicy":
+        own, lattice = self.lattice, mdp.lattice
+        if own is None or (own.base == lattice.base and own.step == lattice.step):
+            return self if self.num_actions == mdp.num_actions else self.replace(num_actions=mdp.num_actions)
+        if own.step != lattice.step:
+            return tabulate_whole(mdp, self)
+        moved = np.subtract(lattice.base, own.base)[:-1].astype(np.int32)
+        return self.replace(offset=self.offset + moved, num_actions=mdp.num_actions, lattice=lattice)
+
+    def _as_grid(self, discount: float) -> GridPolicy:
+        """The policy that reads the table at the point of its lattice that is nearest to the true reward so far."""
+        blocks, lattice = self._detached().blocks, self.lattice
+        width = max(block.shape[2] for block in blocks)
+        ends = ([(0, 0), (0, 0), (0, width - block.shape[2]), (0, 0)][: block.ndim] for block in blocks)
+        table = jnp.concatenate([jnp.pad(block, end, "edge") for block, end in zip(blocks, ends, strict=True)])
+        spacing, base = (1.0, 0.0) if lattice is None else (lattice.step, np.asarray(lattice.base[:-1], np.float64))
+        # A round reward is often halfway between two points, and rounding errors must not decide its cell.
+        origin = spacing * (base - 0.499 - jnp.asarray(self.offset, float))
+        origin = jnp.broadcast_to(origin[:, None], table.shape[:2])
+        return GridPolicy(table, origin, jnp.asarray(1 / spacing, float), discount, self.num_actions)
+
+    def _as_compact(self) -> CompactPolicy | None:
+        """The form that the native kernels read. They play only deterministic policies."""
+        compact = self._from_kernel or CompactPolicy(self.blocks, self.offset)
+        return None if self.randomised else compact.replace(offset=self.offset)
+
+    def _entry(self, index: Index) -> "PolicyView":
+        return PolicyView(self.blocks, jnp.asarray(self.offset)[index], self.num_actions, self.lattice, index)
+
+    def _detached(self) -> "TablePolicy":
+        return self
+
+    def _serves_actions(self, count: int) -> bool:
+        """A table of actions may have been made without knowing of the actions that it never takes."""
+        return count == self.num_actions or (count > self.num_actions and not self.randomised)
+
+    def _check_shapes(self) -> None:
+        shapes, tail = [np.shape(block) for block in self.blocks], (self.num_actions,) * self.randomised
+        if any(len(shape) < 3 or shape[1] != shapes[0][1] or shape[3:] != tail or 0 in shape for shape in shapes) or (
+            np.shape(self.offset) != (sum(shape[0] for shape in shapes),)
+        ):
+            raise InputError(
+                f"the policy has tables of shapes {shapes} and offsets of shape {np.shape(self.offset)}, which do not "
+                "make one policy. Build it with TablePolicy.markov or from_levels, or take a single policy out of a "
+                "batch."
+            )
+
+    def _check_sizes(self, wanted: Sizes) -> None:
+        self._check_shapes()
+        super()._check_sizes(wanted)
+
+    def _check_arrays(self) -> None:
+        count = check_count("num_actions", self.num_actions)
+        self._check_shapes()
+        if not all(rule.min() >= 0 and rule.max() < (1.001 if self.randomised else count) for rule in self._tables):
+            raise InputError(f"the policy's table must hold probabilities, or action indices from 0 to {count - 1}.")
+        if self.lattice is not None and not len(self.lattice.low) == len(self.lattice.high) == self.horizon:
+            raise InputError(f"the policy has {self.horizon} steps, and its lattice {len(self.lattice.low)}.")
+
+    def _check_before_push(self, mdp: MDP) -> None:
+        if not self._is_flawless(mdp):
+            check_policy(self._as_planned(mdp), self)
+
+    def _is_flawless(self, mdp: MDP) -> bool:
+        return all(is_flawless(rule, at_step_on_host(mdp.allowed, step)) for step, rule in enumerate(self._tables))
 
 
-def step_tables(policy: TablePolicy) -> list[np.ndarray]:
+def _checked_actions(table: Array, num_actions: int | None) -> tuple[Array, int]:
+    """A table of action indices, and A. A traced entry that is no index becomes −1, which `reached_flaw` reports."""
+    if is_traced(table) and num_actions is None:
+        raise InputError("num_actions is needed for a traced table of actions; pass it.")
+    count = int(table.max()) + 1 if num_actions is None else check_count("num_actions", num_actions)
+    table = table + np.int32(0)  # A narrow type may not hold `count`.
+    valid = (table == table.round()) & (table >= 0) & (table < count)
+    if is_traced(table):
+        table = jnp.where(valid, table, -1)
+    elif not valid.all():
+        raise InputError(f"the policy's table holds {table[~valid][0]:g}; actions are indices from 0 to {count - 1}.")
+    return table.astype(action_dtype(count)), count
+
+
+def _checked_probabilities(table: Array) -> Array:
+    """A table of action probabilities. A traced one is left for `reached_flaw` to judge."""
+    if is_traced(table):
+        return table * 1.0
+    table = probability_array("the policy's table", table)
+    if (table < 0).any() or np.abs(table.sum(-1) - 1).max() > PROBABILITY_TOLERANCE:
+        raise InputError("the policy's action probabilities must be at least 0 and sum to 1 on the last axis.")
+    return table / table.sum(-1, keepdims=True)
+
+
+class PolicyView(TablePolicy):
+    """Entry `index` of a stack of tables. Its blocks are the whole stack's, so choosing it in each episode is free."""
+
+    index: Index = 0
+
+    @classmethod
+    def of(cls, stack: TablePolicy, index: Index) -> "PolicyView":  # OLD: use stack._entry(index)
+        """Entry `index` of `stack`."""
+        return stack._entry(index)
+
+    def _detached(self) -> TablePolicy:
+        return TablePolicy(member(to_device(self.blocks), self.index), self.offset, self.num_actions, self.lattice)
+
+    copy = _detached  # OLD: use _detached
+
+    def action_probs(self, step: Index, observation: Index, so_far: Scalar) -> jax.Array:
+        return self._detached().action_probs(step, observation, so_far)
+
+    def _rule(self, stage: range, step: Index, levels: int) -> jax.Array:
+        return self._detached()._rule(stage, step, levels)
+
+    def _lookup(self, stage: range, step: Index, state: Index, level: Index) -> jax.Array:
+        block, first = self._block(stage)
+        return block[self.index, step - first, state, column_of(level, self.offset[step], block.shape[3])]
+
+    def _firsts(self) -> list[int]:
+        return list(itertools.accumulate((block.shape[1] for block in self.blocks), initial=0))
+
+    def _as_compact(self) -> None:
+        return None
+
+    def _check_shapes(self) -> None:
+        jax.eval_shape(PolicyView._detached, self)._check_shapes()
+
+
+def full_form(compact: CompactPolicy, num_actions: int, lattice: Lattice) -> TablePolicy:
+    """The policy with the tail of every row filled in, which also remembers `compact`.
+
+    A compiled program that only plays and scores the policy never reads the full tables, so XLA drops them.
+    """
+    if compact.ends is None or compact.tails is None:
+        return TablePolicy(compact.heads, compact.offset, num_actions, lattice)
+    blocks, bounds = [], itertools.pairwise(itertools.accumulate(map(len, compact.heads), initial=0))
+    for head, (first, end) in zip(compact.heads, bounds, strict=True):
+        in_head = jnp.arange(head.shape[2], dtype=jnp.int32) < compact.ends[first:end, :, None]
+        blocks.append(jnp.where(in_head, head, compact.tails[first:end, :, None].astype(head.dtype)))
+    policy = TablePolicy(tuple(blocks), compact.offset, num_actions, lattice)
+    vars(policy)["_from_kernel"] = compact
+    return policy
+
+
+def with_offset(policy: TablePolicy, offset: Index) -> TablePolicy:
+    """``policy.replace(offset=offset)``, but keeping the compact form."""
+    moved = copy.copy(policy)
+    vars(moved)["offset"] = offset
+    return moved
+
+
+def column_of(level: Index, offset: Index, width: int) -> Array:
+    """The column of a table that serves each level: ``level + offset``, clipped. One of the two is an array."""
+    return (level + offset).clip(0, width - 1)  # type: ignore[union-attr]
+
+
+def tabulate(mdp: MDP, policy: Policy) -> TablePolicy:
+    """`policy` as a table on the lattice of `mdp`."""
+    return policy._table_on(mdp) or tabulate_whole(mdp, policy)
+
+
+def tabulate_whole(mdp: MDP, policy: Policy) -> TablePolicy:
+    """The action probabilities of `policy` at every step, state and level."""
+    lattice = mdp.lattice
+
+    def block(stage: range) -> jax.Array:
+        levels = np.arange(lattice.levels[stage[-1]])
+        so_far = lattice.step * (np.asarray(lattice.base[stage.start : stage.stop], np.float64)[:, None] + levels)
+        over_levels = jax.vmap(policy.action_probs, (None, None, 0))
+        over_states = jax.vmap(over_levels, (None, 0, None))
+        return jax.vmap(over_states, (0, None, 0))(jnp.asarray(stage), jnp.arange(mdp.num_states), so_far) * 1.0
+
+    blocks = tuple(block(stage) for stage in stages(mdp.horizon))
+    return TablePolicy(blocks, np.zeros(mdp.horizon, np.int32), mdp.num_actions, lattice)
+
+
+def check_policy(mdp: MDP, policy: Policy) -> TablePolicy:
+    """`policy` as a table on the lattice of `mdp`. The first flaw that it can meet is refused. Neither is traced."""
+    check_form(mdp, policy)
+    table = once_on_host(tabulate)(mdp, policy._detached())
+    if not table._is_flawless(mdp):
+        for reached in walk(mdp, table._choose_by_level, markov=table.is_markov):
+            refuse_flaws(mdp, *reached)
+    return table
+
+
+def reached_flaw(mdp: MDP, policy: Policy) -> jax.Array:
+    """`check_policy` for tracing: the number of the first flaw that `policy` can meet, or 0."""
+    table = tabulate(mdp, policy._detached())
+    if table._from_kernel:  # A kernel chose these actions, and the full tables must stay unread.
+        return jnp.int32(0)
+    mdp, table = jax.lax.stop_gradient((mdp, table))
+    spans, allowed = list(itertools.starmap(range, itertools.pairwise(table._firsts()))), jnp.asarray(mdp.allowed)
+    suspect = jnp.asarray(False)
+    for block, span in zip(table.blocks, spans, strict=True):
+        rows = allowed if len(allowed) == 1 else allowed[span.start : span.stop]
+        if table.randomised or mdp.num_actions > MOST_UNROLLED_TERMS:
+            suspect |= flaws_of(jnp.asarray(block), rows[:, :, None]).any()
+        else:  # A few comparisons vectorise, and a look-up does not.
+            sound = (((block == action) & rows[:, :, action, None]) for action in range(mdp.num_actions))
+            suspect |= ~functools.reduce(operator.or_, sound).all()
+
+    def follow() -> jax.Array:
+        position = jnp.asarray(mdp.start)[:, None] > 0, jnp.int32(0)
+        for span in spans:
+            seen = resize(position[0], 1 if table.is_markov else mdp.lattice.levels[span.stop])
+            position = scan_stage(functools.partial(_advance, mdp, table, span), (seen, position[1]), span)[0]
+        return position[1]
+
+    return replace_if(suspect, follow, jnp.int32(0))
+
+
+def _advance(mdp: MDP, table: TablePolicy, span: range, position: _Reached, step: Index) -> tuple[_Reached, None]:
+    """From the [S, levels] that can be reached at `step`, and the first flaw so far, to those of the next step."""
+    seen, flaw = position
+    rule = table._rule(span, step, seen.shape[1])
+    found = (seen * flaws_of(rule, at_step(mdp.allowed, step)[:, None])).max()
+    state, level = jnp.arange(mdp.num_states)[:, None, None], jnp.arange(seen.shape[1])[:, None]
+    action, taken = (jnp.arange(mdp.num_actions), rule > 0) if table.randomised else (rule[..., None] + 0, True)
+
+    def spread(outcome: jax.Array, following: jax.Array) -> jax.Array:
+        to, shift, chance = (
+            at_step(x, step)[state, action, outcome] for x in (mdp.next_state, mdp.shift, mdp.probability)
+        )
+        moved = seen[..., None] & taken & (chance > 0)
+        return following.at[to, level + shift * (not table.is_markov)].max(moved, mode="drop")
+
+    following = jax.lax.fori_loop(0, mdp.num_outcomes, spread, jnp.zeros_like(seen))
+    return (following, jnp.where(flaw > 0, flaw, found)), None
+
+
+def step_tables(policy: TablePolicy) -> list[np.ndarray]:  # OLD: use policy._tables
     """The table of each step of a policy that is not traced, in NumPy."""
-    return [table for block in policy.blocks for table in np.asarray(block)]
-
-
-def action_dtype(num_actions: int) -> type[np.signedinteger]:
-    """The narrowest type for a table of actions."""
-    return np.int8 if num_actions <= 127 else np.int32
+    return policy._tables

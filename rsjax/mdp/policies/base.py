@@ -1,0 +1,305 @@
+"""What every policy can do, and what makes one valid: wherever it can get to, it must choose among actions that exist.
+
+To add a kind of policy, subclass `Policy` and write `action_probs`. It can then be played, scored and exported. To
+save and load it too, list it in `KINDS` of `rsjax.io.policy_file`. The private methods have defaults that rest on
+`action_probs`, and a kind overrides those that it can answer faster or more exactly.
+"""
+
+import itertools
+import math
+from collections.abc import Callable, Iterator, Sequence
+from types import ModuleType
+from typing import TYPE_CHECKING, ClassVar, NamedTuple, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from rsjax.core import Array, Index, InputError, Node, Scalar
+from rsjax.core.numerics import at_step_on_host, member
+from rsjax.core.user_code import check_methods, is_array, outline
+from rsjax.mdp.environment import Environment
+from rsjax.mdp.lattice import Lattice
+from rsjax.mdp.model import MDP, Id
+
+if TYPE_CHECKING:
+    from rsjax.mdp.policies.table import TablePolicy
+    from rsjax.mdp.policies.true_rewards import GridPolicy
+
+FLAWS = (
+    "",
+    "takes an action that its state does not have; choose among those that are allowed",
+    "takes an action that does not exist; an action is a whole number from 0 to the number of actions less 1",
+    "has action probabilities that do not sum to 1",
+    "has a negative action probability",
+    "has action probabilities that are NaN",
+)
+"""What is wrong with a policy, by the flaw's number. 0 is no flaw."""
+_FORBIDDEN, _NO_SUCH_ACTION, _WRONG_SUM, _NEGATIVE, _NAN = np.arange(1, len(FLAWS), dtype=np.int32)
+_SUM_TOLERANCE = 1e-4
+_ROUNDING = 1e-6  # A probability that should be 0 may be this far from it.
+
+
+class Sizes(NamedTuple):
+    """The sizes of a problem, or those that a policy was made for. None stands for a size that is not known."""
+
+    horizon: float | None
+    num_states: int | None = None
+    num_actions: int | None = None
+    observation: jax.ShapeDtypeStruct | None = None
+
+    @classmethod
+    def of(cls, world: MDP | Environment) -> Self:
+        """The sizes of a problem. The observation of an MDP is its state's index."""
+        if isinstance(world, MDP):
+            return cls(world.horizon, world.num_states, world.num_actions, jax.ShapeDtypeStruct((), np.int32))
+        seen = jax.eval_shape(lambda: jnp.asarray(world.reset(jax.random.key(0))[0]))
+        return cls(world.horizon, None, world.num_actions, seen)
+
+
+class Policy(Node):
+    """A policy of the augmented MDP (Section 5): π_h(a | observation, reward so far).
+
+    A subclass is a pytree that gives `action_probs`. A threshold that it acts on is one of its own fields.
+    """
+
+    # Whether it acts on the true reward so far even if the problem has a resolution, so that no lattice can follow it.
+    _true_rewards: ClassVar[bool] = False
+
+    def action_probs(self, step: Index, observation: Index, so_far: Scalar) -> jax.Array:
+        """The A probabilities at `step` (from 0).
+
+        In an MDP the observation is the state's index, and `so_far` the sum of the earlier rewards, each discounted.
+        They are rounded only if the problem has a `resolution`.
+        """
+        raise NotImplementedError
+
+    def _choose(self, step: int, state: np.ndarray, so_far: np.ndarray) -> np.ndarray:
+        """In NumPy, the actions [N] or the probabilities [N, A] in N states, each with its reward so far."""
+        return np.asarray(jax.vmap(self.action_probs, (None, 0, 0))(step, jnp.asarray(state), jnp.asarray(so_far)))
+
+    def _choose_one(self, step: int, observation: Index, so_far: float, num_actions: int | None) -> np.ndarray:
+        """`_choose` for one observation. Nothing is traced, so `action_probs` may be plain Python."""
+        probs = np.asarray(self.action_probs(step, jnp.asarray(observation), so_far))
+        _check_answer(self, probs, num_actions or probs.size)
+        return probs
+
+    @property
+    def _lattice(self) -> Lattice | None:
+        """The lattice to which it rounds each reward before adding it to the reward so far, if it has one."""
+        return None
+
+    def _as_planned(self, mdp: MDP) -> MDP:
+        """`mdp` on the lattice on which to evaluate this policy."""
+        return mdp
+
+    def _needs_true_rewards(self, mdp: MDP) -> bool:
+        """Whether the distribution of its return must be found without a lattice."""
+        return mdp.infinite_horizon or self._true_rewards
+
+    def _is_settled(self, step: int) -> bool:
+        """Whether an evaluation whose rewards have faded by `step` may hold the reward so far fixed from there on."""
+        return False
+
+    @property
+    def _certificate(self) -> tuple[str, str, float, float] | None:
+        """What `rsjax.solve` proved of it: a hash of the problem, the measure's SPEC, and bounds in reward units."""
+        return None
+
+    def _markov_rules(self) -> np.ndarray | None:
+        """Its [T, S] actions or [T, S, A] probabilities, if it is stored as such. The last rule serves later steps."""
+        return None
+
+    def _table_on(self, mdp: MDP) -> "TablePolicy | None":
+        """Its tables over the levels of `mdp`, if it is stored by level. `tabulate` makes tables of any policy."""
+        return None
+
+    def _as_grid(self, discount: float) -> "GridPolicy | None":
+        """Its tables over equal cells of the true reward so far, if it has such tables."""
+        return None
+
+    def _entry(self, index: Index) -> "Policy":
+        """One policy of this stack. It may share the arrays of the whole stack, until it is `_detached`."""
+        return member(self, index)
+
+    def _detached(self) -> "Policy":
+        """The same policy with arrays of its own."""
+        return self
+
+    def _with_features(self, features: object) -> Self:
+        """The policy from a file, given the problem's features, since a file cannot hold a user's code."""
+        return self
+
+    @property
+    def _sizes(self) -> Sizes:
+        """The sizes that it was made for."""
+        return Sizes(getattr(self, "horizon", None))
+
+    def _check_sizes(self, wanted: Sizes) -> None:
+        """Refuse a problem of other sizes."""
+        if (horizon := self._sizes.horizon) not in (wanted.horizon, math.inf, None):
+            raise InputError(
+                f"the policy is for horizon {horizon}, and the problem has {wanted.horizon}; use one horizon."
+            )
+
+    def _check_form(self, wanted: Sizes) -> None:
+        """Refuse, from shapes alone, what cannot be played in a compiled program on a problem of these sizes."""
+        check_methods(self, Policy, ["action_probs"])
+
+        def ask(seen: jax.Array) -> None:
+            _check_answer(self, self.action_probs(jnp.int32(0), seen, jnp.zeros(())), wanted.num_actions)
+
+        jax.eval_shape(ask, wanted.observation)
+
+    def _check_arrays(self) -> None:
+        """Refuse arrays that do not make one policy, as it is saved or loaded."""
+
+    def _check_before_push(self, mdp: MDP) -> None:
+        """Refuse what a push on the true rewards cannot follow. The push itself refuses each flaw that it meets."""
+        if mdp.infinite_horizon:
+            raise InputError(f"with no horizon a {type(self).__name__} cannot be evaluated exactly; give a horizon.")
+
+
+class TabularPolicy(Policy):
+    """A policy that looks up its choice by the state's index. A subclass writes `_choose`, which also takes scalars."""
+
+    if TYPE_CHECKING:  # A subclass gives each of these as a field, a property or a class attribute.
+
+        @property
+        def horizon(self) -> float: ...
+        @property
+        def num_states(self) -> int: ...
+        @property
+        def num_actions(self) -> int: ...
+
+    def _choose_one(self, step: int, observation: Index, so_far: float, num_actions: int | None) -> np.ndarray:
+        return np.asarray(self._choose(step, np.intp(observation), np.float64(so_far)))  # type: ignore[arg-type]
+
+    @property
+    def _sizes(self) -> Sizes:
+        return Sizes(self.horizon, self.num_states, self.num_actions)
+
+    def _check_sizes(self, wanted: Sizes) -> None:
+        if (seen := wanted.observation) is not None and (seen.shape or not jnp.issubdtype(seen.dtype, jnp.integer)):
+            raise InputError(
+                f"a {type(self).__name__} needs a state's index, and the problem has no table and shows "
+                f"{outline(seen)}; write a subclass of Policy."
+            )
+        fits = self.horizon in (wanted.horizon, math.inf) and wanted.num_states in (self.num_states, None)
+        if not fits or not self._serves_actions(wanted.num_actions or self.num_actions):
+            shown = wanted.horizon, wanted.num_states or self.num_states, wanted.num_actions or self.num_actions
+            own, name = self._sizes[:3], "MDP" if wanted.num_states else "problem"
+            raise InputError(f"the policy is for (steps, states, actions) = {own}, and the {name} has {shown}.")
+
+    def _serves_actions(self, count: int) -> bool:
+        return count == self.num_actions
+
+    def _check_form(self, wanted: Sizes) -> None:
+        self._check_sizes(wanted)
+
+    def _check_before_push(self, mdp: MDP) -> None:
+        pass
+
+
+def as_policy(given: object) -> Policy:
+    """What a user has given as a policy."""
+    if not isinstance(given, Policy):
+        raise InputError(
+            f"the policy is {outline(given)}; give a Policy, such as solution.policy, or wrap a table of actions in "
+            "TablePolicy.markov."
+        )
+    return given
+
+
+def check_form(world: MDP | Environment, policy: object) -> None:
+    """Refuse, from shapes alone, what is not a policy for the steps, states and actions of `world`."""
+    as_policy(policy)._check_form(Sizes.of(world))
+
+
+def _check_answer(policy: Policy, probs: object, num_actions: int | None) -> None:
+    if not is_array(probs) or np.shape(probs) != (num_actions,):  # type: ignore[arg-type]
+        raise InputError(
+            f"{type(policy).__name__}.action_probs returned {outline(probs)}; it must return an array of "
+            f"{num_actions} probabilities, one for each action."
+        )
+
+
+def action_dtype(num_actions: int) -> type[np.signedinteger]:
+    """The narrowest type for a table of actions."""
+    return np.int8 if num_actions <= 127 else np.int32
+
+
+def flaws_of(choice: Array, allowed: Array, xp: ModuleType = jnp) -> Array:
+    """The number of the flaw in each action [...] or distribution [..., A], where the `allowed` [..., A] ones exist."""
+    if choice.ndim < allowed.ndim:
+        action, count = choice.astype(np.int32), allowed.shape[-1]
+        exists = xp.take_along_axis(allowed, action.clip(0, count - 1)[..., None], -1)[..., 0]
+        return xp.where((action < 0) | (action >= count), _NO_SUCH_ACTION, _FORBIDDEN * ~exists)
+    wrong = xp.where(choice < -_ROUNDING, _NEGATIVE, _FORBIDDEN * ((choice > _ROUNDING) & ~allowed))
+    worst = xp.where(xp.isnan(choice), _NAN, wrong).max(-1)
+    return xp.maximum(worst, _WRONG_SUM * (xp.abs(choice.sum(-1) - 1) > _SUM_TOLERANCE))
+
+
+def flaw_error(flaw: int, step: int, state: object, choice: np.ndarray, actions: Sequence[Id]) -> InputError:
+    """The error for a flaw in the action or the probabilities `choice`. `actions` are the ids of the actions."""
+    if flaw == _FORBIDDEN and not choice.ndim:
+        return InputError(
+            f"at step {step} the policy takes action {actions[int(choice)]!r} in state {state!r}, an action that "
+            "its state does not have; choose among mdp.allowed."
+        )
+    what = f"the probabilities {np.array2string(choice, threshold=12)}" if choice.ndim else f"action {choice}"
+    return InputError(f"at step {step} in state {state!r} the policy gives {what}, so it {FLAWS[flaw]}.")
+
+
+def refuse_flaws(mdp: MDP, step: int, state: np.ndarray, choice: np.ndarray) -> None:
+    """Refuse the first flaw among the actions [N], or the probabilities [N, A], that N states choose at `step`."""
+    flaws = flaws_of(choice, at_step_on_host(mdp.allowed, step)[state], np)
+    for row in np.flatnonzero(flaws)[:1]:
+        raise flaw_error(int(flaws[row]), step, mdp.labels.states[state[row]], choice[row], mdp.labels.actions)
+
+
+def is_flawless(rule: np.ndarray, allowed: np.ndarray) -> bool:
+    """Whether one step's [S, columns] actions or [S, columns, A] probabilities have no flaw, reachable or not.
+
+    This is much quicker than a `walk`, so the checks try it first. A table of actions may have millions of columns.
+    """
+    if rule.ndim == 2:
+        low, high = rule.min(1)[:, None], rule.max(1)[:, None]
+        if low.min() < 0 or high.max() >= allowed.shape[1]:
+            return False
+        actions = np.arange(allowed.shape[1])
+        gaps = (~allowed & (low <= actions) & (actions <= high)).any(1)
+        rule, allowed = rule[gaps], allowed[gaps]
+    return not flaws_of(rule, allowed[:, None], np).any()
+
+
+def walk(
+    mdp: MDP, choose: Callable[[int, np.ndarray, np.ndarray], np.ndarray], *, markov: bool, settled: float = math.inf
+) -> Iterator[tuple[int, np.ndarray, np.ndarray]]:
+    """Each step, with the states that a policy can reach at it and its choices there, which the caller must check.
+
+    Args:
+        mdp: The model, which is not traced.
+        choose: From a step, N states and their N levels to actions [N] or probabilities [N, A].
+        markov: Whether the choices ignore the level, which is then always 0.
+        settled: The step from which neither the policy nor the model changes. From there on each state is given only
+            once, so that the walk ends without a horizon.
+    """
+    state = np.flatnonzero(mdp.start)
+    level, finished = np.zeros_like(state), np.zeros(mdp.num_states, bool)
+    for step in itertools.count():
+        if step >= mdp.horizon or not len(state):
+            return
+        yield step, state, (choice := choose(step, state, level))
+        finished[state] = step >= settled
+        row, action = np.nonzero(choice > 0) if choice.ndim == 2 else (np.arange(len(state)), choice)
+        to, shift, chance = (
+            at_step_on_host(table, step)[state[row], action] for table in (mdp.next_state, mdp.shift, mdp.probability)
+        )
+        new = (chance > 0) & ~finished[to]
+        levels = (level[row, None] + shift * (not markov))[new]
+        bottom, top = (levels.min(), levels.max()) if len(levels) else (0, 0)
+        seen = np.zeros((mdp.num_states, top - bottom + 1), bool)
+        seen[to[new], levels - bottom] = True
+        state, level = np.nonzero(seen)
+        level = level + bottom
