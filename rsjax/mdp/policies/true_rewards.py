@@ -222,10 +222,8 @@ class GridPolicy(TabularPolicy):
         """A deterministic policy as runs of the budget −y. That budget stays in the money of step 0."""
         cells, width = self.table.shape[2], 1 / float(self.density)
         sizes = {"cells": cells, "horizon": self.horizon, "num_actions": self.num_actions}
-        runs, edge = (
-            [Runs.of(rule[:, ::-1]) for rule in np.asarray(self.table)],
-            -cells * width - np.asarray(self.origin, float),
-        )
+        runs = [Runs.of(rule[:, ::-1]) for rule in np.asarray(self.table)]
+        edge = -cells * width - np.asarray(self.origin, float)
         return BudgetPolicy._of(runs, edge, threshold=0.0, width=width, discount=1.0, **sizes)
 
     def _check_arrays(self) -> None:
