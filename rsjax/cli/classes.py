@@ -15,7 +15,7 @@ from rsjax.cli.plugins import load_function
 from rsjax.core import InputError, check_choice, unknown
 from rsjax.core.checks import check_keywords
 from rsjax.hypotheses import LinearMixture, ModelClass, ParametricModels, PolicyClass, ValueClass
-from rsjax.io.arrays import read_arrays
+from rsjax.io.archive import read_arrays
 from rsjax.io.files import read_bytes
 from rsjax.io.sources import is_named
 from rsjax.mdp import MDP, Problem, ProblemLike, as_mdp, as_problem

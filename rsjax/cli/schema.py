@@ -8,7 +8,7 @@ from typing import Any, Self
 import pydantic
 
 from rsjax.errors import InputError, unknown
-from rsjax.text import decode
+from rsjax.io.files import decode
 
 _LARGEST_FILE = 10**7
 

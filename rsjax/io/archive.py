@@ -1,5 +1,6 @@
 """.npz files. A stored policy or checkpoint is one with a versioned JSON header beside its arrays."""
 
+import io
 import json
 import tokenize
 import zipfile
@@ -9,6 +10,7 @@ from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from rsjax.core import InputError, check_memory
 from rsjax.io.files import replacing
@@ -24,7 +26,7 @@ class DamagedFileError(InputError):
 
 
 def write_archive(
-    path: Path, kind: str, version: int, header: Mapping[str, Any], arrays: Mapping[str, Any], *, compress: bool = False
+    path: Path, kind: str, version: int, header: Mapping, arrays: Mapping[str, ArrayLike], *, compress: bool = False
 ) -> None:
     """Store `arrays` and a JSON `header`, atomically."""
     method = zipfile.ZIP_DEFLATED if compress else zipfile.ZIP_STORED
@@ -40,7 +42,7 @@ def read_archive(
 ) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
     """The header and the arrays of a file of this kind that is no newer than `version`."""
     with path.open("rb") as file:
-        arrays = read_npz(file, str(path), with_arrays=with_arrays)
+        arrays = _read_npz(file, str(path), with_arrays=with_arrays)
     header = arrays.pop(HEADER, None)
     if not isinstance(header, dict) or not isinstance(header.get("version"), int):
         raise DamagedFileError(f"{path} is damaged, or is not an {kind} file: it has no header with a version.")
@@ -52,7 +54,14 @@ def read_archive(
     return header, arrays
 
 
-def check_version(path: Path, found: Any, newest: int) -> None:
+def read_arrays(content: bytes, name: str) -> dict[str, np.ndarray]:
+    """The arrays of a user's .npz file. Checking them takes copies, so they may fill a quarter of the memory budget."""
+    if HEADER in (arrays := _read_npz(io.BytesIO(content), name, share=1 / 4)):
+        raise InputError(f"{name} is a stored policy or checkpoint, not a problem.")
+    return arrays
+
+
+def check_version(path: Path, found: object, newest: int) -> None:
     """Refuse a file that a later rsjax wrote in a later format, or whose version is no whole number."""
     if not isinstance(found, int | float | np.integer) or isinstance(found, bool) or not found >= 1 or found % 1:
         raise DamagedFileError(f"{path} is damaged, or was not written by rsjax: its format version is {found!r}.")
@@ -60,7 +69,7 @@ def check_version(path: Path, found: Any, newest: int) -> None:
         raise InputError(f"{path} has format version {found}, and this rsjax reads up to {newest}. Upgrade rsjax.")
 
 
-def read_npz(file: IO[bytes], name: str, *, share: float = 1.0, with_arrays: bool = True) -> dict[str, Any]:
+def _read_npz(file: IO[bytes], name: str, *, share: float = 1.0, with_arrays: bool = True) -> dict[str, Any]:
     """The arrays of an .npz file, and its header if it has one. Unpacked, it may take this share of the memory budget.
 
     Nothing is unpickled, and every checksum is tested.

@@ -1,15 +1,23 @@
-"""Gymnasium's toy-text environments, read from their table of outcomes."""
+"""Gymnasium's toy-text environments, which are read from their table of outcomes, and gymnax's, which have none."""
 
 import contextlib
+import dataclasses
+import inspect
 import sys
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
+import pandas as pd
 
-from rsjax.core import InputError, unknown
-from rsjax.io.termination import end_episodes
-from rsjax.mdp import MDP, Labels, Start, TerminalReward, from_outcomes
+from rsjax.core import InputError, finite_array, unknown
+from rsjax.core.user_code import is_array
+from rsjax.envs import GymnaxEnvironment, from_gymnax
+from rsjax.io.transitions import mdp_of
+from rsjax.mdp import MDP, Labels, Start
+
+if TYPE_CHECKING:
+    from gymnasium import Env
 
 # The wrappers that leave an episode as the table gives it. A subclass of one may do anything, so it is not among them.
 _HARMLESS = (
@@ -18,13 +26,13 @@ _HARMLESS = (
 )  # fmt: skip
 
 
-def is_environment(source: Any) -> bool:
+def is_environment(source: object) -> bool:
     """Whether `source` is a Gymnasium environment. This never imports Gymnasium."""
     gymnasium = sys.modules.get("gymnasium")
     return gymnasium is not None and isinstance(source, gymnasium.Env | gymnasium.vector.VectorEnv)
 
 
-def read_registered(name: str, params: Mapping[str, Any], **options: Any) -> MDP:
+def read_gym(name: str, *, params: Mapping[str, object] | None = None, **options: Any) -> MDP:
     """The MDP of ``gymnasium.make(name, **params)``."""
     try:
         import gymnasium
@@ -33,30 +41,73 @@ def read_registered(name: str, params: Mapping[str, Any], **options: Any) -> MDP
     if name not in gymnasium.registry:  # This also keeps "module:name" from importing a module.
         toy_text = [key for key, spec in gymnasium.registry.items() if "toy_text" in str(spec.entry_point)]
         raise unknown("Gymnasium environment", name, [key for key in toy_text if "Blackjack" not in key])
-    for key, value in params.items():
-        if isinstance(value, str) and value.lower() in ("true", "false"):  # Any text would count as true.
-            raise InputError(f"the parameter {key} is the text {value!r}; write it without quotes.")
-    try:
-        env = gymnasium.make(name, **params)
-    except (gymnasium.error.Error, TypeError, ValueError, LookupError, AssertionError, ImportError) as error:
-        given = f" with params {dict(params)}" if params else ""
-        raise InputError(f"Gymnasium cannot make {name}{given}: {type(error).__name__}: {error}") from None
-    with contextlib.closing(env):
+    with contextlib.closing(_make(gymnasium.make, name, params or {}, gymnasium.error.Error)) as env:
+        check_flags(type(env.unwrapped), params or {})
         return read_environment(env, **options)
 
 
-def read_environment(
-    env: Any, *, horizon: int | None, start: Start, terminal_reward: TerminalReward, **options: Any
-) -> MDP:
+def read_gymnax(name: str, params: Mapping[str, object], horizon: int | None) -> GymnaxEnvironment:
+    """``gymnax.make(name)``. Each of `params` is a field of its parameters, or else an argument of its constructor."""
+    try:
+        import gymnax
+    except ImportError as error:
+        raise InputError(f"gymnax:{name} needs gymnax ({error}); install it with: pip install 'gymnax>=1.1'") from None
+    if name not in gymnax.registered_envs:
+        raise unknown("gymnax environment", name, gymnax.registered_envs)
+    env, defaults = _make(gymnax.make, name, {})
+    fields = [field.name for field in dataclasses.fields(defaults)]
+    if arguments := {key: value for key, value in params.items() if key not in fields}:
+        check_flags(type(env), arguments)
+        taken = inspect.signature(type(env)).parameters
+        if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in taken.values()):
+            for key in sorted(arguments.keys() - taken.keys()):
+                raise unknown(f"parameter of {name}", key, [*fields, *taken])
+        env, defaults = _make(gymnax.make, name, arguments)
+    changes = {key: _like(key, value, getattr(defaults, key)) for key, value in params.items() if key in fields}
+    return from_gymnax(env, dataclasses.replace(defaults, **changes), horizon=horizon)
+
+
+def check_flags(maker: Callable[..., object], params: Mapping[str, object]) -> None:
+    """Refuse text for a parameter of `maker` that is true or false, since Python takes any text as true."""
+    defaults = {key: parameter.default for key, parameter in inspect.signature(maker).parameters.items()}
+    for key, value in params.items():
+        if isinstance(value, str) and (isinstance(defaults.get(key), bool) or value.lower() in ("true", "false")):
+            raise InputError(f"the parameter {key} is the text {value!r}; write true or false, without quotes.")
+
+
+def _make(make: Callable[..., Any], name: str, params: Mapping[str, object], *errors: type[Exception]) -> Any:
+    """What a library's `make` gives. Its complaints about `params`, and any of `errors`, become an `InputError`."""
+    try:
+        return make(name, **params)
+    except (TypeError, ValueError, LookupError, AssertionError, NotImplementedError, ImportError, *errors) as error:
+        given = f" with params {dict(params)}" if params else ""
+        raise InputError(f"{name} cannot be made{given}: {type(error).__name__}: {error}") from None
+
+
+def _like(key: str, value: object, default: object) -> object:
+    """`value` as numbers of the kind that `default` holds, since gymnax's code can depend on their type."""
+    if not is_array(default):
+        return value
+    if isinstance(value, str) or np.ndim(np.array(value, object)) != np.ndim(default):
+        raise InputError(f"the parameter {key} is {value!r}; give a value like its default, {default!r}.")
+    numbers = finite_array(f"the parameter {key}", np.array(value, float) if isinstance(value, bool) else value)
+    cast = numbers.astype(np.asarray(default).dtype)
+    cast = cast if np.allclose(cast, numbers, rtol=1e-6, atol=0) else numbers
+    return cast if cast.ndim else cast.item()
+
+
+def read_environment(env: "Env", *, horizon: int | None = None, start: Start = None, **options: Any) -> MDP:
     """The MDP of an environment with a table ``P[state][action] = [(probability, next, reward, terminated), ...]``."""
     if hasattr(env, "single_observation_space"):
         raise InputError(f"{type(env).__name__} is a vector of environments; pass one, from gymnasium.make.")
     name, inner = env.spec.id if env.spec else type(env.unwrapped).__name__, env.unwrapped
     _check_table_is_all(name, env)
-    if horizon is None and (horizon := _time_limit(env)) is None:
+    limits = (getattr(layer, "_max_episode_steps", None) for layer in _layers(env))  # The first to run out counts.
+    if horizon is None and (horizon := min((int(limit) for limit in limits if limit), default=None)) is None:
         raise InputError(f"{name} has no time limit; give a horizon (--horizon), the number of steps to plan for.")
-    states = _ids(inner.observation_space)
-    actions = _ids(inner.action_space)
+    states, actions = (
+        range(space.start, space.start + space.n) for space in (inner.observation_space, inner.action_space)
+    )
     try:
         table = [
             (state - states[0], action - actions[0], to - states[0], probability, reward, terminated)
@@ -69,18 +120,16 @@ def read_environment(
             f"the table of {name} cannot be read ({error!r}); P[state][action] must list (probability, next state, "
             "reward, terminated) for every state and action."
         ) from None
-    state, action, to, probability, reward, ends = map(np.array, zip(*table, strict=True))
-    if (outside := (to < 0) | (to >= len(states))).any():
-        raise InputError(f"the table of {name} leads to {to[outside][0] + states[0]}, outside its observation space.")
+    outcomes = pd.DataFrame(table, columns=["state", "action", "next_state", "probability", "reward", "terminated"])
+    for to in np.setdiff1d(outcomes["next_state"] + states[0], states):
+        raise InputError(f"the table of {name} leads to {to}, outside its observation space.")
     if start is None and (start := getattr(inner, "initial_state_distrib", None)) is None:
         raise InputError(f"{name} has no initial_state_distrib; give a start (--start).")
-
-    kept, labels = probability > 0, Labels(tuple(states), tuple(actions))
-    to[kept], ending = end_episodes(state[kept], to[kept], ends[kept].astype(bool), labels, start, terminal_reward)
-    return from_outcomes(state, action, to, probability, reward, horizon=horizon, actions=actions, **ending, **options)
+    return mdp_of(outcomes, Labels(tuple(states), tuple(actions)), horizon=horizon, start=start, **options)
 
 
-def _check_table_is_all(name: str, env: Any) -> None:
+def _check_table_is_all(name: str, env: "Env") -> None:
+    """Refuse whatever could make an episode differ from the environment's table."""
     import gymnasium
 
     inner = env.unwrapped
@@ -115,16 +164,6 @@ def _check_table_is_all(name: str, env: Any) -> None:
             )
 
 
-def _layers(env: Any) -> list[Any]:
+def _layers(env: "Env") -> list["Env"]:
     """The wrappers from the outermost in, and then the environment itself."""
     return [env, *_layers(env.env)] if isinstance(env, sys.modules["gymnasium"].Wrapper) else [env]
-
-
-def _time_limit(env: Any) -> int | None:
-    """The least of the time limits, since the first to run out ends the episode."""
-    limits = (getattr(layer, "_max_episode_steps", None) for layer in _layers(env))
-    return min((int(limit) for limit in limits if limit is not None), default=None)
-
-
-def _ids(space: Any) -> range:
-    return range(int(space.start), int(space.start + space.n))

@@ -1,26 +1,74 @@
-"""One entry point for every source of problems."""
+"""`load`, the one entry point for every source of problems, and its table of readers."""
 
+import inspect
+import math
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 
-from rsjax.core import InputError, unknown
+from rsjax.core import InputError, check_number, unknown
+from rsjax.core.checks import check_keywords
 from rsjax.envs.registry import PROBLEMS
-from rsjax.io import arrays, gym, gymnax, named
+from rsjax.io import arrays, gym, matlab
 from rsjax.io.files import read_bytes
-from rsjax.io.foreign import refuse_foreign
-from rsjax.io.tables.sheet import parse_frame, parse_text
-from rsjax.io.tables.transitions import COLUMNS, TransitionTable, all_models, one_model, read_transitions
-from rsjax.mdp import MDP, Environment, Id, Problem, Start, TerminalReward
+from rsjax.io.sheet import parse_frame, parse_text
+from rsjax.io.transitions import COLUMNS, TransitionTable, read_transitions
+from rsjax.mdp import MDP, Environment, Id, Problem, ProblemLike, Start, TerminalReward, as_problem
+from rsjax.mdp.horizon import check_horizon
+from rsjax.mdp.inputs import start_law, terminal_rewards, warn_of_idle_start
 from rsjax.mdp.model import align
+
+Builder = Callable[..., ProblemLike]
+"""What a reader makes of a source: a function from the options of `load` that were given to the problem."""
+
+# The options that a builder takes only if its signature names them, each with the reason for refusing it otherwise.
+_SPECIAL_OPTIONS = {
+    "model": "this source is not a table with an idoutcome column",
+    "params": "only built-in problems and gym:ID or gymnax:ID take params",
+    "layout": "this source is not an array of transitions",
+    "reward_range": "only gymnax:ID and an Environment take one",
+}
+
+
+class _File(NamedTuple):
+    content: bytes
+    name: str
+
+
+class _Reader(NamedTuple):
+    """A source that has the type `kind` and passes `test` is read by `read`."""
+
+    kind: Any  # A class, or a union of classes.
+    test: Callable[[Any], bool] | None
+    read: Callable[[Any], Builder]
+
+
+# The first reader that fits a source is used. A path is opened, and its `_File` is looked up in turn.
+_READERS = (
+    _Reader(str, lambda name: name in PROBLEMS, lambda name: partial(_built_in, name)),
+    _Reader(str, lambda name: name.startswith("gym:"), lambda name: partial(gym.read_gym, name.removeprefix("gym:"))),
+    _Reader(str, lambda name: name.startswith("gymnax:"), lambda name: partial(_gymnax, name)),
+    _Reader(str | os.PathLike, None, lambda path: _read(_open(path))),
+    _Reader(_File, lambda file: file.content.startswith(b"PK\x03\x04"), lambda file: arrays.read_npz(*file)),
+    _Reader(_File, lambda file: matlab.is_matlab(*file), lambda file: matlab.read_matlab(*file)),
+    _Reader(_File, None, lambda file: read_transitions(parse_text(*file, COLUMNS))),
+    _Reader(pd.DataFrame, None, lambda frame: read_transitions(parse_frame(frame, "the frame", COLUMNS))),
+    _Reader(ProblemLike, None, lambda problem: partial(_adjust, problem, "the problem")),
+    _Reader(object, gym.is_environment, lambda env: partial(gym.read_environment, env)),
+    _Reader(Mapping, lambda named: "__header__" in named, lambda named: matlab.from_variables(named, "the mapping")),
+    _Reader(Mapping, None, lambda named: arrays.read_named(named, "the mapping")),
+    _Reader(tuple | list, lambda parts: len(parts) in arrays.QUANTECON, arrays.read_tuple),
+    _Reader(object, arrays.is_discrete_dp, arrays.read_discrete_dp),
+)
 
 
 def load(
-    source: Any,
+    source: object,
     *,
     horizon: int | None = None,
     start: Start = None,
@@ -59,60 +107,18 @@ def load(
     >>> load("riverswim", horizon=3, start=5, params={"large": 10}).lattice.highest
     30.0
     """
-    options: dict[str, Any] = {"horizon": horizon, "start": start, "discount": discount, "resolution": resolution}
-    options["terminal_reward"] = terminal_reward
-    plain = {**options, "discount": 1.0 if discount is None else discount}
     if params is not None and not isinstance(params, Mapping):
         raise InputError(f"params is {params!r}; it must map names to values.")
-    if reward_range is not None:
-        if not isinstance(source, Environment) and not (isinstance(source, str) and source.startswith("gymnax:")):
-            raise InputError(
-                f"reward_range is {reward_range}, but only gymnax:ID and an Environment take one; leave it out."
-            )
-        options["reward_range"] = reward_range
-    if is_named(source):
-        _refuse_model(model, source)
-        _refuse_layout(layout, source)
-        if source.startswith("gymnax:"):
-            env = gymnax.read_registered(source.removeprefix("gymnax:"), params or {}, options.pop("horizon"))
-            return named.adjust(env, source, **options)
-        if source in PROBLEMS:
-            return named.build(source, params or {}, **options)
-        return gym.read_registered(source.removeprefix("gym:"), params or {}, **plain)
-    found = _open(source, layout)
-    if params:
-        raise InputError(
-            f"params is {dict(params)}, but only built-in problems and gym:ID or gymnax:ID take params; leave it out."
-        )
-    if not isinstance(found, arrays.NamedArrays):
-        _refuse_layout(layout, "this source")
-    if isinstance(found, TransitionTable):
-        return one_model(found, model, **plain)
-    _refuse_model(model, "this source")
-    if found is not None:
-        try:
-            return arrays.from_named_arrays(found, layout=layout, **options)
-        except InputError as error:
-            raise type(error)(f"{source}: {error}" if isinstance(source, str | os.PathLike) else str(error)) from None
-    if isinstance(source, MDP | Problem | Environment):
-        return named.adjust(source, "the problem", **options)
-    if gym.is_environment(source):
-        return gym.read_environment(source, **plain)
-    if hasattr(source, "default_params"):
-        raise InputError("the source is a gymnax environment; give rsjax.envs.from_gymnax(env, params).")
-    raise InputError(
-        f'the source is a {type(source).__name__}; give a path, a built-in problem\'s name, "gym:ID", a pandas frame, '
-        "a mapping of arrays, a pair (P, R) of pymdptoolbox arrays or QuantEcon's DiscreteDP."
-    )
-
-
-def is_named(source: Any) -> bool:
-    """Whether `source` is the name of a built-in problem, or of an environment of Gymnasium or gymnax."""
-    return isinstance(source, str) and (source in PROBLEMS or source.startswith(("gym:", "gymnax:")))
+    build = _read(source)
+    special = _given(model=model, params=params or None, layout=layout, reward_range=reward_range)
+    for key in sorted(special.keys() - inspect.signature(build).parameters.keys()):
+        raise InputError(f"{key} is {special[key]!r}, but {_SPECIAL_OPTIONS[key]}; leave it out.")
+    common = _given(horizon=horizon, start=start, discount=discount, resolution=resolution)
+    return build(**common, **special, **_given(terminal_reward=terminal_reward))
 
 
 def load_models(
-    source: Any,
+    source: object,
     *,
     horizon: int | None = None,
     start: Start = None,
@@ -124,64 +130,103 @@ def load_models(
 
     The options are those of `load`.
     """
-    found = _open(source)
-    if not isinstance(found, TransitionTable):
+    if not isinstance(table := _read(source), TransitionTable):
         raise InputError("only a transition table can hold several models; give the path of one, or a pandas frame.")
-    discount = 1.0 if discount is None else discount
-    mdps = all_models(
-        found, horizon=horizon, start=start, discount=discount, resolution=resolution, terminal_reward=terminal_reward
+    options = _given(horizon=horizon, start=start, discount=discount, terminal_reward=terminal_reward)
+    return align(table.all_models(resolution=resolution, **options), resolution=resolution)
+
+
+def is_named(source: str) -> bool:
+    """Whether `source` is the name of a built-in problem, or of an environment of Gymnasium or gymnax."""
+    return source in PROBLEMS or source.startswith(("gym:", "gymnax:"))
+
+
+def _given(**options: object) -> dict[str, Any]:
+    return {key: value for key, value in options.items() if value is not None}
+
+
+def _read(source: object) -> Builder:
+    for kind, test, read in _READERS:
+        if isinstance(source, kind) and (test is None or test(source)):
+            return read(source)
+    if hasattr(source, "default_params"):
+        raise InputError("the source is a gymnax environment; give rsjax.envs.from_gymnax(env, params).")
+    raise InputError(
+        f'the source is a {type(source).__name__}; give a path, a built-in problem\'s name, "gym:ID", a pandas frame, '
+        "a mapping of arrays, a pair (P, R) of pymdptoolbox arrays or QuantEcon's DiscreteDP."
     )
-    return align(mdps, resolution=resolution)
 
 
-def _open(source: Any, layout: str | None = None) -> TransitionTable | arrays.NamedArrays | None:
-    """The outcomes of a table, the arrays of a file or an object, or None if `source` has neither."""
-    if isinstance(source, pd.DataFrame):
-        return read_transitions(parse_frame(source, "the frame", COLUMNS))
-    if isinstance(source, MDP | Problem | Environment) or gym.is_environment(source):
-        return None
-    if not isinstance(source, str | os.PathLike):
-        return _as_table(arrays.name_arrays(source, layout), "the mapping")
-    path, name = Path(os.path.expanduser(source)), str(source)  # noqa: PTH111 (Path.expanduser can raise)
-    if not os.path.exists(path):  # noqa: PTH110 (Path.exists raises for a name that is too long)
-        raise _not_found(path)
-    content = read_bytes(path, expansion=4) if path.suffix.lower() in (".npz", ".mat") else read_bytes(path)
-    if content.startswith(b"PK\x03\x04"):
-        return _as_table(arrays.NamedArrays(arrays.read_arrays(content, name)), name)
-    if arrays.is_matlab(content, name):
-        return arrays.read_matlab(content, name)
-    try:
-        sheet = parse_text(content, name, COLUMNS)
-    except InputError:
-        refuse_foreign(content, name)
-        raise
-    return read_transitions(sheet)
-
-
-def _as_table(found: arrays.NamedArrays | None, name: str) -> TransitionTable | arrays.NamedArrays | None:
-    """The arrays, or the table that they are the columns of."""
-    if found is None or COLUMNS.missing(list(found.arrays)):
-        return found
-    shapes = {key: np.asarray(column, object).shape for key, column in found.arrays.items()}
-    if len(set(shapes.values())) > 1 or any(len(shape) != 1 for shape in shapes.values()):
-        listed = ", ".join(f"{key} {shape}" for key, shape in shapes.items())
-        raise InputError(f"{name} has the shapes {listed}; a table's columns must be vectors of one length.")
-    return read_transitions(parse_frame(pd.DataFrame(dict(found.arrays)), name, COLUMNS))
-
-
-def _not_found(path: Path) -> InputError:
+def _open(source: str | os.PathLike[str]) -> _File:
+    path = Path(os.path.expanduser(source))  # noqa: PTH111 (Path.expanduser can raise)
+    if os.path.exists(path):  # noqa: PTH110 (Path.exists raises for a name that is too long)
+        return _File(read_bytes(path, expansion=4 if path.suffix.lower() in (".npz", ".mat") else 40), str(source))
     if path.suffix or len(path.parts) > 1:
-        return InputError(f"there is no file {path}; check the path.")
+        raise InputError(f"there is no file {path}; check the path.")
     if path.name.rpartition("-v")[2].isdigit():
-        return InputError(f"there is no file or built-in problem {path}; for Gymnasium's, write gym:{path}.")
-    return unknown("file or built-in problem", str(path), sorted(PROBLEMS))
+        raise InputError(f"there is no file or built-in problem {path}; for Gymnasium's, write gym:{path}.")
+    raise unknown("file or built-in problem", str(path), sorted(PROBLEMS))
 
 
-def _refuse_layout(layout: str | None, name: str) -> None:
-    if layout is not None:
-        raise InputError(f"layout is {layout!r}, but {name} is not an array of transitions; leave it out.")
+def _gymnax(
+    name: str, *, params: Mapping[str, object] | None = None, reward_range: object = None, **options: Any
+) -> ProblemLike:
+    env = gym.read_gymnax(name.removeprefix("gymnax:"), params or {}, options.pop("horizon", None))
+    return _adjust(env, name, **options, reward_range=reward_range)
 
 
-def _refuse_model(model: Id | None, name: str) -> None:
-    if model is not None:
-        raise InputError(f"model is {model!r}, but {name} is not a table with an idoutcome column; leave it out.")
+def _built_in(name: str, *, params: Mapping[str, object] | None = None, **options: object) -> ProblemLike:
+    """A built-in problem. An option goes to its function if that takes it, and is otherwise applied to the result."""
+    function, params = PROBLEMS[name], params or {}
+    check_keywords(f"parameter of {name}", function, params)
+    gym.check_flags(function, params)
+    for key in options.keys() & params.keys():
+        if options[key] != params[key]:
+            raise InputError(f"{key} is {options[key]!r}, and {params[key]!r} in the params of {name}; give it once.")
+    takes = inspect.signature(function).parameters
+    passed = {key: value for key, value in options.items() if key in takes and (key, value) != ("horizon", math.inf)}
+    rest = {key: value for key, value in options.items() if key not in passed}
+    return _adjust(function(**{**params, **passed}), name, **rest)
+
+
+def _adjust(problem: ProblemLike, name: str, *, reward_range: object = None, **options: object) -> ProblemLike:
+    """`problem` with the values that `options` give it."""
+    if not (options := options | _given(reward_range=reward_range)):
+        return problem
+    whole, first = as_problem(problem), next(iter(options))
+    if whole._classes:
+        raise InputError(f"the hypothesis classes of {name} are built for its own {first}; leave {first} out.")
+    changed = (_adjust_environment if whole.table is None else _adjust_mdp)(whole.mdp, name, options)
+    return whole.replace(mdp=changed) if whole is problem else changed
+
+
+def _adjust_environment(env: Environment, name: str, options: dict[str, Any]) -> Environment:
+    """`env` with another `resolution` or `reward_range`, where it has a field of that name."""
+    for key in options:
+        if key not in ("resolution", "reward_range"):
+            raise InputError(f"{name} has no table of outcomes, so {key} does not apply to it; leave {key} out.")
+        if key not in env.__dataclass_fields__:
+            raise InputError(
+                f"{name} has no table of outcomes, and no field {key} to set; leave {key} out, or give it in the class."
+            )
+    check_number("resolution", options.get("resolution"), above=0, optional=True)
+    return env.replace(**{key: tuple(value) if isinstance(value, list) else value for key, value in options.items()})
+
+
+def _adjust_mdp(mdp: MDP, name: str, options: dict[str, Any]) -> MDP:
+    """`mdp` with another horizon, start, discount, resolution or terminal reward."""
+    if "reward_range" in options:
+        raise InputError(f"{name} has a table of outcomes, which gives its reward_range; leave that out.")
+    if (start := options.get("start")) is not None:
+        mdp = mdp.replace(start=start_law(start, mdp.labels))
+        warn_of_idle_start(start, mdp.labels, np.asarray(mdp.terminal)[None])
+    if options.keys() == {"start"}:
+        return mdp
+    if "terminal_reward" in options:
+        mdp = mdp._with(terminal_reward=terminal_rewards(options["terminal_reward"], mdp.labels))
+    if (horizon := check_horizon(options.get("horizon", mdp.horizon))) != mdp.horizon and not mdp.stationary:
+        raise InputError(f"horizon is {horizon}, but {name} has a table for each of {mdp.horizon} steps.")
+    check_number("discount", discount := options.get("discount", mdp.discount), above=0, at_most=1)
+    mdp = mdp._with(horizon=horizon, discount=float(discount))
+    chosen = None if mdp.lattice.automatic or mdp.endless else mdp.lattice.step
+    return mdp.with_resolution(options.get("resolution", chosen))

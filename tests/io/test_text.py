@@ -3,7 +3,7 @@
 import pytest
 
 from rsjax import InputError
-from rsjax.text import decode
+from rsjax.io.files import decode
 
 WORDS = ["x", "é", "€", "−10", "1\xa0250", "Café – €5", "ÄÖ", "£5", "“a”", "東京", "😀"]
 HEADER = "state,action,next,probability,reward\n"

@@ -2,20 +2,19 @@
 
 import io
 import math
-import warnings
 import zlib
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
-import scipy.io
-import scipy.sparse
+import scipy
 
-from rsjax.core import InputError, RsjaxWarning, check_memory
-from rsjax.io.arrays.named_arrays import ROLES, NamedArrays, role_of
+from rsjax.core import InputError, check_memory
+from rsjax.io.arrays import ROLES, Matrix, NamedArrays, dense, role_of
+from rsjax.io.sheet import warn
 from rsjax.mdp.changes import PROBABILITY_TOLERANCE
 
-_BROKEN = scipy.io.matlab.MatReadError, zlib.error, OSError, ValueError, TypeError, LookupError, UnboundLocalError
+_BROKEN = zlib.error, OSError, ValueError, TypeError, LookupError, UnboundLocalError
 _VECTORS = ("start", "terminal", "states", "actions", "terminal_reward", "terminal_cost")
 
 
@@ -39,7 +38,7 @@ def read_matlab(content: bytes, name: str) -> NamedArrays:
             f"{name} is a MATLAB v7.3 file, which rsjax does not read; save it again with: save('model.mat', 'P', "
             "'R', '-v7')"
         ) from None
-    except _BROKEN as error:
+    except (scipy.io.matlab.MatReadError, *_BROKEN) as error:
         raise InputError(f"{name} is damaged, or is not a .mat file: {error}") from None
     masks = {key: variables[key].astype(bool) for key, _, kind in listed if kind == "logical"}
     return from_variables(variables | masks, name)
@@ -59,9 +58,9 @@ def from_variables(variables: Mapping[str, Any], name: str) -> NamedArrays:
         spare |= variables.keys() & {"Q", "q", "beta"}
     if spare:
         message = f"{name}: ignored the variable{'s' * (len(spare) > 1)} {', '.join(sorted(spare))}."
-        warnings.warn(f"{message} The options are named horizon, discount and terminal_reward.", RsjaxWarning, 2)
+        warn(f"{message} The options are named horizon, discount and terminal_reward.")
     arrays = {key: _plain(role_of(key), value) for key, value in variables.items() if key not in spare}
-    return NamedArrays(_with_layout(arrays), first_id=1)
+    return NamedArrays(_with_layout(arrays), name, first_id=1)
 
 
 def _with_layout(arrays: dict[str, Any]) -> dict[str, Any]:
@@ -75,30 +74,27 @@ def _with_layout(arrays: dict[str, Any]) -> dict[str, Any]:
     if not isinstance(transitions, np.ndarray) or transitions.ndim != 3 or transitions.dtype.kind not in "biuf":
         return arrays
     if isinstance(rewards, list) and {np.shape(cell) for cell in rewards} == {transitions.shape[:2]}:
-        dense = [cell.toarray() if scipy.sparse.issparse(cell) else cell for cell in rewards]
-        return {"layout": "action-last"} | arrays | {paid: np.stack(dense, -1)}
-    if len(set(transitions.shape)) == 1 and _is_law(transitions, 1) and not _is_law(transitions, 2):
+        return {"layout": "action-last"} | arrays | {paid: np.stack([dense(cell) for cell in rewards], -1)}
+    if len(set(transitions.shape)) == 1 and _sums_to_one(transitions, 1) and not _sums_to_one(transitions, 2):
         return {"layout": "action-last"} | arrays
     return arrays
 
 
-def _is_law(transitions: np.ndarray, axis: int) -> bool:
+def _sums_to_one(transitions: np.ndarray, axis: int) -> bool:
     """Whether each sum along this axis is 1, or 0 as that of a forbidden action may be."""
     sums = transitions.sum(axis)
     return bool(((np.abs(sums - 1) <= PROBABILITY_TOLERANCE) | (sums == 0)).all())
 
 
-def _is_number(value: Any) -> bool:
+def _is_number(value: object) -> bool:
     return isinstance(value, np.ndarray) and value.size == 1 and value.dtype.kind != "O"
 
 
-def _plain(role: str, value: Any) -> Any:
+def _plain(role: str, value: Matrix) -> Matrix:
     """A variable as Python would hold it. MATLAB has no vectors, pads text, and keeps whole numbers as floats."""
-    if scipy.sparse.issparse(value):
-        if role in ("transitions", "rewards", "costs"):
-            return value
-        value = value.toarray()
-    if (value := np.asarray(value)).dtype.kind == "O":
+    if scipy.sparse.issparse(value) and role in ("transitions", "rewards", "costs"):
+        return value
+    if (value := np.asarray(dense(value))).dtype.kind == "O":
         if role not in _VECTORS:
             return list(value.ravel())
         value = np.array([item for cell in value.flat for item in np.ravel(cell)])

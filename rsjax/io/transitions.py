@@ -1,0 +1,252 @@
+"""Transition tables, which have one row for each outcome of a state and action, and the MDPs that they describe."""
+
+import dataclasses
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from rsjax.core import InputError, check_count, unknown
+from rsjax.io.cells import EVERY, describe, id_value, read_flags, read_ids, read_numbers, to_id
+from rsjax.io.probabilities import possible_outcomes
+from rsjax.io.sheet import Columns, Sheet, warn
+from rsjax.mdp import MDP, Id, Labels, Sense, Start, TerminalReward, from_outcomes
+from rsjax.mdp.horizon import MOST_STEPS
+from rsjax.mdp.inputs import refuse_endless, start_law, terminal_amounts
+
+_NAMES = {
+    "state": "state s from idstatefrom statefrom fromstate idstate stateid currentstate source sourcestate origin",
+    "action": "action a idaction actionid act decision choice control",
+    "next_state": "nextstate to idstateto stateto tostate snext statenext nexts next sprime sp s2 state2 newstate "
+    "successor target targetstate destination dest nextstateid",
+    "probability": "probability prob p pr proba probabilities transitionprobability transitionprob chance",
+    "reward": "reward r rew payoff profit",
+    "cost": "cost loss",
+    "step": "step t h time timestep stage period epoch idstep",
+    "model": "idoutcome model idmodel modelid",
+    "terminated": "terminated done terminal isterminal",
+    "terminal_reward": "terminalreward terminalpayoff finalreward",
+    "terminal_cost": "terminalcost finalcost",
+}
+COLUMNS = Columns(
+    {role: names.split() for role, names in _NAMES.items()},
+    [["state"], ["next_state"], ["probability"], ["reward", "cost"]],
+    {"state": ["startstate"], "next_state": ["endstate"]},
+)
+TERMINAL_ROLES = ("terminal_reward", "terminal_cost")
+
+
+@dataclasses.dataclass(frozen=True)
+class TransitionTable:
+    """A checked transition table. Calling it with the options of `load` gives an MDP."""
+
+    sheet: Sheet
+    outcomes: pd.DataFrame  # For each row of `sheet`, its model and the columns that `mdp_of` takes.
+    labels: Labels
+    models: tuple[Id, ...]
+    terminal_amounts: np.ndarray | None  # [models, S]
+
+    def __call__(self, *, model: Id | None = None, **options: Any) -> MDP:
+        name, models = self.sheet.name, self.models
+        if model is None and len(models) > 1:
+            raise InputError(
+                f"{name} is a class of {len(models):,} models, with ids from {models[0]!r} to {models[-1]!r}. Pick one "
+                f"with --model {models[0]} (model={models[0]!r}), or read them all with rsjax.io.load_models."
+            )
+        if model is not None and "model" not in self.sheet.cells:
+            raise InputError(f"model is {model!r}, but {name} has no idoutcome column; leave the model out.")
+        if model is not None and to_id(model) not in models:
+            raise unknown(f"model of {name}", model, models)
+        return self._build(0 if model is None else models.index(to_id(model)), **options)
+
+    def all_models(self, **options: Any) -> list[MDP]:
+        """The MDP of each model, in the order of their ids. They must list the same states and actions."""
+        pair = self.outcomes.groupby(["state", "action"]).ngroup().to_numpy()
+        for index, model in enumerate(self.models):
+            if (absent := ~np.isin(pair, pair[self.outcomes["model"] == index])).any():
+                missing = describe(self.sheet, row := absent.argmax(), "state", "action")
+                raise self.sheet.error(row, f"model {model!r} has no rows for {missing}, or forbids it; add them.")
+        return [self._build(index, **options) for index in range(len(self.models))]
+
+    def _build(self, model: int, *, horizon: int | None = None, start: Start = None, **options: Any) -> MDP:
+        name, states, outcomes = self.sheet.name, self.labels.states, self.outcomes[self.outcomes["model"] == model]
+        if "step" in outcomes:
+            refuse_endless(horizon, f"the step column of {name}")
+            steps = int(self.outcomes["step"].max()) + 1
+            if (horizon := steps if horizon is None else check_count("horizon", horizon)) > steps:
+                raise InputError(
+                    f"horizon is {horizon}, but the step column of {name} covers {steps}; use at most that."
+                )
+            outcomes = outcomes[outcomes["step"] < horizon]
+        if horizon is None:
+            raise InputError(
+                f"{name} does not say how long an episode is; give a horizon (--horizon), its steps or inf."
+            )
+        listed = [states[index] for index in self.outcomes["state"].unique()]
+        if start is None and None in map(id_value, listed):  # Only numbers give a default start: the lowest.
+            example = f"--start {listed[0]} (start={listed[0]!r})"
+            raise InputError(f"the states of {name} have names, so none is the first; give a start, such as {example}.")
+        if isinstance(start, str) and to_id(start.strip()) in states:  # As in a cell, "1.0" is state 1.
+            start = to_id(start.strip())
+        if self.terminal_amounts is not None:
+            options.setdefault("terminal_reward", self.terminal_amounts[model])
+        mdp = mdp_of(outcomes, self.labels, horizon=horizon, start=start, **options)
+        if "step" in outcomes:
+            _warn_of_idle_states(name, mdp, outcomes)
+        return mdp
+
+
+def read_transitions(written: Sheet) -> TransitionTable:
+    """Parse and check a table. Rows of probability 0 and forbidden actions are dropped, so they introduce no ids."""
+    sheet, probability = possible_outcomes(_without_terminal_rows(written))
+    states, (state, next_state) = read_ids(sheet, "state", "next_state")
+    (actions, (action,)), (models, (model,)) = (
+        read_ids(sheet, role) if role in sheet.cells else ((0,), [np.zeros_like(state)]) for role in ("action", "model")
+    )
+    _check_spelling(sheet, states, state, next_state)
+    outcomes = pd.DataFrame({"model": model, "state": state, "action": action, "next_state": next_state})
+    if "step" in sheet.cells:
+        outcomes["step"] = read_steps(sheet)
+    amount, ends = read_numbers(sheet, sheet.sense), read_flags(sheet, "terminated")
+    outcomes = outcomes.assign(probability=probability, reward=amount, terminated=ends)
+    paid = _read_terminal_column(written, states, models)
+    sheet.warn_of_ignored()
+    return TransitionTable(sheet, outcomes, Labels(states, actions, sheet.sense), models, paid)
+
+
+def mdp_of(
+    outcomes: pd.DataFrame, labels: Labels, *, start: Start, terminal_reward: TerminalReward = None, **options: Any
+) -> MDP:
+    """As `from_outcomes`, whose vectors are the columns of `outcomes`, with one more: `terminated` ends an episode.
+
+    A state in which episodes only ever end becomes terminal. If an episode can also start in it or pass through it,
+    the outcomes that end there go to an added state instead: "terminated", or a copy that keeps its terminal reward.
+    """
+    columns = {name: column.to_numpy(copy=True) for name, column in outcomes.items() if name != "model"}
+    state, next_state, possible = columns["state"], columns["next_state"], columns["probability"] > 0
+    ends = columns.pop("terminated").astype(bool) & possible
+    first, amounts, ids = start_law(start, labels), terminal_amounts(terminal_reward, labels), list(labels.states)
+    live, source, target = first > 0, state[possible & ~ends], next_state[possible & ~ends]
+    while ends.any() and (new := target[live[source] & ~live[target]]).size:
+        live[new] = True
+    terminal = [ids[index] for index in np.unique(next_state[ends]) if not live[index]]
+    both = ends & live[next_state]
+    copied, added = np.unique(np.where(amounts[next_state[both]] != 0, next_state[both], -1), return_inverse=True)
+    next_state[both], taken = len(ids) + added, set(ids)
+    for index in copied:
+        name = "terminated" if index < 0 else f"terminated in {ids[index]}"
+        while name in taken:
+            name += "_"
+        ids.append(name)
+    if start is not None:
+        options["start"] = np.pad(first, (0, len(copied)))
+    if terminal_reward is not None:
+        options["terminal_reward"] = np.append(amounts, np.where(copied < 0, 0, amounts[copied]))
+    options |= {"states": ids, "actions": labels.actions, "sense": labels.sense, "terminal": terminal}
+    return from_outcomes(**columns, **options)
+
+
+def read_steps(sheet: Sheet, *, gaps: bool = False) -> np.ndarray:
+    """The step column, counted from 0. The table may count from 0 or from 1."""
+    step = read_numbers(sheet, "step")
+    if (wrong := (step != np.round(step)) | (step < 0) | (step > MOST_STEPS)).any():
+        raise sheet.error(wrong.argmax(), f"step is {step[wrong][0]:g}; it must be a whole number from 0 or 1 up.")
+    present = np.unique(step)
+    expected = min(present[0], 1) + np.arange(len(present))
+    if not gaps and (skipped := present != expected).any():
+        found, absent = present[skipped][0], expected[skipped][0]
+        message = f"step is {found:g}, and no row has step {absent:g}; number the steps from 0 or 1 without gaps."
+        raise sheet.error((step == found).argmax(), message)
+    return (step - expected[0]).astype(np.int64)
+
+
+def terminal_sign(role: str, sense: Sense) -> int:
+    """What turns a file's terminal_reward or terminal_cost into the problem's own sense."""
+    if (role, sense) == ("terminal_reward", "cost"):
+        warn("terminal_reward was read as a reward, which lowers the cost. If it is a cost, name it terminal_cost.")
+    return 1 if role == f"terminal_{sense}" else -1
+
+
+def _without_terminal_rows(sheet: Sheet) -> Sheet:
+    """The table without the rows that give only a state's terminal reward: no next state, probability or reward."""
+    for role in sheet.roles(*TERMINAL_ROLES):
+        blank = [_blank(sheet, column) for column in ("next_state", "probability", sheet.sense)]
+        if (alone := np.all([*blank, ~_blank(sheet, role)], axis=0)).all():
+            raise sheet.error(0, "no row has a next state and a probability; add the outcomes.")
+        sheet = sheet.select(~alone)
+    return sheet
+
+
+def _read_terminal_column(sheet: Sheet, states: tuple[Id, ...], models: tuple[Id, ...]) -> np.ndarray | None:
+    """What each state pays at the horizon, as [models, S] in the table's own sense. None if no row says."""
+    if not (roles := [role for role in sheet.roles(*TERMINAL_ROLES) if not _blank(sheet, role).all()]):
+        return None
+    if len(roles) > 1:
+        raise sheet.error((~_blank(sheet, roles[1])).argmax(), "there is a terminal_reward column too; keep one.")
+    sheet = sheet.select(~_blank(sheet, role := roles[0]))
+    named = np.where(_blank(sheet, "model"), EVERY, sheet.cells["model"]) if "model" in sheet.cells else EVERY
+    values, state = read_numbers(sheet, role), _positions(sheet, "state", states)
+    model = _positions(sheet.replace(model=np.full(len(values), named, object)), "model", models)
+    _, first, group = np.unique(model * (len(states) + 1) + state, return_index=True, return_inverse=True)
+    if (differs := ~np.isclose(values, values[first[group]], rtol=1e-12, atol=0)).any():
+        row, other = differs.argmax(), first[group[differs.argmax()]]
+        raise sheet.error(
+            row,
+            f"{role} of {describe(sheet, row, 'state')} is {values[row]:.12g}, and {values[other]:.12g} in "
+            f"{sheet.unit} {sheet.lines[other]}. It belongs to the row's state and not to its next state: give each "
+            "state one value, and leave the other cells empty.",
+        )
+    amounts = np.zeros((len(models), len(states)))
+    for row in sorted(first, key=lambda row: (state[row] >= 0, model[row] >= 0)):  # The most specific comes last.
+        amounts[*(slice(None) if index < 0 else index for index in (model[row], state[row]))] = values[row]
+    return terminal_sign(role, sheet.sense) * amounts
+
+
+def _blank(sheet: Sheet, role: str) -> np.ndarray:
+    """Which cells are empty, or R's NA."""
+    return (sheet.cells[role] == "") | (sheet.cells[role] == "NA")
+
+
+def _positions(sheet: Sheet, role: str, ids: tuple[Id, ...]) -> np.ndarray:
+    """The index of each row's id among `ids`, or -1 for *."""
+    known: dict[Id, int] = {EVERY: -1} | {item: index for index, item in enumerate(ids)}
+    found, (index,) = read_ids(sheet, role)
+    positions = []
+    for item, row in zip(found, np.unique(index, return_index=True)[1], strict=True):
+        if (position := known.get(to_id(sheet.cells[role][row]), known.get(item))) is None:
+            raise sheet.error(row, f"{role} {item!r} is in no outcome that can occur; correct it, or delete the row.")
+        positions.append(position)
+    return np.array(positions)[index]
+
+
+def _check_spelling(sheet: Sheet, states: tuple[Id, ...], state: np.ndarray, next_state: np.ndarray) -> None:
+    """Catch names that differ only in case or spacing, since the slip would pass for another state."""
+    seen: dict[str, int] = {}
+    for index, name in enumerate(states):
+        other = seen.setdefault("".join(str(name).casefold().split()), index)
+        if other == index:
+            continue
+        rare, usual = sorted([other, index], key=lambda candidate: np.count_nonzero(state == candidate))
+        where = sheet.where(((state == rare) | (next_state == rare)).argmax())
+        if rare not in state:
+            raise InputError(
+                f"{where}: state {states[rare]!r} has no rows, and looks like {states[usual]!r}. Spell them alike, "
+                "or give a terminal state a name of its own."
+            )
+        warn(f"{where}: {states[rare]!r} and {states[usual]!r} were taken as two states; spell one state one way.")
+
+
+def _warn_of_idle_states(name: str, mdp: MDP, outcomes: pd.DataFrame) -> None:
+    """Name a state that can be reached at a step for which it has no rows, although it has some for other steps."""
+    step, state, next_state = outcomes[["step", "state", "next_state"]].to_numpy().T
+    reached, goes_on = mdp.start > 0, ~outcomes["terminated"].to_numpy()
+    for now in range(mdp.horizon):
+        rows, idle = step == now, reached & ~mdp.terminal
+        idle[state[rows]] = False
+        if now and idle.any():  # `from_outcomes` has warned of the first step.
+            warn(
+                f"{name}: state {mdp.labels.states[idle.argmax()]!r} can be reached after {now} steps, and has no "
+                "rows for the step that follows. It stays where it is and pays 0 there; add rows if that is wrong."
+            )
+            return
+        reached = np.isin(np.arange(mdp.num_states), next_state[rows & goes_on & reached[state]])
