@@ -132,12 +132,21 @@ def warn(message: str) -> None:
 
 
 def parse_text(content: bytes, name: str, columns: Columns) -> Sheet:
-    """The table in a delimited text file."""
+    """The table in a delimited text file. A file of another format is refused by that format's name."""
     try:
-        lines = io.StringIO(unicodedata.normalize("NFC", decode(content, name).translate(_INVISIBLE))).readlines()
-        first, delimiter, headings = _find_header(lines, name, columns)
-    except InputError as error:
-        raise _other_format(content, name) or error from None
+        return _parse(unicodedata.normalize("NFC", decode(content, name).translate(_INVISIBLE)), name, columns)
+    except InputError:
+        head = content[:1_000_000].replace(b"\0", b"").lstrip(b"\xef\xbb\xbf\xff\xfe")
+        kinds = [kind for kind, pattern, _ in _OTHER_FORMATS if re.search(pattern, head, re.M)]
+        kinds += [kind for kind, _, endings in _OTHER_FORMATS if Path(name).suffix.lower() in endings.split()]
+        if kinds:
+            raise InputError(f"{name} is {kinds[0]}.") from None
+        raise
+
+
+def _parse(text: str, name: str, columns: Columns) -> Sheet:
+    lines = io.StringIO(text).readlines()
+    first, delimiter, headings = _find_header(lines, name, columns)
     numbered = [(line, row) for line, row in _rows(lines, first + 1, delimiter, name) if not _filler(row, headings)]
     if not numbered:
         raise InputError(f"{name} has a header on line {first + 1} and no rows below it; add the rows.")
@@ -202,14 +211,6 @@ def _key(heading: str) -> str:
     """A heading without its case, punctuation or units. A prime, as in s', reads as "next"."""
     bare = re.sub(r"\(.*\)|\[.*\]", "", _clean(heading).casefold())
     return re.sub(r"[\W_]", "", re.sub(r"['’′]$", "next", bare.strip()))
-
-
-def _other_format(content: bytes, name: str) -> InputError | None:
-    """The error that says what a file is, if it is no table and its content or its name shows that."""
-    head = content[:1_000_000].replace(b"\0", b"").lstrip(b"\xef\xbb\xbf\xff\xfe")
-    kinds = [kind for kind, pattern, _ in _OTHER_FORMATS if re.search(pattern, head, re.M)]
-    kinds += [kind for kind, _, endings in _OTHER_FORMATS if Path(name).suffix.lower() in endings.split()]
-    return InputError(f"{name} is {kinds[0]}.") if kinds else None
 
 
 def _rows(lines: Sequence[str], first: int, delimiter: str, name: str) -> Iterator[tuple[int, list[str]]]:

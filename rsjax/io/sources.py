@@ -18,7 +18,7 @@ from rsjax.io import arrays, gym, matlab
 from rsjax.io.files import read_bytes
 from rsjax.io.sheet import parse_frame, parse_text
 from rsjax.io.transitions import COLUMNS, TransitionTable, read_transitions
-from rsjax.mdp import MDP, Environment, Id, Problem, ProblemLike, Start, TerminalReward, as_problem
+from rsjax.mdp import MDP, Environment, Id, ProblemLike, Start, TerminalReward, as_problem
 from rsjax.mdp.horizon import check_horizon
 from rsjax.mdp.inputs import start_law, terminal_rewards, warn_of_idle_start
 from rsjax.mdp.model import align
