@@ -6,8 +6,18 @@ from typing import Self
 import jax
 import jax.numpy as jnp
 
-from rsjax.agents.protocol import Agent, Context, Decision, Task, cvar_objective, entropic_objective, resolved
-from rsjax.core import Array, Index, Scalar, check_choice, check_flag, check_number, static
+from rsjax.agents.protocol import (
+    Agent,
+    Context,
+    CVaRAgent,
+    Decision,
+    Task,
+    entropic_objective,
+    number,
+    option,
+    resolved,
+)
+from rsjax.core import Array, Index, Scalar, check_choice, check_flag
 from rsjax.core.numerics import at_step, running_total
 from rsjax.mdp import Trajectory
 from rsjax.operators import (
@@ -18,10 +28,9 @@ from rsjax.operators import (
     hoeffding_bonus,
     value_iteration,
 )
-from rsjax.operators.backward.induction import Greedy
-from rsjax.operators.backward.value_iteration import greedy_maximum, markov_induction, targets_of
+from rsjax.operators.induction import Greedy
+from rsjax.operators.markov import greedy_maximum, markov_induction, targets_of
 from rsjax.risk import CVaR, Entropic, Mean, RiskMeasure
-from rsjax.risk.base import check_tau
 from rsjax.risk.entropic import certainty_equivalent
 
 
@@ -36,16 +45,10 @@ class CountingAgent(Agent):
         pooled: Whether the steps share their counts, which needs a stationary problem.
     """
 
-    bonus: Scalar | str = 1.0
-    delta: Scalar = 0.05
-    log_term: Scalar | None = None
-    pooled: bool = static(default=False)
-
-    def __post_init__(self) -> None:
-        check_number("bonus", self.bonus, at_least=0, names=["theory"], batch=True)
-        check_number("delta", self.delta, above=0, below=1, batch=True)
-        check_flag("pooled", self.pooled)
-        check_number("log_term", self.log_term, above=0, optional=True, batch=True)
+    bonus: Scalar | str = number(1.0, at_least=0, names=["theory"])
+    delta: Scalar = number(0.05, above=0, below=1)
+    log_term: Scalar | None = number(None, above=0)
+    pooled: bool = option(False, check_flag)
 
     def _events(self, task: Task) -> int:
         """The events of one episode in the union bound."""
@@ -67,24 +70,6 @@ class CountingAgent(Agent):
         return state.add(context.task, trajectory)
 
 
-class CountingCVaRAgent(CountingAgent):
-    """A counting agent that optimises CVaR.
-
-    Attributes:
-        tau: The tail mass to optimise. By default, that of the CVaR by which the run is scored.
-    """
-
-    tau: Scalar | None = None
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        if self.tau is not None:
-            check_tau(self.tau)
-
-    def objective(self, risk: RiskMeasure) -> RiskMeasure:
-        return cvar_objective(self, risk, self.tau)
-
-
 class CountingEntropicAgent(CountingAgent):
     """A counting agent that optimises entropic risk.
 
@@ -92,12 +77,7 @@ class CountingEntropicAgent(CountingAgent):
         aversion: The aversion to optimise. By default, that of the entropic risk by which the run is scored.
     """
 
-    aversion: Scalar | None = None
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        if self.aversion is not None:
-            Entropic(self.aversion)
+    aversion: Scalar | None = number(None, hint="Positive is risk-averse, 0 is the mean, negative seeks risk.")
 
     def objective(self, risk: RiskMeasure) -> RiskMeasure:
         return entropic_objective(self, risk, self.aversion)
@@ -114,11 +94,7 @@ class UCBVI(CountingAgent):
             "bernstein" is that of `rsjax.operators.BernsteinBonus`.
     """
 
-    bound: str = static(default="hoeffding")
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        check_choice("bound", self.bound, ["hoeffding", "bernstein"])
+    bound: str = option("hoeffding", check_choice, choices=["hoeffding", "bernstein"])
 
     def objective(self, risk: RiskMeasure) -> RiskMeasure:
         return Mean()
@@ -130,7 +106,7 @@ class UCBVI(CountingAgent):
         return Decision(value_iteration(task, state.model(), bonus).policy)
 
 
-class CVaRUCBVI(CountingCVaRAgent):
+class CVaRUCBVI(CVaRAgent, CountingAgent):
     """The shortfall recursion on the empirical model, less a bonus, clipped at 0 (Wang, Kallus and Sun, 2023).
 
     With y the reward so far less a threshold, Q_h(s, y, a) = Ê[V_{h+1}(s′, y + r)] − bonus_h(s, a), where Ê is the mean
@@ -141,11 +117,7 @@ class CVaRUCBVI(CountingCVaRAgent):
             that of `rsjax.operators.BernsteinBonus`.
     """
 
-    bound: str = static(default="hoeffding")
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        check_choice("bound", self.bound, ["hoeffding", "bernstein"])
+    bound: str = option("hoeffding", check_choice, choices=["hoeffding", "bernstein"])
 
     def plan(self, context: Context[CVaR], state: Counts, key: jax.Array) -> Decision:
         task, scale, log_term = context.task, resolved(self.bonus), resolved(self.log_term)
@@ -156,7 +128,7 @@ class CVaRUCBVI(CountingCVaRAgent):
         return Decision(shortfall.greedy(best_threshold(shortfall, tau)))
 
 
-class OptimisticMDP(CountingCVaRAgent):
+class OptimisticMDP(CVaRAgent, CountingAgent):
     """Exact CVaR planning in an optimistic version of the empirical model (Bastani, Ma, Shen and Xu, 2022).
 
     With ε = bonus·√(L / 2n) and L = log(6SAK/δ), each transition probability is lowered by ε, and that mass goes to

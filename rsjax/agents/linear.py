@@ -7,15 +7,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from rsjax.agents.protocol import Agent, Context, Decision, Task, cvar_objective, resolved
-from rsjax.core import InputError, Scalar, TooLargeError, check_flag, check_number, is_traced, static
+from rsjax.agents.protocol import Agent, Context, CVaRAgent, Decision, Task, number, option, resolved
+from rsjax.core import InputError, Scalar, TooLargeError, check_flag, is_traced, static
 from rsjax.features.basis import symmetric_square
 from rsjax.features.pairs import PairFeatures
 from rsjax.mdp import Trajectory
 from rsjax.operators import Ridge, backward_induction, best_threshold, value_iteration
 from rsjax.operators.statistics.ridge import Features, informative_features
 from rsjax.risk import CVaR, Mean, RiskMeasure, form_of
-from rsjax.risk.base import check_tau
 
 
 class RidgeAgent(Agent):
@@ -31,15 +30,10 @@ class RidgeAgent(Agent):
 
     needs_table: ClassVar[bool] = False
 
-    bonus: Scalar | str | None = None
-    regulariser: Scalar = 1.0
-    pooled: bool = static(default=False, kw_only=True)
+    bonus: Scalar | str | None = number(None, at_least=0, names=["theory"])
+    regulariser: Scalar = number(1.0, above=0)
+    pooled: bool = option(False, check_flag, kw_only=True)
     capacity: int | None = static(default=None, kw_only=True)
-
-    def __post_init__(self) -> None:
-        check_number("bonus", self.bonus, at_least=0, names=["theory"], optional=True, batch=True)
-        check_number("regulariser", self.regulariser, above=0, batch=True)
-        check_flag("pooled", self.pooled)
 
     def resolve(self, task: Task, risk: RiskMeasure, episodes: int) -> Self:
         if not task.tabular and task.features is None:
@@ -67,7 +61,7 @@ class RidgeAgent(Agent):
         return state.information_gain(context.prepared, trajectory)
 
 
-class LinearCVaR(RidgeAgent):
+class LinearCVaR(CVaRAgent, RidgeAgent):
     """RSRL-Linear-CVaR (Algorithm 10): optimistic least-squares value iteration on the expected shortfall.
 
     Let ψ = φ ⊗ φ, and let y be the reward so far less a threshold b. Each episode computes, backwards over the steps
@@ -82,7 +76,6 @@ class LinearCVaR(RidgeAgent):
         bonus: β, in reward units, and discounted like a reward. "theory" is d²H√(M log(d²MK/δ)), which is for rewards
             in [0, 1] and too large to learn with. The default is a twentieth of the range of one reward.
             On a table's true rewards it is tau times that, since a shortfall counts 1 / tau times in the CVaR.
-        tau: The tail mass to optimise. By default, that of the CVaR by which the run is scored.
         delta: δ, for the "theory" bonus.
 
     >>> import rsjax
@@ -92,17 +85,7 @@ class LinearCVaR(RidgeAgent):
     (50,)
     """
 
-    tau: Scalar | None = None
-    delta: Scalar = 0.05
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        check_number("delta", self.delta, above=0, below=1, batch=True)
-        if self.tau is not None:
-            check_tau(self.tau)
-
-    def objective(self, risk: RiskMeasure) -> RiskMeasure:
-        return cvar_objective(self, risk, self.tau)
+    delta: Scalar = number(0.05, above=0, below=1)
 
     def resolve(self, task: Task, risk: RiskMeasure, episodes: int) -> Self:
         """The input β."""
@@ -140,11 +123,7 @@ class LSVIUCB(RidgeAgent):
         delta: δ, for the "theory" bonus.
     """
 
-    delta: Scalar = 0.05
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        check_number("delta", self.delta, above=0, below=1, batch=True)
+    delta: Scalar = number(0.05, above=0, below=1)
 
     def objective(self, risk: RiskMeasure) -> RiskMeasure:
         return Mean()

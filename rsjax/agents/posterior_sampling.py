@@ -7,9 +7,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from rsjax.agents.protocol import Agent, Context, Decision, Task, warn_of_mean
+from rsjax.agents.protocol import Agent, Context, Decision, Task, number, option, warn_of_mean
 from rsjax.bellman.planners import planner_for
-from rsjax.core import InputError, PyTree, Scalar, check_choice, check_flag, check_number, static
+from rsjax.core import InputError, PyTree, Scalar, check_choice, check_flag
 from rsjax.hypotheses import optimal_plans
 from rsjax.mdp import MDP, Labels, Policy, Trajectory
 from rsjax.operators import (
@@ -38,16 +38,10 @@ class PosteriorSampling(Agent):
         pooled: Whether the steps share one Dirichlet posterior, which needs a stationary problem.
     """
 
-    prior: str = static(default="dirichlet")
-    bonus: Scalar = 1.0
-    concentration: Scalar = 1.0
-    pooled: bool = static(default=False)
-
-    def __post_init__(self) -> None:
-        check_choice("prior", self.prior, ["dirichlet", "models"])
-        check_number("bonus", self.bonus, at_least=1e-6, batch=True)
-        check_number("concentration", self.concentration, at_least=1e-6, at_most=1e12, batch=True)
-        check_flag("pooled", self.pooled)
+    prior: str = option("dirichlet", check_choice, choices=["dirichlet", "models"])
+    bonus: Scalar = number(1.0, at_least=1e-6)
+    concentration: Scalar = number(1.0, at_least=1e-6, at_most=1e12)
+    pooled: bool = option(False, check_flag)
 
     def objective(self, risk: RiskMeasure) -> RiskMeasure:
         if self.prior == "models" or planner_for(risk).traceable:
@@ -72,14 +66,10 @@ class PosteriorSampling(Agent):
             return jnp.zeros(len(context.task.models))
         return Counts.empty(context.task, pooled=self.pooled, dense=not context.task.true_rewards)
 
-    def _draw_probs(self, state: Counts, key: jax.Array) -> jax.Array:
-        """One draw of the outcomes' probabilities from the Dirichlet posterior: [T, S, A, S·M]."""
-        weights = state.count / self.bonus**2 + self.concentration / state.count.shape[-1]
-        return sample_dirichlet(key, weights)
-
     def _draw_model(self, task: Task, state: Counts, key: jax.Array) -> OutcomeWeights:
         """A model with weight on every next state and every shift that its step can pay."""
-        probs, lattice = self._draw_probs(state, key), task.lattice
+        weights, lattice = state.count / self.bonus**2 + self.concentration / state.count.shape[-1], task.lattice
+        probs = sample_dirichlet(key, weights)
         if (spans := np.diff(lattice.levels)[:, None, None, None]).min() < lattice.span - 1:
             probs = jnp.where(np.arange(probs.shape[-1]) % lattice.span <= spans, jnp.maximum(probs, 1e-30), 0)
             probs = probs / probs.sum(-1, keepdims=True)

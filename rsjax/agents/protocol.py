@@ -1,12 +1,14 @@
 """The protocol that every learner follows, what it may see, and how it chooses what to optimise."""
 
+import dataclasses
+import functools
 import warnings
 from collections.abc import Callable, Mapping
-from typing import ClassVar, Generic, Self, TypeVar
+from typing import Any, ClassVar, Generic, Self, TypeVar
 
 import jax
 
-from rsjax.core import Array, Index, InputError, Node, PyTree, RsjaxWarning, Scalar
+from rsjax.core import Array, Index, InputError, Node, PyTree, RsjaxWarning, Scalar, check_number
 from rsjax.core.user_code import check_returned
 from rsjax.mdp import MDP, Policy, Task, Trajectory
 from rsjax.risk import CVaR, Entropic, RiskMeasure, form_of
@@ -108,6 +110,15 @@ class Agent(Node):
     block_size: ClassVar[int | None] = None
     """How many of its runs a CPU batches together. By default, as many as fit in the processor's cache."""
 
+    def __post_init__(self) -> None:
+        """Check the settings that `number` and `option` declared, even where a subclass gives one another default."""
+        fields = (
+            field for owner in type(self).__mro__ for field in getattr(owner, "__dataclass_fields__", {}).values()
+        )
+        for field in dict.fromkeys(field for field in fields if "check" in field.metadata):
+            if (value := getattr(self, field.name)) is not None or field.default is not None:
+                field.metadata["check"](field.name, value)
+
     def objective(self, risk: RiskMeasure) -> RiskMeasure:
         """The measure that the agent optimises when it is scored by `risk`. Results record it.
 
@@ -164,6 +175,18 @@ class Agent(Node):
         return Audit()
 
 
+def number(default: float | str | None, *, kw_only: bool = False, **limits: Any) -> Any:
+    """Declare a setting that a sweep can batch, with the `limits` of `check_number`. A default of None is allowed."""
+    metadata = {"check": functools.partial(check_number, batch=True, **limits)}
+    return dataclasses.field(default=default, kw_only=kw_only, metadata=metadata)
+
+
+def option(default: object, check: Callable[..., object], *, kw_only: bool = False, **limits: object) -> Any:
+    """Declare a setting that is part of the compiled program, and must pass ``check(name, value, **limits)``."""
+    metadata = {"check": functools.partial(check, **limits), "pytree_node": False}
+    return dataclasses.field(default=default, kw_only=kw_only, metadata=metadata)
+
+
 def resolved(setting: Scalar | str | None) -> Scalar:
     """A setting that `Agent.resolve` has turned into a number."""
     if setting is None or isinstance(setting, str):
@@ -178,6 +201,19 @@ def checked_decision(agent: Agent, context: Context, state: PyTree, key: jax.Arr
     advice = "Decision.policy must be a Policy, such as TablePolicy.markov(actions, task.num_actions)."
     check_returned(f"as its policy, {name}", decision.policy, Policy, advice)
     return decision
+
+
+class CVaRAgent(Agent):
+    """A learner that optimises CVaR.
+
+    Attributes:
+        tau: The tail mass to optimise. By default, that of the CVaR by which the run is scored.
+    """
+
+    tau: Scalar | None = number(None, above=0, at_most=1, hint="It is the mass of the worst outcomes: 0.1 for 10%.")
+
+    def objective(self, risk: RiskMeasure) -> RiskMeasure:
+        return cvar_objective(self, risk, self.tau)
 
 
 def cvar_objective(agent: Agent, risk: RiskMeasure, tau: Scalar | None = None) -> RiskMeasure:

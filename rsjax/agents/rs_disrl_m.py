@@ -34,7 +34,6 @@ class RSDisRLM(ConfidenceAgent):
     Attributes:
         estimator: M-Est: "mle" (Algorithm 5), "lsr" (Algorithm 4), a `ModelEstimator` or a `LikelihoodRegion`.
         radius: β: "tight", "theory" or a number.
-        delta: The probability with which a named radius may lose the truth.
 
     >>> import rsjax
     >>> problem, key = rsjax.envs.hidden_arm(gap=0.4), jax.random.key(0)
@@ -56,8 +55,7 @@ class RSDisRLM(ConfidenceAgent):
 
     def plan(self, context: Context, state: PyTree, key: jax.Array) -> Decision:
         """Line 4: choose the most optimistic model of the set. The runner then executes its policy, which is line 5."""
-        members = self._set.members(context, state, key, radius=self.radius, delta=self.delta)  # Θ̂_k
-        return self._set.most_optimistic(context, members, key)  # (π^k, θ_k)
+        return self._set.plan(context, state, key, self.radius, self.delta)
 
     def update(
         self, context: Context, state: PyTree, decision: Decision, trajectory: Trajectory, key: jax.Array

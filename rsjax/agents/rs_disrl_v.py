@@ -6,13 +6,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from rsjax.agents.confidence.base import Candidates, Comparison, ConfidenceAgent, cdf_errors, warn_if_far
+from rsjax.agents.confidence.base import Candidates, Comparison, ConfidenceAgent, cdf_errors, is_negligible
 from rsjax.agents.confidence.values import ValueEstimator, ValueLSR, ValueMLE
 from rsjax.agents.protocol import Audit, Context, Decision, Task, Truth, resolved
 from rsjax.core import Array, Index, InputError, PyTree, check_memory, is_traced
 from rsjax.core.numerics import once_on_host
 from rsjax.hypotheses import PolicyClass, ValueClass
-from rsjax.hypotheses.base import MEMORY_SHARE, SAME
+from rsjax.hypotheses.base import MEMORY_SHARE
 from rsjax.hypotheses.greedy_policies import GreedyPolicies, under
 from rsjax.hypotheses.greedy_values import optimal_chain
 from rsjax.hypotheses.value_class import greedy_completeness, measure_completeness, nearest, reachable, tail_laws
@@ -20,10 +20,14 @@ from rsjax.mdp import MDP, Policy, Trajectory
 from rsjax.mdp.policies.view import PolicyView
 from rsjax.mdp.unrounded import on_its_lattice
 from rsjax.operators import Ranking, most_optimistic
-from rsjax.operators.statistics.finite import along_chains, least_violating_chain, version_spaces
+from rsjax.operators.statistics.finite import (
+    MOST_COUNTED,
+    count_chains,
+    least_violating_chain,
+    least_violations,
+    version_spaces,
+)
 from rsjax.risk import RiskMeasure
-
-_MOST_COUNTED = 1e30
 
 
 class RSDisRLV(ConfidenceAgent):
@@ -44,7 +48,6 @@ class RSDisRLV(ConfidenceAgent):
     Attributes:
         estimator: V-Est: "mle" (Algorithm 9), "lsr" (Algorithm 8) or a `ValueEstimator`.
         radius: γ: "tight", "theory" or a number.
-        delta: The probability with which a named radius may lose the truth.
     """
 
     _estimators: ClassVar = {"mle": ValueMLE, "lsr": ValueLSR}
@@ -93,8 +96,8 @@ class RSDisRLV(ConfidenceAgent):
         choice, holds = pairs.choice(context.task, pair), [step <= 0 for step in constraints]
         kept = [step.ravel()[links].all() for step, links in zip(holds, truth.prepared.true_index, strict=True)]
         width = self.estimator._width(inner, state, truth, choice, resolved(self.radius))
-        size = pairs.count(inner.task.policies, _count_chains(inner.task.policies, holds))
-        return pairs.audit(decision, truth, jnp.minimum(size, _MOST_COUNTED), jnp.stack(kept).all(), width)
+        size = pairs.count(inner.task.policies, count_chains(inner.task.policies, holds))
+        return pairs.audit(decision, truth, jnp.minimum(size, MOST_COUNTED), jnp.stack(kept).all(), width)
 
     def _check_constraints(self, task: Task, steps: list[jax.Array]) -> None:
         shapes = ValueEstimator.shapes(task)
@@ -200,40 +203,19 @@ def _with_policies(task: Task, risk: RiskMeasure) -> Task:
     return task.replace(policies=GreedyPolicies.of(task, task.values.laws, risk))
 
 
-def least_violations(policies: PolicyClass | GreedyPolicies, constraints: list[jax.Array]) -> jax.Array:
-    """[tails, f_1]: the minimum, over the chains that start at f_1, of the largest violation along the chain.
-
-    A constraint links f_h only to the decision rule and the candidate of step h + 1, so one backward pass finds it.
-    """
-
-    def link(step: jax.Array, rest: jax.Array) -> jax.Array:
-        return jnp.maximum(step, rest[..., None]).min(1)
-
-    return along_chains(policies.rule_of, policies.rest_of, constraints, link)
-
-
-def _count_chains(policies: PolicyClass | GreedyPolicies, holds: list[jax.Array]) -> jax.Array:
-    """[tails, f_1]: the number of chains from f_1 along which every constraint holds."""
-
-    def link(step: jax.Array, rest: jax.Array) -> jax.Array:
-        return jnp.minimum(jnp.einsum("tij,ti->tj", step, rest), _MOST_COUNTED)
-
-    return along_chains(policies.rule_of, policies.rest_of, [step * 1.0 for step in holds], link)
-
-
 def _is_realizable(whose: str, distance: Array, incompleteness: Array) -> Array:
     """Whether the class holds the true chains. It warns if it does not, or is not Bellman complete."""
-    warn_if_far(
+    realizable = is_negligible(
         distance,
         f"the value class lacks the true return distributions of {whose}: the CDF of the nearest candidate is {{}} "
         "away. The run goes on, with truth_in_set 0 and no guarantee of optimism.",
     )
-    warn_if_far(
+    is_negligible(
         incompleteness,
         "the value class is not Bellman complete: its completeness error is {}. The run goes on, and the regret "
         "bound of Theorem 7.4 does not cover it.",
     )
-    return distance <= SAME
+    return realizable
 
 
 @once_on_host

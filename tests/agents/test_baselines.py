@@ -80,9 +80,9 @@ def test_rsvi2_at_aversion_zero_is_the_limit():
 def test_posterior_draws_have_the_dirichlet_marginals():
     count = np.array([0, 1, 7, 200]).reshape(1, 1, 1, 4)
     agent = agents.PosteriorSampling(bonus=0.5, concentration=2.0)
-    draws = jax.jit(jax.vmap(agent._draw_probs, (None, 0)))(
-        Counts(count, None, 2), jax.random.split(jax.random.key(0), 20_000)
-    )
+    task = agents.Task.of(rsjax.Problem(from_arrays(np.full((2, 1, 2), 0.5), [[0], [1]], horizon=1)))
+    draw = jax.jit(jax.vmap(lambda key: agent._draw_model(task, Counts(count, None, 2), key).weight))
+    draws = draw(jax.random.split(jax.random.key(0), 20_000))
     weights = 4 * count.ravel() + 0.5
     for weight, column in zip(weights, np.asarray(draws).reshape(-1, 4).T, strict=True):
         assert scipy.stats.kstest(column, scipy.stats.beta(weight, weights.sum() - weight).cdf).pvalue > 0.001
@@ -101,7 +101,8 @@ def test_posterior_sampling_plays_the_optimum_of_its_draw(measure):
     problem, agent, key = awkward(states=3, outcomes=4), agents.PosteriorSampling(), jax.random.key(4)
     context = to_device(agents.Context(task := agents.Task.of(problem), measure, agent.prepare(task, measure)))
     state = agent.init(context, key)
-    policy, kernel = jax.jit(lambda key: (agent.plan(context, state, key).policy, agent._draw_probs(state, key)))(key)
+    policy = jax.jit(agent.plan)(context, state, key).policy
+    kernel = jax.jit(agent._draw_model)(task, state, key).weight
     joint = np.asarray(kernel, float).reshape(3, 3, 2, 3, 4) + 1e-12
     options = {"allowed": problem.mdp.allowed[0], "start": problem.mdp.start, "horizon": 3}
     drawn = from_arrays(joint.sum(-1), [-1, 0, 1, 2], reward_probs=joint / joint.sum(-1, keepdims=True), **options)

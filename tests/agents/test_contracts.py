@@ -10,7 +10,7 @@ import pytest
 import rsjax
 from rsjax import agents, envs, hypotheses, risk
 from rsjax.agents import KINDS
-from rsjax.sweep.episode import program
+from rsjax.sweep import program
 from rsjax.sweep.plan.prepare import prepare_sweep
 from rsjax.sweep.request.arguments import Request
 from tests.agents.replay import awkward

@@ -13,7 +13,7 @@ from rsjax.agents import Context, Replan, Task
 from rsjax.core.numerics import to_device
 from rsjax.core.xla.compiling import compile_for
 from rsjax.mdp import rollout
-from rsjax.sweep.episode import loop, program
+from rsjax.sweep import loop, program
 from rsjax.sweep.plan.prepare import prepare_sweep
 from rsjax.sweep.request.arguments import Request
 from tests.agents import test_contracts

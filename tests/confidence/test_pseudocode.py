@@ -8,11 +8,11 @@ import pytest
 
 from rsjax import Problem, agents, hypotheses, risk
 from rsjax.agents import Context, Task
-from rsjax.agents.rs_disrl_v import least_violations
 from rsjax.bellman import distributional
 from rsjax.core.numerics import to_device, to_host
 from rsjax.hypotheses.policy_class import step_rules
 from rsjax.mdp import from_arrays, rollout
+from rsjax.operators.statistics.finite import least_violations
 from tests.confidence import pseudocode
 
 pytestmark = pytest.mark.usefixtures("quick_compile")

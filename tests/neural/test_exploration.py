@@ -10,7 +10,7 @@ from rsjax.agents import Context, NeuralDisRL, Task
 from rsjax.agents.neural.agent import affordable_period, is_due
 from rsjax.agents.neural.experience import Novelty, cell_of
 from rsjax.mdp import Trajectory
-from rsjax.sweep.episode import program
+from rsjax.sweep import program
 from rsjax.sweep.plan.prepare import prepare_sweep
 from rsjax.sweep.request.arguments import Request
 from rsjax.sweep.store.manifest import read_manifest, write_manifest

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import get_opaque_trace_state
 
-from rsjax.agents.protocol import Agent, Audit, Context, Decision, Task, Truth
+from rsjax.agents.protocol import Agent, Audit, Context, Decision, Task, Truth, number
 from rsjax.core import (
     Array,
     Index,
@@ -20,7 +20,6 @@ from rsjax.core import (
     RsjaxWarning,
     Scalar,
     check_choice,
-    check_number,
     is_traced,
 )
 from rsjax.core.numerics import once_on_host
@@ -119,14 +118,12 @@ class ConfidenceAgent(Agent):
     """A learner that keeps a confidence set of a class. Its state is that of its estimator.
 
     Attributes:
-        estimator: "mle", "lsr" or an estimator object.
-        radius: "tight", "theory" or a number: β or γ in the paper.
         delta: The probability with which a named radius may lose the truth.
     """
 
     estimator: Any = "mle"
-    radius: Scalar | str = "tight"
-    delta: Scalar = 0.05
+    radius: Scalar | str = number("tight", at_least=0, names=["tight", "theory"])
+    delta: Scalar = number(0.05, above=0, at_most=1)
 
     _estimators: ClassVar[Mapping[str, type[Estimator]]]  # Those that have a name.
     _accepted: ClassVar[tuple[type, ...]]  # The base classes of the others.
@@ -140,8 +137,7 @@ class ConfidenceAgent(Agent):
                 f"estimator is {self.estimator!r}; give one of {list(self._estimators)}, or an instance of a subclass "
                 f"of rsjax.agents.{self._accepted[0].__name__}."
             )
-        check_number("radius", self.radius, at_least=0, names=("tight", "theory"), batch=True)
-        check_number("delta", self.delta, above=0, at_most=1, batch=True)
+        super().__post_init__()
 
     def objective(self, risk: RiskMeasure) -> RiskMeasure:
         return risk
@@ -175,10 +171,11 @@ def in_own_units(value: Array, truth: Truth) -> Array:
     return value if truth.mdp.labels.sense == "reward" else -value
 
 
-def warn_if_far(distance: Array, message: str) -> None:
-    """Warn, with the distance in place of {}, unless it is traced or no more than rounding error."""
+def is_negligible(distance: Array, message: str) -> Array:
+    """Whether `distance` is only rounding error. If it is known to be more, this warns, with it in place of {}."""
     if not is_traced(distance) and distance > SAME:
         warnings.warn(message.format(f"{float(distance):.3g}"), RsjaxWarning, stacklevel=2)
+    return distance <= SAME
 
 
 @once_on_host

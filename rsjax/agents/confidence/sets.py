@@ -5,14 +5,13 @@ import math
 import jax
 import jax.numpy as jnp
 
-from rsjax.agents.confidence.base import Candidates, Comparison, cdf_errors, in_own_units, log, warn_if_far
+from rsjax.agents.confidence.base import Candidates, Comparison, cdf_errors, in_own_units, is_negligible, log
 from rsjax.agents.confidence.models import ModelEstimator, lsr_radius
 from rsjax.agents.protocol import Audit, Context, Decision, Task, Truth
 from rsjax.bellman.extended import check_extended, extended_plan
 from rsjax.core import Array, InputError, Node, PyTree, Scalar, check_count, static
 from rsjax.core.numerics import total
 from rsjax.hypotheses import optimal_plans
-from rsjax.hypotheses.base import SAME
 from rsjax.mdp import TablePolicy, Trajectory
 from rsjax.mdp.policies.view import view_of
 from rsjax.mdp.unrounded import on_its_lattice
@@ -23,6 +22,10 @@ from rsjax.operators.statistics.ridge import MixtureFit, rescaled
 from rsjax.risk import RiskMeasure
 
 _TRIED_POINTS = 16  # A region's fit starts from the last one, and from the likeliest of this many random points.
+_LACKS_TRUTH = (
+    "the model class lacks the truth: its nearest model is {} away in total variation at some state and action. The "
+    "run goes on, with truth_in_set 0 and no guarantee of optimism."
+)
 
 
 class ModelSet(Node):
@@ -38,14 +41,8 @@ class ModelSet(Node):
         """The statistics before any data."""
         raise NotImplementedError
 
-    def members(
-        self, context: Context, state: PyTree, key: jax.Array, *, radius: Scalar | str, delta: Scalar
-    ) -> PyTree:
-        """Θ̂_k, from the statistics."""
-        raise NotImplementedError
-
-    def most_optimistic(self, context: Context, members: PyTree, key: jax.Array) -> Decision:
-        """The policy of the highest value in any member of the set."""
+    def plan(self, context: Context, state: PyTree, key: jax.Array, radius: Scalar | str, delta: Scalar) -> Decision:
+        """Make Θ̂_k from the statistics, and choose the policy of the highest value in any of its members."""
         raise NotImplementedError
 
     def update(
@@ -75,19 +72,16 @@ class ListedSet(ModelSet):
     def init(self, context: Context) -> PyTree:
         return self.estimator.init(context.prepared.for_estimator(context))
 
-    def members(self, context: Context, state: PyTree, key: jax.Array, **_: object) -> jax.Array:
+    def plan(self, context: Context, state: PyTree, key: jax.Array, radius: Scalar | str, delta: Scalar) -> Decision:
         count = len(context.task.models)
-        violation = self.estimator.violation(context.prepared.for_estimator(context), state, self.radius)
+        violation = self.estimator.violation(context.prepared.for_estimator(context), state, self.radius)  # Θ̂_k
         if getattr(violation, "shape", None) != (count,) or violation.dtype == bool:
             raise InputError(
                 f"{type(self.estimator).__name__}.violation returned {jax.tree.map(jax.typeof, violation)}; return one "
                 f"number for each of the {count} models, at most 0 for those in the set."
             )
-        return violation
-
-    def most_optimistic(self, context: Context, members: jax.Array, key: jax.Array) -> Decision:
-        theta = most_optimistic(context.prepared.ranking, members)
-        return Decision(view_of(context.prepared.policies, theta), choice=theta, note=(theta, members))
+        theta = most_optimistic(context.prepared.ranking, violation)  # θ_k
+        return Decision(view_of(context.prepared.policies, theta), choice=theta, note=(theta, violation))
 
     def update(
         self, context: Context, state: PyTree, decision: Decision, trajectory: Trajectory, key: jax.Array
@@ -98,7 +92,7 @@ class ListedSet(ModelSet):
     def prepare_audit(self, context: Context, truth: Truth) -> Comparison:
         distances = context.task.models.distance(truth.mdp)
         errors = cdf_errors(context.prepared.probs, truth.menu_probs)
-        return Comparison(errors, _is_realizable(distances.min()), distances.argmin(), {})
+        return Comparison(errors, is_negligible(distances.min(), _LACKS_TRUTH), distances.argmin(), {})
 
     def audit(self, context: Context, state: PyTree, decision: Decision, truth: Truth) -> Audit:
         theta, violation = decision.note
@@ -131,17 +125,13 @@ class Ellipsoid(ModelSet):
     def init(self, context: Context) -> MixtureFit:
         return MixtureFit.empty(*context.task.models._shape)
 
-    def members(
-        self, context: Context, state: MixtureFit, key: jax.Array, *, radius: Scalar | str, delta: Scalar
-    ) -> tuple[MixtureFit, jax.Array]:
+    def plan(
+        self, context: Context, state: MixtureFit, key: jax.Array, radius: Scalar | str, delta: Scalar
+    ) -> Decision:
         beta = state.tight_radius(delta) if isinstance(radius, str) else jnp.full_like(state.log_det.total, radius)
-        return state, beta
-
-    def most_optimistic(self, context: Context, members: tuple[MixtureFit, jax.Array], key: jax.Array) -> Decision:
-        (fit, beta), task = members, context.task
-        bases = task.models._weights(task.models.kernels)
-        plan = extended_plan(task, bases, context.risk, lambda step, x: fit.extremes(step, x, beta)[0])
-        return Decision(plan.policy, note=(plan, members))
+        bases = context.task.models._weights(context.task.models.kernels)
+        plan = extended_plan(context.task, bases, context.risk, lambda step, x: state.extremes(step, x, beta)[0])
+        return Decision(plan.policy, note=(plan, (state, beta)))
 
     def update(
         self, context: Context, state: MixtureFit, decision: Decision, trajectory: Trajectory, key: jax.Array
@@ -150,7 +140,7 @@ class Ellipsoid(ModelSet):
 
     def prepare_audit(self, context: Context, truth: Truth) -> tuple[Array, Array]:
         theta, distance = context.task.models._nearest(on_its_lattice(truth.mdp))
-        return theta, _is_realizable(distance)
+        return theta, is_negligible(distance, _LACKS_TRUTH)
 
     def audit(self, context: Context, state: PyTree, decision: Decision, truth: Truth) -> Audit:
         (plan, (fit, beta)), (theta, realizable) = decision.note, truth.prepared
@@ -215,31 +205,26 @@ class LikelihoodRegion(ModelSet):
         centre = jnp.full(models.dimension, 0.5, float)
         return RegionState(jnp.zeros(jax.eval_shape(models.probabilities, centre).shape, jnp.int32), centre, centre)
 
-    def members(
-        self, context: Context, state: RegionState, key: jax.Array, *, radius: Scalar | str, delta: Scalar
-    ) -> tuple[RegionState, jax.Array]:
-        """The statistics with the new maximum of ℓ, and the least ℓ in the set."""
-        likelihood = Likelihood(context.task.models.probabilities, state.counts.astype(float))
+    def plan(
+        self, context: Context, state: RegionState, key: jax.Array, radius: Scalar | str, delta: Scalar
+    ) -> Decision:
+        models = context.task.models
+        likelihood = Likelihood(models.probabilities, state.counts.astype(float))
         tried = jax.random.uniform(jax.random.fold_in(key, 0), (_TRIED_POINTS, len(state.estimate)))
         likeliest = tried[jax.lax.map(likelihood, tried).argmax()]
         estimate, best = likelihood.maximise(jnp.stack([state.estimate, likeliest]))
         # By Ville's inequality the truth's likelihood never falls below δ times the mean under a prior.
         floor = likelihood.evidence(estimate) + jnp.log(delta) if isinstance(radius, str) else best - radius
-        return state.replace(estimate=estimate), floor
-
-    def most_optimistic(self, context: Context, members: tuple[RegionState, jax.Array], key: jax.Array) -> Decision:
-        (state, floor), models = members, context.task.models
 
         def plan_at(point: jax.Array, exploring: jax.Array) -> tuple[jax.Array, TablePolicy]:
             model = models._weights(models.probabilities(point)[:, None])
             plan = extended_plan(context.task, model, context.risk, exploring=exploring)
             return plan.value, plan.policy
 
-        likelihood = Likelihood(models.probabilities, state.counts.astype(float))
-        known, key = jnp.stack([state.estimate, state.chosen]), jax.random.fold_in(key, 1)
+        known, key = jnp.stack([estimate, state.chosen]), jax.random.fold_in(key, 1)
         point, value, policy = climb(plan_at, likelihood, floor, known, key, starts=self.starts, steps=self.steps)
         believed = forward_push(models._mdp(point), policy)
-        return Decision(policy, note=(value, believed, state.replace(chosen=point), floor))
+        return Decision(policy, note=(value, believed, state.replace(estimate=estimate, chosen=point), floor))
 
     def update(
         self, context: Context, state: RegionState, decision: Decision, trajectory: Trajectory, key: jax.Array
@@ -251,23 +236,13 @@ class LikelihoodRegion(ModelSet):
 
     def prepare_audit(self, context: Context, truth: Truth) -> tuple[Array, Array]:
         probs, distance = context.task.models._likeliest(on_its_lattice(truth.mdp))
-        return probs, _is_realizable(distance)
+        return probs, is_negligible(distance, _LACKS_TRUTH)
 
     def audit(self, context: Context, state: PyTree, decision: Decision, truth: Truth) -> Audit:
         (value, believed, planned, floor), (probs, realizable) = decision.note, truth.prepared
         holds_truth = (log_likelihood(planned.counts.astype(float), probs) >= floor) & realizable
         error = cdf_errors(believed, jnp.asarray(truth.probs)[None])[0]
         return _optimism_audit(truth, value, holds_truth, cumulative_cdf_error=error)
-
-
-def _is_realizable(distance: Array) -> Array:
-    """Whether the class's nearest model is the truth, up to rounding. If it is not, this warns."""
-    warn_if_far(
-        distance,
-        "the model class lacks the truth: its nearest model is {} away in total variation at some state and "
-        "action. The run goes on, with truth_in_set 0 and no guarantee of optimism.",
-    )
-    return distance <= SAME
 
 
 def _optimism_audit(truth: Truth, value: jax.Array, holds_truth: jax.Array, **summed: jax.Array) -> Audit:

@@ -1,6 +1,5 @@
 """Neural RS-DisRL-V: Algorithm 2 with an ensemble of networks in place of the version space."""
 
-import dataclasses
 import math
 from collections.abc import Sequence
 from typing import ClassVar, Self
@@ -13,9 +12,9 @@ import optax
 from rsjax.agents.neural.experience import TRIES, Novelty, Replay, Transition
 from rsjax.agents.neural.network import Architecture, Support
 from rsjax.agents.neural.policy import NeuralPolicy, initial_utilities, nearest_objective, refit_utilities
-from rsjax.agents.protocol import Agent, Context, Decision, Task
+from rsjax.agents.protocol import Agent, Context, Decision, Task, number, option
 from rsjax.core import Array, Index, InputError, Node, Scalar, static
-from rsjax.core.checks import check_choice, check_count, check_number, finite_array
+from rsjax.core.checks import check_choice, check_count, finite_array
 from rsjax.core.numerics import cumulate, random_words
 from rsjax.mdp import Trajectory
 from rsjax.risk import RiskMeasure, form_of
@@ -80,34 +79,24 @@ class NeuralDisRL(Agent):
     needs_table: ClassVar[bool] = False
     block_size: ClassVar[int | None] = 4
 
-    estimator: str = static(default="mle")
-    learning_rate: Scalar = 3e-3
-    target_rate: Scalar = 0.02
-    prior_scale: Scalar = 3.0
-    exploration: Scalar = 16.0
-    members: int = static(default=10)
-    width: int = static(default=32)
-    atoms: int = static(default=51)
+    estimator: str = option("mle", check_choice, choices=["mle", "lsr"])
+    learning_rate: Scalar = number(3e-3, above=0)
+    target_rate: Scalar = number(0.02, above=0, at_most=1)
+    prior_scale: Scalar = number(3.0, at_least=0)
+    exploration: Scalar = number(16.0, at_least=0)
+    members: int = option(10, check_count)
+    width: int = option(32, check_count)
+    atoms: int = option(51, check_count, at_least=3, at_most=10**6)
     support: Sequence[float] | None = static(default=None)
-    batch_size: int = static(default=32)
-    train_every: int = static(default=8)
-    updates: int = static(default=8)
-    capacity: int = static(default=100_000)
-    bonus: Scalar = dataclasses.field(default=1.0, kw_only=True)
-    refresh_every: int | None = static(default=None, kw_only=True)
+    batch_size: int = option(32, check_count)
+    train_every: int = option(8, check_count)
+    updates: int = option(8, check_count)
+    capacity: int = option(100_000, check_count)
+    bonus: Scalar = number(1.0, at_least=0, kw_only=True)
+    refresh_every: int | None = option(None, check_count, kw_only=True)
 
     def __post_init__(self) -> None:
-        check_choice("estimator", self.estimator, LOSSES)
-        check_number("learning_rate", self.learning_rate, above=0, batch=True)
-        check_number("target_rate", self.target_rate, above=0, at_most=1, batch=True)
-        check_number("prior_scale", self.prior_scale, at_least=0, batch=True)
-        check_number("exploration", self.exploration, at_least=0, batch=True)
-        check_number("bonus", self.bonus, at_least=0, batch=True)
-        if self.refresh_every is not None:
-            check_count("refresh_every", self.refresh_every, at_most=2**31 - 1)
-        for name in ("members", "width", "train_every", "updates", "batch_size", "capacity"):
-            check_count(name, getattr(self, name))
-        check_count("atoms", self.atoms, at_least=3, at_most=10**6)
+        super().__post_init__()
         if self.support is not None:
             bounds = finite_array("support", self.support)
             if bounds.shape != (2,) or not bounds[0] < bounds[1]:
@@ -258,8 +247,8 @@ class NeuralDisRL(Agent):
         return Support.covering(self.support[0], self.support[1], self.atoms)
 
 
-def _single(number: Scalar) -> jax.Array:
-    return jnp.asarray(number, jnp.float32)
+def _single(value: Scalar) -> jax.Array:
+    return jnp.asarray(value, jnp.float32)
 
 
 def bellman_target(policy: NeuralPolicy, transition: Transition, surplus: jax.Array) -> jax.Array:

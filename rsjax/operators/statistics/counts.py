@@ -12,8 +12,7 @@ from rsjax.core.numerics import at_step, total
 from rsjax.core.xla.tuning import materialise
 from rsjax.mdp import Lattice, Task, Trajectory
 from rsjax.native import calls
-from rsjax.operators.entry import check_episode
-from rsjax.operators.outcomes import OutcomeWeights, RealWeights
+from rsjax.operators.outcomes import OutcomeWeights, RealWeights, check_episode
 
 # A gathered element costs about as much as this many multiply-adds in a matrix product.
 _GATHER_COST = 8

@@ -11,13 +11,14 @@ from typing import Self
 import jax
 import jax.numpy as jnp
 
-from rsjax.core import Array, Index, Node, Scalar, check_shapes
+from rsjax.core import Array, Index, Node, PyTree, Scalar, check_shapes
 from rsjax.core.numerics import Sum, first_maximum, first_minimum, matmul, once_on_host, take_rows, tie_tolerance, total
 from rsjax.core.xla.tuning import greatest, least, materialise, summed
 from rsjax.mdp import Trajectory
 
 _LOG_FLOOR = -30.0
 _TINY_VIOLATION = 1e-30
+MOST_COUNTED = 1e30
 
 
 class Losses(Node):
@@ -177,7 +178,7 @@ def most_optimistic(ranking: Ranking, violation: jax.Array) -> jax.Array:
 
 
 def version_spaces(constraints: Sequence[jax.Array]) -> list[jax.Array]:
-    """The version spaces that have these violations at each step, in the form that `along_chains` reads."""
+    """The version spaces that have these violations at each step, in the form that the passes over chains read."""
     return materialise(list(constraints))
 
 
@@ -186,17 +187,26 @@ def count_members(violation: jax.Array) -> jax.Array:
     return summed(violation, of=lambda violation: (violation <= 0).astype(jnp.int32))
 
 
-def along_chains(
-    rule_of: Sequence[Array], rest_of: Sequence[Array], steps: list[jax.Array], link: Callable[..., jax.Array]
-) -> jax.Array:
-    """A backward pass over the chains (f_1, …, f_H) of a value class, for each tail of a policy class.
+def least_violations(policies: PyTree, constraints: list[jax.Array]) -> jax.Array:
+    """[tails, f_1]: the minimum, over the chains that start at f_1, of the largest violation along the chain."""
+    return _along_chains(policies, constraints, lambda step, rest: jnp.maximum(step, rest[..., None]).min(1))
+
+
+def count_chains(policies: PyTree, holds: list[jax.Array]) -> jax.Array:
+    """[tails, f_1]: the number of chains from f_1 along which every constraint holds."""
+    steps = [step * 1.0 for step in holds]
+    return _along_chains(policies, steps, lambda *pair: jnp.minimum(jnp.einsum("tij,ti->tj", *pair), MOST_COUNTED))
+
+
+def _along_chains(policies: PyTree, steps: list[jax.Array], link: Callable[..., jax.Array]) -> jax.Array:
+    """A backward pass over the chains (f_1, …, f_H) of a value class, for each tail of a class of `policies`.
 
     `steps` has a number for each step's [rules, next candidates, candidates]. From the last step on, `link` joins a
-    step's [tails, next candidates, candidates] to the result so far. The last result is [tails, candidates for f_1].
+    step's [tails, next candidates, candidates] to the result so far.
     """
     rest = steps[-1][0]
     for step in reversed(range(len(steps) - 1)):
-        rest = materialise(link(steps[step][rule_of[step + 1]], rest[rest_of[step + 1]]))
+        rest = materialise(link(steps[step][policies.rule_of[step + 1]], rest[policies.rest_of[step + 1]]))
     return rest
 
 

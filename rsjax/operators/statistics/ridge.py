@@ -13,8 +13,7 @@ from rsjax.core.numerics import Sum, at_step, matmul, total
 from rsjax.core.xla.tuning import for_each_matrix, materialise
 from rsjax.features.pairs import PairFeatures
 from rsjax.mdp import Lattice, Task, Trajectory
-from rsjax.operators.entry import check_episode
-from rsjax.operators.outcomes import OutcomeWeights, RealWeights
+from rsjax.operators.outcomes import OutcomeWeights, RealWeights, check_episode
 from rsjax.operators.statistics.counts import Counts, separate_steps, slot_of
 from rsjax.operators.statistics.history import FeatureNorm, History, SampledModel
 
