@@ -102,10 +102,6 @@ class PosteriorSampling(Agent):
         # An episode that every model rules out says nothing about which is nearest.
         return jnp.where(jnp.isfinite(updated.max()), updated - updated.max(), state)
 
-    def final_policy(self, context: Context, state: PyTree, key: jax.Array) -> Policy:
-        decision = self.plan(context, state, key)
-        return decision.policy if decision.choice is None else context.prepared.copy_policy(decision.choice)
-
 
 def _optimal_policy(context: Context, model: OutcomeWeights) -> Policy:
     """The optimal policy of a model whose weights are probabilities."""

@@ -164,7 +164,7 @@ class Agent(Node):
 
     def final_policy(self, context: Context, state: PyTree, key: jax.Array) -> Policy:
         """The policy to take away: by default the next one planned. Monte Carlo scores are of this policy."""
-        return self.plan(context, state, key).policy
+        return self.plan(context, state, key).policy._detached()
 
     def prepare_audit(self, context: Context, truth: Truth) -> PyTree:
         """The part of `audit` that no seed changes. It comes back as ``truth.prepared``."""

@@ -12,10 +12,27 @@ from rsjax.core import Array, Index, InputError, Node, PyTree, check_choice, che
 from rsjax.core.user_code import check_returned
 from rsjax.core.xla.tuning import replace_if
 from rsjax.mdp import Policy, Trajectory
-from rsjax.mdp.policies.view import PolicyView
 from rsjax.risk import RiskMeasure
 
 _DEFAULT_GROWTH = 1.01
+
+
+class KeptPlan(Node):
+    """The last decision, with the number of episodes and the visits from which it was made."""
+
+    decision: Decision
+    episode: Index
+    visits: jax.Array | None
+
+
+class ReplanState(Node):
+    """What `Replan` carries."""
+
+    learned: PyTree  # The learner's own state.
+    plan: KeptPlan
+    # What the rule "doubling" watches: the visits [T, S, A], or the rise of each log det Λ since the plan.
+    evidence: jax.Array | None
+    doubled: Array | bool = False  # Whether it has doubled.
 
 
 class Replan(Agent):
@@ -80,24 +97,24 @@ class Replan(Agent):
     def menu(self, context: Context) -> Policy | None:
         return self.agent.menu(context)
 
-    def init(self, context: Context, key: jax.Array) -> "ReplanState":
+    def init(self, context: Context, key: jax.Array) -> ReplanState:
         learned = self.agent.init(context, key)
-        state = ReplanState(learned, None, self._no_evidence(context, learned))
-        shapes = jax.eval_shape(self._new_plan, context, state, key)
-        return state.replace(plan=jax.tree.map(lambda leaf: jnp.zeros(leaf.shape, leaf.dtype), shapes))
+        evidence = self._no_evidence(context, learned)
+        shapes = jax.eval_shape(self._new_plan, context, learned, evidence, key)
+        return ReplanState(learned, jax.tree.map(lambda leaf: jnp.zeros(leaf.shape, leaf.dtype), shapes), evidence)
 
-    def plan(self, context: Context, state: "ReplanState", key: jax.Array) -> Decision:
+    def plan(self, context: Context, state: ReplanState, key: jax.Array) -> Decision:
         if state.evidence is None:
             growth, last = 2.0 if self.rule == "doubling" else self.growth, state.plan.episode
             due = context.episode - last >= (growth - 1) * (1 - 1e-6) * last  # Rounding must not delay a plan.
         else:
             due = state.doubled | (context.episode == 0)
-        plan = replace_if(due, lambda: self._new_plan(context, state, key), state.plan)
+        plan = replace_if(due, lambda: self._new_plan(context, state.learned, state.evidence, key), state.plan)
         return plan.decision.replace(note=plan, repeated=~due)
 
     def update(
-        self, context: Context, state: "ReplanState", decision: Decision, trajectory: Trajectory, key: jax.Array
-    ) -> "ReplanState":
+        self, context: Context, state: ReplanState, decision: Decision, trajectory: Trajectory, key: jax.Array
+    ) -> ReplanState:
         plan, evidence, doubled = decision.note, state.evidence, state.doubled
         if evidence is not None and evidence.ndim == 1:
             gain = jnp.asarray(self.agent.information_gain(context, state.learned, trajectory))
@@ -111,23 +128,21 @@ class Replan(Agent):
         learned = self.agent.update(context, state.learned, plan.decision, trajectory, key)
         return ReplanState(learned, plan, evidence, doubled)
 
-    def final_policy(self, context: Context, state: "ReplanState", key: jax.Array) -> Policy:
+    def final_policy(self, context: Context, state: ReplanState, key: jax.Array) -> Policy:
         return self.agent.final_policy(context, state.learned, key)
 
     def prepare_audit(self, context: Context, truth: Truth) -> PyTree:
         return self.agent.prepare_audit(context, truth)
 
-    def audit(self, context: Context, state: "ReplanState", decision: Decision, truth: Truth) -> Audit:
+    def audit(self, context: Context, state: ReplanState, decision: Decision, truth: Truth) -> Audit:
         audit = self.agent.audit(context, state.learned, decision.note.decision, truth)
         check_returned(f"{type(self.agent).__name__}.audit", audit, Audit, "return an Audit.")
         return audit.replace(summed={**(audit.summed or {}), "plans": 1.0 - jnp.asarray(decision.repeated)})
 
-    def _new_plan(self, context: Context, state: "ReplanState", key: jax.Array) -> "KeptPlan":
-        decision = checked_decision(self.agent, context, state.learned, key)
-        visits = state.evidence if state.evidence is not None and state.evidence.ndim == 3 else None
-        if isinstance(decision.policy, PolicyView):  # The state must not hold the whole stack.
-            decision = decision.replace(policy=decision.policy.copy())
-        return KeptPlan(decision, jnp.int32(context.episode), visits)
+    def _new_plan(self, context: Context, learned: PyTree, evidence: jax.Array | None, key: jax.Array) -> KeptPlan:
+        decision = checked_decision(self.agent, context, learned, key)
+        visits = evidence if evidence is not None and evidence.ndim == 3 else None
+        return KeptPlan(decision.replace(policy=decision.policy._detached()), jnp.int32(context.episode), visits)
 
     def _no_evidence(self, context: Context, learned: PyTree) -> jax.Array | None:
         task = context.task
@@ -144,21 +159,3 @@ class Replan(Agent):
 def learner_of(agent: Agent) -> Agent:
     """The agent that a `Replan` wraps, or else `agent` itself."""
     return agent.agent if isinstance(agent, Replan) else agent
-
-
-class KeptPlan(Node):
-    """The last decision, with the number of episodes and the visits from which it was made."""
-
-    decision: Decision
-    episode: Index
-    visits: jax.Array | None
-
-
-class ReplanState(Node):
-    """What `Replan` carries."""
-
-    learned: PyTree  # The learner's own state.
-    plan: Any  # A `KeptPlan`.
-    # What the rule "doubling" watches: the visits [T, S, A], or the rise of each log det Λ since the plan.
-    evidence: jax.Array | None
-    doubled: Array | bool = False  # Whether it has doubled.

@@ -1,5 +1,6 @@
 """RS-DisRL-V: Algorithm 2."""
 
+import functools
 from typing import ClassVar, Self
 
 import jax
@@ -17,7 +18,6 @@ from rsjax.hypotheses.greedy_policies import GreedyPolicies, under
 from rsjax.hypotheses.greedy_values import optimal_chain
 from rsjax.hypotheses.value_class import greedy_completeness, measure_completeness, nearest, reachable, tail_laws
 from rsjax.mdp import MDP, Policy, Trajectory
-from rsjax.mdp.policies.view import PolicyView
 from rsjax.mdp.unrounded import on_its_lattice
 from rsjax.operators import Ranking, most_optimistic
 from rsjax.operators.statistics.finite import (
@@ -143,16 +143,15 @@ class ListedPairs(Candidates):
 
     def decide(self, task: Task, pair: Index, constraints: list[jax.Array]) -> Decision:
         choice = self.choice(task, pair)
-        return Decision(PolicyView.of(self.policies, choice), choice=choice)
+        return Decision(self.policies._entry(choice), choice=choice)
 
     def compare(self, context: Context, truth: Truth) -> Comparison:
         distance, incompleteness, links = _compare(
             on_its_lattice(truth.mdp), context.task.values, context.task.policies
         )
-        errors, values = cdf_errors(self.probs, truth.menu_probs), truth.menu_values
-        assert values is not None
-        realizable = _is_realizable("some policy", distance, incompleteness)
-        return Comparison(errors, realizable, links, {"cumulative_class_regret": values.max() - values})
+        values, realizable = truth.menu_values, _is_realizable("some policy", distance, incompleteness)
+        regrets = {} if values is None else {"cumulative_class_regret": values.max() - values}
+        return Comparison(cdf_errors(self.probs, truth.menu_probs), realizable, links, regrets)
 
 
 class GreedyPairs(ListedPairs):
@@ -231,7 +230,7 @@ def _beliefs(start: Array, values: ValueClass, policies: PolicyClass, risk: Risk
     rules, laws = policies.rules[0][:, :, 0], values.laws[0][:, :, 0]
     probs = jnp.einsum("s,gsa,jsax->gjx", start, rules, laws, precision="highest")
     atoms = jnp.asarray(values.lattice.atoms)
-    scores = jax.vmap(jax.vmap(lambda law: risk.value(atoms, law)))(probs)
+    scores = jax.vmap(jax.vmap(functools.partial(risk.value, atoms)))(probs)
     return scores[policies.rule_of[0]].ravel(), probs[policies.rule_of[0]].reshape(-1, len(atoms))
 
 
@@ -243,7 +242,7 @@ def _greedy_beliefs(
     """ρ(Z_1) and the distribution of Z_1 for each f_1, under its own greedy rule."""
     actions = policies.of_first_laws(jnp.moveaxis(policies.rules[0][:, :, 0], -1, 1))
     probs = jnp.einsum("s,jsx->jx", start, under(values.laws[0][:, :, 0], actions), precision="highest")
-    return jax.vmap(lambda law: risk.value(jnp.asarray(values.lattice.atoms), law))(probs), probs
+    return jax.vmap(functools.partial(risk.value, jnp.asarray(values.lattice.atoms)))(probs), probs
 
 
 @once_on_host
@@ -265,7 +264,7 @@ def _compare_greedy(
 ) -> tuple[Array, list[Array]]:
     """The class's distance from the chain of the `optimal` policy, and the constraints on that chain."""
     steps = zip(optimal, values.laws, reachable(mdp), strict=True)
-    distances, found = zip(*(nearest(law[None], *step) for law, *step in steps), strict=True)
+    distances, found = zip(*(nearest(one[None], *step) for one, *step in steps), strict=True)
     threshold, counts = jnp.asarray(policies.threshold_of)[found[0]], values.counts
     links = [(threshold * counts[h + 1] + found[h + 1]) * counts[h] + found[h] for h in range(mdp.horizon - 1)]
     return jnp.concatenate(distances).max(), [*links, found[-1]]

@@ -25,7 +25,6 @@ from rsjax.core import (
 from rsjax.core.numerics import once_on_host
 from rsjax.hypotheses.base import SAME
 from rsjax.mdp import Policy, Trajectory
-from rsjax.mdp.policies.view import PolicyView
 from rsjax.operators import Ranking
 from rsjax.risk import RiskMeasure
 
@@ -157,10 +156,6 @@ class ConfidenceAgent(Agent):
 
     def menu(self, context: Context) -> Policy | None:
         return None if context.prepared is None else context.prepared.policies
-
-    def final_policy(self, context: Context, state: PyTree, key: jax.Array) -> Policy:
-        policy = self.plan(context, state, key).policy
-        return policy.copy() if isinstance(policy, PolicyView) else policy
 
     def _estimator_for(self, task: Task) -> Any:
         return self._estimators[self.estimator]() if isinstance(self.estimator, str) else self.estimator

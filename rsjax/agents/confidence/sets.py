@@ -13,7 +13,6 @@ from rsjax.core import Array, InputError, Node, PyTree, Scalar, check_count, sta
 from rsjax.core.numerics import total
 from rsjax.hypotheses import optimal_plans
 from rsjax.mdp import TablePolicy, Trajectory
-from rsjax.mdp.policies.view import view_of
 from rsjax.mdp.unrounded import on_its_lattice
 from rsjax.operators import Ranking, forward_push, most_optimistic
 from rsjax.operators.statistics.finite import count_members
@@ -81,7 +80,7 @@ class ListedSet(ModelSet):
                 f"number for each of the {count} models, at most 0 for those in the set."
             )
         theta = most_optimistic(context.prepared.ranking, violation)  # θ_k
-        return Decision(view_of(context.prepared.policies, theta), choice=theta, note=(theta, violation))
+        return Decision(context.prepared.policies._entry(theta), choice=theta, note=(theta, violation))
 
     def update(
         self, context: Context, state: PyTree, decision: Decision, trajectory: Trajectory, key: jax.Array

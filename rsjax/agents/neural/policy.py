@@ -31,7 +31,7 @@ from rsjax.core import (
 )
 from rsjax.core.numerics import at_step, cumulate, first_maximum
 from rsjax.mdp import Policy
-from rsjax.mdp.policies.questions import check_index, check_question, likeliest_action
+from rsjax.mdp.policies.linear import check_index, check_question, likeliest_action
 from rsjax.risk import CVaR, Form, Mean, RiskMeasure, SpectralMeasure, form_of
 from rsjax.risk.entropic import certainty_equivalent
 
