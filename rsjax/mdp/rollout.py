@@ -2,30 +2,28 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeAlias, cast
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from rsjax import native
-from rsjax.core import Array, Index, Node
-from rsjax.core.node import NO_TABLE
+from rsjax.core import Array, Index, Node, PyTree
 from rsjax.core.numerics import at_step, look_up, scan_stage, stages, total
 from rsjax.core.xla.tuning import in_any_run
 from rsjax.mdp.lattice import Lattice
 from rsjax.mdp.model import MDP, require_horizon
-from rsjax.mdp.policies.budget import BudgetPolicy
-from rsjax.mdp.policies.compact import compact_form
-from rsjax.mdp.policies.grid import GridPolicy
-from rsjax.mdp.policies.table import Policy, TablePolicy
-from rsjax.mdp.policies.validity import flaws_of
-from rsjax.mdp.problem import Environment
+from rsjax.mdp.policies.base import Policy, flaws_of
+from rsjax.mdp.policies.table import TablePolicy
+from rsjax.mdp.problem import Environment, World, table_of
 from rsjax.mdp.reach import lattice_rewards, own_rewards, step_rewards
 from rsjax.mdp.unrounded import neighbours, pays_true_rewards
 from rsjax.native import calls
 
+Outcome: TypeAlias = tuple[Index, Index, Index]  # An index into one step's tables: state, action and outcome.
 _LEAST_DRAWS = 32
+_NO_TABLE: Any = None
 
 
 class Trajectory(Node):
@@ -48,30 +46,27 @@ class Trajectory(Node):
     reward: Array
     so_far: Array
     terminated: Array
-    shift: Array = NO_TABLE
-    level: Array = NO_TABLE
+    shift: Array = _NO_TABLE
+    level: Array = _NO_TABLE
     paid: Array | None = None
 
 
-def rollout(world: MDP | Environment, policy: Policy, key: jax.Array) -> Trajectory:
+def rollout(world: World, policy: Policy, key: jax.Array) -> Trajectory:
     """Play `policy` for one episode.
 
     The world's draws depend on `key` alone, so that two policies given one key meet the same luck.
     """
-    if isinstance(world, Environment):
-        return play_environment(world, policy, key)[0]
-    if not pays_true_rewards(require_horizon(world)) and not isinstance(policy, BudgetPolicy | GridPolicy):
-        return _play_table(world, policy, key)
-    lattice = getattr(policy, "lattice", None) if isinstance(policy, TablePolicy) else None
+    if (mdp := table_of(world)) is None:
+        return play_environment(cast(Environment, world), policy, key)[0]
+    if not pays_true_rewards(require_horizon(mdp)) and not policy._true_rewards:
+        return _play_lattice(mdp, policy, key)
 
-    def remember(step: Index, so_far: jax.Array, outcome: Any, draw: jax.Array) -> jax.Array:
+    def remember(step: Index, so_far: jax.Array, outcome: Outcome, draw: jax.Array) -> jax.Array:
         """A table that was planned on a lattice acts on the rewards as that has them."""
-        reward = step_rewards(world, step, False, outcome)
+        reward, lattice = step_rewards(mdp, step, False, outcome), policy._lattice
         return so_far + (reward if lattice is None else lattice.step * jnp.round(reward / lattice.step))
 
-    return play_true_rewards(
-        world, jnp.cumsum(world.probability, -1), policy.action_probs, remember, jnp.zeros(()), key
-    )
+    return play_true_rewards(mdp, jnp.cumsum(mdp.probability, -1), policy.action_probs, remember, key)
 
 
 def inverse_cdf(cumulative: jax.Array, draw: jax.Array) -> jax.Array:
@@ -83,17 +78,22 @@ def _action_draws(key: jax.Array, horizon: int) -> jax.Array:
     return jax.random.uniform(jax.random.fold_in(key, 2**31), (horizon,), jnp.float32)
 
 
-def _play_table(mdp: MDP, policy: Policy, key: jax.Array) -> Trajectory:
-    lattice, compact = mdp.lattice, compact_form(policy)
+def _sample_action(choice: jax.Array, draw: jax.Array) -> jax.Array:
+    """The action, given as such or as probabilities."""
+    return (inverse_cdf(jnp.cumsum(choice), draw) if choice.ndim else choice).astype(jnp.int32)
+
+
+def _play_lattice(mdp: MDP, policy: Policy, key: jax.Array) -> Trajectory:
+    lattice, table = mdp.lattice, policy._table_on(mdp)
     draws = jax.random.uniform(key, (mdp.horizon + 1,), jnp.float32)
-    if compact is not None and native.serves(mdp):
+    if table and (compact := table._as_compact()) and native.serves(mdp):
         state, action, shift, level = native.dispatch(
             lambda mdp, _, compact, draws: calls.rollout(mdp, compact, draws),
-            lambda mdp, policy, _, draws: _follow(mdp, policy, draws, draws),  # It draws no action.
-            *(mdp, policy, compact, draws),
+            lambda mdp, table, _, draws: _follow(mdp, table, table, draws, draws),  # It draws no action.
+            *(mdp, table, compact, draws),
         )
     else:
-        state, action, shift, level = _follow(mdp, policy, draws, _action_draws(key, mdp.horizon))
+        state, action, shift, level = _follow(mdp, policy, table, draws, _action_draws(key, mdp.horizon))
     reward, so_far = lattice_rewards(lattice, slice(None), shift), _base(lattice) + lattice.step * level
     return Trajectory(state, action, reward, so_far, jnp.asarray(mdp.terminal)[state[1:]], shift, level)
 
@@ -102,18 +102,19 @@ def _base(lattice: Lattice) -> jax.Array:
     return jnp.asarray(lattice.step * np.asarray(lattice.base, np.float64))
 
 
-def _follow(mdp: MDP, policy: Policy, draws: jax.Array, action_draws: jax.Array) -> tuple[jax.Array, ...]:
-    """The states, actions, shifts and levels to which these uniform draws lead."""
-    lattice, table = mdp.lattice, policy if isinstance(policy, TablePolicy) else None
-    cumulative = jnp.cumsum(mdp.probability, -1)
+def _follow(
+    mdp: MDP, policy: Policy, table: TablePolicy | None, draws: jax.Array, action_draws: jax.Array
+) -> tuple[jax.Array, ...]:
+    """The states, actions, shifts and levels to which these uniform draws lead. `table` is the policy's, if any."""
+    lattice, cumulative = mdp.lattice, jnp.cumsum(mdp.probability, -1)
 
-    def move(stage: range, position: Any, step: Index) -> tuple[Any, Any]:
+    def move(stage: range, position: PyTree, step: Index) -> tuple[PyTree, PyTree]:
         state, level = position
         if table is None:
             choice = policy.action_probs(step, state, _base(lattice)[step] + lattice.step * level)
         else:
             choice = table._lookup(stage, step, state, level)
-        action = (inverse_cdf(jnp.cumsum(choice), action_draws[step]) if choice.ndim else choice).astype(jnp.int32)
+        action = _sample_action(choice, action_draws[step])
         outcome = inverse_cdf(look_up(at_step(cumulative, step), state, action), draws[step + 1])
         shift = look_up(at_step(mdp.shift, step), state, action, outcome)
         position = look_up(at_step(mdp.next_state, step), state, action, outcome), level + shift
@@ -129,28 +130,26 @@ def _follow(mdp: MDP, policy: Policy, draws: jax.Array, action_draws: jax.Array)
 
 
 def play_true_rewards(
-    mdp: MDP, cumulative: Array, choose: Callable[..., Any], remember: Callable[..., Any], memory: Any, key: jax.Array
+    mdp: MDP, cumulative: Array, choose: Callable[..., jax.Array], remember: Callable[..., jax.Array], key: jax.Array
 ) -> Trajectory:
-    """An episode in which no reward is rounded, of a policy with this first `memory` of the reward so far.
+    """An episode in which no reward is rounded, of a policy whose memory of the reward so far begins at 0.
 
     ``choose(step, state, memory)`` gives an action or A probabilities. ``remember(step, memory, outcome, uniform
-    draw)`` gives the next memory, where the outcome is an index into the step's tables. `cumulative` is the running
-    sum of the outcomes' probabilities.
+    draw)`` gives the next memory. `cumulative` is the running sum of the outcomes' probabilities.
     """
     draws = jax.random.uniform(key, (mdp.horizon + 1,), jnp.float32)
     own_draws = jax.random.uniform(jax.random.fold_in(key, 2**31), (3 * mdp.horizon,), jnp.float32).reshape(3, -1)
     worth, steps = jnp.asarray(mdp.discount ** np.arange(mdp.horizon, dtype=np.float64)), jnp.arange(mdp.horizon)
 
-    def move(position: Any, step: jax.Array) -> tuple[Any, Any]:
+    def move(position: PyTree, step: jax.Array) -> tuple[PyTree, PyTree]:
         state, memory = position
-        choice = choose(step, state, memory)
-        action = (inverse_cdf(jnp.cumsum(choice), own_draws[0, step]) if choice.ndim else choice).astype(jnp.int32)
+        action = _sample_action(choose(step, state, memory), own_draws[0, step])
         outcome = inverse_cdf(look_up(at_step(cumulative, step), state, action), draws[step + 1])
         paid, state = own_rewards(mdp, step, taken := (state, action, outcome)), at_step(mdp.next_state, step)[taken]
         return (state, remember(step, memory, taken, own_draws[1, step])), (action, paid, state)
 
     first = inverse_cdf(jnp.cumsum(mdp.start), draws[0])
-    action, paid, state = jax.lax.scan(move, (first, memory), steps.astype(jnp.int32))[1]
+    action, paid, state = jax.lax.scan(move, (first, jnp.zeros(())), steps.astype(jnp.int32))[1]
     below, chance = neighbours(mdp.lattice, steps, reward := worth * paid)
     shift, ended = below + (own_draws[2] < chance), jnp.asarray(mdp.terminal)[state]
     so_far, level = (jnp.cumulative_sum(part, dtype=part.dtype, include_initial=True) for part in (reward, shift))
@@ -169,7 +168,7 @@ def play_environment(
     draws = max(env.horizon, _LEAST_DRAWS * (stop_early and jax.threefry_partitionable.value))
     keys, action_draws = jax.random.split(key, draws + 1), _action_draws(key, draws)
 
-    def move(position: Any, step: jax.Array) -> tuple[Any, Any]:
+    def move(position: PyTree, step: jax.Array) -> tuple[PyTree, PyTree]:
         observation, state, so_far, ended = position
         probs = policy.action_probs(step, observation, so_far)
         action = inverse_cdf(jnp.cumsum(probs), action_draws[step])
@@ -193,10 +192,10 @@ def play_environment(
     return Trajectory(observation, action, reward, so_far, ended), flaws[jnp.argmax(flaws > 0)]
 
 
-def _until_ended(move: Any, position: Any, steps: jax.Array) -> tuple[jax.Array, Any]:
+def _until_ended(move: Callable[..., PyTree], position: PyTree, steps: jax.Array) -> tuple[jax.Array, PyTree]:
     """The number of steps until the last part of `position` is true, and their outputs, of which the last repeats."""
 
-    def advance(progress: Any) -> Any:
+    def advance(progress: PyTree) -> PyTree:
         step, position, outputs = progress
         position, output = move(position, step)
         return step + 1, position, jax.tree.map(lambda rows, row: rows.at[step].set(row), outputs, output)

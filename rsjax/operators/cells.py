@@ -5,17 +5,16 @@ chances that keep the mean. So (state, mark) is a finite Markov chain, and each 
 moments of the true reward so far.
 """
 
-from typing import Any, Self
+from typing import Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from rsjax import native
-from rsjax.core import Array, Index, Node, Scalar, static
+from rsjax.core import Array, Index, Node, PyTree, Scalar, static
 from rsjax.core.numerics import at_step, backward
-from rsjax.mdp import MDP, GridPolicy, Policy, TablePolicy
-from rsjax.mdp.policies.view import PolicyView
+from rsjax.mdp import MDP, Policy
 from rsjax.mdp.reach import step_rewards
 from rsjax.native import calls
 from rsjax.risk.entropic import certainty_equivalent
@@ -36,16 +35,18 @@ class Counter(Node):
     def with_marks(self, stride: int, extra: Array | None) -> Self:
         """The counter with every `stride`-th mark, and with the ascending `extra` ones [H + 1, N]."""
 
-        def merge(marks: jax.Array, more: Any) -> jax.Array:
-            places = jnp.searchsorted(marks, more) + jnp.arange(len(more))
-            added = jnp.zeros(len(marks) + len(more), jnp.int32).at[places].set(1)
+        def merge(marks: jax.Array, more: jax.Array) -> jax.Array:
+            indices = jnp.searchsorted(marks, more) + jnp.arange(len(more))
+            added = jnp.zeros(len(marks) + len(more), jnp.int32).at[indices].set(1)
             count = added.cumsum()
             return jnp.where(added, more[count - 1], marks[jnp.arange(len(added)) - count])
 
         marks = jnp.asarray(self.marks)[:, ::stride]
         return self.replace(marks=marks if extra is None else jax.vmap(merge)(marks, extra))
 
-    def draw(self, step: Index, before: Array, reward: Array, uniform: Array, stride: Any, extra: Any) -> jax.Array:
+    def draw(
+        self, step: Index, before: Array, reward: Array, uniform: Array, stride: Index, extra: Array | None
+    ) -> jax.Array:
         """One move of ``with_marks(stride, extra)``, from and to a mark's value. Here the stride may be traced."""
         marks, below = jnp.asarray(self.marks), _below(self.marks, step + 1, total := before + reward)
         low, high = marks[step + 1, below := below - below % stride], marks[step + 1, below + stride]
@@ -85,7 +86,7 @@ class Rules(Node):
     @classmethod
     def of(cls, policy: Policy, counter: Counter, states: int, base: Array) -> Self:
         """The rules of a policy, where the reward so far at step h is ``base[h]`` more than the mark."""
-        if (grid := on_a_grid(policy)) is not None:
+        if (grid := policy._as_grid(1.0)) is not None:
             return cls(jnp.asarray(grid.table), grid.origin - jnp.asarray(base)[:-1, None], jnp.asarray(grid.density))
         return cls(probs_at(policy, states, (jnp.asarray(base)[:, None] + counter.marks)[:-1]))
 
@@ -102,14 +103,6 @@ def probs_at(policy: Policy, states: int, so_far: jax.Array) -> jax.Array:
     by_state = jax.vmap(jax.vmap(policy.action_probs, (None, None, 0)), (None, 0, None))
     steps = jnp.arange(len(so_far), dtype=jnp.int32)
     return jax.lax.map(lambda row: 1.0 * by_state(row[0], jnp.arange(states), row[1]), (steps, so_far))
-
-
-def on_a_grid(policy: Policy, discount: float = 1.0) -> GridPolicy | None:
-    """A policy that is stored as tables, as a `GridPolicy`. None for any other."""
-    policy = policy.copy() if isinstance(policy, PolicyView) else policy
-    if isinstance(policy, TablePolicy):
-        return GridPolicy._of(policy, discount)
-    return policy if isinstance(policy, GridPolicy) else None
 
 
 class Cells(Node):
@@ -130,7 +123,7 @@ def push_cells(mdp: MDP, counter: Counter, rules: Rules) -> Cells:
     return Cells(*native.dispatch(calls.push_cells, _definition, mdp, counter, rules))
 
 
-def _branches(mdp: MDP, counter: Counter, rules: Rules, step: Index, index: Index) -> tuple[Any, ...]:
+def _branches(mdp: MDP, counter: Counter, rules: Rules, step: Index, index: Index) -> tuple[PyTree, ...]:
     """The chance, next state and reward [S, K] of one of the `_count_branches` that leave each cell."""
     state, mark = np.indices((mdp.num_states, counter.marks.shape[1]), np.int32, sparse=True)
     choice = rules.at(step, state, mark, jnp.asarray(counter.marks)[step, mark])
@@ -155,7 +148,7 @@ def _definition(mdp: MDP, counter: Counter, rules: Rules) -> jax.Array:
     def advance(step: jax.Array, cells: jax.Array) -> jax.Array:
         mass, first, second, least, most = jnp.moveaxis(cells, -1, 0)
 
-        def spread(index: jax.Array, parts: Any) -> Any:
+        def spread(index: jax.Array, parts: PyTree) -> PyTree:
             chance, to, reward, mark = _branches(mdp, counter, rules, step, index)
             below, up, over, gap = counter.move(step, mark, reward)
             for target, weight, by in (below, chance * (1 - up), over), (below + 1, chance * up, over - gap):

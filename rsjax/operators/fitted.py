@@ -15,8 +15,7 @@ from rsjax.mdp import Task
 from rsjax.mdp.policies.linear import LinearPolicy
 from rsjax.operators.induction import Induction, maximise_threshold
 from rsjax.operators.outcomes import window_of
-from rsjax.operators.statistics.history import Sample
-from rsjax.operators.statistics.sampled import FeatureNorm, SampledModel
+from rsjax.operators.statistics.history import FeatureNorm, Sample, SampledModel
 
 _Targets = Callable[[jax.Array, jax.Array, jax.Array, jax.Array], jax.Array]
 

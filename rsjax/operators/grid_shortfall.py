@@ -25,7 +25,7 @@ from rsjax.operators.induction import Greedy, Induction, greedy_minimum, maximis
 from rsjax.operators.markov import value_iteration
 from rsjax.operators.optimistic_models import with_absorbing_state
 from rsjax.operators.outcomes import OutcomeWeights, RealWeights, by_pair, mean_of, predict, sizes_of, window_of
-from rsjax.operators.statistics.bonuses import BernsteinBonus
+from rsjax.operators.statistics.counts import BernsteinBonus
 
 COLUMNS = 256
 _TANGENT = 16  # To the right of its columns, V goes on with its slope over this many of them.

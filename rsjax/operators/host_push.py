@@ -1,24 +1,36 @@
-"""The forward push for one MDP that is not traced, in NumPy. It compiles nothing, and visits only the levels in use."""
+"""The forward pushes in NumPy, for one MDP that is not traced. They compile nothing.
+
+`push_on_host` is exact on the lattice, and visits only the levels in use. `push_points` needs no lattice. Its occupancy
+of (state, reward so far) is a list of weighted points, which is exact while it is short. Beyond that, the points of a
+state that lie close together are replaced by two with the same mass, mean and variance. So rounding never moves the
+mean or the spread, whatever the horizon, and a rare outcome keeps its own point however far out it is.
+"""
 
 import itertools
 import warnings
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from rsjax.core import InputError, RsjaxWarning
 from rsjax.core.numerics import at_step_on_host
-from rsjax.mdp import MDP, BudgetPolicy, EndlessPolicy, GridPolicy, TablePolicy, column_of, step_tables
-from rsjax.mdp.policies.validity import flaw_error, flaws_of
+from rsjax.mdp import MDP, TablePolicy, column_of
+from rsjax.mdp.policies.base import Policy, refuse_flaws
 
 SLICE_COST = 200  # Adding one slice costs about as much as scattering this many entries.
+_WORK = 2e7  # The outcomes of points that a whole push aims at.
+_MOST_POINTS, _MOST_ENDED = 50_000, 20_000
+_WIDEST_BIN = 0.4  # In asinh of the distance from a state's mean, in mean absolute deviations.
+_MOST_STEPS, _STEP_WORK = 30_000, 4000
+_NEGLIGIBLE, _NO_MASS = 1e-20, 1e-13
+_FADED = 0.01  # Where a reward counts less than this, a large push adds only the mean of what is left.
 
 
 class Evaluation(NamedTuple):
     """What a policy gets, in reward units."""
 
-    # [N], the law of the return on the lattice. It sums to less than 1 if the policy takes a missing action.
+    # [N], the return's distribution on the lattice. It sums to less than 1 if the policy takes a missing action.
     probs: np.ndarray
     mean: float  # The mean of the unrounded return.
     unfinished: float  # The probability of not being in a terminal state at the horizon.
@@ -37,7 +49,7 @@ class _Step(NamedTuple):
 def push_on_host(mdp: MDP, policy: TablePolicy) -> Evaluation:
     """Push the occupancy over (state, level) through the horizon, under a table on the lattice of `mdp`."""
     lattice, probs, mean = mdp.lattice, np.zeros(mdp.lattice.size), 0.0
-    tables = step_tables(policy)
+    tables = policy._tables
     # After the last step at which the level can move, only the unrounded rewards are left to count. Levels beyond an
     # edge of the table act alike from then on, so they are merged.
     settled = lattice.levels.index(lattice.size)
@@ -98,8 +110,8 @@ def _scatter(now: _Step, occupancy: np.ndarray, occupied: np.ndarray) -> tuple[n
     used = masses > 0
     levels = (level[:, None] + now.shift[state, action])[used]
     low, width = (int(levels.min()), int(np.ptp(levels)) + 1) if len(levels) else (0, 1)
-    places = now.next_state[state, action][used] * np.int64(width) + (levels - low)
-    return np.bincount(places, masses[used], states * width).reshape(states, width), low, visits
+    indices = now.next_state[state, action][used] * np.int64(width) + (levels - low)
+    return np.bincount(indices, masses[used], states * width).reshape(states, width), low, visits
 
 
 def _add_slices(now: _Step, occupancy: np.ndarray, occupied: np.ndarray) -> tuple[np.ndarray, int, np.ndarray]:
@@ -143,22 +155,14 @@ def _extent(mask: np.ndarray) -> tuple[int, int]:
     return int(mask.argmax()), len(mask) - int(mask[::-1].argmax())
 
 
-_WORK = 2e7  # The outcomes of points that a whole push aims at.
-_MOST_POINTS, _MOST_ENDED = 50_000, 20_000
-_WIDEST_BIN = 0.4  # In asinh of the distance from a state's mean, in mean absolute deviations.
-_MOST_ENDLESS_STEPS, _STEP_WORK = 30_000, 4000
-_NEGLIGIBLE, _NO_MASS = 1e-20, 1e-13
-_FADED = 0.01  # Where a reward counts less than this, a large push adds only the mean of what is left.
-
-
-class TrueLaw(NamedTuple):
+class TrueDistribution(NamedTuple):
     """What a policy gets on the true rewards, in reward units."""
 
     atoms: np.ndarray
     probs: np.ndarray
     exact: bool  # Whether no distinct returns were merged or dropped.
     unfinished: float  # The probability of not being in a terminal state at the horizon.
-    on_lattice: bool = False  # Whether it is only the law of the rewards as a lattice has them.
+    on_lattice: bool = False  # Whether it is only that of the rewards as a lattice has them.
 
 
 class Points(NamedTuple):
@@ -169,43 +173,47 @@ class Points(NamedTuple):
     mass: np.ndarray
     excess: np.ndarray | None = None  # For a policy on a lattice: the reward so far that it sees, less the true one.
 
+    @property
+    def seen(self) -> np.ndarray:
+        """The reward so far that the policy sees."""
+        return self.so_far if self.excess is None else self.so_far + self.excess
+
     def take(self, index: np.ndarray) -> "Points":
         """Some of the points."""
         return Points(*(None if array is None else array[index] for array in self))  # type: ignore[arg-type]
 
 
-def push_points(mdp: MDP, policy: Any, effort: float = 1.0, to_go: np.ndarray | None = None) -> TrueLaw:
-    """The law of the true return of a `TablePolicy`, a `BudgetPolicy`, a `GridPolicy` or an `EndlessPolicy`.
+def push_points(mdp: MDP, policy: Policy, effort: float = 1.0, to_go: np.ndarray | None = None) -> TrueDistribution:
+    """The distribution of a policy's true return.
 
-    With less `effort` it is found sooner, on fewer points. With no horizon, `to_go` estimates the mean return from each
-    state, for episodes that outlast the push.
+    With less `effort` it is found sooner, on fewer points. With an infinite horizon, `to_go` estimates the mean return
+    from each state, for episodes that outlast the push.
     """
     push = Push(mdp, policy, effort)
     for step in push:
         worth, weary = mdp.discount**step, push.work > effort * _WORK
-        if worth < (_FADED if weary else _NO_MASS * mdp.endless) and push.is_plain(step):
-            return push.law(worth * _mean_to_go(mdp, push, step), False)
-        if mdp.endless and (left := push.points.mass.sum()) <= _NO_MASS and (weary or step > mdp.num_states):
-            return push.law(push.at_horizon, False)
-        if mdp.endless and step == _MOST_ENDLESS_STEPS:
+        if worth < (_FADED if weary else _NO_MASS * mdp.infinite_horizon) and policy._is_settled(step):
+            return push.distribution(worth * _mean_to_go(mdp, push, step), False)
+        if mdp.infinite_horizon and (left := push.points.mass.sum()) <= _NO_MASS and (weary or step > mdp.num_states):
+            return push.distribution(push.at_horizon, False)
+        if mdp.infinite_horizon and step == _MOST_STEPS:
             cut = f"after {step:,} steps the episode goes on with probability {left:.3g}"
             if to_go is None and left * worth > 1e-9:
                 raise InputError(f"{cut}; give a horizon or a stronger discount.")
             if left * worth > 1e-9 and effort == 1:
                 warnings.warn(
-                    f"{cut}, and the law of the return has only the mean of the rest.", RsjaxWarning, stacklevel=1
+                    f"{cut}, and the return's distribution has only the mean of the rest.", RsjaxWarning, stacklevel=1
                 )
-            return push.law(push.at_horizon if to_go is None else worth * to_go, False)
-    return push.law(push.at_horizon, True)
+            return push.distribution(push.at_horizon if to_go is None else worth * to_go, False)
+    return push.distribution(push.at_horizon, True)
 
 
 class Push:
     """Iterating over it gives each step in turn, with `points` at the start of that step."""
 
-    def __init__(self, mdp: Any, policy: Any, effort: float = 1.0) -> None:
+    def __init__(self, mdp: MDP, policy: Policy, effort: float = 1.0) -> None:
         self.mdp, self.policy, self.exact, self.work = mdp, policy, True, 0
-        self.tables = step_tables(policy) if isinstance(policy, TablePolicy) else []
-        self.lattice = policy.lattice if isinstance(policy, TablePolicy) and not policy.is_markov else None
+        self.lattice = policy._lattice
         steps = min(mdp.horizon, np.log(_FADED) / np.log(mdp.discount) + 1 if mdp.discount < 1 else np.inf)
         self.capacity = min(effort * _WORK / (mdp.num_outcomes * (steps if steps < np.inf else 500)), _MOST_POINTS)
         self.widest, state = _WIDEST_BIN / max(effort, 0.1) ** 0.5, np.flatnonzero(mdp.start)
@@ -215,41 +223,20 @@ class Push:
         self.at_horizon = np.zeros(mdp.num_states) if last is None else mdp.discount**mdp.horizon * last
 
     def __iter__(self) -> Iterator[int]:
-        for step in itertools.count() if self.mdp.endless else range(self.mdp.horizon):
+        for step in itertools.count() if self.mdp.infinite_horizon else range(self.mdp.horizon):
             self._set_aside_ended()
             if not len(self.points.mass):
                 return
             yield step
             self.points = self._thinned(self._moved(step), self.capacity)
 
-    def choices(self, step: int, points: Points) -> np.ndarray:
-        """The action, or the A probabilities, of each point."""
-        policy, state = self.policy, points.state
-        if isinstance(policy, BudgetPolicy):
-            return np.take(policy.action, policy._run_of(step, state, points.so_far))
-        if isinstance(policy, GridPolicy):
-            return policy._act(step, state, points.so_far)
-        if isinstance(policy, EndlessPolicy):
-            return np.asarray(policy.rules)[min(step, len(policy.rules) - 1), state]
-        if self.lattice is None or points.excess is None:
-            return self.tables[step][state, 0]
-        level = np.round((points.so_far + points.excess) / self.lattice.step).astype(int) - self.lattice.base[step]
-        return self.tables[step][state, column_of(level, int(policy.offset[step]), self.tables[step].shape[1])]
-
-    def is_plain(self, step: int) -> bool:
-        """Whether the rest of the push may ignore the reward so far: it must, if there is no end to it."""
-        if not isinstance(policy := self.policy, BudgetPolicy) or self.mdp.endless:
-            return not isinstance(policy, GridPolicy)
-        row = step * self.mdp.num_states
-        return bool(policy.first_run[-1] - policy.first_run[row] == policy.edge.size - row)
-
-    def law(self, rest: np.ndarray, complete: bool) -> TrueLaw:
-        """The law if each state still gets its entry of `rest`. `complete` says whether that is all that is left."""
+    def distribution(self, rest: np.ndarray, complete: bool) -> TrueDistribution:
+        """The answer if each state still gets its entry of `rest`. `complete` says whether nothing else is left."""
         state, so_far, mass, _ = self.points
         unfinished = float(mass[~self.mdp.terminal[state]].sum())
         _, atoms, probs, _ = self._thinned(_joined([*self.ended, Points(0 * state, so_far + rest[state], mass)]), 2e5)
         order = np.argsort(atoms)
-        return TrueLaw(atoms[order], probs[order] / probs.sum(), self.exact and complete, unfinished)
+        return TrueDistribution(atoms[order], probs[order] / probs.sum(), self.exact and complete, unfinished)
 
     def _set_aside_ended(self) -> None:
         if (ends := self.mdp.terminal[self.points.state]).any():
@@ -262,11 +249,8 @@ class Push:
 
     def _moved(self, step: int) -> Points:
         mdp, points = self.mdp, self.points
-        action = self.choices(step, points)
-        flaws = flaws_of(action, at_step_on_host(mdp.allowed, step)[points.state], np)
-        for row in np.flatnonzero(flaws)[:1]:
-            state = mdp.labels.states[points.state[row]]
-            raise flaw_error(int(flaws[row]), step, state, action[row], mdp.labels.actions)
+        action = self.policy._choose(step, points.state, points.seen)
+        refuse_flaws(mdp, step, points.state, action)
         if action.ndim == 2:
             entry, taken = np.nonzero(action > 0)
             points, action = points.take(entry)._replace(mass=points.mass[entry] * action[entry, taken]), taken
@@ -319,16 +303,16 @@ def _merged(points: Points, capacity: float, widest: float) -> tuple[Points, boo
     scales = np.maximum(np.bincount(state, mass * np.abs(distance)) / totals, 1e-13 * np.abs(means) + 1e-300)
     with np.errstate(over="ignore"):
         distance = np.clip(distance / scales[state], -1e100, 1e100)
-    # A bin is narrow near the mean and widens geometrically. Six units of asinh hold a normal law.
+    # A bin is narrow near the mean and widens geometrically. Six units of asinh hold a Gaussian.
     bins = np.arcsinh(distance) / min(widest, 12 * held / capacity)
     bins = (bins - np.floor(bins.min())).astype(np.intp)
     bins += state * (count := int(bins.max()) + 1)
-    places = None
+    indices = None
     if count * len(totals) > 16 * len(bins):
-        places, bins = np.unique(bins, return_inverse=True)
+        indices, bins = np.unique(bins, return_inverse=True)
     weight = np.bincount(bins, mass)
     used = np.flatnonzero(weight)
-    weight, owner = weight[used], (used if places is None else places) // count
+    weight, owner = weight[used], (used if indices is None else indices) // count
     middle, square = (np.bincount(bins, mass * power)[used] / weight for power in (distance, distance**2))
     spread = np.sqrt(np.maximum(square - middle**2 * (1 + 1e-14), 0))
     kept = weight * (1 + np.abs(middle)) > _NEGLIGIBLE
@@ -345,16 +329,20 @@ def _merged(points: Points, capacity: float, widest: float) -> tuple[Points, boo
 
 def _mean_to_go(mdp: MDP, push: Push, first: int) -> np.ndarray:
     """The mean reward from step `first` on, in its money, if each state acts as it does at its mean reward so far."""
-    state, so_far, mass, excess = push.points
-    states, totals = np.arange(mdp.num_states), np.maximum(np.bincount(state, mass, mdp.num_states), 1e-300)
-    seen = np.bincount(state, mass * (so_far + (0 if excess is None else excess)), mdp.num_states) / totals
-    typical = Points(states, seen, totals, 0 * seen)
+    (state, _, mass, _), policy, states = push.points, push.policy, np.arange(mdp.num_states)
+    totals = np.maximum(np.bincount(state, mass, mdp.num_states), 1e-300)
+    seen = np.bincount(state, mass * push.points.seen, mdp.num_states) / totals
+    # A budget grows with the step unless the rewards keep coming, so an infinite-horizon policy keeps its present one.
+    frozen = mdp.infinite_horizon and policy._markov_rules() is None
     end = min(mdp.horizon, first + int(np.log(1e-13) / np.log(mdp.discount)) + 1)
     values = np.zeros(mdp.num_states)
     for step in reversed(range(first, end)):
-        rule = push.choices(first if mdp.endless and isinstance(push.policy, BudgetPolicy) else step, typical)
+        rule = policy._choose(first if frozen else step, states, seen)
         taken = ... if rule.ndim == 2 else (states, rule)
         to, chance = (at_step_on_host(table, step)[taken] for table in (mdp.next_state, mdp.probability))
         means = (chance * (mdp._rewards_at(step)[taken] + mdp.discount * values[to])).sum(-1)
         values = (rule * means).sum(-1) if rule.ndim == 2 else means
     return values
+
+
+TrueLaw = TrueDistribution  # OLD: use TrueDistribution

@@ -16,7 +16,7 @@ from rsjax.core import Array, Index, Node, PyTree, Scalar, check_number, check_s
 from rsjax.core.numerics import add_up, backward, first_maximum, first_minimum, matmul, resize
 from rsjax.core.xla.tuning import materialise
 from rsjax.mdp import MDP, TablePolicy, Task, action_dtype
-from rsjax.mdp.policies.compact import with_offset
+from rsjax.mdp.policies.table import with_offset
 
 
 class Induction(Node):

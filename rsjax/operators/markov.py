@@ -16,8 +16,8 @@ from rsjax.native import calls
 from rsjax.operators.fitted import fitted_values
 from rsjax.operators.induction import Greedy, of_action
 from rsjax.operators.outcomes import OutcomeWeights, by_pair, checked, has_kernel, mean_of, next_values, sizes_of
-from rsjax.operators.statistics.bonuses import BernsteinBonus
-from rsjax.operators.statistics.sampled import SampledModel
+from rsjax.operators.statistics.counts import BernsteinBonus
+from rsjax.operators.statistics.history import SampledModel
 from rsjax.risk.entropic import certainty_equivalent
 
 

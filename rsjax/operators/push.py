@@ -28,8 +28,7 @@ from rsjax.core.numerics import (
 from rsjax.core.numerics.arrays import MOST_UNROLLED_TERMS
 from rsjax.core.xla.tuning import materialise
 from rsjax.mdp import MDP, Policy, TablePolicy, tabulate
-from rsjax.mdp.policies.compact import CompactPolicy, compact_form
-from rsjax.mdp.policies.table import action_dtype
+from rsjax.mdp.policies.table import CompactPolicy, action_dtype
 from rsjax.native import calls
 
 # A scattered addition costs about as much as this many multiply-adds in a matrix product.
@@ -55,7 +54,7 @@ def forward_push(mdp: MDP, policy: Policy, prepared: PyTree = None) -> jax.Array
     """
     table = tabulate(mdp, policy)
     check_shapes(mdp, probability=(mdp.probability, "T S A O"), start=(mdp.start, "S"), offset=(table.offset, "H"))
-    compact = compact_form(table)
+    compact = table._as_compact()
     if compact is None or not (prepared is None or isinstance(prepared, Reachable)) or not native.serves(mdp):
         return _definition(mdp, table, prepared)
     return native.dispatch(
@@ -247,7 +246,7 @@ def _stages(horizon: int) -> list[range]:
     return stages(horizon, [horizon - 1])
 
 
-def onward_laws(mdp: MDP, policy: TablePolicy, state: Array, level: Array, wanted: Array) -> jax.Array:
+def onward_distributions(mdp: MDP, policy: TablePolicy, state: Array, level: Array, wanted: Array) -> jax.Array:
     """[H, starts, N]: at each step h, the distributions of the sum of the shifts from step h + 1 on.
 
     Each takes one push of an occupancy [S, N], so the memory is linear in the number of returns.
@@ -286,8 +285,8 @@ def _onward_by_pushes(mdp: MDP, policy: TablePolicy, state: Array, level: Array,
         return jax.lax.dynamic_slice_in_dim(resize(total(occupancy), 2 * size), level, size)
 
     steps = np.indices(state.shape, np.int32)[0]
-    laws = jax.lax.map(push, tuple(jnp.ravel(array) for array in (steps, state, level, wanted)))
-    return laws.reshape(*state.shape, size)
+    found = jax.lax.map(push, tuple(jnp.ravel(array) for array in (steps, state, level, wanted)))
+    return found.reshape(*state.shape, size)
 
 
 def _onward_by_kernel(mdp: MDP, policy: TablePolicy, state: Array, level: Array, wanted: Array) -> jax.Array:
@@ -321,3 +320,6 @@ def _onward_by_kernel(mdp: MDP, policy: TablePolicy, state: Array, level: Array,
         return calls.push(world._with(start=start), CompactPolicy(heads, offset))
 
     return jax.vmap(jax.vmap(push, (None, 0, 0, 0)))(jnp.arange(mdp.horizon), state, level, wanted)
+
+
+onward_laws = onward_distributions  # OLD: use onward_distributions

@@ -13,7 +13,7 @@ from rsjax.core import Index, PyTree, Scalar
 from rsjax.core.numerics import add_up, at_step, first_minimum_of, stages
 from rsjax.core.xla.tuning import for_cpu, materialise
 from rsjax.mdp import Task, action_dtype
-from rsjax.mdp.policies.compact import CompactPolicy, full_form
+from rsjax.mdp.policies.table import CompactPolicy, full_form
 from rsjax.native import calls
 from rsjax.operators.fitted import fitted_shortfall
 from rsjax.operators.grid_shortfall import grid_shortfall
@@ -30,8 +30,8 @@ from rsjax.operators.outcomes import (
     sizes_of,
     window_of,
 )
-from rsjax.operators.statistics.bonuses import BernsteinBonus
-from rsjax.operators.statistics.sampled import SampledModel
+from rsjax.operators.statistics.counts import BernsteinBonus
+from rsjax.operators.statistics.history import SampledModel
 
 # On a CPU, rows at least this wide are backed up one state at a time, if a state has no more than this many terms.
 _LEAST_SERIAL_WIDTH, _MOST_SERIAL_TERMS = 512, 32

@@ -15,7 +15,7 @@ from rsjax.core import Array, Index, InputError, Node, PyTree, Scalar
 from rsjax.core.numerics import member
 from rsjax.core.user_code import is_array, is_built_in, outline
 from rsjax.mdp import Policy, Trajectory
-from rsjax.mdp.policies.validity import FLAWS, check_form
+from rsjax.mdp.policies.base import FLAWS, check_form
 from rsjax.mdp.problem import World
 from rsjax.risk import RiskMeasure
 

@@ -11,14 +11,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from rsjax.bellman.solution import is_monotone
 from rsjax.core import Array
-from rsjax.core.user_code import is_built_in
 from rsjax.mdp import MDP
 from rsjax.operators.cells import Cells
-from rsjax.risk import OCE, CVaR, CVaRMixture, Entropic, EVaR, Mean, MeanCVaR, RiskMeasure, SpectralMeasure
+from rsjax.risk import CVaR, RiskMeasure, form_of
 
-# The shares of a cell's mass between which its extreme laws are cut into pieces.
+# The shares of a cell's mass between which its extreme distributions are cut into pieces.
 _CUTS = np.array([0, 0.004, 0.03, 0.15, 0.33, 0.5, 0.67, 0.85, 0.97, 0.996, 1])
 _THRESHOLDS = np.array([-3, -1, 0, 1, 3, 10])  # In standard deviations below the mean of the cell that holds the VaR.
 
@@ -45,12 +43,12 @@ class Moments(NamedTuple):
         return cls(*jnp.stack([cells.mass / cells.mass.sum(), marks + first, deviation, down, up])[..., None])
 
     def value(self, risk: RiskMeasure, offsets: Array, shares: Array) -> jax.Array:
-        """The measure of the law in which these shares [K, n] of each cell's mass lie so far from its mean."""
+        """The measure if these shares [K, n] of each cell's mass lie so far from its mean."""
         atoms, probs = jnp.broadcast_arrays(self.mean + offsets, self.mass * shares)
         return risk.value(*jax.lax.sort((atoms.ravel(), probs.ravel()), is_stable=False))
 
     def estimate(self, risk: RiskMeasure) -> jax.Array:
-        """The measure of a law with the right mean and variance in every cell."""
+        """The measure of a distribution with the right mean and variance in every cell."""
         return self.value(risk, self.deviation * np.array([-1, 1]), np.array(0.5))
 
     def at_ends(self) -> tuple[jax.Array, jax.Array]:
@@ -93,9 +91,9 @@ def of_cvars(risk: CVaR, cells: Moments) -> tuple[jax.Array, jax.Array, jax.Arra
 def in_convex_order(risk: RiskMeasure, cells: Moments) -> tuple[jax.Array, jax.Array, jax.Array]:
     """A measure that a mean-preserving spread can only lower, or only raise.
 
-    Each cell's law is a spread of its mean. In turn, the law whose shortfalls are the bounds of `of_cvars` is a spread
-    of it. That law has mass at both ends of the range, and between them the quantile (2u − 1) / 2√(u(1 − u)) in
-    standard deviations. Each piece of it is spread further, to its own two ends.
+    Each cell's distribution is a spread of its mean. In turn, the one whose shortfalls are the bounds of `of_cvars` is
+    a spread of it. That one has mass at both ends of the range, and between them the quantile (2u − 1) / 2√(u(1 − u))
+    in standard deviations. Each piece of it is spread further, to its own two ends.
     """
     at_least, at_most = cells.at_ends()
     under, over = jnp.clip(_CUTS, at_least, 1 - at_most), jnp.clip(1 - _CUTS, at_most, 1 - at_least)
@@ -125,8 +123,9 @@ def in_stochastic_order(risk: RiskMeasure, cells: Moments) -> tuple[jax.Array, j
 
 def bracket_for(risk: RiskMeasure, mdp: MDP) -> Bracket | None:
     """The narrowest bracket that is proved for a measure, if there is any."""
-    if type(risk) in (Mean, CVaR, MeanCVaR, CVaRMixture):
+    form = form_of(risk)
+    if form.is_mixture:
         return of_cvars
-    if isinstance(risk, SpectralMeasure | OCE | Entropic | EVaR) and is_built_in(type(risk).value):
+    if form.convex_order:
         return in_convex_order
-    return in_stochastic_order if is_monotone(risk, mdp) else None
+    return in_stochastic_order if form.is_monotone(mdp.lattice.lowest, mdp.lattice.highest) else None

@@ -16,8 +16,7 @@ from rsjax.core import Array, Index, InputError, PyTree, Scalar, is_traced
 from rsjax.core.numerics import map_in_batches, member, to_device, total
 from rsjax.core.xla.tuning import materialise, replace_if
 from rsjax.io.policy.file import kind_of
-from rsjax.mdp import MDP, Lattice, Policy, TablePolicy, Trajectory, rollout, tabulate
-from rsjax.mdp.policies.validity import check_policy, reached_flaw
+from rsjax.mdp import MDP, Lattice, Policy, TablePolicy, Trajectory, check_policy, reached_flaw, rollout, tabulate
 from rsjax.mdp.problem import World, table_of
 from rsjax.operators.push import forward_push, prepare_push
 from rsjax.referee import base
@@ -208,8 +207,7 @@ class LatticeReferee(ExactReferee):
 
     def rollout(self, policy: Policy, score: Score, key: jax.Array, anew: bool = False) -> Trajectory:
         # Scoring tabulates the policy anyway, and a table is faster to play.
-        tabulated = anew or isinstance(policy, TablePolicy)
-        return rollout(self.world, tabulate(self.world, policy) if tabulated else policy, key)
+        return rollout(self.world, tabulate(self.world, policy) if anew else policy, key)
 
     @property
     def unrolls(self) -> bool:

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 
 from rsjax.agents import Decision
 from rsjax.core import Array, Index
-from rsjax.core.captured import user_parts
+from rsjax.core.user_code import user_parts
 from rsjax.io.policy.file import check_savable
 from rsjax.mdp import Environment, Policy, Trajectory
 from rsjax.mdp.problem import World, table_of

@@ -14,8 +14,8 @@ from rsjax.bellman.planners import planner_for
 from rsjax.bellman.planners.entropic import EntropicPlanner
 from rsjax.bellman.solution import find, is_monotone
 from rsjax.core import RsjaxWarning, TooLargeError, is_traced
-from rsjax.core.captured import user_parts
 from rsjax.core.numerics import at_step_on_host, once_on_host
+from rsjax.core.user_code import user_parts
 from rsjax.mdp import MDP
 from rsjax.mdp.reach import rounding_error
 from rsjax.operators.host_push import TrueLaw

@@ -9,33 +9,32 @@ the score has a proved bracket, which a finer counter narrows.
 import functools
 import math
 import warnings
+from collections.abc import Callable
 from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from rsjax.bellman.planners import planner_for
+from rsjax.bellman.planners import markov_planner
 from rsjax.bellman.planners.entropic import EntropicPlanner
-from rsjax.core import Array, Index, InputError, PyTree, RsjaxWarning, is_traced, static
-from rsjax.core.captured import user_parts
+from rsjax.core import Array, Index, InputError, PyTree, RsjaxWarning, Scalar, is_traced, static
 from rsjax.core.numerics import once_on_host
+from rsjax.core.user_code import user_parts
 from rsjax.core.xla.tuning import replace_if
 from rsjax.mdp import MDP, GridPolicy, Policy, TablePolicy, Trajectory
-from rsjax.mdp.policies.validity import reached_flaw
-from rsjax.mdp.policies.view import PolicyView
 from rsjax.mdp.problem import World, table_of
 from rsjax.mdp.reach import step_rewards
-from rsjax.mdp.rollout import play_true_rewards
+from rsjax.mdp.rollout import Outcome, play_true_rewards
 from rsjax.mdp.unrounded import on_its_lattice, pays_true_rewards, reward_bounds
 from rsjax.operators import forward_push
-from rsjax.operators.cells import Cells, Counter, Rules, entropic_on_counter, on_a_grid, probs_at, push_cells
+from rsjax.operators.cells import Counter, Rules, entropic_on_counter, probs_at, push_cells
 from rsjax.referee.base import Optimum, Score
 from rsjax.referee.brackets import Bracket, Moments, bracket_for, in_stochastic_order
 from rsjax.referee.exact import NOISE_PER_STEP, ExactReferee, is_whole, noise_of
 from rsjax.referee.marks import PILOTS, every_sum, own_marks, spaced_marks
 from rsjax.referee.optimum import SHARE, solve_for_regret
-from rsjax.risk import Mean, RiskMeasure, VaR
+from rsjax.risk import RiskMeasure, form_of
 
 _MOST_TABULATED = 5 * 10**7  # A policy that is no table gets a finer counter only if its table stays this small.
 _MOST_STORED = 10**7  # The probabilities in the table of such a policy, when it is kept.
@@ -119,7 +118,7 @@ class TrueRewardReferee(ExactReferee, kw_only=True):
                 jnp.maximum(allowed - optimum.below - above, share * allowed) + found.noise
             )
 
-        policy = policy.copy() if isinstance(policy, PolicyView) else policy
+        policy = policy._detached()
         marks = self._own_marks(policy)
         found = self._value(risk, policy, marks, optimum.target + optimum.above, excess, last and last.next_stride)
         (_, estimate, _, noise, stride), (least, most, allowed) = found, regrets(found)
@@ -147,20 +146,18 @@ class TrueRewardReferee(ExactReferee, kw_only=True):
 
     def flaw(self, policy: Policy, key: jax.Array | None = None) -> jax.Array:
         """A grid comes from the operators, and has no flaw that its score would not show."""
-        return jnp.int32(0) if isinstance(policy, GridPolicy) else reached_flaw(self.world, policy)
+        return jnp.int32(0) if self._is_on_grid(policy) else super().flaw(policy)
 
     def handed_over(self, policy: Policy) -> Policy:
         """A table on a lattice would round each reward by itself, and so lose the small ones."""
-        if isinstance(policy, TablePolicy) and not policy.is_markov:
-            return GridPolicy._of(policy, self.world.discount)
-        return policy
+        return (policy._lattice and policy._as_grid(self.world.discount)) or policy
 
     def stored(self, policy: Policy, world: MDP) -> Policy:
-        return policy if isinstance(policy, GridPolicy) else super().stored(policy, world)
+        return policy if self._is_on_grid(policy) else super().stored(policy, world)
 
     def _tabulated(self, policy: Policy, table: TablePolicy) -> Policy:
         """A table over three times the range that the policy's episodes reach, which is checked on other episodes."""
-        grid, differing = once_on_host(_tabulated)(self, policy.copy() if isinstance(policy, PolicyView) else policy)
+        grid, differing = once_on_host(_tabulated)(self, policy._detached())
         if differing > 0.01:
             message = (
                 f"a file holds this policy as a table of {grid.table.shape[2]:,} cells of the reward so far, which "
@@ -181,62 +178,61 @@ class TrueRewardReferee(ExactReferee, kw_only=True):
     def _mdp(self) -> MDP:
         return self.world._with(reward=self.excess)
 
-    def _episode(self, mdp: MDP, policy: Policy, key: jax.Array, tell: Any = None) -> Trajectory:
+    def _is_on_grid(self, policy: Policy) -> bool:
+        return policy._true_rewards and policy._as_grid(self.world.discount) is not None
+
+    def _episode(
+        self, mdp: MDP, policy: Policy, key: jax.Array, tell: Callable[..., jax.Array] | None = None
+    ) -> Trajectory:
         """An episode. The policy is told the true reward so far, or else ``tell(step, before, reward, uniform)``."""
-        base, markov = jnp.asarray(self.base), _is_markov(policy)
-        rules = None if on_a_grid(policy) is None else Rules.of(policy, self.counter, mdp.num_states, base)
+        base, grid = jnp.asarray(self.base), policy._as_grid(mdp.discount)
+        rules = grid and Rules.of(grid, self.counter, mdp.num_states, base)
 
         def choose(step: Index, state: Index, told: jax.Array) -> jax.Array:
             if rules is None:
                 return policy.action_probs(step, state, base[step] + told)
             return rules.at(step, state, 0, told)
 
-        def remember(step: Index, told: jax.Array, outcome: Any, uniform: jax.Array) -> jax.Array:
-            if markov:
+        def remember(step: Index, told: jax.Array, outcome: Outcome, uniform: jax.Array) -> jax.Array:
+            if grid and grid.is_markov:
                 return told
             reward = step_rewards(self._mdp, step, False, outcome)
             return told + reward if tell is None else tell(step, told, reward, uniform)
 
-        return play_true_rewards(mdp, self.cumulative, choose, remember, jnp.zeros(()), key)
+        return play_true_rewards(mdp, self.cumulative, choose, remember, key)
 
     def _pilots(self, policy: Policy, count: int) -> Trajectory:
         """Episodes that show where a policy goes, with the rewards less the constants. No agent sees them."""
         return jax.vmap(functools.partial(self._episode, self._mdp, policy))(jax.random.split(jax.random.key(0), count))
 
     def _own_marks(self, policy: Policy) -> jax.Array | None:
-        if not self.between or _is_markov(policy):
+        grid = policy._as_grid(self.world.discount)
+        if not self.between or (grid and grid.is_markov):
             return None
-        return own_marks(self._pilots(policy, PILOTS).so_far, self.between, self.counter.marks)
+        return own_marks(self._pilots(grid or policy, PILOTS).so_far, self.between, self.counter.marks)
 
-    def _bounds(
-        self, risk: RiskMeasure, cells: Cells, marks: jax.Array, probs: jax.Array, ceiling: Any
-    ) -> tuple[Any, ...]:
-        """A lower bound on the measure of the cells, an estimate, and an upper bound."""
-        found = (
-            (risk.value(marks, probs),) * 3 if self.bracket is None else self.bracket(risk, Moments.of(cells, marks))
-        )
-        if type(risk) is not VaR:
-            return found
-        # The solver has settled in float64 that no near tie admits a return above the optimum.
-        bound = ceiling + noise_of(jnp.abs(found[0]))
-        if self.bracket is None:
-            return (risk._at_most(marks, probs, bound),) * 3
-        return tuple(jnp.minimum(x, bound) for x in found)
-
-    def _value(self, risk: RiskMeasure, policy: Policy, own: Any, ceiling: Any, excess: Any, first: Any) -> _Value:
+    def _value(
+        self,
+        risk: RiskMeasure,
+        policy: Policy,
+        own: jax.Array | None,
+        ceiling: Scalar,
+        excess: Callable[[_Value], jax.Array],
+        first: Array | None,
+    ) -> _Value:
         """The policy's value, on ever finer counters until its `excess` is at most 1.
 
         `own` are the policy's own marks, `ceiling` is the upper bound on the optimum, and `first` the stride to try
         first, or 0 or None for the largest.
         """
-        mdp, planner = self._mdp, planner_for(risk)
-        exponential = isinstance(planner, EntropicPlanner) and not user_parts(risk)
+        mdp, form = self._mdp, form_of(risk)
+        planner = None if user_parts(risk) else markov_planner(risk)
 
         def exactly(value: jax.Array, stride: int) -> _Value:
             return _Value(value, value, value, noise_of((1 + mdp.horizon / 16) * jnp.abs(value)), jnp.int32(stride))
 
-        if exponential and isinstance(policy, TablePolicy) and policy.is_markov:
-            return exactly(planner.score(mdp, policy, risk, rounded=False), 1)  # type: ignore[attr-defined]
+        if planner and not policy._lattice and (table := policy._table_on(mdp)) and table.is_markov:
+            return exactly(planner.score(mdp, table, risk, rounded=False), 1)
 
         def on_counter(stride: int) -> tuple[Counter, Rules]:
             counter = self.counter.with_marks(stride, own)
@@ -246,11 +242,15 @@ class TrueRewardReferee(ExactReferee, kw_only=True):
             counter, rules = on_counter(stride)
             cells, marks = push_cells(mdp, counter, rules), counter.marks[-1] + self.base[-1] * (not risk.monetary)
             probs = cells.mass / (mass := cells.mass.sum())
-            lower, estimate, upper = self._bounds(risk, cells, marks, probs, ceiling)
+            found = self.bracket(risk, Moments.of(cells, marks)) if self.bracket else (risk.value(marks, probs),) * 3
+            # The solver has settled in float64 that no near tie admits a return above the optimum.
+            bound = ceiling + noise_of(jnp.abs(found[0]))
+            capped = (form.cap(x, bound) for x in found)
+            lower, estimate, upper = capped if self.bracket else (form.value_at_most(marks, probs, bound),) * 3
             # Gains and losses may cancel. A huge return to which the measure gives no weight adds no noise.
             losses = risk.value(jnp.minimum(marks, 0), probs) if risk.monetary else 0
             noise = noise_of((1 + mdp.horizon / 16) * (jnp.abs(estimate) + jnp.abs(losses)))
-            if exponential and type(risk) is not Mean:  # Its value may rest on mass that was lost to underflow.
+            if planner and form.is_exponential:  # Its value may rest on mass that was lost to underflow.
                 padded = probs.at[jnp.array([0, -1])].add(1e-280 if probs.dtype == jnp.float64 else 1e-30)
                 lower = jnp.where(
                     jnp.abs(risk.value(marks, padded) - risk.value(marks, probs)) <= noise, lower, -jnp.inf
@@ -258,12 +258,12 @@ class TrueRewardReferee(ExactReferee, kw_only=True):
             lower, estimate, upper = (jnp.where(is_whole(mdp, mass), x, jnp.nan) for x in (lower, estimate, upper))
             return _Value(lower, estimate, upper, noise, jnp.int32(stride))
 
-        def by_recursion() -> _Value:
+        def by_recursion(planner: EntropicPlanner) -> _Value:
             entropic = functools.partial(entropic_on_counter, mdp, *on_counter(self.strides[0]))
-            return exactly(planner._from_entropic(mdp, risk, entropic, False), self.strides[0])  # type: ignore[attr-defined]
+            return exactly(planner._from_entropic(mdp, risk, entropic, False), self.strides[0])
 
         strides = self.strides
-        if on_a_grid(policy) is None:
+        if policy._as_grid(mdp.discount) is None:
             strides = (strides[0], *(one for one in strides[1::2] if self.score_entries <= one * _MOST_TABULATED))
         found = pushed(strides[0]) if first is None else _Value._make([*jnp.zeros(4), jnp.int32(0)])
         for stride in strides[first is None :]:
@@ -273,7 +273,9 @@ class TrueRewardReferee(ExactReferee, kw_only=True):
             if first is not None:
                 wanted = jnp.where(found.stride > 0, wanted, (first == 0) | (stride <= first) | (stride == strides[-1]))
             found = replace_if(wanted, functools.partial(pushed, stride), found)
-        return replace_if(excess(found) > 1, by_recursion, found) if exponential and type(risk) is not Mean else found
+        if planner and form.is_exponential:
+            return replace_if(excess(found) > 1, functools.partial(by_recursion, planner), found)
+        return found
 
 
 @jax.jit
@@ -293,10 +295,6 @@ def _tabulated(referee: TrueRewardReferee, policy: Policy) -> tuple[GridPolicy, 
         for one in (grid, policy)
     )
     return grid, jnp.abs(ours - its).sum(-1).mean() / 2
-
-
-def _is_markov(policy: Policy) -> bool:
-    return (grid := on_a_grid(policy)) is not None and grid.is_markov
 
 
 def _steps_that_count(ends: np.ndarray) -> float:

@@ -17,8 +17,7 @@ from rsjax.agents.replan import learner_of
 from rsjax.core import Index, InputError, Node, PyTree
 from rsjax.core.numerics import Sum
 from rsjax.core.user_code import attributed, check_returned
-from rsjax.mdp import Policy, Problem, Task
-from rsjax.mdp.policies.validity import check_form
+from rsjax.mdp import Policy, Problem, Task, check_form
 from rsjax.mdp.problem import World
 from rsjax.operators.statistics.history import dropped_transitions
 from rsjax.referee import Optimum, Referee, RunParameters, Score, referee_for

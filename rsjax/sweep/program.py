@@ -6,13 +6,12 @@ not depend on the other runs of its block.
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from rsjax.core import Array, Index, Node
+from rsjax.core import Array, Index, Node, PyTree
 from rsjax.core.xla.batch_last import vmap_last
 from rsjax.mdp import Policy
 from rsjax.referee.base import Fault, RunParameters
@@ -60,10 +59,10 @@ def begin_one(shared: PreparedProblem, run: RunBatch) -> loop.Carry:
     return loop.begin(run.problem(shared), run.parameters, key)
 
 
-def for_one_run(function: Callable[..., Any], *more: Any) -> Callable[[Any, Any], Any]:
+def for_one_run(function: Callable[..., PyTree], *more: PyTree) -> Callable[[PyTree, PyTree], PyTree]:
     """A function of `loop`, with its arguments in two groups: those that the runs share, and a run's own."""
 
-    def call(common: tuple[PreparedProblem, Index], own: tuple[RunBatch, loop.Carry]) -> Any:
+    def call(common: tuple[PreparedProblem, Index], own: tuple[RunBatch, loop.Carry]) -> PyTree:
         (shared, episode), (run, carry) = common, own
         key = jax.random.wrap_key_data(jnp.asarray(run.key), impl="threefry2x32")
         return function(run.problem(shared), run.parameters, carry, key, episode, *more)
@@ -71,7 +70,7 @@ def for_one_run(function: Callable[..., Any], *more: Any) -> Callable[[Any, Any]
     return call
 
 
-def _map_first(function: Callable[[Any, Any], Any], shared: Any, batch: Any) -> Any:
+def _map_first(function: Callable[[PyTree, PyTree], PyTree], shared: PyTree, batch: PyTree) -> PyTree:
     if len(jax.tree.leaves(batch)[0]) > 1:
         return jax.vmap(function, (None, 0))(shared, batch)
     # Without vmap, slices stay slices and branches stay branches.
@@ -114,7 +113,7 @@ def advance(
     def play(episode: jax.Array, carry: loop.Carry) -> loop.Carry:
         return mapped(for_one_run(loop.play_episode), (shared, episode), (batch, carry))
 
-    def leg(index: jax.Array, progress: tuple[loop.Carry, Any]) -> tuple[loop.Carry, Any]:
+    def leg(index: jax.Array, progress: tuple[loop.Carry, PyTree]) -> tuple[loop.Carry, PyTree]:
         carry, records = progress
         carry = jax.lax.fori_loop(bounds[index], bounds[index + 1], play, carry)
         plain = carry.least | carry.latest
@@ -136,7 +135,7 @@ def advance(
     return left.replace(fault=None), records, left.fault
 
 
-def lower(options: ProgramOptions, shared: PreparedProblem, batch: RunBatch, carry: loop.Carry) -> Any:
+def lower(options: ProgramOptions, shared: PreparedProblem, batch: RunBatch, carry: loop.Carry) -> jax.stages.Lowered:
     """`advance`, ready to be compiled for arguments of these shapes."""
     bounds = np.zeros(stops(len(batch.key)) + 1, np.int32)
     return advance.lower(options, shared, batch, carry, bounds, np.int32(0), np.int32(0))
@@ -144,7 +143,7 @@ def lower(options: ProgramOptions, shared: PreparedProblem, batch: RunBatch, car
 
 def _arrangement(
     options: ProgramOptions, width: int
-) -> tuple[Callable[..., Any], Callable[..., Any], Callable[..., Any]]:
+) -> tuple[Callable[..., PyTree], Callable[..., PyTree], Callable[..., PyTree]]:
     """How an array enters the loop over episodes, how a function is mapped over the runs there, and how it leaves."""
     if options.runs_last:
         return lambda leaf: jnp.moveaxis(leaf, 0, -1), vmap_last, lambda leaf: jnp.moveaxis(leaf, -1, 0)

@@ -1,8 +1,7 @@
-"""One run as a pure function."""
+"""`rsjax.simulate`: one whole run as a pure function, which JAX can transform."""
 
 import functools
 import warnings
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -15,6 +14,7 @@ from rsjax.core import (
     Array,
     InputError,
     Node,
+    PyTree,
     RsjaxWarning,
     Scalar,
     check_count,
@@ -22,9 +22,8 @@ from rsjax.core import (
     is_traced,
     memory_budget,
 )
-from rsjax.core.captured import forget_stale_traces
 from rsjax.core.numerics import member, new_views, to_device
-from rsjax.core.user_code import attributed, outline
+from rsjax.core.user_code import afresh, attributed, current_code, outline
 from rsjax.mdp import Policy, ProblemLike, as_problem
 from rsjax.mdp.unrounded import for_learners
 from rsjax.referee.base import FINAL, Fault, RunParameters, has_own_plan
@@ -50,7 +49,7 @@ class Simulation(Node):
     cumulative_regret: Array
     optimum: Scalar
     diagnostics: dict[str, jax.Array]
-    state: Any
+    state: PyTree
     policy: Policy
     regret_error: Array | None = None
 
@@ -68,7 +67,6 @@ def simulate(problem: ProblemLike, agent: Agent, risk: RiskMeasure, key: jax.Arr
     if not isinstance(agent, Agent):
         raise InputError(f"agent is {agent!r}; give an agent such as agents.LinearCVaR(). A Grid needs rsjax.run.")
     _check_key(key)
-    forget_stale_traces(problem, agent, risk)
     problem, agent, risk = new_views((as_problem(problem), agent, parse(risk)))
     learner = type(learner_of(agent)).__name__
     with attributed(f"risk {type(risk).__name__}"):
@@ -77,10 +75,14 @@ def simulate(problem: ProblemLike, agent: Agent, risk: RiskMeasure, key: jax.Arr
     played = for_learners(problem)
     with native.pinned(), attributed(f"{name}, every seed, episode 1"):
         check_agent(agent)
-        shared = prepare_problem(played, [agent])
-        referee, optimum = shared.referee.for_measure(risk, problem.mdp, memory_budget())
-        ready = set_up(shared.replace(referee=referee), agent, risk, optimum, episodes)
-        run, fault = _simulate(*to_device(new_views(ready)), key, episodes)
+        with current_code(risk, type(risk).value, risk, np.arange(3.0), np.full(3, 1 / 3)):
+            shared = prepare_problem(played, [agent])
+            referee, optimum = shared.referee.for_measure(risk, problem.mdp, memory_budget())
+            with afresh(problem, agent):
+                ready = set_up(shared.replace(referee=referee), agent, risk, optimum, episodes)
+        play, arguments = functools.partial(_simulate, episodes=episodes), (*to_device(new_views(ready)), key)
+        with current_code((problem, agent, risk), play, *arguments):
+            run, fault = play(*arguments)
     if not is_traced(fault):
         _report(name, fault, jax.random.key_data(key))
     elif has_own_plan(agent):  # JAX does not cache a program with a callback, so built-in agents go without.
@@ -91,7 +93,7 @@ def simulate(problem: ProblemLike, agent: Agent, risk: RiskMeasure, key: jax.Arr
     return run
 
 
-def _check_key(key: Any) -> None:
+def _check_key(key: object) -> None:
     try:
         if jax.random.key_data(key).ndim == 1:
             return
@@ -110,7 +112,7 @@ def _report(name: str, fault: Fault, words: Array) -> np.ndarray:
     return np.zeros(np.shape(fault.kind), np.int8)
 
 
-@jax.jit(static_argnums=3)
+@jax.jit(static_argnames="episodes")
 def _simulate(
     shared: PreparedProblem, parameters: RunParameters, key: jax.Array, episodes: int
 ) -> tuple[Simulation, Fault]:
@@ -121,13 +123,13 @@ def _simulate(
     first, numbers = loop.begin(shared, parameters, key), jnp.arange(episodes, dtype=jnp.int32)
     carry, record = jax.lax.scan(advance, first.replace(fault=Fault.none()), numbers)
     policy = loop.final_policy(shared, parameters, carry, key, episodes)
-    fault: Any = carry.fault
+    fault = carry.fault
+    assert fault is not None
     regret = record.pop("cumulative_regret", jnp.full(episodes, jnp.nan))
     regret = jnp.where((fault.kind > 0) & (numbers + 1 >= fault.episode), jnp.nan, regret)
     if has_own_plan(parameters.agent):
         flaw = shared.referee.flaw(policy, key)
         fault = fault.then((flaw > 0) * (FINAL + flaw), episodes)
     error = record.pop(REGRET_ERROR, 0) + (numbers + 1) * parameters.optimum.common_error
-    return Simulation(
-        regret, parameters.optimum.value, record, carry.state, shared.referee.handed_over(policy), error
-    ), fault
+    policy = shared.referee.handed_over(policy)
+    return Simulation(regret, parameters.optimum.value, record, carry.state, policy, error), fault

@@ -15,14 +15,23 @@ import jax.numpy as jnp
 import numpy as np
 
 from rsjax.agents import Agent, Audit
+from rsjax.agents.uniform import UniformPolicy
 from rsjax.bellman.planning import single_risk
-from rsjax.core import Index, InputError, Node, RsjaxWarning, Scalar, is_traced, static
-from rsjax.core.captured import forget_stale_traces
+from rsjax.core import InputError, Node, PyTree, RsjaxWarning, is_traced
 from rsjax.core.numerics import new_views
-from rsjax.core.user_code import check_methods, check_returned, is_array, is_built_in, outline, own_frames
+from rsjax.core.user_code import (
+    afresh,
+    check_methods,
+    check_returned,
+    current_code,
+    is_array,
+    is_built_in,
+    outline,
+    own_frames,
+)
 from rsjax.core.xla.compiling import BRIEF_OPTIONS
 from rsjax.features.pairs import PairFeatures, check_values
-from rsjax.mdp import Environment, Policy, Problem, Trajectory, as_problem
+from rsjax.mdp import Environment, Problem, Trajectory, as_problem
 from rsjax.mdp.problem import World, reward_range_of, table_of
 from rsjax.mdp.rollout import play_environment
 from rsjax.risk import RiskMeasure
@@ -52,15 +61,15 @@ def check_agent(agent: Agent) -> None:
 
 
 def check_measure(risk: RiskMeasure, world: World, rollouts: int = 10) -> None:
-    """Require one measure, which gives one number for a law of the size that `world` has."""
+    """Require one measure, which gives one number for a distribution of the size that `world` has."""
     single_risk(risk)
     if is_built_in(type(risk)) and not hasattr(risk, "function"):
         return
     check_methods(risk, RiskMeasure, ["value"], ["lipschitz"])
     check_fields(risk)
 
-    def call(law: jax.Array) -> None:
-        if not is_array(value := risk.value(law, law)) or np.ndim(value):
+    def call(probs: jax.Array) -> None:
+        if not is_array(value := risk.value(probs, probs)) or np.ndim(value):
             raise InputError(f"{type(risk).__name__}.value returned {outline(value)}; it must return one number.")
 
     size = rollouts if (mdp := table_of(world)) is None else mdp.lattice.size
@@ -77,12 +86,12 @@ def check_fields(node: Node) -> None:
             )
 
 
-def is_data(leaf: Any) -> bool:
+def is_data(leaf: object) -> bool:
     """Whether `leaf` is an array of numbers or of PRNG keys."""
     return isinstance(leaf, jax.Array) or is_array(leaf)
 
 
-def check_first_state(agent: Agent, state: Any) -> None:
+def check_first_state(agent: Agent, state: PyTree) -> None:
     """Require the state from `init` to be made of arrays."""
     for path, leaf in jax.tree.leaves_with_path(state):
         if not is_data(leaf):
@@ -92,7 +101,7 @@ def check_first_state(agent: Agent, state: Any) -> None:
             )
 
 
-def check_storable_state(agent: Agent, state: Any) -> None:
+def check_storable_state(agent: Agent, state: PyTree) -> None:
     """Refuse a PRNG key in the state, since a checkpoint holds plain arrays."""
     for path, leaf in jax.tree.leaves_with_path(state):
         if jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key):
@@ -102,7 +111,7 @@ def check_storable_state(agent: Agent, state: Any) -> None:
             )
 
 
-def check_next_state(agent: Agent, before: Any, after: Any) -> None:
+def check_next_state(agent: Agent, before: PyTree, after: PyTree) -> None:
     """Require `update` to keep the layout of the state."""
     ours, theirs = layout("state", before), layout("state", after)
     if ours != theirs or _structure(before) != _structure(after):
@@ -113,13 +122,13 @@ def check_next_state(agent: Agent, before: Any, after: Any) -> None:
         )
 
 
-def layout(name: str, tree: Any) -> str:
+def layout(name: str, tree: PyTree) -> str:
     """The path, type and shape of each leaf, for a message."""
     leaves = jax.tree.leaves_with_path(tree)
     return str([f"{name}{jax.tree_util.keystr(path)}: {outline(_typed(leaf))}" for path, leaf in leaves])
 
 
-def _typed(leaf: Any) -> Any:
+def _typed(leaf: object) -> object:
     return jnp.asarray(leaf) if is_array(leaf) else leaf
 
 
@@ -143,13 +152,7 @@ def check_audit(agent: Agent, audit: Audit) -> None:
             taken.add(name)
 
 
-class AtRandom(Policy):
-    """Every action with the same probability."""
-
-    num_actions: int = static()
-
-    def action_probs(self, step: Index, observation: Index, so_far: Scalar) -> jax.Array:
-        return jnp.full(self.num_actions, 1 / self.num_actions)
+AtRandom = UniformPolicy  # OLD: use rsjax.agents.uniform.UniformPolicy
 
 
 def check_environment(env: Environment | Problem) -> Trajectory:
@@ -165,7 +168,6 @@ def check_environment(env: Environment | Problem) -> Trajectory:
     problem = as_problem(env)
     if problem.table is not None:
         raise InputError("this problem has a table, which was checked when it was built; give an Environment.")
-    forget_stale_traces(problem)
     played = _play(problem.mdp)
     if not is_traced(played) and (fault := _not_finite(problem.mdp, played) or _out_of_range(problem.mdp, played)):
         raise InputError(fault)
@@ -200,7 +202,8 @@ def try_environment(problem: Problem, own_agent: bool, pooled: bool = False) -> 
 def _check_features(problem: Problem, played: Trajectory, last: bool = False) -> None:
     if problem.features is not None and not is_traced(problem.features, played):
         seen = np.asarray(played.observation)[np.c_[_under_way(played), last & ~played.terminated[:, -1]]]
-        check_values(new_views(PairFeatures.of(problem.features, problem.mdp.num_actions, seen[0])), seen)
+        with afresh(problem.features):
+            check_values(new_views(PairFeatures.of(problem.features, problem.mdp.num_actions, seen[0])), seen)
 
 
 def _report(fault: str, error: bool) -> None:
@@ -214,14 +217,15 @@ def _play(env: Environment) -> Trajectory:
     episodes = min(_MOST_EPISODES, _MOST_STEPS // env.horizon, _MOST_NUMBERS // (env.horizon * size + 1))
     key = jax.random.key(0)
     wander = _wander if is_traced(key) else _wander_briefly  # Only an outermost jit takes options.
-    with _traceable(type(env).__name__):  # Here its fields are traced too.
+    # Here its fields are traced too.
+    with _traceable(type(env).__name__), current_code(env, lambda env, key: _wander(env, key, 1), env, key):
         played = wander(new_views(env), key, max(episodes, 1))
     return played if is_traced(played) else jax.device_get(played)
 
 
 def _wander(env: Environment, key: jax.Array, episodes: int) -> Trajectory:
     keys = jax.random.split(key, episodes)
-    return jax.lax.map(lambda key: play_environment(env, AtRandom(env.num_actions), key)[0], keys)
+    return jax.lax.map(lambda key: play_environment(env, UniformPolicy(env.num_actions), key)[0], keys)
 
 
 _wander_briefly = jax.jit(_wander, static_argnums=2, compiler_options=BRIEF_OPTIONS)
@@ -254,9 +258,9 @@ def _out_of_range(env: Environment, played: Trajectory) -> str | None:
     low, high = reward_range_of(env)
     reward = np.asarray(played.reward, float)
     noise = 1e-6 * np.abs(np.where(np.isfinite(reward), reward, 0))
-    place = _earliest(_under_way(played) & ((reward + noise < low) | (reward - noise > high)))
-    return place and (
-        f"{_step(env, played, *place)} gave the reward {reward[place]:.7g}, outside its reward_range of "
+    where = _earliest(_under_way(played) & ((reward + noise < low) | (reward - noise > high)))
+    return where and (
+        f"{_step(env, played, *where)} gave the reward {reward[where]:.7g}, outside its reward_range of "
         f"({low:g}, {high:g}). Widen the range; either end may be infinite."
     )
 
@@ -272,12 +276,12 @@ def _traceable(method: str) -> Iterator[None]:
     try:
         yield
     except (jax.errors.JAXTypeError, jax.errors.JAXIndexError) as error:
-        place = "".join(
+        where = "".join(
             f" at line {frame.lineno} of {frame.filename}" + f", `{frame.line}`" * bool(frame.line)
             for frame in own_frames(error)[-1:]
         )
         raise InputError(
-            f"{method} cannot be traced by JAX{place} ({type(error).__name__}). Its key, state, action and fields are "
+            f"{method} cannot be traced by JAX{where} ({type(error).__name__}). Its key, state, action and fields are "
             "traced: use jnp.where in place of if, and jax.numpy in place of NumPy, int and float. Declare a field "
             "that sets a shape with rsjax.static()."
         ) from error
@@ -289,7 +293,7 @@ def _check_shapes(env: Environment) -> jax.ShapeDtypeStruct:
     check_methods(env, Environment, ["reset", "step"])
     check_fields(env)
 
-    def unpack(method: str, values: Any, *parts: str) -> Any:
+    def unpack(method: str, values: object, *parts: str) -> PyTree:
         if not isinstance(values, tuple | list) or len(values) != len(parts):
             raise InputError(f"{name}.{method} returned {outline(values)}; it must return ({', '.join(parts)}).")
         for part, value in zip(parts, values, strict=True):
