@@ -1,9 +1,9 @@
 """Summaries, paired comparisons, exponents, tables and export of a sweep's results, and the theorems' bounds."""
 
-from rsjax.analysis.export import export_csv
-from rsjax.analysis.selection import combine
+from rsjax.analysis.combining import combine
+from rsjax.analysis.formats import Table, export_csv
 from rsjax.analysis.statistics import compare, exponent, scaling, summary
-from rsjax.analysis.tables import Table, table
+from rsjax.analysis.tables import table
 from rsjax.analysis.theorems import RegretBound, RegretRate, regret_bound, regret_rate
 
 __all__ = [

@@ -10,38 +10,24 @@ row's figure can differ from the one that exact regrets would give, or NaN if th
 interval. `rounding_step` is the spacing to which the rewards were rounded, or the largest among pooled problems.
 """
 
-from collections.abc import Callable, Iterable
-from typing import Any
+from collections.abc import Sequence
 
 import numpy as np
 import pandas as pd
 import xarray as xr
+from numpy.typing import ArrayLike
 
-from rsjax.analysis.accuracy import errors_beside, mean_errors, resolutions
-from rsjax.analysis.coordinates import series
-from rsjax.analysis.objectives import mismatch, remark, settings_chosen
-from rsjax.analysis.samples import (
-    NONE_PLAYED,
-    as_samples,
-    bootstrap,
-    bootstrap_columns,
-    cells,
-    ends,
-    pooled_names,
-    rollout_interval,
-    sample_unit,
-    samples,
-    select,
-    warn_of_missing,
-)
-from rsjax.analysis.selection import agent_named
-from rsjax.analysis.significance import within_error
+from rsjax.analysis.results import REGRET, UNKNOWN, first_few, mismatch, named, resolutions, texts, values_at
+from rsjax.analysis.samples import NONE_PLAYED, Cell, Runs, Series, bootstrap, series
 from rsjax.core import InputError
-from rsjax.sweep.names import REGRET_ERROR, ROUNDING_STEP
+from rsjax.sweep.names import CHOSEN, REGRET_ERROR, ROUNDING_STEP
 from rsjax.sweep.results.tuning_record import is_tuned
 
 EXPONENT_ERROR = "exponent_error"
+TIE = 1e-12  # Relative to the values, a difference this small is rounding.
 _MOST_FITTED_POINTS = 50
+
+Row = dict[str, object]
 
 
 def summary(
@@ -53,25 +39,15 @@ def summary(
     one seed, their interval is over its rollouts. `note` says what the agent optimised, if not the row's measure, and
     tuned results also give the settings `chosen`. Missing runs are left out with a warning.
     """
-    rows, last, unit = [], ends(select(results, variable)), sample_unit(results, over)
-    problems, errors = pooled_names(last, unit), mean_errors(results, last, unit)
-    for labels, values in samples(last, unit):
-        if not len(values):
-            continue
-        mean, low, high = bootstrap(values[:, -1], seed=seed)
-        if (interval := rollout_interval(results, last, labels)) is not None:
-            low, high = interval[:, -1]
-        row = {
-            **labels,
-            "mean": float(mean),
-            "low": low,
-            "high": high,
-            REGRET_ERROR: errors[tuple(labels.values())][-1],
-        }
-        row |= {"samples": len(values), **_rounded(results, problems[labels["problem"]])}
+    runs, rows = Runs.of(results, variable, over).final(), []
+    for cell in runs.cells():
+        mean, low, high = (figure.item() for figure in runs.interval(cell, seed))
+        figures = {"mean": mean, "low": low, "high": high, REGRET_ERROR: cell.errors.mean()}
+        row = _row(results, cell, **figures, samples=len(cell.samples))
         if is_tuned(results):
-            row["chosen"] = settings_chosen(results, labels["agent"], problems[labels["problem"]], labels["risk"])
-        rows.append({**row, "note": mismatch(results, labels["agent"], labels["risk"])})
+            chosen = texts(results, CHOSEN, agent=cell.agent, problem=cell.problems, risk=cell.risk)
+            row[CHOSEN] = "varies by problem" if len(chosen) > 1 else "".join(chosen)
+        rows.append(row | {"note": cell.note})
     return _frame(rows)
 
 
@@ -87,39 +63,35 @@ def compare(
     The `regret_error` of a difference is the sum of the two agents'. A pair counts in `share_lower` only if its margin
     exceeds that, and `note` says so if the mean difference does not.
     """
-    values, unit = select(results, variable), sample_unit(results, over)
-    names = {"first": agent_named(results, first), "second": agent_named(results, second)}
-    pair = [ends(values.sel(agent=[name])) for name in names.values()]
-    bounds = [xr.zeros_like(last, float) if (own := errors_beside(results, last)) is None else own for last in pair]
-    rows, counts, problems = [], np.zeros(2, int), pooled_names(values, unit)
-    for (labels, ours), (_, theirs), *both in zip(*(cells(each, unit) for each in pair + bounds), strict=True):
-        paired = list(map(difference, ours, theirs))
-        differences, *missing = as_samples(paired, unit)
-        counts += missing
-        if not len(differences := differences[:, -1]):
-            continue
-        mean, low, high = bootstrap(differences, seed=seed)
-        errors = as_samples(map(_summed, paired, *(runs for _, runs in both)), unit)[0][:, -1]
-        share = np.nan if np.isnan(mean) else np.mean((differences < 0) & ~within_error(differences, errors))
-        found = {"difference": float(mean), "low": low, "high": high, REGRET_ERROR: errors.mean(), "share_lower": share}
-        found |= {"samples": len(differences), **_rounded(results, problems[labels["problem"]])}
-        notes = ["the difference is within the regret error"] if within_error(mean, errors.mean()) else []
-        notes += filter(None, (remark(name, mismatch(results, name, labels["risk"])) for name in names.values()))
-        rows.append({"problem": labels["problem"], "risk": labels["risk"], **found, **names, "note": "; ".join(notes)})
-    if not rows:
+    runs, rows = Runs.of(results, variable, over).final(), []
+    first, second = _one_agent(results, first), _one_agent(results, second)
+    ours, theirs = (runs.data.sel(agent=[name]).assign_coords(agent=[first]) for name in (first, second))
+    pairs = {"value": ours.value.astype(float) - theirs.value, "played": ours.played & theirs.played}
+    if not pairs["played"].any():
         raise InputError(f"{first} and {second} share no problem, risk measure and seed; run them with the same ones.")
-    warn_of_missing(values, "pairs", {" and ".join(names.values()): tuple(counts)})
-    return _frame(rows)
+    for cell in runs.with_data(ours.assign(pairs, error=ours.error + theirs.error)).cells(f"pairs with {second}"):
+        mean, low, high = (figure.item() for figure in bootstrap(cell.samples, seed=seed))
+        share = np.nan if np.isnan(mean) else np.mean((cell.samples < 0) & ~within_error(cell.samples, cell.errors))
+        figures = {"difference": mean, "low": low, "high": high, REGRET_ERROR: cell.errors.mean(), "share_lower": share}
+        notes = ["the difference is within the regret error"] if within_error(mean, cell.errors.mean()) else []
+        for name in (first, second):
+            if words := mismatch(results, name, cell.risk):
+                notes.append(f"the objective of {name} is unknown" if words == UNKNOWN else f"{name} {words}")
+        row = _row(results, cell, **figures, samples=len(cell.samples))
+        rows.append(row | {"first": first, "second": second, "note": "; ".join(notes)})
+    return _frame(rows).drop(columns="agent")
 
 
-def difference(ours: np.ma.MaskedArray, theirs: np.ma.MaskedArray) -> np.ma.MaskedArray:
-    """The paired differences of two agents' runs, which are missing where either run is."""
-    return ours.astype(float) - theirs
+def _one_agent(results: xr.Dataset, name: str) -> str:
+    found = [name] if name in values_at(results.agent) else named(results, "agent", [name])
+    if len(found) > 1:
+        raise InputError(f"{name!r} has {len(found)} settings; name one of them: {first_few(found, 30)}.")
+    return found[0]
 
 
-def _summed(paired: np.ma.MaskedArray, ours: np.ma.MaskedArray, theirs: np.ma.MaskedArray) -> np.ma.MaskedArray:
-    """The errors of paired differences, given those of the two agents' runs."""
-    return np.ma.MaskedArray(ours.data + theirs.data, paired.mask)
+def within_error(margin: ArrayLike, error: ArrayLike) -> np.ndarray:
+    """Whether the error of a difference could account for it. An error of 0 or NaN accounts for nothing."""
+    return np.greater(error, 0) & (np.abs(margin) <= np.multiply(error, 1 + TIE))
 
 
 def exponent(results: xr.Dataset, *, first: int | None = None, over: str | None = None, seed: int = 0) -> pd.DataFrame:
@@ -128,22 +100,18 @@ def exponent(results: xr.Dataset, *, first: int | None = None, over: str | None 
     The fit uses up to 50 recorded episodes, evenly spaced in the logarithm, from `first` (by default a tenth of the
     run) to the last.
     """
-    regret = select(results, "cumulative_regret")
-    recorded = regret.episode.values
+    runs = Runs.of(results, REGRET, over)
+    recorded, rows, inexact = runs.episodes, [], False
     first = max(recorded[-1] // 10, 1) if first is None else first
     if (recorded >= max(first, 1)).sum() < 2 or first < 1:
         raise InputError(f"first is {first}, which leaves fewer than two recorded episodes to fit; lower it.")
     targets = np.geomspace(first, recorded[-1], _MOST_FITTED_POINTS)
     chosen = np.unique(np.minimum(np.searchsorted(recorded, targets - 1e-6), len(recorded) - 1))
-    rows, regret, unit = [], regret.isel(episode=np.union1d(0, chosen)), sample_unit(results, over)
-    problems, errors, x = pooled_names(regret, unit), mean_errors(results, regret, unit), recorded[chosen]
-    for labels, values in samples(regret, unit):
-        if len(values := values[:, -len(x) :]):
-            error = _slope_error(x, values.mean(0), errors[tuple(labels.values())][-len(x) :])
-            row = _fit(labels, bootstrap(values, _slope(x), seed=seed), error, len(values))
-            row |= _rounded(results, problems[labels["problem"]])
-            rows.append({**row, "note": mismatch(results, labels["agent"], labels["risk"])})
-    return _frame(rows, EXPONENT_ERROR, any((own > 0).any() for own in errors.values()))
+    for cell in runs.with_data(runs.data.isel(episode=chosen)).cells():
+        fit = _power_law(recorded[chosen], [cell.samples], cell.errors.mean(0), seed)
+        rows.append(_row(results, cell, **fit, samples=len(cell.samples)) | {"note": cell.note})
+        inexact |= (cell.errors > 0).any()
+    return _frame(rows, EXPONENT_ERROR, inexact)
 
 
 def scaling(
@@ -155,41 +123,48 @@ def scaling(
     values, and `points` counts them. The exponent is NaN if there are fewer than two, or if a mean is not positive.
     `samples` is the least number at any point.
     """
-    rows, found = [], list(series(results, coordinate, variable=variable, over=over))
-    for labels, x, finals, note, errors, problems in found:
-        columns = [final for final, at in zip(finals, x, strict=True) if at > 0]
-        fitted = bootstrap_columns(columns, _slope(x[x > 0]), seed=seed) if len(columns) > 1 else [np.nan] * 3
-        error = _slope_error(x[x > 0], np.array(list(map(np.mean, columns))), errors[x > 0]) if columns[1:] else np.nan
-        row = _fit(labels, fitted, error, min(map(len, finals)))
-        rows.append({**row, "points": len(columns), **_rounded(results, problems), "note": note})
-    return _frame(rows, EXPONENT_ERROR, any((each.errors > 0).any() for each in found))
+    return fit_series(results, series(Runs.of(results, variable, over), coordinate), seed)
 
 
-def _slope(x: np.ndarray) -> Callable[[np.ndarray], np.ndarray]:
-    """The function that fits a power of `x` to means [..., len(x)] by least squares on the logarithms."""
+def fit_series(results: xr.Dataset, found: Sequence[Series], seed: int = 0) -> pd.DataFrame:
+    """`scaling`, with a row for each of these series."""
+    rows = []
+    for each in found:
+        cells = [cell for cell, at in zip(each.cells, each.x, strict=True) if at > 0]
+        groups = [cell.samples for cell in cells]
+        if len(set(map(len, groups))) == 1:  # The points have the same seeds, so they are resampled together.
+            groups = [np.hstack(groups)]
+        fit = _power_law([at for at in each.x if at > 0], groups, [cell.errors.mean() for cell in cells], seed)
+        counts = {"samples": min(len(cell.samples) for cell in each.cells), "points": len(cells)}
+        rows.append(_row(results, each, **fit, **counts) | {"note": each.note})
+    return _frame(rows, EXPONENT_ERROR, any((cell.errors > 0).any() for each in found for cell in each.cells))
+
+
+def _power_law(x: ArrayLike, groups: list[np.ndarray], errors: ArrayLike, seed: int) -> Row:
+    """The least-squares slope of the log means of the `groups`' columns on log `x`, with its interval.
+
+    Its error is the most by which it moves if each mean moves within its own, or NaN if a mean could be 0.
+    """
+    columns = "exponent", "low", "high", EXPONENT_ERROR
+    if np.size(x) < 2:
+        return dict.fromkeys(columns, np.nan)
     centred = np.log(x) - np.log(x).mean()
-    return lambda means: np.log(np.where(means > 0, means, np.nan)) @ centred / (centred @ centred)
+
+    def slope(means: np.ndarray) -> np.ndarray:
+        return np.log(np.where(means > 0, means, np.nan)) @ centred / (centred @ centred)
+
+    means, tilt = np.concatenate([rows.mean(0) for rows in groups]), errors * np.sign(centred)
+    fitted, *extremes = slope(np.array([means, means + tilt, means - tilt]))
+    error = np.abs(extremes - fitted).max() if np.any(errors) else 0.0
+    return dict(zip(columns, [*bootstrap(*groups, statistic=slope, seed=seed), error], strict=True))
 
 
-def _slope_error(x: np.ndarray, means: np.ndarray, errors: np.ndarray) -> float:
-    """The most by which the slope moves if each mean moves within its error. It is NaN if a mean could be 0."""
-    if not errors.any():
-        return 0.0
-    tilt = errors * np.sign(np.log(x) - np.log(x).mean())
-    fitted, *extremes = _slope(x)(np.array([means, means + tilt, means - tilt]))
-    return float(np.max(np.abs(extremes - fitted)))
+def _row(results: xr.Dataset, cell: Cell | Series, **figures: object) -> Row:
+    step = max(resolutions(results, cell.problems).values(), default=np.nan)
+    return {"problem": cell.problem, "risk": cell.risk, "agent": cell.agent, **figures, ROUNDING_STEP: step}
 
 
-def _fit(labels: dict[str, str], fitted: Any, error: float, count: int) -> dict[str, Any]:
-    figures = dict(zip(("exponent", "low", "high"), fitted, strict=True))
-    return {**labels, **figures, EXPONENT_ERROR: error, "samples": count}
-
-
-def _rounded(results: xr.Dataset, problems: Iterable[str]) -> dict[str, float]:
-    return {ROUNDING_STEP: max(resolutions(results, problems).values(), default=np.nan)}
-
-
-def _frame(rows: list[dict[str, Any]], error: str = REGRET_ERROR, inexact: bool = False) -> pd.DataFrame:
+def _frame(rows: list[Row], error: str = REGRET_ERROR, inexact: bool = False) -> pd.DataFrame:
     """The rows, without the columns that say nothing. If the regrets are `inexact`, even an error of NaN is kept."""
     if not rows:
         raise InputError(NONE_PLAYED)

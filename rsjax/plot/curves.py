@@ -1,4 +1,4 @@
-"""Learning curves."""
+"""Pictures against the episode: learning curves, and the confidence-set agents' bounds and sets."""
 
 import itertools
 from collections.abc import Iterator
@@ -6,28 +6,39 @@ from typing import Any
 
 import numpy as np
 import xarray as xr
+from matplotlib.axes import Axes
+from matplotlib.lines import Line2D
+from matplotlib.patches import Patch
 
-from rsjax.analysis.accuracy import mean_errors, rounding
-from rsjax.analysis.objectives import mismatch
-from rsjax.analysis.samples import (
-    is_bracketed,
-    pooled_names,
-    pools,
-    reference_of,
-    rollout_interval,
-    sample_unit,
-    samples,
-    select,
-)
-from rsjax.plot.look import Look, look_of, renamed
-from rsjax.plot.scales import log_x, rounding_noise, scale_y
+from rsjax.analysis.results import REGRET, VALUE, reference_of, select, values_at
+from rsjax.analysis.samples import Cell, Runs
+from rsjax.analysis.theorems import NotCoveredError, RegretBound, RegretRate, SweepTheorems
+from rsjax.core import InputError
+from rsjax.plot.layout import AnyAxes, logarithmic
+from rsjax.plot.look import Keywords, Look, look_of
 from rsjax.plot.sheet import Panel, Sheet
-from rsjax.plot.style import band, thinned
 from rsjax.sweep.names import GAP
+from rsjax.sweep.request.arguments import Agents, Problems, Risks
+
+# In `bound` an agent has a colour and a marker, and each of these curves has its dashes.
+_CURVES: dict[str, Keywords] = {
+    "regret": {"linestyle": "-", "linewidth": 2},
+    "L × CDF errors": {"linestyle": "-", "linewidth": 0.7, "markerfacecolor": "white"},
+    "L × set widths": {"linestyle": ":", "linewidth": 1.2, "markerfacecolor": "white"},
+    "theorem's bound": {"linestyle": "--", "linewidth": 1.2},
+    "rate, not a bound": {"linestyle": "-.", "linewidth": 0.7, "markerfacecolor": "white"},
+}
+_SUMS = {"L × CDF errors": "cumulative_cdf_error", "L × set widths": "cumulative_width"}
+_SHADE: Keywords = {"color": "0.88", "linewidth": 0, "zorder": 0}
 
 
 def regret(
-    results: xr.Dataset, *, variable: str | None = None, over: str | None = None, axes: Any = None, **look: Any
+    results: xr.Dataset,
+    *,
+    variable: str | None = None,
+    over: str | None = None,
+    axes: AnyAxes | None = None,
+    **look: Any,
 ) -> np.ndarray:
     """Each agent's mean with a 95% bootstrap band, in one panel for each problem and risk measure.
 
@@ -46,48 +57,158 @@ def regret(
         The axes, as a flat array.
     """
     results, options = look_of(results, look)
-    values, unit = thinned(select(results, variable)), sample_unit(results, over)
-    sheet, episodes, rollouts = sheet_for(results, values, unit, axes, options), values.episode.values, False
-    errors, problems = mean_errors(results, values, unit), pooled_names(values, unit)
-    for panel, labels, rows in curves_of(sheet, values, unit):
-        interval = rollout_interval(results, values, labels)
-        if np.isfinite(rows).any():
-            line = band(sheet.axes[panel], episodes, rows, interval, **sheet.style(labels["agent"]))
-            sheet.enter(panel, labels["agent"], line, mismatch(results, labels["agent"], labels["risk"]), [len(rows)])
-            sheet.outline(panel, line, errors[*panel, labels["agent"]])
-            rollouts |= interval is not None
-    for panel, ax in sheet.axes.items():
-        caveats, log = [bracket_caveat(results, values, unit, panel)], options.log or ""
-        caveats.append(rounding(results, problems[panel[0]]))
-        place = {"problem": panel[0], "risk": panel[1]}
-        if values.name in ("monte_carlo_value", GAP) and (reference := reference_of(results, place)):
-            caveats.append("optimum {:.4g}, {}".format(*reference))
-            best = [0 if values.name == GAP else reference[0]] * 2
-            ax.plot(episodes[[0, -1]], best, color="grey", linewidth=1, linestyle=":", zorder=1)
+    runs, log, rollouts = _thinned(results, variable, over), options.log or "", False
+    sheet = _sheet(runs, axes, options)
+    for panel, cell in _cells(sheet):
+        if np.isfinite(cell.samples).any():
+            sheet.curve(panel, cell)
+            rollouts |= runs.has_rollout_interval(cell)
+    for panel in sheet.panels.values():
+        labels = {"problem": panel.problem, "risk": panel.risk}
+        if reference := runs.name in (VALUE, GAP) and reference_of(results, labels):
+            best = [0 if runs.name == GAP else reference[0]] * 2
+            panel.ax.plot(runs.episodes[[0, -1]], best, color="grey", linewidth=1, linestyle=":", zorder=1)
         if "x" in log:
-            log_x(ax)
-        lost = scale_y(ax, "y" in log, rounding_noise(results, values.name, episodes))
-        sheet.note_unseen(panel, lost)
-        sheet.label(panel, renamed(options, "episode"), sheet.quantity(values.name), *caveats)
-    return sheet.finish(sheet.caption("band", unit) + ", and the 95% band over its rollouts" * rollouts)
+            logarithmic(panel.ax.xaxis)
+        sheet.scale_y(panel, "y" in log)
+        sheet.label(panel, "episode", sheet.quantity(), "optimum {:.4g}, {}".format(*reference) if reference else "")
+    return sheet.finish(sheet.caption("band", runs.unit) + ", and the 95% band over its rollouts" * rollouts)
 
 
-def sheet_for(results: xr.Dataset, values: xr.DataArray, unit: str, axes: Any, look: Look) -> Sheet:
+def bound(
+    results: xr.Dataset,
+    *,
+    axes: AnyAxes | None = None,
+    problem: Problems | None = None,
+    agents: Agents | None = None,
+    risks: Risks | None = None,
+    **look: Any,
+) -> np.ndarray:
+    """The regret of the confidence-set agents under their bounds, in one panel for each problem and risk measure.
+
+    Where the results have them, it draws the Lipschitz constant L times two of the runs' own sums. That of the CDF
+    errors is the bound of Theorems 6.4 and 7.4. That of the set's widths needs no truth, and is what Theorems 6.5 and
+    7.5 bound. For RS-DisRL-V the regret is within its policy class. A measure with no Lipschitz constant gets no bound.
+
+    Given `problem` and `agents`, it also draws `rsjax.analysis.regret_bound` for each LSR agent and `regret_rate` for
+    each MLE agent. A note under the panel says where a bound is vacuous, or why no theorem applies.
+
+    Args:
+        results: What `rsjax.run` returned, or a selection of it.
+        axes: One for each panel. By default, those of a new figure.
+        problem: The problem or problems that `rsjax.run` was given.
+        agents: The agent or agents that it was given.
+        risks: The measures that it was given. They are needed only if one of them holds a function of your own.
+        **look: The options in `Look`. An agent keeps its colour and marker, but here dashes tell the curves apart.
+
+    Returns:
+        The axes, as a flat array.
+    """
+    results, options = look_of(results, look)
+    runs = _of_recorders(results, REGRET, *_SUMS.values(), "truth_in_set")
+    if (problem is None) != (agents is None):
+        raise InputError("the theorems need both problem and agents; give those that rsjax.run was given.")
+    theorems = None if problem is None or agents is None else SweepTheorems(results, problem, agents, risks)
+    if "cumulative_class_regret" in results:  # The regret error is not that of the regret within a class.
+        within, data = _thinned(results, "cumulative_class_regret").data.value.sel(agent=runs.data.agent), runs.data
+        error = data.get("error", 0 * data.value).where(within.isnull().all(("seed", "episode")), 0)
+        runs = runs.with_data(data.assign(value=within.fillna(data.value), error=error))
+    sums = {
+        curve: {cell[:3]: cell.samples.mean(0) for cell in _thinned(results, name).cells(None)}
+        for curve, name in _SUMS.items()
+        if name in results
+    }
+    sheet, episodes, drawn, trivial = _sheet(runs, axes, options), runs.episodes, {"regret"}, {}
+    constants = {key: values_at(results.lipschitz, problem=key[0], risk=key[1])[0] for key in sheet.panels}
+    for panel, cell in _cells(sheet):
+        sheet.curve(panel, cell, **_CURVES["regret"])
+        if not np.isfinite(constants[cell[:2]]):
+            continue
+        curves = {curve: constants[cell[:2]] * means.get(cell[:3], np.nan) for curve, means in sums.items()}
+        if theorems is not None:
+            try:
+                found = theorems.of(*cell[:3], episodes)
+                curve, values, words = _theorem_curve(found, episodes)
+                curves[curve], trivial[cell[:2]] = values[:-1], found.trivial[:-1]
+            except NotCoveredError as refusal:
+                words = f"no theorem applies: {refusal.reason}"
+            sheet.note(panel, cell.agent, f"{words}.")
+        for curve in (curve for curve, values in curves.items() if not np.isnan(values).all()):
+            panel.ax.plot(episodes, curves[curve], **sheet.style(cell.agent) | _CURVES[curve])
+            drawn.add(curve)
+    sheet.more = {
+        curve: Line2D([], [], color="0.4", **_CURVES[curve]) for curve in _CURVES if curve in drawn
+    } | sheet.more
+    for key, panel in sheet.panels.items():
+        top = _scale_from_zero(panel.ax, options.log or ("y" if theorems is None else "xy"), 1)
+        if key in trivial:
+            panel.ax.fill_between(episodes, trivial[key], np.maximum(trivial[key], top), **_SHADE)
+            sheet.more["above K × range"] = Patch(**_SHADE)
+        sheet.label(
+            panel, "episode", "regret, and its bounds", "" if np.isfinite(constants[key]) else "no Lipschitz constant"
+        )
+    return sheet.finish(sheet.caption("band", "seed"))
+
+
+def _theorem_curve(found: RegretBound | RegretRate, episodes: np.ndarray) -> tuple[str, np.ndarray, str]:
+    """The name of a theorem's curve, its values, and what a reader must know of it at the episodes that are shown."""
+    if isinstance(found, RegretRate):
+        return "rate, not a bound", found.rate, f"Theorem {found.theorem} gives a rate, not a bound"
+    vacuous = episodes[found.vacuous[:-1]]
+    if 0 < len(vacuous) < len(episodes):
+        words = f"vacuous up to episode {vacuous.max():,}"
+    else:
+        words = f"{'vacuous' if len(vacuous) else 'under K × range'} at every episode shown"
+    words += ", and at this radius it assumes that the set keeps the truth" * (found.probability is None)
+    return "theorem's bound", found.regret, f"Theorem {found.theorem} is {words}"
+
+
+def set_size(results: xr.Dataset, *, axes: AnyAxes | None = None, **look: Any) -> np.ndarray:
+    """The mean size of each agent's confidence set with a 95% band, in one panel for each problem and risk measure.
+
+    The arguments and the answer are those of `bound`. An infinite class has no size, so its agents are left out.
+    """
+    results, options = look_of(results, look)
+    sheet = _sheet(_of_recorders(results, "set_size", "set_size"), axes, options)
+    for panel, cell in _cells(sheet):
+        sheet.curve(panel, cell)
+    for panel in sheet.panels.values():
+        _scale_from_zero(panel.ax, options.log or "xy", 0.3)
+        sheet.label(panel, "episode", options._renamed("set_size", "size of the confidence set"))
+    return sheet.finish(sheet.caption("band", "seed"))
+
+
+def _thinned(results: xr.Dataset, variable: str | None, over: str | None = "seed") -> Runs:
+    """The runs at 200 episodes at most. Half are spaced for a linear axis, and half for a logarithmic one."""
+    count = len((runs := Runs.of(results, variable, over)).episodes)
+    spaced = np.unique(np.r_[np.linspace(1, count, 100), np.geomspace(1, count, 100)].round().astype(int)) - 1
+    return runs if count <= 200 else runs.with_data(runs.data.isel(episode=spaced))
+
+
+def _of_recorders(results: xr.Dataset, variable: str, *diagnostics: str) -> Runs:
+    """The thinned runs of the agents that record any of these diagnostics."""
+    finals = [select(results, name).isel(episode=-1) for name in diagnostics if name in results]
+    if not (recorded := np.any([last.notnull().any(("problem", "risk", "seed")) for last in finals], 0)).any():
+        advice = "run rs-disrl-m, rs-disrl-low-rank or rs-disrl-v" + " on a finite class" * (variable == "set_size")
+        raise InputError(f"no agent in these results records {diagnostics[0]}; {advice}.")
+    return (runs := _thinned(results, variable)).with_data(runs.data.isel(agent=recorded))
+
+
+def _sheet(runs: Runs, axes: AnyAxes | None, look: Look) -> Sheet:
     """A panel for each problem, or pool of problems, and each risk measure."""
-    panels = itertools.product(pools(values, unit), map(str, values.risk.values))
-    return Sheet(results, panels, map(str, values.agent.values), axes, look)
+    return Sheet(
+        runs, itertools.product(runs.pools(), values_at(runs.data.risk)), values_at(runs.data.agent), axes, look
+    )
 
 
-def curves_of(sheet: Sheet, values: xr.DataArray, unit: str) -> Iterator[tuple[Panel, dict[str, str], np.ndarray]]:
-    """The panel, the labels and the [samples, episodes] values of each cell that was played and has a panel."""
-    for labels, rows in samples(values, unit):
-        if (panel := (labels["problem"], labels["risk"])) in sheet.axes and len(rows):
-            yield panel, labels, rows
+def _cells(sheet: Sheet) -> Iterator[tuple[Panel, Cell]]:
+    return ((sheet.panels[cell[:2]], cell) for cell in sheet.runs.cells() if cell[:2] in sheet.panels)
 
 
-def bracket_caveat(results: xr.Dataset, values: xr.DataArray, unit: str, panel: Panel) -> str:
-    """A warning for a panel's title if the optimum of one of its problems is not known exactly."""
-    members = pools(values, unit).get(panel[0], slice(None))
-    place = {"problem": values.problem.values[members], "risk": panel[1]}
-    loose = is_bracketed(results).sel({name: at for name, at in place.items() if name in results.dims})
-    return "optimum only bracketed" if loose.any() else ""
+def _scale_from_zero(ax: Axes, log: str, linear_part: float) -> float:
+    """Let the vertical axis reach from 0 to at least 1, so that noise never fills it, and return its top."""
+    if "x" in log:
+        logarithmic(ax.xaxis)
+    if "y" in log:
+        ax.set_yscale("symlog", linthresh=1, linscale=linear_part)
+    return ax.set_ylim(min(0, ax.dataLim.y0), (1.5 if "y" in log else 1.05) * max(ax.dataLim.y1, 1))[1]

@@ -1,10 +1,13 @@
-"""The options that all pictures of a sweep share."""
+"""How a picture of a sweep looks: the options that all share, and the line that belongs to each agent."""
 
 import dataclasses
+import itertools
+import json
+import math
 import re
 import warnings
-from collections import Counter
-from collections.abc import Mapping, Sequence
+import zlib
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,16 +17,26 @@ from matplotlib.colors import to_rgba
 from matplotlib.lines import Line2D
 from matplotlib.mathtext import MathTextParser
 
-from rsjax.analysis.samples import select
-from rsjax.analysis.selection import agents_named
+from rsjax.analysis.results import REGRET, named, select, values_at
 from rsjax.core import InputError, RsjaxWarning, check_choice, check_number, unknown
 from rsjax.core.checks import check_flag, check_keywords
-from rsjax.plot.style import agents_of_study, remembering
+from rsjax.sweep.names import AGENT_ORDER, CHOSEN
 from rsjax.sweep.request.grid import bare
 from rsjax.sweep.results.outline import configuration_of
 
-LOGS = ("x", "y", "xy", "none")
-_SIZES = {"width": (2, 50), "height": (0.5, 20), "fontsize": (4, 24)}
+Keywords = dict[str, Any]  # For one of Matplotlib's functions.
+
+# Okabe and Ito's colours, in an order that alternates dark and light, and then brown, grey and violet.
+_COLOURS = [
+    "#000000", "#D55E00", "#0072B2", "#E69F00", "#009E73", "#CC79A7", "#56B4E9", "#7A4A12", "#808080", "#7B2FBE",
+]  # fmt: skip
+_DASHES = ["-", "--", "-.", ":", (0, (5, 1, 1, 1, 1, 1))]
+_MARKERS = ["o", "s", "^", "D", "v", "P", "X", "*", "<", ">"]
+# The agents that are most often compared never ask for the same colour.
+_RESERVED = [
+    "linearcvar", "optimisticmdp", "lsviucb", "ucbvi", "cvarucbvi", "rodi", "rsvi2", "posteriorsampling", "uniform",
+]  # fmt: skip
+_STUDY = "agents_of_study"
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -64,10 +77,9 @@ class Look:
         check_flag("math", self.math)
         check_flag("crop", self.crop)
         if self.log is not None:
-            check_choice("log", self.log, LOGS)
-        for name, (least, most) in _SIZES.items():
-            if (size := getattr(self, name)) is not None:
-                check_number(name, size, at_least=least, at_most=most)
+            check_choice("log", self.log, ("x", "y", "xy", "none"))
+        for name, least, most in [("width", 2, 50), ("height", 0.5, 20), ("fontsize", 4, 24)]:
+            check_number(name, getattr(self, name), at_least=least, at_most=most, optional=True)
         for name in ("labels", "styles"):
             if not isinstance(given := getattr(self, name), Mapping):
                 raise InputError(f"{name} is {given!r}; give a mapping from names.")
@@ -75,27 +87,39 @@ class Look:
         for text in [*self.labels.values(), *listed("title", self.title), *(t for t in given if t is not None)]:
             _check_text(text, self.math)
         for name, style in self.styles.items():
-            _check_style(name, style)
+            try:
+                to_rgba(Line2D([], [], **style).get_color())
+            except (AttributeError, TypeError, ValueError) as error:
+                raise InputError(f"the style of {name!r} is {style!r}, which is not that of a line: {error}") from None
+
+    def _plain(self, text: str) -> str:
+        """Text that is not the user's label, safe to stand beside one that may hold mathematics."""
+        return text.replace("$", r"\$") if self.math else text
+
+    def _renamed(self, name: str, default: str | None = None) -> str:
+        """What is written for a name. An agent's or a problem's settings follow the label of its bare name."""
+        if name not in self.labels and (label := bare(name)) in self.labels:
+            return self.labels[label] + self._plain(name.removeprefix(label))
+        return self.labels.get(name, self._plain(default or name))
 
 
-def look_of(results: xr.Dataset, options: Mapping[str, Any]) -> tuple[xr.Dataset, Look]:
+def look_of(results: xr.Dataset, options: Keywords) -> tuple[xr.Dataset, Look]:
     """The results of the agents to draw, and the checked options."""
     check_keywords("option", Look, options)
-    look = Look(**options)
-    select(results, "cumulative_regret")
-    known = _names(results)
+    select(results, REGRET)
+    look, known, study = Look(**options), _names(results), agents_of_study(results)
     for name in (name for name in (*look.labels, *look.styles) if name not in known):
         warnings.warn(f"a label or style is not used: {unknown('name', name, known)}", RsjaxWarning, stacklevel=3)
-    study = agents_of_study(results)
-    settings = Counter(map(bare, study))  # An agent with one setting needs no brackets to tell it from others.
-    whole = {name: look.labels[bare(name)] for name in study if bare(name) in look.labels and settings[bare(name)] == 1}
-    look = dataclasses.replace(look, labels={**whole, **look.labels})
-    if (names := agents_named(results, listed("only", look.only))) and "agent" in results.dims:
-        results = remembering(results).sel(agent=names)
-    return results, look
+    labels = list(map(bare, study))  # An agent with one setting needs no brackets to tell it from others.
+    whole = {
+        name: look.labels[bare(name)] for name in study if bare(name) in look.labels and labels.count(bare(name)) == 1
+    }
+    if (only := named(results, "agent", listed("only", look.only))) and "agent" in results.dims:
+        results = remembering(results).sel(agent=only)
+    return results, dataclasses.replace(look, labels={**whole, **look.labels})
 
 
-def listed(option: str, value: Any) -> list[str]:
+def listed(option: str, value: object) -> list[str]:
     """An option that holds one text, several or none, as a list."""
     texts = [] if value is None else [value] if isinstance(value, str) or not np.iterable(value) else list(value)
     if not all(isinstance(text, str) for text in texts):
@@ -103,36 +127,17 @@ def listed(option: str, value: Any) -> list[str]:
     return texts
 
 
-def plain(look: Look, text: str) -> str:
-    """Text that is not the user's label, safe to stand beside one that may hold mathematics."""
-    return text.replace("$", r"\$") if look.math else text
-
-
-def renamed(look: Look, name: str, default: str | None = None) -> str:
-    """What is written for a name. An agent's or a problem's settings follow the label of its bare name."""
-    if name in look.labels:
-        return look.labels[name]
-    if (label := bare(name)) in look.labels:
-        return look.labels[label] + plain(look, name.removeprefix(label))
-    return plain(look, name if default is None else default)
-
-
 def _names(results: xr.Dataset) -> list[str]:
     """All that a label can rename, also in the parts of the study that a selection has left out."""
-    stored = configuration_of(results)
-    names = [
-        *agents_of_study(results),
-        *(name for kind in ("agents", "risk", "problems") for name in stored.get(kind, ())),
+    names = [name for kind in ("agents", "risk", "problems") for name in configuration_of(results).get(kind, ())]
+    names += [
+        str(name) for values in results.coords.values() if values.dtype.kind in "OUT" for name in values_at(values)
     ]
-    for values in results.coords.values():
-        names += np.ravel(values).tolist() if values.dtype.kind in "OUT" else []
-    settings = re.findall(r"(\w+)=", " ".join(map(str, names)))
-    return list(
-        filter(None, dict.fromkeys([*map(bare, map(str, names)), *names, *settings, *map(str, results.variables)]))
-    )
+    names += [*agents_of_study(results), *re.findall(r"(\w+)=", " ".join(names)), *map(str, results.variables)]
+    return list(filter(None, dict.fromkeys([*map(bare, names), *names])))
 
 
-def _check_text(text: Any, math: bool) -> None:
+def _check_text(text: object, math: bool) -> None:
     if not isinstance(text, str):
         raise InputError(f"a label is {text!r}; give text.")
     for line in text.split("\n") if math else ():
@@ -148,8 +153,48 @@ def _check_text(text: Any, math: bool) -> None:
             ) from None
 
 
-def _check_style(name: str, style: Any) -> None:
-    try:
-        to_rgba(Line2D([], [], **style).get_color())
-    except (AttributeError, TypeError, ValueError) as error:
-        raise InputError(f"the style of {name!r} is {style!r}, which is not that of a line: {error}") from None
+def line_styles() -> Iterator[Keywords]:
+    """Keyword arguments for successive lines. Colour, dashes and marker all change."""
+    return (_style(*divmod(number, len(_COLOURS))) for number in itertools.count())
+
+
+def agent_styles(results: xr.Dataset, names: Iterable[str]) -> dict[str, Keywords]:
+    """The line of each of these agents, whichever others are drawn with it.
+
+    A name asks for one colour. The agents of the whole study choose in the order in which they joined it, and one that
+    finds its colour in use takes the next. `names` may also stand for several settings each, as bare labels do.
+    """
+    study, names = agents_of_study(results), list(names)
+    if not set(names) <= set(study):
+        labels = dict.fromkeys(map(bare, study + names))
+        study = [name for label in labels for name in [own for own in names if bare(own) == label] or [label]]
+    uses, styles = np.zeros(len(_COLOURS), int), {}
+    for name in study:
+        word = re.sub(r"[\W_]", "", bare(name)).lower()
+        wish = _RESERVED.index(word) if word in _RESERVED else zlib.crc32(word.encode()) % len(uses)
+        colour = (wish + int(np.roll(uses, -wish).argmin())) % len(uses)
+        styles[name] = _style(int(uses[colour]), colour)
+        uses[colour] += 1
+    return {name: styles[name] for name in names}
+
+
+def agents_of_study(results: xr.Dataset) -> list[str]:
+    """Every agent of the sweep, in the order in which they joined it. The attributes outlast a selection."""
+    stored = configuration_of(results)
+    listed = json.loads(results.attrs.get(_STUDY, "[]")) or stored.get(CHOSEN, stored.get("agents", ()))
+    names = dict.fromkeys(map(str, [*listed, *values_at(results.agent)]))
+    joined = list(enumerate(json.loads(results.attrs.get(AGENT_ORDER, "[]"))))[::-1]  # An edited agent is there twice.
+    first = {bare(name): index for index, name in joined} | {name: index for index, name in joined}
+    return sorted(names, key=lambda name: first.get(name, first.get(bare(name), math.inf)))
+
+
+def remembering(results: xr.Dataset, first: Iterable[str] = ()) -> xr.Dataset:
+    """Results whose agents keep their lines in any selection. Those in `first` choose their colours before the rest."""
+    return results.assign_attrs({_STUDY: json.dumps(list(dict.fromkeys([*first, *agents_of_study(results)])))})
+
+
+def _style(turn: int, colour: int) -> Keywords:
+    """The line that uses a colour after `turn` others have. No two of the first 50 share both dashes and marker."""
+    dashes = _DASHES[(colour + turn) % len(_DASHES)]
+    marker = _MARKERS[(colour + 2 * turn + turn // len(_DASHES)) % len(_MARKERS)]
+    return {"color": _COLOURS[colour], "linestyle": dashes, "marker": marker, "markevery": (0.1, 0.25), "markersize": 4}

@@ -1,168 +1,81 @@
-"""The panels of one picture of a sweep, with their titles, their notes and their one legend."""
+"""The panels of one picture of a sweep, with their lines, titles and notes, and their one legend."""
 
+import dataclasses
 import itertools
 import math
 import warnings
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
 
 import matplotlib as mpl
 import numpy as np
-import xarray as xr
+from matplotlib.artist import Artist
 from matplotlib.axes import Axes
+from matplotlib.figure import Figure
 from matplotlib.font_manager import FontProperties
 from matplotlib.lines import Line2D
 from matplotlib.patches import Patch
+from numpy.typing import ArrayLike
 
-from rsjax.analysis.accuracy import at_most
-from rsjax.analysis.notes import quantity
+from rsjax.analysis.results import REGRET, UNKNOWN, at_most, first_few, is_bracketed, quantity, rounding, values_at
+from rsjax.analysis.samples import Cell, Runs, Series, bootstrap
 from rsjax.core import InputError, RsjaxWarning
-from rsjax.plot.files import new_figure
-from rsjax.plot.legends import Key, lay_out, root, under_axes, under_figure
-from rsjax.plot.look import Look, listed, plain, renamed
-from rsjax.plot.scales import uncrowd_x
-from rsjax.plot.signs import Signs
-from rsjax.plot.style import agent_styles
-from rsjax.plot.text import inches, wrap
+from rsjax.plot.layout import AnyAxes, Key, inches, lay_out, logarithmic, new_figure, uncrowd_x, wrap
+from rsjax.plot.look import Keywords, Look, agent_styles, listed
 from rsjax.sweep.names import GAP
 from rsjax.sweep.request.grid import bare
 
-Panel = tuple[str, ...]  # Its problem, its risk measure, and whatever else tells it from the others.
+_MOST_PANELS, _MOST_LISTED, _MOST_SPELT_OUT = 36, 60, 10
+_SMALL = 0.9  # The size of ticks, notes and the legend, relative to that of titles.
+_OUTLINED: Keywords = {"facecolor": "none", "linewidth": 0.45}
+# A sign means the same in every picture. Any other objective has "#". The dagger is left to the tables.
+_SIGNS = {"optimises the mean": "‡", "optimises nothing": "§", UNKNOWN: "¶"}
 
-MOST_PANELS, MOST_LISTED = 36, 60
-_COLUMNS, _MOST_SPELT_OUT = 4, 10
-_PRINT_SIZE, _SMALL = 8, 0.9
-_PAGE = 11  # Inches.
-_LEAST_INCHES_PER_POINT = 0.19  # The width that a panel needs, for each point of its type.
-_OUTLINED: dict[str, Any] = {"facecolor": "none", "linewidth": 0.45}
+
+@dataclasses.dataclass
+class Panel:
+    """One pair of axes, and what has been drawn on it."""
+
+    ax: Axes
+    problem: str
+    risk: str
+    problems: list[str]  # Those that its lines are from.
+    lines: dict[Line2D, tuple[str, str]] = dataclasses.field(default_factory=dict)  # Their agents, and `mismatch`es.
+    notes: list[str] = dataclasses.field(default_factory=list)
+    error: float = 0.0  # The largest regret error that has a bound.
 
 
 class Sheet:
-    """A picture while it is drawn. `axes` holds the axes of each panel, and lacks those that were cropped."""
+    """A picture while it is drawn.
+
+    `panels` holds each panel that was not cropped, by its key: its problem, its risk measure, and whatever else tells
+    it from the others.
+    """
 
     def __init__(
-        self, results: xr.Dataset, panels: Iterable[Panel], agents: Iterable[str], axes: Any, look: Look
+        self, runs: Runs, keys: Iterable[tuple[str, ...]], agents: Iterable[str], axes: AnyAxes | None, look: Look
     ) -> None:
-        self.look, self._ours = look, axes is None
-        self._size = look.fontsize or (_PRINT_SIZE if look.width else None)
-        shown = list(dict.fromkeys(panels))
-        self._problems = len({panel[0] for panel in shown})
-        shown = self._within_limit(shown) if self._ours else shown
-        self._titles = listed("title", look.title)
-        if len(self._titles) not in (0, len(shown), int(self._ours)):
-            raise InputError(
-                f"title holds {len(self._titles)} texts; this plot has {len(shown)} panels, so give as many."
-            )
-        self.axes = dict(zip(shown, self._new(shown) if self._ours else self._given(axes, len(shown)), strict=True))
-        self._styles = agent_styles(results, agents)
-        self._agents: dict[Line2D, str] = {}
-        self._signs = Signs()
-        self._notes: dict[Axes, list[str]] = {}
-        self._counts: set[int] = set()
-        self._errors: dict[Panel, float] = {}
-        self._outlined = False
-
-    def label(self, panel: Panel, x: str, y: str, *caveats: str) -> None:
-        """Give a panel its title, with a line for each caveat and for its error, and the labels of its axes."""
-        if panel in self._errors:
-            caveats = (*caveats, f"regret error ≤ {at_most(self._errors[panel])}")
-        ax, look = self.axes[panel], self.look
-        size: dict[str, Any] = {"fontsize": self._size} if self._size else {}
-        title = ", ".join(renamed(look, name) for name in panel[self._problems == 1 : 2])
-        if len(self._titles) == len(self.axes):
-            title = self._titles[list(self.axes).index(panel)]
-        lines = filter(None, [title, *(f"({plain(look, caveat)})" for caveat in caveats if caveat)])
-        ax.set_title("\n".join(lines), parse_math=look.math, fontsize=self._size or "medium")
-        ax.set_xlabel(x if look.xlabel is None else look.xlabel, parse_math=look.math, **size)
-        if (spec := ax.get_subplotspec()) is None or spec.is_first_col():
-            ax.set_ylabel(y if look.ylabel is None else look.ylabel, parse_math=look.math, **size)
-        if self._size:
-            ax.tick_params(which="both", labelsize=_SMALL * self._size)
-            for axis in (ax.xaxis, ax.yaxis):
-                axis.get_offset_text().set_fontsize(_SMALL * self._size)
-
-    def quantity(self, variable: Any, *, final: bool = False) -> str:
-        """The label of an axis that shows this variable, or its value at the last episode."""
-        words = quantity(str(variable))
-        if variable == GAP:
-            words = f"gap of {'the last' if final else 'that'} episode's policy\n(optimum − Monte Carlo value)"
-        elif final:
-            words = f"final {words.removeprefix('cumulative ') if variable == 'cumulative_regret' else words}"
-        return renamed(self.look, str(variable), words)
-
-    def style(self, agent: str) -> dict[str, Any]:
-        """The keywords for an agent's line."""
-        thin = {"linewidth": self._size / 7, "markersize": self._size / 2.3} if self._size else {}
-        own = {**self.look.styles.get(bare(agent), {}), **self.look.styles.get(agent, {})}
-        return self._styles[agent] | thin | mpl.cbook.normalize_kwargs(own, Line2D)
-
-    def enter(self, panel: Panel, agent: str, line: Line2D, mismatch: str, samples: Iterable[int]) -> None:
-        """Note an agent's line for the legend, with what it optimised if not the panel's risk, and its sample sizes."""
-        self._agents[line] = agent
-        self._counts.update(samples)
-        if mismatch:
-            self._signs.add(agent, panel[1], mismatch, line)
-
-    def enter_errors(self, panel: Panel, errors: Iterable[float]) -> None:
-        """Note the most by which a line's points can be off. The panel's title gives the largest that is not 0."""
-        if known := [error for error in errors if error > 0]:
-            self._errors[panel] = max(*known, self._errors.get(panel, 0))
-
-    def outline(self, panel: Panel, line: Line2D, errors: np.ndarray) -> None:
-        """`enter_errors`, and outline the band in which the line of the exact regret lies. That is never negative."""
-        self.enter_errors(panel, errors)
-        if (errors > 0).any():
-            x, mean = np.asarray(line.get_xydata()).T
-            low, self._outlined = np.maximum(mean - errors, np.minimum(mean, 0)), True
-            self.axes[panel].fill_between(x, low, mean + errors, edgecolor=line.get_color(), **_OUTLINED)
-
-    def note(self, panel: Panel, agent: str | None, words: str) -> None:
-        """Say something, of an agent or of none, under a panel, where it hides no curve."""
-        name = "" if agent is None else f"{renamed(self.look, agent)}: "
-        self._notes.setdefault(self.axes[panel], []).append(name + plain(self.look, words))
-
-    def note_unseen(self, panel: Panel, lines: Iterable[Line2D]) -> None:
-        """Name the agents whose lines a logarithmic axis cannot show whole."""
-        for line in (line for line in lines if line in self._agents):
-            where = "everywhere" if np.isnan(line.get_ydata()).all() else "where it is not drawn"
-            self.note(panel, self._agents[line], f"0 or less {where}")
-
-    def caption(self, interval: str, unit: str) -> str:
-        """What the lines and their intervals are, such as "mean and 95% band over 16 seeds"."""
-        least, most = min(self._counts, default=1), max(self._counts, default=1)
-        count = f"{least:,} to {most:,}" if least < most else f"{most:,}"
-        return f"mean and 95% {interval} over {count} {unit}s" if most > 1 else f"one {unit}"
-
-    def finish(self, caption: str, more: Mapping[str, Any] | None = None) -> np.ndarray:
-        """Fit the text to the panels, add the legend with these further entries, and return the axes."""
-        grid = list(self.axes.values())
-        outlined = {"± regret error (a proved bound)": Patch(edgecolor="0.4", **_OUTLINED)} if self._outlined else {}
-        figure, key = root(grid[0]), self._key(caption, {**(more or {}), **outlined})
-        for ax in grid:
-            wrap(ax.yaxis.label, self._height + 0.3 if self._ours else inches(ax)[1])
-        lay_out(figure)
-        for ax in grid:
-            self._fit_text(ax)
-        if self._ours:
-            self._fit_height(grid, key)
-        elif key.handles:
-            lay_out(figure)
-            under_axes(grid, key)
-            for ax in grid:
-                wrap(ax.yaxis.label, inches(ax)[1] + 0.3)
-            lay_out(figure)
-        return np.array(grid)
-
-    def _within_limit(self, panels: list[Panel]) -> list[Panel]:
-        if len(panels) > MOST_PANELS:
-            size = f"this plot has {len(panels):,} panels, and the limit is {MOST_PANELS}"
+        self.runs, self.look, self._ours, self._titles = runs, look, axes is None, listed("title", look.title)
+        self._size = look.fontsize or (8 if look.width else None)  # Otherwise the rcParams decide.
+        keys, pools = list(dict.fromkeys(keys)), runs.pools()
+        self._one_problem = len({key[0] for key in keys}) == 1
+        if self._ours and len(keys) > _MOST_PANELS:
+            size = f"this plot has {len(keys):,} panels, and the limit is {_MOST_PANELS}"
             advice = "select some problems or risk measures, or pool the problems"
-            if not self.look.crop:
+            if not look.crop:
                 raise InputError(f'{size}; {advice} with over="problem".')
-            warnings.warn(f"{size}, so it shows the first; for the others, {advice}.", RsjaxWarning, stacklevel=4)
-        return panels[:MOST_PANELS]
+            warnings.warn(f"{size}, so it shows the first; for the others, {advice}.", RsjaxWarning, stacklevel=3)
+            keys = keys[:_MOST_PANELS]
+        if len(self._titles) not in (0, len(keys), int(self._ours)):
+            raise InputError(
+                f"title holds {len(self._titles)} texts; this plot has {len(keys)} panels, so give as many."
+            )
+        grid = zip(keys, self._new_axes(keys) if axes is None else self._given_axes(axes, len(keys)), strict=True)
+        self.panels = {key: Panel(ax, *key[:2], pools.get(key[0], [])) for key, ax in grid}
+        self._styles, self._counts = agent_styles(runs.results, agents), set[int]()
+        self.more: dict[str, Artist] = {}  # The legend's entries after the agents.
 
-    def _given(self, axes: Any, count: int) -> list[Axes]:
+    def _given_axes(self, axes: AnyAxes, count: int) -> list[Axes]:
         if len(given := list(np.ravel(axes))) != count:
             raise InputError(f"axes holds {len(given)} axes; this plot has {count} panels, so give {count}.")
         if not all(isinstance(ax, Axes) for ax in given):
@@ -171,83 +84,211 @@ class Sheet:
             raise InputError("width and height are those of a new figure; leave them out, or leave out axes.")
         return given
 
-    def _new(self, panels: Sequence[Panel]) -> list[Axes]:
+    def _new_axes(self, keys: Sequence[tuple[str, ...]]) -> list[Axes]:
         """A grid in which, as far as the width allows, each risk measure has a column."""
-        count, risks = len(panels), len({panel[1] for panel in panels})
-        columns = risks if count > risks and 1 < risks <= 6 else min(count, _COLUMNS)
+        count, risks = len(keys), len({key[1] for key in keys})
+        columns = risks if count > risks and 1 < risks <= 6 else min(count, 4)
         width = self.look.width or max(3.1 * columns + 0.4, 5.5)
-        most = max(1, int(width / (_LEAST_INCHES_PER_POINT * (self._size or 10))))
+        most = max(1, int(width / (0.19 * (self._size or 10))))  # A panel needs 0.19 inches per point of type.
         if columns > most:
             columns = max(number for number in range(1, most + 1) if columns % number == 0 or number == most > 2)
         rows = math.ceil(count / columns)
         self._height = self.look.height or (min(max(0.55 * width / columns, 1.15), 2.4) if self.look.width else 2.4)
-        grid = new_figure(width, rows * (self._height + 1.5)).subplots(rows, columns, squeeze=False).ravel()
-        for spare in grid[count:]:
-            spare.remove()
-        for ax in grid[:count]:
+        figure = new_figure(width, rows * (self._height + 1.5))
+        grid = [figure.add_subplot(rows, columns, number + 1) for number in range(count)]
+        for ax in grid:
             ax.spines[["top", "right"]].set_visible(False)
-        return list(grid[:count])
+        return grid
 
-    def _key(self, caption: str, more: Mapping[str, Any]) -> Key:
-        """The legend. Its words on an agent's objective follow the name, or in a long legend stand in its title."""
-        look, lines = self.look, {agent: line for line, agent in self._agents.items()}
-        agents = [agent for agent in self._styles if agent in lines]
-        long = len(agents) > _MOST_SPELT_OUT
-        marks = self._signs.assign(look, {panel[1] for panel in self.axes}, distinct=long)
-        shown, labels = agents[:MOST_LISTED], []
-        for agent in shown:
-            signs = [sign if long else f"{sign} {words}" for sign, words in marks.get(agent, ())]
-            after = f" {' '.join(signs)}" if long else f" ({'; '.join(signs)})"
-            labels.append(renamed(look, agent) + after * bool(signs))
-        title = [plain(look, caption) if look.legend_title is None else look.legend_title]
-        if long:
-            title += dict.fromkeys(f"{sign} {words}" for own in marks.values() for sign, words in own)
-        if len(agents) > MOST_LISTED:
-            more = {f"and {len(agents) - MOST_LISTED:,} more": Line2D([], [], linestyle=""), **more}
-        handles = [*(lines[agent] for agent in shown), *more.values()]
-        marked = [agent in marks for agent in shown] + [False] * len(more)
-        return Key(handles, [*labels, *more], marked, "\n".join(filter(None, title)), self._small(), look.math)
+    def style(self, agent: str) -> Keywords:
+        """The keywords for an agent's line."""
+        thin = {"linewidth": self._size / 7, "markersize": self._size / 2.3} if self._size else {}
+        own = {**self.look.styles.get(bare(agent), {}), **self.look.styles.get(agent, {})}
+        return self._styles[agent] | thin | mpl.cbook.normalize_kwargs(own, Line2D)
 
-    def _fit_text(self, ax: Axes) -> None:
-        """Fit to a panel's width its title, ticks and notes, and the signs of its curves."""
+    def curve(self, panel: Panel, cell: Cell, **style: object) -> None:
+        """Draw a cell's mean with its 95% band, and outline where the exact regret lies. That is never negative."""
+        x, (mean, low, high), error = self.runs.episodes, self.runs.interval(cell), cell.errors.mean(0)
+        colour = self._line(panel, cell, [cell], x, mean, **style, **{"markevery": None} if len(x) < 3 else {}).get_c()
+        panel.ax.fill_between(x, low, high, color=colour, alpha=0.2, linewidth=0)
+        if (error > 0).any():
+            least = np.maximum(mean - error, np.minimum(mean, 0))
+            panel.ax.fill_between(x, least, mean + error, edgecolor=colour, **_OUTLINED)
+            self.more["± regret error (a proved bound)"] = Patch(edgecolor="0.4", **_OUTLINED)
+
+    def points(self, panel: Panel, series: Series) -> Line2D:
+        """Draw the mean of each cell as a point, with a bar for its 95% interval."""
+        mean, low, high = np.hstack([bootstrap(cell.samples) for cell in series.cells])
+        line = self._line(panel, series, series.cells, series.x, mean, markevery=None)
+        panel.ax.vlines(series.x, low, high, color=line.get_color(), linewidth=0.8)
+        return line
+
+    def _line(self, panel: Panel, of: Cell | Series, cells: Sequence[Cell], *xy: ArrayLike, **style: object) -> Line2D:
+        (line,) = panel.ax.plot(*xy, **self.style(of.agent) | style)
+        panel.lines[line], panel.problems = (of.agent, of.note), panel.problems + of.problems
+        panel.error = np.nanmax([panel.error, *(error for cell in cells for error in cell.errors.mean(0))])
+        self._counts.update(len(cell.samples) for cell in cells)
+        return line
+
+    def note(self, panel: Panel, agent: str, words: str) -> None:
+        """Say something of an agent under a panel, where it hides no curve."""
+        panel.notes.append(f"{self.look._renamed(agent)}: {self.look._plain(words)}")
+
+    def noise(self) -> np.ndarray:
+        """At each episode, the cumulative regret that rounding alone can give an optimal policy. Else it is 0."""
+        results, regret = self.runs.results, self.runs.name in (REGRET, "cumulative_class_regret")
+        ends = [
+            end for name in ("optimum_lower", "optimum_upper") if name in results for end in values_at(results[name])
+        ]
+        precision = float(np.finfo(results.attrs.get("dtype", "float64")).eps)
+        return 4 * precision * (np.nanmax(np.abs([0, *ends])) or 1) * self.runs.episodes * regret
+
+    def scale_y(self, panel: Panel, log: bool, *, noted: bool = True) -> None:
+        """Scale the vertical axis so that noise never fills it. If `noted`, name the agents that it cannot show."""
+        ax, noise = panel.ax, self.noise()
+        heights = {line: np.asarray(line.get_ydata(), float) for line in ax.lines}
+        floors = {line: noise if noise.shape == y.shape else noise.max() for line, y in heights.items()}
+        seen = np.concatenate([[], *(y[y > floors[line]] for line, y in heights.items())])
+        if not log or not len(seen):
+            if noise.any() and not any((abs(y) > floors[line]).any() for line, y in heights.items()):
+                ax.set_ylim(-0.05, 1)
+            return
+        for line, y in heights.items():
+            line.set_ydata(np.where(shown := y > floors[line], y, np.nan))
+            if noted and line in panel.lines and (y <= floors[line]).any():
+                self.note(
+                    panel, panel.lines[line][0], f"0 or less {'where it is not drawn' if shown.any() else 'everywhere'}"
+                )
+        # An interval may reach 0, so the axis ends a little under the lowest mean.
+        low, high = np.clip(ax.dataLim.minposy, seen.min() / 3, seen.min()), max(seen.max(), ax.dataLim.y1)
+        margin = max(high / low, 2) ** 0.06
+        logarithmic(ax.yaxis, (low / margin, high * margin))
+
+    def quantity(self, *, final: bool = False) -> str:
+        """The label of an axis that shows the variable, or its value at the last episode."""
+        name, words = self.runs.name, quantity(self.runs.name)
+        if name == GAP:
+            words = f"gap of {'the last' if final else 'that'} episode's policy\n(optimum − Monte Carlo value)"
+        elif final:
+            words = f"final {'regret' if name == REGRET else words}"
+        return self.look._renamed(name, words)
+
+    def label(self, panel: Panel, x: str, y: str, caveat: str = "") -> None:
+        """Give a panel its title, with a line for each thing that qualifies it, and name its axes. `x` is renamed."""
+        ax, look, results = panel.ax, self.look, self.runs.results
+        title = ", ".join(map(look._renamed, [panel.problem, panel.risk][self._one_problem :]))
+        if len(self._titles) == len(self.panels):
+            title = self._titles[list(self.panels.values()).index(panel)]
+        bracketed = any(values_at(is_bracketed(results), problem=panel.problems, risk=panel.risk))
+        caveats = ["optimum only bracketed" * bracketed, rounding(results, panel.problems), caveat]
+        caveats += [f"regret error ≤ {at_most(panel.error)}"] if panel.error else []
+        lines = filter(None, [title, *(f"({look._plain(words)})" for words in caveats if words)])
+        font: Keywords = {"parse_math": look.math, "fontsize": self._size or mpl.rcParams["axes.labelsize"]}
+        ax.set_title("\n".join(lines), parse_math=look.math, fontsize=self._size or "medium")
+        ax.set_xlabel(look._renamed(x) if look.xlabel is None else look.xlabel, **font)
+        if (spec := ax.get_subplotspec()) is None or spec.is_first_col():
+            ax.set_ylabel(y if look.ylabel is None else look.ylabel, **font)
+        if self._size:
+            ax.tick_params(which="both", labelsize=_SMALL * self._size)
+            for axis in (ax.xaxis, ax.yaxis):
+                axis.get_offset_text().set_fontsize(_SMALL * self._size)
+
+    def caption(self, interval: str, unit: str) -> str:
+        """What the lines and their intervals are, such as "mean and 95% band over 16 seeds"."""
+        least, most = min(self._counts, default=1), max(self._counts, default=1)
+        count = f"{least:,} to {most:,}" if least < most else f"{most:,}"
+        return f"mean and 95% {interval} over {count} {unit}s" if most > 1 else f"one {unit}"
+
+    def finish(self, caption: str) -> np.ndarray:
+        """Fit the text to the panels, add the legend, and return the axes."""
+        grid = [panel.ax for panel in self.panels.values()]
+        figure, (key, signs) = grid[0].figure.figure, self._key(caption)  # The axes may lie in a subfigure.
+        for ax in grid:
+            wrap(ax.yaxis.label, self._height + 0.3 if self._ours else inches(ax)[1])
+        lay_out(figure)
+        for panel in self.panels.values():
+            self._fit_text(panel)
+            _draw_signs(panel.ax, signs, 1.15 * key.fontsize, self._height if self._ours else inches(panel.ax)[1])
+        if self._ours:
+            self._fit_height(figure, key)
+        elif key.entries:
+            key.under_axes(figure, grid)
+            for ax in grid:
+                wrap(ax.yaxis.label, inches(ax)[1] + 0.3)
+            lay_out(figure)
+        return np.array(grid)
+
+    def _key(self, caption: str) -> tuple[Key, dict[Line2D, str]]:
+        """The legend, and the sign of each line whose agent did not optimise its panel's measure.
+
+        The words on an agent's objective follow its name. In a long legend they stand in the title, and a further
+        meaning of a sign repeats it.
+        """
+        look, lines, marked = self.look, dict[str, Line2D](), dict[tuple[str, str], dict[Line2D, str]]()
+        for panel in self.panels.values():
+            for line, (agent, words) in panel.lines.items():
+                lines[agent] = line
+                if words:
+                    marked.setdefault((agent, words), {})[line] = panel.risk
+        long, uses = len(lines) > _MOST_SPELT_OUT, Counter[str]()
+        meanings, signs, marks = dict[str, str](), dict[Line2D, str](), dict[str, list[str]]()
+        for (agent, words), risks in marked.items():
+            text, sign = look._plain(words), _SIGNS.get(words, "#")
+            if set(risks.values()) != {panel.risk for panel in self.panels.values()}:
+                text = f"under {', '.join(map(look._renamed, dict.fromkeys(risks.values())))}: {text}"
+            uses[sign] += text not in meanings
+            sign = meanings.setdefault(text, sign * (uses[sign] if long else 1))
+            marks.setdefault(agent, []).append(sign if long else f"{sign} {text}")
+            signs |= dict.fromkeys(risks, sign)
+        after = {agent: f" {' '.join(own)}" if long else f" ({'; '.join(own)})" for agent, own in marks.items()}
+        agents = [agent for agent in self._styles if agent in lines][:_MOST_LISTED]
+        entries = [(lines[agent], look._renamed(agent) + after.get(agent, ""), agent in marks) for agent in agents]
+        if len(lines) > _MOST_LISTED:
+            entries.append((Line2D([], [], linestyle=""), f"and {len(lines) - _MOST_LISTED:,} more", False))
+        entries += [(handle, label, False) for label, handle in self.more.items()]
+        title = [look._plain(caption) if look.legend_title is None else look.legend_title]
+        title += [f"{sign} {text}" for text, sign in meanings.items() if long]
+        size = self._size or FontProperties(size=mpl.rcParams["legend.fontsize"]).get_size_in_points()
+        return Key(entries, "\n".join(filter(None, title)), _SMALL * size, look.math), signs
+
+    def _fit_text(self, panel: Panel) -> None:
+        """Fit a panel's title, ticks and notes to its width."""
+        ax, width = panel.ax, inches(panel.ax)[0]
         uncrowd_x(ax)
-        width = inches(ax)[0]
         for text in (ax.title, ax.xaxis.label):
             wrap(text, width + 0.08)
-        if notes := self._notes.get(ax):
-            rest = [f"and {len(notes) - MOST_LISTED:,} more"] * (len(notes) > MOST_LISTED)
-            place: dict[str, Any] = {
-                "xycoords": (ax.yaxis.get_tightbbox, ax.xaxis.label),
-                "textcoords": "offset points",
-            }
-            font: dict[str, Any] = {"fontsize": _SMALL * (self._size or 10), "parse_math": self.look.math}
-            under = ax.annotate("\n".join(notes[:MOST_LISTED] + rest), (0, 0), (0, -4), va="top", **font, **place)
-            wrap(under, width + 0.2, "    ")
-        self._signs.draw(ax, 1.15 * self._small(), self._height if self._ours else inches(ax)[1])
+        if notes := first_few(panel.notes, _MOST_LISTED, "\n"):
+            corner = ax.yaxis.get_tightbbox, ax.xaxis.label
+            font: Keywords = {"fontsize": _SMALL * (self._size or 10), "parse_math": self.look.math, "va": "top"}
+            wrap(ax.annotate(notes, (0, 0), (0, -4), corner, "offset points", **font), width + 0.2, "    ")
 
-    def _fit_height(self, grid: list[Axes], key: Key) -> None:
+    def _fit_height(self, figure: Figure, key: Key) -> None:
         """Add the heading and the legend, and make the figure as high as they and the panels need."""
-        figure, height = root(grid[0]), 0.1
-        if len(self._titles) == 1 < len(grid):
+        height = 0.1 + (inches(key.under_figure(figure))[1] + 0.1 if key.entries else 0)
+        if len(self._titles) == 1 < len(self.panels):
             heading = figure.suptitle(self._titles[0], parse_math=self.look.math, fontsize=1.15 * (self._size or 10))
             wrap(heading, figure.get_figwidth() - 0.1)
             height += inches(heading)[1] + 0.1
-        if key.handles:
-            height += inches(under_figure(figure, key))[1] + 0.1
-        for _, row in itertools.groupby(grid, lambda ax: round(ax.bbox.y0)):
-            margins = [
-                (box.y1 - ax.bbox.y1, ax.bbox.y0 - box.y0)
-                for ax in row
-                if (box := ax.get_tightbbox(for_layout_only=True))
-            ]
+        for _, row in itertools.groupby(figure.axes, lambda ax: round(ax.bbox.y0)):
+            margins = [abs(ax.get_tightbbox(for_layout_only=True).intervaly - ax.bbox.intervaly) for ax in row]
             height += self._height + np.max(margins, 0).sum() / figure.dpi + 0.08
         figure.get_layout_engine().set(hspace=0)  # type: ignore[union-attr, call-arg]
         figure.set_figheight(height)
-        if self.look.width and height > _PAGE:
+        if self.look.width and height > 11:
             message = f"this figure is {height:.0f} inches high, which is more than a page; select fewer panels."
             warnings.warn(message, RsjaxWarning, stacklevel=4)
 
-    def _small(self) -> float:
-        """The size of the legend's type in points."""
-        usual = FontProperties(size=mpl.rcParams["legend.fontsize"]).get_size_in_points()
-        return _SMALL * self._size if self._size else _SMALL * usual
+
+def _draw_signs(ax: Axes, signs: Mapping[Line2D, str], size: float, height: float) -> None:
+    """Write signs after the curves of a panel so many inches high. Those that would overlap stand side by side."""
+    placed: list[tuple[float, float]] = []  # The height of each sign, and where it ends, in points.
+    ax.autoscale_view()
+    clear = 1 + max((line.get_markersize() for line in ax.lines), default=0) / 2  # A ring may be around the point.
+    for line in filter(signs.__contains__, ax.lines):
+        for end in (points := np.asarray(line.get_xydata()))[np.isfinite(points).all(1)][-1:]:
+            y = 72 * height * (ax.transScale + ax.transLimits).transform(end)[1]
+            start = max((right for other, right in placed if abs(other - y) < size), default=0)
+            if start < 3 * size:  # In a crowd of more than five, the legend alone has the sign.
+                placed.append((y, start + 0.6 * size * len(signs[line])))
+                font: Keywords = {"color": line.get_color(), "fontsize": size, "fontweight": "bold", "va": "center"}
+                ax.annotate(signs[line], tuple(end), (clear + start, 0), textcoords="offset points", **font)

@@ -15,9 +15,8 @@ from rsjax.bellman import Frontier, Solution
 from rsjax.core import InputError, check_count
 from rsjax.io import policy_table
 from rsjax.mdp import MDP, Distribution, Policy, ProblemLike, as_mdp
-from rsjax.plot.files import new_figure
-from rsjax.plot.legends import plain_legend
-from rsjax.plot.style import line_styles
+from rsjax.plot.layout import new_figure, plain_legend
+from rsjax.plot.look import line_styles
 
 _MOST_BARS, _MOST_TICKS, _HIDDEN_MASS = 70, 25, 1e-3
 _HATCHES = ["", "///", "...", "xx", "\\\\\\", "oo", "||", "--"]

@@ -10,7 +10,7 @@ from click.testing import CliRunner
 
 import rsjax
 from rsjax import agents, analysis, envs
-from rsjax.analysis import joining
+from rsjax.analysis import combining
 from rsjax.cli import main
 from rsjax.sweep.request.arguments import Request
 from rsjax.sweep.results.tuning_record import tuning_record, tuning_runs
@@ -123,7 +123,7 @@ def test_every_report_says_which_problem_was_rounded(tmp_path):
 
 @pytest.mark.parametrize("lazy", [False, True])
 def test_a_part_that_lacks_the_variables_is_exact_and_not_rounded(lazy, monkeypatch):
-    monkeypatch.setattr(joining, "_LOADED_BYTES", 0 if lazy else 10**8)
+    monkeypatch.setattr(combining, "_LOADED_BYTES", 0 if lazy else 10**8)
     ours = rounded(with_error(made([[1, 2]], "a"), 0.5), 0.25)
     joined = analysis.combine(ours, made([[3, np.nan]], "a", "q"), ours.drop_vars(["regret_error", "rounding_step"]))
     np.testing.assert_array_equal(joined.regret_error[0, :, 0, :, -1], [[0.5, 0.5], [0, np.nan]])
@@ -141,7 +141,7 @@ def test_optima_and_shared_runs_may_differ_within_their_errors():
     joined = analysis.combine(ours, with_error(bracketed(made([[1.7, 2]], "a"), 1.1, 1.3), 0.25))
     assert (joined.optimum_lower.item(), joined.optimum_upper.item()) == (1, 1.3)
     assert (joined.cumulative_regret[0, 0, 0, 0, -1], joined.regret_error[0, 0, 0, 0, -1]) == (1.7, 0.25)
-    with pytest.raises(rsjax.InputError, match=r"cumulative_regret 1 in argument 1, and 1\.8"):
+    with pytest.raises(rsjax.InputError, match=r"cumulative_regret is 1 in argument 1, and 1\.8"):
         analysis.combine(ours, with_error(bracketed(made([[1.8, 2]], "a"), 1.1, 1.3), 0.25))
     for ends in [(1.25, 1.3), (1.1, np.nan)]:
         with pytest.raises(rsjax.InputError, match="optimum_lower is 1 in argument 1"):

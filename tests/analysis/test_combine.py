@@ -7,8 +7,8 @@ import xarray as xr
 
 import rsjax
 from rsjax import analysis
-from rsjax.analysis import joining
-from rsjax.analysis.selection import agents_named, subset
+from rsjax.analysis import combining
+from rsjax.analysis.results import named, subset
 from rsjax.sweep.results.outline import played_as
 from tests.analysis.made import made
 from tests.sweep.toys import Greedy, bandit
@@ -20,7 +20,7 @@ WHOLE = made(FINAL, "abc", "pq", ["mean", "cvar:0.1"])
 @pytest.mark.parametrize("lazy", [False, True])
 @pytest.mark.parametrize("dimension", ["agent", "problem", "risk", "seed"])
 def test_overlapping_parts_give_the_whole_again(dimension, lazy, monkeypatch):
-    monkeypatch.setattr(joining, "_LOADED_BYTES", 0 if lazy else 10**8)
+    monkeypatch.setattr(combining, "_LOADED_BYTES", 0 if lazy else 10**8)
     joined = analysis.combine(
         WHOLE.isel({dimension: [0]}), WHOLE.isel({dimension: slice(1, None)}), WHOLE.isel(seed=[1])
     )
@@ -91,7 +91,10 @@ def described(kind, label, text):
         ),
         (described("problems", "q", "Problem(5)"), r"problem 'q' is Problem\(\) in argument 1, and Problem\(5\)"),
         (described("agents", "b", "Toy(bonus=2)"), r"agent 'b' is Toy\(\) in argument 1, and Toy\(bonus=2\)"),
-        (WHOLE.assign(cumulative_regret=WHOLE.cumulative_regret + (WHOLE.seed == 4)), "run of 'a' on 'p' .* seed 4"),
+        (
+            WHOLE.assign(cumulative_regret=WHOLE.cumulative_regret + (WHOLE.seed == 4)),
+            "agent 'a', problem 'p', .* seed 4",
+        ),
         (WHOLE.assign(chosen=(("agent", "problem", "risk"), np.full((3, 2, 2), "x=1"))), "chosen is '' in .*'x=1'"),
         (WHOLE.sel(seed=0), "lack the dimension seed"),
         ([WHOLE], "argument 2 is a list"),
@@ -136,11 +139,11 @@ def test_a_tuned_sweep_of_variants_and_instances_is_reported_alike_whole_and_fro
 
 def test_names_select_by_label_spec_and_variant():
     results = made(np.ones((3, 2)), ["a[x=1]", "a[x=2]", "b[x=1]"], ["r[h=1]", "r[h=2]"], ["mean", "cvar:0.1"])
-    assert agents_named(results, ["b", "a", "a[x=2]"]) == ["b[x=1]", "a[x=1]", "a[x=2]"]
+    assert named(results, "agent", ["b", "a", "a[x=2]"]) == ["b[x=1]", "a[x=1]", "a[x=2]"]
     part = subset(results.assign_coords(variant=("problem", ["h=1", "h=2"])), risk=["CVaR:.10"], problem=["h=2"])
     assert (part.risk.item(), part.problem.item(), part.agent.size) == ("cvar:0.1", "r[h=2]", 3)
     assert analysis.compare(results, "b", "a[x=2]")["first"][0] == "b[x=1]"
     with pytest.raises(rsjax.InputError, match=r"'a' has 2 settings; name one of them: a\[x=1\], a\[x=2\]"):
         analysis.compare(results, "a", "b")
     with pytest.raises(rsjax.InputError, match="unknown agent 'c'"):
-        agents_named(results, ["c"])
+        named(results, "agent", ["c"])

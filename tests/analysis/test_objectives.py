@@ -3,7 +3,7 @@ import pandas as pd
 import pytest
 
 from rsjax import Distribution, analysis, risk
-from rsjax.analysis.objectives import _MEANS, mismatch
+from rsjax.analysis.results import _MEANS, mismatch
 from rsjax.io.tables.writing import write_csv
 from tests.analysis.made import made
 

@@ -8,8 +8,8 @@ import scipy.stats
 
 import rsjax
 from rsjax import analysis
-from rsjax.analysis.markup import digits, latex_text
-from rsjax.analysis.significance import against
+from rsjax.analysis.formats import digits, latex_text
+from rsjax.analysis.tables import against
 from tests.analysis.made import made
 
 LUCK, NOISE = np.random.default_rng(0).uniform(100, 200, 12), np.random.default_rng(1).normal(size=(4, 12))
@@ -110,7 +110,7 @@ def test_labels_are_not_markup_in_markdown_or_html():
 
 def test_a_character_that_latex_lacks_is_shown_by_its_code():
     with pytest.warns(rsjax.RsjaxWarning, match="U.4E2D"):
-        assert latex_text("中") == r"\textless{}U+4E2D\textgreater{}"
+        assert latex_text("中") == r"\ensuremath{<}U+4E2D\ensuremath{>}"
 
 
 @pytest.mark.skipif(not shutil.which("pdflatex"), reason="needs pdflatex")

@@ -13,11 +13,18 @@ from rsjax import agents, envs, hypotheses, risk
 from rsjax.analysis import regret_bound, regret_rate
 from rsjax.cli import figures
 from rsjax.core import InputError
-from rsjax.plot.theorems import BOUND, CURVES, ERRORS, RATE, REGRET, WIDTHS
+from tests.plot.studies import entries
 
 M_LSR, V_LSR, M_MLE = agents.RSDisRLM("lsr"), agents.RSDisRLV("lsr"), agents.RSDisRLM()
 AGENTS, EPISODES = {"m": M_LSR, "v": V_LSR, "mle": M_MLE}, 30_000
 MIXTURE = {"seed": 4, "bases": 2, "states": 2, "actions": 2, "horizon": 2, "rewards": 2}
+REGRET, ERRORS, WIDTHS, BOUND, RATE = (
+    "regret",
+    "L × CDF errors",
+    "L × set widths",
+    "theorem's bound",
+    "rate, not a bound",
+)
 
 pytestmark = pytest.mark.usefixtures("quick_compile")
 
@@ -150,11 +157,10 @@ def test_the_rate_of_an_infinite_class_takes_the_theorems_radius():
 
 
 def curves(ax, curve):
-    look = CURVES[curve]
+    """The values of the lines that are drawn as this entry of the legend is."""
+    key = entries([ax]).get(curve)
     return [
-        line.get_ydata()
-        for line in ax.lines
-        if (line.get_ls(), line.get_lw()) == (look["linestyle"], look["linewidth"])
+        line.get_ydata() for line in ax.lines if key and (line.get_ls(), line.get_lw()) == (key.get_ls(), key.get_lw())
     ]
 
 
