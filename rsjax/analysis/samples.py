@@ -20,6 +20,7 @@ from rsjax.analysis.results import (
     sample_unit,
     select,
 )
+from rsjax.analysis.results import check_whole, reference_of  # noqa  # OLD: import these from results
 from rsjax.core import InputError, RsjaxWarning, unknown
 from rsjax.sweep.names import GAP, REGRET_ERROR
 
@@ -67,7 +68,7 @@ class Runs:
         data = {"value": values.variable, "played": played(values)}
         if PLAYED not in results.coords:  # Users may have joined results with xarray, which fills the gaps with NaN.
             blank = values.variable[..., [0, -1]].isnull().all("episode")
-            data["played"] &= ~blank | blank.all("seed")
+            data["played"] = data["played"].copy(data=~blank | blank.all("seed"))
         if values.name == REGRET and REGRET_ERROR in results.data_vars:
             data["error"] = select(results, REGRET_ERROR).variable
         labels = {"episode": values.episode.values, "pool": ("problem", pools)}

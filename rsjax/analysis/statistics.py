@@ -66,10 +66,11 @@ def compare(
     runs, rows = Runs.of(results, variable, over).final(), []
     first, second = _one_agent(results, first), _one_agent(results, second)
     ours, theirs = (runs.data.sel(agent=[name]).assign_coords(agent=[first]) for name in (first, second))
-    pairs = {"value": ours.value.astype(float) - theirs.value, "played": ours.played & theirs.played}
-    if not pairs["played"].any():
+    pairs = ours.assign(value=ours.value.astype(float) - theirs.value, error=ours.error + theirs.error)
+    pairs["played"] = ours.played & theirs.played
+    if not pairs.played.any():
         raise InputError(f"{first} and {second} share no problem, risk measure and seed; run them with the same ones.")
-    for cell in runs.with_data(ours.assign(pairs, error=ours.error + theirs.error)).cells(f"pairs with {second}"):
+    for cell in runs.with_data(pairs).cells(f"pairs with {second}"):
         mean, low, high = (figure.item() for figure in bootstrap(cell.samples, seed=seed))
         share = np.nan if np.isnan(mean) else np.mean((cell.samples < 0) & ~within_error(cell.samples, cell.errors))
         figures = {"difference": mean, "low": low, "high": high, REGRET_ERROR: cell.errors.mean(), "share_lower": share}
