@@ -1,6 +1,7 @@
 """Results as independent samples, read one cell at a time, and bootstrap intervals over them."""
 
 import dataclasses
+import itertools
 import re
 import warnings
 from collections.abc import Callable, Iterator, Sequence
@@ -97,20 +98,19 @@ class Runs:
         """Each cell that has a run, by pool, risk and agent. A warning counts the `missing` ones, unless it is None."""
         if missing:
             warn_of_missing(self.results, self.data.played, missing)
-        for pool, problems in self.pools().items():
-            members = np.flatnonzero(self.data.pool.values == pool)
-            for r, a in np.argwhere(self.data.played.values[:, members].any((1, 3)).T):
-                risk, agent = str(self.data.risk.values[r]), str(self.data.agent.values[a])
-                runs = [(a, p, r) for p in members]
-                samples = self._samples("value", runs)
-                errors = self._samples("error", runs) if "error" in self.data else np.zeros(samples.shape)
-                errors = np.where(np.isinf(errors), np.nan, errors)
-                yield Cell(pool, risk, agent, problems, samples, errors, mismatch(self.results, agent, risk))
+        exists, agents, risks, pools = (self.data[name].values for name in ("played", "agent", "risk", "pool"))
 
-    def _samples(self, name: str, runs: list[tuple[int, int, int]]) -> np.ndarray:
-        values, exists = self.data.variables[name], self.data.played.values
-        kept = (values[at].values[exists[at]] for at in runs if exists[at].any())
-        return np.concatenate([rows.mean(0, keepdims=True) if self.unit == "problem" else rows for rows in kept])
+        def samples(name: str, runs: list[tuple[int, int, int]]) -> np.ndarray:
+            kept = (self.data.variables[name][at].values[exists[at]] for at in runs)
+            return np.concatenate([rows.mean(0, keepdims=True) if self.unit == "problem" else rows for rows in kept])
+
+        for pool, problems in self.pools().items():
+            for (r, risk), (a, agent) in itertools.product(enumerate(risks.tolist()), enumerate(agents.tolist())):
+                if runs := [(a, p, r) for p in np.flatnonzero(pools == pool) if exists[a, p, r].any()]:
+                    values = samples("value", runs)
+                    errors = samples("error", runs) if "error" in self.data else np.zeros(values.shape)
+                    errors[np.isinf(errors)] = np.nan
+                    yield Cell(pool, risk, agent, problems, values, errors, mismatch(self.results, agent, risk))
 
     def interval(self, cell: Cell, seed: int = 0) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """A cell's mean at each episode, and the ends of its 95% interval."""
@@ -136,13 +136,14 @@ def warn_of_missing(results: xr.Dataset, exists: xr.DataArray, what: str) -> Non
 
 
 def bootstrap(
-    *groups: np.ndarray, statistic: Callable[[np.ndarray], np.ndarray] = np.asarray, seed: int = 0
+    rows: np.ndarray, statistic: Callable[[np.ndarray], np.ndarray] = np.asarray, *others: np.ndarray, seed: int = 0
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """A statistic of the mean of some rows, and the ends of its 95% percentile interval from 2,000 resamples.
 
-    Each of the `groups` of rows is resampled on its own, and their means stand side by side. The statistic maps
-    [..., columns] to any shape with the same leading axes. One row gives no interval: NaN.
+    The statistic maps [..., columns] to any shape with the same leading axes. `others` are further columns, whose rows
+    are resampled independently. One row gives no interval: NaN.
     """
+    groups = rows, *others
     value = statistic(np.concatenate([rows.mean(0, keepdims=True) for rows in groups], -1))[0]
     if min(map(len, groups)) < 2:
         return value, value * np.nan, value * np.nan

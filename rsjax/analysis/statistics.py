@@ -157,7 +157,7 @@ def _power_law(x: ArrayLike, groups: list[np.ndarray], errors: ArrayLike, seed: 
     means, tilt = np.concatenate([rows.mean(0) for rows in groups]), errors * np.sign(centred)
     fitted, *extremes = slope(np.array([means, means + tilt, means - tilt]))
     error = np.abs(extremes - fitted).max() if np.any(errors) else 0.0
-    return dict(zip(columns, [*bootstrap(*groups, statistic=slope, seed=seed), error], strict=True))
+    return dict(zip(columns, [*bootstrap(groups[0], slope, *groups[1:], seed=seed), error], strict=True))
 
 
 def _row(results: xr.Dataset, cell: Cell | Series, **figures: object) -> Row:
