@@ -108,7 +108,7 @@ class Replan(Agent):
             growth, last = 2.0 if self.rule == "doubling" else self.growth, state.plan.episode
             due = context.episode - last >= (growth - 1) * (1 - 1e-6) * last  # Rounding must not delay a plan.
         else:
-            due = state.doubled | (context.episode == 0)
+            due = jnp.asarray(state.doubled) | (context.episode == 0)
         plan = replace_if(due, lambda: self._new_plan(context, state.learned, state.evidence, key), state.plan)
         return plan.decision.replace(note=plan, repeated=~due)
 

@@ -130,7 +130,7 @@ def test_the_compiler_leaves_planning_and_scoring_out_of_the_ordinary_episode(wi
 
 
 def test_without_a_table_the_doubling_rule_counts_episodes():
-    agent = Replan(test_contracts.TABLE["neural-disrl"][0], rule="doubling")
+    agent = Replan(agents.Uniform(), rule="doubling")
     assert rsjax.simulate(CashOut(), agent, CVAR, KEY, episodes=40).state.plan.episode == 32
 
 

@@ -82,7 +82,7 @@ class ModelLSR(ModelEstimator):
     def update(
         self, context: Context, state: PyTree, trajectory: Trajectory, *, choice: Index, radius: Scalar, **_: object
     ) -> ModelRegression:
-        sample, _ = _sample(trajectory, context, state, choice, radius)
+        sample = _sample(trajectory, context, state, choice, radius)[0]
         return state.add(context.prepared.probs, trajectory, *sample)
 
     def violation(self, context: Context, state: ModelRegression, radius: Scalar) -> jax.Array:

@@ -125,7 +125,7 @@ class ValueLSR(ValueEstimator):
     def update(
         self, context: Context, state: list[TableRegression], trajectory: Trajectory, *, radius: Scalar, **_: object
     ) -> list[TableRegression]:
-        _, x = _most_uncertain(trajectory, context, state, radius)
+        x = _most_uncertain(trajectory, context, state, radius)[1]
         return [self._regress(context, old, trajectory, step, x[step]) for step, old in enumerate(state)]
 
     def violation(self, context: Context, state: list[TableRegression], radius: Scalar) -> list[jax.Array]:

@@ -8,6 +8,7 @@ is too flat for any shift to lead to a careful policy. So half of the ensemble k
 the sharpest kink, and the two halves compete.
 """
 
+from typing import cast
 import math
 import warnings
 
@@ -145,7 +146,7 @@ class NeuralPolicy(Policy):
 
         def assess(threshold: jax.Array) -> tuple[jax.Array, jax.Array]:
             probs = self._predict(BEFORE_START, sizes.blank_observation(), -threshold, 0)
-            if not _is_refitted(form_of(risk)):
+            if _refitted(form_of(risk)) is None:
                 return threshold + self._score(probs, -threshold), probs
             atoms = jnp.asarray(sizes.support.atoms)
             outside = ((probs * (atoms <= threshold)).sum() < _LEAST_TAIL) | ((probs * (atoms < threshold)).sum() > 0.5)
@@ -209,9 +210,9 @@ def nearest_objective(risk: RiskMeasure) -> RiskMeasure:
     return substitute
 
 
-def _is_refitted(form: Form) -> bool:
-    """Whether the measure is spectral and has no fixed utility."""
-    return form.is_spectral and not form.is_oce
+def _refitted(form: Form) -> SpectralMeasure | None:
+    """The measure if it is spectral and has no fixed utility, else None."""
+    return cast(SpectralMeasure, form.risk) if form.is_spectral and not form.is_oce else None
 
 
 def initial_utilities(form: Form, support: Support, members: int) -> jax.Array | None:
@@ -219,19 +220,20 @@ def initial_utilities(form: Form, support: Support, members: int) -> jax.Array |
 
     Member i is in team i modulo the number of teams. Only a refitted measure has two.
     """
-    if _is_refitted(form):
-        sure = spectral_utility(form.risk, support, jnp.asarray(support.atoms == 0, jnp.float32))
+    if (spectral := _refitted(form)) is not None:
+        sure = spectral_utility(spectral, support, jnp.asarray(support.atoms == 0, jnp.float32))
         return jnp.stack([sure] * min(members, 2))
     if form.aversion is not None:
         return None
-    return jnp.clip(form.payoff(support.surpluses, 0), -_LARGEST_UTILITY, _LARGEST_UTILITY).astype(jnp.float32)[None]
+    utility = form.payoff(jnp.asarray(support.surpluses), 0)
+    return jnp.clip(utility, -_LARGEST_UTILITY, _LARGEST_UTILITY).astype(jnp.float32)[None]
 
 
 def refit_utilities(form: Form, support: Support, utilities: jax.Array | None, probs: jax.Array) -> jax.Array | None:
     """A refitted measure's first utility, moved towards that of the mean of its team's rows of `probs`."""
-    if utilities is None or not _is_refitted(form):
+    if utilities is None or (spectral := _refitted(form)) is None:
         return utilities
-    aim = spectral_utility(form.risk, support, probs[:: len(utilities)].mean(0))
+    aim = spectral_utility(spectral, support, probs[:: len(utilities)].mean(0))
     return utilities.at[0].add(_REFIT_RATE * (aim - utilities[0]))
 
 

@@ -17,7 +17,6 @@ from rsjax.operators.outcomes import OutcomeWeights, RealWeights, check_episode
 from rsjax.operators.statistics.counts import Counts, separate_steps, slot_of
 from rsjax.operators.statistics.history import FeatureNorm, History, SampledModel
 
-Fit = TypeVar("Fit", bound="DenseRidge | MixtureFit")
 Features: TypeAlias = Any  # [S, A, D], None for one-hot features, or `PairFeatures` for a problem with no table.
 
 
@@ -160,7 +159,7 @@ class RealRidge(DenseRidge):
         return self.replace(code=self.code.at[where].set(state), reward=self.reward.at[where].set(paid)), where[1]
 
 
-def _add_steps(fit: Fit, features: jax.Array, targets: PyTree) -> Fit:
+def _add_steps(fit: PyTree, features: jax.Array, targets: PyTree) -> PyTree:
     """The fit with a sample for each step: all at once if each step has its own regression, or else one by one."""
     if len(fit.root.total) == len(features):
         return fit._update(features, targets)
