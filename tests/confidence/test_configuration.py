@@ -9,7 +9,7 @@ import rsjax
 from rsjax import InputError, envs, io
 from rsjax.cli.classes import attach_classes
 from rsjax.hypotheses.model_class import probabilities_at
-from rsjax.plot.confidence import bound, set_size
+from rsjax.plot.curves import bound, set_size
 
 pytestmark = pytest.mark.usefixtures("quick_compile")
 

@@ -8,9 +8,9 @@ is too flat for any shift to lead to a careful policy. So half of the ensemble k
 the sharpest kink, and the two halves compete.
 """
 
-from typing import cast
 import math
 import warnings
+from typing import cast
 
 import jax
 import jax.numpy as jnp
