@@ -1,7 +1,8 @@
-"""Model classes: stacks of MDPs on one lattice (Assumption 6.1)."""
+"""What every class of models can answer, and the finite one: a stack of MDPs on one lattice (Assumption 6.1)."""
 
-from collections.abc import Iterable, Iterator
-from typing import Any, Self
+import math
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, ClassVar, Self
 
 import jax
 import jax.numpy as jnp
@@ -9,15 +10,40 @@ import numpy as np
 
 from rsjax.core import Array, InputError, Node, Scalar, check_memory
 from rsjax.core.numerics import once_on_host, total
-from rsjax.core.xla.barriers import materialise
-from rsjax.hypotheses.base import MEMORY_SHARE, Models, check_size, listed, shared_lattice
+from rsjax.core.xla.tuning import materialise
+from rsjax.hypotheses import eluder
+from rsjax.hypotheses.base import MEMORY_SHARE, HypothesisClass, check_size, check_table, list_of, shared_lattice
+from rsjax.hypotheses.covers import Bounds, Cover
 from rsjax.mdp import MDP, Lattice, Trajectory, stack
 from rsjax.mdp.unrounded import on_its_lattice, pays_true_rewards
 
-_STEPWISE = ("next_state", "probability", "reward", "shift", "allowed")
-_BYTES_PER_OUTCOME = 32
+BY_OUTCOME = ("next_state", "probability", "reward", "shift")  # The tables [T, S, A, O] of an MDP.
 _MOST_UNROLLED_ROWS = 8
-FEWER_MODELS = "Use fewer candidates."
+
+
+class Models(HypothesisClass):
+    """A class of models: a finite list, every mixture of some bases, or a parametric family."""
+
+    slot: ClassVar[str] = "models"
+
+    def _misfit(self, mdp: MDP) -> float:
+        """The total variation from `mdp` to the nearest member, at its largest over (h, s, a)."""
+        raise NotImplementedError
+
+    def _some_members(self, most: int) -> "ModelClass":
+        """All the members of a finite class, or up to `most` that are spread over an infinite one."""
+        raise NotImplementedError
+
+    def _as_mixture(self) -> Self:
+        """The class itself if it is a `LinearMixture`. Any other kind is refused."""
+        raise InputError(
+            f"least squares on an infinite class needs hypotheses.linear_mixture, and the problem has {self!r}. "
+            'Use estimator="mle".'
+        )
+
+    def _largest_log_det(self, samples: Scalar) -> Scalar:
+        """The most that log det Λ of a ridge regression on the members' weights can be. It is 0 if they have none."""
+        return 0.0
 
 
 class TrueOutcomes(Node):
@@ -73,8 +99,8 @@ class ModelClass(Models):
         >>> ModelClass.of([from_arrays([[[1.0]]], [[reward]], horizon=2) for reward in (0, 1)])
         ModelClass(2 models, Lattice(3 returns from 0 to 2 by 1, exact))
         """
-        members = listed("mdps", mdps, MDP)
-        check_model_count(len(members), members[0])
+        members = list_of("mdps", mdps, MDP)
+        check_model_count(len(members), members[0].shift.size)
         stacked = stack(members, resolution=resolution)
         for index, mdp in enumerate(members):
             _check_known_parts(mdp, members[0], f"model {index}", "model 0")
@@ -98,7 +124,7 @@ class ModelClass(Models):
         return self.log_probs.shape[-1]
 
     def __getitem__(self, index: int) -> MDP:
-        return jax.tree.map(lambda leaf: np.asarray(leaf[index]), self.unrounded or self.mdps)
+        return jax.tree.map(lambda leaf: np.asarray(leaf[index]), self._given)
 
     def __iter__(self) -> Iterator[MDP]:
         return (self[index] for index in range(len(self)))
@@ -109,17 +135,22 @@ class ModelClass(Models):
     @property
     def lattice(self) -> Lattice:
         """The lattice of every model."""
-        return (self.unrounded or self.mdps).lattice
+        return self._given.lattice
+
+    @property
+    def _given(self) -> MDP:
+        """The stack of the models with their true rewards."""
+        return self.unrounded or self.mdps
 
     @property
     def _sizes(self) -> tuple[int, int, int]:
         return self.mdps.horizon, self.mdps.num_states, self.mdps.num_actions
 
     def _on_lattice(self, lattice: Lattice) -> Self:
-        return self if self._fits(lattice) else self._of_stack(self.unrounded or self.mdps, lattice)
+        return self if self._fits(lattice) else self._of_stack(self._given, lattice)
 
     def _possible_rewards(self) -> Iterator[np.ndarray]:
-        return (self.unrounded or self.mdps)._possible_rewards()
+        return self._given._possible_rewards()
 
     def _check(self, mdp: MDP) -> None:
         super()._check(mdp)
@@ -141,11 +172,11 @@ class ModelClass(Models):
         With a `floor`, no step counts for less than that. It can be traced.
         """
         if (true := self.true_outcomes) is None or trajectory.paid is None:
-            table, (place, outcome) = jnp.asarray(self.log_probs), self._locate(materialise(trajectory))
+            table, (cell, outcome) = jnp.asarray(self.log_probs), self._locate(materialise(trajectory))
         else:
             table, codes = jnp.asarray(true.log_probs), true.codes(trajectory, self.lattice.step / 2)
-            place, outcome = _locate(true.outcomes, trajectory, codes)
-        rows = materialise(jnp.ravel_multi_index((*place, outcome), table.shape[:-1], mode="clip"))
+            cell, outcome = _locate(true.outcomes, trajectory, codes)
+        rows = materialise(jnp.ravel_multi_index((*cell, outcome), table.shape[:-1], mode="clip"))
 
         def read(index: jax.Array) -> jax.Array:
             found = table.reshape(-1, len(self)).at[index].get(mode="promise_in_bounds", wrap_negative_indices=False)
@@ -160,23 +191,39 @@ class ModelClass(Models):
 
         `mdp` must be on the class's lattice, as it is in a `Problem`.
         """
-        return once_on_host(_distance)(self.outcomes, self.log_probs, on_its_lattice(mdp))
+        return _distance(self.outcomes, self.log_probs, on_its_lattice(mdp))
 
     def _misfit(self, mdp: MDP) -> float:
         return float(self.distance(mdp).min())
 
+    def _some_members(self, most: int) -> Self:
+        return self
+
+    def _kernels(self) -> np.ndarray:
+        """[T, N, S·A, U]: each model's distribution of the outcome, for each step, state and action."""
+        check_table(f"the probabilities of {len(self):,} models", self.log_probs.size)
+        probs = np.exp(np.moveaxis(np.asarray(self.log_probs, np.float64)[..., :-1, :], -1, 1))
+        return probs.reshape(*probs.shape[:2], -1, probs.shape[-1])
+
+    def _cover(self, cover: Cover) -> Bounds:
+        return cover.of_members(np.concatenate(self._kernels(), 1))
+
+    def _eluder_dimension(self, epsilon: float) -> Bounds:
+        return eluder.of_models(self._kernels(), epsilon, eluder.lower_of_list, eluder.upper_of_list)
+
 
 def _locate(outcomes: Array, trajectory: Trajectory, seen: Array) -> tuple[tuple[Array, ...], Array]:
     rows, _, _, count = outcomes.shape
-    place = jnp.arange(len(seen), dtype=jnp.int32) * (rows > 1), trajectory.observation[:-1], trajectory.action
-    matches = jnp.asarray(outcomes)[place] == seen[:, None]
-    return place, count + total(matches * (jnp.arange(count, dtype=jnp.int32) - count), 1)
+    cell = jnp.arange(len(seen), dtype=jnp.int32) * (rows > 1), trajectory.observation[:-1], trajectory.action
+    matches = jnp.asarray(outcomes)[cell] == seen[:, None]
+    return cell, count + total(matches * (jnp.arange(count, dtype=jnp.int32) - count), 1)
 
 
+@once_on_host
 @jax.jit
-def _distance(outcomes: jax.Array, log_probs: jax.Array, mdp: MDP) -> jax.Array:
-    shortfall = jnp.maximum(jnp.exp(log_probs[..., :-1, :]) - probabilities_at(outcomes, mdp)[..., None], 0)
-    return shortfall.sum(-2).max((0, 1, 2))
+def _distance(outcomes: Array, log_probs: Array, mdp: MDP) -> jax.Array:
+    excess = jnp.maximum(jnp.exp(log_probs[..., :-1, :]) - probabilities_at(outcomes, mdp)[..., None], 0)
+    return excess.sum(-2).max((0, 1, 2))
 
 
 @jax.jit
@@ -186,10 +233,9 @@ def probabilities_at(outcomes: Array, mdp: MDP) -> jax.Array:
     return jnp.where(codes[..., None] == outcomes[..., None, :], mdp.probability[..., None], 0).sum(-2)
 
 
-def check_model_count(count: int, example: MDP, *, per_step: bool = False) -> None:
-    """Refuse to build `count` models like `example`."""
-    rows = example.horizon if per_step else len(example.shift)
-    check_size("models", count, rows * example.probability[0].size * _BYTES_PER_OUTCOME, FEWER_MODELS)
+def check_model_count(count: int, outcomes: int, advice: str = "Use fewer candidates.") -> None:
+    """Refuse to build `count` models, each of which has this many outcomes in its tables."""
+    check_size("models", count, 32 * outcomes, advice)
 
 
 def _check_known_parts(mdp: MDP, reference: MDP, name: str, other: str) -> None:
@@ -209,25 +255,22 @@ def _check_known_parts(mdp: MDP, reference: MDP, name: str, other: str) -> None:
 
 def _merge(stacked: MDP) -> MDP:
     """A stack as one MDP with N times the states, so that the methods of `MDP` treat every model at once."""
-
-    def merge(table: Any) -> np.ndarray:
-        table = np.moveaxis(np.asarray(table), 0, 1)
-        return table.reshape(len(table), -1, *table.shape[3:])
-
-    return stacked._with(**{name: merge(getattr(stacked, name)) for name in _STEPWISE})
+    return with_tables(stacked, lambda table: np.concatenate(np.asarray(table), 1))
 
 
 def _split(merged: MDP, count: int) -> MDP:
-    def split(table: np.ndarray) -> np.ndarray:
-        return np.ascontiguousarray(np.moveaxis(table.reshape(len(table), count, -1, *table.shape[2:]), 1, 0))
+    return with_tables(merged, lambda table: np.stack(np.split(table, count, 1)))
 
-    return merged._with(**{name: split(getattr(merged, name)) for name in _STEPWISE})
+
+def with_tables(mdp: MDP, change: Callable[[np.ndarray], np.ndarray]) -> MDP:
+    """`mdp` with a `change` made to each table that has an entry for every step, state and action."""
+    return mdp._with(**{name: change(getattr(mdp, name)) for name in (*BY_OUTCOME, "allowed")})
 
 
 def _outcome_table(mdps: MDP, shift: Array, span: int) -> tuple[np.ndarray, np.ndarray]:
     """The `outcomes` and `log_probs` of a stack, where each reward has an index `shift` below `span`."""
     count, *shape, _ = shift.shape
-    pairs, codes = int(np.prod(shape)), mdps.num_states * span
+    pairs, codes = math.prod(shape), mdps.num_states * span
     if codes >= 2**31:
         raise InputError(f"one step has {codes:,} possible outcomes, and the limit is 2^31. Use a coarser resolution.")
     probability = np.broadcast_to(mdps.probability, shift.shape).reshape(count, pairs, -1)

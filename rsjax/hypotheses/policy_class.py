@@ -4,20 +4,30 @@ import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, ClassVar, Self
 
+import jax
 import jax.numpy as jnp
 import numpy as np
-import scipy.special
+import scipy
+from numpy.typing import ArrayLike
 
-from rsjax.bellman.evaluation import as_planned
 from rsjax.core import Array, Index, InputError, check_number, finite_array, is_traced, static
-from rsjax.core.numerics import at_step_on_host, member, once_on_host
-from rsjax.hypotheses.base import HypothesisClass, check_power, check_size, distinct, drop_levels, listed, move_levels
+from rsjax.core.numerics import at_step_on_host, matmul, member, once_on_host
+from rsjax.core.user_code import afresh
+from rsjax.hypotheses.base import (
+    HypothesisClass,
+    check_kind,
+    check_power,
+    check_size,
+    check_table,
+    drop_levels,
+    list_of,
+    move_levels,
+)
+from rsjax.hypotheses.covers import Bounds, Cover, distinct
 from rsjax.hypotheses.model_class import ModelClass
-from rsjax.hypotheses.plans import optimal_plans
-from rsjax.mdp import MDP, Lattice, ProblemLike, as_mdp, tabulate
-from rsjax.mdp.policies.table import Policy, TablePolicy, action_dtype, column_of, step_tables
-from rsjax.mdp.policies.validity import check_policy
-from rsjax.risk import RiskMeasure
+from rsjax.hypotheses.plans import Risks, optimal_plans, parse_all
+from rsjax.mdp import MDP, Lattice, Policy, ProblemLike, TablePolicy, as_mdp, check_form, check_policy, tabulate
+from rsjax.mdp.policies.base import action_dtype
 
 
 class PolicyClass(HypothesisClass):
@@ -45,21 +55,18 @@ class PolicyClass(HypothesisClass):
     @classmethod
     def of(cls, problem: ProblemLike, policies: Iterable[Policy]) -> Self:
         """The class of these policies, in this order. Only the sizes, actions and lattice of `problem` are used."""
-        mdp, members = as_mdp(problem), listed("policies", policies, Policy)
+        mdp, members = as_mdp(problem), list_of("policies", policies, Policy)
         check_size("policies", len(members), _bytes_of_one(mdp), "List fewer policies.")
-        for policy in members:
-            check_policy(as_planned(mdp, policy), policy)
-        tables = zip(*(step_rules(mdp, _tabulate(mdp, policy)) for policy in members), strict=True)
-        return cls._from_tables(mdp, [np.stack(np.broadcast_arrays(*table)) for table in tables])
+        with afresh(members):
+            for policy in members:
+                check_form(mdp, policy)
+                check_policy(policy._as_planned(mdp), policy)
+            tables = _stacked_rules(mdp, [once_on_host(tabulate)(mdp, policy) for policy in members])
+        return cls._of_rules(mdp, *_shared(tables))
 
     @classmethod
-    def _from_tables(cls, mdp: MDP, tables: Sequence[np.ndarray], *, repeats: bool = True) -> Self:
-        rules, chosen = zip(*(distinct(drop_levels(table)) for table in tables), strict=True)
-        index = np.stack(chosen, 1)
-        return cls._from_rules(mdp, rules, index if repeats else distinct(index)[0])
-
-    @classmethod
-    def _from_rules(cls, mdp: MDP, rules: Sequence[np.ndarray], index: np.ndarray) -> Self:
+    def _of_rules(cls, mdp: MDP, rules: Sequence[np.ndarray], index: np.ndarray) -> Self:
+        """The class in which policy p follows ``rules[h][index[p, h]]`` at step h."""
         rest = np.zeros(len(index), np.int32)
         links: list[np.ndarray] = []
         for step in reversed(range(len(rules))):
@@ -83,13 +90,11 @@ class PolicyClass(HypothesisClass):
 
     def __getitem__(self, index: Index) -> TablePolicy:
         """One policy. The index may be traced; an array of indices gives a stack."""
-        array = jnp.asarray if is_traced(self, index) else np.asarray
-        blocks, shape = [], np.shape(index)
-        for rules, rule_of, rest_of in zip(self.rules, self.rule_of, self.rest_of, strict=True):
-            table = array(rules) if self.randomised else array(rules).argmax(-1).astype(action_dtype(self._sizes[2]))
-            blocks.append(table[:, None][array(rule_of)[index]])
-            index = array(rest_of)[index]
-        return TablePolicy(tuple(blocks), np.zeros((*shape, len(blocks)), np.int32), self._sizes[2], self.lattice)
+        actions, blocks = self._sizes[2], []
+        for rules, chosen in self._rules_by_step(index):
+            table = rules if self.randomised else rules.argmax(-1).astype(action_dtype(actions))
+            blocks.append(table[:, None][chosen])
+        return TablePolicy(tuple(blocks), np.zeros((*np.shape(index), len(blocks)), np.int32), actions, self.lattice)
 
     def __iter__(self) -> Iterator[TablePolicy]:
         return (self[index] for index in range(len(self)))
@@ -115,6 +120,29 @@ class PolicyClass(HypothesisClass):
                     f"{mdp.labels.states[state]!r}, which does not have it; choose among mdp.allowed."
                 )
 
+    def _rules_by_step(self, index: Index) -> Iterator[tuple[Array, Array]]:
+        """For each step, its rules and the one that policy `index` follows."""
+        array = jnp.asarray if is_traced(self, index) else np.asarray
+        for rules, rule_of, rest_of in zip(self.rules, self.rule_of, self.rest_of, strict=True):
+            yield array(rules), array(rule_of)[index]
+            index = array(rest_of)[index]
+
+    def _targets(self, step: int, candidates: Array) -> Iterator[Array]:
+        """In batches [G·J, S, levels, X], a step's J candidates of a value class under each of its G rules."""
+        mixed = under_rules(candidates, self.rules[step][:, None])
+        yield mixed.reshape(-1, *mixed.shape[2:])
+
+    def _cdfs_under(self, rules: jax.Array, candidates: jax.Array) -> jax.Array:
+        """[G, J, X]: at one state and level, the CDF of each of the candidates [J, A, X] under each rule [G, A]."""
+        cdfs = matmul(candidates, jnp.tri(candidates.shape[-1], dtype=candidates.dtype).T)
+        return jnp.swapaxes(matmul(rules[None], cdfs), 0, 1)
+
+    def _cover(self, cover: Cover) -> Bounds:
+        check_table(f"the rules of {len(self):,} policies", len(self) * sum(rules[0].size for rules in self.rules))
+        steps = self._rules_by_step(np.arange(len(self)))
+        cells = [rules[chosen].reshape(len(self), -1, self._sizes[2]) for rules, chosen in steps]
+        return cover.of_members(np.concatenate(cells, 1, dtype=np.float64))
+
 
 def all_policies(problem: ProblemLike, *, markov: bool = False) -> PolicyClass:
     """Every deterministic policy of a tiny problem: all decision rules on (state, reward so far), at every step.
@@ -138,23 +166,23 @@ def all_policies(problem: ProblemLike, *, markov: bool = False) -> PolicyClass:
         cells = itertools.product(*(actions for actions in step for _ in range(width)))
         rules.append(np.eye(mdp.num_actions)[np.array(list(cells)).reshape(-1, mdp.num_states, width)])
     index = np.array(list(itertools.product(*(range(len(rule)) for rule in rules))))
-    return PolicyClass._from_rules(mdp, rules, index)
+    return PolicyClass._of_rules(mdp, rules, index)
 
 
-def optimal_policies(models: ModelClass, risks: RiskMeasure | str | Sequence[RiskMeasure | str]) -> PolicyClass:
+def optimal_policies(models: ModelClass, risks: Risks) -> PolicyClass:
     """The optimal policy of every model under each of `risks`, without repeats."""
-    measures = [risks] if isinstance(risks, RiskMeasure | str) else listed("risks", risks, object)
-    mdp = models[0]
+    check_kind("models", models, ModelClass)
+    mdp, measures = models[0], parse_all(risks)
     check_size("policies", len(models) * len(measures), _bytes_of_one(mdp), "Use fewer models or a shorter horizon.")
     stacks = [optimal_plans(models, measure).policies for measure in measures]
-    members = [member(stack, index) for stack in stacks for index in range(len(models))]
-    tables = [np.stack(np.broadcast_arrays(*step)) for step in zip(*(step_rules(mdp, p) for p in members), strict=True)]
+    tables = _stacked_rules(mdp, [member(stack, index) for stack in stacks for index in range(len(models))])
     unused = mdp.start == 0  # What a policy would do in a state that it never starts in must not tell it apart.
     tables[0][:, unused] = tables[0][0, unused]
-    return PolicyClass._from_tables(mdp, tables, repeats=False)
+    rules, index = _shared(tables)
+    return PolicyClass._of_rules(mdp, rules, distinct(index)[0])
 
 
-def softmax_policies(problem: ProblemLike, utilities: Any, *, sharpness: float = 1.0) -> PolicyClass:
+def softmax_policies(problem: ProblemLike, utilities: ArrayLike, *, sharpness: float = 1.0) -> PolicyClass:
     """π(a | s, y) ∝ exp(sharpness · u(s, y, a)) over the actions that exist, for each utility u (Appendix E.1).
 
     Args:
@@ -170,37 +198,46 @@ def softmax_policies(problem: ProblemLike, utilities: Any, *, sharpness: float =
     shapes = [(states, actions), (horizon, states, actions), (horizon, states, levels[-2], actions)]
     if table.shape[1:] not in shapes or not len(table):
         raise InputError(f"utilities has shape {table.shape}; after the axis of policies it must be one of {shapes}.")
-    check_size(
-        "policies",
-        len(table),
-        8 * horizon * states * actions * (table.shape[3] if table.ndim == 5 else 1),
-        "Use fewer utilities.",
-    )
-    table = table[:, None] if table.ndim == 3 else table
-    table = table[:, :, :, None] if table.ndim == 4 else table
+    table = table.reshape(len(table), 1 if table.ndim == 3 else horizon, states, -1, actions)
+    check_size("policies", len(table), 8 * horizon * table[0, 0].size, "Use fewer utilities.")
 
     def rules(step: int) -> np.ndarray:
         logits = sharpness * at_step_on_host(table.swapaxes(0, 1), step)[:, :, : levels[step]]
         return scipy.special.softmax(np.where(at_step_on_host(mdp.allowed, step)[:, None], logits, -np.inf), -1)
 
-    return PolicyClass._from_tables(mdp, [rules(step) for step in range(horizon)])
+    return PolicyClass._of_rules(mdp, *_shared([rules(step) for step in range(horizon)]))
 
 
 def step_rules(mdp: MDP, policy: TablePolicy) -> list[np.ndarray]:
     """The probabilities [S, levels, A] of each step of a table on the lattice of `mdp`; one level if it is Markov."""
-    rules = []
-    for step, table in enumerate(step_tables(policy)):
-        levels = np.arange(mdp.lattice.levels[step] if table.shape[1] > 1 else 1)
-        rule = table[:, column_of(levels, int(policy.offset[step]), table.shape[1])]
+    rules, states = [], np.arange(mdp.num_states)[:, None]
+    for step, table in enumerate(policy._tables):
+        rule = policy._choose_by_level(step, states, np.arange(mdp.lattice.levels[step] if table.shape[1] > 1 else 1))
         rules.append(rule.astype(np.float64) if policy.randomised else np.eye(mdp.num_actions)[rule])
     return rules
 
 
+@once_on_host
+@jax.jit
+def under_rules(candidates: Array, rules: Array) -> Array:
+    """The distributions [..., A, X] with the action drawn from the rules [..., A]. The leading axes broadcast."""
+    return (rules[..., None] * candidates).sum(-2)
+
+
+def _stacked_rules(mdp: MDP, policies: list[TablePolicy]) -> list[np.ndarray]:
+    """For each step, the rules [P, S, levels, A] of these policies."""
+    steps = zip(*(step_rules(mdp, policy) for policy in policies), strict=True)
+    return [np.stack(np.broadcast_arrays(*rules)) for rules in steps]
+
+
+def _shared(tables: list[np.ndarray]) -> tuple[Sequence[np.ndarray], np.ndarray]:
+    """The distinct rules of each step, and the index [P, H] of each policy's own."""
+    rules, chosen = zip(*(distinct(drop_levels(table)) for table in tables), strict=True)
+    return rules, np.stack(chosen, 1)
+
+
 def _bytes_of_one(mdp: MDP) -> int:
     return 8 * mdp.num_states * mdp.num_actions * sum(mdp.lattice.levels[:-1])
-
-
-_tabulate = once_on_host(tabulate)
 
 
 def _randomised(rules: Sequence[Array]) -> bool:

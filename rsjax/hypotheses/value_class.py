@@ -1,31 +1,46 @@
-"""Value classes: for each step, candidate laws of the reward-to-go (Assumption 7.1)."""
+"""Value classes: for each step, candidate distributions of the reward-to-go (Assumption 7.1), and their builders."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, ClassVar, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from scipy.spatial.distance import cdist
+import scipy
+from numpy.typing import ArrayLike
 
-from rsjax.bellman import backup
 from rsjax.bellman.distributional import law_shape, step_back
 from rsjax.core import Array, InputError, is_traced, static
 from rsjax.core.numerics import at_step, at_step_on_host, first_minimum, map_in_batches, member, once_on_host
-from rsjax.hypotheses.base import HypothesisClass, check_size, distinct, drop_levels, listed, move_levels
-from rsjax.hypotheses.greedy_policies import GreedyPolicies, under
+from rsjax.core.user_code import afresh
+from rsjax.hypotheses import eluder
+from rsjax.hypotheses.base import (
+    HypothesisClass,
+    check_kind,
+    check_size,
+    check_table,
+    drop_levels,
+    list_of,
+    move_levels,
+)
+from rsjax.hypotheses.covers import Bounds, Cover, distinct, largest
+from rsjax.hypotheses.greedy import GreedyPolicies, greedy_form, optimal_chain, thresholds_of_returns, under_greedy_rule
 from rsjax.hypotheses.model_class import ModelClass
-from rsjax.hypotheses.policy_class import PolicyClass
+from rsjax.hypotheses.plans import Risks, optimal_plans, parse_all
+from rsjax.hypotheses.policy_class import PolicyClass, under_rules
 from rsjax.mdp import MDP, Lattice, Problem, ProblemLike, as_mdp
 from rsjax.mdp.build import PROBABILITY_TOLERANCE
 from rsjax.mdp.inputs import probability_array
 from rsjax.mdp.unrounded import on_its_lattice
-from rsjax.risk import RiskMeasure, parse
+from rsjax.risk import Form, RiskMeasure, parse
+
+_step_back_each = jax.jit(jax.vmap(step_back, (None, 0, None)), static_argnums=2)
+_step_back_in_each_model = once_on_host(jax.jit(jax.vmap(_step_back_each, (0, None, None)), static_argnums=2))
 
 
 class ValueClass(HypothesisClass):
-    """Z_1 × … × Z_H: for each step, J candidates for the law of the reward-to-go from every (state, level, action).
+    """Z_1 × … × Z_H: for each step, J candidate distributions of the reward-to-go from each (state, level, action).
 
     Build one with `ValueClass.of`, `closure_values`, `model_values`, `greedy_closure` or `optimal_values`. A *chain*
     takes one candidate from each step.
@@ -42,13 +57,13 @@ class ValueClass(HypothesisClass):
     lattice: Lattice = static()
 
     @classmethod
-    def of(cls, problem: ProblemLike, laws: Sequence[Any]) -> Self:
+    def of(cls, problem: ProblemLike, laws: Sequence[ArrayLike]) -> Self:
         """The class of these candidates. Only the sizes, actions and lattice of `problem` are used.
 
-        ``laws[h]`` is [J, S, levels, A, X], or [J, S, A, X] for laws that ignore the reward so far. There are
+        ``laws[h]`` is [J, S, levels, A, X], or [J, S, A, X] for candidates that ignore the reward so far. There are
         ``lattice.levels[h]`` levels and X = ``lattice.size - levels + 1`` rewards-to-go, from the least upwards.
         """
-        mdp, tables = as_mdp(problem), listed("laws", laws, object)
+        mdp, tables = as_mdp(problem), list_of("laws", laws)
         if len(tables) != mdp.horizon:
             raise InputError(f"laws has {len(tables)} entries and the horizon is {mdp.horizon}; give one per step.")
         return cls(tuple(_checked(mdp, step, table) for step, table in enumerate(tables)), mdp.lattice)
@@ -78,13 +93,24 @@ class ValueClass(HypothesisClass):
             laws = move_levels(np.asarray(self.laws[step]), step, self.lattice, lattice)
             to_go = self.lattice.step * (sum(self.lattice.low[step:]) + np.arange(laws.shape[-1], dtype=float))
             width = lattice.size - lattice.levels[step] + 1
-            places = np.clip(np.round(to_go / lattice.step).astype(int) - sum(lattice.low[step:]), 0, width - 1)
-            return laws @ (places[:, None] == np.arange(width))
+            nearest = np.clip(np.round(to_go / lattice.step).astype(int) - sum(lattice.low[step:]), 0, width - 1)
+            return laws @ (nearest[:, None] == np.arange(width))
 
         return self if self._fits(lattice) else type(self)(tuple(map(move, range(len(self.laws)))), lattice)
 
+    def _by_cell(self) -> list[np.ndarray]:
+        """For each step, the candidates as [J, cells, X] in float64."""
+        check_table("the distributions of the class", sum(laws.size for laws in self.laws))
+        return [np.asarray(laws, np.float64).reshape(len(laws), -1, laws.shape[-1]) for laws in self.laws]
 
-def _checked(mdp: MDP, step: int, table: Any) -> np.ndarray:
+    def _cover(self, cover: Cover) -> Bounds:
+        return cover.of_product(list(map(cover.of_returns, self._by_cell())))
+
+    def _eluder_dimension(self, epsilon: float) -> Bounds:
+        return largest([eluder.of_table(step.cumsum(-1).reshape(len(step), -1), epsilon) for step in self._by_cell()])
+
+
+def _checked(mdp: MDP, step: int, table: ArrayLike) -> np.ndarray:
     laws, shape = probability_array(f"laws[{step}]", table), law_shape(mdp, step)
     markov = (shape[0], *shape[2:])
     if laws.shape[1:] not in (shape, markov) or not len(laws):
@@ -94,47 +120,138 @@ def _checked(mdp: MDP, step: int, table: Any) -> np.ndarray:
     exists = at_step_on_host(mdp.allowed, step)[:, None]
     laws = (laws if laws.ndim == 5 else laws[:, :, None]) * exists[..., None]
     sums = laws.sum(-1)
-    for place in np.argwhere(exists & ((np.abs(sums - 1) > PROBABILITY_TOLERANCE) | (laws < 0).any(-1))):
+    for cell in np.argwhere(exists & ((np.abs(sums - 1) > PROBABILITY_TOLERANCE) | (laws < 0).any(-1))):
         raise InputError(
-            f"laws[{step}] of candidate {place[0]}, state {mdp.labels.states[place[1]]!r}, action "
-            f"{mdp.labels.actions[place[3]]!r} sums to {sums[*place]:.6g}; give probabilities that are at least 0 and "
+            f"laws[{step}] of candidate {cell[0]}, state {mdp.labels.states[cell[1]]!r}, action "
+            f"{mdp.labels.actions[cell[3]]!r} sums to {sums[*cell]:.6g}; give probabilities that are at least 0 and "
             "sum to 1."
         )
     return drop_levels(laws / np.where(exists, sums, 1)[..., None])
 
 
-def closure_values(models: ModelClass, policies: PolicyClass) -> ValueClass:
-    """The last step's reward laws, closed under the Bellman operator of every model and decision rule.
-
-    The class is Bellman complete whenever each step of the truth is that of some model. Step h has up to
-    (models that differ at h) × (rules of step h + 1) × (laws of step h + 1) laws, so it suits horizons of 3 or 4.
-    """
-    mdp, policies = _paired(models, policies)
-    steps: list[np.ndarray] = []
-    for step in reversed(range(mdp.horizon)):
-        firsts = differing_at(models, step)
-        rules, following = (policies.rules[step + 1], steps[0]) if steps else (None, None)
-        check_size(
-            f"return laws at step {step}",
-            len(firsts) * (len(policies.rules[step + 1]) * len(steps[0]) if steps else 1),
-            8 * math.prod(law_shape(mdp, step)),
-            "The closure grows exponentially with the horizon: use fewer steps, models or policies, or model_values.",
-        )
-        laws = _images_of_each(member(models.mdps, firsts), following, rules, step)
-        steps.insert(0, without_repeats(laws))
-    return ValueClass(tuple(steps), mdp.lattice)
-
-
 def model_values(models: ModelClass, policies: PolicyClass) -> ValueClass:
-    """The reward-to-go laws of every policy in every model.
+    """The distributions of the reward-to-go of every policy in every model.
 
-    The class holds the true laws whenever `models` holds the truth, and is seldom Bellman complete.
+    The class holds the true ones whenever `models` holds the truth, and is seldom Bellman complete.
     """
-    mdp, policies = _paired(models, policies)
-    tails = max((len(rules) for rules in policies.rule_of[1:]), default=1)
-    entries = sum(math.prod(law_shape(mdp, step)) for step in range(mdp.horizon))
-    check_size("return laws at one step", len(models) * tails, 8 * entries, "Use fewer models, policies or steps.")
-    return ValueClass(tuple(map(without_repeats, _tail_laws_of_each(models.mdps, policies))), mdp.lattice)
+    policies, tails = _on_lattice_of(models, policies), max(map(len, policies.rule_of[1:]), default=1)
+    size, advice = sum(_bytes_by_step(models)), "Use fewer models, policies or steps."
+    check_size("return distributions at one step", len(models) * tails, size, advice)
+    steps = once_on_host(_tails_in_each_model)(models.mdps, policies)
+    return ValueClass(tuple(map(_without_repeats, steps)), models.lattice)
+
+
+def optimal_values(models: ModelClass, risks: Risks) -> ValueClass:
+    """The distributions of the reward-to-go of each model under its own optimal policy, for each of `risks`.
+
+    Greedy `rsjax.agents.RSDisRLV` is optimistic on this class whenever `models` holds the truth. It has at most one
+    candidate a step for each model and measure, and is seldom Bellman complete.
+
+    >>> from rsjax.envs import hidden_arm
+    >>> optimal_values(hidden_arm(actions=3).models, "cvar:0.5")
+    ValueClass(3 × 3 laws)
+    """
+    forms = _greedy_forms(models, risks)
+    advice = "Use fewer models or steps, or a coarser resolution, or give the models to RSDisRLM."
+    check_size(
+        "return distributions at each step", len(models) * len(forms), sum(_bytes_by_step(models, forms)), advice
+    )
+    with afresh(forms):
+        chains = [
+            optimal_chain(member(models.mdps, index), form.risk, probs)
+            for form in forms
+            for index, probs in enumerate(optimal_plans(models, form.risk).probs)
+        ]
+    steps = (_without_repeats(np.stack(np.broadcast_arrays(*step))) for step in zip(*chains, strict=True))
+    return ValueClass(tuple(steps), models.lattice)
+
+
+def closure_values(models: ModelClass, policies: PolicyClass) -> ValueClass:
+    """The distributions of the last reward, closed under the Bellman operator of every model and decision rule.
+
+    The class is Bellman complete whenever each step of the truth is that of some model. Step h has up to (models that
+    differ at h) × (rules of step h + 1) × (candidates of step h + 1) candidates, so it suits horizons of 3 or 4.
+    """
+    policies = _on_lattice_of(models, policies)
+
+    def targets(step: int, candidates: np.ndarray, check: Callable[[int], None]) -> Array:
+        check(len(policies.rules[step]) * len(candidates))
+        return next(policies._targets(step, candidates))
+
+    return _closure(models, targets, _bytes_by_step(models), "use fewer steps, models or policies, or model_values")
+
+
+def greedy_closure(models: ModelClass, risks: Risks) -> ValueClass:
+    """The distributions of the last reward, closed under every model's Bellman operator with their own greedy rules.
+
+    The class is Bellman complete for greedy play whenever each step of the truth is that of some model. Step h has
+    (models that differ at h) × (pairs of a candidate of step h + 1 and one of its greedy rules) candidates. An `OCE`
+    can have thresholds between the returns, of which the closure covers only the models' optimal ones.
+
+    >>> from rsjax.envs import hidden_arm
+    >>> greedy_closure(hidden_arm(actions=3).models, "mean")
+    ValueClass(3 × 3 laws)
+    """
+    forms, mdp = _greedy_forms(models, risks), models[0]
+
+    def targets(step: int, candidates: np.ndarray, check: Callable[[int], None]) -> Array:
+        found: Iterable[np.ndarray] = []
+        for form, threshold in rules:
+            new = under_greedy_rule(mdp, form, step, candidates, threshold)
+            check(len(found := distinct(np.stack(np.broadcast_arrays(*found, *new)))[0]))
+        return np.asarray(found)
+
+    with afresh(forms):
+        rules = [(form, threshold) for form in forms for threshold in _possible_thresholds(models, form)]
+        return _closure(models, targets, _bytes_by_step(models, forms), "use fewer steps or models, or optimal_values")
+
+
+def _closure(models: ModelClass, targets: Callable[..., Array], sizes: list[int], advice: str) -> ValueClass:
+    """Back up, through every model, the `targets` that the decision rules make of the next step's candidates."""
+    steps: list[np.ndarray] = []
+    advice = f"The closure grows exponentially with the horizon: {advice}."
+    for step in reversed(range(len(sizes))):
+        kernels = np.exp(np.moveaxis(at_step_on_host(models.log_probs, step), -1, 0))
+        firsts = np.unique(distinct(kernels)[1], return_index=True)[1]  # The first model with each kernel.
+
+        def check(count: int, step: int = step, each: int = len(firsts)) -> None:
+            check_size(f"return distributions at step {step}", each * count, sizes[step], advice)
+
+        check(1)
+        following = targets(step + 1, steps[0], check) if steps else _ended(models.mdps)
+        steps.insert(0, _without_repeats(_step_back_in_each_model(member(models.mdps, firsts), following, step)))
+    return ValueClass(tuple(steps), models.lattice)
+
+
+def _possible_thresholds(models: ModelClass, form: Form) -> np.ndarray:
+    lattice = models.lattice
+    if form.is_oce and not form.is_spectral:
+        return np.union1d(lattice.atoms, thresholds_of_returns(form, lattice, optimal_plans(models, form.risk).probs))
+    return lattice.atoms if form.has_threshold else np.zeros(1)
+
+
+def _bytes_by_step(models: ModelClass, forms: Sequence[Form] = ()) -> list[int]:
+    """The size of one candidate. It has one level if it is for greedy rules that ignore the reward so far."""
+    markov = forms and all(form.aversion is not None for form in forms)
+    shapes = (law_shape(models.mdps, step) for step in range(models.mdps.horizon))
+    return [8 * math.prod(shape) // (shape[1] if markov else 1) for shape in shapes]
+
+
+def _without_repeats(candidates: np.ndarray) -> np.ndarray:
+    """The distinct candidates among [..., S, levels, A, X], with one level if none depends on it."""
+    return distinct(drop_levels(candidates.reshape(-1, *candidates.shape[-4:])))[0]
+
+
+def _greedy_forms(models: ModelClass, risks: Risks) -> list[Form]:
+    check_kind("models", models, ModelClass)
+    return list(map(greedy_form, parse_all(risks)))
+
+
+def _on_lattice_of(models: ModelClass, policies: PolicyClass) -> PolicyClass:
+    check_kind("models", models, ModelClass)
+    check_kind("policies", policies, PolicyClass)
+    policies._check(models[0])
+    return policies._on_lattice(models.lattice)
 
 
 def completeness_error(problem: Problem, risk: RiskMeasure | str | None = None) -> float:
@@ -152,46 +269,45 @@ def completeness_error(problem: Problem, risk: RiskMeasure | str | None = None) 
     mdp, values = on_its_lattice(problem.mdp), problem.values
     if risk is None:
         return float(once_on_host(measure_completeness)(mdp, values, problem.policies))
-    return greedy_completeness(mdp, values, GreedyPolicies.of(mdp, values.laws, parse(risk)))
+    with afresh(risk := parse(risk)):
+        return float(greedy_completeness(mdp, values, GreedyPolicies.of(mdp, values.laws, risk)))
 
 
-@jax.jit
-def measure_completeness(mdp: MDP, values: ValueClass, policies: PolicyClass) -> jax.Array:
-    """`completeness_error`, for tracing."""
-    errors = []
-    for step, cells in enumerate(reachable(mdp)):
-        following, rules = (values.laws[step + 1], policies.rules[step + 1]) if step + 1 < mdp.horizon else (None, None)
-        images = _images(mdp, following, rules, step)
-        errors.append(nearest(images.reshape(-1, *images.shape[-4:]), values.laws[step], cells)[0].max())
-    return jnp.stack(errors).max()
+def _completeness(mdp: MDP, values: ValueClass, policies: PolicyClass | GreedyPolicies) -> Array:
+    errors = [
+        nearest(images, values.laws[step], cells)[0].max()
+        for step, cells in enumerate(reachable(mdp))
+        for images in bellman_images(mdp, values, policies, step)
+    ]
+    return (jnp if is_traced(errors) else np).stack(errors).max()
 
 
-@once_on_host
-def greedy_completeness(mdp: MDP, values: ValueClass, policies: GreedyPolicies) -> float:
-    """`completeness_error` for greedy play. It takes one step and one threshold at a time, and cannot be traced."""
-    errors = []
-    for step, cells in enumerate(reachable(mdp)):
-        for following in _greedy_targets(values, policies, step + 1):
-            errors.append(nearest(step_back_each(mdp, following, step), values.laws[step], cells)[0].max())
-    return float(max(errors))
+measure_completeness = jax.jit(_completeness)  # `completeness_error` for listed policies. It can be traced.
+greedy_completeness = once_on_host(_completeness)  # Greedy rules are compared on the host, a threshold at a time.
 
 
-def _greedy_targets(values: ValueClass, policies: GreedyPolicies, step: int) -> Iterator[Array]:
-    """The laws [J, S, levels, X] of a step under their own rules, once for each threshold whose rules are new."""
-    if step == len(values.laws):
-        return iter([np.ones((1, values.laws[0].shape[1], 1, 1))])
-    different = distinct(np.asarray(policies.rules[step]))[0]
-    return (under(values.laws[step], np.moveaxis(rules, -1, 0)) for rules in different)
+def bellman_images(mdp: MDP, values: ValueClass, policies: PolicyClass | GreedyPolicies, step: int) -> Iterator[Array]:
+    """In batches [..., S, levels, A, X], T_π f for every rule π and candidate f of the next step."""
+    last = step == mdp.horizon - 1
+    for following in [_ended(mdp)] if last else policies._targets(step + 1, values.laws[step + 1]):
+        yield once_on_host(_step_back_each)(mdp, following, step)
 
 
 def tail_laws(mdp: MDP, policies: PolicyClass) -> list[Array]:
-    """For each step h, the laws [tails of step h + 1, S, levels, A, X] of the reward-to-go in `mdp`."""
-    laws = [backup(mdp, mdp.horizon - 1)[None]]
-    for step in reversed(range(mdp.horizon - 1)):
-        rules = jnp.asarray(policies.rules[step + 1])[policies.rule_of[step + 1]]
-        following = jnp.asarray(laws[0])[policies.rest_of[step + 1]]
-        laws.insert(0, jax.vmap(_back_up, (None, 0, 0, None))(mdp, following, rules, step))
-    return laws
+    """For each step h, the distributions [tails of step h + 1, S, levels, A, X] of the reward-to-go in `mdp`."""
+    steps = [_step_back_each(mdp, _ended(mdp), mdp.horizon - 1)]
+    for step in reversed(range(1, mdp.horizon)):
+        rules = jnp.asarray(policies.rules[step])[policies.rule_of[step]]
+        steps.insert(0, _step_back_each(mdp, under_rules(steps[0][policies.rest_of[step]], rules), step - 1))
+    return steps
+
+
+_tails_in_each_model = jax.jit(jax.vmap(tail_laws, (0, None)))
+
+
+def _ended(mdp: MDP) -> np.ndarray:
+    """The one target after the last step, where the reward-to-go is 0."""
+    return np.ones((1, mdp.num_states, 1, 1))
 
 
 @once_on_host
@@ -208,59 +324,22 @@ def reachable(mdp: MDP) -> list[jax.Array]:
     return cells
 
 
-def nearest(laws: Array, candidates: Array, cells: Array) -> tuple[Array, Array]:
-    """For each of `laws`, the distance to the nearest candidate on `cells`, and that candidate's index."""
-    if laws.shape[2] == candidates.shape[2] == 1:
+def nearest(given: Array, candidates: Array, cells: Array) -> tuple[Array, Array]:
+    """For each of the `given` distributions, the distance to the nearest candidate on `cells`, and its index."""
+    if given.shape[2] == candidates.shape[2] == 1:
         cells = cells.sum(1)[:, None] > 0
-    if not is_traced(laws, candidates, cells):  # Every step has its own shapes, so compiling would take the longer.
-        shape = (*cells.shape, laws.shape[-1])
-        rows = (np.broadcast_to(each, (len(each), *shape))[:, cells].cumsum(-1) for each in (laws, candidates))
-        distances = cdist(*(each.reshape(len(each), -1) for each in rows), "chebyshev")
+    if not is_traced(given, candidates, cells):  # Every step has its own shapes, so compiling would take the longer.
+        rows = (at_cells(each, cells).cumsum(-1).reshape(len(each), -1) for each in (given, candidates))
+        distances = scipy.spatial.distance.cdist(*rows, "chebyshev")
         return distances.min(1), distances.argmin(1)
     cdfs = candidates.cumsum(-1)
 
-    def search(law: jax.Array) -> tuple[jax.Array, jax.Array]:
-        return first_minimum((jnp.abs(cdfs - law.cumsum(-1)) * cells[..., None]).max((1, 2, 3, 4)))
+    def search(probs: jax.Array) -> tuple[jax.Array, jax.Array]:
+        return first_minimum((jnp.abs(cdfs - probs.cumsum(-1)) * cells[..., None]).max((1, 2, 3, 4)))
 
-    return map_in_batches(search, (laws,), len(cdfs) * laws[0].size)
-
-
-def _back_up(mdp: MDP, following: Array, rule: Array, step: int) -> Array:
-    shape = law_shape(mdp, step + 1)
-    return backup(mdp, step, jnp.broadcast_to(following, shape), jnp.broadcast_to(rule, shape[:3]))
+    return map_in_batches(search, (given,), len(cdfs) * cells.size * given.shape[-1])
 
 
-def _images(mdp: MDP, following: Array | None, rules: Array | None, step: int) -> Array:
-    """T_π f for every rule and candidate of the next step: [G, J, S, levels, A, X]."""
-    if following is None or rules is None:
-        return backup(mdp, step)
-    over_candidates = jax.vmap(_back_up, (None, 0, None, None))
-    return jax.vmap(over_candidates, (None, None, 0, None))(mdp, following, rules, step)
-
-
-step_back_each = jax.jit(jax.vmap(step_back, (None, 0, None)), static_argnums=2)
-_images_of_each = once_on_host(jax.jit(jax.vmap(_images, (0, None, None, None)), static_argnums=3))
-_tail_laws_of_each = once_on_host(jax.jit(jax.vmap(tail_laws, (0, None))))
-
-
-def differing_at(models: ModelClass, step: int) -> np.ndarray:
-    """The first model with each of the class's kernels at `step`."""
-    kernels = np.exp(np.moveaxis(at_step_on_host(models.log_probs, step), -1, 0))
-    return np.unique(distinct(kernels)[1], return_index=True)[1]
-
-
-def without_repeats(laws: np.ndarray) -> np.ndarray:
-    """The distinct laws among [..., S, levels, A, X], with one level if none depends on it."""
-    return distinct(drop_levels(laws.reshape(-1, *laws.shape[-4:])))[0]
-
-
-def _paired(models: ModelClass, policies: PolicyClass) -> tuple[MDP, PolicyClass]:
-    """One of the models, and the policies on their lattice."""
-    if not isinstance(models, ModelClass) or not isinstance(policies, PolicyClass):
-        raise InputError(
-            f"models is a {type(models).__name__} and policies a {type(policies).__name__}; give a ModelClass and a "
-            "PolicyClass."
-        )
-    mdp = models[0]
-    policies._check(mdp)
-    return mdp, policies._on_lattice(mdp.lattice)
+def at_cells(candidates: Array, cells: Array) -> np.ndarray:
+    """[J, cells, X]: the distributions [J, S, levels or 1, A, X] at the cells that a mask [S, levels, A] marks."""
+    return np.broadcast_to(candidates, (len(candidates), *cells.shape, candidates.shape[-1]))[:, cells]

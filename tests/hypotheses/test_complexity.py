@@ -16,10 +16,11 @@ from rsjax.hypotheses import (
     bellman_eluder_dimension,
     bracketing_number,
     covering_number,
+    covers,
+    eluder,
     eluder_dimension,
     witness_rank,
 )
-from rsjax.hypotheses.complexity import covers, linear, sequences
 from rsjax.mdp import from_arrays
 from tests.bellman.models import lava
 from tests.hypotheses import definitions
@@ -63,8 +64,8 @@ def test_the_eluder_dimension_is_that_of_brute_force(seed, monkeypatch):
     epsilon = random.choice([0.01, 0.1, 0.3])
     expected = definitions.eluder(values, epsilon)
     assert eluder_dimension(values, epsilon) == (expected, expected)
-    for limit in ("_WORK", "MOST_GAPS"):  # A search that is cut short still gives bounds.
-        monkeypatch.setattr(sequences, limit, 9)
+    for limit in ("_WORK", "_MOST_GAPS"):  # A search that is cut short still gives bounds.
+        monkeypatch.setattr(eluder, limit, 9)
         lower, upper = eluder_dimension(values, epsilon)
         assert lower <= expected <= upper
 
@@ -76,8 +77,8 @@ def test_the_bounds_for_linear_functions_hold_on_the_longest_known_sequences():
         table = np.kron(np.eye(rank), np.outer(sizes, sizes))
         values = np.vstack([table, np.zeros(len(table))])
         found = eluder_dimension(values, 0.99 * sizes[-1])
-        assert found.lower == 10 * rank <= linear.elliptical_bound(np.ones(rank), 0.99 * sizes[-1]) < 30 * rank
-    assert linear.collinear_bound(sizes, 0.99 * sizes[-1]) == 10
+        assert found.lower == 10 * rank <= eluder.elliptical_bound(np.ones(rank), 0.99 * sizes[-1]) < 30 * rank
+    assert eluder.collinear_bound(sizes, 0.99 * sizes[-1]) == 10
     many = np.random.default_rng(0).random((50, 2)) @ np.random.default_rng(1).random((2, 5000))
     assert 5 <= eluder_dimension(many, 0.1).lower <= eluder_dimension(many, 0.1).upper < 40
 
@@ -92,9 +93,9 @@ def test_a_model_class_is_at_least_as_hard_as_any_finite_set_of_its_inputs(seed)
     targets = random.integers(2, size=(150, kernels.shape[-1])) * np.geomspace(0.01, 1, 150)[:, None]
     table = (kernels.reshape(5, 2, -1) @ targets.T).reshape(5, -1)
     gaps = np.array([np.abs(f - g) for f, g in itertools.combinations(table, 2)])
-    assert 2 <= sequences.greedy_length(gaps, 0.003, 99) <= found.upper <= 10
+    assert 2 <= eluder.greedy_length(gaps, 0.003, 99) <= found.upper <= 10
     assert 2 <= found.lower <= found.upper
-    assert seed < 4 or found.lower == found.upper == sequences.greedy_length(gaps, 0.003, 99)
+    assert seed < 4 or found.lower == found.upper == eluder.greedy_length(gaps, 0.003, 99)
 
 
 def test_two_models_have_dimension_one_until_epsilon_reaches_their_distance():
@@ -216,7 +217,7 @@ def test_a_grid_of_one_parameter_is_measured_exactly():
     models = hypotheses.grid_models(lava, {"slip": np.linspace(0.02, 0.28, 27)})
     # The total variation of two models is 3/4 of their difference in slip.
     widths = 0.0075 * np.arange(1, 27)
-    assert eluder_dimension(models, 0.01) == (linear.collinear_bound(widths, 0.01),) * 2 == (8, 8)
+    assert eluder_dimension(models, 0.01) == (eluder.collinear_bound(widths, 0.01),) * 2 == (8, 8)
     assert covering_number(models, 0.02) == (9, 9)
     assert bracketing_number(models, 0.02) == (14, 14)
 

@@ -9,8 +9,7 @@ import pytest
 import rsjax
 from rsjax import envs, hypotheses
 from rsjax.core import TooLargeError
-from rsjax.hypotheses import bracketing_number, covering_number, eluder_dimension, witness_rank
-from rsjax.hypotheses.complexity import covers, sequences
+from rsjax.hypotheses import bracketing_number, covering_number, covers, eluder, eluder_dimension, witness_rank
 from rsjax.mdp import from_arrays
 from tests.hypotheses.definitions import mdp_of
 
@@ -33,7 +32,7 @@ def test_bernoulli_laws(kind):
     # The gaps of coins whose biases differ by c, at the inputs that are t times the indicator of a head.
     sizes = np.geomspace(0.01, 1, 400)
     for epsilon in (1, 0.6, 0.1, 0.03):
-        assert eluder_dimension(coins, epsilon) == (sequences.scaled_length(np.outer(sizes, sizes), epsilon),) * 2
+        assert eluder_dimension(coins, epsilon) == (eluder.scaled_length(np.outer(sizes, sizes), epsilon),) * 2
 
 
 def test_weights_of_their_own_at_each_step_multiply_the_covers():
@@ -61,7 +60,7 @@ def test_a_mixture_is_measured_like_a_fine_grid_of_its_members(seed):
     moves = np.stack([np.cos(angles), np.sin(angles), -np.cos(angles) - np.sin(angles)], 1)
     moves = np.kron(sizes[:, None], 2 * moves / np.abs(moves).sum(1, keepdims=True))
     marks = np.array(list(itertools.product([0, 1], repeat=4)))
-    found = sequences.scaled_length(np.abs(moves @ (kernels @ marks.T).reshape(3, -1)), 0.05)
+    found = eluder.scaled_length(np.abs(moves @ (kernels @ marks.T).reshape(3, -1)), 0.05)
     lower, upper = eluder_dimension(mixture, 0.05)
     assert 0.7 * found <= lower <= upper
     assert found <= upper < 3 * lower

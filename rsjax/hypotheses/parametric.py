@@ -1,28 +1,33 @@
 """A user's differentiable family of MDPs, on a box of parameters."""
 
+import functools
 import itertools
+import math
 from collections.abc import Callable, Hashable
-from typing import Any, Self
+from typing import Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.experimental import checkify
+from numpy.typing import ArrayLike
 
 from rsjax.core import Array, InputError, TooLargeError, check_memory, check_number, finite_array, is_traced, static
-from rsjax.core.captured import call_on_copies, forget_stale_traces
 from rsjax.core.numerics import once_on_host
 from rsjax.core.numerics.arrays import sum_terms, terms_of
-from rsjax.core.user_code import attributed, check_arguments, outline
-from rsjax.hypotheses.base import MEMORY_SHARE
-from rsjax.hypotheses.infinite.base import InfiniteModels, codes_of
+from rsjax.core.user_code import ProgramHash, attributed, call_on_copies, check_arguments, keyed_on, outline, user_parts
+from rsjax.hypotheses import eluder
+from rsjax.hypotheses.base import MEMORY_SHARE, check_table
+from rsjax.hypotheses.covers import TIE, Bounds, Cover, bounds_of_logs, diameter, packing, some
+from rsjax.hypotheses.infinite import InfiniteModels, codes_of
 from rsjax.hypotheses.model_class import ModelClass
 from rsjax.mdp import MDP, Problem, ProblemLike
 from rsjax.mdp.changes import PROBABILITY_TOLERANCE
 
 Family = Callable[[jax.Array], ProblemLike]
 
-MOST_PARAMETERS = 256
+_MOST_PARAMETERS = 256
+_MOST_PACKED = 256  # The members among which a packing is sought.
 _PROBES = 128  # The most corners of the box at which a family is tried, and the number of points inside it.
 _ROUNDING = 1e-6  # A probability that is negative by no more than this counts as 0.
 _HOW = (
@@ -49,9 +54,10 @@ class ParametricModels(InfiniteModels):
     slopes: Array
     _slots: Array  # For each outcome of the listed model, its flat index in the family's table, or -1.
     _terms: Array  # The same indices for each of ``listed.outcomes``, in which rounding may have merged several.
-    _witness: Array  # The probabilities at `_inner_point`, by which a change of the family is noticed.
+    _witness: Array  # The probabilities at one inner point, by which a change of the family is noticed.
     family: Family = static()
     _shares: Array | None = None  # The share of each term, where unbiased rounding has split the outcomes.
+    _program: str = static(default="", compare=False)  # A hash of the family's code, so that no older trace serves.
 
     def __repr__(self) -> str:
         return f"ParametricModels({self.dimension} parameter{'s' * (self.dimension > 1)}, {self.lattice!r})"
@@ -61,7 +67,9 @@ class ParametricModels(InfiniteModels):
         return self.low.shape[-1]
 
     def probabilities(self, point: Array) -> jax.Array:
-        probs = sum_terms(_table(self.family, self.low + point * (self.high - self.low)), self._terms, self._shares)
+        with keyed_on(self._program):
+            table = _table(self.family, self.low + point * (self.high - self.low))
+        probs = sum_terms(table, self._terms, self._shares)
         return jnp.where(probs < 0, 0, probs)
 
     def log_bracketing(self, epsilon: float) -> float:
@@ -69,13 +77,37 @@ class ParametricModels(InfiniteModels):
         check_number("epsilon", epsilon, above=0)
         return float(np.log(np.maximum(np.ceil(self.dimension * np.asarray(self.slopes) / epsilon), 1)).sum())
 
+    def _cover(self, cover: Cover) -> Bounds:
+        # The class is connected, so its predictions at one input fill an interval. And a ball holds a cell of the grid.
+        members = np.concatenate(self._kernels_at(self._spread_points(_MOST_PACKED)), 1)
+        lower = max(packing(members, cover.across), cover.of_interval(diameter(members)))
+        return bounds_of_logs(math.log(lower), self.log_bracketing(cover.across * (1 + TIE)))
+
+    def _eluder_dimension(self, epsilon: float) -> Bounds:
+        # A long sequence needs near members, so some close in on the centre along each axis until they are ε from it.
+        sizes = np.geomspace(0.5, min(epsilon, 0.25), max((eluder.MOST_MODELS // 2 - 1) // self.dimension, 1))
+        closing = 0.5 + np.vstack([np.zeros(self.dimension), np.kron(np.eye(self.dimension), sizes[:, None])])
+        kernels = self._kernels_at(np.concatenate([closing, self._spread_points(eluder.MOST_MODELS)]))
+        return eluder.of_models(kernels, epsilon, eluder.lower_of_family, eluder.upper_of_family)
+
+    def _spread_points(self, most: int) -> np.ndarray:
+        points = _probes(self.dimension)
+        return points[np.argsort(-np.abs(points - 0.5).sum(1), kind="stable")][some(len(points), most)]
+
+    def _kernels_at(self, points: np.ndarray) -> np.ndarray:
+        """[T, points, S·A, U]: the probabilities of the members at these points."""
+        check_table(f"the probabilities of {len(points):,} models", len(points) * self.listed.outcomes.size)
+        probs = np.swapaxes(self._at_each(ParametricModels.probabilities, points), 0, 1)
+        return probs.reshape(*probs.shape[:2], -1, probs.shape[-1])
+
     def _of_listed(self, listed: ModelClass) -> Self:
-        return self._with(listed=listed, codes=codes_of(listed), **_terms(listed, np.asarray(self._slots)))
+        terms, shares = _terms(listed, np.asarray(self._slots))
+        return self._with(listed=listed, codes=codes_of(listed), _terms=terms, _shares=shares)
 
     def _check(self, mdp: MDP) -> None:
         super()._check(mdp)
-        forget_stale_traces(self.family)
-        now = _at(self.family, _inner_point(self.low, self.high))
+        with keyed_on(_hash(self.family, self.dimension)):
+            now = _at_inner_point(self.family, self.low, self.high)
         if now.shape != self._witness.shape or not np.allclose(now, self._witness, rtol=1e-4, atol=1e-12):
             raise InputError(
                 "family, or something that it reads, has changed since the class was built; call parametric_models "
@@ -83,7 +115,7 @@ class ParametricModels(InfiniteModels):
             )
 
 
-def parametric_models(family: Family, bounds: Any, *, resolution: float | None = None) -> ParametricModels:
+def parametric_models(family: Family, bounds: ArrayLike, *, resolution: float | None = None) -> ParametricModels:
     """The infinite class of the MDPs ``family(theta)``, for every θ in a box, for ``RSDisRLM("mle")``.
 
     The family is tried at the corners of the box (128 of them, if it has more) and at 128 points inside. It must give
@@ -105,36 +137,35 @@ def parametric_models(family: Family, bounds: Any, *, resolution: float | None =
     if not callable(family) or not isinstance(family, Hashable):
         raise InputError(f"family is {outline(family)}; give a function from a vector of parameters to an MDP.")
     check_arguments("family", family, ["theta"])
-    forget_stale_traces(family)
-    form = _form(family, len(low))
+    form, program = _traced(family, len(low))
     what = f"the derivatives of {form.next_state.size:,} probabilities in {len(low)} parameters"
     advice = "List only the outcomes that can occur, with from_outcomes."
     check_memory(what, 24.0 * form.next_state.size * len(low), advice, share=MEMORY_SHARE)
-    mean, steepest, thetas = np.zeros(form.next_state.shape), np.zeros(1), _probes(low, high)
-    for theta in thetas:
-        probs, derivatives = _with_derivatives(family, theta)
-        _check_member(form, theta, probs, derivatives, inside=((low < theta) & (theta < high))[low < high].all())
-        mean += np.maximum(probs, 0) / len(thetas)
-        steepest = np.maximum(steepest, np.abs(np.nan_to_num(derivatives, nan=0, posinf=0, neginf=0)))
+    mean, steepest, points = np.zeros(form.next_state.shape), np.zeros(1), _probes(len(low))
+    with keyed_on(program):
+        for theta in low * (1 - points) + high * points:
+            probs, derivatives = _with_derivatives(family, theta)
+            _check_member(form, theta, probs, derivatives, inside=((low < theta) & (theta < high))[low < high].all())
+            mean += np.maximum(probs, 0) / len(points)
+            steepest = np.maximum(steepest, np.abs(np.nan_to_num(derivatives, nan=0, posinf=0, neginf=0)))
+        witness = _at_inner_point(family, low, high)
     # Only the outcomes that occur are kept, at the front of each row.
     order = np.argsort(mean == 0, -1, kind="stable")[..., : np.count_nonzero(mean, -1).max()]
     slots = np.take_along_axis(np.where(mean > 0, np.arange(mean.size).reshape(mean.shape), -1), order, -1)
     tables = {"next_state": form.next_state, "reward": form.reward, "probability": mean}
     typical = form._with(**{name: np.take_along_axis(table, order, -1) for name, table in tables.items()})
     listed = ModelClass.of([typical.with_resolution(form.lattice.resolution)], resolution=resolution)
-    slopes, witness = steepest.sum(-2).max((0, 1, 2)) * (high - low), _at(family, _inner_point(low, high))
-    return ParametricModels(
-        listed, codes_of(listed), low, high, slopes, slots, _witness=witness, family=family, **_terms(listed, slots)
-    )
+    slopes, (terms, shares) = steepest.sum(-2).max((0, 1, 2)) * (high - low), _terms(listed, slots)
+    return ParametricModels(listed, codes_of(listed), low, high, slopes, slots, terms, witness, family, shares, program)
 
 
-def _box(bounds: Any) -> tuple[np.ndarray, np.ndarray]:
+def _box(bounds: ArrayLike) -> tuple[np.ndarray, np.ndarray]:
     box = finite_array("bounds", bounds)
     box = box[None] if box.shape == (2,) else box
     if box.ndim != 2 or box.shape[1] != 2 or not len(box):
         raise InputError(f"bounds has shape {box.shape}; give one pair (low, high) for each parameter.")
-    if len(box) > MOST_PARAMETERS:
-        raise TooLargeError(f"bounds has {len(box):,} parameters, and the limit is {MOST_PARAMETERS}. Use fewer.")
+    if len(box) > _MOST_PARAMETERS:
+        raise TooLargeError(f"bounds has {len(box):,} parameters, and the limit is {_MOST_PARAMETERS}. Use fewer.")
     for index in np.flatnonzero(box[:, 0] > box[:, 1]):
         raise InputError(
             f"bounds[{index}] is ({box[index, 0]:g}, {box[index, 1]:g}), which is reversed; give one pair (low, high) "
@@ -143,15 +174,11 @@ def _box(bounds: Any) -> tuple[np.ndarray, np.ndarray]:
     return box[:, 0], box[:, 1]
 
 
-def _probes(low: np.ndarray, high: np.ndarray) -> np.ndarray:
-    inside, others = np.random.default_rng(0).random((2, _PROBES, len(low)))
-    corners = itertools.product((0, 1), repeat=len(low)) if 2 ** len(low) <= _PROBES else others[2:].round()
-    points = np.unique([np.zeros(len(low)), np.ones(len(low)), *corners, *inside], axis=0)
-    return low * (1 - points) + high * points
-
-
-def _inner_point(low: Array, high: Array) -> Array:
-    return low + (high - low) * np.random.default_rng(1).random(len(low))
+def _probes(dimension: int) -> np.ndarray:
+    """The points of the unit cube at which a family is tried."""
+    inside, others = np.random.default_rng(0).random((2, _PROBES, dimension))
+    corners = itertools.product((0, 1), repeat=dimension) if 2**dimension <= _PROBES else others[2:].round()
+    return np.unique([np.zeros(dimension), np.ones(dimension), *corners, *inside], axis=0)
 
 
 def _member(family: Family, theta: jax.Array) -> MDP:
@@ -169,19 +196,25 @@ def _table(family: Family, theta: jax.Array) -> jax.Array:
     return call_on_copies(lambda theta: _member(family, theta).probability, theta)
 
 
-def _at(family: Family, theta: Array) -> np.ndarray:
-    return np.asarray(once_on_host(_table)(family, theta))
+def _at_inner_point(family: Family, low: Array, high: Array) -> np.ndarray:
+    return once_on_host(_table)(family, low + (high - low) * np.random.default_rng(1).random(len(low)))
 
 
 @once_on_host
 @jax.jit(static_argnums=0)
-def _with_derivatives(family: Family, theta: Any) -> Any:
-    return _table(family, theta), jax.jacfwd(lambda theta: _table(family, theta))(theta)
+def _with_derivatives(family: Family, theta: Array) -> tuple[Array, Array]:
+    return _table(family, theta), jax.jacfwd(functools.partial(_table, family))(theta)
 
 
 @once_on_host
-def _form(family: Family, dimension: int) -> MDP:
-    """What all the members share: an MDP whose probabilities are all 0."""
+def _hash(family: Family, dimension: int) -> str:
+    """A hash of what the family computes now. That of a built-in family is empty."""
+    return ProgramHash.of(functools.partial(_table, family), np.zeros(dimension)).text if user_parts(family) else ""
+
+
+@once_on_host
+def _traced(family: Family, dimension: int) -> tuple[MDP, str]:
+    """What all the members share, which is an MDP whose probabilities are all 0, and the family's `_hash`."""
     found = []
 
     def call(theta: jax.Array) -> None:
@@ -196,7 +229,11 @@ def _form(family: Family, dimension: int) -> MDP:
     with attributed("family"):
         try:
             jax.eval_shape(call, np.zeros(dimension))
-            _check_indices(family, dimension)
+            with keyed_on(program := _hash(family, dimension)):
+                # JAX reads an index beyond the end of θ as its last entry, which would hide a missing row of bounds.
+                checked = checkify.checkify(functools.partial(_table, family), checkify.index_checks)
+                if program and (fault := jax.jit(checked)(np.zeros(dimension))[0].get()):
+                    raise IndexError(fault)
         except InputError as error:
             if "traced array" not in str(error):
                 raise
@@ -204,14 +241,7 @@ def _form(family: Family, dimension: int) -> MDP:
         except (TypeError, IndexError, ValueError) as error:
             first = str(error).splitlines()[0]
             raise InputError(f"JAX cannot trace it on a vector of {dimension} parameters: {first} {_HOW}") from error
-    return found[0]
-
-
-def _check_indices(family: Family, dimension: int) -> None:
-    """JAX reads an index beyond the end of θ as its last entry, which would hide a missing row of the bounds."""
-    checked = checkify.checkify(lambda theta: _table(family, theta), checkify.index_checks)
-    if fault := jax.jit(checked)(np.zeros(dimension))[0].get():
-        raise IndexError(fault)
+    return found[0], program
 
 
 def _check_member(form: MDP, theta: np.ndarray, probs: np.ndarray, derivatives: np.ndarray, inside: bool) -> None:
@@ -232,19 +262,17 @@ def _check_member(form: MDP, theta: np.ndarray, probs: np.ndarray, derivatives: 
             )
 
 
-def _terms(listed: ModelClass, slots: np.ndarray) -> dict[str, Any]:
+def _terms(listed: ModelClass, slots: np.ndarray) -> tuple[np.ndarray, np.ndarray | None]:
     """The `_terms` and `_shares` of a class. The outcomes of each row are in the order of their codes."""
     mdps, outcomes = listed.mdps, np.asarray(listed.outcomes)
     codes = np.asarray(mdps.next_state[0], np.int64) * mdps.lattice.span + mdps.shift[0]
     rows = np.arange(outcomes[..., 0].size).reshape(*outcomes.shape[:-1], 1) * mdps.num_states * mdps.lattice.span
     if split := codes.shape[-1] > slots.shape[-1]:
         whole = np.tile(np.add(*np.split(mdps.probability[0], 2, -1)), 2)
-        shares, slots = (
-            mdps.probability[0] / np.where(whole > 0, whole, 1),
-            np.where(mdps.probability[0] > 0, np.tile(slots, 2), -1),
-        )
+        shares = mdps.probability[0] / np.where(whole > 0, whole, 1)
+        slots = np.where(mdps.probability[0] > 0, np.tile(slots, 2), -1)
     cells, slots = np.flatnonzero(outcomes >= 0), np.broadcast_to(slots, codes.shape)
     found = np.searchsorted((rows + outcomes).ravel()[cells], (rows + codes)[slots >= 0])
     entries = terms_of(cells[found], np.flatnonzero(slots >= 0), outcomes.shape)
     terms = np.where(entries >= 0, slots.ravel()[entries], -1).astype(np.int32)
-    return {"_terms": terms, "_shares": shares.ravel()[entries] if split else None}
+    return terms, shares.ravel()[entries] if split else None

@@ -1,21 +1,19 @@
 """The witness rank: Definition D.7."""
 
 import numpy as np
-import scipy.optimize
+import scipy
 
 from rsjax.bellman.planning import single_risk
 from rsjax.core import check_number
 from rsjax.core.numerics import at_step_on_host, member, once_on_host
-from rsjax.hypotheses.base import distinct
-from rsjax.hypotheses.complexity.bounds import NOISE, TIE, Bounds, largest
-from rsjax.hypotheses.complexity.members import class_at, spread_points
-from rsjax.hypotheses.complexity.occupancy import first_states, next_states
-from rsjax.hypotheses.complexity.tables import check_table, kernels, problem_with, require_concrete
-from rsjax.hypotheses.infinite import InfiniteModels, LinearMixture
+from rsjax.hypotheses.base import check_table
+from rsjax.hypotheses.complexity import problem_with, require_concrete
+from rsjax.hypotheses.covers import NOISE, TIE, Bounds, distinct, largest
 from rsjax.hypotheses.model_class import ModelClass, probabilities_at
 from rsjax.hypotheses.plans import optimal_plans
-from rsjax.hypotheses.policy_class import step_rules
 from rsjax.mdp import MDP, Problem
+from rsjax.mdp.policies.base import walk
+from rsjax.operators.host_push import push_one_step
 from rsjax.risk import RiskMeasure, parse
 
 _MOST_PROGRAMS = 1000  # The linear programs of one step.
@@ -44,54 +42,48 @@ def witness_rank(problem: Problem, risk: RiskMeasure | str, *, alpha: float = 1.
     problem, risk = problem_with(problem, "models"), parse(risk)
     require_concrete(risk, alpha)
     check_number("alpha", alpha, at_least=1)
-    mdp, models, risk = problem.mdp, problem.models, single_risk(risk)
-    infinite = isinstance(models, InfiniteModels)
-    listed = class_at(models, spread_points(models, _MOST_MEMBERS)) if infinite else models
-    visits, differences = model_visits(mdp, listed, risk), model_differences(mdp, listed)
+    mdp, listed = problem.mdp, problem.models._some_members(_MOST_MEMBERS)
+    visits, differences = _visits(mdp, listed, single_risk(risk)), _differences(mdp, listed)
     errors = np.maximum(differences, 0).sum(-1)  # The total variation.
     errors[errors <= NOISE] = 0
-    features = None if infinite or problem.features is None else np.reshape(problem.features, (visits.shape[2], -1))
-    found = largest(_rank(each, at_step_on_host(errors, step), alpha, features) for step, each in enumerate(visits))
-    if not infinite:
+    features = None if problem.features is None else np.reshape(problem.features, (visits.shape[2], -1))
+    found = largest([_rank(each, at_step_on_host(errors, step), alpha, features) for step, each in enumerate(visits)])
+    if listed is problem.models:  # The members that were planned are the whole class.
         return found
     upper = _most_wrong_pairs(mdp, differences)
-    if isinstance(models, LinearMixture) and len(models.listed) == 2 and models._nearest(mdp)[1] <= TIE:
-        upper = min(upper, 1)  # Every error is |θ′ − θ*| times the distance between the two bases.
+    upper = min(upper, 1) if problem.models._is_a_line_through(mdp) else upper  # Errors are then multiples of one.
     return Bounds(min(found.lower, upper), upper)
+
+
+def _visits(mdp: MDP, models: ModelClass, risk: RiskMeasure) -> np.ndarray:
+    """[H, N, S·A]: the distribution in `mdp` of the state and action, under each model's optimal policy."""
+    pairs, count = mdp.num_states * mdp.num_actions, len(models)
+    check_table(f"the visits of {count:,} policies", pairs * (mdp.horizon * count + mdp.lattice.size))
+    policies, found = optimal_plans(models, risk).policies, np.zeros((mdp.horizon, count, pairs))
+    for index in range(count):
+        policy, occupancy, low = member(policies, index), np.asarray(mdp.start, np.float64)[:, None], 0
+        for step, table in enumerate(policy._tables):
+            occupancy, moved, visits = push_one_step(mdp, step, table, low + int(policy.offset[step]), occupancy)
+            found[step, index], low = visits.ravel(), low + moved
+    return found
+
+
+def _differences(mdp: MDP, models: ModelClass) -> np.ndarray:
+    """[T, N, S·A, U]: each model's probabilities less those of `mdp`."""
+    kernels = models._kernels()
+    check_table("the errors of the models", max(len(mdp.shift), len(kernels)) * kernels[0].size)
+    true = once_on_host(probabilities_at)(models.outcomes, mdp)
+    return kernels - np.reshape(true, (-1, 1, *kernels.shape[2:]))
 
 
 def _most_wrong_pairs(mdp: MDP, differences: np.ndarray) -> int:
     """The most distinct errors at the pairs (s, a) that some policy reaches at one step. W has one term for each."""
-    states, most = first_states(mdp), 0
-    for step in range(mdp.horizon):
-        visits = (states[..., None] > 0) * at_step_on_host(mdp.allowed, step)[:, None] * 1.0
-        pairs = np.swapaxes(at_step_on_host(differences, step), 0, 1)
-        wrong = visits.any(1).ravel() & (pairs > NOISE).any((1, 2))
-        most, states = max(most, len(distinct(pairs[wrong])[0])), next_states(mdp, step, visits)
+    most = 0
+    for step, states, exists in walk(mdp, lambda step, at, _: at_step_on_host(mdp.allowed, step)[at], markov=True):
+        pairs = (states[:, None] * mdp.num_actions + np.arange(mdp.num_actions))[exists]
+        errors = np.swapaxes(at_step_on_host(differences, step), 0, 1)[pairs]
+        most = max(most, len(distinct(errors[(errors > NOISE).any((1, 2))])[0]))
     return most
-
-
-def model_visits(mdp: MDP, models: ModelClass, risk: RiskMeasure) -> np.ndarray:
-    """[H, N, S·A]: the law in `mdp` of the state and action, under each model's optimal policy."""
-    pairs = mdp.num_states * mdp.num_actions
-    check_table(
-        f"the visits of {len(models):,} policies", pairs * (mdp.horizon * len(models) + sum(mdp.lattice.levels))
-    )
-    policies, found = optimal_plans(models, risk).policies, np.zeros((mdp.horizon, len(models), pairs))
-    for index in range(len(models)):
-        states = first_states(mdp)
-        for step, rule in enumerate(step_rules(mdp, member(policies, index))):
-            visits = states[..., None] * rule
-            found[step, index], states = visits.sum(1).ravel(), next_states(mdp, step, visits)
-    return found
-
-
-def model_differences(mdp: MDP, models: ModelClass) -> np.ndarray:
-    """[T, N, S·A, U]: each model's probabilities less those of `mdp`."""
-    laws = kernels(models)
-    check_table("the errors of the models", max(len(mdp.shift), len(laws)) * laws[0].size)
-    true = once_on_host(probabilities_at)(models.outcomes, mdp)
-    return laws - np.reshape(true, (-1, 1, *laws.shape[2:]))
 
 
 def _rank(visits: np.ndarray, errors: np.ndarray, alpha: float, features: np.ndarray | None) -> Bounds:
@@ -148,8 +140,5 @@ def _within(near: np.ndarray, matrix: np.ndarray, alpha: float) -> bool:
 def _spans(features: np.ndarray, column: np.ndarray, alpha: float) -> bool:
     """Whether some g has column ≤ features · g ≤ α · column."""
     positive = column > 0
-    limits = scipy.optimize.LinearConstraint(
-        features / np.where(positive, column, 1)[:, None], positive, alpha * positive
-    )
-    free = scipy.optimize.Bounds(-np.inf, np.inf)
-    return scipy.optimize.milp(np.zeros(features.shape[1]), constraints=limits, bounds=free).success
+    limits = features / np.where(positive, column, 1)[:, None], positive, alpha * positive
+    return scipy.optimize.milp(np.zeros(features.shape[1]), constraints=limits, bounds=(-np.inf, np.inf)).success
