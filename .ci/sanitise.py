@@ -16,9 +16,9 @@ FLAGS = ["-O1", "-g1", "-fsanitize=address,undefined", "-fno-sanitize-recover=al
 OPTIONS = "detect_leaks=0:malloc_context_size=0:quarantine_size_mb=4"
 TESTS = """
 import pathlib, sys, pytest
-from rsjax.native import library
-library.FOLDER = pathlib.Path(sys.argv[1])
-assert not isinstance(library.load(), str), library.load()
+from rsjax import native
+native.FOLDER = pathlib.Path(sys.argv[1])
+assert not isinstance(native.load(), str), native.load()
 sys.exit(pytest.main(["-q", "--capture=sys", "tests/operators/test_kernels.py", *sys.argv[2:]]))
 """
 

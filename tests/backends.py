@@ -5,7 +5,6 @@ import os
 from unittest import mock
 
 from rsjax import native
-from rsjax.native import select
 
 
 @contextlib.contextmanager
@@ -13,8 +12,8 @@ def using(backend):
     """The JAX forms, or the kernels even for tiny problems."""
     with (
         mock.patch.dict(os.environ, RSJAX_NATIVE=str(int(backend == "native"))),
-        mock.patch.object(select, "_MOST_TINY_ENTRIES", 0 if backend == "native" else select._MOST_TINY_ENTRIES),
-        select._PINNED(backend),
+        mock.patch.object(native, "_MOST_TINY_ENTRIES", 0 if backend == "native" else native._MOST_TINY_ENTRIES),
+        native._PINNED(backend),
     ):
         assert native.backend() == backend
         yield

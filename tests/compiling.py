@@ -5,7 +5,7 @@ import contextlib
 import jax
 from jax._src import compiler
 
-from rsjax.core.xla.programs import BRIEF_OPTIONS
+from rsjax.core.xla.compiling import BRIEF_OPTIONS
 
 # XLA splits a program into 32 parts to compile them side by side, which is more work in all, and the cores are busy.
 _QUICK = BRIEF_OPTIONS | {"xla_cpu_parallel_codegen_split_count": 1, "xla_llvm_disable_expensive_passes": True}

@@ -1,6 +1,5 @@
 import gc
 import os
-import threading
 from pathlib import Path
 
 import hypothesis
@@ -8,8 +7,7 @@ import jax
 import matplotlib
 import pytest
 
-from rsjax.core.xla.programs import make_room_to_compile
-from rsjax.native import library
+from rsjax import native
 from tests import compiling
 from tests.backends import using
 
@@ -34,10 +32,6 @@ def pytest_configure(config):
     compiling.install()
     # Tracing makes millions of objects that last, and Python would search them for cycles again and again.
     gc.set_threshold(100_000, 20, 100)
-    # Python maps and unmaps 16 kB whenever its stack crosses the end of a piece, which JAX's deep calls do all the
-    # time. A frame of just over half a megabyte gets a piece of one megabyte, and leaves the rest to those calls.
-    for outermost in (pytest.Function.runtest, threading.Thread.run):
-        outermost.__code__ = outermost.__code__.replace(co_stacksize=2**16)
 
 
 def pytest_collection_finish():
@@ -45,8 +39,10 @@ def pytest_collection_finish():
 
 
 def pytest_runtest_setup():
-    """One worker compiles more programs than a process can hold, many of them through the operators alone."""
-    make_room_to_compile()
+    """The tests' own programs would use up the memory mappings that Linux allows a process."""
+    if len(jax.devices()[0].client.live_executables()) > 2000:
+        jax.clear_caches()
+        gc.collect()
 
 
 @pytest.fixture
@@ -66,7 +62,7 @@ def full_compile():
 @pytest.fixture
 def kernels():
     """Skip a test that needs the native kernels where they are not compiled. `.ci/run` checks that they are."""
-    if isinstance(reason := library.load(), str) or jax.default_backend() != "cpu":
+    if isinstance(reason := native.load(), str) or jax.default_backend() != "cpu":
         pytest.skip(f"the native kernels are not in use: {reason}")
 
 

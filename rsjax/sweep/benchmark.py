@@ -16,14 +16,14 @@ import jax
 import numpy as np
 
 from rsjax import agents, envs, hypotheses
-from rsjax.agents.registry import KINDS
+from rsjax.agents import KINDS
 from rsjax.core import RsjaxWarning, check_choice
 from rsjax.core.numerics import digest
 from rsjax.envs import registry
 from rsjax.features import Tiles
 from rsjax.mdp import Problem, ProblemLike
+from rsjax.sweep import program
 from rsjax.sweep.driver import run
-from rsjax.sweep.episode import program
 from rsjax.sweep.plan.prepare import prepare_sweep
 from rsjax.sweep.request.arguments import Request
 from rsjax.sweep.worker import Program

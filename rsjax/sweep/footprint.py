@@ -16,10 +16,10 @@ from jax.interpreters.partial_eval import dce_jaxpr
 from rsjax.core.memory import tree_bytes
 from rsjax.core.numerics.loops import MOST_UNROLLED_STEPS
 from rsjax.core.xla.tuning import for_cpu
+from rsjax.sweep import loop, program
 from rsjax.sweep.devices import Device
-from rsjax.sweep.episode import loop, program
-from rsjax.sweep.episode.setup import PreparedProblem
-from rsjax.sweep.episode.trial import check_storable_state
+from rsjax.sweep.loop import PreparedProblem
+from rsjax.sweep.trial import check_storable_state
 
 _CPU_BLOCK_BYTES, _MOST_CPU_RUNS = 4 * 10**6, 32
 _ACCELERATOR_SHARE, _MOST_ACCELERATOR_RUNS = 2, 2**16  # By the estimate, a block takes up to half of the memory.
@@ -55,9 +55,7 @@ class RunResources:
         task = shared.task
         tiny = (
             for_cpu()
-            and task.tabular
-            and not task.true_rewards
-            and shared.menu is None
+            and shared.referee.unrolls
             and task.horizon <= MOST_UNROLLED_STEPS
             and per_run <= _TINY_RUN_BYTES
             and max([task.lattice.size, *(max(leaf.shape, default=0) for leaf in jax.tree.leaves(carry))]) <= _TINY_AXIS

@@ -16,10 +16,10 @@ import numpy as np
 from rsjax import native
 from rsjax.core.numerics import member
 from rsjax.core.xla.compiling import compile_for
+from rsjax.referee.base import Fault
+from rsjax.sweep import program
 from rsjax.sweep.devices import Workers, on_the_cpu
-from rsjax.sweep.episode import program
-from rsjax.sweep.episode.faults import Fault
-from rsjax.sweep.episode.setup import PreparedProblem
+from rsjax.sweep.loop import PreparedProblem
 from rsjax.sweep.plan.jobs import Block
 from rsjax.sweep.resources import Room, estimate_blocks, record_buffer_bytes
 from rsjax.sweep.store import locks

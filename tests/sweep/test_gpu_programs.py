@@ -8,15 +8,14 @@ from click.testing import CliRunner
 import rsjax
 from rsjax import agents, envs
 from rsjax.cli import main
-from rsjax.core.xla.memory import tree_bytes
-from rsjax.core.xla.options import compile_for
-from rsjax.core.xla.target import targeting
-from rsjax.sweep import Grid, benchmark, device_check
-from rsjax.sweep.episode import program
-from rsjax.sweep.plan.device import Device, Workers
+from rsjax.core.memory import tree_bytes
+from rsjax.core.xla.compiling import compile_for
+from rsjax.core.xla.tuning import targeting
+from rsjax.sweep import Grid, benchmark, program
+from rsjax.sweep.devices import Device, Workers
 from rsjax.sweep.plan.prepare import prepare_sweep
-from rsjax.sweep.plan.resources import fit_to_workers
 from rsjax.sweep.request.arguments import Request
+from rsjax.sweep.resources import fit_to_workers
 from rsjax.sweep.store.manifest import checked_manifest
 from tests.agents.test_contracts import TABLE, problem
 from tests.sweep.toys import Greedy, bandit
@@ -65,7 +64,7 @@ def test_a_gpu_gets_none_of_the_tuning_for_a_cpu():
     assert texts == {"cpu": (True, True), "gpu": (False, False)}
 
 
-def test_a_gpu_program_loops_on_the_device_and_is_deterministic_unless_the_flags_say_otherwise(monkeypatch):
+def test_xla_knows_the_options_for_a_gpu_and_the_users_flags_override_them(monkeypatch):
     class Lowered:
         def compile(self, options):
             assert jax.jit(lambda x: x + 1).lower(1).compile(options)(1) == 2  # This XLA knows every name and value.
@@ -73,8 +72,6 @@ def test_a_gpu_program_loops_on_the_device_and_is_deterministic_unless_the_flags
 
     monkeypatch.delenv("XLA_FLAGS", raising=False)
     options = compile_for(Lowered(), "gpu")
-    assert "WHILE" in options["xla_gpu_enable_command_buffer"]
-    assert options["xla_gpu_exclude_nondeterministic_ops"]
     monkeypatch.setenv("XLA_FLAGS", "--xla_gpu_exclude_nondeterministic_ops=false")
     assert set(options) - set(compile_for(Lowered(), "gpu")) == {"xla_gpu_exclude_nondeterministic_ops"}
 
@@ -83,7 +80,7 @@ def test_the_width_of_a_block_follows_the_memory_of_the_device():
     assert job_on(card(), *benchmark.case("linear-cvar", "zero-mean")).width == 65_536
     for memory in (4 * 10**9, 64 * 10**9):
         job = job_on(card(memory), *benchmark.case("cvar-ucbvi", "betting-game"))
-        assert memory / 9 < job.resources.block_bytes(job.width) < memory / 3
+        assert memory / 4 < job.resources.block_bytes(job.width) < memory * 0.51
 
 
 def test_a_wide_block_gives_each_run_its_own_settings_and_keeps_few_records_on_the_device():
@@ -123,7 +120,7 @@ def test_the_final_policies_of_a_wide_block_are_those_of_narrow_ones(tmp_path):
 )
 def test_a_device_passes_if_rounding_explains_how_it_differs(change, equal, passes):
     expected = np.linspace(5, 20, 16)
-    assert device_check.agreement(change(expected), expected) == (equal, passes)
+    assert benchmark.agreement(change(expected), expected) == (equal, passes)
 
 
 @pytest.mark.usefixtures("quick_compile")
@@ -132,9 +129,9 @@ def test_a_device_on_which_an_agent_learns_nothing_fails(monkeypatch):
         def update(self, context, state, *more):
             return state
 
-    expected = device_check.outcomes("ucbvi", "small")
+    expected = benchmark.outcomes("ucbvi", "small")
     monkeypatch.setattr(agents, "UCBVI", Forgetful)
-    assert not device_check.agreement(device_check.outcomes("ucbvi", "small"), expected)[1]
+    assert not benchmark.agreement(benchmark.outcomes("ucbvi", "small"), expected)[1]
 
 
 def test_instances_with_large_classes_share_a_gpus_block_only_if_their_copies_are_few_and_counted():
@@ -144,7 +141,7 @@ def test_instances_with_large_classes_share_a_gpus_block_only_if_their_copies_ar
         for seeds in (64, 8192)
     )
     assert (len(few.jobs), len(many.jobs)) == (1, 2)
-    needs = fit_to_workers(few, Workers(card(), 1, 10**10))
+    needs = fit_to_workers(few.jobs, Workers(card(), 1, 10**10), seeds=64, episodes=9, points=9, block_size=None)
     (block,) = few.new_blocks()
     assert needs.memory > tree_bytes(block.job.batch(block.runs, block.width)) > 10**6
 
@@ -178,8 +175,8 @@ def test_the_report_goes_on_after_a_failure_and_says_so(monkeypatch):
             raise RuntimeError("the card\nfell off")
         return np.arange(16.0) + 1
 
-    monkeypatch.setattr(device_check, "outcomes", outcomes)
-    monkeypatch.setattr(device_check, "outcomes_on_cpu", lambda cases: [np.arange(16.0)] * len(cases))
+    monkeypatch.setattr(benchmark, "outcomes", outcomes)
+    monkeypatch.setattr(benchmark, "outcomes_on_cpu", lambda cases: [np.arange(16.0)] * len(cases))
     monkeypatch.setattr(benchmark, "time_block", lambda kind, name: benchmark.Timing(1.0, 1, True))
     outcome = CliRunner().invoke(main, ["check-device", "ucbvi", "rodi"])
     assert outcome.exit_code == 1

@@ -1,43 +1,35 @@
 """Linux allows a process only so many memory mappings, and a compiler that gets no more crashes it."""
 
 import gc
-import sys
+import itertools
 
 import jax
 import numpy as np
-import pytest
 
 import rsjax
 from rsjax import agents
-from rsjax.core.xla import programs
-from rsjax.sweep.play import worker
-
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the limit is Linux's")
+from rsjax.core.xla import compiling
 
 
-def test_a_sweep_of_many_shapes_releases_its_programs_and_gives_the_same_regret(monkeypatch, quick_compile):
-    problems = {str(horizon): rsjax.load("riverswim", horizon=horizon) for horizon in range(2, 7)}
-    counts, compile_for = [], worker.compile_for
+def programs():
+    gc.collect()
+    return len(jax.devices()[0].client.live_executables())
 
-    def counted(*arguments):
-        compiled = compile_for(*arguments)
-        counts.append(programs._mappings())
-        return compiled
 
-    def regret_and_most_mappings_taken(room):
-        jax.clear_caches()
-        gc.collect()
-        counts.clear()
-        monkeypatch.setattr(programs, "_kept", before := programs._mappings())
-        monkeypatch.setattr(programs, "_most_mappings", lambda: before + room)
-        results = rsjax.run(problems, agents.Uniform(), "mean", episodes=3, seeds=2, progress=False)
-        return results.cumulative_regret.values, max(counts) - before
+def test_sweeps_of_many_shapes_release_their_programs_and_leave_the_users_alone(monkeypatch, quick_compile):
+    def regret(horizon):
+        problem = rsjax.load("riverswim", horizon=horizon)
+        return rsjax.run(problem, agents.Uniform(), "mean", episodes=3, seeds=2).cumulative_regret.values
 
-    monkeypatch.setattr(worker, "compile_for", counted)
-    monkeypatch.setattr(worker, "slots", lambda: jax.devices()[:1])
-    monkeypatch.setattr(programs, "_SECONDS_BETWEEN_COUNTS", 0)
-    expected, all_programs = regret_and_most_mappings_taken(10**9)
-    room = 3 * all_programs // 4
-    found, taken = regret_and_most_mappings_taken(room)
-    assert taken < room
-    np.testing.assert_array_equal(found, expected)
+    traces, own = [], jax.jit(lambda x: traces.append(x) or x + 1)
+    own(1)
+    regret(1)
+    before = programs()
+    expected = [regret(horizon) for horizon in (2, 3, 4)]
+    kept = programs() - before
+    monkeypatch.setattr(compiling, "_TRACES", itertools.count(compiling._MOST_TRACES))
+    regret(5)
+    assert programs() - before < kept * 2 / 3
+    monkeypatch.setattr(compiling, "_MOST_TRACES", 2)  # Programs are now released in the middle of a sweep.
+    np.testing.assert_array_equal(regret(2), expected[0])
+    assert (own(1), len(traces)) == (2, 1)

@@ -17,11 +17,10 @@ import rsjax
 from rsjax import InputError, RsjaxWarning
 from rsjax.core import memory_budget
 from rsjax.errors import ClusterError
-from rsjax.sweep import Submitit
-from rsjax.sweep.plan.device import Device, Workers
-from rsjax.sweep.play import job_queue, submitit_jobs
-from rsjax.sweep.play.executors import Units, workers_of
-from rsjax.sweep.play.job_parameters import JobParameters
+from rsjax.sweep import Submitit, submitit_jobs
+from rsjax.sweep import slurm as job_queue
+from rsjax.sweep.executors import Units
+from rsjax.sweep.slurm import JobParameters
 from tests.sweep.commands import run_here, start, write_sweep
 from tests.sweep.toys import Greedy, bandit
 
@@ -59,9 +58,8 @@ def slurm(tmp_path, monkeypatch):
     return Slurm(tmp_path / "slurm")
 
 
-class Advancing(Units):
-    def advanced(self, index):
-        return True
+def advancing(units):
+    return Units(units, advanced=lambda index: True)
 
 
 def command(folder, executor, *options):
@@ -81,7 +79,7 @@ def test_a_sweep_that_outlasts_its_time_limit_ends_with_the_one_process_result(s
 
 def test_only_a_job_that_saves_nothing_uses_up_its_retries(slurm, tmp_path):
     slurm.plan("TIMEOUT", "PREEMPTED", "CANCELLED", "return")
-    assert list(Submitit(retries=0).map(len, Advancing([b""]), tmp_path)) == [0]
+    assert list(Submitit(retries=0).map(len, advancing([b""]), tmp_path)) == [0]
     slurm.plan("TIMEOUT", "TIMEOUT")
     with pytest.raises(ClusterError, match=r"job 2 stopped \(TIMEOUT\) before it had saved any work.*timeout_min"):
         list(Submitit(retries=1).map(len, [b""], tmp_path / "again"))
@@ -90,7 +88,7 @@ def test_only_a_job_that_saves_nothing_uses_up_its_retries(slurm, tmp_path):
 def test_a_job_that_raises_is_not_sent_for_ever_and_the_others_are_cancelled(slurm, tmp_path):
     slurm.plan("raise", "RUNNING", "raise")
     with pytest.raises(ClusterError, match=r"job 2 failed, on the last of 2 tries.*\n  ZeroDivisionError"):
-        list(Submitit(retries=1).map(len, Advancing([b"", b""]), tmp_path))
+        list(Submitit(retries=1).map(len, advancing([b"", b""]), tmp_path))
     assert slurm["cancelled"] == ["1_1"]
     assert (tmp_path / "submitit" / "2_0_log.err").exists()
 
@@ -128,7 +126,7 @@ def test_a_killed_job_is_noticed_without_sacct(slurm, tmp_path):
 def test_a_refusal_of_a_job_that_is_sent_again_spares_the_others(slurm, tmp_path):
     slurm.plan("TIMEOUT", "refused", "return")
     with pytest.warns(RsjaxWarning, match="Slurm refused a job.* It will be sent again"):
-        assert list(Submitit().map(len, Advancing([b""]), tmp_path)) == [0]
+        assert list(Submitit().map(len, advancing([b""]), tmp_path)) == [0]
 
 
 def test_a_refusal_is_one_clear_line_from_a_driver_that_opens_no_gpu(slurm, tmp_path, cache):
@@ -190,33 +188,19 @@ def test_a_bad_request_is_named_at_once(given):
         Submitit(parameters=given)
 
 
-def test_a_login_node_sizes_blocks_for_the_gpu_that_a_short_job_finds(slurm, tmp_path, monkeypatch):
+def test_a_login_node_sizes_blocks_for_cards_of_16_gb_unless_memory_says_otherwise(slurm, tmp_path, monkeypatch):
     def widths(self, function, units, folder):
         raise LookupError([[block.width for block in pickle.loads(unit).work.blocks] for unit in units])
 
     executor = Submitit(units=2, parameters={"gpus_per_node": 1})
-    found = Workers(Device("gpu", "NVIDIA H100", 60 * 10**9), 1, 10**9)
-    (slurm.folder / "result.pkl").write_bytes(pickle.dumps(("success", found)))
-    slurm.plan("return")
     monkeypatch.setattr(Submitit, "map", widths)
     with pytest.raises(LookupError, match=r"\[\[4096\], \[4096\]\]"):
         rsjax.run(bandit(), Greedy(), "mean", episodes=5, seeds=8192, out=tmp_path, executor=executor)
-    assert slurm.asked(0).items() >= {"time": "10", "gpus-per-node": "1"}.items()
-
-
-def test_jobs_that_ask_for_a_gpu_and_find_none_get_blocks_for_their_cpus(slurm, tmp_path):
-    (slurm.folder / "result.pkl").write_bytes(pickle.dumps(("success", Workers(Device(), 64, 10**9))))
-    slurm.plan("return")
-    with pytest.warns(RsjaxWarning, match="JAX finds none in them"):
-        found = workers_of(Submitit(parameters={"slurm_gres": "gpu:1", "cpus_per_task": 4}), None, tmp_path)
-    assert (found.device, found.slots) == (Device(), 4)
-
-
-def test_jobs_that_take_whole_nodes_get_blocks_for_the_cores_and_the_memory_of_those(slurm, tmp_path):
-    (slurm.folder / "result.pkl").write_bytes(pickle.dumps(("success", Workers(Device(), 64, 10**11))))
-    slurm.plan("return")
-    found = workers_of(Submitit(parameters={"slurm_exclusive": True}), None, tmp_path)
-    assert (found.slots, found.budget) == (64, 10**11)
+    assert not slurm["submissions"]
+    case = rsjax.envs.betting_game(), rsjax.agents.CVaRUCBVI(), "cvar:0.5"
+    options = {"episodes": 5, "seeds": 2**20, "executor": executor}
+    for memory, card in [(None, 12e9), ("3GB", 3e9)]:
+        assert card / 4 < rsjax.sweep.estimate(*case, **options, memory=memory).device_memory < card * 0.51
 
 
 def test_neither_a_finished_sweep_nor_a_changed_one_waits_for_a_gpu(slurm, tmp_path):

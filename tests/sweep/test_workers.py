@@ -9,6 +9,7 @@ import signal
 import threading
 import types
 import warnings
+from concurrent.futures import ThreadPoolExecutor
 
 import dask
 import distributed
@@ -21,16 +22,12 @@ from rsjax import InputError, RsjaxWarning, TooLargeError
 from rsjax.core import memory_budget
 from rsjax.errors import ClusterError
 from rsjax.io.archive import read_archive, write_archive
-from rsjax.sweep import Dask, Submitit, driver
-from rsjax.sweep.plan import resources
-from rsjax.sweep.plan.device import Device, Share, Workers
-from rsjax.sweep.play import submitit_jobs, units
-from rsjax.sweep.play.executors import SHARE, Units, within, workers_of
-from rsjax.sweep.play.worker import WorkUnit, play_blocks
+from rsjax.sweep import Dask, Submitit, devices, driver, resources, submitit_jobs, worker
+from rsjax.sweep.devices import Device, Share, Workers
+from rsjax.sweep.executors import SHARE, Units, within, workers_of
 from rsjax.sweep.request.arguments import Request
 from rsjax.sweep.store import locks
 from rsjax.sweep.store.checkpoint import Checkpoint
-from rsjax.sweep.store.folder import locked
 from tests.sweep.commands import saves, wait_for
 from tests.sweep.toys import Greedy, bandit
 
@@ -90,10 +87,10 @@ def cluster(tmp_path):
 
 
 def test_ctrl_c_stops_dasks_workers_and_the_sweep_goes_on_from_what_they_saved(cluster, tmp_path):
-    (worker,), out = cluster.workers.values(), tmp_path / "out"
+    (dasks,), out = cluster.workers.values(), tmp_path / "out"
     with ctrl_c_once(lambda: saves(out) >= 1):
         sweep(out, episodes=10**9, record=10**6, checkpoint_seconds=0, executor=Dask(cluster.scheduler_address))
-    wait_for(lambda: not worker.state.executing)  # Left alone, they would play for hours.
+    wait_for(lambda: not dasks.state.executing)  # Left alone, they would play for hours.
     episodes = 1000 + max(int(path.stem.removeprefix("records-")) for path in out.glob("checkpoints/*/records-*.npz"))
     resumed = sweep(out, episodes=episodes, record=10**6, executor=Dask(cluster.scheduler_address))
     assert resumed.played_episodes < 128 * episodes
@@ -103,10 +100,10 @@ def test_ctrl_c_stops_dasks_workers_and_the_sweep_goes_on_from_what_they_saved(c
 def test_dasks_workers_are_asked_for_their_device_and_their_threads_divide_them(cluster, tmp_path, monkeypatch):
     executor, own = Dask(cluster.scheduler_address), threading.current_thread()
     monkeypatch.setattr(Device, "of", lambda: Device() if threading.current_thread() is own else H100)
-    found = workers_of(executor, None, tmp_path)
+    found = workers_of(executor, None)
     assert (found.device, found.count) == (dataclasses.replace(H100, memory=30 * 10**9), 2)
     assert found.budget == min(4 * 10**9, memory_budget()) // 2
-    assert workers_of(executor, "1GB", tmp_path).budget == 5 * 10**8
+    assert workers_of(executor, "1GB").budget == 5 * 10**8
     assert list(executor.map(share_must_be_half, [b""], tmp_path)) == [0]
 
 
@@ -124,15 +121,14 @@ def test_a_wait_for_dasks_first_worker_is_announced_and_can_be_interrupted(clust
 
 
 def test_a_unit_that_outlives_many_of_dasks_workers_goes_on_while_it_advances(cluster, tmp_path):
-    class Twice(Units):
-        answers = iter([True, True, False])
-
-        def advanced(self, index):
-            return next(self.answers)
-
+    answers = iter([True, True, False])
     with pytest.raises(ClusterError, match="workers keep dying before they save"):
-        list(Dask(cluster.scheduler_address).map(lose_workers, Twice([b""]), tmp_path))
-    assert not list(Twice.answers)
+        list(
+            Dask(cluster.scheduler_address).map(
+                lose_workers, Units([b""], advanced=lambda index: next(answers)), tmp_path
+            )
+        )
+    assert not list(answers)
 
 
 def lose_workers(unit):
@@ -166,11 +162,16 @@ def test_a_worker_that_waits_for_a_block_gives_up_with_its_driver(tmp_path):
 
 
 def test_the_next_driver_stops_the_workers_of_one_that_was_killed(tmp_path):
-    order = units.Order.of(WorkUnit([], [], tmp_path, 0, 1), Device(), None)
-    order.lease.touch()
-    assert order.stands()
-    with locked(tmp_path):
-        assert not order.stands()
+    def start_another(order):
+        assert order.stands()
+        (other := tmp_path / "other").mkdir()
+        left = dataclasses.replace(order, lease=other / order.lease.name)
+        left.lease.touch()
+        sweep(other)
+        raise LookupError(left.stands())
+
+    with pytest.raises(LookupError, match="False"):
+        sweep(tmp_path / "first", executor=Own(start_another))
 
 
 def test_an_executor_that_skips_its_work_gives_no_results(tmp_path):
@@ -214,28 +215,26 @@ def test_local_jobs_divide_the_machine_between_them(monkeypatch):
 
 
 def test_a_worker_keeps_to_its_own_limit(tmp_path, monkeypatch):
-    def counted(work, *more, **named):
-        at_once.append(work.concurrency)
-        return play_blocks(work, *more, **named)
+    def counted(threads):
+        at_once.append(threads)
+        return ThreadPoolExecutor(threads)
 
     one, at_once = (
-        rsjax.sweep.estimate(bandit(), Greedy(), "cvar:0.9", episodes=400, seeds=64, block_size=64).memory,
+        rsjax.sweep.estimate(bandit(), Greedy(), "cvar:0.9", episodes=2, seeds=64, block_size=64).memory,
         [],
     )
-    monkeypatch.setattr(resources, "own_cores", lambda: 8)
+    monkeypatch.setattr(devices, "own_cores", lambda: 8)
     monkeypatch.setattr(os, "cpu_count", lambda: 8)
-    monkeypatch.setattr(units, "play_blocks", counted)
+    monkeypatch.setattr(worker, "ThreadPoolExecutor", counted)
     for name, share, memory, expected in [
         ("whole", Share(), None, 8),
         ("cores", Share(cores=3), None, 3),
         ("limit", Share(limit=5 * one), "1GB", 2),
         ("neighbours", Share(of_machine=2), 3 * one, 1),
     ]:
-        sweep(tmp_path / name, seeds=64, executor=Own(share=share), memory=memory)
+        sweep(tmp_path / name, seeds=64 * 32, episodes=2, executor=Own(share=share), memory=memory)
         assert at_once.pop() == expected, name
-    with pytest.raises(
-        TooLargeError, match=r"on the worker .*, one run of agent 'Greedy'.* the memory budget is 50.0 KB"
-    ):
+    with pytest.raises(TooLargeError, match=r"on the worker .* runs of agent 'Greedy'.* the memory budget is 50.0 KB"):
         sweep(tmp_path / "small", executor=Own(share=Share(limit=10**5)))
 
 
@@ -243,11 +242,36 @@ def test_a_worker_checks_that_a_block_fits_the_card_that_it_has(tmp_path, monkey
     def arrive_at(memory):
         return Own(lambda order: monkeypatch.setattr(Device, "of", lambda: Device("gpu", "NVIDIA T4", memory)))
 
-    with pytest.raises(TooLargeError, match=r"on the worker .* JAX may use on the NVIDIA T4 is 100.0 KB"):
+    with (
+        pytest.warns(RsjaxWarning, match="sized for a CPU ran on a GPU"),
+        pytest.raises(TooLargeError, match=r"on the worker .* JAX may use on the NVIDIA T4 is 100.0 KB"),
+    ):
         sweep(tmp_path, executor=arrive_at(10**5))
     monkeypatch.undo()
     with pytest.warns(RsjaxWarning, match="sized for a CPU ran on a GPU"):
         sweep(tmp_path, executor=arrive_at(10**9))
+
+
+def test_the_compiler_and_not_the_estimate_decides_whether_a_block_fits():
+    options = {"episodes": 5, "seeds": 64, "block_size": 64}
+    expected = rsjax.run(bandit(), Greedy(), "cvar:0.9", **options)
+    estimate = rsjax.sweep.estimate(bandit(), Greedy(), "cvar:0.9", **options).memory
+    xr.testing.assert_equal(rsjax.run(bandit(), Greedy(), "cvar:0.9", **options, memory=estimate * 3 // 4), expected)
+    rsjax.sweep.estimate(bandit(), Greedy(), "cvar:0.9", **options, memory=estimate // 8)  # The states alone fit.
+    with pytest.raises(TooLargeError, match="a smaller block_size"):
+        rsjax.run(bandit(), Greedy(), "cvar:0.9", **options, memory=estimate // 8)
+
+
+@pytest.mark.parametrize("risks", [["cvar:0.9"], ["cvar:0.2", "cvar:0.5", "cvar:0.9"]])
+def test_a_few_more_seeds_compile_nothing(risks, caplog):
+    rsjax.run({"a": bandit()}, Greedy(), risks, episodes=5, seeds=16)
+    before = jax.config.jax_log_compiles
+    jax.config.update("jax_log_compiles", True)  # For every thread.
+    try:
+        rsjax.run({"a": bandit()}, Greedy(), risks, episodes=5, seeds=20)
+    finally:
+        jax.config.update("jax_log_compiles", before)
+    assert "XLA compilation" not in caplog.text
 
 
 def test_a_cards_own_memory_stands_in_for_the_budget():
@@ -256,7 +280,9 @@ def test_a_cards_own_memory_stands_in_for_the_budget():
     assert roomy.device_memory == job.resources.block_bytes(4096)
     assert plan(Workers(H100, 1, roomy.memory), seeds=4096, block_size=4096)[1] == dataclasses.replace(roomy, fitting=1)
     with pytest.raises(TooLargeError, match="JAX may use on the NVIDIA H100 is"):
-        plan(Workers(dataclasses.replace(H100, memory=roomy.device_memory - 1), 1, 10**9), seeds=4096, block_size=4096)
+        plan(
+            Workers(dataclasses.replace(H100, memory=4096 * job.resources.state), 1, 10**9), seeds=4096, block_size=4096
+        )
 
 
 @pytest.mark.parametrize(
@@ -277,11 +303,11 @@ def test_blocks_are_spread_over_the_workers_cores_but_leave_no_card_nearly_empty
 
 
 def test_instances_that_share_blocks_are_counted_once_and_travel_to_workers(tmp_path):
-    problems, options = {str(p): bandit(p) for p in (0.5, 0.6, 0.7, 0.8)}, {"episodes": 50, "seeds": 3}
-    request, workers = Request.of(problems, Greedy(), "cvar:0.9", **options), Workers(Device(), 3, 10**9)
+    problems, options = {str(p): bandit(p) for p in (0.5, 0.6, 0.7, 0.8)}, {"episodes": 50, "seeds": 4}
+    request, workers = Request.of(problems, Greedy(), "cvar:0.9", **options), Workers(Device(), 2, 10**9)
     prepared, needs = driver.plan_sweep(request, None, workers)
-    assert (len(prepared.jobs), needs.blocks) == (1, 3)
-    assert resources.estimate_blocks(request, prepared.new_blocks(), workers).memory == needs.memory
+    assert (len(prepared.jobs), needs.blocks) == (1, 2)
+    assert resources.estimate_blocks(prepared.new_blocks(), request.points, workers)[1].memory == needs.memory
     sent = rsjax.run(problems, Greedy(), "cvar:0.9", **options, out=tmp_path, executor=Own())
     xr.testing.assert_equal(sent, rsjax.run(problems, Greedy(), "cvar:0.9", **options))
 
