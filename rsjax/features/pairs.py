@@ -1,29 +1,32 @@
-"""The features of (observation, action), and the algebra of a ridge regression on them."""
+"""The features of (observation, action), and the algebra of a ridge regression on them.
 
+A policy file holds no code, so `to_plain` keeps only a few values of a user's own features, to recognise them by.
+"""
+
+import dataclasses
 import functools
-import math
 from collections.abc import Callable
-from typing import Any, Self
+from typing import Any, NoReturn, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from rsjax.core import Array, InputError, Node, Scalar, TooLargeError, static
-from rsjax.core.captured import call_on_copies
 from rsjax.core.numerics import new_views
-from rsjax.core.user_code import check_arguments, check_methods, is_array, outline
-from rsjax.core.xla.factorisations import for_each_matrix
-from rsjax.features.basis import Basis, symmetric_square
+from rsjax.core.user_code import call_on_copies, check_arguments, check_methods, is_array, outline
+from rsjax.core.xla.tuning import for_each_matrix
+from rsjax.features.basis import KINDS, Basis, symmetric_square
 
 MOST_DENSE_FEATURES = 4096
 _NUMBER_TYPES = {"f": float, "i": jnp.int32, "b": bool}
+_SCALES = np.append(np.ones(16), np.logspace(-2, 4, 48))  # Of the observations at which features are recorded.
 
 
 class FeatureFunction(Node):
     """A user's ``phi(observation)``, which gives [A, d], as part of a pytree."""
 
-    function: Callable[[Any], Any] = static()
+    function: Callable[[Array], Array] = static()
 
     def __call__(self, observation: Array) -> jax.Array:
         return call_on_copies(self.function, observation)
@@ -32,7 +35,7 @@ class FeatureFunction(Node):
         return getattr(self.function, "__name__", type(self.function).__name__)
 
 
-def as_features(given: Any) -> Basis | FeatureFunction:
+def as_features(given: object) -> Basis | FeatureFunction:
     """What a user has given as the features of a problem with no table."""
     if isinstance(given, Basis | FeatureFunction):
         return given
@@ -65,7 +68,7 @@ class PairFeatures(Node):
     squared: bool = static(default=False)
 
     @classmethod
-    def of(cls, source: Basis | FeatureFunction, num_actions: int, observation: Any) -> Self:
+    def of(cls, source: Basis | FeatureFunction, num_actions: int, observation: Array | jax.ShapeDtypeStruct) -> Self:
         """The features for observations of this shape and type, if they can be traced and have the right shape."""
         kind = np.dtype(observation.dtype).kind
         kind = {"u": "i", "V": "f"}.get(kind, kind)
@@ -145,7 +148,7 @@ class PairFeatures(Node):
         return for_each_matrix(lambda one: jax.scipy.linalg.solve_triangular(one, jnp.eye(len(one))), factor)
 
     def fitted(
-        self, weight: jax.Array, root: jax.Array, points: jax.Array, actions: jax.Array, counts: jax.Array, targets: Any
+        self, weight: jax.Array, root: Array, points: jax.Array, actions: jax.Array, counts: jax.Array, targets: Array
     ) -> jax.Array:
         """`weight` plus Σᵢ countᵢ rootᵀψᵢ targetᵢ, for targets [samples, N]."""
         targets = jnp.where(counts[:, None] > 0, counts[:, None] * targets, 0)
@@ -177,7 +180,7 @@ class PairFeatures(Node):
         return jnp.where(used[:, None], vectors[jnp.arange(len(actions)), actions], 0)[None]
 
 
-def _traced(function: Callable[[Any, Any], Any], source: Any, observation: jax.ShapeDtypeStruct) -> Any:
+def _traced(function: Callable[..., object], source: Node, observation: jax.ShapeDtypeStruct) -> Any:
     """The shape of a function's answer."""
     try:
         return jax.eval_shape(lambda *given: function(*given), new_views(source), observation)
@@ -193,10 +196,9 @@ def check_values(features: PairFeatures, observations: Array) -> None:
     """Refuse features that are not finite, or not one-hot as they say, at any of a stack of observations."""
 
     def assess(observation: jax.Array) -> tuple[jax.Array, jax.Array]:
-        vector, point = jnp.asarray(features.source(observation.astype(features.blank().dtype)), float), None
-        if features.one_hot:
-            point = features.point(observation)
-        consistent = point is None or (point >= 0) & (vector == (jnp.arange(features.size) == point)).all()
+        vector = jnp.asarray(features.source(observation.astype(features.blank().dtype)), float)
+        point = features.point(observation)
+        consistent = not features.one_hot or (point >= 0) & (vector == (jnp.arange(features.size) == point)).all()
         return jnp.abs(vector).max(), jnp.asarray(consistent)
 
     batch = max(1, min(len(observations), 10**6 // features.num_features))
@@ -211,4 +213,65 @@ def check_values(features: PairFeatures, observations: Array) -> None:
             seen = np.array2string(np.asarray(observations)[wrong.argmax()], threshold=12, precision=4)
             raise InputError(f"the features of the observation {seen} {fault}.")
     if not largest.any():
-        raise InputError(f"the features are 0 at all of {math.prod(largest.shape):,} observations; check their scale.")
+        raise InputError(f"the features are 0 at all of {largest.size:,} observations; check their scale.")
+
+
+class AbsentFeatures(Node):
+    """What stands for a user's features in a policy that has been read: their values at a few observations."""
+
+    name: str = static()
+    observations: Array
+    values: Array
+
+    def __call__(self, observation: Array) -> NoReturn:
+        raise InputError(
+            f"this policy acts on your features {self.name}, and a file holds no code. Pass the problem with those "
+            "features when you load it, or call policy.with_features(features)."
+        )
+
+    index = _square = __call__
+
+
+def to_plain(features: PairFeatures) -> dict[str, object]:
+    """The features as numbers, text and arrays."""
+    source = features.source
+    kind = next((kind for kind, cls in KINDS.items() if type(source) is cls), "own")
+    if kind == "own" and not isinstance(source, AbsentFeatures):
+        draws = np.random.default_rng(0).uniform(-1, 1, (*features.observation_shape, len(_SCALES)))
+        draws = np.moveaxis(draws * _SCALES, -1, 0)
+        observations = draws if features.number_type == "f" else (4 * abs(draws)).astype(np.int32)
+        name = type(source).__name__ if features.by_action else repr(source)
+        source = AbsentFeatures(name, observations, _values(features, observations))
+    return _fields(features) | {"kind": kind, "source": _fields(source)}
+
+
+def from_plain(kind: str, source: dict[str, Any], **fields: Any) -> PairFeatures:
+    """The features that `to_plain` gave."""
+    return PairFeatures((KINDS | {"own": AbsentFeatures})[kind](**source), **fields)
+
+
+def restored(features: PairFeatures, given: object) -> PairFeatures:
+    """`features` with the user's own in place of their record, if those give the recorded values."""
+    record = features.source
+    if not isinstance(record, AbsentFeatures):
+        return features
+    whole = PairFeatures.of(as_features(given), features.num_actions, features.blank())
+    values, stored = _values(whole, record.observations), np.asarray(record.values)
+    noise = 1e-4 * np.abs(np.nan_to_num(stored, posinf=0, neginf=0)).max(1, keepdims=True) * (not features.one_hot)
+    alike = (whole.size, whole.by_action, whole.one_hot) == (features.size, features.by_action, features.one_hot)
+    if not alike or not np.allclose(values, stored, 0, noise, equal_nan=True):
+        raise InputError(f"these features are not the {record.name} on which the policy was trained; give those.")
+    return whole.replace(squared=features.squared)
+
+
+def _values(features: PairFeatures, observations: Array) -> np.ndarray:
+    """A row for each observation: its features, or the index of one-hot ones."""
+    with jax.enable_x64(True):
+        features = new_views(features)
+        describe = features.point if features.one_hot else features.source
+        values = jax.vmap(describe)(jnp.asarray(observations).astype(features.blank().dtype))
+        return np.asarray(values, np.float64).reshape(len(values), -1)
+
+
+def _fields(node: Node) -> dict[str, object]:
+    return {field.name: getattr(node, field.name) for field in dataclasses.fields(node)}

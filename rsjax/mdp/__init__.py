@@ -2,7 +2,6 @@
 
 from rsjax.mdp.build import from_arrays, from_linear, from_outcomes
 from rsjax.mdp.distribution import Distribution
-from rsjax.mdp.environment import Environment
 from rsjax.mdp.inputs import Start, TerminalReward
 from rsjax.mdp.lattice import Lattice
 from rsjax.mdp.model import MDP, Id, Labels, Sense, stack
@@ -10,7 +9,7 @@ from rsjax.mdp.policies.base import Policy, action_dtype, check_form
 from rsjax.mdp.policies.linear import LinearPolicy
 from rsjax.mdp.policies.table import TablePolicy, check_policy, column_of, reached_flaw, step_tables, tabulate
 from rsjax.mdp.policies.true_rewards import BudgetPolicy, EndlessPolicy, GridPolicy
-from rsjax.mdp.problem import Problem, ProblemLike, as_mdp, as_problem
+from rsjax.mdp.problem import Environment, Problem, ProblemLike, as_mdp, as_problem
 from rsjax.mdp.rollout import Trajectory, rollout
 from rsjax.mdp.task import Task
 

@@ -5,37 +5,26 @@ from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
+from numpy.typing import ArrayLike
 
-from rsjax.core import InputError, check_choice, check_memory, check_number, finite_array, is_traced
+from rsjax.core import Array, InputError, check_choice, check_memory, check_number, finite_array, is_traced
 from rsjax.core.numerics.arrays import sum_terms, terms_of
-from rsjax.mdp.changes import PROBABILITY_TOLERANCE
-from rsjax.mdp.horizon import check_horizon
-from rsjax.mdp.inputs import (
-    Start,
-    TerminalReward,
-    forbidden_outcomes,
-    probability_array,
-    refuse_endless,
-    reward_array,
-    start_law,
-    terminal_rewards,
-    terminal_states,
-    warn_of_idle_start,
-)
+from rsjax.mdp import inputs
+from rsjax.mdp.inputs import Start, TerminalReward, probability_array, reward_array
 from rsjax.mdp.lattice import Lattice
-from rsjax.mdp.model import MDP, Id, Labels, Sense
+from rsjax.mdp.model import MDP, PROBABILITY_TOLERANCE, Id, Labels, Sense, check_horizon
 from rsjax.mdp.problem import Problem
 
 
 def from_outcomes(
-    state: Any,
-    action: Any,
-    next_state: Any,
-    probability: Any,
-    reward: Any,
+    state: ArrayLike,
+    action: ArrayLike,
+    next_state: ArrayLike,
+    probability: ArrayLike,
+    reward: ArrayLike,
     *,
     horizon: int,
-    step: Any = None,
+    step: ArrayLike | None = None,
     start: Start = None,
     terminal: Sequence[Id] = (),
     discount: float = 1.0,
@@ -71,7 +60,7 @@ def from_outcomes(
     """
     horizon = check_horizon(horizon)
     if step is not None:
-        refuse_endless(horizon, "a list of outcomes with steps")
+        inputs.refuse_infinite_horizon(horizon, "a list of outcomes with steps")
     check_number("discount", discount, above=0, at_most=1)
     check_choice("sense", sense, ["reward", "cost"])
     reward = reward_array("reward", reward, sense)
@@ -92,15 +81,15 @@ def from_outcomes(
     shift_rows = horizon if (discount < 1 or terminal_reward is not None) and horizon < np.inf else rows
     _check_size(shape, 1, shift_rows)
     labels = Labels(_ids("states", states), _ids("actions", actions), sense)
-    last = terminal_rewards(terminal_reward, labels)
+    last = inputs.terminal_rewards(terminal_reward, labels)
 
-    keep = ~np.isin(state, declared := terminal_states(terminal, labels))
+    keep = ~np.isin(state, declared := inputs.terminal_states(terminal, labels))
     pair = np.ravel_multi_index((step, state, action), shape)
     keep[keep] = _existing(pair[keep], probability[keep], reward[keep], shape, labels)
     pair = pair[keep]
     probability = _normalise(pair, probability[keep] if traced is None else 1 / np.bincount(pair)[pair], shape, labels)
     idle = ~np.isin(np.arange(rows * len(states)), pair // len(actions))
-    warn_of_idle_start(start, labels, idle.reshape(shape[:2]), declared)
+    inputs.warn_of_idle_start(start, labels, idle.reshape(shape[:2]), declared)
     rest = np.flatnonzero(idle)
     tables, entry, cell = _tabulate(
         np.concatenate([pair, rest * len(actions)]),
@@ -110,7 +99,8 @@ def from_outcomes(
         shape,
         shift_rows,
     )
-    allowed, ends, first = tables[1].max(-1) > 0, idle.reshape(shape[:2]).min(0), start_law(start, labels)
+    allowed, ends = tables[1].max(-1) > 0, idle.reshape(shape[:2]).min(0)
+    first = inputs.start_probabilities(start, labels)
     no_shifts, no_lattice = np.zeros(0), Lattice(1.0, (), ())
     mdp = MDP(
         *tables, no_shifts, allowed, ends, first, horizon, float(discount), no_lattice, labels, terminal_reward=last
@@ -123,7 +113,13 @@ def from_outcomes(
 
 
 def from_arrays(
-    transitions: Any, rewards: Any, *, horizon: int, reward_probs: Any = None, allowed: Any = None, **options: Any
+    transitions: ArrayLike,
+    rewards: ArrayLike,
+    *,
+    horizon: int,
+    reward_probs: ArrayLike | None = None,
+    allowed: ArrayLike | None = None,
+    **options: Any,
 ) -> MDP:
     """An MDP from dense arrays. `transitions` and `reward_probs` may be traced, as in `from_outcomes`.
 
@@ -147,7 +143,7 @@ def from_arrays(
     transitions = probability_array("transitions", transitions, finite=np.isfinite(rewards).all())
     shape = transitions.shape
     if len(shape) == 4:
-        refuse_endless(horizon, f"transitions, of shape {shape},")
+        inputs.refuse_infinite_horizon(horizon, f"transitions, of shape {shape},")
     if len(shape) not in (3, 4) or shape[-1] != shape[-3] or (len(shape) == 4 and shape[0] != horizon):
         raise InputError(f"transitions has shape {shape}; it must be (S, A, S) or (H, S, A, S) with H = {horizon}.")
     if reward_probs is None:
@@ -166,26 +162,32 @@ def from_arrays(
     full = (*shape, values.shape[-1])
     # One entry of each pair is listed even at probability 0, so that a row of zeros is reported or forbidden.
     *where, to = np.nonzero(((transitions != 0) | (np.arange(shape[-1]) == witness)) & exists[..., None])
-    law = np.broadcast_to(weights, full)[*where, to]
-    wrong = ((np.abs(law.sum(1) - 1) > PROBABILITY_TOLERANCE) | (law < 0).any(1)) & (transitions[*where, to] != 0)
+    probs = np.broadcast_to(weights, full)[*where, to]
+    wrong = ((np.abs(probs.sum(1) - 1) > PROBABILITY_TOLERANCE) | (probs < 0).any(1)) & (transitions[*where, to] != 0)
     if wrong.any():
         row = wrong.argmax()
         raise InputError(
-            f"reward_probs of state {where[-2][row]}, action {where[-1][row]} are {law[row]}, which sum to "
-            f"{law[row].sum():.6g}; they must be at least 0 and sum to 1."
+            f"reward_probs of state {where[-2][row]}, action {where[-1][row]} are {probs[row]}, which sum to "
+            f"{probs[row].sum():.6g}; they must be at least 0 and sum to 1."
         )
     *step, state, action, to_each = (np.repeat(index, full[-1]) for index in (*where, to))
-    probability: Any = transitions[*where, to][:, None] * law
+    probability: Array = transitions[*where, to][:, None] * probs
     if is_traced(given):
         pays = weights if reward_probs is None else jnp.asarray(given[1], float).reshape(weights.shape)
         probability = jnp.asarray(given[0], float)[*where, to][:, None] * jnp.broadcast_to(pays, full)[*where, to]
-    reward = np.where(law != 0, np.broadcast_to(values, full)[*where, to], 0)
+    reward = np.where(probs != 0, np.broadcast_to(values, full)[*where, to], 0)
     options = {"step": step[0] if step else None, "states": range(shape[-1]), "actions": range(shape[-2]), **options}
     return from_outcomes(state, action, to_each, probability.ravel(), reward.ravel(), horizon=horizon, **options)
 
 
 def from_linear(
-    features: Any, next_state_laws: Any, reward_laws: Any, rewards: Any, *, horizon: int, **options: Any
+    features: ArrayLike,
+    next_state_laws: ArrayLike,
+    reward_laws: ArrayLike,
+    rewards: ArrayLike,
+    *,
+    horizon: int,
+    **options: Any,
 ) -> Problem:
     """A discretised linear MDP (Definition I.1), with its features: P = φᵀμ and, independently, R = φᵀθ.
 
@@ -200,15 +202,15 @@ def from_linear(
     features = finite_array("features", features)
     if features.ndim != 3:
         raise InputError(f"features has shape {features.shape}; it must be (S, A, d).")
-    laws = {"next_state_laws": (next_state_laws, len(features)), "reward_laws": (reward_laws, np.size(rewards))}
+    factors = {"next_state_laws": (next_state_laws, len(features)), "reward_laws": (reward_laws, np.size(rewards))}
     products = []
-    for name, (law, size) in laws.items():
-        law, expected = finite_array(name, law), (features.shape[-1], size)
-        if law.ndim == 3:
-            refuse_endless(horizon, f"{name}, of shape {law.shape},")
-        if law.shape not in (expected, (horizon, *expected)):
-            raise InputError(f"{name} has shape {law.shape}; these features need {expected} or {(horizon, *expected)}.")
-        product = np.einsum("sad,...dx->...sax", features, law)
+    for name, (given, size) in factors.items():
+        factor, shape = finite_array(name, given), (features.shape[-1], size)
+        if factor.ndim == 3:
+            inputs.refuse_infinite_horizon(horizon, f"{name}, of shape {factor.shape},")
+        if factor.shape not in (shape, (horizon, *shape)):
+            raise InputError(f"{name} has shape {factor.shape}; these features need {shape} or {(horizon, *shape)}.")
+        product = np.einsum("sad,...dx->...sax", features, factor)
         products.append(np.where(np.abs(product) < 1e-14, 0, product))
     steps = np.broadcast_shapes(*(product.shape[:-1] for product in products))
     transitions, reward_probs = (np.broadcast_to(product, (*steps, product.shape[-1])) for product in products)
@@ -222,7 +224,7 @@ def _ids(name: str, ids: Sequence[Id]) -> tuple[Id, ...]:
     return plain
 
 
-def _indices(name: str, values: Any, count: int, ids: Sequence[Id] | None) -> np.ndarray:
+def _indices(name: str, values: ArrayLike, count: int, ids: Sequence[Id] | None) -> np.ndarray:
     array = finite_array(name, values)
     if array.shape != (count,):
         raise InputError(f"{name} has shape {array.shape}; it must be ({count},), one entry per outcome.")
@@ -245,8 +247,8 @@ def _existing(
     pair: np.ndarray, probability: np.ndarray, reward: np.ndarray, shape: tuple[int, int, int], labels: Labels
 ) -> np.ndarray:
     """Which outcomes belong to actions that exist. A state must not lose them all, or it would pass for terminal."""
-    exists, place = ~forbidden_outcomes(pair, probability, np.isinf(reward)), pair // shape[2]
-    if (stuck := np.setdiff1d(place[~exists], place[exists])).size:
+    exists, row = ~inputs.forbidden_outcomes(pair, probability, np.isinf(reward)), pair // shape[2]
+    if (stuck := np.setdiff1d(row[~exists], row[exists])).size:
         step, state = np.unravel_index(stuck[0], shape[:2])
         raise InputError(
             f"state {labels.states[state]!r} is left with no action{f' at step {step}' * (shape[0] > 1)}, since none "
@@ -256,19 +258,19 @@ def _existing(
 
 
 def _normalise(pair: np.ndarray, probability: np.ndarray, shape: tuple[int, int, int], labels: Labels) -> np.ndarray:
-    def place(row: np.intp) -> str:
+    def describe(row: np.intp) -> str:
         step, state, action = np.unravel_index(pair[row], shape)
         when = f", step {step}" * (shape[0] > 1)
         return f"state {labels.states[state]!r}, action {labels.actions[action]!r}{when}"
 
     if not (probability >= 0).all():
         row = probability.argmin()
-        raise InputError(f"a probability of {place(row)} is {probability[row]:g}; probabilities must be at least 0.")
+        raise InputError(f"a probability of {describe(row)} is {probability[row]:g}; probabilities must be at least 0.")
     sums = np.bincount(pair, probability)[pair]
     if (wrong := np.abs(sums - 1) > PROBABILITY_TOLERANCE).any():
         row = wrong.argmax()
         raise InputError(
-            f"the probabilities of {place(row)} sum to {sums[row]:.6g}; correct them so that they sum to 1."
+            f"the probabilities of {describe(row)} sum to {sums[row]:.6g}; correct them so that they sum to 1."
         )
     return probability / sums
 
@@ -283,7 +285,7 @@ def _tabulate(
 ) -> tuple[tuple[np.ndarray, np.ndarray, np.ndarray], np.ndarray, np.ndarray]:
     """Padded tables of next state, probability and reward, with repeated outcomes merged.
 
-    With them come the indices of the outcomes that were used, and the flat place of each in the tables.
+    With them come the indices of the outcomes that were used, and the flat index of each in the tables.
     """
     order = np.lexsort((reward, next_state, pair))
     order = order[probability[order] > 0]

@@ -8,8 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from rsjax.core import Array, InputError, Node, finite_array, is_traced, static
-from rsjax.mdp.changes import PROBABILITY_TOLERANCE
-from rsjax.mdp.model import Sense
+from rsjax.mdp.model import PROBABILITY_TOLERANCE, Sense
 
 
 class Distribution(Node):

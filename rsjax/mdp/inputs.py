@@ -1,16 +1,15 @@
-"""Users' probabilities, rewards and start laws as checked arrays."""
+"""Users' probabilities, rewards and start distributions as checked arrays."""
 
 import math
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
+from numpy.typing import ArrayLike
 
 from rsjax.core import InputError, RsjaxWarning, finite_array, is_traced
-from rsjax.mdp.changes import PROBABILITY_TOLERANCE
-from rsjax.mdp.model import Id, Labels, Sense
+from rsjax.mdp.model import PROBABILITY_TOLERANCE, Id, Labels, Sense
 
 FORBIDDEN = {"reward": -math.inf, "cost": math.inf}  # What an action that does not exist pays.
 
@@ -18,10 +17,10 @@ Start = Id | Mapping[Id, float] | Sequence[float] | np.ndarray | None
 TerminalReward = Mapping[Id, float] | Sequence[float] | np.ndarray | None
 
 
-def probability_array(name: str, value: Any, *, finite: bool = True) -> np.ndarray:
+def probability_array(name: str, value: ArrayLike, *, finite: bool = True) -> np.ndarray:
     """`value` in float64, with 0 for what is negative only by rounding, as 1 less the other probabilities can be.
 
-    A traced array gives uniform laws of its shape, which stand in for it while the outcomes are listed.
+    A traced array gives uniform distributions of its shape, which stand in for it while the outcomes are listed.
 
     >>> probability_array("p", [0.9, 0.1, 1 - 0.9 - 0.1])
     array([0.9, 0.1, 0. ])
@@ -34,7 +33,7 @@ def probability_array(name: str, value: Any, *, finite: bool = True) -> np.ndarr
     return np.where(array >= -noise, np.maximum(array, 0), array) if (array < 0).any() else array
 
 
-def reward_array(name: str, value: Any, sense: Sense) -> np.ndarray:
+def reward_array(name: str, value: ArrayLike, sense: Sense) -> np.ndarray:
     """Rewards or costs in float64. The one infinity that they may hold marks an action that does not exist."""
     if is_traced(value):
         raise InputError(
@@ -60,51 +59,51 @@ def forbidden_outcomes(pair: np.ndarray, probability: np.ndarray, infinite: np.n
     return np.isin(pair, pair[infinite & (occurs | ~np.isin(pair, pair[occurs]))])
 
 
-def refuse_endless(horizon: Any, what: str) -> None:
+def refuse_infinite_horizon(horizon: float, what: str) -> None:
     """Refuse a horizon of inf for `what`, which changes with the step."""
     if isinstance(horizon, float) and horizon == math.inf:
         raise InputError(f"horizon is inf, but {what} covers a fixed number of steps; give a finite horizon.")
 
 
-def start_law(start: Start, labels: Labels) -> np.ndarray:
+def start_probabilities(start: Start, labels: Labels) -> np.ndarray:
     """The S probabilities of the first state, from any of the ways to give it."""
-    law = np.zeros(len(labels.states))
+    probs = np.zeros(len(labels.states))
     if start is None:
-        law[0] = 1
+        probs[0] = 1
     elif isinstance(start, Mapping):
-        np.add.at(law, _state_indices(start, labels), probability_array("start", list(start.values())))
+        np.add.at(probs, _state_indices(start, labels), probability_array("start", list(start.values())))
     elif not isinstance(start, list | tuple) and np.ndim(start) == 0:
-        law[labels.state_index(np.asarray(start).item())] = 1
+        probs[labels.state_index(np.asarray(start).item())] = 1
     else:
-        law = probability_array("start", start)
-    if law.shape != (len(labels.states),) or (law < 0).any() or abs(law.sum() - 1) > PROBABILITY_TOLERANCE:
+        probs = probability_array("start", start)
+    if probs.shape != (len(labels.states),) or (probs < 0).any() or abs(probs.sum() - 1) > PROBABILITY_TOLERANCE:
         raise InputError(f"start is {start}; give one state, or {len(labels.states)} probabilities that sum to 1.")
-    return law / law.sum()
+    return probs / probs.sum()
 
 
 def warn_of_idle_start(start: Start, labels: Labels, idle: np.ndarray, declared: Sequence[int] = ()) -> None:
     """Warn if an episode can start in a state that has no action. `idle` is [T, S], true where a state has none.
 
-    A start law may give part of its mass to states that the user `declared` terminal.
+    A start distribution may give part of its mass to states that the user `declared` terminal.
     """
-    law, terminal = start_law(start, labels), idle.all(0)
-    meant = np.isin(np.arange(len(law)), declared) & law[~terminal].any()
+    probs, terminal = start_probabilities(start, labels), idle.all(0)
+    meant = np.isin(np.arange(len(probs)), declared) & probs[~terminal].any()
     for states, fault in (
         (terminal & ~meant, "is terminal or has no rows, so the episode ends at once"),
         (idle[0] & ~terminal, "has no rows for the first step, so it stays where it is and pays 0 there"),
     ):
-        if not (found := np.flatnonzero(states & (law > 0))).size:
+        if not (found := np.flatnonzero(states & (probs > 0))).size:
             continue
         which = "the first or lowest id," if start is None else "state"
         others = f" or one of {len(found) - 1:,} like it" * (len(found) > 1)
-        chance = f"with probability {law[found].sum():.6g} " * bool(law[~states].any())
+        chance = f"with probability {probs[found].sum():.6g} " * bool(probs[~states].any())
         message = f"{chance}the start is {which} {labels.states[found[0]]!r}{others}, which {fault}."
         warnings.warn(f"{message} If that is wrong, give another start (--start).", RsjaxWarning, stacklevel=3)
 
 
 def terminal_states(given: Iterable[Id], labels: Labels) -> list[int]:
     """The indices of the terminal states, from their ids or from S booleans."""
-    terminal: list[Any] = [np.asarray(item).item() if getattr(item, "ndim", None) == 0 else item for item in given]
+    terminal = [np.asarray(item).item() if getattr(item, "ndim", None) == 0 else item for item in given]
     if terminal and all(isinstance(item, bool) for item in terminal) and not isinstance(labels.states[0], bool):
         if len(terminal) != len(labels.states):
             raise InputError(
@@ -145,8 +144,11 @@ def _state_indices(ids: Iterable[Id], labels: Labels) -> list[int]:
     return [known[state] if state in known else labels.state_index(state) for state in ids]
 
 
-def _numbers(name: str, value: Any) -> np.ndarray:
+def _numbers(name: str, value: ArrayLike) -> np.ndarray:
     try:
         return np.asarray(value, dtype=np.float64)
     except (TypeError, ValueError):
         return finite_array(name, value)  # It refuses the value in the usual words.
+
+
+start_law, refuse_endless = start_probabilities, refuse_infinite_horizon  # OLD: use the names on the right

@@ -1,19 +1,23 @@
-"""The MDP. The letters in shapes are those of `rsjax.core.shapes.LEGEND`."""
+"""The MDP, its checked copies, and stacks of MDPs. The letters in shapes are those of `rsjax.core.shapes.LEGEND`."""
 
 import dataclasses
 import math
-from collections.abc import Iterator, Sequence
-from typing import Any, Literal, Self, TypeAlias
+from collections.abc import Collection, Iterator, Sequence
+from typing import Literal, Self, TypeAlias, cast
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from rsjax.core import Array, InputError, Node, check_memory, static, unknown
+from rsjax.core import Array, InputError, Node, check_count, check_memory, check_number, finite_array, is_traced, static
 from rsjax.core.numerics import at_step_on_host
-from rsjax.mdp.changes import rederived
-from rsjax.mdp.lattice import Lattice
-from rsjax.mdp.resolution import choose_lattice, finest_chosen
+from rsjax.errors import unknown
+from rsjax.mdp.lattice import Lattice, choose_lattice, finest_chosen, round_up
+
+MOST_STEPS = 100_000
+PROBABILITY_TOLERANCE = 1e-4  # Probabilities whose sum is this near 1 are accepted; others are refused.
+_REWARD_FIELDS = {"reward", "terminal_reward", "discount", "horizon"}
+_TABLE_FIELDS = {"next_state", "probability", "allowed", "terminal"}
 
 Id: TypeAlias = int | float | str
 Sense: TypeAlias = Literal["reward", "cost"]
@@ -58,9 +62,9 @@ class MDP(Node):
         shift: [T, S, A, O], the discounted reward on the lattice. With a discount, its T is H.
         allowed: [T, S, A], the actions that exist.
         terminal: [S] booleans.
-        start: [S], the law of the first state.
-        horizon: The number of steps, or `math.inf`. With no horizon there is no lattice, and only `rsjax.solve`,
-            `rsjax.evaluate` and `rsjax.bellman.score` apply.
+        start: [S], the distribution of the first state.
+        horizon: The number of steps, or `math.inf`. With an infinite horizon there is no lattice, and only
+            `rsjax.solve`, `rsjax.evaluate` and `rsjax.bellman.score` apply.
         terminal_reward: [S], paid for being in a state at the horizon, and discounted like the reward of a step H.
             None if there is none. On the lattice it is part of the last step's reward.
     """
@@ -85,7 +89,7 @@ class MDP(Node):
             + (")" if self.infinite_horizon else f", {self.lattice!r})")
         )
 
-    def replace(self, **changes: Any) -> Self:
+    def replace(self, **changes: object) -> Self:
         """A copy with some fields changed, and with `shift`, `lattice`, `allowed` and `terminal` derived again.
 
         In an MDP that is traced or stacked, the rewards, the discount and the horizon cannot be changed, and new
@@ -96,7 +100,7 @@ class MDP(Node):
         >>> mdp.replace(reward=2 * mdp.reward).lattice.step / mdp.lattice.step
         2.0
         """
-        return rederived(self, super().replace(**changes), changes)
+        return cast(Self, _rederived(self, super().replace(**changes), changes))
 
     @property
     def infinite_horizon(self) -> bool:
@@ -143,6 +147,10 @@ class MDP(Node):
             raise InputError("a terminal reward is paid at the horizon, and there is none; give a horizon.")
         no_lattice = Lattice(1.0, (0,), (0,), (-math.inf, math.inf))
         return self._with(shift=np.zeros(self.probability.shape, np.int32), lattice=no_lattice, terminal_reward=None)
+
+    def _coarsened(self, spacing: float) -> Self:
+        """The same MDP on the finest round lattice that is at least this coarse, as the library's own choice."""
+        return self._on_lattice(dataclasses.replace(choose_lattice([self], round_up(spacing)), resolution=None))
 
     def _on_lattice(self, lattice: Lattice) -> Self:
         """The same MDP on a lattice that covers its rewards."""
@@ -202,6 +210,13 @@ class MDP(Node):
         )
 
 
+def check_horizon(horizon: object) -> int:
+    """Require a number of steps, or infinity, which is returned as it is."""
+    if isinstance(horizon, float) and horizon == math.inf:
+        return math.inf  # type: ignore[return-value]  # Only code that asks `MDP.infinite_horizon` ever meets it.
+    return check_count("horizon", horizon, at_most=MOST_STEPS)
+
+
 def require_horizon(mdp: MDP) -> MDP:
     """`mdp`, for work that goes step by step on the lattice."""
     if mdp.infinite_horizon:
@@ -253,3 +268,80 @@ def align(mdps: Sequence[MDP], *, resolution: float | None = None) -> list[MDP]:
 def stack(mdps: Sequence[MDP], *, resolution: float | None = None) -> MDP:
     """MDPs of one size as one pytree with a leading axis, for `jax.vmap`."""
     return jax.tree.map(lambda *leaves: np.stack(leaves), *align(mdps, resolution=resolution))
+
+
+def _rederived(old: MDP, new: MDP, changed: Collection[str]) -> MDP:
+    """The MDP `new`, which is `old` with these fields changed, with its other fields made to agree."""
+    if "shift" in changed:  # The caller has derived the lattice's rewards.
+        return new
+    if "lattice" in changed and new.lattice != old.lattice:
+        raise InputError("the lattice follows from the rewards; to change it, call with_resolution.")
+    paid = sorted(_REWARD_FIELDS.intersection(changed))
+    if is_traced(new) or np.ndim(old.start) != 1:
+        opened = not is_traced(new) and ((np.asarray(new.probability) > 0) & (np.asarray(old.probability) == 0)).any()
+        if paid or opened:
+            raise InputError(
+                f"{[*paid, 'probability'][0]} decides the lattice, so it cannot be replaced in an MDP that is traced "
+                "or stacked. Replace it in each MDP beforehand, and join them with rsjax.mdp.stack."
+            )
+        return new
+    if "start" in changed:
+        start = _shaped("start", new.start, np.shape(old.start))
+        if (start < 0).any() or abs(start.sum() - 1) > PROBABILITY_TOLERANCE:
+            raise InputError(f"start sums to {start.sum():.6g}; give probabilities that sum to 1.")
+        new = new._with(start=start)
+    if not paid and not _TABLE_FIELDS.intersection(changed):
+        return new
+    new = _with_checked_settings(_with_checked_tables(new, changed))
+    same_outcomes = new.probability.shape == old.probability.shape and not new.probability[old.probability == 0].any()
+    if same_outcomes and not paid and (new.terminal_reward is None or "next_state" not in changed):
+        return new
+    return new.with_resolution(old.lattice.resolution)
+
+
+def _shaped(name: str, value: Array, shape: tuple[int, ...]) -> np.ndarray:
+    if (array := finite_array(name, value)).shape != shape:
+        raise InputError(f"{name} has shape {array.shape}; it must be {shape}.")
+    return array
+
+
+def _with_checked_settings(mdp: MDP) -> MDP:
+    check_number("discount", mdp.discount, above=0, at_most=1)
+    horizon, last = check_horizon(mdp.horizon), mdp.terminal_reward
+    if len(mdp.probability) not in (1, horizon):
+        raise InputError(f"horizon is {horizon}, but the MDP has a table for each of {len(mdp.probability)} steps.")
+    last = None if last is None else _shaped("terminal_reward", last, (mdp.num_states,))
+    return mdp._with(horizon=horizon, discount=float(mdp.discount), terminal_reward=last)
+
+
+def _with_checked_tables(mdp: MDP, changed: Collection[str]) -> MDP:
+    """An action exists where it has outcomes, and a state stays terminal while it only stays and pays 0."""
+    states, actions = len(mdp.labels.states), len(mdp.labels.actions)
+    probability = finite_array("probability", mdp.probability)
+    probability = np.where(probability >= -1e-9, np.maximum(probability, 0), probability)
+    if probability.ndim != 4 or probability.shape[1:3] != (states, actions):
+        raise InputError(f"probability has shape {probability.shape}; it must be (T, {states}, {actions}, O).")
+    reward, to = (_shaped(name, getattr(mdp, name), probability.shape) for name in ("reward", "next_state"))
+    if ((to != np.round(to)) | (to < 0) | (to >= states)).any():
+        raise InputError(f"next_state must hold indices from 0 to {states - 1}.")
+    if "allowed" in changed:
+        wanted = np.asarray(mdp.allowed, bool)
+        if wanted.shape[-2:] != (states, actions) or wanted.shape[:-2] not in [(), (1,), (mdp.horizon,)]:
+            raise InputError(f"allowed has shape {wanted.shape}; it must be (T, {states}, {actions}).")
+        if (wanted & ~probability.any(-1)).any():
+            raise InputError("allowed has an action with no outcomes; replace probability and next_state with it.")
+        probability = probability * wanted[..., None]
+        reward, to = np.broadcast_to(reward, probability.shape), np.broadcast_to(to, probability.shape)
+    sums = probability.sum(-1)
+    wrong = (probability < 0).any(-1) | ((sums != 0) & (np.abs(sums - 1) > PROBABILITY_TOLERANCE))
+    if (wrong := wrong.any(-1) | ~sums.any(-1)).any():
+        raise InputError(
+            f"state {mdp.labels.states[np.argwhere(wrong)[0, 1]]!r} needs at least one action, and the probabilities "
+            "of each must be at least 0 and sum to 1."
+        )
+    idle = ((probability == 0) | ((reward == 0) & (to == np.arange(states)[:, None, None]))).all((0, 2, 3))
+    terminal = _shaped("terminal", mdp.terminal, (states,)) != 0
+    if "terminal" in changed and (terminal & ~idle).any():
+        raise InputError("a terminal state must stay where it is and pay 0; build the MDP with terminal=[its id].")
+    tables = {"next_state": to.astype(np.int32), "probability": probability, "reward": reward}
+    return mdp._with(**tables, allowed=sums > 0, terminal=terminal & idle)

@@ -228,7 +228,7 @@ def test_exported_ids_stay_text_and_are_read_back(tmp_path):
 
 
 def test_a_table_of_too_many_rows_is_refused(monkeypatch):
-    monkeypatch.setattr("rsjax.io.policy.export.MOST_ROWS", 2)
+    monkeypatch.setattr("rsjax.io.policy_rules.MOST_ROWS", 2)
     with pytest.raises(TooLargeError, match="passes 2 rows"):
         io.policy_table(RUIN, io.markov_policy(RUIN, {1: 1, 2: 1, 3: 1}))
 

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 import rsjax
 from rsjax import TooLargeError
 from rsjax.mdp import from_outcomes
-from rsjax.mdp.resolution import common_step
+from rsjax.mdp.lattice import common_step
 
 
 def repeated_draws(rewards, horizon=3, **options):
@@ -38,7 +38,7 @@ def test_the_common_step_is_found_through_float_noise(rewards, step):
 
 
 def test_rewards_with_no_common_step_are_rounded_and_say_so():
-    assert common_step(np.array([1, np.sqrt(2), np.pi])) is None
+    assert common_step([np.array([1, np.sqrt(2), np.pi])], np.pi) is None
     lattice = repeated_draws([1, np.sqrt(2), np.pi]).lattice
     assert not lattice.exact
     assert "rounding error" in repr(lattice)

@@ -18,9 +18,9 @@ import numpy as np
 from rsjax.core import Array, Index, InputError, Node, Scalar
 from rsjax.core.numerics import at_step_on_host, member
 from rsjax.core.user_code import check_methods, is_array, outline
-from rsjax.mdp.environment import Environment
 from rsjax.mdp.lattice import Lattice
 from rsjax.mdp.model import MDP, Id
+from rsjax.mdp.problem import World, observation_of, table_of
 
 if TYPE_CHECKING:
     from rsjax.mdp.policies.table import TablePolicy
@@ -49,12 +49,10 @@ class Sizes(NamedTuple):
     observation: jax.ShapeDtypeStruct | None = None
 
     @classmethod
-    def of(cls, world: MDP | Environment) -> Self:
-        """The sizes of a problem. The observation of an MDP is its state's index."""
-        if isinstance(world, MDP):
-            return cls(world.horizon, world.num_states, world.num_actions, jax.ShapeDtypeStruct((), np.int32))
-        seen = jax.eval_shape(lambda: jnp.asarray(world.reset(jax.random.key(0))[0]))
-        return cls(world.horizon, None, world.num_actions, seen)
+    def of(cls, world: World) -> Self:
+        """The sizes of a problem."""
+        table = table_of(world)
+        return cls(world.horizon, table and table.num_states, world.num_actions, observation_of(world))
 
 
 class Policy(Node):
@@ -78,8 +76,8 @@ class Policy(Node):
         """In NumPy, the actions [N] or the probabilities [N, A] in N states, each with its reward so far."""
         return np.asarray(jax.vmap(self.action_probs, (None, 0, 0))(step, jnp.asarray(state), jnp.asarray(so_far)))
 
-    def _choose_one(self, step: int, observation: Index, so_far: float, num_actions: int | None) -> np.ndarray:
-        """`_choose` for one observation. Nothing is traced, so `action_probs` may be plain Python."""
+    def _choose_one(self, step: int, observation: Index, so_far: float, num_actions: int) -> np.ndarray:
+        """`_choose` for one observation, with no tracing, so that plain Python works. A is 0 if it is not known."""
         probs = np.asarray(self.action_probs(step, jnp.asarray(observation), so_far))
         _check_answer(self, probs, num_actions or probs.size)
         return probs
@@ -88,6 +86,11 @@ class Policy(Node):
     def _lattice(self) -> Lattice | None:
         """The lattice to which it rounds each reward before adding it to the reward so far, if it has one."""
         return None
+
+    @property
+    def _discount(self) -> float:
+        """The discount of the rewards that it adds up, as far as it knows without its problem."""
+        return 1.0
 
     def _as_planned(self, mdp: MDP) -> MDP:
         """`mdp` on the lattice on which to evaluate this policy."""
@@ -172,7 +175,7 @@ class TabularPolicy(Policy):
         @property
         def num_actions(self) -> int: ...
 
-    def _choose_one(self, step: int, observation: Index, so_far: float, num_actions: int | None) -> np.ndarray:
+    def _choose_one(self, step: int, observation: Index, so_far: float, num_actions: int) -> np.ndarray:
         return np.asarray(self._choose(step, np.intp(observation), np.float64(so_far)))  # type: ignore[arg-type]
 
     @property
@@ -185,11 +188,11 @@ class TabularPolicy(Policy):
                 f"a {type(self).__name__} needs a state's index, and the problem has no table and shows "
                 f"{outline(seen)}; write a subclass of Policy."
             )
-        fits = self.horizon in (wanted.horizon, math.inf) and wanted.num_states in (self.num_states, None)
-        if not fits or not self._serves_actions(wanted.num_actions or self.num_actions):
-            shown = wanted.horizon, wanted.num_states or self.num_states, wanted.num_actions or self.num_actions
+        given = wanted.horizon, wanted.num_states or self.num_states, wanted.num_actions or self.num_actions
+        advice = "" if self.horizon in (given[0], math.inf) else f" It is for horizon {self.horizon}; use one horizon."
+        if advice or self.num_states != given[1] or not self._serves_actions(given[2]):
             own, name = self._sizes[:3], "MDP" if wanted.num_states else "problem"
-            raise InputError(f"the policy is for (steps, states, actions) = {own}, and the {name} has {shown}.")
+            raise InputError(f"the policy is for (steps, states, actions) = {own}, and the {name} has {given}.{advice}")
 
     def _serves_actions(self, count: int) -> bool:
         return count == self.num_actions
@@ -211,7 +214,7 @@ def as_policy(given: object) -> Policy:
     return given
 
 
-def check_form(world: MDP | Environment, policy: object) -> None:
+def check_form(world: World, policy: object) -> None:
     """Refuse, from shapes alone, what is not a policy for the steps, states and actions of `world`."""
     as_policy(policy)._check_form(Sizes.of(world))
 

@@ -8,8 +8,7 @@ import numpy as np
 
 from rsjax.core import Array, Index, InputError, Scalar, check_count, check_number, finite_array, is_traced, static
 from rsjax.core.numerics import at_step, first_minimum
-from rsjax.features.pairs import PairFeatures
-from rsjax.features.stored import AbsentFeatures, restored
+from rsjax.features.pairs import AbsentFeatures, PairFeatures, restored
 from rsjax.mdp.policies.base import Policy, Sizes
 
 
@@ -59,7 +58,7 @@ class LinearPolicy(Policy):
         return policy
 
     def _with_features(self, features: object) -> Self:
-        return self.with_features(features)
+        return self.with_features(features) if callable(features) else self
 
     def __call__(self, step: Index, observation: Index, so_far: Scalar) -> jax.Array:
         """The index of the action at `step` (from 0). `so_far` is the sum of the earlier rewards."""

@@ -25,12 +25,10 @@ from rsjax.core.numerics import (
     to_host,
 )
 from rsjax.core.numerics.arrays import MOST_UNROLLED_TERMS, look_up, take_columns
-from rsjax.core.xla.branches import replace_if
-from rsjax.mdp.changes import PROBABILITY_TOLERANCE
-from rsjax.mdp.dominance import without_penalties
+from rsjax.core.xla.tuning import replace_if
 from rsjax.mdp.inputs import probability_array
 from rsjax.mdp.lattice import Lattice
-from rsjax.mdp.model import MDP
+from rsjax.mdp.model import MDP, PROBABILITY_TOLERANCE
 from rsjax.mdp.policies.base import (
     Policy,
     Sizes,
@@ -43,7 +41,7 @@ from rsjax.mdp.policies.base import (
     walk,
 )
 from rsjax.mdp.policies.true_rewards import GridPolicy
-from rsjax.mdp.reach import is_resolved
+from rsjax.mdp.reach import is_resolved, without_penalties
 
 _Reached = tuple[jax.Array, jax.Array]
 
@@ -151,7 +149,7 @@ class TablePolicy(TabularPolicy):
     def _lookup(self, stage: range, step: Index, state: Index, level: Index) -> jax.Array:
         """The action, or the A probabilities, at a step of `stage`."""
         block, first = self._block(stage)
-        return look_up(block, step - first, state, self._column(block, step, level))
+        return look_up(block, step - first, state, column_of(level, jnp.asarray(self.offset)[step], block.shape[2]))
 
     def _rule(self, stage: range, step: Index, levels: int) -> jax.Array:
         """The decision rule of a step of `stage`: [S, levels] actions or [S, levels, A] probabilities."""
@@ -159,7 +157,8 @@ class TablePolicy(TabularPolicy):
         table = block[step - first]
         if block.shape[2] == 1:
             return jnp.broadcast_to(table, (len(table), levels, *table.shape[2:]))
-        return take_columns(table, self._column(block, step, jnp.arange(levels, dtype=jnp.int32)))
+        level = jnp.arange(levels, dtype=jnp.int32)
+        return take_columns(table, column_of(level, jnp.asarray(self.offset)[step], block.shape[2]))
 
     def action_probs(self, step: Index, observation: Index, so_far: Scalar) -> jax.Array:
         """The A probabilities at `step`, in the state with index `observation`."""
@@ -179,9 +178,6 @@ class TablePolicy(TabularPolicy):
         firsts = self._firsts()
         index = max(i for i, first in enumerate(firsts) if first <= stage.start)
         return jnp.asarray(self.blocks[index]), firsts[index]
-
-    def _column(self, block: jax.Array, step: Index, level: Index) -> Array:
-        return column_of(level, jnp.asarray(self.offset)[step], block.shape[2])
 
     @functools.cached_property
     def _tables(self) -> list[np.ndarray]:
@@ -342,15 +338,12 @@ class PolicyView(TablePolicy):
 
     copy = _detached  # OLD: use _detached
 
-    def action_probs(self, step: Index, observation: Index, so_far: Scalar) -> jax.Array:
-        return self._detached().action_probs(step, observation, so_far)
-
     def _rule(self, stage: range, step: Index, levels: int) -> jax.Array:
         return self._detached()._rule(stage, step, levels)
 
     def _lookup(self, stage: range, step: Index, state: Index, level: Index) -> jax.Array:
         block, first = self._block(stage)
-        return block[self.index, step - first, state, column_of(level, self.offset[step], block.shape[3])]
+        return block[self.index, step - first, state, column_of(level, jnp.asarray(self.offset)[step], block.shape[3])]
 
     def _firsts(self) -> list[int]:
         return list(itertools.accumulate((block.shape[1] for block in self.blocks), initial=0))

@@ -138,6 +138,10 @@ class BudgetPolicy(TabularPolicy):
         begins = np.where(cell > 0, np.asarray(self.edge).ravel()[row] + self.width * cell, -np.inf)
         return row % self.num_states, begins, np.append(np.where(cell[1:] > 0, begins[1:], np.inf), np.inf)
 
+    @property
+    def _discount(self) -> float:
+        return self.discount
+
     def _is_settled(self, step: int) -> bool:
         """With a horizon, only if each later state has a single run. With none, the evaluation must stop somewhere."""
         return self.horizon == math.inf or len(self.action) - self._runs_at(step).start == self.edge[step:].size
@@ -214,6 +218,10 @@ class GridPolicy(TabularPolicy):
         return xp.asarray(self.table)[step, state, cell.clip(0, self.table.shape[2] - 1).astype(np.int32)]
 
     _act = _choose  # OLD: use _choose
+
+    @property
+    def _discount(self) -> float:
+        return self.discount
 
     def _as_grid(self, discount: float) -> Self:
         return self

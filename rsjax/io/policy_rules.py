@@ -1,0 +1,347 @@
+"""Policies as tables that a person reads or writes, in the problem's own ids and units.
+
+`markov_policy` reads a user's rules, and `policy_table` lists what any policy does wherever it can get to.
+"""
+
+import functools
+import itertools
+import math
+import os
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from rsjax.bellman.endless.structure import reachable
+from rsjax.core import Array, InputError, TooLargeError, check_memory, check_number, unknown
+from rsjax.core.numerics import at_step_on_host, to_host
+from rsjax.io.cells import read_numbers, to_id
+from rsjax.io.files import LONG_NUMBER, read_bytes, write_csv
+from rsjax.io.sheet import Columns, Sheet, parse_frame, parse_text
+from rsjax.io.transitions import COLUMNS as TRANSITION_COLUMNS
+from rsjax.io.transitions import read_steps
+from rsjax.mdp import MDP, BudgetPolicy, EndlessPolicy, GridPolicy, Id, Policy, ProblemLike, TablePolicy, as_mdp
+from rsjax.mdp.inputs import probability_array
+from rsjax.mdp.policies.base import Sizes, as_policy, walk
+from rsjax.mdp.policies.table import check_policy
+from rsjax.operators.host_push import Push, push_one_step
+
+COLUMNS = Columns(
+    {
+        **{role: TRANSITION_COLUMNS.names[role] for role in ("state", "step", "next_state")},
+        "action": [*TRANSITION_COLUMNS.names["action"], "policy"],
+        "probability": [*TRANSITION_COLUMNS.names["probability"], "actionprobability"],
+        "so_far": ["rewardsofarfrom", "costsofarfrom"],
+        "so_far_to": ["rewardsofarto", "costsofarto"],
+        "budget": ["budgetfrom"],
+        "visits": ["visitprobability"],
+    },
+    [["state"], ["action"]],
+)
+MOST_ROWS = 1_000_000  # About what a spreadsheet can hold.
+_ROUNDING = 0.0101  # Probabilities that were typed with two decimals may sum to this much more or less than 1.
+_FLOOR = 1e-150  # Visit probabilities are kept above this, so that underflow never hides a row that can be reached.
+
+_Rule = tuple[str, int | None, object, object, float]
+"""Where it was written, the step (None for every step), the state's id, the action's id and its probability."""
+_Rows = dict[str, np.ndarray]
+"""The columns of a policy's table, in which states and actions are still indices."""
+
+
+def markov_policy(problem: ProblemLike, rules: object) -> TablePolicy | EndlessPolicy:
+    """A policy that looks only at the state, and optionally the step, written in the problem's ids.
+
+    A state may be left out if it has only one action, or if the policy never reaches it. With no horizon, the
+    rules may not depend on the step.
+
+    Args:
+        problem: The problem whose ids the rules use.
+        rules: A mapping from each state to an action, or to a mapping from actions to probabilities; a list of one
+            such mapping for each step; or a table (a path or a pandas frame) with the columns state and action, and
+            optionally step and probability.
+
+    >>> from rsjax.envs import history_matters
+    >>> markov_policy(history_matters(), {"choice": "gamble"})
+    TablePolicy(2 steps, deterministic, Markov)
+    """
+    mdp = as_mdp(problem)
+    needed = 32 * (1 if mdp.infinite_horizon else mdp.horizon) * mdp.num_states * mdp.num_actions
+    check_memory("rules for every step, state and action", needed, "Use a shorter horizon.")
+    if isinstance(rules, str | os.PathLike):
+        name, listed = str(rules), _from_sheet(parse_text(read_bytes(Path(rules)), str(rules), COLUMNS), mdp.horizon)
+    elif isinstance(rules, pd.DataFrame):
+        name, listed = "the frame", _from_sheet(parse_frame(rules, "the frame", COLUMNS), mdp.horizon)
+    else:
+        name, listed = "the policy", _from_mappings(rules, mdp.horizon)
+    table = _tabulate(mdp, listed)
+    _complete(mdp, table, name)
+    deterministic = table.max(-1).min() == 1
+    policy = TablePolicy.markov(table.argmax(-1) if deterministic else table, mdp.num_actions)
+    return EndlessPolicy(policy.blocks[0][:, :, 0], mdp.num_actions) if mdp.infinite_horizon else policy
+
+
+def _from_mappings(rules: object, horizon: int) -> Iterator[_Rule]:
+    if isinstance(rules, Mapping):
+        steps: Iterable[tuple[int | None, Mapping[object, Any]]] = [(None, rules)]
+    elif isinstance(rules, list | tuple) and all(isinstance(rule, Mapping) for rule in rules):
+        if len(rules) != horizon:
+            raise InputError(f"the policy lists {len(rules)} steps, and the horizon is {horizon}; give one for each.")
+        steps = enumerate(rules)
+    else:
+        raise InputError(
+            f"the policy is a {type(rules).__name__}; give a mapping from states to actions, a list of them, or a "
+            "table. For an array of action indices use TablePolicy.markov."
+        )
+    for step, rule in steps:
+        for state, choice in rule.items():
+            for action, probability in (choice if isinstance(choice, Mapping) else {choice: 1.0}).items():
+                yield "the policy", step, state, action, probability
+
+
+def _from_sheet(sheet: Sheet, horizon: int) -> Iterator[_Rule]:
+    cells, count = sheet.cells, len(sheet.lines)
+    if "next_state" in cells:
+        raise InputError(f"{sheet.name} has a next-state column, so it is a problem and not a policy.")
+    steps: list[Any] = read_steps(sheet, gaps=True).tolist() if "step" in cells else [None] * count
+    if "step" in cells and max(steps) >= horizon:
+        row = steps.index(max(steps))
+        raise sheet.error(row, f"step is {cells['step'][row]}, and the horizon is only {horizon}; use one horizon.")
+    if "budget" in cells:
+        raise InputError(f"{sheet.name} holds a policy that acts on a budget, so it is not Markov; use its .npz file.")
+    if "so_far" in cells:
+        seen: dict[object, str] = {}
+        for row, (step, state, so_far) in enumerate(zip(steps, cells["state"], cells["so_far"], strict=True)):
+            if seen.setdefault((step, state), so_far) != so_far:
+                raise sheet.error(row, "this policy acts on the reward so far, so it is not Markov; use its .npz file.")
+    probabilities = read_numbers(sheet, "probability", thousands=False) if "probability" in cells else np.ones(count)
+    sheet.warn_of_ignored()
+    sources = (sheet.place(row) for row in range(count))
+    return zip(sources, steps, cells["state"], cells["action"], probabilities.tolist(), strict=True)
+
+
+def id_finder(what: str, ids: tuple[Id, ...]) -> Callable[[object], int]:
+    """A fast look-up of the index of an id, which may be given as text or with a spreadsheet's apostrophe."""
+    index = {str(item): position for position, item in enumerate(ids)}
+
+    def find(wanted: object) -> int:
+        text = str(np.asarray(wanted).item() if getattr(wanted, "ndim", None) == 0 else wanted)
+        if (position := index.get(text, index.get(text.removeprefix("'")))) is not None:
+            return position
+        if (position := index.get(str(to_id(text)))) is not None:
+            return position
+        raise unknown(what, wanted, ids)
+
+    return find
+
+
+def _tabulate(mdp: MDP, rules: Iterator[_Rule]) -> np.ndarray:
+    """[H, S, A] probabilities, all 0 where nothing was said."""
+    find_state, find_action = id_finder("state", mdp.labels.states), id_finder("action", mdp.labels.actions)
+    table = np.zeros((1 if mdp.infinite_horizon else mdp.horizon, mdp.num_states, mdp.num_actions))
+    sources = {}
+    for source, step, state_id, action_id, probability in rules:
+        if step is not None and mdp.infinite_horizon:
+            raise InputError(
+                f"{source}: with no horizon the rules may not depend on the step; remove it, or use an .npz file."
+            )
+        try:
+            state = find_state(state_id)
+            if mdp.terminal[state]:
+                continue
+            action = find_action(action_id)
+            if isinstance(probability, float):
+                probability = probability_array("probability", probability).item()
+            check_number("probability", probability, at_least=0, at_most=1 + 1e-9)
+        except InputError as error:
+            raise InputError(f"{source}: {error}") from None
+        entries = table[slice(None) if step is None else slice(step, step + 1), state, action]
+        if entries.any():
+            raise InputError(f"{source}: state {state_id!r}, action {action_id!r} is listed twice; keep one.")
+        entries[:] = probability
+        sources[step, state] = source
+    sums = table.sum(-1)
+    for (step, state), source in sources.items():
+        if abs((total := sums[step or 0, state]) - 1) > _ROUNDING:
+            raise InputError(
+                f"{source}: the actions of state {mdp.labels.states[state]!r} have probabilities that sum to "
+                f"{total:.6g}; give it one action, or probabilities that sum to 1."
+            )
+    return table / np.where(sums > 0, sums, 1)[..., None]
+
+
+def _complete(mdp: MDP, table: np.ndarray, name: str) -> None:
+    """Fill in the states that need no rule, and refuse a missing or impossible action that can be reached."""
+    allowed, labels = np.broadcast_to(mdp.allowed, table.shape), mdp.labels
+    silent, impossible = np.logical_not(table.any(-1)), (table > 0) & ~allowed
+    free, wrong = silent | impossible.any(-1), impossible.any(-1) | (silent & (allowed.sum(-1) > 1))
+    table[free] = np.arange(mdp.num_actions) == allowed[free].argmax(-1)[:, None]
+    if not wrong.any():
+        return
+    choose, settled = EndlessPolicy(table, mdp.num_actions)._choose, 0 if mdp.infinite_horizon else math.inf
+    for step, reached, _ in walk(mdp, choose, markov=True, settled=settled):
+        for state in reached[wrong[row := min(step, len(table) - 1), reached]][:1]:
+            taken = labels.actions[impossible[row, state].argmax()]
+            fault = "no action" if silent[row, state] else f"the action {taken!r}"
+            choices = ", ".join(str(labels.actions[action]) for action in np.flatnonzero(allowed[row, state]))
+            raise InputError(
+                f"{name} gives {fault} for state {labels.states[state]!r}, which it can reach after {step} "
+                f"step{'s' * (step != 1)}; give one of that state's actions: {choices}."
+            )
+
+
+def policy_table(problem: ProblemLike, policy: Policy) -> pd.DataFrame:
+    """What `policy` does wherever it can get to, one row for each run of the reward so far with one action.
+
+    The columns are `step` (from 0), `state`, `reward_so_far_from` and `reward_so_far_to` (inclusive; `cost_so_far_...`
+    in a cost problem; absent for a Markov policy), `action`, `action_probability` (only if it randomises) and
+    `visit_probability`, the chance that an episode uses the row. The reward so far is discounted and on the lattice.
+    Terminal states have no rows.
+
+    For a `BudgetPolicy` or a `GridPolicy` the reward so far is the true one. With no horizon a row serves every step,
+    so there is no `step` and no `visit_probability`. The ranges are then `budget_from` and `budget_to`, of a budget
+    that begins at `first_budget` and becomes (budget − reward or cost) / discount after each step. A Markov policy that
+    changes before it settles keeps its `step`, and its last step serves for ever.
+
+    >>> from rsjax import envs, solve
+    >>> mdp = envs.history_matters()
+    >>> policy_table(mdp, solve(mdp, "cvar:0.1").policy)[["state", "reward_so_far_to", "action"]]
+        state  reward_so_far_to  action
+    0   start               0.0    hold
+    1  choice           -5000.0  gamble
+    2  choice            5000.0    hold
+    """
+    mdp = as_mdp(problem)
+    as_policy(policy)._check_sizes(Sizes.of(mdp))
+    rows = _rows(policy, to_host(mdp))
+    _check_length(len(rows["state"]))
+    keys = [values for name, values in rows.items() if name in ("step", "state", "action") or name.endswith("_from")]
+    ids = {"state": _ids(mdp.labels.states, rows["state"]), "action": _ids(mdp.labels.actions, rows["action"])}
+    return pd.DataFrame(rows | ids).iloc[np.lexsort(keys[::-1])].reset_index(drop=True)
+
+
+def export_policy(
+    path: str | os.PathLike[str], policy: Policy, problem: ProblemLike, *, overwrite: bool = False
+) -> None:
+    """Write `policy_table` as a CSV file for a spreadsheet.
+
+    An id that a spreadsheet would run or convert, such as =A1, 007 or 1/2, is written after an apostrophe.
+    """
+    write_csv(path, policy_table(problem, policy), overwrite=overwrite)
+
+
+def tidy(values: Array) -> np.ndarray:
+    """Multiples of a lattice's step, without the noise of the multiplication.
+
+    >>> tidy(0.1 * np.array([3])).item()
+    0.3
+    """
+    distinct, inverse = np.unique(values, return_inverse=True)
+    return np.array([float(f"{value:.15g}") for value in distinct])[inverse]
+
+
+def _ids(ids: tuple[Id, ...], indices: np.ndarray) -> pd.Series:
+    """The ids at `indices`. A mixture of types is kept as it is."""
+    short = all(isinstance(item, int) and abs(item) < LONG_NUMBER for item in ids)
+    return pd.Series([ids[index] for index in indices], dtype=np.int64 if short else object)
+
+
+def _check_length(count: int, advice: str = "a shorter horizon") -> None:
+    if count > MOST_ROWS:
+        raise TooLargeError(f"the policy's table passes {MOST_ROWS:,} rows, which is the limit. Use {advice}.")
+
+
+def _range(mdp: MDP, name: str, low: np.ndarray, high: np.ndarray) -> _Rows:
+    """The two columns of a range of rewards, in the problem's own units."""
+    low, high = (0.0 - high, 0.0 - low) if mdp.labels.sense == "cost" else (low, high)
+    return {f"{name}_from": low, f"{name}_to": high}
+
+
+@functools.singledispatch
+def _rows(policy: Policy, mdp: MDP) -> _Rows:
+    """The rows of any policy, from its table on the lattice. A kind that needs no lattice may register its own way."""
+    if mdp.infinite_horizon:
+        raise InputError(f"with no horizon a {type(policy).__name__} has no table; give a horizon.")
+    table = check_policy(mdp := policy._as_planned(mdp), policy)
+    runs, lattice = list(itertools.islice(_runs_of_levels(mdp, table), MOST_ROWS + 1)), mdp.lattice
+    _check_length(len(runs), f"a coarser resolution than {lattice.step:g}, or a shorter horizon")
+    *indices, chance, visits = np.array(runs, np.float64).reshape(-1, 7).T
+    step, state, first, last, action = np.array(indices, np.int64)
+    low, high = (tidy(lattice.step * (np.take(lattice.base, step) + level)) for level in (first, last))
+    so_far = {} if table.is_markov else _range(mdp, f"{mdp.labels.sense}_so_far", low, high)
+    chances = {"action_probability": chance} if (chance < 1).any() else {}
+    return {"step": step, "state": state, **so_far, "action": action, **chances, "visit_probability": visits}
+
+
+def _runs_of_levels(mdp: MDP, table: TablePolicy) -> Iterator[tuple[float, ...]]:
+    """Each (step, state, first level, last level, action, its probability, the row's probability) that is reached."""
+    mdp = mdp._with(shift=0 * mdp.shift) if table.is_markov else mdp  # Then one level stands for all.
+    occupancy, bottom = np.asarray(mdp.start, np.float64)[:, None], 0
+    for step, rule in enumerate(table._tables):
+        occupancy = np.maximum(occupancy, _FLOOR * (occupancy > 0)) * ~mdp.terminal[:, None]
+        for state in np.flatnonzero(occupancy.any(1)):
+            levels = np.flatnonzero(occupancy[state])
+            choices = table._choose_by_level(step, state, bottom + levels)
+            changes = np.flatnonzero((choices[1:] != choices[:-1]).any(tuple(range(1, choices.ndim)))) + 1
+            for begin, end in itertools.pairwise([0, *changes, len(levels)]):
+                first, last, choice = levels[begin], levels[end - 1], choices[begin]
+                for action in np.flatnonzero(choice) if choice.ndim else [choice]:
+                    chance, visits = choice[action] if choice.ndim else 1, occupancy[state, first : last + 1].sum()
+                    yield step, state, bottom + first, bottom + last, action, chance, chance * visits
+        occupancy, moved, _ = push_one_step(mdp, step, rule, bottom + int(table.offset[step]), occupancy)
+        bottom += moved
+
+
+@_rows.register
+def _rows_of_rules(policy: EndlessPolicy, mdp: MDP) -> _Rows:
+    rules = policy._markov_rules()
+    chances = rules if policy.randomised else rules[..., None] == np.arange(mdp.num_actions)
+    live = reachable(mdp, (chances > 0).any(0)) & ~mdp.terminal
+    step, state, action = np.nonzero(chances * live[:, None])
+    rows = ({} if policy.stationary else {"step": step}) | {"state": state, "action": action}
+    return rows | ({"action_probability": chances[step, state, action]} if policy.randomised else {})
+
+
+@_rows.register
+def _rows_of_grid(policy: GridPolicy, mdp: MDP) -> _Rows:
+    return _rows.dispatch(Policy)(policy, mdp) if policy.randomised else _rows(policy._in_runs(), mdp)
+
+
+@_rows.register
+def _rows_of_budgets(policy: BudgetPolicy, mdp: MDP) -> _Rows:
+    policy = to_host(policy)
+    if not mdp.infinite_horizon:
+        return _budgets_by_step(policy, mdp)
+    (state, begins, ends), used = policy._budgets(0), np.zeros(mdp.allowed.shape[1:], bool)
+    used[state, policy.action] = True
+    live = (reachable(mdp, used) & ~mdp.terminal)[state]
+    first = np.full(len(state), policy.threshold if mdp.labels.sense == "reward" else -policy.threshold)
+    rows = {"state": state, **_range(mdp, "budget", begins, ends), "action": policy.action, "first_budget": first}
+    return {name: np.asarray(values)[live] for name, values in rows.items()}
+
+
+def _budgets_by_step(policy: BudgetPolicy, mdp: MDP) -> _Rows:
+    """Each run that lies between the least and the greatest reward so far with which its state can be reached."""
+    least, greatest = np.where(mdp.start > 0, 0, np.inf), np.where(mdp.start > 0, 0, -np.inf)
+    steps, count = [], 0
+    for step in range(mdp.horizon):
+        runs, (state, begins, ends) = policy._runs_at(step), policy._budgets(step)
+        unit, worth = max(policy.discount**step, 1e-300), mdp.discount**step
+        low = np.maximum(policy.threshold - unit * ends, least[state])
+        high = np.minimum(policy.threshold - unit * begins, greatest[state])
+        live = np.flatnonzero((low <= high) & ~mdp.terminal[state])
+        state, action, low, high = state[live], policy.action[runs][live], low[live], high[live]
+        _check_length(count := count + len(live))
+        steps.append((np.full(len(live), step), state, low, high, action, runs.start + live))
+        tables = (mdp.next_state, mdp.reward, mdp.probability)
+        to, paid, chance = (at_step_on_host(table, step)[state, action] for table in tables)
+        least, greatest = np.full(mdp.num_states, np.inf), np.full(mdp.num_states, -np.inf)
+        np.minimum.at(least, to[chance > 0], (low[:, None] + worth * paid)[chance > 0])
+        np.maximum.at(greatest, to[chance > 0], (high[:, None] + worth * paid)[chance > 0])
+    visits, push = np.zeros(len(policy.action)), Push(mdp, policy, effort=0.2)
+    for step in push:
+        np.add.at(visits, policy._run_of(step, push.points.state, push.points.so_far), push.points.mass)
+    index, state, low, high, action, run = map(np.concatenate, zip(*steps, strict=True))
+    so_far = _range(mdp, f"{mdp.labels.sense}_so_far", low, high)
+    return {"step": index, "state": state, **so_far, "action": action, "visit_probability": visits[run]}

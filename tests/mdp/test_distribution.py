@@ -1,0 +1,47 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from rsjax import Distribution, InputError
+from rsjax.risk import CVaR
+
+ATOMS, PROBS = np.array([3.0, 1, 2, 0]), np.array([0.1, 0.2, 0.3, 0.4])
+
+
+def test_cvar_of_unsorted_atoms_under_jit():
+    assert jax.jit(lambda x: CVaR(0.5)(Distribution(x, jnp.ones(4) / 4)))(ATOMS) == pytest.approx(0.5)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda atoms, probs: Distribution(atoms, probs),
+        lambda atoms, _: Distribution(list(atoms), PROBS),
+        lambda _, probs: Distribution(ATOMS, probs * 1.00005),
+        lambda atoms, probs: Distribution(-atoms, probs, "cost").in_sense("reward"),
+    ],
+)
+def test_a_distribution_is_sorted_and_normalised_whatever_is_traced(make):
+    for found in make(ATOMS, PROBS), jax.jit(make)(ATOMS, PROBS):
+        np.testing.assert_array_equal(found.atoms, [0, 1, 2, 3])
+        np.testing.assert_allclose(found.probs, [0.4, 0.2, 0.3, 0.1], rtol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("atoms", "probs"), [([0, 1], [0.5, 0.6]), ([0, 1], [-0.5, 1.5]), ([0, np.nan], [0.5, 0.5]), ([0, 1], [np.nan, 1])]
+)
+def test_what_is_refused_is_nan_under_jit(atoms, probs):
+    with pytest.raises(InputError):
+        Distribution(atoms, probs)
+    assert np.isnan(jax.jit(Distribution)(np.array(atoms), np.array(probs)).probs).all()
+
+
+def test_shapes_are_checked_under_jit():
+    with pytest.raises(InputError, match="two vectors of one length"):
+        jax.jit(Distribution)(ATOMS, PROBS[:3])
+
+
+def test_an_atom_with_no_mass_has_its_derivative():
+    slope = jax.grad(lambda p: CVaR(1)(Distribution([5, 1], jnp.array([p, 1 - p]))))(0.0)
+    assert slope == pytest.approx(jax.grad(lambda p: CVaR(1).value(jnp.array([1.0, 5]), jnp.array([1 - p, p])))(0.0))

@@ -1,0 +1,40 @@
+"""A new kind of policy needs `action_probs`, and one row of a table to be saved."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import rsjax
+from rsjax import envs, io
+from rsjax.io import policy_file
+
+HISTORY = envs.history_matters()
+
+
+class Cautious(rsjax.Policy):
+    """It gambles only once it has lost more than `loss`."""
+
+    loss: float
+
+    def action_probs(self, step, observation, so_far):
+        return jax.nn.one_hot((so_far < -self.loss) * 1, 2)
+
+
+class CautiousOnTrueRewards(Cautious):
+    _true_rewards = True
+
+
+@pytest.mark.parametrize("kind", [Cautious, CautiousOnTrueRewards])
+def test_a_new_kind_is_saved_loaded_played_scored_and_exported(kind, tmp_path, monkeypatch):
+    monkeypatch.setitem(policy_file.KINDS, "cautious", f"{__name__}:{kind.__name__}")
+    io.save_policy(path := tmp_path / "policy.npz", kind(100.0), HISTORY)
+    policy, actor, best = io.load_policy(path, HISTORY), io.Actor(path), rsjax.solve(HISTORY, "cvar:0.1")
+    assert (type(policy), policy.loss) == (kind, 100)
+    assert (actor.act("start"), actor.observe(-5000), actor.act("choice")) == ("hold", None, "gamble")
+    played = jax.jit(jax.vmap(lambda key: rsjax.mdp.rollout(HISTORY, policy, key)))(
+        jax.random.split(jax.random.key(0), 16)
+    )
+    np.testing.assert_array_equal(played.action[:, 1], jnp.less(played.reward[:, 0], 0))
+    assert rsjax.bellman.score(HISTORY, policy, "cvar:0.1").value == pytest.approx(best.value)
+    assert io.policy_table(HISTORY, policy).equals(io.policy_table(HISTORY, best.policy))
