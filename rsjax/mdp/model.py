@@ -1,4 +1,4 @@
-"""The MDP, its checked copies, and stacks of MDPs. The letters in shapes are those of `rsjax.core.shapes.LEGEND`."""
+"""The MDP, its checked copies, and stacks of MDPs. The letters in shapes are those of `rsjax.core.checks.LEGEND`."""
 
 import dataclasses
 import math

@@ -9,7 +9,7 @@ import rsjax
 from rsjax import agents, envs, features, risk
 from rsjax.mdp import Trajectory, rollout
 from rsjax.operators.statistics import history
-from rsjax.sweep.episode.environment_trial import AtRandom
+from rsjax.sweep.trial import AtRandom
 from tests.features.worlds import Disguised, Drift, polynomials
 
 pytestmark = pytest.mark.usefixtures("quick_compile")

@@ -13,7 +13,7 @@ import pytest
 
 import rsjax
 from rsjax import InputError, TablePolicy, TooLargeError, envs, io
-from rsjax.io.tables.writing import write_csv
+from rsjax.io.files import write_csv
 from rsjax.mdp import from_outcomes
 from tests.io.outcomes import outcomes, start
 
