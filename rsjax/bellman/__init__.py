@@ -1,14 +1,11 @@
-"""Exact evaluation, the distributional Bellman operator, and the planners."""
+"""Exact evaluation, the distributional Bellman operator, the planners and the solvers."""
 
 from rsjax.bellman.distributional import backup, reward_to_go
-from rsjax.bellman.evaluation import evaluate
-from rsjax.bellman.planners import PLANNERS
+from rsjax.bellman.planners import PLANNERS, optimal_cvar, plan, plan_stack
 from rsjax.bellman.planners.base import Plan, Planner
-from rsjax.bellman.planners.utility import maximise_utility
-from rsjax.bellman.planning import optimal_cvar, plan, plan_stack
-from rsjax.bellman.scoring import Score, score
-from rsjax.bellman.solution import Solution, solve
-from rsjax.bellman.tradeoff import Frontier, frontier
+from rsjax.bellman.planners.thresholds import maximise_utility
+from rsjax.bellman.scoring import Score, evaluate, score
+from rsjax.bellman.solution import Frontier, Solution, frontier, solve
 
 __all__ = [
     "PLANNERS", "Frontier", "Plan", "Planner", "Score", "Solution", "backup", "evaluate", "frontier",

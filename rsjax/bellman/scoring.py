@@ -1,30 +1,94 @@
-"""`score`: the risk of any policy on a user's problem, in its own units and with bounds."""
+"""`evaluate` and `score`: the distribution of any policy's return, and its risk with bounds, in the problem's units."""
 
+import contextlib
 import dataclasses
 import math
 import warnings
-from typing import Any
+from collections.abc import Iterator
+from typing import Any, Self
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 
-from rsjax.bellman.accuracy import Accuracy, Found, value_of
-from rsjax.bellman.budget.refine import objective_of, solve_on_budgets
-from rsjax.bellman.certificates import certified_bounds, check_consistent, in_units, warn_of_limit
-from rsjax.bellman.evaluation import as_planned, check_mass, checked_table, needs_true_rewards, true_law
-from rsjax.bellman.neutral import plan_neutral
-from rsjax.bellman.on_lattice import bounded, law_on_lattice
-from rsjax.bellman.planners import planner_for
-from rsjax.bellman.planners.entropic import EntropicPlanner, hinges_on_underflow
-from rsjax.bellman.planning import concrete, single_risk
-from rsjax.bellman.without_lattice import solve_endless
-from rsjax.core import RsjaxWarning, check_memory
-from rsjax.core.numerics import once_on_host
-from rsjax.mdp import MDP, BudgetPolicy, EndlessPolicy, Policy, ProblemLike, TablePolicy, tabulate
+from rsjax.bellman.planners import markov_planner, single, single_risk
+from rsjax.bellman.planners.base import check_fits, evaluation_bytes
+from rsjax.bellman.planners.entropic import hinges_on_underflow
+from rsjax.bellman.solvers import choose
+from rsjax.bellman.solvers.base import Accuracy, Found, Request, name_of, value_of
+from rsjax.bellman.solvers.budgets import tail_of
+from rsjax.bellman.solvers.chains import surely_ending, until_the_end
+from rsjax.bellman.solvers.lattice import allow_for_rounding, on_lattice
+from rsjax.core import InputError, RsjaxWarning, check_memory, is_traced, memory_budget
+from rsjax.core.numerics import new_views, once_on_host, to_host
+from rsjax.core.user_code import current_code, user_parts
+from rsjax.mdp import MDP, BudgetPolicy, Distribution, EndlessPolicy, GridPolicy, Policy, ProblemLike, TablePolicy, as_mdp, tabulate
 from rsjax.mdp.dominance import without_penalties
 from rsjax.mdp.horizon import MOST_STEPS
-from rsjax.mdp.reach import rounding_error
-from rsjax.operators.forward.particles import TrueLaw
-from rsjax.risk import Entropic, EVaR, Mean, RiskMeasure
+from rsjax.mdp.model import require_horizon
+from rsjax.mdp.policies.validity import check_endless, check_form, check_policy, is_flawless, reached_flaw
+from rsjax.mdp.reach import is_resolved, rounding_error
+from rsjax.operators import forward_push, prepare_push
+from rsjax.operators.forward.host import push_on_host
+from rsjax.operators.forward.particles import TrueLaw, push_points
+from rsjax.risk import RiskMeasure, form_of
+from rsjax.risk.base import as_it_is_now
+
+_ROUGH_EFFORT = 0.05  # Of the push of a Markov policy, whose score comes from a solver.
+_NEGLIGIBLE = 1e-13  # With no horizon, the steps that are discounted below this are left out of a score.
+_NEAR_UNDERFLOW = 1e-200
+_ADVICE = {
+    "time": "time ran out. Allow more seconds",
+    "memory": "memory ran out. Allow more of it",
+    "method": "refining does not narrow it, as with rewards of very different sizes or a loop that costs very little",
+}
+
+
+def evaluate(problem: ProblemLike, policy: Policy) -> Distribution:
+    """The distribution of the return of `policy` (Z^π of Section 4), in the problem's own units: rewards or costs.
+
+    It checks the policy, and works in float64 at the resolution at which the policy was planned. It uses the true
+    rewards for a `BudgetPolicy` or a `GridPolicy`, with no horizon, or if the library's own lattice is too coarse for
+    them. That distribution is exact while it has few returns, and otherwise merges those that lie close together.
+
+    Inside `jax.jit` the answer is the same. If the problem or the policy is itself traced, it is computed on the
+    lattice and in their precision, with a warning if that could round the rewards where a direct call does not. An
+    invalid policy then gives NaN.
+
+    >>> from rsjax.mdp import from_arrays
+    >>> coin = from_arrays([[[1.0]]], [0, 1], reward_probs=[[[0.5, 0.5]]], horizon=2)
+    >>> evaluate(coin, TablePolicy.markov([[0], [0]])).probs
+    array([0.25, 0.5 , 0.25])
+    """
+    mdp = as_mdp(problem)
+    check_form(mdp, policy)
+    with _as_it_is_now(policy):
+        if is_traced(mdp) or _reads_tracers(policy):
+            returns = _evaluate_traced(*new_views((require_horizon(mdp), policy)))
+        else:
+            returns = _evaluate(mdp, policy)
+    return returns.in_sense(mdp.labels.sense)
+
+
+@once_on_host
+def _evaluate(mdp: MDP, policy: Policy) -> Distribution:
+    if _needs_true_rewards(mdp, policy):
+        return Distribution(*true_law(mdp, policy)[:2])
+    mdp = as_planned(mdp, policy)
+    return Distribution(mdp.lattice.atoms, push_on_host(mdp, _checked_table(mdp, policy)).probs)
+
+
+def _evaluate_traced(mdp: MDP, policy: Policy) -> Distribution:
+    if (mdp.lattice.automatic and not mdp.lattice.exact) if is_traced(mdp) else _needs_true_rewards(mdp, policy):
+        warnings.warn(
+            f"with traced arguments, evaluate rounds the rewards to multiples of {mdp.lattice.step:g}, which a direct "
+            "call may not. Give the MDP a resolution to ask for that, or call evaluate with arguments that are not traced.",
+            RsjaxWarning,
+            stacklevel=3,
+        )
+    mdp = as_planned(mdp, policy)
+    probs = forward_push(mdp, policy, prepare_push(mdp))
+    return Distribution(mdp.lattice.atoms, jnp.where(reached_flaw(mdp, policy) > 0, jnp.nan, probs))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,52 +102,53 @@ class Score:
     lower: float | None
     upper: float | None
 
+    @classmethod
+    def _of(cls, found: Found) -> Self:
+        """A solver's figures, as rewards or as costs. `Found.check` allows a bound to cross the value by rounding."""
+        figures = found.value, min(found.lower, found.value), max(found.upper, found.value)
+        value, lower, upper = figures if found.mdp.labels.sense == "reward" else (-figures[0], -figures[2], -figures[1])
+        return cls(float(value) + 0.0, *(float(end) + 0.0 if math.isfinite(end) else None for end in (lower, upper)))
+
 
 def score(problem: ProblemLike, policy: Policy, risk: RiskMeasure | str) -> Score:
     """The risk of any policy's return.
 
     A Markov policy's mean, entropic risk and EVaR use the true rewards, and so does its CVaR if the lattice is too
-    coarse for them. A `BudgetPolicy` has bounds if its law is exact, or if it was planned for this problem and
-    measure, and a `GridPolicy` only if its law is exact. Everything else uses the lattice that the policy was planned
-    on, with the rounding in the bounds.
+    coarse for them. A `BudgetPolicy` has bounds if its distribution is exact, or if it was planned for this
+    problem and measure, and a `GridPolicy` only in the first case. Everything else uses the lattice that the policy was
+    planned on, with the rounding in the bounds. It cannot be traced; ``risk(evaluate(problem, policy))`` can.
     """
     risk, accuracy = single_risk(risk), Accuracy.of()
-    mdp = concrete(problem, risk)
-    markov = isinstance(policy, TablePolicy | EndlessPolicy) and policy.is_markov
-    exponential, unrounded = isinstance(planner_for(risk), EntropicPlanner), needs_true_rewards(mdp, policy)
-    if markov and (exponential or (unrounded and objective_of(risk))):
-        found = _score_markov(mdp, policy, risk, accuracy)
-    elif unrounded and (mdp.endless or not isinstance(policy, TablePolicy)):
-        found = _score_by_law(mdp, policy, risk, true_law(mdp, policy))
-    else:
-        found = _score_on_lattice(mdp, policy, risk, unrounded)
-    check_consistent(found, risk)
+    check_form(single(problem), policy)
+    with on_host("score", problem, risk, policy) as mdp, _as_it_is_now(policy):
+        markov = isinstance(policy, TablePolicy | EndlessPolicy) and policy.is_markov
+        unrounded = _needs_true_rewards(mdp, policy)
+        if markov and (markov_planner(risk) or (unrounded and tail_of(form_of(risk)))):
+            found = _score_markov(mdp, policy, risk, accuracy)
+        elif unrounded and (mdp.endless or not isinstance(policy, TablePolicy)):
+            found = _score_distribution(mdp, policy, risk, true_law(mdp, policy))
+        else:
+            found = _score_on_lattice(mdp, policy, risk, unrounded)
+    found.check(risk)
     warn_of_limit(found, risk, accuracy)
-    return Score(*in_units(mdp, found.value, found.lower, found.upper))
+    return Score._of(found)
 
 
 def _score_markov(mdp: MDP, policy: Any, risk: RiskMeasure, accuracy: Accuracy) -> Found:
     """Solve the problem in which the policy is the only choice."""
-    law = true_law(mdp, policy, effort=0.05)  # This also checks the policy.
-    if law.exact and not mdp.endless and not isinstance(planner_for(risk), EntropicPlanner):
-        return _score_by_law(mdp, policy, risk, law)
+    rough = true_law(mdp, policy, _ROUGH_EFFORT)  # This also checks the policy.
+    if rough.exact and not mdp.endless and not markov_planner(risk):
+        return _score_distribution(mdp, policy, risk, rough)
     if isinstance(policy, EndlessPolicy):
         rules = np.asarray(policy.rules)
     else:
         rules = np.concatenate([np.asarray(block)[:, :, 0] for block in policy.blocks])
     rules = rules[:1] if (rules == rules[0]).all() else rules
     if mdp.endless and len(rules) > 1:
-        if mdp.discount == 1 or (steps := int(math.log(1e-13) / math.log(mdp.discount)) + 1) > MOST_STEPS:
-            return _score_by_law(mdp, policy, risk, true_law(mdp, policy))
+        if mdp.discount == 1 or (steps := int(math.log(_NEGLIGIBLE, mdp.discount)) + 1) > MOST_STEPS:
+            return _score_distribution(mdp, policy, risk, true_law(mdp, policy))
         mdp, rules = mdp._with(horizon=steps), rules[np.minimum(np.arange(steps), len(rules) - 1)]
-    chain = _following(mdp, rules)
-    if mdp.endless:
-        return solve_endless(chain, risk, accuracy)
-    if not isinstance(planner := planner_for(risk), EntropicPlanner):
-        return solve_on_budgets(chain, plan_neutral(chain), risk, accuracy)
-    only = TablePolicy.markov(np.broadcast_to(chain.allowed.argmax(-1), (mdp.horizon, mdp.num_states)))
-    value = float(once_on_host(planner.score)(chain, only, risk, rounded=False))
-    return Found(mdp, policy, law, value, value, value, value, "")
+    return choose(Request(surely_ending(_following(mdp, rules)), risk, accuracy)).score(rough)
 
 
 def _following(mdp: MDP, rules: np.ndarray) -> MDP:
@@ -100,40 +165,126 @@ def _following(mdp: MDP, rules: np.ndarray) -> MDP:
     return mdp._with(**joined, allowed=np.ones((1, mdp.num_states, 1), bool), shift=None)
 
 
-def _score_by_law(mdp: MDP, policy: Policy, risk: RiskMeasure, law: TrueLaw) -> Found:
-    value, lower, upper = value_of(risk, law), -math.inf, math.inf
-    if law.exact and not (isinstance(risk, Entropic | EVaR) and mdp.endless):
+def _score_distribution(mdp: MDP, policy: Policy, risk: RiskMeasure, returns: TrueLaw) -> Found:
+    value, lower, upper, exponential = value_of(risk, returns), -math.inf, math.inf, form_of(risk).is_exponential
+    if returns.exact and not (exponential and mdp.endless):
         lower = upper = value
-    elif isinstance(risk, Entropic | EVaR):
+    elif exponential:
         _warn_of_tail(risk)
-    elif isinstance(policy, BudgetPolicy):
-        lower, upper = certified_bounds(without_penalties(mdp), policy, risk)
-    return Found(mdp, policy, law, value, min(max(value, lower), upper), lower, upper, "")
+    elif isinstance(policy, BudgetPolicy) and policy.certificate is not None:
+        if tuple(policy.certificate[:2]) == (name_of(without_penalties(mdp)), risk.spec):
+            lower, upper = policy.certificate[2:]
+    return Found(mdp, policy, min(max(value, lower), upper), lower, upper).having(returns)
 
 
 def _score_on_lattice(given: MDP, policy: Policy, risk: RiskMeasure, unrounded: bool) -> Found:
     mdp = as_planned(given, policy)
     truth = true_law(given, policy) if unrounded else None  # That checks the policy too.
-    table = once_on_host(tabulate)(mdp, policy) if unrounded else checked_table(mdp, policy)
-    (law, mean), planner = law_on_lattice(mdp, table), planner_for(risk)
-    check_mass(law.probs)
-    if isinstance(risk, Mean):
-        return Found(mdp, policy, law, mean, mean, mean, mean, "")
-    value = value_of(risk, law)
-    if once_on_host(hinges_on_underflow)(mdp._with(shift=None), table, risk, law.atoms, law.probs):
-        if isinstance(planner, EntropicPlanner):
+    table = once_on_host(tabulate)(mdp, policy) if unrounded else _checked_table(mdp, policy)
+    found = on_lattice(mdp, table, risk)
+    atoms, probs = found.distribution[:2]
+    if form_of(risk).is_mean:
+        return found.exactly(found.mean)
+    if once_on_host(hinges_on_underflow)(mdp._with(shift=None), table, risk, atoms, probs):
+        if planner := markov_planner(risk):
             entries = mdp.lattice.size * mdp.probability[0].size / (1 if table.randomised else mdp.num_actions)
             check_memory(f"the recursion for {risk.spec}", 40 * entries, "Use a coarser resolution.")
-            value = float(once_on_host(planner.score)(mdp, table, risk, rounded=False))
-            return Found(mdp, policy, law, mean, value, value, value, "")
-        if law.probs[law.probs > 0].min() < 1e-200:
+            return found.exactly(float(once_on_host(planner.score)(mdp, table, risk, rounded=False)))
+        if probs[probs > 0].min() < _NEAR_UNDERFLOW:
             _warn_of_tail(risk)
-            return Found(mdp, policy, law, mean, value, -math.inf, math.inf, "")
-    return bounded(mdp, risk, table, truth or law, mean, (value, None), rounding_error(mdp), truth is not None)
+            found.lower, found.upper = -math.inf, math.inf
+            return found
+    found = allow_for_rounding(found, risk, rounding_error(mdp), truth)
+    return found.exactly(found.value) if truth and truth.exact else found
 
 
 def _warn_of_tail(risk: RiskMeasure) -> None:
-    message = (
-        f"{risk.spec} depends on returns that are too rare for this policy's law to hold; its score may be far off."
-    )
+    message = f"{risk.spec} depends on returns that are too rare for a distribution to hold; this score may be far off."
     warnings.warn(message, RsjaxWarning, stacklevel=4)
+
+
+def warn_of_limit(found: Found, risk: RiskMeasure, accuracy: Accuracy) -> None:
+    """Say so if the bracket is wider than was asked."""
+    if found.limit:
+        wanted, width = accuracy.width(found.value, found.distribution), found.upper - found.lower
+        what = f"is {width:.3g} wide, where {wanted:.3g} was wanted" if math.isfinite(width) else "is open"
+        warnings.warn(f"the bracket for {risk.spec} {what}: {_ADVICE[found.limit]}.", RsjaxWarning, stacklevel=3)
+
+
+@contextlib.contextmanager
+def on_host(name: str, problem: ProblemLike, risk: RiskMeasure, policy: Policy | None = None) -> Iterator[MDP]:
+    """The problem's MDP in NumPy, for the function of this `name`. It then runs at once, even inside `jax.jit`."""
+    mdp = single(problem)
+    if is_traced(mdp, risk) or _reads_tracers(policy):
+        raise InputError(
+            f"{name} works on the host, so its arguments cannot be traced. Under jit, vmap or grad, use bellman.plan "
+            "for the best policy, and risk(evaluate(problem, policy)) for a policy's value."
+        )
+    with jax.core.eval_context(), as_it_is_now(risk):
+        yield mdp if all(isinstance(leaf, np.ndarray) for leaf in jax.tree.leaves(mdp)) else to_host(mdp)
+
+
+def _as_it_is_now(policy: Policy) -> contextlib.AbstractContextManager[object]:
+    return current_code(policy, lambda policy: policy.action_probs(*_first_step()), policy)
+
+
+def _reads_tracers(policy: Policy | None) -> bool:
+    """Whether a policy holds a tracer, or its user's code closes over one."""
+    if policy is None or is_traced(policy) or not user_parts(policy):
+        return is_traced(policy)
+    return is_traced(jax.make_jaxpr(lambda: policy.action_probs(*_first_step()))().consts)
+
+
+def _first_step() -> tuple[jax.Array, ...]:
+    return jnp.int32(0), jnp.int32(0), jnp.zeros(())
+
+
+def _needs_true_rewards(mdp: MDP, policy: Policy) -> bool:
+    """Whether the distribution of a policy's return is to be found without the lattice."""
+    if mdp.endless or isinstance(policy, BudgetPolicy | EndlessPolicy | GridPolicy):
+        return True
+    if not isinstance(policy, TablePolicy) or not mdp.lattice.automatic:
+        return False
+    if policy.lattice is not None and not policy.is_markov:
+        return not is_resolved(mdp._with(lattice=policy.lattice))
+    return not is_resolved(mdp) and not is_resolved(as_planned(mdp, policy))
+
+
+def true_law(mdp: MDP, policy: Policy, effort: float = 1.0) -> TrueLaw:
+    """The distribution of the return on the true rewards, in reward units."""
+    check_form(mdp, policy)
+    if not isinstance(policy, TablePolicy | BudgetPolicy | EndlessPolicy | GridPolicy):
+        raise InputError(f"with no horizon a {type(policy).__name__} cannot be evaluated exactly; give a horizon.")
+    if isinstance(policy, EndlessPolicy):
+        check_endless(mdp, policy)
+    elif isinstance(policy, TablePolicy) and not is_flawless(mdp, policy):
+        check_policy(as_planned(mdp, policy), policy)
+    return push_points(until_the_end(to_host(mdp), policy), to_host(policy), effort)
+
+
+def _checked_table(mdp: MDP, policy: Policy) -> TablePolicy:
+    """`policy` as a table on the lattice of `mdp`, if it is valid and its distribution fits in memory."""
+    check_fits(mdp, evaluation_bytes, memory_budget())
+    return check_policy(mdp, policy)
+
+
+def as_planned(mdp: MDP, policy: Policy) -> MDP:
+    """`mdp` at the resolution to which the policy's rewards were rounded. A policy of other sizes is refused.
+
+    Penalties that spoil the lattice, or that were left out when it was planned, are left out if it pays none.
+    """
+    check_form(mdp, policy)
+    if not isinstance(policy, TablePolicy) or is_traced(mdp):
+        return mdp
+    lattice = policy.lattice
+
+    def at_its_resolution(mdp: MDP) -> MDP:
+        same = lattice is None or (lattice.exact and mdp.lattice.exact) or lattice.step == mdp.lattice.step
+        return mdp if same or lattice is None else mdp.with_resolution(lattice.step)
+
+    plain = is_traced(policy) or (mdp.lattice.exact and (lattice is None or lattice.low == mdp.lattice.low))
+    if not plain and (lighter := without_penalties(mdp := to_host(mdp))) is not mdp:
+        with contextlib.suppress(InputError):
+            check_policy(lighter := at_its_resolution(lighter), policy)
+            return lighter
+    return at_its_resolution(mdp)

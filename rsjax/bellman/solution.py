@@ -1,30 +1,27 @@
-"""`solve`: the best policy for a user's problem, in its own units, with bounds on the optimum."""
+"""`solve` and `frontier`: the best policies for a user's problem, in its own units, with bounds on the optimum."""
 
 import dataclasses
-import math
+import heapq
 import warnings
 
 import numpy as np
 
-from rsjax.bellman.accuracy import DEFAULT_SECONDS, Accuracy, Found
-from rsjax.bellman.budget.refine import objective_of, solve_on_budgets
-from rsjax.bellman.certificates import check_consistent, in_units, warn_of_limit, with_certificate
-from rsjax.bellman.neutral import plan_neutral
-from rsjax.bellman.on_lattice import solve_on_lattice
-from rsjax.bellman.planners import planner_for
-from rsjax.bellman.planners.entropic import EntropicPlanner
-from rsjax.bellman.planners.spectral import MixturePlanner
-from rsjax.bellman.planners.thresholds import CVaRPlanner
-from rsjax.bellman.planning import concrete, single_risk
-from rsjax.bellman.resources import pass_work
-from rsjax.bellman.without_lattice import has_two_returns, solve_endless, solve_exponential, solve_two_returns
-from rsjax.core import RsjaxWarning
-from rsjax.mdp import MDP, BudgetPolicy, Distribution, EndlessPolicy, ProblemLike, Sense, TablePolicy
+from rsjax.bellman.planners import markov_planner, single_risk
+from rsjax.bellman.planners.thresholds import MeanCVaRPlanner
+from rsjax.bellman.scoring import Score, on_host, warn_of_limit
+from rsjax.bellman.solvers import choose
+from rsjax.bellman.solvers.base import DEFAULT_SECONDS, Accuracy, Neutral, Request, name_of, value_of
+from rsjax.bellman.solvers.lattice import OnLattice, on_affordable_lattice, on_lattice
+from rsjax.core import RsjaxWarning, check_count
+from rsjax.core.numerics import once_on_host
+from rsjax.mdp import MDP, BudgetPolicy, Distribution, Policy, ProblemLike, Sense, TablePolicy
 from rsjax.mdp.dominance import without_penalties
-from rsjax.mdp.reach import is_exact, is_resolved
-from rsjax.risk import ExpectedUtility, RiskMeasure
+from rsjax.operators.forward.host import push_on_host
+from rsjax.operators.forward.particles import TrueLaw
+from rsjax.risk import CVaR, MeanCVaR, RiskMeasure
 
-_QUICK_WORK = 1e10  # With a tolerance, an exact lattice is used only if it is this cheap.
+_IDLING = 0.1  # A policy that fails to arrive this much more often than it must is warned of.
+_END_WEIGHT = 1e-7  # At each end of a frontier the other objective keeps this weight, to choose among ties.
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -38,7 +35,7 @@ class Solution:
         upper: They are at most this. None if no bound is known.
         policy: A `TablePolicy`, which acts on the rewards as the lattice has them; a `BudgetPolicy`, which acts on the
             true ones; or, for a Markov policy with no horizon, an `EndlessPolicy`.
-        distribution: The law of its return, as `rsjax.evaluate` gives it.
+        distribution: The distribution of its return, as `rsjax.evaluate` gives it.
         mean: The mean of its return, without rounding.
         risk: The measure that was optimised.
         sense: "reward" or "cost".
@@ -47,13 +44,13 @@ class Solution:
         limit: None if the bracket is as narrow as was asked. Otherwise what ran out: "time", "memory" or "method".
         unfinished: The probability of not having reached a terminal state at the horizon. None if the problem has no
             terminal state or no horizon.
-        rounded: Whether the law of the return, or the reward so far on which the policy acts, has rounded rewards.
+        rounded: Whether the distribution, or the reward so far on which the policy acts, has rounded rewards.
     """
 
     value: float
     lower: float | None
     upper: float | None
-    policy: TablePolicy | BudgetPolicy | EndlessPolicy
+    policy: Policy
     distribution: Distribution
     mean: float
     risk: RiskMeasure
@@ -72,7 +69,7 @@ class Solution:
     def __repr__(self) -> str:
         lower, upper = ("unknown" if bound is None else f"{bound:.8g}" for bound in (self.lower, self.upper))
         certificate = "optimal" if self.exact else f"optimum from {lower} to {upper}"
-        if planner_for(self.risk)._uses_lattice and self.rounded and not self.exact:
+        if self.rounded and not self.exact and not markov_planner(self.risk):
             certificate += f" at resolution {self.mdp.lattice.step:g}"
         certificate += f", limited by {self.limit}" if self.limit else ""
         return f"Solution({self.risk.spec} {self.sense} {self.value:.8g}, {certificate}, mean {self.mean:.8g})"
@@ -88,7 +85,7 @@ def solve(
     seconds: float = DEFAULT_SECONDS,
     progress: bool | None = None,
 ) -> Solution:
-    """The best policy for `risk`, the law of its return, and bounds on the optimum.
+    """The best policy for `risk`, the distribution of its return, and bounds on the optimum.
 
     The answer is exact where that is affordable. Otherwise it is refined until its bracket is within `tolerance`. The
     policy is never worse than the risk-neutral one, and of policies that tie it prefers the better mean.
@@ -112,68 +109,39 @@ def solve(
     (-1.407335, True)
     """
     risk, accuracy = single_risk(risk), Accuracy.of(tolerance, seconds, memory, progress)
-    found = find(concrete(problem, risk), risk, resolution, accuracy, tolerance is not None)
-    check_consistent(found, risk)
+    with on_host("solve", problem, risk) as given:
+        found = choose(Request.of(given, risk, accuracy, resolution, quick=tolerance is not None)).solve()
     warn_of_limit(found, risk, accuracy)
-    mdp, sense = found.mdp, found.mdp.labels.sense
-    unfinished = found.law.unfinished if mdp.terminal.any() and not mdp.endless else None
+    mdp, returns, policy = given if given.endless else found.mdp, found.distribution, found.policy
+    unfinished = returns.unfinished if mdp.terminal.any() and not mdp.endless else None
     _warn_of_idling(mdp, risk, unfinished or 0)
-    value, lower, upper = in_units(mdp, found.value, found.lower, found.upper)
-    law, mean = Distribution(*found.law[:2]).in_sense(sense), in_units(mdp, *[found.mean] * 3)[0]
-    policy = with_certificate(found, risk)
-    on_lattice = found.law.on_lattice or (isinstance(policy, TablePolicy) and not policy.is_markov)
-    notes = found.method, found.limit, unfinished, on_lattice and not mdp.lattice.exact
-    return Solution(value, lower, upper, policy, law, mean, risk, sense, mdp, *notes)
-
-
-def find(mdp: MDP, risk: RiskMeasure, resolution: float | None, accuracy: Accuracy, hurried: bool = False) -> Found:
-    """The answer of the solver that suits the problem and the measure, in reward units."""
-    if mdp.endless:
-        return solve_endless(mdp if resolution is None else mdp.with_resolution(resolution), risk, accuracy)
-    monotone = is_monotone(risk, mdp)
-    lighter = without_penalties(mdp) if monotone or not mdp.lattice.exact else mdp
-    if isinstance(planner_for(risk), EntropicPlanner):
-        return solve_exponential(lighter, risk, resolution, accuracy)
-    if resolution is None and lighter.lattice.automatic:
-        large = lighter.horizon * lighter.probability[0].size > 1e7
-        if monotone and (large or not is_resolved(lighter)) and has_two_returns(lighter):
-            return solve_two_returns(lighter, risk)
-        if takes_budgets(lighter, risk, accuracy.memory, hurried):
-            return solve_on_budgets(lighter, plan_neutral(lighter), risk, accuracy)
-    found = solve_on_lattice(lighter, risk, resolution, accuracy)
-    return found if monotone or lighter is mdp else found._replace(upper=math.inf)
-
-
-def takes_budgets(mdp: MDP, risk: RiskMeasure, memory: int, hurried: bool = False) -> bool:
-    """Whether to plan on the true rewards: the measure allows it, and the exact lattice is out of reach."""
-    planner = planner_for(risk)
-    if objective_of(risk) is None or not isinstance(planner, CVaRPlanner | MixturePlanner):
-        return False
-    if not is_exact(mdp):
-        return True
-    most = _QUICK_WORK if hurried else planner._affordable_work[0]
-    return pass_work(mdp) > most or planner.memory(mdp, risk) > memory
-
-
-def is_monotone(risk: RiskMeasure, mdp: MDP) -> bool:
-    """Whether more reward is never worse. A utility is tried on the lattice and on returns of every size."""
-    if not isinstance(risk, ExpectedUtility):
-        return risk.monetary
-    low, high, sizes = mdp.lattice.lowest, mdp.lattice.highest, np.geomspace(1e-9, 1e300, 40_000)
-    returns = np.unique(np.concatenate([np.linspace(low, high, 10_001), sizes, -sizes]).clip(low, high))
-    utility = np.nan_to_num(risk._utility_on_host(returns), nan=-1e300).clip(-1e300, 1e300)
-    return bool((np.diff(utility) >= -1e-12 * np.abs(utility[1:])).all())
+    if isinstance(policy, BudgetPolicy):  # Its bracket cannot be had from its runs alone.
+        policy = policy.replace(certificate=(name_of(mdp), risk.spec, float(found.lower), float(found.upper)))
+    rounded = returns.on_lattice or (isinstance(policy, TablePolicy) and not policy.is_markov)
+    return Solution(
+        *dataclasses.astuple(Score._of(found)),
+        policy=policy,
+        distribution=Distribution(returns.atoms, returns.probs).in_sense(mdp.labels.sense),
+        mean=float(found.mean if mdp.labels.sense == "reward" else -found.mean) + 0.0,
+        risk=risk,
+        sense=mdp.labels.sense,
+        mdp=mdp,
+        method=found.method,
+        limit=found.limit,
+        unfinished=unfinished,
+        rounded=rounded and not mdp.lattice.exact,
+    )
 
 
 def _warn_of_idling(mdp: MDP, risk: RiskMeasure, unfinished: float) -> None:
     """Where steps only cost, a horizon caps the cost of never arriving, which can then beat trying."""
-    if unfinished <= 0.1:
+    if unfinished <= _IDLING:
         return
     going_on = mdp.reward[(mdp.probability > 0) & ~mdp.terminal[mdp.next_state]]
     if going_on.max(initial=0) > 0 or not going_on.any():
         return
     arriving = mdp._with(reward=0 * mdp.reward, terminal_reward=1.0 * mdp.terminal, discount=1.0)
-    if unfinished > (least := 1 - plan_neutral(arriving).mean(mdp)) + 0.1:
+    if unfinished > (least := 1 - Neutral.of(arriving).mean) + _IDLING:
         warnings.warn(
             f"the best policy for {risk.spec} prefers never to arrive: it reaches no terminal state within the horizon "
             f"with probability {unfinished:.3g}, where {max(least, 0):.3g} is possible. If those states are goals, use "
@@ -181,3 +149,102 @@ def _warn_of_idling(mdp: MDP, risk: RiskMeasure, unfinished: float) -> None:
             RsjaxWarning,
             stacklevel=3,
         )
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Frontier:
+    """Policies that each maximise a weighted sum of the mean and CVaR, from the best mean to the best CVaR.
+
+    Attributes:
+        tau: The tail mass of the CVaR.
+        mean: [K], in the problem's own units.
+        cvar: [K], likewise. If the rewards were rounded to a `resolution`, both are on that lattice.
+        weight: [K]. Policy k is optimal for ``MeanCVaR(tau, weight[k])``.
+        policies: The K policies.
+        sense: "reward" or "cost".
+        mdp: The MDP, on the lattice that was used.
+    """
+
+    tau: float
+    mean: np.ndarray
+    cvar: np.ndarray
+    weight: np.ndarray
+    policies: tuple[Policy, ...]
+    sense: Sense
+    mdp: MDP
+
+
+def frontier(
+    problem: ProblemLike,
+    tau: float,
+    *,
+    points: int = 12,
+    resolution: float | None = None,
+    memory: int | str | None = None,
+    tolerance: float | str | None = None,
+    seconds: float = DEFAULT_SECONDS,
+    progress: bool | None = None,
+) -> Frontier:
+    """At most `points` corners of the upper convex hull of all policies' (mean, CVaR).
+
+    Each new weight is the one at which two neighbouring corners tie, so fewer points means that there are no more
+    corners. An efficient policy that lies under the hull is not found. The other options are those of `solve`.
+    Where that would plan on the true rewards, so does this, and it adds no point after `seconds`.
+    """
+    points, cvar = check_count("points", points, at_least=2, at_most=1000), single_risk(CVaR(tau))
+    accuracy = Accuracy.of(tolerance, seconds, memory, progress)
+    with on_host("frontier", problem, cvar) as given:
+        request = Request.of(given, MeanCVaR(tau, 0.5), accuracy, resolution)
+        unrounded = given.endless or OnLattice(request).cost() > 1
+        mdp = without_penalties(given) if unrounded else on_affordable_lattice(request, points)
+        return _trace_hull(mdp, cvar, points, accuracy, unrounded)
+
+
+def _trace_hull(mdp: MDP, cvar: CVaR, points: int, accuracy: Accuracy, unrounded: bool) -> Frontier:
+    tau, noise = cvar.tau, 1e-11 * mdp.lattice.width * (not unrounded)
+    found: dict[float, tuple[np.ndarray, Policy]] = {}  # By weight, each corner's (mean, CVaR) and policy.
+    spans: dict[float, list[float]] = {}  # The weights between which each corner is known to be optimal.
+
+    def corner(weight: float) -> np.ndarray:
+        nonlocal noise
+        if unrounded:  # Corners that lie within the brackets of each other are not told apart.
+            best = choose(Request.of(mdp, MeanCVaR(tau, 0.0 if weight <= _END_WEIGHT else weight), accuracy)).solve()
+            policy, returns = best.policy, best.distribution
+            noise = max(noise, (best.upper - best.lower) / 4, 1e-9 * abs(best.value))
+        else:
+            policy = once_on_host(MeanCVaRPlanner().plan)(mdp, MeanCVaR(tau, weight)).policy
+            returns = on_lattice(mdp, policy, cvar).distribution
+        found[weight] = np.array([returns.atoms @ returns.probs, value_of(cvar, returns)]), policy
+        spans[weight] = [weight, weight]
+        return found[weight][0]
+
+    def gap(low: float, high: float) -> tuple[float, float, float]:
+        return -float(np.prod(np.abs(found[low][0] - found[high][0]))), low, high
+
+    ends = (_END_WEIGHT, 1 - _END_WEIGHT)
+    if np.abs(corner(ends[0]) - corner(ends[1])).min() <= noise:
+        del found[min(ends, key=lambda weight: found[weight][0].sum())]
+        spans[next(iter(found))] = list(ends)
+    gaps = [gap(*ends)] if len(found) == 2 else []
+    while gaps and len(found) < points and not (unrounded and accuracy.limit(0, 0)):
+        _, low, high = heapq.heappop(gaps)
+        lost, gained = np.abs(found[high][0] - found[low][0])
+        if min(lost, gained) <= noise or not low < (weight := lost / (lost + gained)) < high:
+            continue
+        if (corner(weight) - found[low][0]) @ [1 - weight, weight] <= noise:
+            del found[weight]
+            spans[low][1] = spans[high][0] = weight
+            continue
+        heapq.heappush(gaps, gap(low, weight))
+        heapq.heappush(gaps, gap(weight, high))
+
+    weights, sense = sorted(found), mdp.labels.sense
+    means, cvars = np.array([found[weight][0] for weight in weights]).T * (1 if sense == "reward" else -1) + 0.0
+    shown = np.array([_shortest_between(*spans[weight]) for weight in weights])
+    return Frontier(float(tau), means, cvars, shown, tuple(found[weight][1] for weight in weights), sense, mdp)
+
+
+def _shortest_between(low: float, high: float) -> float:
+    """The midpoint, with as few decimals as keep it well inside."""
+    middle = (low + high) / 2
+    return next((w for digits in range(1, 13) if abs((w := round(middle, digits)) - middle) < (high - low) / 4), middle)

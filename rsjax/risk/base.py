@@ -1,19 +1,21 @@
 """What every risk measure offers."""
 
+import contextlib
 import re
 from typing import ClassVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from rsjax.core import Array, InputError, Node, Scalar, check_number
-from rsjax.core.captured import forget_stale_traces
+from rsjax.core.user_code import current_code
 from rsjax.core.numerics import float64_on_host
 from rsjax.mdp import Distribution
 
 
 class RiskMeasure(Node):
-    """A static risk measure ρ (Section 4): a function of the law of the return, to be maximised.
+    """A static risk measure ρ (Section 4): a function of the return's distribution, to be maximised.
 
     A subclass gives `value`. Its numeric fields are leaves, so sweeps can batch them. `rsjax.bellman.PLANNERS` says how
     it is optimised, and by default that is gradient ascent.
@@ -23,19 +25,20 @@ class RiskMeasure(Node):
     """Whether it is monotone and ρ(Z + c) = ρ(Z) + c. Only then is the effect of rounding the rewards bounded."""
 
     _spec: ClassVar[str] = ""
+    _parameter_axes: ClassVar[int] = 0  # A parameter with more axes than this is a batch.
 
     @float64_on_host
     def __call__(self, law: Distribution) -> Array:
-        """The measure of `law`, in the law's own units: a law of costs gives a cost."""
+        """The measure of a distribution, in its own units: a distribution of costs gives a cost."""
         if not isinstance(law, Distribution):
             raise InputError(f"a risk measure takes a Distribution(atoms, probs), not a {type(law).__name__}.")
-        forget_stale_traces(self)
         returns = law.in_sense("reward")
-        value = _value(self, returns.atoms, returns.probs)
+        with as_it_is_now(self):
+            value = _value(self, returns.atoms, returns.probs)
         return value if law.sense == "reward" else 0.0 - value
 
     def value(self, atoms: jax.Array, probs: jax.Array) -> jax.Array:
-        """The measure of the law with these [N] ascending returns and probabilities, some of which may be 0."""
+        """The measure of these [N] ascending returns and probabilities, some of which may be 0."""
         raise NotImplementedError
 
     def lipschitz(self, low: float, high: float) -> float | None:
@@ -56,6 +59,11 @@ class RiskMeasure(Node):
 @jax.jit
 def _value(risk: RiskMeasure, atoms: jax.Array, probs: jax.Array) -> jax.Array:
     return risk.value(atoms, probs)
+
+
+def as_it_is_now(risk: RiskMeasure) -> contextlib.AbstractContextManager[object]:
+    """A context in which a user's measure runs as it is now, even if a value that it captures has been changed."""
+    return current_code(risk, type(risk).value, risk, np.arange(3.0), np.full(3, 1 / 3))
 
 
 def check_tau(tau: Scalar, name: str = "tau") -> None:

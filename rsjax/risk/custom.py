@@ -10,8 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from rsjax.core import InputError, Scalar, check_number, static
-from rsjax.core.captured import cached_like_a_trace, call_on_copies, forget_stale_traces
-from rsjax.core.user_code import attributed, check_arguments, is_array, outline
+from rsjax.core.user_code import attributed, call_on_copies, check_arguments, is_array, outline
 from rsjax.risk.base import RiskMeasure, support_range
 from rsjax.risk.spectral import SpectralMeasure
 
@@ -32,7 +31,6 @@ class _FromFunction(RiskMeasure):
             raise InputError(f"{type(self).__name__} takes a function, not {self.function!r}.")
         if not isinstance(self.function, Hashable):
             raise InputError(f"{self.function!r} cannot be hashed, which compiling needs; wrap it in a lambda.")
-        forget_stale_traces(self)
         if not self.name:
             vars(self).update(name=self._name_of_function())
 
@@ -171,8 +169,7 @@ class Spectral(_FromFunction, SpectralMeasure):
             _integrate(self.function, self.name)
 
     def distortion(self, u: Scalar) -> jax.Array:
-        # New array objects: JAX remembers, by identity, the precision in which it first traced a NumPy array.
-        return jnp.interp(u, *(table.view() for table in _integrate(self.function, self.name)))
+        return jnp.interp(u, *_integrate(self.function, self.name))
 
     def lipschitz(self, low: float, high: float) -> float | None:
         knots, weights = _integrate(self.function, self.name)
@@ -180,7 +177,6 @@ class Spectral(_FromFunction, SpectralMeasure):
         return (high - low) * float(first) if first <= second * (1 + 1e-6) else None
 
 
-@cached_like_a_trace
 def _integrate(spectrum: Callable[..., Any], name: str) -> tuple[np.ndarray, np.ndarray]:
     """Knots from 0 to 1, and the distortion at each."""
     knots = np.concatenate([[0], np.geomspace(1e-15, 1 / _SPECTRUM_CELLS, 400)[:-1], np.arange(1, _SPECTRUM_CELLS + 1)])

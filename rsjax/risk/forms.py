@@ -26,6 +26,7 @@ class Form(Node):
     is_mixture: ClassVar[bool] = False  # Whether it is exactly `risk.mixture()`, a finite mixture of CVaRs.
     is_spectral: ClassVar[bool] = False  # Whether it weighs the quantiles by `risk.density`.
     is_oce: ClassVar[bool] = False  # Whether it is the maximum over b of b + E[risk.utility(Z − b)].
+    is_utility: ClassVar[bool] = False  # Whether it is E[risk.utility(Z)].
     is_exponential: ClassVar[bool] = False  # Whether it is made of E[exp(−aZ)], so that the rarest return can sway it.
     convex_order: ClassVar[bool] = False  # Whether noise with mean 0 always moves it in the same direction.
     has_threshold: ClassVar[bool] = False  # Whether its greedy rule needs a threshold b.
@@ -146,7 +147,7 @@ class UtilityForm(Form):
     """An expected utility."""
 
     risk: ExpectedUtility
-    has_greedy_rule = True
+    is_utility = has_greedy_rule = True
 
     def is_monotone(self, low: float, high: float) -> bool:
         """The utility is tried at evenly spaced returns, and at returns of every size."""

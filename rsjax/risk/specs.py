@@ -4,7 +4,6 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from rsjax.core import InputError, unknown
-from rsjax.core.captured import forget_stale_traces
 from rsjax.risk.base import RiskMeasure
 from rsjax.risk.custom import OCE, ExpectedUtility, Functional, Spectral
 from rsjax.risk.cvar import CVaR, CVaRMixture, Mean, MeanCVaR, VaR
@@ -47,7 +46,6 @@ def parse(spec: str | RiskMeasure) -> RiskMeasure:
     '0.7 × the mean of the worst 10% + 0.3 × the mean of the worst 50%'
     """
     if isinstance(spec, RiskMeasure):
-        forget_stale_traces(spec)
         return spec
     if not isinstance(spec, str):
         raise InputError(f'risk is {spec!r}; give a measure such as risk.CVaR(0.1), or its SPEC, "cvar:0.1".')

@@ -214,6 +214,7 @@ class CVaRMixture(FiniteMixture):
 
     taus: Array
     weights: Array
+    _parameter_axes: ClassVar[int] = 1
 
     def __post_init__(self) -> None:
         if is_traced(self.taus, self.weights):

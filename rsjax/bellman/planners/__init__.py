@@ -1,41 +1,49 @@
-"""A planner for each family of risk measures, one a file, and the table in which they are found."""
+"""The table of planners, and planning with them: in reward units, on the rewards as the MDP's lattice has them."""
 
-from rsjax.bellman.planners.base import Planner
-from rsjax.bellman.planners.entropic import EntropicPlanner
-from rsjax.bellman.planners.evar import EVaRPlanner
-from rsjax.bellman.planners.gradient import GradientPlanner
-from rsjax.bellman.planners.oce import OCEPlanner
-from rsjax.bellman.planners.spectral import MixturePlanner, SpectralPlanner
-from rsjax.bellman.planners.thresholds import CVaRPlanner, MeanCVaRPlanner, VaRPlanner
-from rsjax.bellman.planners.utility import UtilityPlanner
-from rsjax.core import InputError
-from rsjax.risk import OCE, CVaR, Entropic, EVaR, ExpectedUtility, Mean, MeanCVaR, RiskMeasure, SpectralMeasure, VaR
-from rsjax.risk.cvar import FiniteMixture
-from rsjax.risk.forms import FORMS, family_of
+import dataclasses
 
-PLANNERS: dict[type[RiskMeasure], Planner] = {
-    Mean: EntropicPlanner(),
-    Entropic: EntropicPlanner(),
-    EVaR: EVaRPlanner(),
-    CVaR: CVaRPlanner(),
-    MeanCVaR: MeanCVaRPlanner(),
-    VaR: VaRPlanner(),
-    ExpectedUtility: UtilityPlanner(),
-    OCE: OCEPlanner(),
-    FiniteMixture: MixturePlanner(),
-    SpectralMeasure: SpectralPlanner(),
-    RiskMeasure: GradientPlanner(),
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike
+from collections.abc import Sequence
+
+from rsjax.bellman.planners.base import Plan, Planner, batch_size, check_fits, recursion_bytes
+from rsjax.bellman.planners.entropic import EntropicPlanner, EVaRPlanner
+from rsjax.bellman.planners.search import GradientPlanner, MixturePlanner, OCEPlanner, SpectralPlanner
+from rsjax.bellman.planners.thresholds import CVaRPlanner, MeanCVaRPlanner, UtilityPlanner, VaRPlanner, best_cvars, shortfall_penalty
+from rsjax.core import Array, InputError, check_memory, finite_array, is_traced, memory_budget
+from rsjax.core.numerics import member, once_on_host
+from rsjax.core.user_code import is_built_in
+from rsjax.mdp import MDP, ProblemLike, as_mdp
+from rsjax.mdp.dominance import without_penalties
+from rsjax.mdp.model import require_horizon
+from rsjax.risk import RiskMeasure, forms, parse
+from rsjax.risk.base import as_it_is_now, check_tau
+
+_OF_FORM: dict[type[forms.Form], Planner] = {
+    forms.MeanForm: EntropicPlanner(),
+    forms.EntropicForm: EntropicPlanner(),
+    forms.EVaRForm: EVaRPlanner(),
+    forms.CVaRForm: CVaRPlanner(),
+    forms.MeanCVaRForm: MeanCVaRPlanner(),
+    forms.QuantileForm: VaRPlanner(),
+    forms.UtilityForm: UtilityPlanner(),
+    forms.OCEForm: OCEPlanner(),
+    forms.MixtureForm: MixturePlanner(),
+    forms.SpectrumForm: SpectralPlanner(),
 }
-"""The `Planner` of each class of risk measure. A class that is not listed gets that of its nearest listed base class.
+PLANNERS = {measure: _OF_FORM.get(form, GradientPlanner()) for measure, form in forms.FORMS.items()}
+"""The `Planner` of each class of risk measure. Add an entry to give your own measure its own planner.
 
-Add an entry to give your own measure its own planner.
+A class that is not listed gets that of its nearest listed base class. If that is one of the library's, and the class
+overrides its `value`, it is planned by gradient ascent.
 """
 
 
 def planner_for(risk: RiskMeasure) -> Planner:
-    """The planner of the nearest of the measure's classes that `PLANNERS` lists."""
-    own = (base for base in type(risk).__mro__ if base in PLANNERS and base not in FORMS)
-    family = next(own, family_of(risk))
+    """The planner that `PLANNERS` gives the measure."""
+    added = (base for base in type(risk).__mro__ if base in PLANNERS and base not in forms.FORMS)
+    family = next(added, forms.family_of(risk))
     if not isinstance(planner := PLANNERS[family], Planner):
         raise InputError(f"PLANNERS[{family.__name__}] is {planner!r}; give an instance of a subclass of Planner.")
     return planner
@@ -45,3 +53,88 @@ def markov_planner(risk: RiskMeasure) -> EntropicPlanner | None:
     """The measure's planner, if it finds a Markov policy and so can work on the true rewards."""
     planner = planner_for(risk)
     return planner if isinstance(planner, EntropicPlanner) else None
+
+
+@once_on_host
+def plan(problem: ProblemLike, risk: RiskMeasure | str) -> Plan:
+    """The best policy for `risk`. `solve` adds the distribution and the effect of rounding, in the problem's units.
+
+    With concrete arguments it works in float64, even inside `jax.jit`. The MDP and the measure's numbers can be traced,
+    except for an OCE, a mixture of CVaRs or a continuous spectrum, whose searches run on the host.
+
+    >>> from rsjax.envs.linear import zero_mean
+    >>> round(float(plan(zero_mean(), "cvar:0.2").value), 6)
+    -1.407335
+    """
+    mdp, risk = require_horizon(single(problem)), single_risk(risk)
+    planner = _checked_planner(mdp, risk)
+    if not is_traced(mdp) and not mdp.lattice.exact and risk.monetary:
+        mdp = without_penalties(mdp)
+    if not is_traced(mdp, risk) and not markov_planner(risk):
+        check_fits(mdp, lambda mdp: planner.memory(mdp, risk), memory_budget())
+    with as_it_is_now(risk):
+        return planner.plan(mdp, risk)
+
+
+@once_on_host
+def plan_stack(models: MDP, risk: RiskMeasure | str) -> Plan:
+    """`plan` for every model of an `rsjax.mdp.stack`, with a leading axis on every leaf, the policy's included."""
+    risk = single_risk(risk)
+    if not isinstance(models, MDP) or np.ndim(models.start) != 2:
+        raise InputError(f"models is {type(models).__name__} with no axis of models; pass rsjax.mdp.stack(mdps).")
+    planner, count, size = _checked_planner(models, risk), len(models.start), models.lattice.size
+    if not is_traced(models, risk) and not markov_planner(risk):
+        pairs, table = models.num_states * models.num_actions, 2 * models.horizon * models.num_states
+        table *= 8 * models.num_actions if planner._randomises else 1
+        working = max(32 * pairs * size * batch_size(models), planner.memory(member(models, 0), risk))
+        what = f"the policies of {count:,} models with {size:,} possible returns"
+        check_memory(what, count * (table + 160) * size + working, "Use fewer models or a coarser resolution.")
+    with as_it_is_now(risk):
+        return planner._plan_stack(models, risk)
+
+
+@once_on_host
+def optimal_cvar(problem: ProblemLike, taus: ArrayLike | Sequence[float]) -> Array:
+    """The optimal CVaR at each of `taus`, all from one recursion. It can be traced.
+
+    >>> from rsjax.envs.linear import zero_mean
+    >>> optimal_cvar(zero_mean(), [0.2, 0.7]).round(4)
+    array([-1.4073, -0.5402])
+    """
+    mdp = require_horizon(single(problem))
+    taus = jnp.asarray(taus, float) if is_traced(taus) else finite_array("taus", taus)
+    check_tau(taus, "taus")
+    if not is_traced(mdp):
+        mdp = mdp if mdp.lattice.exact else without_penalties(mdp)
+        check_fits(mdp, lambda mdp: recursion_bytes(mdp, shortfall_penalty(), 1), memory_budget())
+    return best_cvars(mdp, taus)
+
+
+def single(problem: ProblemLike) -> MDP:
+    """The MDP of a problem, which must not be a stack."""
+    mdp = as_mdp(problem)
+    if np.ndim(mdp.start) != 1:
+        raise InputError(f"the MDP is a stack of {len(mdp.start)} models; pick one, or use bellman.plan_stack.")
+    return mdp
+
+
+def single_risk(risk: RiskMeasure | str) -> RiskMeasure:
+    """The measure, which must not hold a batch of parameters."""
+    risk = parse(risk)
+    if is_built_in(type(risk)):
+        for field in dataclasses.fields(risk):
+            if np.ndim(value := getattr(risk, field.name)) > risk._parameter_axes:
+                raise InputError(
+                    f"{field.name} has shape {np.shape(value)}; give one number. For several, use jax.vmap or, for "
+                    "CVaR values, bellman.optimal_cvar."
+                )
+    return risk
+
+
+def _checked_planner(mdp: MDP, risk: RiskMeasure) -> Planner:
+    if not (planner := planner_for(risk)).traceable and is_traced(mdp, risk):
+        raise InputError(
+            f"the planner for {type(risk).__name__} searches on the host, so the MDP and the measure cannot be traced. "
+            "Close over them instead of passing them through jit or vmap; bellman.plan_stack plans many models."
+        )
+    return planner

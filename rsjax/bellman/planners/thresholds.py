@@ -1,4 +1,7 @@
-"""Planners for which one recursion serves every threshold b: those of CVaR, mean-CVaR and VaR."""
+"""The planners that need one recursion: those of an expected utility, and of CVaR, mean-CVaR and VaR.
+
+For the last three, that recursion serves every threshold b at once.
+"""
 
 import math
 from typing import Any
@@ -8,13 +11,82 @@ import jax.numpy as jnp
 import numpy as np
 
 from rsjax.bellman.penalties.recursion import minimise
+from typing import NamedTuple
+from rsjax.core import Scalar, is_traced
+from rsjax.core.numerics import to_host
+from rsjax.risk.base import as_it_is_now
+from rsjax.mdp import Distribution, TablePolicy
+from rsjax.operators import forward_push, prepare_push
+from rsjax.operators.forward.host import push_on_host
 from rsjax.bellman.penalties.windows import Penalty
 from rsjax.bellman.planners.base import Plan, Planner
 from rsjax.bellman.resources import recursion_bytes
-from rsjax.core import Array, Index
+from rsjax.core import Array, Index, check_shapes
+from rsjax.core.numerics import once_on_host
 from rsjax.mdp import MDP, Lattice
 from rsjax.operators.backward.induction import maximise_threshold
-from rsjax.risk import MeanCVaR, VaR
+from rsjax.risk import ExpectedUtility, MeanCVaR, RiskMeasure, VaR, parse
+
+
+class Response(NamedTuple):
+    """What the policy with the least expected penalty gets: that penalty, the return's distribution and its measure."""
+
+    expected: Array
+    probs: Array
+    value: Scalar
+
+
+def respond(mdp: MDP, risk: RiskMeasure, penalty: Array) -> tuple[Response, TablePolicy]:
+    """The best response to a penalty of each of the N returns. It can be traced."""
+    sizes = (jnp if is_traced(penalty) else np).abs(penalty)  # The least neighbouring pair is a safe scale for ties.
+    found = minimise(mdp, Penalty(penalty, scale=(sizes[1:] + sizes[:-1]).min() if len(sizes) > 1 else 0.0))
+    if is_traced(found):
+        traced = forward_push(mdp, found.policy, prepare_push(mdp))
+        return Response(found.expected[0], traced, risk.value(jnp.asarray(mdp.lattice.atoms), traced)), found.policy
+    found = to_host(found)
+    probs = push_on_host(mdp, found.policy).probs
+    return Response(found.expected[0], probs, risk(Distribution(mdp.lattice.atoms, probs))), found.policy
+
+
+def huge_penalty(values: Array) -> float:
+    """What stands for an infinite penalty in the precision of `values`. Penalties have to stay finite."""
+    return 1e250 if values.dtype == jnp.float64 else 1e36
+
+
+class UtilityPlanner(Planner):
+    """E[u(Z)] is the expectation of a function of the final level, so one backward induction maximises it."""
+
+    method = "a recursion over state and reward so far"
+    traceable = True
+
+    def plan(self, mdp: MDP, risk: ExpectedUtility) -> Plan:
+        found = maximise_utility(mdp, risk.utility(mdp.lattice.atoms), risk)
+        return found.replace(upper=found.value)
+
+    def _break_ties(self, mdp: MDP, risk: ExpectedUtility, found: Plan, probs: Array, weight: float) -> TablePolicy:
+        utility = np.asarray(risk.utility(mdp.lattice.atoms))
+        size = np.abs(utility[probs > 0]) @ probs[probs > 0] or 1.0
+        return maximise_utility(mdp, utility + weight * size * np.linspace(0, 1, len(utility)), risk).policy
+
+
+@once_on_host
+def maximise_utility(mdp: MDP, utility: Array, risk: RiskMeasure | str) -> Plan:
+    """The policy that maximises E[u(Z)], and its value under `risk`. A `Planner` of your own can build on this.
+
+    `utility` is u at each of the N returns ``mdp.lattice.atoms``. One backward induction over (state, reward so far)
+    finds the policy, and avoids a return whose utility is NaN like one of −∞. The plan's `upper` is infinite:
+    replace it if you know a bound. It can be traced.
+
+    >>> from rsjax.envs import history_matters
+    >>> mdp = history_matters()
+    >>> round(float(maximise_utility(mdp, np.minimum(mdp.lattice.atoms - 5000, 0), "cvar:0.1").value))
+    -1000
+    """
+    check_shapes(None, atoms=(mdp.lattice.atoms, "N"), utility=(utility := jnp.asarray(utility, float), "N"))
+    huge = huge_penalty(utility)
+    with as_it_is_now(risk := parse(risk)):
+        response, policy = respond(mdp, risk, jnp.clip(jnp.where(jnp.isnan(utility), huge, -utility), -huge, huge))
+    return Plan(response.value, response.value, np.float64(np.inf), policy)
 
 
 class CVaRPlanner(Planner):
@@ -22,21 +94,19 @@ class CVaRPlanner(Planner):
 
     method = "a recursion over state and reward so far"
     traceable = True
-    _affordable_work = (math.inf, math.inf)  # The default lattice is already sized for this planner.
+    _most_work = _aimed_work = math.inf  # The default lattice is already sized for this planner.
 
-    def plan(self, mdp: MDP, risk: Any) -> Plan:
+    def plan(self, mdp: MDP, risk: RiskMeasure) -> Plan:
         found = minimise(mdp, self.penalty(mdp, risk))
         origin = _origin(mdp.lattice)
         optimum, threshold = self._best_threshold(risk, found.expected, found.first + origin)
         value = mdp.lattice.step * (mdp.lattice.base[-1] + origin) + mdp.lattice.step * optimum
         return Plan(value, value, value, found.greedy(threshold + origin))
 
-    def memory(self, mdp: MDP, risk: Any, policies: int = 1) -> int:
+    def memory(self, mdp: MDP, risk: RiskMeasure, policies: int = 1) -> int:
         return recursion_bytes(mdp, self.penalty(mdp, risk), policies)
 
-    def _leaning_to_the_mean(self, mdp: MDP, risk: Any, found: Plan, probs: np.ndarray, weight: float) -> Any:
-        if getattr(risk, "weight", 1) < 1 - weight:
-            return None
+    def _break_ties(self, mdp: MDP, risk: Any, found: Plan, probs: Array, weight: float) -> TablePolicy | None:
         return MeanCVaRPlanner().plan(mdp, MeanCVaR(risk.tau, 1 - weight)).policy
 
     def penalty(self, mdp: MDP, risk: Any) -> Penalty:
@@ -56,8 +126,11 @@ class MeanCVaRPlanner(CVaRPlanner):
         slopes = {"left": -share - risk.weight / risk.tau, "right": -share}
         return shortfall_penalty().replace(**slopes, scale=share * mdp.lattice.size)
 
+    def _break_ties(self, mdp: MDP, risk: MeanCVaR, found: Plan, probs: Array, weight: float) -> TablePolicy | None:
+        return None if risk.weight < 1 - weight else super()._break_ties(mdp, risk, found, probs, weight)
+
     @jax.jit
-    def _best_threshold(self, risk: Any, expected: jax.Array, first: Index) -> tuple[jax.Array, jax.Array]:
+    def _best_threshold(self, risk: MeanCVaR, expected: jax.Array, first: Index) -> tuple[jax.Array, jax.Array]:
         return maximise_threshold(expected, first, 1.0)
 
 
@@ -67,13 +140,13 @@ class VaRPlanner(CVaRPlanner):
     def penalty(self, mdp: MDP, risk: VaR) -> Penalty:
         return Penalty(np.array([1.0, 0.0]), origin=-1, anchored=False)
 
-    def _leaning_to_the_mean(self, mdp: MDP, risk: Any, found: Plan, probs: np.ndarray, weight: float) -> Any:
+    def _break_ties(self, mdp: MDP, risk: VaR, found: Plan, probs: Array, weight: float) -> TablePolicy:
         slope = weight / mdp.lattice.size
         penalty = Penalty(np.array([1 + slope, 0.0]), -slope, -slope, weight, origin=-1, anchored=False)
         return minimise(mdp, penalty).greedy(round((float(found.value) - mdp.lattice.lowest) / mdp.lattice.step))
 
     @jax.jit
-    def _best_threshold(self, risk: Any, expected: jax.Array, first: Index) -> tuple[jax.Array, jax.Array]:
+    def _best_threshold(self, risk: VaR, expected: jax.Array, first: Index) -> tuple[jax.Array, jax.Array]:
         thresholds = -first - jnp.arange(len(expected))
         threshold = jnp.where(risk._admits(expected), thresholds, thresholds[-1]).max()
         return threshold * 1.0, threshold.astype(jnp.int32)

@@ -1,0 +1,238 @@
+"""Solving for CVaR or mean-CVaR on the true rewards: finer and wider grids, until the bracket is narrow enough."""
+
+import math
+
+import jax
+import numpy as np
+
+from rsjax.bellman.solvers.base import CLOSED, Found, Solver, markov_policy, noise_of, quantile, scale_of, value_of
+from rsjax.bellman.solvers.shortfall import STEP_WORK, Bracket, BudgetGrid, Pass, Tail
+from rsjax.core import check_memory
+from rsjax.core.numerics import at_step_on_host
+from rsjax.mdp import MDP
+from rsjax.mdp.reach import exact_step
+from rsjax.operators.forward.particles import TrueLaw, push_points
+from rsjax.risk import Form
+
+# Work is counted in outcomes times grid points. Work that is cheap goes on past the tolerance, down to _FINE.
+_FIRST_WORK, _CHEAP_WORK, _FINE = 1e8, 1.5e9, 1e-3
+_FEWEST_POINTS, _MOST_FIRST_POINTS, _MOST_POINTS = 64, 2048, 2**20
+_GROWTH, _CHEAP_GROWTH = 2, 4  # The factor by which the points grow from one grid to the next.
+_SPARE = 7  # The points of a grid that lie outside its window.
+_MOST_ALIGNING = 4  # A grid may have this many times the points, if the rewards then lie on it.
+_ROUGH_EFFORT = 0.2  # Of the push of the risk-neutral policy, which only guides the first grid.
+_NUDGE = 0.05  # The weight on the mean that decides ties, as a share of the relative width that is in reach.
+# A pass has stalled, or has gained little, if it leaves this share of the bracket's width.
+_STALLED, _LITTLE_GAIN, _MOST_STALLS = 0.95, 0.7, 4
+_MARGINS = 4  # A bracket that is this many of a pass's `noise_margin` wide is not explained by the spacing.
+_MOST_SUMS, _MOST_ENTRIES, _MOST_SUM_WORK = 8192, 2 * 10**7, 5e8
+
+
+def tail_of(form: Form) -> Tail | None:
+    """The measure as a weight on one CVaR and the rest on the mean, if it is that. It must not be traced."""
+    if form.is_mean or not form.is_mixture:
+        return Tail(1.0, 0.0) if form.is_mean else None
+    with jax.enable_x64(True):
+        taus, weights = map(np.asarray, form.risk.mixture())  # type: ignore[attr-defined]
+    used = (taus < 1) & (weights > 0)
+    return Tail(float(taus[used].min(initial=1)), float(weights[used].sum())) if len(set(taus[used])) < 2 else None
+
+
+class OnBudgets(Solver):
+    """The best policy on any of the grids, or the risk-neutral one if that is as good."""
+
+    method = "a recursion over state and budget, on the true rewards"
+
+    def accepts(self) -> bool:
+        return tail_of(self.form) is not None
+
+    def solve(self) -> Found:
+        """The risk-neutral policy gives the first grid, unless it is plainly the best."""
+        mdp, memory, self.neutral, self.tail = self.mdp, self.accuracy.memory, self.request.neutral, tail_of(self.form)
+        self.plain = self.neutral.answer(mdp)
+        self.plain.method = self.method
+        self.plain.distribution = rough = push_points(mdp, self.plain.policy, _ROUGH_EFFORT, self.plain.to_go)
+        estimate = value_of(self.risk, rough)
+        if not self.tail.weight or (rough.exact and estimate >= self.plain.mean - noise_of(self.plain.mean, rough)):
+            return self.plain
+        self.plain.value, self.scale, self.unit, self.work = estimate, scale_of(estimate, rough), exact_step(mdp), _work(mdp)
+        points = int(np.clip(2 ** np.floor(np.log2(_FIRST_WORK / self.work)), _FEWEST_POINTS, _MOST_FIRST_POINTS))
+        while points > _FEWEST_POINTS and _bytes(mdp, points) > memory:
+            points //= 2
+        check_memory("the coarsest grid of budgets", _bytes(mdp, points), "Allow more memory.", budget=memory)
+        self.wanted, self.most_wanted = self.accuracy.width(estimate, rough), math.inf
+        shortfall = rough.atoms, np.append(0, (rough.probs.cumsum()[:-1] * np.diff(rough.atoms)).cumsum())
+        self.low, self.high = _window(mdp, self.tail.tau, rough, shortfall, min(self.wanted, 2 * self.scale / points))
+        self.grid = _grid(self.low, self.high, points, self.unit)
+        self.best: Bracket | None = None
+        self.gap, self.spent, self.stalls, self.widened = math.inf, 0.0, 0, False
+        return super().solve()
+
+    @jax.enable_x64(True)
+    def attempt(self) -> Found:
+        grid, best = self.grid, self.best
+        nudge = CLOSED / 10 if grid.aligned else _NUDGE * min(4 / grid.points, self.wanted / (self.scale or 1))
+        recursion = Pass(self.mdp, self.neutral, self.tail, grid, nudge, self.accuracy)
+        self.last, self.margin = recursion.bracket(), recursion.noise_margin()
+        upper = min(self.last.upper, self.neutral.mean, best.upper if best else math.inf)
+        best = self.last if best is None or self.last.lower >= best.lower else best
+
+        self.spent += self.work * grid.points + STEP_WORK * recursion.steps
+        self.cheap = self.spent + _CHEAP_GROWTH * self.work * grid.points <= _CHEAP_WORK
+        self.wanted = min(self.most_wanted, self.accuracy.width(best.lower, self.plain.distribution))
+        fine = self._closed(best.lower) if grid.aligned else _FINE * min(self.scale, self.high - self.low)
+        self.aim = min(self.wanted, fine) if self.cheap else self.wanted
+        if not grid.aligned and upper - best.lower > max(self.aim, 1.5 * self.margin) and self.margin < self.wanted:
+            upper = min(upper, recursion.interpolated_upper())
+
+        self.best, self.gap, self.gap_before = best._replace(upper=upper), upper - best.lower, self.gap
+        self.stalls = self.stalls + 1 if self.gap > _STALLED * self.gap_before else 0
+        runs = best.policy
+        policy = markov_policy(self.mdp, np.reshape(runs.action, runs.edge.shape)) if runs.is_markov else runs
+        return Found(self.mdp, policy, best.lower, best.lower, upper, to_go=self.plain.to_go)
+
+    def is_done(self, found: Found) -> bool:
+        """The width that is wanted follows the best policy's spread. That is costly, so the neutral one's comes first."""
+        if self.gap <= self._closed(found.lower):
+            return True
+        if self.gap > (self.wanted if self.stalls > 1 else self.aim):
+            return False
+        value = np.clip(value_of(self.risk, found.distribution), found.lower, found.upper)
+        self.wanted = self.most_wanted = self.accuracy.width(value, found.distribution)
+        return self.gap <= self.wanted
+
+    def refine(self, seconds: float) -> str | None:
+        """Widen the window if the spacing cannot account for the bracket, or if a finer one gained little."""
+        grid, gap, explained = self.grid, self.gap, _MARGINS * self.margin
+        slow = gap > _LITTLE_GAIN * self.gap_before
+        self.widened = grid.aligned or (not self.widened if slow else explained < min(gap, _MARGINS * self.wanted))
+        only_wider = self.widened and not grid.aligned and explained < gap
+        growth = 1 if only_wider else _CHEAP_GROWTH if self.cheap else _GROWTH
+        limit = self.accuracy.limit(growth * seconds, _bytes(self.mdp, points := growth * grid.points))
+        if limit or self.stalls > _MOST_STALLS or points > _MOST_POINTS:
+            return limit or "method"
+        if grid.aligned:
+            window = np.array([self.low, self.high])
+            self.low, self.high = (points - _SPARE - 1) * grid.spacing * window / (self.high - self.low)
+        elif self.widened:
+            self.low, self.high = 2 * self.low, 2 * self.high
+        elif self.gap_before == math.inf:  # The best policy's tail is often much thinner than the risk-neutral one's.
+            error = min(self.wanted, gap / growth**2)
+            low = _window(self.mdp, self.tail.tau, self.plain.distribution, self.last.shortfall, error)[0]
+            self.low = max(self.low, low)
+        self.grid = _grid(self.low, self.high, points, self.unit)
+        return None
+
+    def finish(self, found: Found) -> Found:
+        mdp, plain, lower, upper = self.mdp, self.plain, found.lower, found.upper
+        found.value = value_of(self.risk, found.distribution)
+        if not plain.distribution.exact and found.value - (upper - lower) < plain.value <= upper:
+            plain.distribution = push_points(mdp, plain.policy, to_go=plain.to_go)
+            plain.value = value_of(self.risk, plain.distribution)
+        # An estimate above the optimum is less accurate than the bracket, and so cannot tell the two policies apart.
+        trusted = plain.distribution.exact or plain.value <= upper
+        if trusted and plain.value >= max(found.value, lower) - noise_of(found.value, plain.distribution):
+            found = plain
+            if not plain.distribution.exact and mdp.allowed.sum(-1).max() > 1:  # The lower bound must be its own.
+                only = mdp._with(allowed=self.neutral.action[..., None] == np.arange(mdp.num_actions))
+                with jax.enable_x64(True):
+                    lower = Pass(only, self.neutral, self.tail, self.grid, 0.0, self.accuracy).bracket().lower
+        value, lower = (found.value,) * 2 if found.distribution.exact else (min(max(found.value, lower), upper), lower)
+        found.value, found.limit = value, "method"
+        found.lower, found.upper = (value, value) if abs(upper - lower) <= self._closed(value) else (lower, upper)
+        return found
+
+    def optimum(self) -> Found:
+        found = self.solve()
+        if found.lower < found.upper and (exact := _best_on_sums(self.mdp, self.tail)) is not None:
+            return found.exactly(exact)
+        return found
+
+    def _closed(self, value: float) -> float:
+        """The width at which a bracket counts as exact."""
+        return max(noise_of(value, self.plain.distribution), 10 * CLOSED * self.grid.spacing * self.grid.aligned)
+
+
+def _window(
+    mdp: MDP, tau: float, plain: TrueLaw, shortfall: tuple[np.ndarray, np.ndarray], error: float
+) -> tuple[float, float]:
+    """The budgets that a grid should cover, so that what lies beyond them widens the bracket by well under `error`.
+
+    This is a guess, which decides how narrow the bracket is and never whether it holds. A budget falls below the
+    window through good luck or, under a discount, by waiting. What is then lost is the shortfall at the edge.
+    """
+    mean, (thresholds, values) = float(plain.atoms @ plain.probs), shortfall
+    best = (thresholds - values / tau).argmax()
+    first, value = min(thresholds[best] - mean, 0), min(thresholds[best] - values[best] / tau - mean, 0)
+    budgets = np.unique(np.append(thresholds - mean, max(value, -1e300) * 1.2 ** np.arange(-20, 60)))
+    budgets = budgets[budgets >= thresholds[0] - mean]
+    values = np.interp(mean + budgets, thresholds, values)
+    luck = 2 * (1 - np.interp(mean + first - budgets, plain.atoms, plain.probs.cumsum(), left=0))
+    reach = np.maximum(luck, (mdp.discount < 1) * first / np.minimum(budgets, first - 1e-300))
+    costly = np.flatnonzero((np.minimum(reach, 1) * values > 0.1 * tau * error) | (budgets >= first))
+    edge = min(budgets[max(costly.min(initial=len(budgets)) - 1, 0)], value)
+    low = min(1.1 * float(edge), -1e-9 * abs(mean) - 1e-300)
+    return low, max(1.1 * (quantile(plain, 0.998) - mean), -low / 8)
+
+
+def _grid(low: float, high: float, points: int, unit: float | None) -> BudgetGrid:
+    """A grid over the window. It takes the rewards' common step if that does not need too many more points."""
+    if unit is not None and (needed := (high - low) / unit + _SPARE) <= _MOST_ALIGNING * points:
+        points = max(2 ** math.ceil(math.log2(needed)), _FEWEST_POINTS)
+        return BudgetGrid(unit, math.floor((points - _SPARE) * low / (high - low)) - _SPARE // 2, points, True)
+    spacing = float(high - low) / (points - _SPARE)
+    return BudgetGrid(spacing, math.floor(low / spacing) - _SPARE // 2, points, False)
+
+
+def _work(mdp: MDP) -> float:
+    """The work of one pass for each point of the grid."""
+    steps = min(mdp.horizon, 5 / (1 - mdp.discount) if mdp.discount < 1 else 300 if mdp.endless else math.inf)
+    return steps * float(np.count_nonzero(mdp.probability[0]) + 8 * mdp.num_states * mdp.num_actions)
+
+
+def _bytes(mdp: MDP, points: int) -> float:
+    """The rows of one step, the tables of outcomes, and two policies of a few runs for each step and state."""
+    steps = 1 if mdp.endless else mdp.horizon
+    return 8 * mdp.num_states * (points * (2 * mdp.num_actions + 24) + 12 * steps) + 160 * mdp.probability[0].size
+
+
+def _best_on_sums(mdp: MDP, tail: Tail) -> float | None:
+    """The exact optimum, with no policy, if the possible sums of rewards are few. Its threshold is a return."""
+    if (sums := every_sum(mdp)) is None:
+        return None
+    (tau, weight), returns, thresholds = tail, sums[-1][:, None], np.unique(sums[-1])
+    if (size := mdp.probability[0].size * len(returns) * len(thresholds)) > _MOST_ENTRIES or size * mdp.horizon > _MOST_SUM_WORK:
+        return None
+    value = weight * (thresholds - np.maximum(thresholds - returns, 0) / tau) + (1 - weight) * returns
+    value = np.broadcast_to(value, (mdp.num_states, *value.shape))
+    for step in range(mdp.horizon)[::-1]:
+        to, chance, allowed = (at_step_on_host(table, step) for table in (mdp.next_state, mdp.probability, mdp.allowed))
+        totals = mdp.discount**step * mdp._rewards_at(step)[..., None] + sums[step]
+        nearest = np.searchsorted((sums[step + 1, 1:] + sums[step + 1, :-1]) / 2, totals)
+        q = np.einsum("sao,saokb->sakb", chance, value[to[..., None], nearest])
+        value = np.where(allowed[..., None, None], q, -np.inf).max(1)
+    return float((mdp.start @ value[:, 0]).max())
+
+
+def every_sum(mdp: MDP) -> np.ndarray | None:
+    """[H + 1, K]: every reward so far that some policy can have at each step, if they are few."""
+    state = np.flatnonzero(mdp.start)
+    so_far, sums = np.zeros(len(state)), [np.zeros(1)]
+    most = min(_MOST_SUMS, _MOST_ENTRIES // (mdp.horizon * mdp.num_states))
+    for step in range(mdp.horizon):
+        if len(state) * mdp.num_actions * mdp.num_outcomes > _MOST_ENTRIES:
+            return None
+        possible = at_step_on_host(mdp.probability, step)[state] > 0
+        totals = (so_far[:, None, None] + mdp.discount**step * mdp._rewards_at(step)[state])[possible]
+        values, index = np.unique(totals, return_inverse=True)
+        new = np.append(True, np.diff(values) > 1e-13 * np.abs(values[1:]))
+        sums.append(values[new])
+        if len(sums[-1]) > most:
+            return None
+        pairs = np.unique(
+            (np.cumsum(new) - 1)[index] * mdp.num_states + at_step_on_host(mdp.next_state, step)[state][possible]
+        )
+        so_far, state = sums[-1][pairs // mdp.num_states], pairs % mdp.num_states
+    width = max(2, *map(len, sums))
+    width += -width % (1 << max(width.bit_length() - 2, 0))  # Similar problems then share one compiled program.
+    return np.array([np.pad(values, (0, width - len(values)), "edge") for values in sums])

@@ -1,0 +1,187 @@
+"""Solving on a lattice: choosing it, refining it until the rounding is small enough, and allowing for the rest.
+
+The policy comes from the measure's `Planner`, which may be a user's.
+"""
+
+import dataclasses
+import functools
+import math
+
+import numpy as np
+
+from rsjax.bellman.planners import plan, planner_for
+from rsjax.bellman.planners.base import check_fits, coarsen_to_fit, pass_work
+from rsjax.bellman.solvers.base import Found, Request, Solver, markov_policy, noise_of, value_of
+from rsjax.core import InputError
+from rsjax.core.numerics import once_on_host
+from rsjax.core.user_code import is_built_in
+from rsjax.mdp import MDP, TablePolicy
+from rsjax.mdp.reach import exact_step, is_exact, is_resolved, rounding_error
+from rsjax.mdp.resolution import MOST_ATOMS, round_up
+from rsjax.operators.forward.host import push_on_host
+from rsjax.operators.forward.particles import TrueLaw, push_points
+from rsjax.risk import ExpectedUtility, RiskMeasure
+
+_NEUTRAL_METHOD = "the risk-neutral policy, which is at least as good as the planner's"
+_MEAN_WEIGHTS = (1e-7, 1e-10)  # The weights on the mean that are tried, to choose among the policies that tie.
+_QUICK_WORK = 1e10  # The most `pass_work` on an exact lattice, if the request is to be quick.
+_AIMED_SECONDS = 10  # About what a planner takes for the work that it aims at, or for the quick work if that is less.
+_FEWEST_STEP_LEVELS = 16  # To save time, the range of one step's rewards is never cut into fewer levels than this.
+_FIRST_RETURNS = 20_000  # Where only the optimum matters, the first lattice of rounded rewards has at most these.
+_OVERSHOOT, _LEAST_REFINEMENT = 2.5, 2.6  # A new step aims this many times below the one wanted, and below the last.
+_BYTES_A_RETURN = 128
+
+
+class OnLattice(Solver):
+    """The planner's policy, or the risk-neutral one if that is as good. A lattice that no user chose is refined."""
+
+    def __init__(self, request: Request) -> None:
+        super().__init__(request)
+        self.planner = planner_for(self.risk)
+
+    def accepts(self) -> bool:
+        return not self.mdp.endless and self.mdp.shift is not None
+
+    def cost(self) -> float:
+        """A resolution or a planner that the user chose is always used. Otherwise only an exact lattice is worth it."""
+        if not self.mdp.lattice.automatic or not is_built_in(type(self.planner)):
+            return 0.0
+        most = _QUICK_WORK if self.request.quick else self.planner._most_work
+        if not is_exact(self.mdp) or pass_work(self.mdp) > most:
+            return math.inf
+        return self.planner.memory(self.mdp, self.risk) / self.accuracy.memory
+
+    @functools.cached_property
+    def rounded(self) -> MDP:
+        """The MDP on the lattice of the next attempt."""
+        return on_affordable_lattice(self.request)
+
+    def attempt(self) -> Found:
+        self.plan, self.error = once_on_host(self.planner.plan)(self.rounded, self.risk), rounding_error(self.rounded)
+        found = self._certify(self.plan.policy, float(self.plan.value))
+        self.wanted = self.accuracy.width(float(self.plan.value) if self.risk.monetary else found.mean, found.distribution)
+        return found
+
+    def is_done(self, found: Found) -> bool:
+        """A finer lattice narrows only the part of the bracket that rounding causes."""
+        return not self.rounded.lattice.automatic or self.error[1] - self.error[0] <= self.wanted
+
+    def refine(self, seconds: float) -> str | None:
+        """Take the affordable lattice that is nearest to a step that is likely to do, or else to one that is sure to."""
+        mdp, step, unit, limit = self.rounded, self.rounded.lattice.step, exact_step(self.rounded) or 0, None
+        seconds = min(seconds, _AIMED_SECONDS * pass_work(mdp) / min(self.planner._aimed_work, _QUICK_WORK))
+        steps = step * self.wanted / (self.error[1] - self.error[0]), self.wanted / mdp.horizon
+        for wanted in (wanted for wanted in steps if mdp.lattice.width < MOST_ATOMS * max(wanted, unit)):
+            target = max(round_up(np.clip(wanted / _OVERSHOOT, step / MOST_ATOMS, step / _LEAST_REFINEMENT)), unit)
+            while target < step:
+                returns = max(mdp.lattice.size, mdp.horizon) * step / target
+                size = _BYTES_A_RETURN * returns if returns < MOST_ATOMS else math.inf
+                if not (lacking := self.accuracy.limit(2 * seconds * step / target, size)):
+                    finer = _rounded_to(mdp, target)
+                    if finer.lattice.step == step:  # Every reward still rounds as it did.
+                        break
+                    if not (lacking := self.accuracy.limit(0, self.planner.memory(finer, self.risk))):
+                        self.rounded = finer
+                        return None
+                target, limit = round_up(1.01 * target), lacking
+        return limit or "method"
+
+    def finish(self, found: Found) -> Found:
+        if not math.isfinite(self.plan.value):
+            lattice = self.rounded.lattice
+            raise InputError(
+                f"{self.risk.spec} is {self.plan.value} for the best policy found. Make the function finite on the "
+                f"returns that can occur, which lie from {lattice.lowest:g} to {lattice.highest:g} in reward units."
+            )
+        best_mean, first = self.request.neutral.mean, found.distribution
+        if found.mean < best_mean - noise_of(found.mean, first) or found.lower != found.upper:
+            found = self._with_a_better_mean(found)
+        if (self.form.is_spectral or self.form.is_oce) and best_mean < found.upper - noise_of(found.value, first):
+            found.upper = max(best_mean, found.value)  # None of these measures exceeds the mean.
+        found.upper = found.upper if self.request.complete else math.inf
+        return found
+
+    def optimum(self) -> Found:
+        """It begins on a coarse lattice. An increasing utility is bounded by moving it by the rounding error."""
+        mdp = self.rounded
+        if mdp.lattice.size > _FIRST_RETURNS and not is_resolved(mdp):
+            self.rounded = _rounded_to(mdp, round_up(mdp.lattice.width / _FIRST_RETURNS))
+        found, form, lattice = self.solve(), self.form, self.rounded.lattice
+        if found.upper == math.inf and form.is_utility and form.is_monotone(lattice.lowest, lattice.highest):
+            moved = (ExpectedUtility(functools.partial(form.payoff, threshold=-error)) for error in self.error)
+            below, above = (float(plan(found.mdp, utility).value) for utility in moved)
+            found.lower, found.upper = max(found.lower, below), above if math.isfinite(above) else math.inf
+        return found
+
+    def _certify(self, policy: TablePolicy, value: float | None = None) -> Found:
+        """The answer with this policy. Its `value` on the lattice is computed unless it is given."""
+        mdp, upper = self.rounded, float(self.plan.upper)
+        found = on_lattice(mdp, policy, self.risk, value)
+        found.method, found.upper = self.planner.method, upper if value is not None else max(upper, found.value)
+        return allow_for_rounding(found, self.risk, self.error, None if is_resolved(mdp) else push_points(mdp, policy))
+
+    def _with_a_better_mean(self, best: Found) -> Found:
+        """The first policy that is as good as the planner's: the risk-neutral one, or one that leans to the mean."""
+        mdp, risk, resolved = self.rounded, self.risk, is_resolved(self.rounded)
+        lean = functools.partial(once_on_host(self.planner._break_ties), mdp, risk, self.plan, best.distribution.probs)
+        noise = 1e-12 * (risk.monetary and resolved) * mdp.lattice.step + noise_of(best.value, best.distribution, 1e-12)
+        for weight in (None, *_MEAN_WEIGHTS * resolved):
+            policy = markov_policy(mdp, self.request.neutral.action) if weight is None else lean(weight)
+            if policy is None:
+                break
+            other = self._certify(policy)
+            if other.value > best.value + noise and best.lower != best.upper:
+                other.method = other.method if weight else _NEUTRAL_METHOD
+                return other
+            if other.value >= best.value - noise:
+                if resolved:
+                    other.value, other.lower, other.upper = best.value, best.lower, best.upper
+                return other if other.mean > best.mean + noise_of(other.mean, other.distribution) else best
+        return best
+
+
+def on_affordable_lattice(request: Request, policies: int = 1) -> MDP:
+    """The MDP on a lattice on which its planner is affordable, and this many policies fit in memory.
+
+    A resolution that the user chose is kept. So is an exact lattice, unless planning on it would take too long.
+    """
+    mdp, planner, memory = request.mdp, planner_for(request.risk), request.accuracy.memory
+    bytes_for = lambda mdp: planner.memory(mdp, request.risk, policies)  # noqa: E731
+    if mdp.lattice.automatic:
+        if (work := pass_work(mdp)) > (planner._most_work if mdp.lattice.exact else planner._aimed_work):
+            factor = min(work / planner._aimed_work, mdp.lattice.span / _FEWEST_STEP_LEVELS)
+            mdp = mdp.with_resolution(round_up(factor * mdp.lattice.step)) if factor > 1 else mdp
+        if not mdp.lattice.exact and bytes_for(mdp) > memory:
+            mdp = coarsen_to_fit(mdp, bytes_for, memory) or mdp
+        mdp = _as_automatic(mdp)
+    check_fits(mdp, bytes_for, memory)
+    return mdp
+
+
+def on_lattice(mdp: MDP, policy: TablePolicy, risk: RiskMeasure, value: float | None = None) -> Found:
+    """What a table gets on the lattice, as if no reward were rounded. Its `value` is computed unless it is given."""
+    probs, mean, unfinished = push_on_host(mdp, policy)
+    distribution = TrueLaw(mdp.lattice.atoms, probs, False, unfinished, on_lattice=True)
+    value = value_of(risk, distribution) if value is None else value
+    return Found(mdp, policy, value, value, value).having(distribution, mean)
+
+
+def allow_for_rounding(found: Found, risk: RiskMeasure, error: tuple[float, float], truth: TrueLaw | None) -> Found:
+    """Widen a bracket by the `rounding_error`. `truth` is the distribution on the true rewards, and gives the value."""
+    found.distribution = truth or found.distribution
+    if error[1] - error[0] > noise_of(found.value, found.distribution) * risk.monetary:
+        widened = found.lower + error[0], found.upper + error[1]
+        found.lower, found.upper = widened if risk.monetary else (-math.inf, math.inf)
+    if truth is not None:
+        value = value_of(risk, truth)
+        found.value, found.lower = (value, value) if truth.exact else (min(max(value, found.lower), found.upper), found.lower)
+    return found
+
+
+def _rounded_to(mdp: MDP, step: float) -> MDP:
+    return _as_automatic(mdp.with_resolution(step))
+
+
+def _as_automatic(mdp: MDP) -> MDP:
+    """The same lattice, marked as the library's own choice."""
+    return mdp if mdp.lattice.automatic else mdp._with(lattice=dataclasses.replace(mdp.lattice, resolution=None))
