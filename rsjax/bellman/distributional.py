@@ -24,11 +24,11 @@ from rsjax.core.numerics import (
     running_total,
     to_device,
 )
-from rsjax.core.xla.barriers import materialise
+from rsjax.core.xla.tuning import materialise
 from rsjax.mdp import MDP, Lattice, Policy, ProblemLike, TablePolicy, as_mdp, tabulate
 from rsjax.mdp.model import require_horizon
-from rsjax.operators.forward.onward import every_rule, onward_laws
 from rsjax.operators.outcomes import true_model, weighted_sum
+from rsjax.operators.push import every_rule, onward_laws
 
 # The limit of `NextCDFs` does not follow the machine's memory, so neither do a run's digits.
 MOST_STORED_ENTRIES = 25 * 10**6

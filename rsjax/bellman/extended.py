@@ -10,22 +10,22 @@ is ordinary planning. All of it can be traced and differentiated.
 
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from rsjax.bellman.penalties.windows import Penalty
-from rsjax.bellman.planners.oce import tangent_penalty
+from rsjax.bellman.planners.penalties import Penalty
+from rsjax.bellman.planners.search import tangent_penalty
 from rsjax.core import Array, Index, InputError, Node, Scalar
 from rsjax.core.numerics import at_step, resize, stages
 from rsjax.mdp import TablePolicy, Task
 from rsjax.mdp.reach import lattice_rewards
 from rsjax.operators import Induction, OutcomeWeights, expectation
-from rsjax.operators.backward.induction import Greedy, StageWindows, greedy_minimum, maximise_threshold, run_induction
-from rsjax.operators.backward.value_iteration import greedy_maximum, markov_induction, targets_of
-from rsjax.risk import OCE, CVaR, Entropic, Mean, MeanCVaR, RiskMeasure
+from rsjax.operators.induction import Greedy, StageWindows, greedy_minimum, maximise_threshold, run_induction
+from rsjax.operators.markov import greedy_maximum, markov_induction, targets_of
+from rsjax.risk import RiskMeasure, form_of
 from rsjax.risk.entropic import certainty_equivalent
 
 Least: TypeAlias = Callable[[Index, jax.Array], jax.Array]  # From a step and x [d, ...] to the least θ·x in the set.
@@ -49,7 +49,7 @@ class ExtendedPlan(Node):
         steps, (state, shift) = jnp.arange(task.horizon)[:, None], jnp.divmod(codes, task.lattice.span)
         if self.following.ndim == 2:
             totals = lattice_rewards(task.lattice, steps, shift) + self.following[steps, state]
-            return _disutility(totals, _aversion(risk), 1)[0]
+            return _disutility(totals, form_of(risk).aversion, 1)[0]
         last = np.concatenate([np.full(len(block), block.shape[2] - 1) for block in self.policy.blocks])
         return self.following[steps, state, jnp.clip(level + self.policy.offset, 0, last)[:, None] + shift]
 
@@ -76,7 +76,7 @@ class _Backup(NamedTuple):
 
 def check_extended(risk: RiskMeasure) -> None:
     """Require a measure that `extended_plan` can optimise."""
-    if type(risk) not in (Mean, Entropic, CVaR, MeanCVaR, OCE):
+    if (form := form_of(risk)).aversion is None and not form.is_oce:
         raise InputError(
             "an infinite class can be planned for the mean, CVaR, mean-CVaR, an OCE and entropic risk, and not for "
             f"{type(risk).__name__}. For that, list some of its members with mixture_models or grid_models."
@@ -91,21 +91,17 @@ def extended_plan(
     `exploring` changes only the value's derivative, to that of a policy that chooses its threshold and each action at
     random with this probability. The true derivative is blind to what the best policy avoids, and is often 0.
     """
-    backup = _Backup(bases, least, exploring)
-    if isinstance(risk, Mean | Entropic):
-        return _markov_plan(task, backup, _aversion(risk))
-    if isinstance(risk, OCE):
-        fixed, fixed_risk = _Backup(jax.lax.stop_gradient(bases), least), jax.lax.stop_gradient(risk)
-        point, gap = _best_point(lambda *ends: _tangent_plan(task, fixed, fixed_risk, *ends).value, task)
-        found = _tangent_plan(task, backup, risk, point, point)
-        return found.replace(value=found.value + gap)
-    tau, weight = risk.tau, getattr(risk, "weight", 1.0)  # type: ignore[attr-defined]
-    penalty = Penalty(np.zeros(1), weight - 1 - weight / tau, weight - 1.0, (1 - weight) * task.lattice.size)
-    return _threshold_plan(task, backup, penalty)
-
-
-def _aversion(risk: RiskMeasure) -> Scalar:
-    return getattr(risk, "aversion", 0.0)
+    backup, form = _Backup(bases, least, exploring), form_of(risk)
+    if form.aversion is not None:
+        return _markov_plan(task, backup, form.aversion)
+    if form.tail is not None:
+        tau, weight = form.tail
+        penalty = Penalty(np.zeros(1), weight - 1 - weight / tau, weight - 1.0, (1 - weight) * task.lattice.size)
+        return _threshold_plan(task, backup, penalty)
+    fixed, fixed_risk = _Backup(jax.lax.stop_gradient(bases), least), jax.lax.stop_gradient(risk)
+    point, gap = _best_point(lambda *ends: _tangent_plan(task, fixed, fixed_risk, *ends).value, task)
+    found = _tangent_plan(task, backup, risk, point, point)
+    return found.replace(value=found.value + gap)
 
 
 def _disutility(values: jax.Array, aversion: Scalar, axis: int) -> tuple[jax.Array, jax.Array]:
@@ -170,7 +166,7 @@ def _window(task: Task, penalty: Penalty) -> StageWindows:
     return StageWindows((*first.tolist(), penalty.origin), by_stage, -high, high - low + 1)
 
 
-def _tangent_plan(task: Task, backup: _Backup, risk: OCE, start: Scalar, end: Scalar) -> ExtendedPlan:
+def _tangent_plan(task: Task, backup: _Backup, risk: RiskMeasure, start: Scalar, end: Scalar) -> ExtendedPlan:
     """A bound on the OCE over the thresholds that lie between `start` and `end` points below one of the lattice's."""
     (low, high), step = task.return_levels, task.lattice.step
     positions = jnp.arange(-high, task.lattice.size - low, dtype=float)
@@ -180,23 +176,23 @@ def _tangent_plan(task: Task, backup: _Backup, risk: OCE, start: Scalar, end: Sc
     return found.replace(value=found.value - step * start)
 
 
-def _best_point(bound: Callable[[Any, Any], jax.Array], task: Task) -> tuple[jax.Array, jax.Array]:
+def _best_point(bound: Callable[[Scalar, Scalar], jax.Array], task: Task) -> tuple[jax.Array, jax.Array]:
     """The best point of [0, 1] that branch and bound finds, and the most by which another may be better.
 
     `bound` is at least the height of every point of an interval, and is exact for a single point.
     """
 
-    def split(state: Any) -> Any:
+    def split(state: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
         ends, bounds, count, point, height = state
         start, end = ends[top := bounds.argmax()]
-        middle, places = (start + end) / 2, jnp.stack([top, count])
+        middle, rows = (start + end) / 2, jnp.stack([top, count])
         tried = jnp.where(count == 1, 0, middle)  # The best threshold is often on the lattice.
         parts = jnp.array([[start, middle], [middle, end], [tried, tried]])
         found = jax.lax.map(lambda part: bound(*part), parts)
         best = jnp.where(found[2] > height, tried, point), jnp.maximum(found[2], height)
-        return ends.at[places].set(parts[:2]), bounds.at[places].set(found[:2]), count + 1, *best
+        return ends.at[rows].set(parts[:2]), bounds.at[rows].set(found[:2]), count + 1, *best
 
-    def unsettled(state: Any) -> jax.Array:
+    def unsettled(state: tuple[jax.Array, ...]) -> jax.Array:
         _, bounds, count, _, height = state
         return (bounds.max() - height > _SETTLED * task.lattice.width) & (count <= _MOST_SPLITS)
 

@@ -5,7 +5,7 @@ import dataclasses
 import math
 import warnings
 from collections.abc import Iterator
-from typing import Any, Self
+from typing import Self
 
 import jax
 import jax.numpy as jnp
@@ -17,20 +17,29 @@ from rsjax.bellman.planners.entropic import hinges_on_underflow
 from rsjax.bellman.solvers import choose
 from rsjax.bellman.solvers.base import Accuracy, Found, Request, name_of, value_of
 from rsjax.bellman.solvers.budgets import tail_of
-from rsjax.bellman.solvers.chains import surely_ending, until_the_end
+from rsjax.bellman.solvers.chains import until_the_end
 from rsjax.bellman.solvers.lattice import allow_for_rounding, on_lattice
 from rsjax.core import InputError, RsjaxWarning, check_memory, is_traced, memory_budget
 from rsjax.core.numerics import new_views, once_on_host, to_host
 from rsjax.core.user_code import current_code, user_parts
-from rsjax.mdp import MDP, BudgetPolicy, Distribution, EndlessPolicy, GridPolicy, Policy, ProblemLike, TablePolicy, as_mdp, tabulate
+from rsjax.mdp import (
+    MDP,
+    Distribution,
+    Policy,
+    ProblemLike,
+    TablePolicy,
+    as_mdp,
+    check_form,
+    check_policy,
+    reached_flaw,
+    tabulate,
+)
 from rsjax.mdp.dominance import without_penalties
 from rsjax.mdp.horizon import MOST_STEPS
 from rsjax.mdp.model import require_horizon
-from rsjax.mdp.policies.validity import check_endless, check_form, check_policy, is_flawless, reached_flaw
-from rsjax.mdp.reach import is_resolved, rounding_error
+from rsjax.mdp.reach import rounding_error
 from rsjax.operators import forward_push, prepare_push
-from rsjax.operators.forward.host import push_on_host
-from rsjax.operators.forward.particles import TrueLaw, push_points
+from rsjax.operators.host_push import TrueLaw, push_on_host, push_points
 from rsjax.risk import RiskMeasure, form_of
 from rsjax.risk.base import as_it_is_now
 
@@ -72,23 +81,23 @@ def evaluate(problem: ProblemLike, policy: Policy) -> Distribution:
 
 @once_on_host
 def _evaluate(mdp: MDP, policy: Policy) -> Distribution:
-    if _needs_true_rewards(mdp, policy):
+    if policy._needs_true_rewards(mdp):
         return Distribution(*true_law(mdp, policy)[:2])
-    mdp = as_planned(mdp, policy)
+    mdp = policy._as_planned(mdp)
     return Distribution(mdp.lattice.atoms, push_on_host(mdp, _checked_table(mdp, policy)).probs)
 
 
 def _evaluate_traced(mdp: MDP, policy: Policy) -> Distribution:
-    if (mdp.lattice.automatic and not mdp.lattice.exact) if is_traced(mdp) else _needs_true_rewards(mdp, policy):
+    if (mdp.lattice.automatic and not mdp.lattice.exact) if is_traced(mdp) else policy._needs_true_rewards(mdp):
         warnings.warn(
             f"with traced arguments, evaluate rounds the rewards to multiples of {mdp.lattice.step:g}, which a direct "
-            "call may not. Give the MDP a resolution to ask for that, or call evaluate with arguments that are not traced.",
+            "call may not. Give the MDP a resolution to ask for that, or pass arguments that are not traced.",
             RsjaxWarning,
             stacklevel=3,
         )
-    mdp = as_planned(mdp, policy)
+    mdp = policy._as_planned(mdp)
     probs = forward_push(mdp, policy, prepare_push(mdp))
-    return Distribution(mdp.lattice.atoms, jnp.where(reached_flaw(mdp, policy) > 0, jnp.nan, probs))
+    return Distribution._unchecked(mdp.lattice.atoms, jnp.where(reached_flaw(mdp, policy) > 0, jnp.nan, probs))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -121,11 +130,10 @@ def score(problem: ProblemLike, policy: Policy, risk: RiskMeasure | str) -> Scor
     risk, accuracy = single_risk(risk), Accuracy.of()
     check_form(single(problem), policy)
     with on_host("score", problem, risk, policy) as mdp, _as_it_is_now(policy):
-        markov = isinstance(policy, TablePolicy | EndlessPolicy) and policy.is_markov
-        unrounded = _needs_true_rewards(mdp, policy)
-        if markov and (markov_planner(risk) or (unrounded and tail_of(form_of(risk)))):
-            found = _score_markov(mdp, policy, risk, accuracy)
-        elif unrounded and (mdp.endless or not isinstance(policy, TablePolicy)):
+        rules, unrounded = policy._markov_rules(), policy._needs_true_rewards(mdp)
+        if rules is not None and (markov_planner(risk) or (unrounded and tail_of(form_of(risk)))):
+            found = _score_markov(mdp, policy, rules, risk, accuracy)
+        elif mdp.infinite_horizon or policy._true_rewards:
             found = _score_distribution(mdp, policy, risk, true_law(mdp, policy))
         else:
             found = _score_on_lattice(mdp, policy, risk, unrounded)
@@ -134,21 +142,17 @@ def score(problem: ProblemLike, policy: Policy, risk: RiskMeasure | str) -> Scor
     return Score._of(found)
 
 
-def _score_markov(mdp: MDP, policy: Any, risk: RiskMeasure, accuracy: Accuracy) -> Found:
+def _score_markov(mdp: MDP, policy: Policy, rules: np.ndarray, risk: RiskMeasure, accuracy: Accuracy) -> Found:
     """Solve the problem in which the policy is the only choice."""
     rough = true_law(mdp, policy, _ROUGH_EFFORT)  # This also checks the policy.
-    if rough.exact and not mdp.endless and not markov_planner(risk):
+    if rough.exact and not mdp.infinite_horizon and not markov_planner(risk):
         return _score_distribution(mdp, policy, risk, rough)
-    if isinstance(policy, EndlessPolicy):
-        rules = np.asarray(policy.rules)
-    else:
-        rules = np.concatenate([np.asarray(block)[:, :, 0] for block in policy.blocks])
     rules = rules[:1] if (rules == rules[0]).all() else rules
-    if mdp.endless and len(rules) > 1:
+    if mdp.infinite_horizon and len(rules) > 1:
         if mdp.discount == 1 or (steps := int(math.log(_NEGLIGIBLE, mdp.discount)) + 1) > MOST_STEPS:
             return _score_distribution(mdp, policy, risk, true_law(mdp, policy))
         mdp, rules = mdp._with(horizon=steps), rules[np.minimum(np.arange(steps), len(rules) - 1)]
-    return choose(Request(surely_ending(_following(mdp, rules)), risk, accuracy)).score(rough)
+    return choose(Request(_following(mdp, rules), risk, accuracy)).score(rough)
 
 
 def _following(mdp: MDP, rules: np.ndarray) -> MDP:
@@ -167,18 +171,17 @@ def _following(mdp: MDP, rules: np.ndarray) -> MDP:
 
 def _score_distribution(mdp: MDP, policy: Policy, risk: RiskMeasure, returns: TrueLaw) -> Found:
     value, lower, upper, exponential = value_of(risk, returns), -math.inf, math.inf, form_of(risk).is_exponential
-    if returns.exact and not (exponential and mdp.endless):
+    if returns.exact and not (exponential and mdp.infinite_horizon):
         lower = upper = value
     elif exponential:
         _warn_of_tail(risk)
-    elif isinstance(policy, BudgetPolicy) and policy.certificate is not None:
-        if tuple(policy.certificate[:2]) == (name_of(without_penalties(mdp)), risk.spec):
-            lower, upper = policy.certificate[2:]
+    elif (proof := policy._certificate) and tuple(proof[:2]) == (name_of(without_penalties(mdp)), risk.spec):
+        lower, upper = proof[2:]
     return Found(mdp, policy, min(max(value, lower), upper), lower, upper).having(returns)
 
 
 def _score_on_lattice(given: MDP, policy: Policy, risk: RiskMeasure, unrounded: bool) -> Found:
-    mdp = as_planned(given, policy)
+    mdp = policy._as_planned(given)
     truth = true_law(given, policy) if unrounded else None  # That checks the policy too.
     table = once_on_host(tabulate)(mdp, policy) if unrounded else _checked_table(mdp, policy)
     found = on_lattice(mdp, table, risk)
@@ -239,26 +242,9 @@ def _first_step() -> tuple[jax.Array, ...]:
     return jnp.int32(0), jnp.int32(0), jnp.zeros(())
 
 
-def _needs_true_rewards(mdp: MDP, policy: Policy) -> bool:
-    """Whether the distribution of a policy's return is to be found without the lattice."""
-    if mdp.endless or isinstance(policy, BudgetPolicy | EndlessPolicy | GridPolicy):
-        return True
-    if not isinstance(policy, TablePolicy) or not mdp.lattice.automatic:
-        return False
-    if policy.lattice is not None and not policy.is_markov:
-        return not is_resolved(mdp._with(lattice=policy.lattice))
-    return not is_resolved(mdp) and not is_resolved(as_planned(mdp, policy))
-
-
 def true_law(mdp: MDP, policy: Policy, effort: float = 1.0) -> TrueLaw:
-    """The distribution of the return on the true rewards, in reward units."""
-    check_form(mdp, policy)
-    if not isinstance(policy, TablePolicy | BudgetPolicy | EndlessPolicy | GridPolicy):
-        raise InputError(f"with no horizon a {type(policy).__name__} cannot be evaluated exactly; give a horizon.")
-    if isinstance(policy, EndlessPolicy):
-        check_endless(mdp, policy)
-    elif isinstance(policy, TablePolicy) and not is_flawless(mdp, policy):
-        check_policy(as_planned(mdp, policy), policy)
+    """The distribution of the return on the true rewards, in reward units, for a policy of the right form."""
+    policy._check_before_push(mdp)
     return push_points(until_the_end(to_host(mdp), policy), to_host(policy), effort)
 
 
@@ -268,23 +254,6 @@ def _checked_table(mdp: MDP, policy: Policy) -> TablePolicy:
     return check_policy(mdp, policy)
 
 
-def as_planned(mdp: MDP, policy: Policy) -> MDP:
-    """`mdp` at the resolution to which the policy's rewards were rounded. A policy of other sizes is refused.
-
-    Penalties that spoil the lattice, or that were left out when it was planned, are left out if it pays none.
-    """
+def as_planned(mdp: MDP, policy: Policy) -> MDP:  # OLD: use check_form, then policy._as_planned
     check_form(mdp, policy)
-    if not isinstance(policy, TablePolicy) or is_traced(mdp):
-        return mdp
-    lattice = policy.lattice
-
-    def at_its_resolution(mdp: MDP) -> MDP:
-        same = lattice is None or (lattice.exact and mdp.lattice.exact) or lattice.step == mdp.lattice.step
-        return mdp if same or lattice is None else mdp.with_resolution(lattice.step)
-
-    plain = is_traced(policy) or (mdp.lattice.exact and (lattice is None or lattice.low == mdp.lattice.low))
-    if not plain and (lighter := without_penalties(mdp := to_host(mdp))) is not mdp:
-        with contextlib.suppress(InputError):
-            check_policy(lighter := at_its_resolution(lighter), policy)
-            return lighter
-    return at_its_resolution(mdp)
+    return policy._as_planned(mdp)

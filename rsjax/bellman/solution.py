@@ -10,14 +10,12 @@ from rsjax.bellman.planners import markov_planner, single_risk
 from rsjax.bellman.planners.thresholds import MeanCVaRPlanner
 from rsjax.bellman.scoring import Score, on_host, warn_of_limit
 from rsjax.bellman.solvers import choose
-from rsjax.bellman.solvers.base import DEFAULT_SECONDS, Accuracy, Neutral, Request, name_of, value_of
+from rsjax.bellman.solvers.base import DEFAULT_SECONDS, Accuracy, Neutral, Request, value_of
 from rsjax.bellman.solvers.lattice import OnLattice, on_affordable_lattice, on_lattice
 from rsjax.core import RsjaxWarning, check_count
 from rsjax.core.numerics import once_on_host
-from rsjax.mdp import MDP, BudgetPolicy, Distribution, Policy, ProblemLike, Sense, TablePolicy
+from rsjax.mdp import MDP, Distribution, Policy, ProblemLike, Sense
 from rsjax.mdp.dominance import without_penalties
-from rsjax.operators.forward.host import push_on_host
-from rsjax.operators.forward.particles import TrueLaw
 from rsjax.risk import CVaR, MeanCVaR, RiskMeasure
 
 _IDLING = 0.1  # A policy that fails to arrive this much more often than it must is warned of.
@@ -112,15 +110,12 @@ def solve(
     with on_host("solve", problem, risk) as given:
         found = choose(Request.of(given, risk, accuracy, resolution, quick=tolerance is not None)).solve()
     warn_of_limit(found, risk, accuracy)
-    mdp, returns, policy = given if given.endless else found.mdp, found.distribution, found.policy
-    unfinished = returns.unfinished if mdp.terminal.any() and not mdp.endless else None
+    mdp, returns = given if given.infinite_horizon else found.mdp, found.distribution
+    unfinished = returns.unfinished if mdp.terminal.any() and not mdp.infinite_horizon else None
     _warn_of_idling(mdp, risk, unfinished or 0)
-    if isinstance(policy, BudgetPolicy):  # Its bracket cannot be had from its runs alone.
-        policy = policy.replace(certificate=(name_of(mdp), risk.spec, float(found.lower), float(found.upper)))
-    rounded = returns.on_lattice or (isinstance(policy, TablePolicy) and not policy.is_markov)
     return Solution(
         *dataclasses.astuple(Score._of(found)),
-        policy=policy,
+        policy=found.policy,
         distribution=Distribution(returns.atoms, returns.probs).in_sense(mdp.labels.sense),
         mean=float(found.mean if mdp.labels.sense == "reward" else -found.mean) + 0.0,
         risk=risk,
@@ -129,7 +124,7 @@ def solve(
         method=found.method,
         limit=found.limit,
         unfinished=unfinished,
-        rounded=rounded and not mdp.lattice.exact,
+        rounded=(returns.on_lattice or found.policy._lattice is not None) and not mdp.lattice.exact,
     )
 
 
@@ -195,7 +190,7 @@ def frontier(
     accuracy = Accuracy.of(tolerance, seconds, memory, progress)
     with on_host("frontier", problem, cvar) as given:
         request = Request.of(given, MeanCVaR(tau, 0.5), accuracy, resolution)
-        unrounded = given.endless or OnLattice(request).cost() > 1
+        unrounded = given.infinite_horizon or OnLattice(request).cost() > 1
         mdp = without_penalties(given) if unrounded else on_affordable_lattice(request, points)
         return _trace_hull(mdp, cvar, points, accuracy, unrounded)
 
@@ -248,3 +243,15 @@ def _shortest_between(low: float, high: float) -> float:
     """The midpoint, with as few decimals as keep it well inside."""
     middle = (low + high) / 2
     return next((w for digits in range(1, 13) if abs((w := round(middle, digits)) - middle) < (high - low) / 4), middle)
+
+
+def find(mdp, risk, resolution, accuracy):  # noqa: ANN001, ANN201  # OLD: use solvers.bracket_optimum
+    from rsjax.bellman.solvers import bracket_optimum
+
+    return bracket_optimum(mdp, risk, accuracy)
+
+
+def is_monotone(risk, mdp):  # noqa: ANN001, ANN201  # OLD: use form.is_monotone
+    from rsjax.risk import form_of
+
+    return form_of(risk).is_monotone(mdp.lattice.lowest, mdp.lattice.highest)

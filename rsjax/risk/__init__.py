@@ -2,11 +2,20 @@
 
 from rsjax.risk.base import RiskMeasure
 from rsjax.risk.custom import OCE, ExpectedUtility, Functional, Spectral
-from rsjax.risk.cvar import CVaR, CVaRMixture, Mean, MeanCVaR, VaR
 from rsjax.risk.entropic import Entropic, EVaR
 from rsjax.risk.forms import Form, form_of
 from rsjax.risk.specs import SPECS, parse
-from rsjax.risk.spectral import ExponentialSpectral, PowerSpectral, SpectralMeasure, Wang
+from rsjax.risk.spectral import (
+    CVaR,
+    CVaRMixture,
+    ExponentialSpectral,
+    Mean,
+    MeanCVaR,
+    PowerSpectral,
+    SpectralMeasure,
+    VaR,
+    Wang,
+)
 
 __all__ = [
     "OCE", "SPECS", "CVaR", "CVaRMixture", "EVaR", "Entropic", "ExpectedUtility", "ExponentialSpectral", "Form",

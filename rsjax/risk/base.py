@@ -9,8 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from rsjax.core import Array, InputError, Node, Scalar, check_number
-from rsjax.core.user_code import current_code
 from rsjax.core.numerics import float64_on_host
+from rsjax.core.user_code import current_code
 from rsjax.mdp import Distribution
 
 

@@ -6,9 +6,8 @@ from typing import NamedTuple
 from rsjax.core import InputError, unknown
 from rsjax.risk.base import RiskMeasure
 from rsjax.risk.custom import OCE, ExpectedUtility, Functional, Spectral
-from rsjax.risk.cvar import CVaR, CVaRMixture, Mean, MeanCVaR, VaR
 from rsjax.risk.entropic import Entropic, EVaR
-from rsjax.risk.spectral import ExponentialSpectral, PowerSpectral, Wang
+from rsjax.risk.spectral import CVaR, CVaRMixture, ExponentialSpectral, Mean, MeanCVaR, PowerSpectral, VaR, Wang
 
 
 class _Form(NamedTuple):

@@ -6,7 +6,7 @@ import pytest
 
 import rsjax
 from rsjax import bellman, risk
-from rsjax.bellman.penalties import tiles
+from rsjax.bellman.planners import penalties
 from rsjax.mdp import stack
 from tests.bellman.brute_force import all_laws, random_mdp, tiny_mdps, true_law
 from tests.risk import definitions
@@ -59,7 +59,7 @@ def test_with_rounding_and_a_discount_the_bracket_holds_the_unrounded_optimum(na
 
 @pytest.mark.parametrize("name", ["cvar", "cvar-tiny", "mean-cvar", "var", "three-cvars", "oce-smooth"])
 def test_the_tiled_recursion_holds_the_unrounded_optimum(name, monkeypatch):
-    monkeypatch.setattr(tiles, "LEAST_TILED_WORK", 0)
+    monkeypatch.setattr(penalties, "LEAST_TILED_WORK", 0)
     mdp = random_mdp(3, real=True, resolution=0.002)
     check(mdp, name, rsjax.solve(mdp, MEASURES[name][0]))
 
@@ -79,7 +79,7 @@ def test_the_tiny_mdps_are_hard_enough_to_tell_planners_apart():
 
 
 def test_a_search_that_runs_out_of_budget_stays_honest(monkeypatch):
-    monkeypatch.setattr("rsjax.bellman.planners.search.search_budget", lambda mdp: 2)
+    monkeypatch.setattr("rsjax.bellman.planners.search.most_recursions", lambda mdp: 2)
     measure, definition = MEASURES["three-cvars"]
     solutions = [rsjax.solve(mdp, measure) for mdp in tiny_mdps("exact")]
     for mdp, solution in zip(tiny_mdps("exact"), solutions, strict=True):

@@ -6,15 +6,12 @@ import pytest
 
 import rsjax
 from rsjax import InputError, TablePolicy, bellman, risk
-from rsjax.bellman.penalties import windows
-from rsjax.bellman.penalties.recursion import recurse
-from rsjax.bellman.penalties.tiles import recurse_in_tiles
-from rsjax.bellman.penalties.windows import Penalty
 from rsjax.bellman.planners import planner_for
+from rsjax.bellman.planners.penalties import Penalty, recurse, recurse_in_tiles
 from rsjax.core.numerics import once_on_host
 from rsjax.operators import forward_push, prepare_push
-from rsjax.operators.forward import host
-from rsjax.operators.forward.reachable import Reachable
+from rsjax.operators import host_push as host
+from rsjax.operators.push import Reachable
 from tests.backends import using
 from tests.bellman.brute_force import random_mdp, tiny_mdps, true_law
 
@@ -103,7 +100,7 @@ def penalties(mdp):
 
 
 def test_tiles_on_narrow_windows_agree_with_the_recursion_on_the_whole_lattice(monkeypatch):
-    monkeypatch.setattr(windows, "_STAGE_COST", 3e4)  # Several stages, of several steps.
+    monkeypatch.setattr("rsjax.bellman.planners.penalties._STAGE_COST", 3e4)  # Several stages, of several steps.
     mdp = random_mdp(1, horizon=9, actions=3, outcomes=11, most=60, discount=0.8, resolution=1.0)
     for name, penalty in penalties(mdp).items():
         whole, tiled = (once_on_host(function)(mdp, penalty) for function in (recurse, recurse_in_tiles))

@@ -10,8 +10,9 @@ import pytest
 
 import rsjax
 from rsjax import InputError, TablePolicy, TooLargeError, bellman, risk
-from rsjax.bellman.on_lattice import on_affordable_lattice
 from rsjax.bellman.planners import planner_for
+from rsjax.bellman.solvers.base import Accuracy, Request
+from rsjax.bellman.solvers.lattice import on_affordable_lattice
 from rsjax.mdp import from_arrays, from_outcomes, stack
 from tests.bellman.brute_force import random_mdp, tiny_mdps, true_law
 from tests.risk.definitions import MEASURES
@@ -125,10 +126,8 @@ def test_an_automatic_resolution_follows_the_memory_and_the_planner():
         solution = rsjax.solve(mdp, "var:0.1", memory="3MB")
     assert solution.mdp.lattice.step > mdp.lattice.step
     assert 0 < solution.upper - solution.lower <= np.ptp(solution.mdp.lattice.error)
-    steps = [
-        on_affordable_lattice(mdp, measure, None, 10**10).lattice.step
-        for measure in (risk.CVaR(0.1), risk.Functional(jnp.vdot))
-    ]
+    requests = (Request(mdp, measure, Accuracy.of()) for measure in (risk.CVaR(0.1), risk.Functional(jnp.vdot)))
+    steps = [on_affordable_lattice(request).lattice.step for request in requests]
     assert mdp.lattice.step == steps[0] < steps[1]
 
 

@@ -7,11 +7,10 @@ from scipy.stats import binom
 
 import rsjax
 from rsjax import InputError, RsjaxWarning, TablePolicy, bellman, io, plot, risk
-from rsjax.bellman.accuracy import Accuracy
-from rsjax.bellman.budget.recursion import BudgetGrid, Objective, Pass
-from rsjax.bellman.neutral import plan_neutral
+from rsjax.bellman.solvers.base import Accuracy, Neutral
+from rsjax.bellman.solvers.shortfall import BudgetGrid, Pass, Tail
 from rsjax.mdp import BudgetPolicy, rollout
-from rsjax.operators.forward.particles import push_points
+from rsjax.operators.host_push import push_points
 from tests.bellman import models
 from tests.bellman.brute_force import all_laws, played_law, random_mdp
 from tests.risk.definitions import MEASURES, cvar, mean
@@ -41,7 +40,7 @@ def test_the_bounds_hold_on_any_grid_however_coarse_or_misplaced(discount):
         tau, weight = random.choice([0.01, 0.1, 0.5, 0.9]), random.choice([1, 0.5])
         grid = BudgetGrid(10 ** random.uniform(-1.3, 0.5), -int(random.integers(3, 28)), 32, aligned=False)
         with jax.enable_x64(True):
-            recursion = Pass(mdp, plan_neutral(mdp), Objective(tau, weight), grid, 1e-3, Accuracy.of())
+            recursion = Pass(mdp, Neutral.of(mdp), Tail(tau, weight), grid, 1e-3, Accuracy.of())
             found, other_upper = recursion.bracket(), recursion.interpolated_upper()
         laws = all_laws(mdp), played_law(mdp, found.policy)
         optimum, played = (np.max(weight * cvar(*law, tau) + (1 - weight) * mean(*law)) for law in laws)
@@ -68,7 +67,7 @@ def test_the_bounds_stay_tame_over_a_long_horizon_of_small_steps_and_rare_losses
     truth = cvar((-500 * losses - np.pi * (2000 - losses))[None], binom.pmf(losses, 2000, 0.002)[None], 0.05)[0]
     with jax.enable_x64(True):
         grid = BudgetGrid(7000 / points, -points * 5 // 8, points, aligned=False)
-        found = Pass(mdp, plan_neutral(mdp), Objective(0.05, 1), grid, 0, Accuracy.of()).bracket()
+        found = Pass(mdp, Neutral.of(mdp), Tail(0.05, 1), grid, 0, Accuracy.of()).bracket()
     assert truth - 1500 < found.lower <= truth <= found.upper < truth + 3500
 
 
@@ -115,7 +114,7 @@ def test_maintenance_with_costs_in_cents(settings, optimum, error, best_mean):
     solution = rsjax.solve(mdp, "cvar:0.05", seconds=1000)
     assert solution.value == pytest.approx(optimum, abs=error)
     assert solution.upper - solution.lower <= 0.02 * solution.value
-    assert -plan_neutral(mdp).mean(mdp) == pytest.approx(best_mean, abs=0.05)
+    assert -Neutral.of(mdp).mean == pytest.approx(best_mean, abs=0.05)
     costs = -simulated(mdp, solution.policy, 20_000)
     assert solution.lower - 70 <= costs[:1000].mean() <= solution.upper + 70  # Three standard errors.
     assert costs.mean() == pytest.approx(solution.mean, abs=25)

@@ -1,16 +1,23 @@
 """The table of planners, and planning with them: in reward units, on the rewards as the MDP's lattice has them."""
 
 import dataclasses
+from collections.abc import Sequence
 
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
-from collections.abc import Sequence
 
 from rsjax.bellman.planners.base import Plan, Planner, batch_size, check_fits, recursion_bytes
 from rsjax.bellman.planners.entropic import EntropicPlanner, EVaRPlanner
 from rsjax.bellman.planners.search import GradientPlanner, MixturePlanner, OCEPlanner, SpectralPlanner
-from rsjax.bellman.planners.thresholds import CVaRPlanner, MeanCVaRPlanner, UtilityPlanner, VaRPlanner, best_cvars, shortfall_penalty
+from rsjax.bellman.planners.thresholds import (
+    CVaRPlanner,
+    MeanCVaRPlanner,
+    UtilityPlanner,
+    VaRPlanner,
+    best_cvars,
+    shortfall_penalty,
+)
 from rsjax.core import Array, InputError, check_memory, finite_array, is_traced, memory_budget
 from rsjax.core.numerics import member, once_on_host
 from rsjax.core.user_code import is_built_in

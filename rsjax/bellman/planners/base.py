@@ -7,17 +7,16 @@ from typing import Any, ClassVar
 import jax
 import numpy as np
 
-from rsjax.risk import RiskMeasure
-from rsjax.bellman.penalties.tiles import TileLayout, is_large
-from rsjax.bellman.penalties.windows import Penalty, StateWindows
+from rsjax.bellman.planners.penalties import Penalty, StateWindows, TileLayout, is_large
 from rsjax.core import Node, Scalar, check_memory
 from rsjax.core.numerics import map_in_batches, member
-from rsjax.core.numerics.stacks import BATCH_ENTRIES
+from rsjax.core.numerics.loops import BATCH_ENTRIES
 from rsjax.mdp import MDP, TablePolicy, action_dtype
-from rsjax.mdp.policies.tabulate import tabulate_whole
+from rsjax.mdp.policies.table import tabulate_whole
 from rsjax.mdp.reach import levels_in_reach
 from rsjax.mdp.resolution import round_up
-from rsjax.operators.forward.host import SLICE_COST
+from rsjax.operators.host_push import SLICE_COST
+from rsjax.risk import RiskMeasure
 
 _VECTORS = 16  # At most this many vectors over the returns are alive at once.
 

@@ -7,14 +7,13 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from rsjax.bellman.planners.base import Plan, Planner
-from rsjax.bellman.resources import evaluation_bytes
+from rsjax.bellman.planners.base import Plan, Planner, evaluation_bytes
 from rsjax.core import Array, Index, Scalar
 from rsjax.core.numerics import at_step, backward, first_maximum
 from rsjax.mdp import MDP, TablePolicy
 from rsjax.mdp.reach import return_bounds, step_rewards
-from rsjax.operators.backward.induction import Greedy
-from rsjax.operators.backward.value_iteration import markov_induction
+from rsjax.operators.induction import Greedy
+from rsjax.operators.markov import markov_induction
 from rsjax.risk import EVaR, RiskMeasure, form_of
 from rsjax.risk.entropic import certainty_equivalent
 

@@ -25,7 +25,7 @@ from rsjax.core.numerics import at_step, at_step_on_host, tie_tolerance
 from rsjax.mdp import MDP, Lattice, TablePolicy, action_dtype
 from rsjax.mdp.reach import levels_in_reach, so_far_bounds
 from rsjax.operators import Induction, expectation
-from rsjax.operators.backward.induction import Greedy, StageWindows, greedy_minimum, run_induction
+from rsjax.operators.induction import Greedy, StageWindows, greedy_minimum, run_induction
 from rsjax.operators.outcomes import true_model
 
 _MOST_STAGES = 12

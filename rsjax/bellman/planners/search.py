@@ -24,7 +24,15 @@ import jax.numpy as jnp
 import numpy as np
 import scipy
 
-from rsjax.bellman.planners.base import Plan, Planner, batch_entries, batch_size, model_bytes, pass_work, recursion_bytes
+from rsjax.bellman.planners.base import (
+    Plan,
+    Planner,
+    batch_entries,
+    batch_size,
+    model_bytes,
+    pass_work,
+    recursion_bytes,
+)
 from rsjax.bellman.planners.entropic import optimal_entropic
 from rsjax.bellman.planners.penalties import is_large, minimise
 from rsjax.bellman.planners.thresholds import Response, huge_penalty, respond, shortfall_penalty

@@ -4,28 +4,22 @@ For the last three, that recursion serves every threshold b at once.
 """
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from rsjax.bellman.penalties.recursion import minimise
-from typing import NamedTuple
-from rsjax.core import Scalar, is_traced
-from rsjax.core.numerics import to_host
-from rsjax.risk.base import as_it_is_now
-from rsjax.mdp import Distribution, TablePolicy
+from rsjax.bellman.planners.base import Plan, Planner, recursion_bytes
+from rsjax.bellman.planners.penalties import Penalty, minimise
+from rsjax.core import Array, Index, Scalar, check_shapes, is_traced
+from rsjax.core.numerics import once_on_host, to_host
+from rsjax.mdp import MDP, Distribution, Lattice, TablePolicy
 from rsjax.operators import forward_push, prepare_push
-from rsjax.operators.forward.host import push_on_host
-from rsjax.bellman.penalties.windows import Penalty
-from rsjax.bellman.planners.base import Plan, Planner
-from rsjax.bellman.resources import recursion_bytes
-from rsjax.core import Array, Index, check_shapes
-from rsjax.core.numerics import once_on_host
-from rsjax.mdp import MDP, Lattice
-from rsjax.operators.backward.induction import maximise_threshold
+from rsjax.operators.host_push import push_on_host
+from rsjax.operators.induction import maximise_threshold
 from rsjax.risk import ExpectedUtility, MeanCVaR, RiskMeasure, VaR, parse
+from rsjax.risk.base import as_it_is_now
 
 
 class Response(NamedTuple):

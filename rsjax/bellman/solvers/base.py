@@ -17,7 +17,7 @@ from rsjax.core.numerics import at_step, backward, digest, first_maximum, once_o
 from rsjax.mdp import MDP, Distribution, EndlessPolicy, Policy, TablePolicy, action_dtype
 from rsjax.mdp.dominance import without_penalties
 from rsjax.mdp.reach import own_rewards
-from rsjax.operators.forward.particles import TrueLaw, push_points
+from rsjax.operators.host_push import TrueLaw, push_points
 from rsjax.risk import RiskMeasure, form_of
 
 DEFAULT_SHARE, DEFAULT_SECONDS = 0.02, 120.0
@@ -91,6 +91,10 @@ class Found:
         """The mean of the policy's return, without rounding."""
         return float(self.distribution.atoms @ self.distribution.probs)
 
+    @property
+    def law(self) -> TrueLaw:  # OLD: use distribution
+        return self.distribution
+
     def having(self, distribution: TrueLaw, mean: float | None = None) -> Self:
         """This answer, once it has been given its distribution, and its mean if that is known better."""
         self.distribution = distribution
@@ -133,16 +137,21 @@ class Request:
     def of(
         cls, mdp: MDP, risk: RiskMeasure, accuracy: Accuracy, resolution: float | None = None, quick: bool = False
     ) -> Self:
-        """The request without the actions that no policy should take: those that never end, or carry a huge penalty."""
-        monotone = mdp.endless or form_of(risk).is_monotone(mdp.lattice.lowest, mdp.lattice.highest)
+        """The request without the actions that a huge penalty forbids, and at the user's resolution."""
+        monotone = mdp.infinite_horizon or form_of(risk).is_monotone(mdp.lattice.lowest, mdp.lattice.highest)
         lighter = without_penalties(mdp) if monotone or not mdp.lattice.exact else mdp
         rounded = lighter if resolution is None else lighter.with_resolution(resolution)
-        return cls(surely_ending(rounded), risk, accuracy, quick, monotone or lighter is mdp)
+        return cls(rounded, risk, accuracy, quick, monotone or lighter is mdp)
+
+    @functools.cached_property
+    def ending(self) -> MDP:
+        """The MDP that solvers work on. With no horizon and no discount, it lacks the actions that may never end."""
+        return surely_ending(self.mdp)
 
     @functools.cached_property
     def neutral(self) -> "Neutral":
         """The risk-neutral solution."""
-        return Neutral.of(self.mdp)
+        return Neutral.of(self.ending)
 
 
 class Solver:
@@ -154,7 +163,7 @@ class Solver:
     method: ClassVar[str]  # How the policy is found, in words.
 
     def __init__(self, request: Request) -> None:
-        self.request, self.mdp, self.accuracy = request, request.mdp, request.accuracy
+        self.request, self.mdp, self.accuracy = request, request.ending, request.accuracy
         self.risk, self.form = request.risk, form_of(request.risk)
 
     def accepts(self) -> bool:
@@ -162,7 +171,7 @@ class Solver:
         raise NotImplementedError
 
     def cost(self) -> float:
-        """The share of the affordable time or memory that it needs. Above 1, it leaves the request to a later solver."""
+        """The share of the affordable time or memory that it needs. Above 1, a later solver is preferred."""
         return 0.0
 
     def attempt(self) -> Found:
@@ -222,7 +231,7 @@ class Neutral(NamedTuple):
     @classmethod
     def of(cls, mdp: MDP) -> Self:
         """By backward induction, or with no horizon by policy iteration."""
-        if mdp.endless:
+        if mdp.infinite_horizon:
             value, action, variance = (array[None] for array in iterate_policies(mdp))
         else:
             value, action, variance = once_on_host(_backward)(mdp._with(shift=None))
@@ -255,7 +264,7 @@ def _backward(mdp: MDP) -> tuple[jax.Array, jax.Array, jax.Array]:
 def markov_policy(mdp: MDP, actions: np.ndarray) -> TablePolicy | EndlessPolicy:
     """The Markov policy with these [steps, S] actions."""
     actions = actions.astype(action_dtype(mdp.num_actions))
-    if mdp.endless:
+    if mdp.infinite_horizon:
         return EndlessPolicy(actions, mdp.num_actions)
     return TablePolicy((actions[:, :, None],), np.zeros(len(actions), np.int32), mdp.num_actions)
 

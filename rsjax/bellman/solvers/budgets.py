@@ -5,13 +5,23 @@ import math
 import jax
 import numpy as np
 
-from rsjax.bellman.solvers.base import CLOSED, Found, Solver, markov_policy, noise_of, quantile, scale_of, value_of
+from rsjax.bellman.solvers.base import (
+    CLOSED,
+    Found,
+    Solver,
+    markov_policy,
+    name_of,
+    noise_of,
+    quantile,
+    scale_of,
+    value_of,
+)
 from rsjax.bellman.solvers.shortfall import STEP_WORK, Bracket, BudgetGrid, Pass, Tail
 from rsjax.core import check_memory
 from rsjax.core.numerics import at_step_on_host
 from rsjax.mdp import MDP
 from rsjax.mdp.reach import exact_step
-from rsjax.operators.forward.particles import TrueLaw, push_points
+from rsjax.operators.host_push import TrueLaw, push_points
 from rsjax.risk import Form
 
 # Work is counted in outcomes times grid points. Work that is cheap goes on past the tolerance, down to _FINE.
@@ -55,7 +65,12 @@ class OnBudgets(Solver):
         estimate = value_of(self.risk, rough)
         if not self.tail.weight or (rough.exact and estimate >= self.plain.mean - noise_of(self.plain.mean, rough)):
             return self.plain
-        self.plain.value, self.scale, self.unit, self.work = estimate, scale_of(estimate, rough), exact_step(mdp), _work(mdp)
+        self.plain.value, self.scale, self.unit, self.work = (
+            estimate,
+            scale_of(estimate, rough),
+            exact_step(mdp),
+            _work(mdp),
+        )
         points = int(np.clip(2 ** np.floor(np.log2(_FIRST_WORK / self.work)), _FEWEST_POINTS, _MOST_FIRST_POINTS))
         while points > _FEWEST_POINTS and _bytes(mdp, points) > memory:
             points //= 2
@@ -92,7 +107,7 @@ class OnBudgets(Solver):
         return Found(self.mdp, policy, best.lower, best.lower, upper, to_go=self.plain.to_go)
 
     def is_done(self, found: Found) -> bool:
-        """The width that is wanted follows the best policy's spread. That is costly, so the neutral one's comes first."""
+        """The width wanted follows the best policy's spread. That is costly, so the neutral one's is tried first."""
         if self.gap <= self._closed(found.lower):
             return True
         if self.gap > (self.wanted if self.stalls > 1 else self.aim):
@@ -140,6 +155,9 @@ class OnBudgets(Solver):
         value, lower = (found.value,) * 2 if found.distribution.exact else (min(max(found.value, lower), upper), lower)
         found.value, found.limit = value, "method"
         found.lower, found.upper = (value, value) if abs(upper - lower) <= self._closed(value) else (lower, upper)
+        if found.policy is self.best.policy:  # Its bracket cannot be had from its runs alone.
+            proof = name_of(self.request.mdp), self.risk.spec, float(found.lower), float(found.upper)
+            found.policy = self.best.policy.replace(certificate=proof)
         return found
 
     def optimum(self) -> Found:
@@ -186,13 +204,13 @@ def _grid(low: float, high: float, points: int, unit: float | None) -> BudgetGri
 
 def _work(mdp: MDP) -> float:
     """The work of one pass for each point of the grid."""
-    steps = min(mdp.horizon, 5 / (1 - mdp.discount) if mdp.discount < 1 else 300 if mdp.endless else math.inf)
+    steps = min(mdp.horizon, 5 / (1 - mdp.discount) if mdp.discount < 1 else 300 if mdp.infinite_horizon else math.inf)
     return steps * float(np.count_nonzero(mdp.probability[0]) + 8 * mdp.num_states * mdp.num_actions)
 
 
 def _bytes(mdp: MDP, points: int) -> float:
     """The rows of one step, the tables of outcomes, and two policies of a few runs for each step and state."""
-    steps = 1 if mdp.endless else mdp.horizon
+    steps = 1 if mdp.infinite_horizon else mdp.horizon
     return 8 * mdp.num_states * (points * (2 * mdp.num_actions + 24) + 12 * steps) + 160 * mdp.probability[0].size
 
 
@@ -201,7 +219,9 @@ def _best_on_sums(mdp: MDP, tail: Tail) -> float | None:
     if (sums := every_sum(mdp)) is None:
         return None
     (tau, weight), returns, thresholds = tail, sums[-1][:, None], np.unique(sums[-1])
-    if (size := mdp.probability[0].size * len(returns) * len(thresholds)) > _MOST_ENTRIES or size * mdp.horizon > _MOST_SUM_WORK:
+    if (
+        size := mdp.probability[0].size * len(returns) * len(thresholds)
+    ) > _MOST_ENTRIES or size * mdp.horizon > _MOST_SUM_WORK:
         return None
     value = weight * (thresholds - np.maximum(thresholds - returns, 0) / tau) + (1 - weight) * returns
     value = np.broadcast_to(value, (mdp.num_states, *value.shape))

@@ -3,13 +3,12 @@
 A rule is [S] actions, where -1 ends the episode. With no discount, only the policies that end with probability 1 count.
 """
 
-from typing import Any
 
 import numpy as np
 import scipy
 
 from rsjax.core import Array, InputError
-from rsjax.mdp import MDP, EndlessPolicy
+from rsjax.mdp import MDP, Policy
 
 _MOST_DIRECT_STATES = 500
 _MOST_NAMED = 8
@@ -67,7 +66,7 @@ def surely_ending(mdp: MDP) -> MDP:
 
     A state counts as terminal if it cannot be reached, or if nothing can be paid from it on.
     """
-    if not mdp.endless or mdp.discount < 1:
+    if not mdp.infinite_horizon or mdp.discount < 1:
         return mdp
     allowed = mdp.allowed[0]
     mdp = mdp._with(terminal=_ended(mdp, allowed))
@@ -91,15 +90,14 @@ def surely_ending(mdp: MDP) -> MDP:
     return mdp._with(allowed=kept, terminal=terminal, next_state=stay, reward=mdp.reward * ~terminal[:, None, None])
 
 
-def until_the_end(mdp: MDP, policy: Any) -> MDP:
+def until_the_end(mdp: MDP, policy: Policy) -> MDP:
     """`mdp` with the states terminal in which nothing more is paid. A stationary policy must surely get to one."""
-    if not mdp.endless or mdp.discount < 1:
+    if not mdp.infinite_horizon or mdp.discount < 1:
         return mdp
-    if not (isinstance(policy, EndlessPolicy) and policy.stationary):
+    if (rules := policy._markov_rules()) is None or len(rules) > 1:
         return mdp._with(terminal=_ended(mdp, mdp.allowed[0]))
-    rule = np.asarray(policy.rules[0])
-    taken = (rule > 0 if policy.randomised else rule[:, None] == np.arange(mdp.num_actions)) & mdp.allowed[0]
-    lacking: Any = ~taken.any(1)  # The push names such a state, if it gets there.
+    taken = (rules[0] > 0 if rules.ndim == 3 else rules[0][:, None] == np.arange(mdp.num_actions)) & mdp.allowed[0]
+    lacking = ~taken.any(1)  # The push names such a state, if it gets there.
     terminal = _ended(mdp, taken | (lacking[:, None] & mdp.allowed[0]))
     if (stuck := np.isinf(_distances(_graph(mdp, taken).T, terminal | lacking))).any():
         raise InputError(

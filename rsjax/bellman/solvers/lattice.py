@@ -18,8 +18,7 @@ from rsjax.core.user_code import is_built_in
 from rsjax.mdp import MDP, TablePolicy
 from rsjax.mdp.reach import exact_step, is_exact, is_resolved, rounding_error
 from rsjax.mdp.resolution import MOST_ATOMS, round_up
-from rsjax.operators.forward.host import push_on_host
-from rsjax.operators.forward.particles import TrueLaw, push_points
+from rsjax.operators.host_push import TrueLaw, push_on_host, push_points
 from rsjax.risk import ExpectedUtility, RiskMeasure
 
 _NEUTRAL_METHOD = "the risk-neutral policy, which is at least as good as the planner's"
@@ -40,7 +39,7 @@ class OnLattice(Solver):
         self.planner = planner_for(self.risk)
 
     def accepts(self) -> bool:
-        return not self.mdp.endless and self.mdp.shift is not None
+        return not self.mdp.infinite_horizon and self.mdp.shift is not None
 
     def cost(self) -> float:
         """A resolution or a planner that the user chose is always used. Otherwise only an exact lattice is worth it."""
@@ -59,7 +58,9 @@ class OnLattice(Solver):
     def attempt(self) -> Found:
         self.plan, self.error = once_on_host(self.planner.plan)(self.rounded, self.risk), rounding_error(self.rounded)
         found = self._certify(self.plan.policy, float(self.plan.value))
-        self.wanted = self.accuracy.width(float(self.plan.value) if self.risk.monetary else found.mean, found.distribution)
+        self.wanted = self.accuracy.width(
+            float(self.plan.value) if self.risk.monetary else found.mean, found.distribution
+        )
         return found
 
     def is_done(self, found: Found) -> bool:
@@ -67,7 +68,7 @@ class OnLattice(Solver):
         return not self.rounded.lattice.automatic or self.error[1] - self.error[0] <= self.wanted
 
     def refine(self, seconds: float) -> str | None:
-        """Take the affordable lattice that is nearest to a step that is likely to do, or else to one that is sure to."""
+        """Take the affordable lattice nearest to a step that is likely to do, or else to one that is sure to."""
         mdp, step, unit, limit = self.rounded, self.rounded.lattice.step, exact_step(self.rounded) or 0, None
         seconds = min(seconds, _AIMED_SECONDS * pass_work(mdp) / min(self.planner._aimed_work, _QUICK_WORK))
         steps = step * self.wanted / (self.error[1] - self.error[0]), self.wanted / mdp.horizon
@@ -174,7 +175,9 @@ def allow_for_rounding(found: Found, risk: RiskMeasure, error: tuple[float, floa
         found.lower, found.upper = widened if risk.monetary else (-math.inf, math.inf)
     if truth is not None:
         value = value_of(risk, truth)
-        found.value, found.lower = (value, value) if truth.exact else (min(max(value, found.lower), found.upper), found.lower)
+        found.value, found.lower = (
+            (value, value) if truth.exact else (min(max(value, found.lower), found.upper), found.lower)
+        )
     return found
 
 

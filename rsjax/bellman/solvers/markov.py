@@ -1,4 +1,4 @@
-"""The solvers that find a Markov policy on the true rewards: for the mean, entropic risk and EVaR, and two shortcuts."""
+"""The solvers that find a Markov policy on the true rewards, mainly for the mean, entropic risk and EVaR."""
 
 import math
 
@@ -14,10 +14,10 @@ from rsjax.bellman.solvers.chains import free_components, is_certain, matrix_of,
 from rsjax.bellman.solvers.lattice import on_affordable_lattice, on_lattice
 from rsjax.core import Array, InputError
 from rsjax.core.numerics import once_on_host
-from rsjax.mdp import TablePolicy, step_tables
+from rsjax.mdp import TablePolicy
 from rsjax.mdp.horizon import MOST_STEPS
 from rsjax.mdp.reach import exact_step, is_resolved, reachable_returns
-from rsjax.operators.forward.particles import TrueLaw
+from rsjax.operators.host_push import TrueLaw
 from rsjax.risk.entropic import certainty_equivalent
 
 _MANY_OUTCOMES = 1e7  # Over the whole horizon. From here on it pays to look for the shortcut of `TwoReturns`.
@@ -34,7 +34,7 @@ class Markov(Solver):
         self.planner = markov_planner(self.risk)
 
     def accepts(self) -> bool:
-        return not self.mdp.endless and self.planner is not None
+        return not self.mdp.infinite_horizon and self.planner is not None
 
     def attempt(self) -> Found:
         mdp = on_affordable_lattice(self.request) if is_resolved(self.mdp) else self.mdp
@@ -58,12 +58,14 @@ class TwoReturns(Solver):
 
     def accepts(self) -> bool:
         mdp = self.mdp
-        if mdp.endless or mdp.shift is None or not mdp.lattice.automatic or markov_planner(self.risk):
+        if mdp.infinite_horizon or mdp.shift is None or not mdp.lattice.automatic or markov_planner(self.risk):
             return False
         worthwhile = mdp.horizon * mdp.probability[0].size > _MANY_OUTCOMES or not is_resolved(mdp)
         if not worthwhile or (step := exact_step(mdp)) is None:
             return False
-        return np.ptp(reachable_returns(mdp)) < 1.5 * step and self.form.is_monotone(mdp.lattice.lowest, mdp.lattice.highest)
+        return np.ptp(reachable_returns(mdp)) < 1.5 * step and self.form.is_monotone(
+            mdp.lattice.lowest, mdp.lattice.highest
+        )
 
     def attempt(self) -> Found:
         found = self.request.neutral.answer(self.mdp)
@@ -76,7 +78,7 @@ class PolicyIteration(Solver):
     method = "policy iteration"
 
     def accepts(self) -> bool:
-        if not self.mdp.endless or not ((tail := tail_of(self.form)) or self.form.is_exponential):
+        if not self.mdp.infinite_horizon or not ((tail := tail_of(self.form)) or self.form.is_exponential):
             return False
         if self.form.aversion == 0 or self.form.tau == 1 or (tail and not tail.weight):
             return True
@@ -91,7 +93,7 @@ class _Exponential(Markov):
     """Entropic risk or EVaR with no horizon. A subclass finds a policy whose last rule serves for ever."""
 
     def accepts(self) -> bool:
-        return self.mdp.endless and self.planner is not None
+        return self.mdp.infinite_horizon and self.planner is not None
 
     def attempt(self) -> Found:
         self.neutral = self.request.neutral
@@ -131,18 +133,20 @@ class Discounted(_Exponential):
         best = np.where(mdp.allowed[0], np.max(shaped, -1, initial=-np.inf, where=possible), -np.inf)
         # From any state, no policy gets more than this above the best mean, and the risk-neutral one no less below it.
         reach = max(best.max(), -shaped[taken][possible[taken]].min(), 1e-300) / (1 - mdp.discount)
-        fine, enough = (math.log(share * width / reach + 1e-300, mdp.discount) for share in (_FINE_SHARE, _ENOUGH_SHARE))
+        fine, enough = (
+            math.log(share * width / reach + 1e-300, mdp.discount) for share in (_FINE_SHARE, _ENOUGH_SHARE)
+        )
         steps = int(np.clip(max(enough, min(fine, _FINE_WORK / mdp.probability.size)), 1, MOST_STEPS))
         short = mdp._with(horizon=steps, terminal_reward=values, allowed=(best >= -2 * reach)[None], shift=None)
         plan = once_on_host(self.planner.plan)(short, self.risk, rounded=False)
-        actions = np.array([*(table[:, 0] for table in step_tables(plan.policy)), rule])
+        actions = np.vstack([plan.policy._markov_rules(), rule])
         last = np.flatnonzero((actions != rule).any(1)).max(initial=-1)
         value, error = float(plan.value), reach * mdp.discount**steps
         return self._found(actions[: last + 2], value, value - error, float(plan.upper) + error)
 
 
 class Undiscounted(_Exponential):
-    """Value iteration from the best mean. For an averse agent each iterate is an upper bound. The risk may be infinite."""
+    """Value iteration from the best mean. For an averse agent each iterate is an upper bound."""
 
     def accepts(self) -> bool:
         return super().accepts() and self.mdp.discount == 1

@@ -22,20 +22,19 @@ Rows are in units of the grid's spacing.
 import functools
 import math
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from rsjax.bellman.solvers.base import CLOSED, Accuracy, Neutral
-from rsjax.bellman.solvers.chains import total_of
-from rsjax.bellman.solvers.chains import free_components
+from rsjax.bellman.solvers.chains import free_components, total_of
 from rsjax.core import Array, Scalar
 from rsjax.core.numerics import add_up, at_step_on_host
 from rsjax.mdp import MDP, BudgetPolicy
 from rsjax.mdp.horizon import MOST_STEPS
-from rsjax.mdp.policies.budget import Runs
+from rsjax.mdp.policies.true_rewards import Runs
 
 STEP_WORK = 1e6  # What a step costs whatever its size, in outcomes times grid points.
 _MUCH_WORK = 2e9  # After this much work, an iteration with no horizon stops at the tolerance.
@@ -88,7 +87,9 @@ def lower_step(
     return rows
 
 
-def upper_step(scaling: Scaling, grid: Array, following: Array, move: Move, kept: Cells | None = None) -> tuple[Array, Cells]:
+def upper_step(
+    scaling: Scaling, grid: Array, following: Array, move: Move, kept: Cells | None = None
+) -> tuple[Array, Cells]:
     """The [S, N] upper rows one step earlier, and the cells of the policy whose shortfall they bound.
 
     With `kept`, the cells that gave `following`, a cell changes only if that lowers it. The rows then bound the
@@ -244,7 +245,10 @@ class Pass:
         self, mdp: MDP, neutral: Neutral, tail: Tail, grid: BudgetGrid, nudge: float, accuracy: Accuracy
     ) -> None:
         self.mdp, self.neutral, self.tail, self.grid, self.accuracy = mdp, neutral, tail, grid, accuracy
-        self.scaling, self.budgets = Scaling(mdp.discount, grid.aligned), grid.first + np.arange(grid.points, dtype=float)
+        self.scaling, self.budgets = (
+            Scaling(mdp.discount, grid.aligned),
+            grid.first + np.arange(grid.points, dtype=float),
+        )
         price = tail.tau / tail.weight
         self.charges = (1 - tail.weight) * price, (1 - tail.weight + nudge) * price
         self.label, self.steps = f"{grid.points:,} budgets", 0
@@ -253,7 +257,7 @@ class Pass:
     def bracket(self) -> Bracket:
         """Run the recursion for both bounds."""
         with ThreadPoolExecutor(1) as self.beside:
-            return self._for_ever() if self.mdp.endless else self._to_the_horizon()
+            return self._for_ever() if self.mdp.infinite_horizon else self._to_the_horizon()
 
     def noise_margin(self) -> float:
         """The most by which interpolation can lower the optimum.
@@ -285,7 +289,9 @@ class Pass:
             runs.append(Runs.of(np.asarray(cells.action)))
         return self._bracket(runs[::-1], upper, self._upper(lower))
 
-    def _both(self, lower: Array, upper: Array, moves: list[Move], kept: Cells | None = None) -> tuple[Array, Array, Cells]:
+    def _both(
+        self, lower: Array, upper: Array, moves: list[Move], kept: Cells | None = None
+    ) -> tuple[Array, Array, Cells]:
         """One step of each bound, on two threads."""
         lowered = self.beside.submit(self._lower, lower, moves[0])
         upper, cells = jax.block_until_ready(upper_step(self.scaling, self.budgets, upper, moves[1], kept))
@@ -330,9 +336,7 @@ class Pass:
         """What floats can lose in the value of these rows. It matters if the mean, or a row, dwarfs that value."""
         starts = np.asarray(self.mdp.start) > 0
         cells = self.grid.points + np.abs(np.asarray(rows)[starts]).max() * math.sqrt(self.grid.points)
-        return float(
-            2e-15 * (np.abs(self.neutral.value[0, starts]).max() + self.grid.spacing * cells) / self.tail.tau
-        )
+        return float(2e-15 * (np.abs(self.neutral.value[0, starts]).max() + self.grid.spacing * cells) / self.tail.tau)
 
     def _upper(self, rows: Array) -> float:
         """The bound on the optimum that the first step's lower rows give."""
@@ -340,8 +344,10 @@ class Pass:
 
     def _centre(self, step: int | slice) -> np.ndarray:
         """In cells. Where it can be it is a whole number, so that only a reward can fall between two points."""
-        best = self.neutral.value[0 if self.mdp.endless and isinstance(step, int) else step] / self.grid.spacing
-        whole = self.grid.aligned or (self.mdp.discount == 1 and not self.mdp.endless)
+        best = (
+            self.neutral.value[0 if self.mdp.infinite_horizon and isinstance(step, int) else step] / self.grid.spacing
+        )
+        whole = self.grid.aligned or (self.mdp.discount == 1 and not self.mdp.infinite_horizon)
         return np.floor(best + 0.4321) if whole else best  # Not at a half, where equal means could round apart.
 
     def _mean(self, step: int) -> np.ndarray:
@@ -362,7 +368,7 @@ class Pass:
 
     @functools.cached_property
     def _free(self) -> tuple[np.ndarray, np.ndarray] | None:
-        found = free_components(self.mdp, self.neutral.value[0]) if self.mdp.endless else None
+        found = free_components(self.mdp, self.neutral.value[0]) if self.mdp.infinite_horizon else None
         return found if found is not None and found[1].any() else None
 
     def _lower(self, rows: Array, move: Move, allowance: float = 1.0) -> jax.Array:
@@ -392,9 +398,7 @@ class Pass:
 
 
 @jax.jit
-def _shaped(
-    tables: list[Array], allowed: Array, states: Array, discount: float, spacing: float, price: float
-) -> Move:
+def _shaped(tables: list[Array], allowed: Array, states: Array, discount: float, spacing: float, price: float) -> Move:
     """The outcomes of a step with shaped rewards. `states` holds the centre and the mean, now and one step later."""
     (to, probs, rewards), (centre, mean, next_centre, next_mean) = tables, states
     shaped = jnp.clip(rewards / spacing + discount * next_centre[to] - centre[:, None, None], -1e280, 1e280)
