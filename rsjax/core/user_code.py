@@ -13,6 +13,7 @@ import numbers
 import sys
 import traceback
 import types
+import uuid
 import weakref
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -58,34 +59,37 @@ class ProgramHash(NamedTuple):
     """What a function computes. The empty hash stands for a function with no users' code."""
 
     text: str = ""
-    opaque: bool = False  # Whether it also reads what no hash can cover, as a callback to Python does.
+    key: str = ""  # For `keyed_on`. It is the text, unless the program is opaque and nothing earlier may serve it.
 
     @classmethod
     def of(cls, function: Callable[..., object], *arguments: object) -> "ProgramHash":
         """Hash the lowered program, with every constant that it captures and the names of its results."""
-        _update_narrowed_copies()
-        with keyed_on(object()):  # No earlier trace serves, not even that of a function which the user has jitted.
+        with keyed_on(fresh := fresh_key()):  # No earlier trace serves, not even of a function that the user has jitted.
             traced, results = jax.make_jaxpr(function, return_shape=True)(*new_views(arguments))
             if is_traced(traced.consts):
-                return cls("traced", opaque=True)
-            program = jax.jit(jax.extend.core.jaxpr_as_fun(traced), keep_unused=True)
-            text = program.lower(*traced.in_avals).as_text()
+                return cls("traced", fresh)
+            program = jax.jit(jax.extend.core.jaxpr_as_fun(traced), keep_unused=True).lower(*traced.in_avals).as_text()
         names = "".join(jax.tree_util.keystr(path) for path, _ in jax.tree.leaves_with_path(results))
-        return cls(digest(text.encode(), names.encode()), opaque="xla_ffi_python" in text)
+        return cls(text := digest(program.encode(), names.encode()), fresh if "xla_ffi_python" in program else text)
 
     @property
-    def key(self) -> Hashable:
-        """For `keyed_on`. Nothing that was compiled earlier serves an opaque program."""
-        return object() if self.opaque else self.text
+    def opaque(self) -> bool:
+        """Whether the program reads what no hash can cover, as a callback to Python does."""
+        return self.key != self.text
 
 
-def _update_narrowed_copies() -> None:
-    """Let new traces see edits in place. JAX reuses its float32 copy of a float64 array while any trace holds it."""
-    narrow = getattr(dtypes, "canonicalize_value_handlers", {}).get(np.ndarray)  # JAX has no public way to these.
+def fresh_key() -> str:
+    """A key under which nothing has been traced yet.
+
+    JAX also reuses its float32 copy of a NumPy array for as long as any trace holds it. Those copies are brought up to
+    date, so that a new trace sees an array that was edited in place. JAX has no public way to reach them.
+    """
+    narrow = getattr(dtypes, "canonicalize_value_handlers", {}).get(np.ndarray)
     for array in (held() for held in gc.get_referents(narrow) if isinstance(held, weakref.ref)):
         if type(array) is np.ndarray and (copy := np.asarray(narrow(array))).dtype != array.dtype:
             with np.errstate(over="ignore"), contextlib.suppress(ValueError):  # The array may have been resized.
                 copy[...] = array
+    return uuid.uuid4().hex
 
 
 def keyed_on(*keys: Hashable) -> contextlib.AbstractContextManager[object]:
@@ -106,10 +110,7 @@ def current_code(
 
 def afresh(*owners: object) -> contextlib.AbstractContextManager[object]:
     """Like `current_code`, for code that cannot be traced beforehand. If there is any, all within is compiled again."""
-    if not user_parts(owners):
-        return contextlib.nullcontext()
-    _update_narrowed_copies()
-    return keyed_on(object())
+    return keyed_on(fresh_key()) if user_parts(owners) else contextlib.nullcontext()
 
 
 def call_on_copies(function: Callable[..., Any], *arguments: object) -> jax.Array:

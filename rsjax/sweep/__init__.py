@@ -1,4 +1,4 @@
-"""The episode loop, batching, devices, checkpoints and results."""
+"""Runs of agents on problems: the episode loop, batching, devices, checkpoints and results."""
 
 from rsjax.sweep.driver import estimate, run
 from rsjax.sweep.episode.environment_trial import check_environment
@@ -8,8 +8,7 @@ from rsjax.sweep.play.executors import Executor
 from rsjax.sweep.play.submitit_jobs import Submitit
 from rsjax.sweep.request.grid import Grid
 from rsjax.sweep.request.problem_grid import ProblemGrid
-from rsjax.sweep.results.dataset import open_results
-from rsjax.sweep.results.final_policies import open_policy
+from rsjax.sweep.results_file import open_policy, open_results
 from rsjax.sweep.results.tuning_record import tuning_runs
 from rsjax.sweep.simulation import Simulation, simulate
 from rsjax.sweep.tuning import tune

@@ -1,34 +1,31 @@
-"""`run`: the driver, which takes a sweep through its five phases: request, plan, play, store and results."""
+"""`run`, and its estimate. A sweep flows one way: arguments, cells, the folder's missing blocks, play, results."""
 
 import contextlib
 import dataclasses
-import tempfile
-import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import xarray as xr
 
 from rsjax import native
-from rsjax.compilation_cache import healing_cache
+from rsjax.agents import Uniform
+from rsjax.agents.replan import learner_of
 from rsjax.core import check_memory, memory_budget
-from rsjax.core.captured import forget_stale_traces
-from rsjax.sweep.plan.device import Device, Workers, on_the_cpu
-from rsjax.sweep.plan.jobs import PreparedSweep
-from rsjax.sweep.plan.prepare import prepare_sweep
-from rsjax.sweep.plan.resources import Estimate, fit_to_workers
-from rsjax.sweep.play.executors import Executor, preview_workers, workers_of
-from rsjax.sweep.play.remaining import RunOptions, exit_on_sigterm, play
-from rsjax.sweep.request.arguments import Agents, Problems, Request, Risks
-from rsjax.sweep.request.record import Record
-from rsjax.sweep.request.reference import Reference
-from rsjax.sweep.results.dataset import open_results, write_results
-from rsjax.sweep.results.final_policies import check_storable, write_policies
-from rsjax.sweep.results.reuse import is_finished, with_added_tallies
-from rsjax.sweep.store.checkpoint import Checkpoint
-from rsjax.sweep.store.folder import check_usable, locked, survey
-from rsjax.sweep.store.manifest import as_begun, checked_manifest, provenance, write_manifest
+from rsjax.mdp import Lattice, as_mdp
+from rsjax.mdp.reach import reachable_returns
+from rsjax.sweep import gather
+from rsjax.sweep.arguments import Problems, Record, Reference, Request, Risks
+from rsjax.sweep.cells import Sweep, prepare_sweep
+from rsjax.sweep.devices import Workers, on_the_cpu
+from rsjax.sweep.executors import Executor, outline_of, workers_of
+from rsjax.sweep.grids import Agents
+from rsjax.sweep.playing import RunOptions, play
+from rsjax.sweep.resources import Estimate, fit_to_workers
+from rsjax.sweep.results_file import open_results
+from rsjax.sweep.storage import Store, check_usable
+
+_LEAST_LARGE_PAIRS, _LEAST_COSTLY_WORK, _LEAST_REPLANNED_EPISODES = 1000, 1e9, 1000
 
 
 def run(
@@ -49,6 +46,7 @@ def run(
     checkpoint_seconds: float = 30.0,
     keep_policies: bool = False,
     progress: bool | None = None,
+    same_code: bool = False,
 ) -> xr.Dataset:
     """Run every agent on every problem, under every risk measure, with every seed.
 
@@ -67,24 +65,22 @@ def run(
             mapping from SPECs to numbers, or one from problems' labels to either. By default the built-in public
             problems take the mean's and each CVaR's from a grid, in a few seconds. False leaves that out.
         out: A folder for the results and checkpoints. The same call resumes there. One with more seeds, episodes,
-            agents, settings, problems or risk measures plays only what is new, and an agent that has changed is played
-            again. Any other change is refused.
+            agents, settings, problems or risk measures plays only what is new. An agent is played again if it has
+            changed, or if code of yours in its runs has. Any other change is refused.
         memory: The budget for arrays, such as "2GB". By default, half of the memory of the machine, or of each
             worker. Arrays on a GPU have the card's memory instead.
         executor: A `Submitit` or `Dask` to run on, which needs `out`. By default, all of this machine.
         checkpoint_seconds: The most work that a crash can lose.
         keep_policies: Whether to store each run's last policy in `out`, for `rsjax.sweep.open_policy`.
         progress: Whether to show a progress bar. By default, in a terminal or a notebook.
+        same_code: Says that your own code is that which played the runs in `out`, where no hash can tell: if it calls
+            back to Python, or after a change of rsjax, JAX or the back end. Those runs are otherwise played again.
 
     Returns:
         ``cumulative_regret(agent, problem, risk, seed, episode)``, its `regret_error`, the optima, and the agents'
         diagnostics.
     """
-    with driving(executor):
-        request = Request.of(
-            problems, agents, risks, episodes, seeds, record, dtype, rollouts, block_size, reference=reference
-        )
-    return execute(request, RunOptions(out, memory, executor, checkpoint_seconds, keep_policies, progress), {})
+    return execute(*checked(**locals()))
 
 
 def estimate(
@@ -100,93 +96,109 @@ def estimate(
 
     With an `executor`, the figures are those of its workers, as far as they are known without submitting anything.
     """
-    with driving(executor):
-        return plan_sweep(Request.of(problems, agents, risks, **options), memory, preview_workers(executor, memory))[1]
+    request, _ = checked(problems, agents, risks, out=Path(), memory=memory, executor=executor, **options)
+    return plan_sweep(request, memory, workers_of(executor, memory))[1]
 
 
-def plan_sweep(
-    request: Request, memory: int | str | None, workers: Workers | None = None
-) -> tuple[PreparedSweep, Estimate]:
-    """Do the work that comes before the first episode, and size the rest for `workers`, by default this machine."""
-    workers = workers or workers_of(None, memory)
-    sweep = _prepare(request, workers.device, memory)
-    return sweep, fit_to_workers(sweep, workers)
-
-
-def _prepare(request: Request, device: Device, memory: int | str | None) -> PreparedSweep:
-    forget_stale_traces(request.originals, [entry.agent for entry in request.entries], request.risks)
-    with on_the_cpu(), native.pinned():  # The set-up is many small steps in float64, and a GPU might not repeat them.
-        return prepare_sweep(request, device, memory_budget(memory))
-
-
-def driving(executor: Executor | None) -> contextlib.AbstractContextManager[Any]:
-    """A driver that only hands out work leaves the accelerators to its workers."""
-    return contextlib.nullcontext() if executor is None else on_the_cpu()
-
-
-def execute(request: Request, options: RunOptions, attributes: Mapping[str, Any]) -> xr.Dataset:
-    """Take a checked request through the other four phases. `attributes` are added to those of the results."""
-    with driving(options.executor), healing_cache():
-        sweep, workers = _ready(request, options)
-        if options.out is not None:
-            return _execute_in(Path(options.out).absolute(), sweep, workers, options, attributes)
-        with (
-            tempfile.TemporaryDirectory() as scratch,
-            _execute_in(Path(scratch), sweep, workers, options, attributes) as results,
-        ):
-            return results.load()
-
-
-def rehearse(request: Request, options: RunOptions) -> None:
-    """Raise what `execute` would before its first episode. Nothing is written, and the warnings are left to it."""
-    with driving(options.executor), healing_cache(), warnings.catch_warnings(action="ignore"):
-        sweep, _ = _ready(dataclasses.replace(request, grid_optima=False), options)
-        if options.out is not None:
-            with on_the_cpu(), native.pinned():
-                checked_manifest(Path(options.out), sweep)
-
-
-def _ready(request: Request, options: RunOptions) -> tuple[PreparedSweep, Workers]:
+def checked(problems: Problems, agents: Agents, risks: Risks, **arguments: Any) -> tuple[Request, RunOptions]:
+    """The arguments of `run`, in two parts: those that decide its numbers, and those that say where and how it runs."""
+    named = [field.name for field in dataclasses.fields(RunOptions) if field.name in arguments]
+    options = RunOptions(**{name: arguments.pop(name) for name in named})
     if options.out is not None:
         check_usable(Path(options.out))
-        request = as_begun(Path(options.out), request)
-    # A cluster is asked about its workers later, so that neither a mistake nor a finished sweep waits in its queue.
+    with _driving(options):
+        return Request(problems, agents, risks, **arguments), options
+
+
+def execute(request: Request, options: RunOptions, attributes: Mapping[str, object] | None = None) -> xr.Dataset:
+    """Prepare and play a checked request. `attributes` are added to those of the results."""
     workers = workers_of(options.executor, options.memory)
-    sweep = _prepare(request, workers.device, options.memory)
+    return play_sweep(prepare_sweep(request, workers.device, options.memory), options, workers, attributes)
+
+
+def play_sweep(
+    sweep: Sweep, options: RunOptions, workers: Workers, attributes: Mapping[str, object] | None
+) -> xr.Dataset:
+    """Play what the folder lacks of a prepared sweep, and gather its results."""
+    with _driving(options), native.pinned():
+        check_playable(sweep, options, workers)
+        with Store.open(None if options.out is None else Path(options.out).absolute(), sweep) as store:
+            if options.keep_policies or not store.finished:
+                found = store.missing()
+                timing = play(found, sweep.request.points, store.folder, options, workers)  # Each block saves itself.
+                blocks = [block for block, _ in found]
+                if not store.finished:
+                    store.gather(blocks, {**timing, **(attributes or {})})
+                if options.keep_policies:
+                    gather.write_policies(store.folder, sweep, blocks)
+            if options.out is not None:
+                return open_results(store.folder)
+            with open_results(store.folder) as results:
+                return results.load()
+
+
+def check_playable(sweep: Sweep, options: RunOptions, workers: Workers) -> None:
+    """Size the sweep's blocks for `workers`, and refuse it if its blocks, its results or its policies have no room."""
+    needs = _fit(sweep, workers)
     if options.keep_policies:
-        check_storable(sweep.jobs)
-    if options.executor is None:
-        needs = fit_to_workers(sweep, workers)
+        gather.check_storable(sweep)
     if options.out is None:
         advice = "Set out, so that they stay on disk, or record fewer episodes."
         check_memory("the results", needs.results, advice, budget=memory_budget(options.memory))
-    return sweep, workers
 
 
-def _execute_in(
-    folder: Path, sweep: PreparedSweep, workers: Workers, options: RunOptions, attributes: Mapping[str, Any]
-) -> xr.Dataset:
-    with locked(folder), exit_on_sigterm(), native.pinned():
-        finished = False
-        if options.out is not None:  # A scratch folder is never resumed.
-            with on_the_cpu():  # Users' code is probed on the same device, wherever the sweep plays.
-                manifest, places = checked_manifest(folder, sweep)
-            sweep = dataclasses.replace(sweep, places=places)
-            finished = is_finished(folder, sweep)
-            write_manifest(folder, manifest)
-            attributes = {**attributes, **provenance(manifest, sweep)}
-        if options.executor is not None and (not finished or (options.keep_policies and not Checkpoint.all_in(folder))):
-            workers = workers_of(options.executor, options.memory, folder)
-            if workers.device != sweep.device:
-                sweep = dataclasses.replace(
-                    _prepare(sweep.request, workers.device, options.memory), places=sweep.places
-                )
-            fit_to_workers(sweep, workers)
-        if options.keep_policies or not finished:
-            found = survey(folder, sweep)
-            timing = play(folder, sweep, found, options, workers)  # Each block stores its own progress as it plays.
-            if not finished:
-                write_results(folder, sweep, [block for block, _ in found], {**timing, **attributes})
-            if options.keep_policies:
-                write_policies(folder, sweep.request, [block for block, _ in found])
-        return with_added_tallies(open_results(folder), sweep)
+def plan_sweep(request: Request, memory: int | str | None, workers: Workers | None = None) -> tuple[Sweep, Estimate]:
+    """Do the work that comes before the first episode, and size the rest for `workers`, by default this machine."""
+    workers = workers or workers_of(None, memory)
+    sweep = prepare_sweep(request, workers.device, memory)
+    return sweep, _fit(sweep, workers)
+
+
+def _fit(sweep: Sweep, workers: Workers) -> Estimate:
+    request = sweep.request
+    sizes = {"seeds": len(request.seeds), "episodes": request.episodes, "points": request.num_points}
+    return fit_to_workers(sweep.jobs, workers, block_size=request.block_size, **sizes)
+
+
+def _driving(options: RunOptions) -> contextlib.AbstractContextManager[object]:
+    """A driver that only hands out work leaves the accelerators to its workers."""
+    return contextlib.nullcontext() if options.executor is None else on_the_cpu()
+
+
+def dry_run(request: Request, options: RunOptions, *, advise: bool = True) -> str:
+    """What the sweep would need, and what would be submitted to a cluster, as text."""
+    sweep, needs = plan_sweep(request, options.memory, workers := workers_of(options.executor, options.memory))
+    cluster = [] if options.executor is None else outline_of(options.executor, workers, sweep.jobs, needs)
+    return "\n".join([str(needs), *cluster, *(f"advice: {line}" for line in (advice(sweep) if advise else ()))])
+
+
+def advice(sweep: Sweep) -> Iterator[str]:
+    """One sentence for each setting that is off and would help. Each changes the algorithm, so none is a default."""
+    request, labels = sweep.request, list(sweep.request.problems)
+    replan, pool, large = dict[str, None](), dict[str, int](), dict[str, Lattice]()
+    for job in sweep.jobs:
+        for (row, index, _), cell in job.cells.items():
+            entry, task, learner = request.entries[row], cell.shared.task, learner_of(request.entries[row].agent)
+            # With a menu a plan is a look-up, and a uniform agent has nothing to learn.
+            learns_table = task.tabular and cell.shared.referee.menu is None and not isinstance(learner, Uniform)
+            pairs = task.horizon * task.num_states * task.num_actions if learns_table else 0
+            costly = pairs and pairs * task.lattice.size * request.episodes >= _LEAST_COSTLY_WORK
+            keeps_history = "dropped_transitions" in job.resources.variables  # A plan then reads all of it.
+            if (costly or keeps_history) and learner is entry.agent and request.episodes >= _LEAST_REPLANNED_EPISODES:
+                replan[f"[agents.{entry.label}]"] = None
+            if pairs >= _LEAST_LARGE_PAIRS and task.stationary and getattr(learner, "pooled", None) is False:
+                pool[f"[agents.{entry.label}]"] = task.horizon
+            if pairs >= _LEAST_LARGE_PAIRS and request.problems[labels[index]].return_range is None:
+                large[labels[index]] = task.lattice
+    if replan:
+        yield f"replan = 1.01 in {', '.join(replan)} would plan only when the episodes have grown by 1%."
+    if pool:
+        yield f"pooled = true in {', '.join(pool)} would give each estimate the data of all {max(pool.values())} steps."
+    for label, lattice in large.items():
+        low, high = reachable_returns(as_mdp(request.problems[label]))
+        if (share := (round((high - low) / lattice.step) + 1) / lattice.size) <= 2 / 3:
+            yield (
+                f'return_range = "reachable" in [env] would tell the learners that the returns of {label} span only '
+                f"{share:.0%} of the range that they assume."
+            )
+            break

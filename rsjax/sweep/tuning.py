@@ -1,26 +1,26 @@
 """`tune`: choose each agent's settings on some seeds, and report the best on others."""
 
 import dataclasses
+import itertools
 import numbers
 import warnings
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Self
 
 import numpy as np
 import xarray as xr
 
+from rsjax.agents import Replan
 from rsjax.core import InputError, RsjaxWarning, check_choice, check_count
-from rsjax.mdp import MDP
-from rsjax.sweep.driver import driving, execute, rehearse
-from rsjax.sweep.names import TUNING_FOLDER
-from rsjax.sweep.play.executors import Executor
-from rsjax.sweep.play.remaining import RunOptions
-from rsjax.sweep.request.arguments import Agents, Choices, Problems, Request, Risks, checked_seeds
-from rsjax.sweep.request.grid import AgentEntry, show, show_settings
-from rsjax.sweep.request.record import Record
-from rsjax.sweep.request.reference import Reference
-from rsjax.sweep.results.tuning_record import tuning_record
+from rsjax.sweep import driver
+from rsjax.sweep.arguments import MOST_EPISODES, Problems, Record, Reference, Request, Risks, checked_seeds
+from rsjax.sweep.cells import Choices, prepare_sweep
+from rsjax.sweep.executors import Executor, workers_of
+from rsjax.sweep.grids import AgentEntry, Agents, show_settings
+from rsjax.sweep.playing import RunOptions
+from rsjax.sweep.results_file import CHOSEN, RUN_DIMENSIONS, TUNING, TUNING_FOLDER, tuning_record
+from rsjax.sweep.storage import Manifest
 
 FIRST_TUNING_SEED = 10**9
 """A count of tuning seeds starts here, so that no count of reported seeds ever reaches them."""
@@ -47,6 +47,7 @@ def tune(
     checkpoint_seconds: float = 30.0,
     keep_policies: bool = False,
     progress: bool | None = None,
+    same_code: bool = False,
 ) -> xr.Dataset:
     """Try every setting of each `Grid` on the tuning seeds, and then run only the best on `seeds`.
 
@@ -65,27 +66,25 @@ def tune(
         Results like those of `rsjax.run`, with one agent for each label. ``chosen(agent, problem, risk)`` holds the
         settings, and `rsjax.sweep.tuning_runs` gives the scores from which they were chosen.
     """
-    with driving(executor):
-        request = Request.of(
-            problems, agents, risks, episodes, seeds, record, dtype, rollouts, block_size, reference=reference
-        )
-    options = RunOptions(out, memory, executor, checkpoint_seconds, keep_policies, progress)
-    return Tuning.of(request, tuning_seeds, tuning_episodes, over).execute(options, {})
+    arguments = dict(locals())
+    own = [arguments.pop(name) for name in ("tuning_seeds", "tuning_episodes", "over")]
+    request, options = driver.checked(**arguments)
+    return Tuning.of(request, *own).execute(options)
 
 
 @dataclasses.dataclass(frozen=True)
 class Tuning:
-    """The two sweeps of a tuned study: the trials of all the settings, and the report, before any choice is made."""
+    """The two sweeps of a tuned study: the trials of the settings, and the report on those that are chosen."""
 
+    request: Request  # Every setting, on the reported seeds.
     trials: Request
-    report: Request
     groups: list[list[int]]  # The problems that share one choice.
 
     @classmethod
-    def of(cls, request: Request, seeds: int | Iterable[int], episodes: int | None, over: str | None) -> "Tuning":
+    def of(cls, request: Request, seeds: int | Iterable[int], episodes: int | None, over: str | None) -> Self:
         """Check the arguments of `tune`."""
         check_choice("over", over := over or ("problem" if request.instances else "seed"), ["seed", "problem"])
-        entries = [request.entries[row] for rows in request.rows_by_label.values() if len(rows) > 1 for row in rows]
+        entries = [request.entries[row] for rows in _rows_by_label(request).values() if len(rows) > 1 for row in rows]
         if not entries:
             raise InputError(
                 "there is nothing to tune. Give an agent several values of a setting, as in bonus = {sweep = [0.1, 1]} "
@@ -93,51 +92,85 @@ class Tuning:
             )
         cells = len(entries) * len(request.problems) * len(request.risks)
         listed = checked_seeds(seeds, cells, "the tuning seeds", FIRST_TUNING_SEED)
-        for seed in sorted(request.seed_set.intersection(listed)):
+        for seed in sorted(set(request.seeds).intersection(listed)):
             raise InputError(f"seed {seed} would both choose a setting and report on it; give other tuning seeds.")
-        episodes = request.episodes if episodes is None else check_count("the tuning episodes", episodes, at_most=10**9)
-        trials = dataclasses.replace(request, entries=entries, seeds=listed, episodes=episodes, grid_optima=False)
-        groups: dict[Any, list[int]] = {}
+        episodes = request.episodes if episodes is None else episodes
+        episodes = check_count("the tuning episodes", episodes, at_most=MOST_EPISODES)
+        groups: dict[object, list[int]] = {}
         for index in range(len(request.problems)):
             variant = show_settings(request.variants[index]) if request.variants else ""
             groups.setdefault(variant if over == "problem" else index, []).append(index)
-        first = np.array([rows[0] for rows in request.rows_by_label.values()])[:, None, None]
-        rows = np.broadcast_to(first, (len(first), *request.shape[1:3]))
-        return cls(trials, dataclasses.replace(request, choices=Choices(rows, xr.Dataset())), list(groups.values()))
+        trials = request.varied(entries=entries, seeds=listed, episodes=episodes, grid_optima=False)
+        return cls(request, trials, list(groups.values()))
 
-    def execute(self, options: RunOptions, attributes: Mapping[str, Any]) -> xr.Dataset:
-        """Play the trials, choose, and play the report."""
-        rehearse(self.report, options)  # A mistake in an agent that is not tuned must not wait for the trials.
-        out = None if options.out is None else Path(options.out) / TUNING_FOLDER
-        with execute(self.trials, dataclasses.replace(options, out=out, keep_policies=False), attributes) as trials:
-            choices = Choices(self._best_rows(trials), tuning_record(trials))
-        return execute(dataclasses.replace(self.report, choices=choices), options, attributes)
+    @property
+    def report(self) -> Request:
+        """A request of the report's size: each agent's first setting stands for the one that will be chosen."""
+        return self.request.varied(entries=[self.request.entries[rows[0]] for rows in _rows_by_label(self.request).values()])
+
+    def dry_run(self, options: RunOptions) -> str:
+        """What the two sweeps would need, as text."""
+        trials, report = driver.dry_run(self.trials, options, advise=False), driver.dry_run(self.report, options)
+        return f"tuning\n{trials}\n\nreport\n{report}"
+
+    def execute(self, options: RunOptions, attributes: Mapping[str, object] | None = None) -> xr.Dataset:
+        """Play the trials, choose, and play the report. A mistake in the report is found before any trial."""
+        workers, out = workers_of(options.executor, options.memory), options.out
+        report = prepare_sweep(self.request, workers.device, options.memory)
+        for name in (name for name in report.variables if name == CHOSEN or name.startswith(TUNING)):
+            raise InputError(f"an agent has a diagnostic {name!r}, a name that tuning needs; rename it.")
+        with warnings.catch_warnings(action="ignore"):  # The report gives them when it is played.
+            driver.check_playable(dataclasses.replace(report, choices=self._choices(self._first_rows())), options, workers)
+            if out is not None:
+                Manifest.read(Path(out)).admit(report, Path(out))
+        options_of_trials = dataclasses.replace(options, out=out and Path(out) / TUNING_FOLDER, keep_policies=False)
+        with driver.execute(self.trials, options_of_trials, attributes) as trials:
+            choices = self._choices(self._best_rows(trials), tuning_record(trials))
+        return driver.play_sweep(dataclasses.replace(report, choices=choices), options, workers, attributes)
+
+    def _choices(self, rows: np.ndarray, record: xr.Dataset | None = None) -> Choices:
+        """The report has one agent for each label. Its name shows `Replan`'s rule if that is the same in all settings."""
+        agents, settings = [], []
+        for own in _rows_by_label(self.request).values():
+            entries = [self.request.entries[row] for row in own]
+            rules = {entry.swept["replan"] if isinstance(entry.agent, Replan) else None for entry in entries}
+            shown = {"replan": rules.pop()} if len(rules) == 1 and None not in rules else {}
+            agents.append(dataclasses.replace(entries[0], swept=shown))
+            settings += [show_settings({k: v for k, v in entry.swept.items() if k not in shown}) for entry in entries]
+        chosen = xr.Dataset({CHOSEN: (RUN_DIMENSIONS[:3], np.array(settings)[rows])})
+        return Choices(agents, rows, chosen if record is None else chosen.merge(record))
+
+    def _first_rows(self) -> np.ndarray:
+        shape = len(self.request.problems), len(self.request.risks)
+        return np.array([np.full(shape, rows[0]) for rows in _rows_by_label(self.request).values()])
 
     def _best_rows(self, trials: xr.Dataset) -> np.ndarray:
-        """[labels, problems, risks], the entry of the report's request that is chosen for each."""
-        request, losses, rows = self.report, self._losses(trials), self.report.rows.copy()
-        labels, edges = list(request.problems), dict[tuple[str, str, str, bool], list[str]]()
-        errors = _errors(trials)
-        for index, (label, own) in enumerate(request.rows_by_label.items()):
+        """[labels, problems, risks], the entry of the request that is chosen for each."""
+        request, rows, tried = self.request, self._first_rows(), _rows_by_label(self.trials)
+        last, edges = trials.isel(episode=-1), dict[tuple[str, str, str, bool], list[str]]()
+        losses = last.cumulative_regret.values.mean(-1)  # [settings, problems, risks], and better if lower.
+        if any(sampled := [problem.table is None for problem in request.originals]):
+            losses[:, sampled] = -last.monte_carlo_value.values.mean(-1)[:, sampled]
+        errors = last.get("regret_error", xr.zeros_like(last.cumulative_regret)).values
+        errors = np.nan_to_num(errors, posinf=0).mean(-1)  # An error with no bound is common to all settings.
+        for index, (label, own) in enumerate(_rows_by_label(request).items()):
             entries = [request.entries[row] for row in own]
-            for group in self.groups if len(own) > 1 else ():
-                means, bounds = (each[self.trials.rows_by_label[label]][:, group].mean(1) for each in (losses, errors))
+            for group, (column, risk) in itertools.product(self.groups if label in tried else (), enumerate(request.risks)):
+                means, bounds = (each[tried[label]][:, group, column].mean(1) for each in (losses, errors))
                 shared = len(group) > 1 and request.variants
-                problem = show_settings(request.variants[group[0]]) if shared else labels[group[0]]
-                for column, risk in enumerate(request.risks):
-                    where = risk.spec + f" on {problem}" * (len(self.groups) > 1)
-                    if np.isnan(means[:, column]).all():
-                        raise InputError(f"every setting of {label} scores NaN under {where}, so none can be chosen.")
-                    tied = np.flatnonzero(means[:, column] == np.nanmin(means[:, column])).tolist()
-                    best = next((position for position in tied if not _edges(entries, position)), tied[0])
-                    rows[index, group, column] = own[best]
-                    reach = bounds[:, column] + bounds[best, column]
-                    near = means[:, column] - means[best, column] <= reach
-                    unclear = bool(np.delete(near & (reach > 0), best).any())
-                    for edge in () if near.all() else _edges(entries, best):
-                        edges.setdefault((label, *edge, unclear), []).append(where)
-        for (label, setting, side, unclear), places in edges.items():
-            shown = "; ".join(places[:3]) + f"; and {len(places) - 3} more" * (len(places) > 3)
+                problem = show_settings(request.variants[group[0]]) if shared else trials.problem.values[group[0]]
+                where = risk.spec + f" on {problem}" * (len(self.groups) > 1)
+                if np.isnan(means).all():
+                    raise InputError(f"every setting of {label} scores NaN under {where}, so none can be chosen.")
+                tied = np.flatnonzero(means == np.nanmin(means)).tolist()
+                best = next((position for position in tied if not _edges(entries, position)), tied[0])
+                rows[index, group, column] = own[best]
+                near = means - means[best] <= (reach := bounds + bounds[best])
+                unclear = bool(np.delete(near & (reach > 0), best).any())
+                for edge in () if near.all() else _edges(entries, best):
+                    edges.setdefault((label, *edge, unclear), []).append(where)
+        for (label, setting, side, unclear), cells in edges.items():
+            shown = "; ".join(cells[:3]) + f"; and {len(cells) - 3} more" * (len(cells) > 3)
             warnings.warn(
                 f"the {'chosen' if unclear else 'best'} setting of {label} is {setting}, at the edge of its grid, "
                 f"under {shown}.{' Its margin over another is within the regret error.' * unclear} Add a {side} value "
@@ -147,21 +180,13 @@ class Tuning:
             )
         return rows
 
-    def _losses(self, trials: xr.Dataset) -> np.ndarray:
-        """[settings, problems, risks], the mean over the tuning seeds of a score that is better if lower."""
-        last = trials.isel(episode=-1)
-        losses = last.cumulative_regret.values.mean(-1)
-        sampled = [not isinstance(problem.mdp, MDP) for problem in self.report.originals]
-        if any(sampled):
-            losses[:, sampled] = -last.monte_carlo_value.values.mean(-1)[:, sampled]
-        return losses
 
-
-def _errors(trials: xr.Dataset) -> np.ndarray:
-    """[settings, problems, risks], the most by which a loss can be off. One with no bound is common to all, so is 0."""
-    last = trials.isel(episode=-1)
-    errors = last.get("regret_error", xr.zeros_like(last.cumulative_regret))
-    return np.nan_to_num(errors.values, posinf=0).mean(-1)
+def _rows_by_label(request: Request) -> dict[str, list[int]]:
+    """The indices in `entries` of each agent's settings."""
+    rows: dict[str, list[int]] = {}
+    for row, entry in enumerate(request.entries):
+        rows.setdefault(entry.label, []).append(row)
+    return rows
 
 
 def _edges(entries: list[AgentEntry], position: int) -> list[tuple[str, str]]:
@@ -173,9 +198,9 @@ def _edges(entries: list[AgentEntry], position: int) -> list[tuple[str, str]]:
     for name, value in entries[position].swept.items():
         values = {entry.swept[name] for entry in entries if _is_number(entry.swept[name])}
         if _is_number(value) and len(values) > 1 and (value == max(values) or value == min(values) != 0):
-            edges.append((f"{name}={show(value)}", "larger" if value == max(values) else "smaller"))
+            edges.append((show_settings({name: value}), "larger" if value == max(values) else "smaller"))
     return edges
 
 
-def _is_number(value: Any) -> bool:
+def _is_number(value: object) -> bool:
     return isinstance(value, numbers.Real) and not isinstance(value, bool)

@@ -1,0 +1,106 @@
+"""What earlier releases stored, in the present formats. No other module knows of those releases.
+
+Release 0.1.0 wrote version 1 of `sweep.json`, and 0.2.0 wrote version 2. A manifest is upgraded when its sweep is next
+run, and a checkpoint when its block next saves. Results are completed as they are opened, and stay as they are on disk.
+"""
+
+import ast
+import collections
+import json
+import re
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import xarray as xr
+
+Json = dict[str, Any]
+
+CHECKPOINT_HEADER = {"backends": ["jax"], "devices": ["unrecorded"]}
+"""What a checkpoint's header means if it lacks these entries."""
+CHECKPOINT_ARRAYS = {"summed/cumulative_width/": np.nan, "state/novelty/": 0}
+"""What a checkpoint means if it lacks the arrays under these paths: an unknown sum, and no visits counted."""
+
+# The values with which today's settings do what a release did before it had them.
+_AGENT_FIELDS = {".pooled": "False", ".capacity": "None"}
+_NEURAL_FIELDS = {".bonus": "0", ".refresh_every": "1"}
+_PROBLEM_FIELDS = {".return_range": "None"}
+_LISTS = {"agents": "the list of agents", "problems": "the list of problems", "risk": "risk"}
+
+
+def manifest(stored: Json) -> Json:
+    """A manifest of version 1 or 2 in version 3. No hash of theirs can be compared with today's."""
+    settings, members = _version_1(stored) if stored["version"] == 1 else (stored["settings"], stored["members"])
+    cells = [f"{problem},{risk}" for problem in range(len(members["problems"])) for risk in range(len(members["risk"]))]
+    copies = collections.Counter(repr([agent["name"], agent["inputs"]]) for agent in members["agents"])
+    agents = [
+        {
+            "name": agent["name"],
+            "fields": _AGENT_FIELDS | (_NEURAL_FIELDS if ".prior_scale" in agent["inputs"] else {}) | agent["inputs"],
+            "episodes": agent["episodes"],
+            "toolchain": "an earlier release",
+            "code": dict.fromkeys(cells, "unknown" if agent["computed"] else ""),
+            "superseded": copies[repr([agent["name"], agent["inputs"]])] > 1,  # Any of them may have played last.
+        }
+        for agent in members["agents"]
+    ]
+    problems = {problem["name"]: _PROBLEM_FIELDS | problem["inputs"] for problem in members["problems"]}
+    risks = {risk["name"]: risk["inputs"] for risk in members["risk"]}
+    return {"settings": settings, "agents": agents, "problems": problems, "risks": risks}
+
+
+def _version_1(stored: Json) -> tuple[Json, Json]:
+    """Its settings and its members. It held each field under its whole path, such as ``agents.linear.bonus``.
+
+    It also followed users' functions and hashed their source. What it holds of those is left out.
+    """
+    inputs, members = stored["inputs"], {}
+    code = {path for path, text in inputs.items() if " (code " in text}
+    code |= {found[1] for path in inputs if (found := re.fullmatch(r"(.+)\.(defaults|func|__wrapped__|class)", path))}
+    for kind, key in _LISTS.items():
+        members[kind] = {
+            f"{kind}.{name}": {"name": name, "inputs": {}, "computed": False, "episodes": int(stored["episodes"])}
+            for name in ast.literal_eval(inputs[key])
+        }
+        for path, text in inputs.items():
+            owner = path
+            while owner and owner not in members[kind]:
+                owner = owner.rpartition(".")[0]
+            if owner and path in code:
+                members[kind][owner]["computed"] = True
+            elif owner:
+                members[kind][owner]["inputs"][path.removeprefix(owner)] = text
+    settings = {name: inputs[name] for name in ("record", "dtype", "rollouts", "block_size", "labelled")}
+    return settings, {kind: list(listed.values()) for kind, listed in members.items()}
+
+
+def rounding_advice(stored: Mapping[str, str], now: Mapping[str, str]) -> str | None:
+    """If a problem with the `stored` fields paid multiples of a step, and one with those of `now` does not, why."""
+    exact = {".mdp.discount": "1", ".mdp.lattice.error.1": "0"}.items()
+    if ".mdp.lattice.step" not in now or exact <= now.items() or not exact <= stored.items():
+        return None
+    step = stored[".mdp.lattice.step"]
+    return (
+        f"was played with rewards in multiples of {step}, and would now pay others. If you have not changed its rewards "
+        f"or its discount, an earlier release rounded them: to go on with the rounded problem, set resolution to {step}"
+    )
+
+
+def folder_numbers(results: xr.Dataset) -> Json:
+    """The attribute `places` of results that lack it: the folder numbered everything in their order."""
+    names = {kind: results[kind].values.tolist() for kind in ("agent", "problem", "risk")}
+    return {kind: {name: number for number, name in enumerate(listed)} for kind, listed in names.items()}
+
+
+def complete(results: xr.Dataset) -> None:
+    """Give results from before `regret_error` and `rounding_step` both. They were played on a lattice."""
+    needed = {"rounding_error", "optimum_upper", "cumulative_regret"}
+    if {"regret_error", "rounding_step"} & set(results.variables) or not needed <= set(results):
+        return
+    described = json.loads(results.attrs.get("configuration", "{}")).get("problems", {})
+    steps = (re.search(r"Lattice\(.*? by ([^,]+),", described.get(name, "")) for name in results.problem.values.tolist())
+    rounded = results.rounding_error.where(results.rounding_error > 0) * 0
+    results["rounding_step"] = rounded + [float(step[1]) if step else np.nan for step in steps]
+    known = results.optimum_lower.notnull() | results.optimum_upper.notnull()
+    error = (results.optimum_upper - results.optimum_lower).fillna(np.inf).where(known) * results.episode
+    results["regret_error"] = error.broadcast_like(results.cumulative_regret).transpose(*results.cumulative_regret.dims)
