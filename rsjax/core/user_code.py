@@ -64,7 +64,9 @@ class ProgramHash(NamedTuple):
     @classmethod
     def of(cls, function: Callable[..., object], *arguments: object) -> "ProgramHash":
         """Hash the lowered program, with every constant that it captures and the names of its results."""
-        with keyed_on(fresh := fresh_key()):  # No earlier trace serves, not even of a function that the user has jitted.
+        with keyed_on(
+            fresh := fresh_key()
+        ):  # No earlier trace serves, not even of a function that the user has jitted.
             traced, results = jax.make_jaxpr(function, return_shape=True)(*new_views(arguments))
             if is_traced(traced.consts):
                 return cls("traced", fresh)

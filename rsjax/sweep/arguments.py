@@ -75,7 +75,9 @@ class Request:
         _check_distinct("agents", [entry.name for entry in self.entries])
         _check_distinct("problems", [str(label) for label in given])
         self.originals = [new_views(as_problem(problem)) for problem in given.values()]  # As the user gave them.
-        self.problems = dict(zip(map(str, given), map(for_learners, self.originals), strict=True))  # As they are played.
+        self.problems = dict(
+            zip(map(str, given), map(for_learners, self.originals), strict=True)
+        )  # As they are played.
         self.variants, self.instances = problems._variants() if isinstance(problems, ProblemGrid) else ([], 0)
         self.given_optima, self.grid_optima = self._given_optima(reference), reference is not False
 
@@ -128,7 +130,9 @@ class Request:
             if (label := str(label)) not in self.problems:
                 raise unknown("problem in reference", label, labels)
             if self.problems[label].table is not None:
-                raise InputError(f"{label!r} has a table, so its optimum is planned exactly; leave it out of reference.")
+                raise InputError(
+                    f"{label!r} has a table, so its optimum is planned exactly; leave it out of reference."
+                )
             if not isinstance(values, Mapping) and len(specs) > 1:
                 raise InputError(
                     f"reference is {values!r}, and the sweep has {len(specs)} risk measures; map each SPEC, such as "
@@ -153,7 +157,9 @@ def earlier_points(record: object, episodes: int, most_by_default: int = _POINTS
     """
     if isinstance(record, Mapping) and set(record) == {"log"}:
         if episodes > check_count("record.log", record["log"], at_least=2):
-            return _logarithmic(check_count("record.log", record["log"], at_least=2, at_most=_MOST_LOG_POINTS), episodes)
+            return _logarithmic(
+                check_count("record.log", record["log"], at_least=2, at_most=_MOST_LOG_POINTS), episodes
+            )
         stride = 1
     elif record is None:
         strides = (digit * 10**power for power in itertools.count() for digit in (1, 5))

@@ -20,7 +20,7 @@ from rsjax import native
 from rsjax.core import InputError, PyTree, memory_budget
 from rsjax.core.numerics import digest, to_host
 from rsjax.core.user_code import ProgramHash, attributed, fresh_key, keyed_on, user_parts
-from rsjax.core.xla.target import targeting
+from rsjax.core.xla.tuning import targeting
 from rsjax.referee import Optimum, RunParameters
 from rsjax.risk import RiskMeasure
 from rsjax.sweep import program
@@ -187,7 +187,9 @@ def prepare_sweep(request: Request, device: Device | None = None, memory: int | 
         optima = [builder.add_problem(index, label) for index, label in enumerate(request.problems)]
         families, references = builder.families(), request.references()
     shape = len(request.entries), len(request.problems), len(request.risks)
-    sweep = Sweep(request, families, optima, references, Choices(request.entries, np.indices(shape)[0]), builder.backend)
+    sweep = Sweep(
+        request, families, optima, references, Choices(request.entries, np.indices(shape)[0]), builder.backend
+    )
     for name in REFERENCE_NAMES if np.isfinite(references[0]).any() else ():
         if name in sweep.variables:
             raise InputError(f"an agent has a diagnostic {name!r}, a name that the reference needs; rename it.")

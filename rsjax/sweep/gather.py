@@ -149,7 +149,10 @@ def write_results(folder: Path, sweep: Sweep, blocks: list[Block], fixed: xr.Dat
                 blank = None if name == names.REGRET_ERROR else np.nan
                 file.create_variable(name, names.RUN_DIMENSIONS, np.float64, fillvalue=blank, chunks=tile)
         with h5py.File(scratch, "a") as file:  # h5netcdf takes a millisecond a write.
-            stored, columns = {name: file[name] for name in variables}, dict(zip(sweep.request.seeds, itertools.count()))
+            stored, columns = (
+                {name: file[name] for name in variables},
+                dict(zip(sweep.request.seeds, itertools.count())),
+            )
             for block in blocks:
                 _copy_records(Checkpoint.of(folder, block), block, sweep, fixed.episode.values, columns, stored)
         names.seal(scratch)

@@ -160,6 +160,11 @@ def policy_path(folder: Path, run: Sequence[int]) -> Path:
     return folder / "policies" / "agent{}-problem{}-risk{}-seed{}.npz".format(*run)
 
 
+def reserved_by_tuning(name: str) -> bool:
+    """Whether tuned results need this name. Other results leave it to the agents' diagnostics."""
+    return name == CHOSEN or name.startswith(TUNING)
+
+
 def is_tuned(results: xr.Dataset) -> bool:
     """Whether these results name chosen settings. In others, `chosen` may be a diagnostic of the user's."""
     return CHOSEN in results and results[CHOSEN].dtype.kind in "OUT"

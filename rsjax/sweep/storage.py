@@ -46,8 +46,9 @@ _SETTINGS = "record", "dtype", "rollouts", "block_size", "labelled"
 _DEEPEST = 24
 _UNDO = "Undo the change to resume it, or choose another folder."
 _DOUBT = (
-    "the code in the runs of agents.{} cannot be compared with the stored one, since it calls back to Python, or rsjax, "
-    "JAX or the back end has changed. Unless you stop this and pass same_code=True (--same-code), it is taken as edited"
+    "the code in the runs of agents.{} cannot be compared with the stored one, since it calls back to Python, or "
+    "rsjax, JAX or the back end has changed. Unless you stop this and pass same_code=True (--same-code), it is taken "
+    "as edited"
 )
 
 
@@ -68,7 +69,9 @@ class StoredAgent:
         if change := _changed_fields(f"agents.{self.name}", stored.fields, self.fields):
             return change
         edited = self.toolchain == stored.toolchain and not self.hashes_match(stored)
-        return f"the code in the runs of agents.{self.name}, or something that it reads, has changed" if edited else None
+        return (
+            f"the code in the runs of agents.{self.name}, or something that it reads, has changed" if edited else None
+        )
 
     def hashes_match(self, stored: Self) -> bool:
         """Whether it has the same hash in each cell that `stored` has."""
@@ -207,7 +210,7 @@ class Store:
             yield store
 
     def missing(self) -> list[tuple[Block, int]]:
-        """Every block of the sweep, with the episodes it has finished. A damaged checkpoint is deleted, to be redone."""
+        """Every block of the sweep, with its finished episodes. A damaged checkpoint is deleted, to be redone."""
         request, blocks, covered = self.sweep.request, [], set[Run]()
         advice = f"Undo the change, or delete {self.folder / 'checkpoints'} to give up that work."
         points, seeds = request.points, set(request.seeds)
@@ -262,7 +265,11 @@ class Store:
     @functools.cached_property
     def _numbers_by_index(self) -> tuple[list[int], list[int], list[int]]:
         request, (agents, problems, risks) = self.sweep.request, self.numbers.values()
-        return [*agents.values()], [problems[label] for label in request.problems], [risks[r.spec] for r in request.risks]
+        return (
+            [*agents.values()],
+            [problems[label] for label in request.problems],
+            [risks[r.spec] for r in request.risks],
+        )
 
     @functools.cached_property
     def _outline(self) -> xr.Dataset:
@@ -290,7 +297,9 @@ class Store:
                 f"{self.folder} holds results of other agents, problems or risk measures, and no checkpoints from "
                 "which to gather them again. Run what is new in another folder: summary, plot and export take several."
             )
-        trusted = bool(names.seal_of(path)) or not gatherable  # With no checksum, the checkpoints are the better source.
+        trusted = (
+            bool(names.seal_of(path)) or not gatherable
+        )  # With no checksum, the checkpoints are the better source.
         return trusted and (cells, rest) == (our_cells, our_rest)
 
     def _check_covers(self, left_out: set[int], episodes: int, holder: str, advice: str) -> None:
@@ -320,7 +329,7 @@ class Store:
 
 
 def _summary(results: xr.Dataset) -> tuple[object, object]:
-    """Which cells some results hold, and all else that a request decides in them: seeds, episodes, references, trials."""
+    """Which cells some results hold, and the rest that a request decides: seeds, episodes, references and trials."""
     cells = [results[name].values.tolist() for name in names.RUN_DIMENSIONS[:3]]
     chosen = results[names.CHOSEN].values.tolist() if names.is_tuned(results) else None
     trials = [name for name, part in results.variables.items() if f"{names.TUNING}agent" in part.dims]
@@ -373,7 +382,9 @@ def _as_stored(sweep: Sweep, keys: list[str]) -> list[StoredAgent]:
     def code_of(cell: Cell) -> str:
         """A hash of the cell's program, and of the arrays that users' code may have given on the host."""
         if id(shared := cell.shared) not in arrays:
-            arrays[id(shared)] = _checksum(describe(jax.tree.leaves([shared.task, shared.prepared, shared.referee.menu])))
+            arrays[id(shared)] = _checksum(
+                describe(jax.tree.leaves([shared.task, shared.prepared, shared.referee.menu]))
+            )
         own = describe(jax.tree.leaves([cell.parameters.agent, cell.parameters.objective, cell.parameters.risk]))
         return _checksum([cell.code.text, arrays[id(shared)], own])
 

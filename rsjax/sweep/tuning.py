@@ -19,7 +19,7 @@ from rsjax.sweep.cells import Choices, prepare_sweep
 from rsjax.sweep.executors import Executor, workers_of
 from rsjax.sweep.grids import AgentEntry, Agents, show_settings
 from rsjax.sweep.playing import RunOptions
-from rsjax.sweep.results_file import CHOSEN, RUN_DIMENSIONS, TUNING, TUNING_FOLDER, tuning_record
+from rsjax.sweep.results_file import CHOSEN, RUN_DIMENSIONS, TUNING_FOLDER, reserved_by_tuning, tuning_record
 from rsjax.sweep.storage import Manifest
 
 FIRST_TUNING_SEED = 10**9
@@ -106,7 +106,9 @@ class Tuning:
     @property
     def report(self) -> Request:
         """A request of the report's size: each agent's first setting stands for the one that will be chosen."""
-        return self.request.varied(entries=[self.request.entries[rows[0]] for rows in _rows_by_label(self.request).values()])
+        return self.request.varied(
+            entries=[self.request.entries[rows[0]] for rows in _rows_by_label(self.request).values()]
+        )
 
     def dry_run(self, options: RunOptions) -> str:
         """What the two sweeps would need, as text."""
@@ -117,10 +119,12 @@ class Tuning:
         """Play the trials, choose, and play the report. A mistake in the report is found before any trial."""
         workers, out = workers_of(options.executor, options.memory), options.out
         report = prepare_sweep(self.request, workers.device, options.memory)
-        for name in (name for name in report.variables if name == CHOSEN or name.startswith(TUNING)):
+        for name in filter(reserved_by_tuning, report.variables):
             raise InputError(f"an agent has a diagnostic {name!r}, a name that tuning needs; rename it.")
         with warnings.catch_warnings(action="ignore"):  # The report gives them when it is played.
-            driver.check_playable(dataclasses.replace(report, choices=self._choices(self._first_rows())), options, workers)
+            driver.check_playable(
+                dataclasses.replace(report, choices=self._choices(self._first_rows())), options, workers
+            )
             if out is not None:
                 Manifest.read(Path(out)).admit(report, Path(out))
         options_of_trials = dataclasses.replace(options, out=out and Path(out) / TUNING_FOLDER, keep_policies=False)
@@ -129,7 +133,7 @@ class Tuning:
         return driver.play_sweep(dataclasses.replace(report, choices=choices), options, workers, attributes)
 
     def _choices(self, rows: np.ndarray, record: xr.Dataset | None = None) -> Choices:
-        """The report has one agent for each label. Its name shows `Replan`'s rule if that is the same in all settings."""
+        """The report has one agent for each label. Its name shows `Replan`'s rule if all its settings share that."""
         agents, settings = [], []
         for own in _rows_by_label(self.request).values():
             entries = [self.request.entries[row] for row in own]
@@ -155,7 +159,9 @@ class Tuning:
         errors = np.nan_to_num(errors, posinf=0).mean(-1)  # An error with no bound is common to all settings.
         for index, (label, own) in enumerate(_rows_by_label(request).items()):
             entries = [request.entries[row] for row in own]
-            for group, (column, risk) in itertools.product(self.groups if label in tried else (), enumerate(request.risks)):
+            for group, (column, risk) in itertools.product(
+                self.groups if label in tried else (), enumerate(request.risks)
+            ):
                 means, bounds = (each[tried[label]][:, group, column].mean(1) for each in (losses, errors))
                 shared = len(group) > 1 and request.variants
                 problem = show_settings(request.variants[group[0]]) if shared else trials.problem.values[group[0]]

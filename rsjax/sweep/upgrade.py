@@ -81,8 +81,9 @@ def rounding_advice(stored: Mapping[str, str], now: Mapping[str, str]) -> str | 
         return None
     step = stored[".mdp.lattice.step"]
     return (
-        f"was played with rewards in multiples of {step}, and would now pay others. If you have not changed its rewards "
-        f"or its discount, an earlier release rounded them: to go on with the rounded problem, set resolution to {step}"
+        f"was played with rewards in multiples of {step}, and would now pay others. If you have not changed its "
+        "rewards or its discount, an earlier release rounded them: to go on with the rounded problem, set resolution "
+        f"to {step}"
     )
 
 
@@ -98,7 +99,9 @@ def complete(results: xr.Dataset) -> None:
     if {"regret_error", "rounding_step"} & set(results.variables) or not needed <= set(results):
         return
     described = json.loads(results.attrs.get("configuration", "{}")).get("problems", {})
-    steps = (re.search(r"Lattice\(.*? by ([^,]+),", described.get(name, "")) for name in results.problem.values.tolist())
+    steps = (
+        re.search(r"Lattice\(.*? by ([^,]+),", described.get(name, "")) for name in results.problem.values.tolist()
+    )
     rounded = results.rounding_error.where(results.rounding_error > 0) * 0
     results["rounding_step"] = rounded + [float(step[1]) if step else np.nan for step in steps]
     known = results.optimum_lower.notnull() | results.optimum_upper.notnull()

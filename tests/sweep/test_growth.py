@@ -10,7 +10,7 @@ import xarray as xr
 import rsjax
 from rsjax import Grid, InputError, ProblemGrid, RsjaxWarning, agents, envs, risk
 from rsjax.plot.style import agent_styles
-from rsjax.sweep.store.checkpoint import Checkpoint
+from rsjax.sweep.checkpoints import Checkpoint
 from tests.sweep.toys import Greedy, bandit
 
 pytestmark = pytest.mark.usefixtures("quick_compile")
@@ -62,7 +62,7 @@ def test_results_of_an_agent_that_has_changed_are_not_taken_for_finished_after_a
 
     sweep(tmp_path, agents=Greedy())
     with monkeypatch.context() as patch:
-        patch.setattr("rsjax.sweep.play.remaining.play_blocks", interrupt)
+        patch.setattr("rsjax.sweep.worker.play_blocks", interrupt)
         with pytest.raises(KeyboardInterrupt), pytest.warns(RsjaxWarning):
             sweep(tmp_path, agents=Greedy(0.1))
     xr.testing.assert_equal(sweep(tmp_path, agents=Greedy(0.1)), sweep(None, agents=Greedy(0.1)))

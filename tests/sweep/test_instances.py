@@ -6,8 +6,8 @@ import xarray as xr
 
 import rsjax
 from rsjax import agents, envs
-from rsjax.sweep.plan import prepare
-from rsjax.sweep.request.arguments import Request
+from rsjax.sweep import cells as prepare
+from rsjax.sweep.arguments import Request
 from tests.sweep.toys import Greedy, bandit
 
 pytestmark = pytest.mark.usefixtures("quick_compile")

@@ -9,12 +9,12 @@ from pathlib import Path
 
 import pytest
 import xarray as xr
+from rsjax.sweep.store.fingerprint import describe
 
 import rsjax
 from rsjax import InputError, agents, envs
-from rsjax.sweep.play.remaining import exit_on_sigterm
-from rsjax.sweep.store.fingerprint import describe
-from rsjax.sweep.store.folder import locked
+from rsjax.sweep.playing import exit_on_sigterm
+from rsjax.sweep.storage import locked
 from tests.sweep.commands import saves, start, wait_for, write_sweep
 from tests.sweep.toys import Greedy, bandit
 
@@ -146,7 +146,7 @@ def test_an_abandoned_extension_does_not_lock_the_folder(tmp_path, monkeypatch):
 
     def abandon(**changes):
         with monkeypatch.context() as patch:
-            patch.setattr("rsjax.sweep.play.remaining.play_blocks", interrupt)
+            patch.setattr("rsjax.sweep.worker.play_blocks", interrupt)
             with pytest.raises(KeyboardInterrupt):
                 sweep(tmp_path, **changes)
 

@@ -5,13 +5,13 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import xarray as xr
+from rsjax.sweep.request.record import recorded_episodes
 
 import rsjax
 from rsjax import InputError, TablePolicy, agents, envs, risk
 from rsjax.mdp import from_arrays
-from rsjax.sweep.plan.prepare import prepare_sweep
-from rsjax.sweep.request.arguments import Request
-from rsjax.sweep.request.record import recorded_episodes
+from rsjax.sweep.arguments import Request
+from rsjax.sweep.cells import prepare_sweep
 from tests.sweep.toys import Greedy, bandit
 
 
