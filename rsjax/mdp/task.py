@@ -190,7 +190,7 @@ class TableTask(Task, kw_only=True):
         return self.num_states * self.num_actions if self.features is None else self.features.shape[-1]
 
     @property
-    def step_range(self) -> tuple[np.ndarray, np.ndarray]:
+    def step_range(self) -> tuple[np.ndarray, np.ndarray]:  # type: ignore[override]
         low, high = self.lattice.step * np.array([self.lattice.low, self.lattice.high], np.float64)
         return low, high
 
@@ -203,7 +203,7 @@ class TableTask(Task, kw_only=True):
         return self.lattice.span
 
     @property
-    def return_levels(self) -> tuple[int, int]:
+    def return_levels(self) -> tuple[int, int]:  # type: ignore[override]
         low, high = (round((bound - self.lattice.lowest) / self.lattice.step) for bound in self.return_range)
         return low, high
 
@@ -239,7 +239,7 @@ class TrueRewardTask(TableTask, kw_only=True):
         )
 
     @property
-    def step_range(self) -> tuple[np.ndarray, np.ndarray]:
+    def step_range(self) -> tuple[np.ndarray, np.ndarray]:  # type: ignore[override]
         low, high = self.worth * np.transpose(self.reward_bounds)
         return low, high
 

@@ -35,11 +35,11 @@ class Counter(Node):
     def with_marks(self, stride: int, extra: Array | None) -> Self:
         """The counter with every `stride`-th mark, and with the ascending `extra` ones [H + 1, N]."""
 
-        def merge(marks: jax.Array, more: jax.Array) -> jax.Array:
+        def merge(marks: jax.Array, more: Array) -> jax.Array:
             indices = jnp.searchsorted(marks, more) + jnp.arange(len(more))
             added = jnp.zeros(len(marks) + len(more), jnp.int32).at[indices].set(1)
             count = added.cumsum()
-            return jnp.where(added, more[count - 1], marks[jnp.arange(len(added)) - count])
+            return jnp.where(added, jnp.asarray(more)[count - 1], marks[jnp.arange(len(added)) - count])
 
         marks = jnp.asarray(self.marks)[:, ::stride]
         return self.replace(marks=marks if extra is None else jax.vmap(merge)(marks, extra))

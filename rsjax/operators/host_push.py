@@ -216,11 +216,11 @@ class Push:
         self.lattice = policy._lattice
         steps = min(mdp.horizon, np.log(_FADED) / np.log(mdp.discount) + 1 if mdp.discount < 1 else np.inf)
         self.capacity = min(effort * _WORK / (mdp.num_outcomes * (steps if steps < np.inf else 500)), _MOST_POINTS)
-        self.widest, state = _WIDEST_BIN / max(effort, 0.1) ** 0.5, np.flatnonzero(mdp.start)
-        self.points = Points(state, 0.0 * state, mdp.start[state], None if self.lattice is None else 0.0 * state)
+        self.widest, state = _WIDEST_BIN / max(effort, 0.1) ** 0.5, np.flatnonzero(start := np.asarray(mdp.start))
+        self.points = Points(state, 0.0 * state, start[state], None if self.lattice is None else 0.0 * state)
         self.ended, self.ended_count = [Points(state[:0], np.zeros(0), np.zeros(0))], 0
         last = mdp.terminal_reward
-        self.at_horizon = np.zeros(mdp.num_states) if last is None else mdp.discount**mdp.horizon * last
+        self.at_horizon = np.zeros(mdp.num_states) if last is None else mdp.discount**mdp.horizon * np.asarray(last)
 
     def __iter__(self) -> Iterator[int]:
         for step in itertools.count() if self.mdp.infinite_horizon else range(self.mdp.horizon):
@@ -239,7 +239,7 @@ class Push:
         return TrueDistribution(atoms[order], probs[order] / probs.sum(), self.exact and complete, unfinished)
 
     def _set_aside_ended(self) -> None:
-        if (ends := self.mdp.terminal[self.points.state]).any():
+        if (ends := np.asarray(self.mdp.terminal)[self.points.state]).any():
             state, so_far, mass, _ = self.points.take(ends)
             self.ended.append(Points(0 * state, so_far + self.at_horizon[state], mass))
             self.points = self.points.take(~ends)

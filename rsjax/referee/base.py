@@ -3,7 +3,7 @@
 A compiled program cannot raise an error. So it notes a run's first `Fault` beside its tallies, and the host reports it.
 """
 
-from typing import NamedTuple, Self
+from typing import Generic, NamedTuple, Self, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -18,6 +18,8 @@ from rsjax.mdp import Policy, Trajectory
 from rsjax.mdp.policies.base import FLAWS, check_form
 from rsjax.mdp.problem import World
 from rsjax.risk import RiskMeasure
+
+W = TypeVar("W", bound=World)
 
 _TEXTS = [
     *(f"its policy {flaw}." for flaw in FLAWS),
@@ -75,14 +77,14 @@ class RunParameters(Node):
     optimum: Optimum
 
 
-class Referee(Node):
+class Referee(Node, Generic[W]):
     """The holder of the true problem.
 
     `of`, `for_measure` and `for_agent` prepare it, in that order. In each episode the runner then calls `judge`, `play`
     and `audit`. Their defaults serve a problem that has no exact score.
     """
 
-    world: World
+    world: W
     menu: Score | None = None  # The score of each policy of the agent's menu.
 
     @staticmethod
@@ -91,11 +93,11 @@ class Referee(Node):
         raise NotImplementedError
 
     @classmethod
-    def of(cls, world: World) -> Self:
+    def of(cls, world: W) -> Self:
         """The referee of a world that it accepts."""
         return cls(world)
 
-    def for_measure(self, risk: RiskMeasure, original: World, memory: int) -> tuple[Self, Optimum]:
+    def for_measure(self, risk: RiskMeasure, original: W, memory: int) -> tuple[Self, Optimum]:
         """The referee that is ready to score by `risk`, and the optimum. `original` is the user's own world."""
         return self, Optimum()
 
@@ -143,7 +145,7 @@ class Referee(Node):
         """`policy` in a form that acts outside the run as it did within it."""
         return policy
 
-    def stored(self, policy: Policy, world: World) -> Policy:
+    def stored(self, policy: Policy, world: W) -> Policy:
         """A final policy that is not traced, checked against the float64 `world`, in a form that a file can hold."""
         return policy
 

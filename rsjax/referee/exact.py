@@ -28,10 +28,9 @@ _PLANNING_NOISE = 1e-10
 _PROBES = 9
 
 
-class ExactReferee(Referee):
+class ExactReferee(Referee[MDP]):
     """A subclass gives `for_measure`, and the `score` and the `rollout` of one policy."""
 
-    world: MDP
     prepared: PyTree = None  # The answer of `Agent.prepare_audit`.
 
     def score(self, risk: RiskMeasure, optimum: Optimum, policy: Policy, last: Score | None = None) -> Score:
@@ -94,7 +93,7 @@ class ExactReferee(Referee):
 
     def stored(self, policy: Policy, world: MDP) -> Policy:
         if type(world).__name__ == "TablePolicy":  # OLD: pass the MDP
-            return self._tabulated(policy, world)
+            return self._tabulated(policy, world)  # type: ignore[arg-type]
         table = check_policy(world, policy)
         return self._tabulated(policy, table) if kind_of(policy) is None else self.handed_over(policy)
 
@@ -181,7 +180,7 @@ class LatticeReferee(ExactReferee):
     def of(cls, world: MDP) -> Self:
         return cls(world, push=prepare_push(world))
 
-    def for_measure(self, risk: RiskMeasure, original: World, memory: int) -> tuple[Self, Optimum]:
+    def for_measure(self, risk: RiskMeasure, original: MDP, memory: int) -> tuple[Self, Optimum]:
         plan, lattice = bellman.plan(self.world, risk), self.world.lattice
         above, target = plan.upper - plan.value, plan.value - _reference_return(lattice, risk)
         least = _least_regret(lattice, risk, plan.value, plan.upper)
@@ -196,11 +195,12 @@ class LatticeReferee(ExactReferee):
         value = form.value_at_most(atoms, probs, target + mdp.lattice.step / 2)
         size = jnp.abs(target) + total(jnp.abs(atoms) * probs)
 
-        def in_log_space() -> tuple[jax.Array, jax.Array]:
-            value = markov_planner(risk).score(mdp, table, risk, rounded=True)
-            return value - reference, size + (1 + mdp.horizon / 16) * jnp.abs(value)
+        if form.is_exponential and (planner := markov_planner(risk)):
 
-        if form.is_exponential:
+            def in_log_space() -> tuple[jax.Array, jax.Array]:
+                value = planner.score(mdp, table, risk, rounded=True)
+                return value - reference, size + (1 + mdp.horizon / 16) * jnp.abs(value)
+
             value, size = replace_if(hinges_on_underflow(mdp, table, risk, atoms, probs), in_log_space, (value, size))
         gap = target - value
         return Score(probs, jnp.where(is_whole(mdp, mass), jnp.where(jnp.abs(gap) <= noise_of(size), 0, gap), jnp.nan))

@@ -28,10 +28,8 @@ _RESAMPLES = 200
 _ROLLOUTS_AT_ONCE = 125
 
 
-class MonteCarloReferee(Referee):
+class MonteCarloReferee(Referee[Environment]):
     """It sees a policy's flaws only in the episodes that it plays."""
-
-    world: Environment
 
     @staticmethod
     def accepts(world: World) -> bool:

@@ -186,7 +186,7 @@ class TrueRewardReferee(ExactReferee, kw_only=True):
     ) -> Trajectory:
         """An episode. The policy is told the true reward so far, or else ``tell(step, before, reward, uniform)``."""
         base, grid = jnp.asarray(self.base), policy._as_grid(mdp.discount)
-        rules = grid and Rules.of(grid, self.counter, mdp.num_states, base)
+        rules = Rules.of(grid, self.counter, mdp.num_states, base) if grid else None
 
         def choose(step: Index, state: Index, told: jax.Array) -> jax.Array:
             if rules is None:

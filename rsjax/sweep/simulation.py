@@ -86,14 +86,14 @@ def simulate(problem: ProblemLike, agent: Agent, risk: RiskMeasure, key: jax.Arr
     if not is_traced(fault):
         _report(name, fault, jax.random.key_data(key))
     elif has_own_plan(agent):  # JAX does not cache a program with a callback, so built-in agents go without.
-        arguments = jax.lax.stop_gradient(fault), jax.random.key_data(key)
+        found = jax.lax.stop_gradient(fault), jax.random.key_data(key)
         zero = jax.ShapeDtypeStruct((), np.int8)
-        report = jax.pure_callback(functools.partial(_report, name), zero, *arguments, vmap_method="broadcast_all")
+        report = jax.pure_callback(functools.partial(_report, name), zero, *found, vmap_method="broadcast_all")
         run = run.replace(cumulative_regret=run.cumulative_regret + report)  # An unused callback would be dropped.
     return run
 
 
-def _check_key(key: object) -> None:
+def _check_key(key: jax.Array) -> None:
     try:
         if jax.random.key_data(key).ndim == 1:
             return
