@@ -29,6 +29,8 @@ class _TableOnly(Generic[T]):
 class Task(Node, kw_only=True):
     """All that a learner knows of a problem. It never holds the true transitions or rewards.
 
+    This class serves an environment. An MDP gets a subclass, which adds the attributes of a table.
+
     Attributes:
         horizon: H.
         num_actions: A.
@@ -39,6 +41,7 @@ class Task(Node, kw_only=True):
         models: The problem's model class, if it has one; likewise `values` and `policies`.
         resolution: For an environment with features, the spacing of the grid on which a learner keeps the reward so
             far. Otherwise None.
+        reward_range: For such an environment, bounds on one reward. They may be infinite.
         discount: Step h's reward counts ``discount ** h`` times. It is 1 unless `true_rewards` is true.
         tabular: Whether the problem has a table. Only then does the task have the attributes from `num_states` on.
         true_rewards: Whether it has a table whose rewards are paid as they are, and not as points of the lattice.
@@ -63,6 +66,7 @@ class Task(Node, kw_only=True):
     values: Any = None
     policies: Any = None
     resolution: float | None = static(default=None)
+    reward_range: tuple[float, float] = static(default=(-math.inf, math.inf))
     discount: float = static(default=1.0)
 
     tabular: ClassVar[bool] = False
@@ -76,29 +80,42 @@ class Task(Node, kw_only=True):
     @staticmethod
     def of(problem: Problem) -> "Task":
         """What a learner may know of `problem`."""
-        if problem.table is None:
-            return SimulatorTask._of(problem)
-        return (TrueRewardTask if pays_true_rewards(problem.table) else TableTask)._of(problem)
+        kind = Task if problem.table is None else TrueRewardTask if pays_true_rewards(problem.table) else TableTask
+        return kind._of(problem)
+
+    @classmethod
+    def _of(cls, problem: Problem) -> Self:
+        env, bounds = problem.mdp, return_range_of(problem.mdp, problem.return_range)
+        seen = observation_of(env)
+        task = cls(horizon=env.horizon, num_actions=env.num_actions, return_range=bounds, observation_shape=seen.shape)
+        if problem.features is None:
+            return task
+        features = PairFeatures.of(problem.features, env.num_actions, seen)
+        return task.replace(features=features, reward_range=reward_range_of(env), resolution=resolution_of(env, bounds))
 
     @property
     def num_features(self) -> int:
         """d, which is SA for one-hot features."""
-        raise NotImplementedError
+        return self.features.num_features
 
     @property
     def reward_width(self) -> float:
         """The range of one reward. With no table it holds the 0 that follows an end, and is at most the return's."""
-        raise NotImplementedError
+        return min(max(high, 0) - min(low, 0) for low, high in (self.reward_range, self.return_range))
 
     @property
     def reward_span(self) -> int:
         """M, the number of values that one reward can have on the lattice or the grid."""
-        raise NotImplementedError
+        assert self.resolution is not None, "only a task with features has a grid"
+        return round(self.reward_width / self.resolution) + 1
 
     @property
     def to_go(self) -> tuple[np.ndarray, np.ndarray]:
         """Bounds, [H + 1] each, on the sum of the rewards from each step on, in reward units."""
-        raise NotImplementedError
+        steps = np.arange(self.horizon, 0, -1)  # The episode may end at any step, which leaves nothing to go.
+        least = np.maximum(steps * min(self.reward_range[0], 0), min(self.return_range[0], 0))
+        most = np.minimum(steps * max(self.reward_range[1], 0), max(self.return_range[1], 0))
+        return np.append(least, 0.0), np.append(most, 0.0)
 
     @property
     def range_to_go(self) -> np.ndarray:
@@ -114,42 +131,6 @@ class Task(Node, kw_only=True):
     def discounted(self, amounts: T) -> T | Array:
         """[T, S, A] `amounts`, such as bonuses, with those of each step discounted like its rewards."""
         return amounts if self.discount == 1 else amounts * self.worth[:, None, None]
-
-
-class SimulatorTask(Task, kw_only=True):
-    """The task of an `Environment`. `reward_range` bounds one reward. It is read only if there are features."""
-
-    reward_range: tuple[float, float] = static(default=(-math.inf, math.inf))
-
-    @classmethod
-    def _of(cls, problem: Problem) -> Self:
-        env, bounds = problem.mdp, return_range_of(problem.mdp, problem.return_range)
-        seen = observation_of(env)
-        task = cls(horizon=env.horizon, num_actions=env.num_actions, return_range=bounds, observation_shape=seen.shape)
-        if problem.features is None:
-            return task
-        features = PairFeatures.of(problem.features, env.num_actions, seen)
-        return task.replace(features=features, reward_range=reward_range_of(env), resolution=resolution_of(env, bounds))
-
-    @property
-    def num_features(self) -> int:
-        return self.features.num_features
-
-    @property
-    def reward_width(self) -> float:
-        return min(max(high, 0) - min(low, 0) for low, high in (self.reward_range, self.return_range))
-
-    @property
-    def reward_span(self) -> int:
-        assert self.resolution is not None, "only a task with features has a grid"
-        return round(self.reward_width / self.resolution) + 1
-
-    @property
-    def to_go(self) -> tuple[np.ndarray, np.ndarray]:
-        steps = np.arange(self.horizon, 0, -1)  # The episode may end at any step, which leaves nothing to go.
-        least = np.maximum(steps * min(self.reward_range[0], 0), min(self.return_range[0], 0))
-        most = np.minimum(steps * max(self.reward_range[1], 0), max(self.return_range[1], 0))
-        return np.append(least, 0.0), np.append(most, 0.0)
 
 
 class TableTask(Task, kw_only=True):

@@ -9,7 +9,7 @@ from rsjax.referee.exact import LatticeReferee
 from rsjax.referee.monte_carlo import MonteCarloReferee
 from rsjax.referee.true_rewards import TrueRewardReferee
 
-__all__ = ["REFEREES", "Optimum", "Referee", "RunParameters", "Score", "referee_for"]
+__all__ = ["Optimum", "Referee", "RunParameters", "Score", "referee_for"]
 
 REFEREES: tuple[type[Referee], ...] = (MonteCarloReferee, TrueRewardReferee, LatticeReferee)
 

@@ -68,6 +68,15 @@ class Score(NamedTuple):
     next_stride: Array | None = None  # The one that is likely to suit a similar policy.
 
 
+class Episode(NamedTuple):
+    """What the referee makes of one decision."""
+
+    trajectory: Trajectory  # With `Decision.executed`, a stack of them.
+    fault: jax.Array  # The kind of any fault, or 0.
+    audit: Audit = Audit()  # The agent's own diagnostics, for which it was shown the truth.
+    score: Score | None = None
+
+
 class RunParameters(Node):
     """The numbers that may differ between the runs of one block."""
 
@@ -80,8 +89,8 @@ class RunParameters(Node):
 class Referee(Node, Generic[W]):
     """The holder of the true problem.
 
-    `of`, `for_measure` and `for_agent` prepare it, in that order. In each episode the runner then calls `judge`, `play`
-    and `audit`. Their defaults serve a problem that has no exact score.
+    `of`, `for_measure` and `for_agent` prepare it, in that order. The runner then calls `play` in each episode. A
+    subclass gives `accepts`, `play` and `flaw`. The other methods' defaults serve a problem with no exact score.
     """
 
     world: W
@@ -105,27 +114,17 @@ class Referee(Node, Generic[W]):
         """The referee that is ready for this agent: it has scored its menu and prepared its audits."""
         return self
 
-    def judge(self, run: RunParameters, decision: Decision, last: Score | None) -> Score | None:
-        """The score of an episode's decision. `last` is that of the episode before, if the agent repeats policies."""
-        return None
-
     def play(
-        self, run: RunParameters, decision: Decision, score: Score | None, key: jax.Array, episode: Index
-    ) -> tuple[Trajectory, jax.Array]:
-        """The episode of a decision, or a stack of those that it has `executed`, and the kind of any fault."""
-        raise NotImplementedError
-
-    def audit(
         self,
         run: RunParameters,
         context: Context,
         state: PyTree,
         decision: Decision,
-        trajectory: Trajectory,
-        score: Score | None,
-    ) -> Audit:
-        """The agent's own diagnostics of an episode, for which it is shown the truth."""
-        return Audit()
+        last: Score | None,
+        key: jax.Array,
+    ) -> Episode:
+        """Play and score the decision that the agent made in `state`. `last` is the previous score, if it was kept."""
+        raise NotImplementedError
 
     def rollouts(self, wanted: int) -> int:
         """The episodes of one Monte Carlo score, if this many are `wanted`. It is 0 where regret is exact."""

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from rsjax import bellman
-from rsjax.agents import Agent, Audit, Context, Decision, Truth
+from rsjax.agents import Agent, Context, Decision, Truth
 from rsjax.agents.replan import learner_of
 from rsjax.bellman.planners import markov_planner
 from rsjax.bellman.planners.entropic import hinges_on_underflow
@@ -20,7 +20,7 @@ from rsjax.mdp import MDP, Lattice, Policy, TablePolicy, Trajectory, check_polic
 from rsjax.mdp.problem import World, table_of
 from rsjax.operators.push import forward_push, prepare_push
 from rsjax.referee import base
-from rsjax.referee.base import Optimum, Referee, RunParameters, Score, first_of, has_own_plan, keys_for
+from rsjax.referee.base import Episode, Optimum, Referee, RunParameters, Score, first_of, has_own_plan, keys_for
 from rsjax.risk import RiskMeasure, form_of
 
 NOISE_PER_STEP = 4e-6  # About 32 roundings in float32, relative to the size of the values.
@@ -54,39 +54,28 @@ class ExactReferee(Referee[MDP]):
         if decision.choice is not None and self.menu is None:
             raise InputError("Decision.choice is an index into the agent's menu, and it has none; leave choice out.")
 
-    def judge(self, run: RunParameters, decision: Decision, last: Score | None) -> Score:
-        if decision.choice is not None and self.menu is not None:
-            return member(to_device(self.menu), decision.choice)
-        anew = functools.partial(self.score, run.risk, run.optimum, decision.policy, last)
-        return anew() if last is None else replace_if(~jnp.asarray(decision.repeated, bool), anew, last)
-
     def play(
-        self, run: RunParameters, decision: Decision, score: Score | None, key: jax.Array, episode: Index
-    ) -> tuple[Trajectory, jax.Array]:
-        assert score is not None
+        self,
+        run: RunParameters,
+        context: Context,
+        state: PyTree,
+        decision: Decision,
+        last: Score | None,
+        key: jax.Array,
+    ) -> Episode:
+        score = self._score_of(run, decision, last)
         if (stack := decision.executed) is not None:
             trajectory = jax.vmap(self.rollout, (0, None, 0))(stack, score, keys_for(stack, key))
         else:
             trajectory = self.rollout(decision.policy, score, key, anew=decision.repeated is None)
             # An agent with a menu reads the trajectory once for each member of its class, so it is stored.
             trajectory = trajectory if decision.choice is None else materialise(trajectory)
-        kind = _score_fault(score, run.optimum)
-        return trajectory, first_of(self._decision_fault(decision, episode), kind) if has_own_plan(run.agent) else kind
-
-    def audit(
-        self,
-        run: RunParameters,
-        context: Context,
-        state: PyTree,
-        decision: Decision,
-        trajectory: Trajectory,
-        score: Score | None,
-    ) -> Audit:
-        assert score is not None
-        truth = self._truth(run).replace(
-            probs=score.probs, value=run.optimum.value - score.regret, trajectory=trajectory
-        )
-        return run.agent.audit(context, state, decision, truth)
+        seen = {"probs": score.probs, "value": run.optimum.value - score.regret, "trajectory": trajectory}
+        audit = run.agent.audit(context, state, decision, self._truth(run).replace(**seen))
+        fault = _score_fault(score, run.optimum)
+        if has_own_plan(run.agent):
+            fault = first_of(self._decision_fault(decision, context.episode), fault)
+        return Episode(trajectory, fault, audit, score)
 
     def flaw(self, policy: Policy, key: jax.Array | None = None) -> jax.Array:
         return reached_flaw(self.world, policy)
@@ -117,6 +106,13 @@ class ExactReferee(Referee[MDP]):
     def _tabulated(self, policy: Policy, table: TablePolicy) -> Policy:
         """A policy of a class that no file can hold, as a table. `table` is its table on the lattice."""
         return table
+
+    def _score_of(self, run: RunParameters, decision: Decision, last: Score | None) -> Score:
+        """A policy of the menu, or one that is repeated, has been scored already."""
+        if decision.choice is not None and self.menu is not None:
+            return member(to_device(self.menu), decision.choice)
+        anew = functools.partial(self.score, run.risk, run.optimum, decision.policy, last)
+        return anew() if last is None else replace_if(~jnp.asarray(decision.repeated, bool), anew, last)
 
     def _truth(self, run: RunParameters) -> Truth:
         """What every audit may see."""

@@ -3,24 +3,15 @@
 import jax
 import jax.numpy as jnp
 
-from rsjax.agents import Decision
-from rsjax.core import Array, Index
+from rsjax.agents import Context, Decision
+from rsjax.core import Array, PyTree
 from rsjax.core.user_code import user_parts
 from rsjax.io.policy.file import check_savable
-from rsjax.mdp import Environment, Policy, Trajectory
+from rsjax.mdp import Environment, Policy
 from rsjax.mdp.problem import World, table_of
 from rsjax.mdp.rollout import play_environment
-from rsjax.referee.base import (
-    EXECUTED,
-    FINAL,
-    NOT_FINITE,
-    REWARD_NOT_FINITE,
-    Referee,
-    RunParameters,
-    Score,
-    first_of,
-    keys_for,
-)
+from rsjax.referee import base
+from rsjax.referee.base import Episode, Referee, RunParameters, Score, first_of, keys_for
 from rsjax.risk import RiskMeasure
 
 SAMPLED_NAMES = ("monte_carlo_value", "monte_carlo_lower", "monte_carlo_upper")
@@ -36,13 +27,19 @@ class MonteCarloReferee(Referee[Environment]):
         return table_of(world) is None
 
     def play(
-        self, run: RunParameters, decision: Decision, score: Score | None, key: jax.Array, episode: Index
-    ) -> tuple[Trajectory, jax.Array]:
+        self,
+        run: RunParameters,
+        context: Context,
+        state: PyTree,
+        decision: Decision,
+        last: Score | None,
+        key: jax.Array,
+    ) -> Episode:
         if (stack := decision.executed) is None:  # A user's agent may learn from the actions that follow termination.
             trajectory, flaws = play_environment(self.world, decision.policy, key, stop_early=not user_parts(run.agent))
         else:
             trajectory, flaws = jax.vmap(play_environment, (None, 0, 0))(self.world, stack, keys_for(stack, key))
-        return trajectory, _fault(flaws, trajectory.reward, 0 if stack is None else EXECUTED)
+        return Episode(trajectory, _fault(flaws, trajectory.reward, 0 if stack is None else base.EXECUTED))
 
     def rollouts(self, wanted: int) -> int:
         return wanted
@@ -66,7 +63,7 @@ class MonteCarloReferee(Referee[Environment]):
             returns = jnp.sort(returns)
             values = jax.lax.map(resample, jax.random.split(resample_key, _RESAMPLES))
             value = risk.value(returns, jnp.full(rollouts, 1 / rollouts))
-        fault = first_of(_fault(flaws, returns, FINAL), NOT_FINITE * ~jnp.isfinite(value))
+        fault = first_of(_fault(flaws, returns, base.FINAL), base.NOT_FINITE * ~jnp.isfinite(value))
         return dict(zip(SAMPLED_NAMES, (value, *jnp.quantile(values, jnp.array([0.025, 0.975]))), strict=True)), fault
 
     def flaw(self, policy: Policy, key: jax.Array | None = None) -> jax.Array:
@@ -77,6 +74,6 @@ class MonteCarloReferee(Referee[Environment]):
         check_savable(policy)
 
 
-def _fault(flaws: jax.Array, rewards: Array, base: int) -> jax.Array:
-    """The kind of fault in some episodes. `base` says which of the agent's policies they are of."""
-    return first_of((flaws.max() > 0) * (base + flaws.max()), REWARD_NOT_FINITE * ~jnp.isfinite(rewards).all())
+def _fault(flaws: jax.Array, rewards: Array, offset: int) -> jax.Array:
+    """The kind of fault in some episodes. `offset` says which of the agent's policies they are of."""
+    return first_of((flaws.max() > 0) * (offset + flaws.max()), base.REWARD_NOT_FINITE * ~jnp.isfinite(rewards).all())

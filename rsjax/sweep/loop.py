@@ -159,9 +159,8 @@ def _play(
         decision = checked_decision(agent, context, state, stream(key, _PLAN, episode))  # Line 4: plan.
         if has_own_plan(agent):
             referee.check(decision)
-        score = referee.judge(run, decision, scored and Score(*scored))
-        trajectory, kind = referee.play(run, decision, score, stream(key, WORLD_STREAM, episode), episode)  # Line 5.
-        audit = referee.audit(run, context, state, decision, trajectory, score)
+        last, luck = scored and Score(*scored), stream(key, WORLD_STREAM, episode)
+        trajectory, kind, audit, score = referee.play(run, context, state, decision, last, luck)  # Line 5: play.
         trial.check_audit(agent, audit)
         after = agent.update(context, state, decision, trajectory, stream(key, _UPDATE, episode))  # Line 6: learn.
     trial.check_next_state(agent, state, after)

@@ -40,6 +40,8 @@ from rsjax.sweep.names import CHOSEN, OUTLINE_VARIABLES, REGRET_ERROR, ROUNDING_
 _MOST_EPISODES, _MOST_STEPS, _MOST_NUMBERS = 32, 10**4, 10**7  # The trial plays one episode in any case.
 _REQUIRED = ("init", "plan", "update")
 _OPTIONAL = [name for name, item in vars(Agent).items() if inspect.isfunction(item) and name[0] != "_"]
+# The names that a diagnostic cannot have. Only tuned results need `CHOSEN`.
+_RESERVED = {"cumulative_regret", REGRET_ERROR, ROUNDING_STEP, "label", *RUN_DIMENSIONS, *OUTLINE_VARIABLES} - {CHOSEN}
 _structure: Any = jax.tree.structure
 
 
@@ -50,7 +52,7 @@ def check_agent(agent: Agent) -> None:
             check_agent(inner)
     if not is_built_in(type(agent)) or type(agent) is Agent:
         check_methods(agent, Agent, _REQUIRED, [name for name in _OPTIONAL if name not in _REQUIRED])
-        check_fields(agent)
+        _check_fields(agent)
     for owner in filter(is_built_in, type(agent).__mro__):
         for name in inspect.get_annotations(owner):
             if name in agent.__dataclass_fields__ and is_array(value := getattr(agent, name)) and np.ndim(value):
@@ -66,7 +68,7 @@ def check_measure(risk: RiskMeasure, world: World, rollouts: int = 10) -> None:
     if is_built_in(type(risk)) and not hasattr(risk, "function"):
         return
     check_methods(risk, RiskMeasure, ["value"], ["lipschitz"])
-    check_fields(risk)
+    _check_fields(risk)
 
     def call(probs: jax.Array) -> None:
         if not is_array(value := risk.value(probs, probs)) or np.ndim(value):
@@ -76,44 +78,44 @@ def check_measure(risk: RiskMeasure, world: World, rollouts: int = 10) -> None:
     jax.eval_shape(call, jax.ShapeDtypeStruct((size,), jnp.result_type(float)))
 
 
-def check_fields(node: Node) -> None:
+def _check_fields(node: Node) -> None:
     """Require every field that is not static to be made of arrays."""
-    for path, leaf in jax.tree.leaves_with_path(node):
-        if not is_data(leaf):
-            raise InputError(
-                f"{type(node).__name__}{jax.tree_util.keystr(path)} is {outline(leaf)}, which is no array; declare its "
-                "field with rsjax.static()."
-            )
+    for path, leaf in _not_data(node):
+        raise InputError(
+            f"{type(node).__name__}{path} is {outline(leaf)}, which is no array; declare its field with rsjax.static()."
+        )
 
 
-def is_data(leaf: object) -> bool:
-    """Whether `leaf` is an array of numbers or of PRNG keys."""
-    return isinstance(leaf, jax.Array) or is_array(leaf)
+def _not_data(tree: PyTree) -> list[tuple[str, object]]:
+    """The leaves that are not arrays of numbers or of PRNG keys, with their paths."""
+    return [(path, leaf) for path, leaf in _leaves(tree) if not isinstance(leaf, jax.Array) and not is_array(leaf)]
+
+
+def _leaves(tree: PyTree) -> list[tuple[str, PyTree]]:
+    return [(jax.tree_util.keystr(path), leaf) for path, leaf in jax.tree.leaves_with_path(tree)]
 
 
 def check_first_state(agent: Agent, state: PyTree) -> None:
     """Require the state from `init` to be made of arrays."""
-    for path, leaf in jax.tree.leaves_with_path(state):
-        if not is_data(leaf):
-            raise InputError(
-                f"{type(agent).__name__}.init gives {outline(leaf)} as state{jax.tree_util.keystr(path)}; a state is "
-                "a pytree of arrays."
-            )
+    for path, leaf in _not_data(state):
+        raise InputError(
+            f"{type(agent).__name__}.init gives {outline(leaf)} as state{path}; a state is a pytree of arrays."
+        )
 
 
 def check_storable_state(agent: Agent, state: PyTree) -> None:
     """Refuse a PRNG key in the state, since a checkpoint holds plain arrays."""
-    for path, leaf in jax.tree.leaves_with_path(state):
+    for path, leaf in _leaves(state):
         if jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key):
             raise InputError(
-                f"{type(agent).__name__}.init gives a PRNG key as state{jax.tree_util.keystr(path)}, which cannot be "
-                "stored. Each call gets a fresh key; to keep this one, keep jax.random.key_data(key)."
+                f"{type(agent).__name__}.init gives a PRNG key as state{path}, which cannot be stored. Each call gets "
+                "a fresh key; to keep this one, keep jax.random.key_data(key)."
             )
 
 
 def check_next_state(agent: Agent, before: PyTree, after: PyTree) -> None:
     """Require `update` to keep the layout of the state."""
-    ours, theirs = layout("state", before), layout("state", after)
+    ours, theirs = _layout("state", before), _layout("state", after)
     if ours != theirs or _structure(before) != _structure(after):
         ours, theirs = (ours, theirs) if ours != theirs else map(str, map(_structure, (before, after)))
         raise InputError(
@@ -122,23 +124,14 @@ def check_next_state(agent: Agent, before: PyTree, after: PyTree) -> None:
         )
 
 
-def layout(name: str, tree: PyTree) -> str:
+def _layout(name: str, tree: PyTree) -> str:
     """The path, type and shape of each leaf, for a message."""
-    leaves = jax.tree.leaves_with_path(tree)
-    return str([f"{name}{jax.tree_util.keystr(path)}: {outline(_typed(leaf))}" for path, leaf in leaves])
-
-
-def _typed(leaf: object) -> object:
-    return jnp.asarray(leaf) if is_array(leaf) else leaf
+    return str([f"{name}{path}: {outline(jnp.asarray(x) if is_array(x) else x)}" for path, x in _leaves(tree)])
 
 
 def check_audit(agent: Agent, audit: Audit) -> None:
     """Require each diagnostic to be one number, under a name of its own."""
-    title, taken = (
-        f"{type(agent).__name__}.audit",
-        {"cumulative_regret", REGRET_ERROR, ROUNDING_STEP, "label", *RUN_DIMENSIONS, *OUTLINE_VARIABLES},
-    )
-    taken.remove(CHOSEN)  # Only tuned results need it.
+    title, taken = f"{type(agent).__name__}.audit", set(_RESERVED)
     check_returned(title, audit, Audit, 'return Audit(latest={"name": value}).')
     for group in (group for group in (audit.latest, audit.summed, audit.least) if group is not None):
         if not hasattr(group, "items"):
@@ -291,13 +284,13 @@ def _check_shapes(env: Environment) -> jax.ShapeDtypeStruct:
     """Require `reset` and `step` to return what `Environment` describes, and give the shape of an observation."""
     name = type(env).__name__
     check_methods(env, Environment, ["reset", "step"])
-    check_fields(env)
+    _check_fields(env)
 
     def unpack(method: str, values: object, *parts: str) -> PyTree:
         if not isinstance(values, tuple | list) or len(values) != len(parts):
             raise InputError(f"{name}.{method} returned {outline(values)}; it must return ({', '.join(parts)}).")
         for part, value in zip(parts, values, strict=True):
-            if not all(map(is_data, jax.tree.leaves(value)) if part == "state" else [is_array(value)]):
+            if _not_data(value) if part == "state" else not is_array(value):
                 raise InputError(f"the {part} from {name}.{method} is {outline(value)}; make it of JAX arrays.")
         return jax.tree.map(jnp.asarray, list(values))
 
@@ -313,7 +306,7 @@ def _check_shapes(env: Environment) -> jax.ShapeDtypeStruct:
                 "one number and one boolean."
             )
         for part, old, new in zip(("observation", "state"), first, after, strict=True):
-            both = f"{name}.reset gives {layout(part, old)}, and step gives {layout(part, new)}"
+            both = f"{name}.reset gives {_layout(part, old)}, and step gives {_layout(part, new)}"
             if _structure(old) != _structure(new) or not jax.tree.all(jax.tree.map(_fits, old, new)):
                 raise InputError(f"{both}; give both the same shapes.")
             if any(jax.tree.leaves(jax.tree.map(_is_cut, old, new))):

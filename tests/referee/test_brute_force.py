@@ -59,7 +59,7 @@ def law_with_counter(mdp, policy, marks):
     for step, ahead in enumerate(marks[1:]):
         before, found = found, []
         for state, told, total, mass in before:
-            at = step, state, policy._act(step, state, told)
+            at = step, state, policy._choose(step, state, told)
             for chance, to, paid in zip(
                 mdp.probability[at], mdp.next_state[at], mdp.discount**step * mdp._rewards_at(step)[at[1:]], strict=True
             ):
@@ -104,7 +104,7 @@ def test_the_bracket_holds_on_a_counter_that_is_far_too_coarse(name):
         optimum.replace(below=0.0, above=0.0),
     )
     scored, errors = jax.jit(type(referee).score), []
-    for policy in (GridPolicy._of(random_rules(mdp, seed), 0.9) for seed in range(8)):
+    for policy in (random_rules(mdp, seed)._as_grid(0.9) for seed in range(8)):
         returns, probs = law_by_paths(mdp, policy)
         regret, score = (
             optimum.value - definition(returns[None], np.float64(probs)[None]).item(),
@@ -123,7 +123,7 @@ def test_a_policy_is_scored_as_it_is_played(between):
     marks = jnp.linspace(-21, 21, 17) * (jnp.arange(7) > 0)[:, None]
     referee = referee.replace(counter=referee.counter.replace(marks=marks), strides=(4,), between=between)
     score = referee.score(risk.Mean(), optimum, policy)
-    play = jax.vmap(lambda key: referee.play(policy, score, key).so_far[-1])
+    play = jax.vmap(lambda key: referee.rollout(policy, score, key).so_far[-1])
     returns = np.asarray(jax.jit(play)(jax.random.split(jax.random.key(0), 400_000)), np.float64)
     noise = 4 * returns.std() / len(returns) ** 0.5
     assert (
