@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -12,6 +12,7 @@ import numpy as np
 from rsjax.core import Array, InputError, Node, Scalar, TooLargeError, check_count, check_number, finite_array, static
 
 _MOST_FEATURES, _MOST_CENTRES = 10**6, 1000
+_Vectors = TypeVar("_Vectors", jax.Array, np.ndarray)
 
 
 class Basis(Node):
@@ -34,7 +35,7 @@ class Basis(Node):
         return symmetric_square(self(observation))
 
 
-def symmetric_square(features: Array) -> Array:
+def symmetric_square(features: _Vectors) -> _Vectors:
     """φ ⊗ φ along the last axis, with each product once: d(d + 1)/2 numbers with the same inner products.
 
     >>> float((symmetric_square(np.array([1, 2])) @ symmetric_square(np.array([3, 1]))).round(9))

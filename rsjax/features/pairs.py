@@ -70,8 +70,7 @@ class PairFeatures(Node):
     @classmethod
     def of(cls, source: Basis | FeatureFunction, num_actions: int, observation: Array | jax.ShapeDtypeStruct) -> Self:
         """The features for observations of this shape and type, if they can be traced and have the right shape."""
-        kind = np.dtype(observation.dtype).kind
-        kind = {"u": "i", "V": "f"}.get(kind, kind)
+        kind = np.dtype(observation.dtype).kind.replace("u", "i").replace("V", "f")  # bfloat16 has the kind V.
         blank = jax.ShapeDtypeStruct(observation.shape, jnp.result_type(_NUMBER_TYPES[kind]))
         index = None
         if isinstance(source, Basis):

@@ -62,7 +62,7 @@ def context_of(problem: ProblemLike, policy: Policy) -> PolicyContext:
         return PolicyContext(problem.mdp.horizon)
     unrounded = mdp.infinite_horizon or policy._true_rewards or pays_true_rewards(mdp)
     lattice = policy._lattice or (None if unrounded else mdp.lattice)
-    return PolicyContext(mdp.horizon, mdp.discount, lattice and lattice.step, mdp.labels)
+    return PolicyContext(mdp.horizon, mdp.discount, lattice.step if lattice else None, mdp.labels)
 
 
 def save_policy(

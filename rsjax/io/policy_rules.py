@@ -274,13 +274,13 @@ def _rows(policy: Policy, mdp: MDP) -> _Rows:
     return {"step": step, "state": state, **so_far, "action": action, **chances, "visit_probability": visits}
 
 
-def _runs_of_levels(mdp: MDP, table: TablePolicy) -> Iterator[tuple[float, ...]]:
+def _runs_of_levels(mdp: MDP, table: TablePolicy) -> Iterator[tuple[float | np.number, ...]]:
     """Each (step, state, first level, last level, action, its probability, the row's probability) that is reached."""
     mdp = mdp._with(shift=0 * mdp.shift) if table.is_markov else mdp  # Then one level stands for all.
     occupancy, bottom = np.asarray(mdp.start, np.float64)[:, None], 0
     for step, rule in enumerate(table._tables):
         occupancy = np.maximum(occupancy, _FLOOR * (occupancy > 0)) * ~mdp.terminal[:, None]
-        for state in np.flatnonzero(occupancy.any(1)):
+        for state in np.flatnonzero(occupancy.any(1)).tolist():
             levels = np.flatnonzero(occupancy[state])
             choices = table._choose_by_level(step, state, bottom + levels)
             changes = np.flatnonzero((choices[1:] != choices[:-1]).any(tuple(range(1, choices.ndim)))) + 1

@@ -7,9 +7,9 @@ import pytest
 
 import rsjax
 from rsjax import agents, envs, features, risk
+from rsjax.agents.uniform import UniformPolicy
 from rsjax.mdp import Trajectory, rollout
 from rsjax.operators.statistics import history
-from rsjax.sweep.trial import AtRandom
 from tests.features.worlds import Disguised, Drift, polynomials
 
 pytestmark = pytest.mark.usefixtures("quick_compile")
@@ -115,7 +115,7 @@ def test_real_rewards_and_early_ends_follow_the_pseudocode(learner, given, poole
 
         @jax.jit
         def learn(keys):
-            played = jax.vmap(rollout, (None, None, 0))(Drift(), AtRandom(2), keys)
+            played = jax.vmap(rollout, (None, None, 0))(Drift(), UniformPolicy(2), keys)
             after = jax.lax.scan(lambda s, one: (agent.update(context, s, None, one, None), None), state, played)[0]
             return played, agent.plan(context, after, None).policy
 

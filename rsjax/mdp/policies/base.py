@@ -51,8 +51,8 @@ class Sizes(NamedTuple):
     @classmethod
     def of(cls, world: World) -> Self:
         """The sizes of a problem."""
-        table = table_of(world)
-        return cls(world.horizon, table and table.num_states, world.num_actions, observation_of(world))
+        states = None if (table := table_of(world)) is None else table.num_states
+        return cls(world.horizon, states, world.num_actions, observation_of(world))
 
 
 class Policy(Node):
@@ -219,8 +219,8 @@ def check_form(world: World, policy: object) -> None:
     as_policy(policy)._check_form(Sizes.of(world))
 
 
-def _check_answer(policy: Policy, probs: object, num_actions: int | None) -> None:
-    if not is_array(probs) or np.shape(probs) != (num_actions,):  # type: ignore[arg-type]
+def _check_answer(policy: Policy, probs: Array, num_actions: int | None) -> None:
+    if not is_array(probs) or np.shape(probs) != (num_actions,):
         raise InputError(
             f"{type(policy).__name__}.action_probs returned {outline(probs)}; it must return an array of "
             f"{num_actions} probabilities, one for each action."

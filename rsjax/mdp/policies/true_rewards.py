@@ -152,7 +152,7 @@ class BudgetPolicy(TabularPolicy):
 
     def _check_arrays(self) -> None:
         firsts, action = np.asarray(self.first_run), np.asarray(self.action)
-        fits = np.ndim(self.edge) == 2 and firsts.shape == (np.size(self.edge) + 1,) and (np.diff(firsts) > 0).all()
+        fits = np.ndim(self.edge) == 2 and firsts.shape == (np.size(self.edge) + 1,) and int(np.diff(firsts).min()) > 0
         fits = fits and firsts[0] == 0 and np.shape(self.first_cell) == action.shape == (firsts[-1],)
         if not (fits and 0 <= action.min() <= action.max() < self.num_actions and np.isfinite(self.threshold)):
             raise InputError("the policy's runs do not fit its states, or hold an action that does not exist.")
@@ -210,7 +210,7 @@ class GridPolicy(TabularPolicy):
 
     def action_probs(self, step: Index, observation: Index, so_far: Scalar) -> jax.Array:
         """The A probabilities at `step`. `so_far` is the sum of the earlier rewards, discounted and not rounded."""
-        entry = self._choose(step, observation, so_far, jnp)
+        entry = jnp.asarray(self._choose(step, observation, so_far, jnp))
         return entry if self.randomised else jax.nn.one_hot(entry, self.num_actions)
 
     def _choose(self, step: Index, state: Index, so_far: Scalar, xp: ModuleType = np) -> np.ndarray:
