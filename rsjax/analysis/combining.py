@@ -57,9 +57,8 @@ def combine(*results: xr.Dataset | str | os.PathLike[str]) -> xr.Dataset:
             elif isinstance(given, str | os.PathLike):
                 parts[os.fspath(given)] = opened.enter_context(open_results(os.fspath(given)))
             else:
-                raise InputError(
-                    f"argument {number} is a {type(given).__name__}; give each of the sweeps as one argument."
-                )
+                advice = "give results or folders, each as one argument"
+                raise InputError(f"argument {number} is a {type(given).__name__}; {advice}.")
         if len(parts) == 1:
             opened.pop_all()
             return next(iter(parts.values()))
@@ -69,6 +68,7 @@ def combine(*results: xr.Dataset | str | os.PathLike[str]) -> xr.Dataset:
 
 
 def _join(parts: Parts) -> xr.Dataset:
+    """Every run of every part, at the episodes that all of them recorded."""
     _check_facts(parts)
     indexes = {name: _union(parts, name) for name in RUN} | {"episode": _shared_episodes(parts)}
     parts = _with_shared_brackets(parts)
@@ -91,11 +91,9 @@ def _join(parts: Parts) -> xr.Dataset:
     joined = joined.merge(_tuning(parts, indexes), compat="override", join="exact").assign_attrs(_attributes(parts))
     if joined.attrs["instances"] and len(set(generators := list(map(bare, joined.problem.values)))) > 1:
         # Each variant names its generator, so that the instances of different ones are not pooled.
-        variants = zip(generators, np.broadcast_to(joined.coords.get("variant", ""), len(generators)), strict=True)
-        joined.coords["variant"] = (
-            "problem",
-            [v if bare(v) == g else f"{g}[{v}]".removesuffix("[]") for g, v in variants],
-        )
+        pairs = zip(generators, np.broadcast_to(joined.coords.get("variant", ""), len(generators)), strict=True)
+        variants = [own if bare(own) == name else f"{name}[{own}]".removesuffix("[]") for name, own in pairs]
+        joined.coords["variant"] = "problem", variants
     return joined.load() if joined.nbytes <= _LOADED_BYTES else joined
 
 
@@ -171,7 +169,7 @@ def _facts(part: xr.Dataset) -> Iterator[tuple[str, str, str]]:
         yield from ((f"the {kind} {label!r} is", "", text) for label, text in _descriptions(part, kind).items())
     code = json.loads(part.attrs.get(names.AGENT_CODE, "{}"))
     for agent in filter(code.__contains__, _descriptions(part, "agent")):
-        yield f"the code of the agent {agent!r} differs: its hash is", *code[agent]
+        yield f"the code of the agent {agent!r} differs: its hash is", code[agent][0], code[agent][1]
 
 
 def _descriptions(part: xr.Dataset, kind: str) -> dict[str, str]:

@@ -29,7 +29,7 @@ from rsjax.analysis.results import (
 )
 from rsjax.analysis.samples import NONE_PLAYED, warn_of_missing
 from rsjax.core import InputError, RsjaxWarning
-from rsjax.io.tables.writing import write_csv
+from rsjax.io.files import write_csv
 from rsjax.sweep.names import CHOSEN, REFERENCE_NAMES, REGRET_ERROR, ROUNDING_STEP, RUN_DIMENSIONS, TUNING
 from rsjax.sweep.results.tuning_record import is_tuned
 
@@ -222,7 +222,7 @@ def export_csv(results: xr.Dataset, path: str | Path, *, overwrite: bool = False
     warn_of_missing(results, exists, "runs")
     at_once, steps = max(1, _ROWS_AT_ONCE // grid.sizes["episode"]), resolutions(results, grid.problem.values)
     seeds = [slice(first, first + at_once) for first in range(0, grid.sizes["seed"], at_once)]
-    blocks = [at for at in itertools.product(*map(range, grid.shape[:3]), seeds) if exists.values[at].any()]
+    blocks = [(*cell, part) for cell in np.ndindex(grid.shape[:3]) for part in seeds if exists.values[cell][part].any()]
     variables = {name: select(results, name).variable for name in run_variables(results)}
     errors = variables.pop(REGRET_ERROR, None)
     if errors is not None and any((errors[at].values > 0).any() for at in blocks):

@@ -5,7 +5,6 @@ and `rounding_step`, and then count as exact.
 """
 
 import decimal
-import itertools
 from collections.abc import Iterable, Sequence
 
 import numpy as np
@@ -13,16 +12,8 @@ import xarray as xr
 
 from rsjax.core import InputError, check_choice, unknown
 from rsjax.risk import parse
-from rsjax.sweep.names import (
-    CHOSEN,
-    GAP,
-    OPTIMUM,
-    OPTIMUM_SOURCE,
-    OUTLINE_VARIABLES,
-    ROUNDING_STEP,
-    RUN_DIMENSIONS,
-    reserved_by_tuning,
-)
+from rsjax.sweep import names
+from rsjax.sweep.names import CHOSEN, GAP, OPTIMUM, OPTIMUM_SOURCE, ROUNDING_STEP, RUN_DIMENSIONS
 from rsjax.sweep.request.grid import bare
 from rsjax.sweep.results.tuning_record import is_tuned
 
@@ -36,9 +27,9 @@ _MEANS = {"mean", "cvar:1", "entropic:0", "entropic:-0", "evar:1", "power:1", "w
 
 def run_variables(results: xr.Dataset) -> list[str]:
     """The variables that have a value for each run and episode."""
-    outline = {*OUTLINE_VARIABLES, ROUNDING_STEP} - {CHOSEN}
-    names = [name for name in map(str, results.data_vars) if name not in outline]
-    return list(itertools.filterfalse(reserved_by_tuning, names)) if is_tuned(results) else names
+    outline, tuned = {*names.OUTLINE_VARIABLES, ROUNDING_STEP} - {CHOSEN}, is_tuned(results)
+    found = (name for name in map(str, results.data_vars) if name not in outline)
+    return [name for name in found if not (tuned and names.reserved_by_tuning(name))]
 
 
 def select(results: xr.Dataset, variable: str | None) -> xr.DataArray:
@@ -78,8 +69,9 @@ def played(results: xr.Dataset | xr.DataArray) -> xr.DataArray:
 
 def check_whole(results: xr.Dataset) -> None:
     """Refuse results from which a dimension, or a variable that qualifies the regret, has been dropped."""
-    for name in (select(results, None).name, "optimum_lower", "optimum_upper", "optimised", "rounding_error"):
-        _required(results, str(name))
+    select(results, None)
+    for name in ("optimum_lower", "optimum_upper", "optimised", "rounding_error"):
+        _required(results, name)
     for name in (name for name in RUN_DIMENSIONS if name not in results.indexes):
         raise InputError(f"the results lack the dimension {name}; select with a list, as in sel({name}=[...]).")
 
@@ -113,7 +105,7 @@ def subset(
     """The results of these agents, measures and problems, in this order. An empty list keeps them all."""
     specs = [spec if spec in results.risk.values else _as_stored(spec) for spec in risk]
     wanted = {"agent": agent, "risk": specs, "problem": problem}
-    return results.sel({dimension: named(results, dimension, names) for dimension, names in wanted.items() if names})
+    return results.sel({dimension: named(results, dimension, own) for dimension, own in wanted.items() if own})
 
 
 def _as_stored(spec: str) -> str:
@@ -123,16 +115,16 @@ def _as_stored(spec: str) -> str:
         return spec
 
 
-def named(results: xr.Dataset, dimension: str, names: Sequence[str]) -> list[str]:
+def named(results: xr.Dataset, dimension: str, wanted: Sequence[str]) -> list[str]:
     """The entries of a dimension with these names. A label stands for all its settings, a variant for its instances."""
     group, members = {"agent": "label", "problem": "variant"}.get(dimension), dict[str, list[str]]()
     groups = results.coords.get(group, results[dimension])
     for entry, label in zip(values_at(results[dimension]), values_at(groups), strict=True):
         for alias in dict.fromkeys([entry, label, bare(entry)]):
             members.setdefault(alias, []).append(entry)
-    for name in (name for name in names if name not in members):
+    for name in (name for name in wanted if name not in members):
         raise unknown(dimension, name, filter(None, members))
-    return list(dict.fromkeys(entry for name in names for entry in members[name]))
+    return list(dict.fromkeys(entry for name in wanted for entry in members[name]))
 
 
 def mismatch(results: xr.Dataset, agent: str, risk: str) -> str:

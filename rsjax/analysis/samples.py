@@ -66,10 +66,11 @@ class Runs:
         values, unit = select(results, variable), sample_unit(results, over)
         pools = values.problem if unit == "seed" else values.coords.get("variant", xr.DataArray(""))
         pools = [str(name) or POOLED for name in np.broadcast_to(pools, values.sizes["problem"])]
-        data = {"value": values.variable, "played": played(values)}
+        exists = played(values)
         if PLAYED not in results.coords:  # Users may have joined results with xarray, which fills the gaps with NaN.
             blank = values.variable[..., [0, -1]].isnull().all("episode")
-            data["played"] = data["played"].copy(data=~blank | blank.all("seed"))
+            exists = exists.copy(data=~blank | blank.all("seed"))
+        data = {"value": values.variable, "played": exists}
         if values.name == REGRET and REGRET_ERROR in results.data_vars:
             data["error"] = select(results, REGRET_ERROR).variable
         labels = {"episode": values.episode.values, "pool": ("problem", pools)}
@@ -91,25 +92,28 @@ class Runs:
 
     def pools(self) -> dict[str, list[str]]:
         """The problems in each pool. Over seeds, each problem is a pool of its own."""
-        pools, problems = self.data.pool.values, self.data.problem.values
-        return {name: problems[pools == name].tolist() for name in dict.fromkeys(pools.tolist())}
+        pools: dict[str, list[str]] = {}
+        for pool, problem in zip(self.data.pool.values.tolist(), self.data.problem.values.tolist(), strict=True):
+            pools.setdefault(pool, []).append(problem)
+        return pools
 
     def cells(self, missing: str | None = "runs") -> Iterator[Cell]:
         """Each cell that has a run, by pool, risk and agent. A warning counts the `missing` ones, unless it is None."""
         if missing:
             warn_of_missing(self.results, self.data.played, missing)
-        exists, agents, risks, pools = (self.data[name].values for name in ("played", "agent", "risk", "pool"))
+        exists, indexes = self.data.played.values, self.data.indexes
 
         def samples(name: str, runs: list[tuple[int, int, int]]) -> np.ndarray:
             kept = (self.data.variables[name][at].values[exists[at]] for at in runs)
-            return np.concatenate([rows.mean(0, keepdims=True) if self.unit == "problem" else rows for rows in kept])
+            found = np.concatenate([rows.mean(0, keepdims=True) if self.unit == "problem" else rows for rows in kept])
+            return np.where(np.isinf(found), np.nan, found) if name == "error" or self.name == REGRET_ERROR else found
 
         for pool, problems in self.pools().items():
-            for (r, risk), (a, agent) in itertools.product(enumerate(risks.tolist()), enumerate(agents.tolist())):
-                if runs := [(a, p, r) for p in np.flatnonzero(pools == pool) if exists[a, p, r].any()]:
+            members = indexes["problem"].get_indexer(problems)
+            for (r, risk), (a, agent) in itertools.product(enumerate(indexes["risk"]), enumerate(indexes["agent"])):
+                if runs := [(a, p, r) for p in members if exists[a, p, r].any()]:
                     values = samples("value", runs)
                     errors = samples("error", runs) if "error" in self.data else np.zeros(values.shape)
-                    errors[np.isinf(errors)] = np.nan
                     yield Cell(pool, risk, agent, problems, values, errors, mismatch(self.results, agent, risk))
 
     def interval(self, cell: Cell, seed: int = 0) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -192,17 +196,15 @@ def series(runs: Runs, coordinate: str) -> list[Series]:
     entries = dict(zip(data[dimension].values, zip(_groups(runs, coordinate, dimension), x, strict=True), strict=True))
     if dimension == runs.unit:  # Problems that differ in the coordinate are never pooled.
         data.coords["pool"] = "problem", [f"{pool},{at}" for pool, at in zip(data.pool.values, x, strict=True)]
-    points: dict[tuple[str, ...], dict[float, Cell]] = {}
+    points: dict[tuple[str, str, str], dict[float, Cell]] = {}
     for cell in runs.with_data(data.isel({dimension: np.isfinite(x)})).cells():
         group, at = entries[cell.agent if dimension == "agent" else cell.problems[0]]
         if points.setdefault(cell._replace(**{dimension: group})[:3], {}).setdefault(at, cell) is not cell:
-            advice = ', or pass over="problem".' if dimension == "problem" else "."
-            raise InputError(
-                f"several {dimension}s of {group!r} have {coordinate} = {at:g}; select one of each{advice}"
-            )
+            advice = "select one of each" + ', or pass over="problem"' * (dimension == "problem")
+            raise InputError(f"several {dimension}s of {group!r} have {coordinate} = {at:g}; {advice}.")
     orders = [list(dict.fromkeys(names)) for names in zip(*points, strict=True)]
     keys = sorted(points, key=lambda key: list(map(list.index, orders, key)))
-    return [Series(*key, coordinate, *zip(*sorted(points[key].items()), strict=True)) for key in keys]
+    return [Series(*k, coordinate, sorted(points[k]), [points[k][at] for at in sorted(points[k])]) for k in keys]
 
 
 def _groups(runs: Runs, coordinate: str, dimension: str) -> list[str]:

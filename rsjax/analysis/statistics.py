@@ -111,7 +111,7 @@ def exponent(results: xr.Dataset, *, first: int | None = None, over: str | None 
     for cell in runs.with_data(runs.data.isel(episode=chosen)).cells():
         fit = _power_law(recorded[chosen], [cell.samples], cell.errors.mean(0), seed)
         rows.append(_row(results, cell, **fit, samples=len(cell.samples)) | {"note": cell.note})
-        inexact |= (cell.errors > 0).any()
+        inexact |= bool((cell.errors > 0).any())
     return _frame(rows, EXPONENT_ERROR, inexact)
 
 

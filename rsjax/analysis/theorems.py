@@ -3,6 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import jax
 import numpy as np
@@ -21,7 +22,7 @@ from rsjax.hypotheses.base import SAME
 from rsjax.mdp import ProblemLike, Task, as_mdp, as_problem
 from rsjax.mdp.model import require_horizon
 from rsjax.mdp.unrounded import problem_on_its_lattice
-from rsjax.operators.statistics.ellipsoid import MixtureFit
+from rsjax.operators.statistics.ridge import MixtureFit
 from rsjax.referee import referee_for
 from rsjax.risk import RiskMeasure, parse
 from rsjax.sweep.request.arguments import Agents, Problems, Request, Risks
@@ -29,8 +30,8 @@ from rsjax.sweep.results.outline import configuration_of, played_as
 
 Episodes = int | Sequence[int] | np.ndarray
 
-_THEOREMS = {agents.ModelLSR: "6.5", agents.ModelMLE: "6.6", agents.ValueLSR: "7.5", agents.ValueMLE: "7.6"}
-_THEOREMS |= {Ellipsoid: "6.5", LikelihoodRegion: "6.6"}  # The estimators of infinite classes.
+_THEOREMS: dict[type, str] = {Ellipsoid: "6.5", LikelihoodRegion: "6.6"}  # The estimators of infinite classes.
+_THEOREMS |= {agents.ModelLSR: "6.5", agents.ModelMLE: "6.6", agents.ValueLSR: "7.5", agents.ValueMLE: "7.6"}
 _WITH_CONSTANTS = ("6.5", "7.5")
 
 
@@ -193,7 +194,7 @@ class _CoveredRun:
         rate = self.lipschitz * np.sqrt(dimension.upper * radius * self.episodes)
         return RegretRate(self.theorem, self.episodes, rate, self.trivial, dimension, radius, self.lipschitz)
 
-    def _radius(self, name: str | None = None) -> float | str:
+    def _radius(self, name: str | None = None) -> float | Array | str:
         """The agent's radius in this run, or the one that has this name. One that grows with the data stays a name."""
         agent = self.agent if name is None else self.agent.replace(radius=name)
         return agent.resolve(self.task, self.risk, self.length).radius
@@ -212,7 +213,7 @@ class _CoveredRun:
         return float(tight(models._largest_log_det(samples), float(self.agent.delta)))
 
 
-def _counts(episodes: Episodes) -> np.ndarray:
+def _counts(episodes: Any) -> np.ndarray:
     several = np.iterable(episodes) and not isinstance(episodes, str)
     given = short_list("episodes", episodes, 10**6, "Give fewer counts.") if several else [episodes]
     if not given:
@@ -255,11 +256,12 @@ class SweepTheorems:
     def of(self, problem: str, risk: str, agent: str, episodes: np.ndarray) -> RegretBound | RegretRate:
         """One cell's bound or rate at these episodes, and last at the end of the sweep. It may be `NotCoveredError`."""
         agent = played_as(self._results, agent, problem, risk)
-        for kind, given, label in [("problems", self._problems, problem), ("agents", self._agents, agent)]:
-            if label not in given:
+        given = [("problems", problem, self._problems.get(problem)), ("agents", agent, self._agents.get(agent))]
+        for kind, label, part in given:
+            if part is None:
                 raise InputError(f"the {kind} lack {label!r}; give those that rsjax.run was given, with their labels.")
-            if repr(given[label]) != (stored := self._stored[kind].get(label)):
-                raise InputError(f"{label!r} is {given[label]!r}, but the sweep ran {stored}; give the same one.")
+            if repr(part) != (stored := self._stored[kind].get(label)):
+                raise InputError(f"{label!r} is {part!r}, but the sweep ran {stored}; give the same one.")
         if risk not in self._risks:
             raise InputError(f"risks lacks {risk!r}; give the measures that rsjax.run was given.")
         if (problem, risk) not in self._checked:

@@ -2,7 +2,6 @@
 
 import itertools
 from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
 import xarray as xr
@@ -37,8 +36,8 @@ def regret(
     *,
     variable: str | None = None,
     over: str | None = None,
-    axes: AnyAxes | None = None,
-    **look: Any,
+    axes: AnyAxes = None,
+    **look: object,
 ) -> np.ndarray:
     """Each agent's mean with a 95% bootstrap band, in one panel for each problem and risk measure.
 
@@ -46,10 +45,10 @@ def regret(
     that is not 0 is an outline, and the panel's title gives its size. The title also says if rewards were rounded.
 
     Args:
-        results: What `rsjax.run` returned, or a selection of it.
+        results: What `rsjax.run` or `rsjax.tune` returned, or a selection of it.
         variable: What to draw. By default the cumulative regret. With no table it is the gap between the reference
             and the Monte Carlo value of the policy at each episode, or without a reference that value.
-        over: What the band is over, as in `rsjax.analysis.summary`.
+        over: What the intervals are over, as in `rsjax.analysis.summary`.
         axes: One for each panel. By default, those of a new figure.
         **look: The options in `Look`, such as `only`, `log`, `labels` and `width`.
 
@@ -69,7 +68,7 @@ def regret(
             best = [0 if runs.name == GAP else reference[0]] * 2
             panel.ax.plot(runs.episodes[[0, -1]], best, color="grey", linewidth=1, linestyle=":", zorder=1)
         if "x" in log:
-            logarithmic(panel.ax.xaxis)
+            logarithmic(panel.ax, "x")
         sheet.scale_y(panel, "y" in log)
         sheet.label(panel, "episode", sheet.quantity(), "optimum {:.4g}, {}".format(*reference) if reference else "")
     return sheet.finish(sheet.caption("band", runs.unit) + ", and the 95% band over its rollouts" * rollouts)
@@ -78,11 +77,11 @@ def regret(
 def bound(
     results: xr.Dataset,
     *,
-    axes: AnyAxes | None = None,
+    axes: AnyAxes = None,
     problem: Problems | None = None,
     agents: Agents | None = None,
     risks: Risks | None = None,
-    **look: Any,
+    **look: object,
 ) -> np.ndarray:
     """The regret of the confidence-set agents under their bounds, in one panel for each problem and risk measure.
 
@@ -93,16 +92,9 @@ def bound(
     Given `problem` and `agents`, it also draws `rsjax.analysis.regret_bound` for each LSR agent and `regret_rate` for
     each MLE agent. A note under the panel says where a bound is vacuous, or why no theorem applies.
 
-    Args:
-        results: What `rsjax.run` returned, or a selection of it.
-        axes: One for each panel. By default, those of a new figure.
-        problem: The problem or problems that `rsjax.run` was given.
-        agents: The agent or agents that it was given.
-        risks: The measures that it was given. They are needed only if one of them holds a function of your own.
-        **look: The options in `Look`. An agent keeps its colour and marker, but here dashes tell the curves apart.
-
-    Returns:
-        The axes, as a flat array.
+    `problem`, `agents` and `risks` are what `rsjax.run` was given. The measures are needed only if one of them holds a
+    function of your own. The other arguments and the answer are those of `regret`. An agent keeps its colour and
+    marker, but here dashes tell the curves apart.
     """
     results, options = look_of(results, look)
     runs = _of_recorders(results, REGRET, *_SUMS.values(), "truth_in_set")
@@ -121,7 +113,7 @@ def bound(
     sheet, episodes, drawn, trivial = _sheet(runs, axes, options), runs.episodes, {"regret"}, {}
     constants = {key: values_at(results.lipschitz, problem=key[0], risk=key[1])[0] for key in sheet.panels}
     for panel, cell in _cells(sheet):
-        sheet.curve(panel, cell, **_CURVES["regret"])
+        sheet.curve(panel, cell, _CURVES["regret"])
         if not np.isfinite(constants[cell[:2]]):
             continue
         curves = {curve: constants[cell[:2]] * means.get(cell[:3], np.nan) for curve, means in sums.items()}
@@ -163,10 +155,10 @@ def _theorem_curve(found: RegretBound | RegretRate, episodes: np.ndarray) -> tup
     return "theorem's bound", found.regret, f"Theorem {found.theorem} is {words}"
 
 
-def set_size(results: xr.Dataset, *, axes: AnyAxes | None = None, **look: Any) -> np.ndarray:
+def set_size(results: xr.Dataset, *, axes: AnyAxes = None, **look: object) -> np.ndarray:
     """The mean size of each agent's confidence set with a 95% band, in one panel for each problem and risk measure.
 
-    The arguments and the answer are those of `bound`. An infinite class has no size, so its agents are left out.
+    The arguments and the answer are those of `regret`. An infinite class has no size, so its agents are left out.
     """
     results, options = look_of(results, look)
     sheet = _sheet(_of_recorders(results, "set_size", "set_size"), axes, options)
@@ -194,7 +186,7 @@ def _of_recorders(results: xr.Dataset, variable: str, *diagnostics: str) -> Runs
     return (runs := _thinned(results, variable)).with_data(runs.data.isel(agent=recorded))
 
 
-def _sheet(runs: Runs, axes: AnyAxes | None, look: Look) -> Sheet:
+def _sheet(runs: Runs, axes: AnyAxes, look: Look) -> Sheet:
     """A panel for each problem, or pool of problems, and each risk measure."""
     return Sheet(
         runs, itertools.product(runs.pools(), values_at(runs.data.risk)), values_at(runs.data.agent), axes, look
@@ -208,7 +200,7 @@ def _cells(sheet: Sheet) -> Iterator[tuple[Panel, Cell]]:
 def _scale_from_zero(ax: Axes, log: str, linear_part: float) -> float:
     """Let the vertical axis reach from 0 to at least 1, so that noise never fills it, and return its top."""
     if "x" in log:
-        logarithmic(ax.xaxis)
+        logarithmic(ax, "x")
     if "y" in log:
         ax.set_yscale("symlog", linthresh=1, linscale=linear_part)
     return ax.set_ylim(min(0, ax.dataLim.y0), (1.5 if "y" in log else 1.05) * max(ax.dataLim.y1, 1))[1]

@@ -1,5 +1,6 @@
 """Matplotlib alone: figures for print, text and legends that fit their room, and axes that can be read."""
 
+import bisect
 import math
 import os
 import re
@@ -14,7 +15,6 @@ import numpy as np
 from matplotlib import ticker
 from matplotlib.artist import Artist
 from matplotlib.axes import Axes
-from matplotlib.axis import Axis
 from matplotlib.figure import Figure
 from matplotlib.layout_engine import PlaceHolderLayoutEngine
 from matplotlib.legend import Legend
@@ -24,7 +24,7 @@ from matplotlib.transforms import Bbox, offset_copy
 from rsjax.core import InputError, check_choice, check_number
 from rsjax.io.files import replacing, writing
 
-AnyAxes = Axes | Sequence[Axes] | np.ndarray
+AnyAxes = Axes | Sequence[Axes] | np.ndarray | None
 
 _FOR_PRINT: dict = {"pdf.fonttype": 42, "ps.fonttype": 42, "savefig.bbox": "standard"}
 _SPACING = {"handlelength": 3, "handletextpad": 0.5, "columnspacing": 1.2, "borderpad": 0.2, "labelspacing": 0.35}
@@ -57,7 +57,7 @@ def save(picture: AnyAxes | Figure, path: str | os.PathLike[str], *, dpi: float 
         dpi: The dots per inch of a PNG.
         overwrite: Whether to replace a file that exists.
     """
-    holder = next(iter(np.ravel(picture)), None)
+    holder = next(iter(np.ravel(np.array(picture, object))), None)
     if not isinstance(figure := getattr(getattr(holder, "figure", None), "figure", None), Figure):
         raise InputError(f"picture is a {type(picture).__name__}; give a figure, or the axes that a plot returned.")
     check_number("dpi", dpi, at_least=10, at_most=1200)
@@ -74,35 +74,28 @@ def check_format(suffix: str) -> None:
 
 def inches(artist: Artist) -> np.ndarray:
     """The width and the height of an artist."""
-    return artist.get_window_extent().size / artist.figure.dpi
+    return np.array(artist.get_window_extent().size) / artist.figure.dpi
 
 
 def wrap(text: Text, room: float, indent: str = "") -> None:
     """Break a text's lines so that each is at most `room` inches long. Lines that continue begin with `indent`."""
     along, lines = int(text.get_rotation() == 90), []
 
-    def fits(line: str) -> bool:
+    def too_long(line: str) -> bool:
         text.set_text(line.rstrip())
-        return inches(text)[along] <= 0.96 * room  # Hinting makes a text's width depend a little on the resolution.
+        return inches(text)[along] > 0.96 * room  # Hinting makes a text's width depend a little on the resolution.
 
-    for paragraph in text.get_text().split("\n"):
-        lines.append("")
-        for word in [[paragraph]] if fits(paragraph) else _words(paragraph, text.get_parse_math()):
-            for piece in ["".join(word)] if fits(indent + "".join(word)) else word:
-                if lines[-1].strip() and not fits(lines[-1] + piece):
-                    lines.append(indent)
-                lines[-1] += piece
-    text.set_text("\n".join(line.rstrip() for line in lines))
-
-
-def _words(line: str, math: bool) -> list[list[str]]:
-    """Each word, as the smallest pieces into which it may be cut."""
-    words: list[list[str]] = [[]]
-    for piece in re.finditer(_FORMULA * math + ".", line):
-        words[-1].append(piece[0])
-        if _BREAK.match(line, piece.start()):
-            words.append([])
-    return words
+    for rest in text.get_text().split("\n"):
+        start = ""
+        while rest and too_long(start + rest):
+            ends = [piece.end() for piece in re.finditer(_FORMULA * text.get_parse_math() + ".", rest)]
+            ends = ends[: bisect.bisect(ends, False, key=lambda end: too_long(start + rest[:end])) or 1]  # noqa: B023
+            if (end := max((end for end in ends if _BREAK.match(rest, end - 1)), default=ends[-1])) == len(rest):
+                break
+            lines.append(start + rest[:end])
+            start, rest = indent, rest[end:]
+        lines.append(start + rest)
+    text.set_text("\n".join(map(str.rstrip, lines)))
 
 
 def lay_out(figure: Figure) -> bool:
@@ -186,9 +179,10 @@ def _room_under(ax: Axes, legend: Legend, renderer: mpl.backend_bases.RendererBa
     return Bbox.from_extents(ax.bbox.x0, legend.get_window_extent(renderer).y0, ax.bbox.x1, ax.bbox.y1)
 
 
-def logarithmic(axis: Axis, limits: tuple[float, float] | None = None) -> None:
-    """Make an axis logarithmic. Under two decades hold too few powers of ten, so they get plain numbers instead."""
-    axis.axes.set(**{f"{axis.axis_name}scale": "log"}, **{f"{axis.axis_name}lim": limits} if limits else {})
+def logarithmic(ax: Axes, name: str, **limits: tuple[float, float]) -> None:
+    """Make the axis "x" or "y" logarithmic. Under two decades hold too few powers of ten, and get plain numbers."""
+    ax.set(**{f"{name}scale": "log"}, **limits)
+    axis = getattr(ax, f"{name}axis")
     low, high = sorted(axis.get_view_interval())
     axis.set_minor_formatter(ticker.NullFormatter())
     if high < 100 * low:
@@ -200,7 +194,7 @@ def swept_x(ax: Axes, values: Sequence[float], log: bool) -> None:
     """Put the ticks at the swept values. On a logarithmic axis, 0 stands a little apart from the others."""
     points = np.unique(values)
     if log and points[0] > 0:
-        logarithmic(ax.xaxis)
+        logarithmic(ax, "x")
     elif log and points.any():
         sizes = np.unique(abs(points[points != 0]))
         step = np.log10(sizes[-1] / sizes[0]) / max(len(sizes) - 1, 1)

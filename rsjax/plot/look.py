@@ -124,7 +124,7 @@ def listed(option: str, value: object) -> list[str]:
     texts = [] if value is None else [value] if isinstance(value, str) or not np.iterable(value) else list(value)
     if not all(isinstance(text, str) for text in texts):
         raise InputError(f"{option} is {value!r}; give a text or a list of texts.")
-    return texts
+    return list(map(str, texts))
 
 
 def _names(results: xr.Dataset) -> list[str]:

@@ -53,7 +53,7 @@ class Sheet:
     """
 
     def __init__(
-        self, runs: Runs, keys: Iterable[tuple[str, ...]], agents: Iterable[str], axes: AnyAxes | None, look: Look
+        self, runs: Runs, keys: Iterable[tuple[str, ...]], agents: Iterable[str], axes: AnyAxes, look: Look
     ) -> None:
         self.runs, self.look, self._ours, self._titles = runs, look, axes is None, listed("title", look.title)
         self._size = look.fontsize or (8 if look.width else None)  # Otherwise the rcParams decide.
@@ -67,16 +67,14 @@ class Sheet:
             warnings.warn(f"{size}, so it shows the first; for the others, {advice}.", RsjaxWarning, stacklevel=3)
             keys = keys[:_MOST_PANELS]
         if len(self._titles) not in (0, len(keys), int(self._ours)):
-            raise InputError(
-                f"title holds {len(self._titles)} texts; this plot has {len(keys)} panels, so give as many."
-            )
+            raise InputError(f"title holds {len(self._titles)} texts; this plot has {len(keys)} panels. Give as many.")
         grid = zip(keys, self._new_axes(keys) if axes is None else self._given_axes(axes, len(keys)), strict=True)
-        self.panels = {key: Panel(ax, *key[:2], pools.get(key[0], [])) for key, ax in grid}
+        self.panels = {key: Panel(ax, key[0], key[1], pools.get(key[0], [])) for key, ax in grid}
         self._styles, self._counts = agent_styles(runs.results, agents), set[int]()
         self.more: dict[str, Artist] = {}  # The legend's entries after the agents.
 
     def _given_axes(self, axes: AnyAxes, count: int) -> list[Axes]:
-        if len(given := list(np.ravel(axes))) != count:
+        if len(given := list(np.ravel(np.array(axes, object)))) != count:
             raise InputError(f"axes holds {len(given)} axes; this plot has {count} panels, so give {count}.")
         if not all(isinstance(ax, Axes) for ax in given):
             raise InputError(f"axes holds a {type(given[0]).__name__}; give Matplotlib's axes, as from plt.subplots.")
@@ -106,10 +104,11 @@ class Sheet:
         own = {**self.look.styles.get(bare(agent), {}), **self.look.styles.get(agent, {})}
         return self._styles[agent] | thin | mpl.cbook.normalize_kwargs(own, Line2D)
 
-    def curve(self, panel: Panel, cell: Cell, **style: object) -> None:
+    def curve(self, panel: Panel, cell: Cell, style: Keywords | None = None) -> None:
         """Draw a cell's mean with its 95% band, and outline where the exact regret lies. That is never negative."""
         x, (mean, low, high), error = self.runs.episodes, self.runs.interval(cell), cell.errors.mean(0)
-        colour = self._line(panel, cell, [cell], x, mean, **style, **{"markevery": None} if len(x) < 3 else {}).get_c()
+        style = (style or {}) | ({"markevery": None} if len(x) < 3 else {})
+        colour = self._line(panel, cell, [cell], style, x, mean).get_color()
         panel.ax.fill_between(x, low, high, color=colour, alpha=0.2, linewidth=0)
         if (error > 0).any():
             least = np.maximum(mean - error, np.minimum(mean, 0))
@@ -119,13 +118,13 @@ class Sheet:
     def points(self, panel: Panel, series: Series) -> Line2D:
         """Draw the mean of each cell as a point, with a bar for its 95% interval."""
         mean, low, high = np.hstack([bootstrap(cell.samples) for cell in series.cells])
-        line = self._line(panel, series, series.cells, series.x, mean, markevery=None)
+        line = self._line(panel, series, series.cells, {"markevery": None}, series.x, mean)
         panel.ax.vlines(series.x, low, high, color=line.get_color(), linewidth=0.8)
         return line
 
-    def _line(self, panel: Panel, of: Cell | Series, cells: Sequence[Cell], *xy: ArrayLike, **style: object) -> Line2D:
+    def _line(self, panel: Panel, of: Cell | Series, cells: Sequence[Cell], style: Keywords, *xy: ArrayLike) -> Line2D:
         (line,) = panel.ax.plot(*xy, **self.style(of.agent) | style)
-        panel.lines[line], panel.problems = (of.agent, of.note), panel.problems + of.problems
+        panel.lines[line], panel.problems = (of.agent, of.note), list(dict.fromkeys(panel.problems + of.problems))
         panel.error = np.nanmax([panel.error, *(error for cell in cells for error in cell.errors.mean(0))])
         self._counts.update(len(cell.samples) for cell in cells)
         return line
@@ -137,9 +136,7 @@ class Sheet:
     def noise(self) -> np.ndarray:
         """At each episode, the cumulative regret that rounding alone can give an optimal policy. Else it is 0."""
         results, regret = self.runs.results, self.runs.name in (REGRET, "cumulative_class_regret")
-        ends = [
-            end for name in ("optimum_lower", "optimum_upper") if name in results for end in values_at(results[name])
-        ]
+        ends = np.concatenate([np.ravel(results.get(name, 0)) for name in ("optimum_lower", "optimum_upper")])
         precision = float(np.finfo(results.attrs.get("dtype", "float64")).eps)
         return 4 * precision * (np.nanmax(np.abs([0, *ends])) or 1) * self.runs.episodes * regret
 
@@ -156,13 +153,12 @@ class Sheet:
         for line, y in heights.items():
             line.set_ydata(np.where(shown := y > floors[line], y, np.nan))
             if noted and line in panel.lines and (y <= floors[line]).any():
-                self.note(
-                    panel, panel.lines[line][0], f"0 or less {'where it is not drawn' if shown.any() else 'everywhere'}"
-                )
+                where = "where it is not drawn" if shown.any() else "everywhere"
+                self.note(panel, panel.lines[line][0], f"0 or less {where}")
         # An interval may reach 0, so the axis ends a little under the lowest mean.
         low, high = np.clip(ax.dataLim.minposy, seen.min() / 3, seen.min()), max(seen.max(), ax.dataLim.y1)
         margin = max(high / low, 2) ** 0.06
-        logarithmic(ax.yaxis, (low / margin, high * margin))
+        logarithmic(ax, "y", ylim=(low / margin, high * margin))
 
     def quantity(self, *, final: bool = False) -> str:
         """The label of an axis that shows the variable, or its value at the last episode."""
@@ -224,7 +220,7 @@ class Sheet:
         The words on an agent's objective follow its name. In a long legend they stand in the title, and a further
         meaning of a sign repeats it.
         """
-        look, lines, marked = self.look, dict[str, Line2D](), dict[tuple[str, str], dict[Line2D, str]]()
+        look, lines, marked = self.look, dict[str, Artist](), dict[tuple[str, str], dict[Line2D, str]]()
         for panel in self.panels.values():
             for line, (agent, words) in panel.lines.items():
                 lines[agent] = line
@@ -258,9 +254,9 @@ class Sheet:
         for text in (ax.title, ax.xaxis.label):
             wrap(text, width + 0.08)
         if notes := first_few(panel.notes, _MOST_LISTED, "\n"):
-            corner = ax.yaxis.get_tightbbox, ax.xaxis.label
+            corner: Keywords = {"xycoords": (ax.yaxis.get_tightbbox, ax.xaxis.label), "textcoords": "offset points"}
             font: Keywords = {"fontsize": _SMALL * (self._size or 10), "parse_math": self.look.math, "va": "top"}
-            wrap(ax.annotate(notes, (0, 0), (0, -4), corner, "offset points", **font), width + 0.2, "    ")
+            wrap(ax.annotate(notes, (0, 0), (0, -4), **corner, **font), width + 0.2, "    ")
 
     def _fit_height(self, figure: Figure, key: Key) -> None:
         """Add the heading and the legend, and make the figure as high as they and the panels need."""
@@ -270,7 +266,8 @@ class Sheet:
             wrap(heading, figure.get_figwidth() - 0.1)
             height += inches(heading)[1] + 0.1
         for _, row in itertools.groupby(figure.axes, lambda ax: round(ax.bbox.y0)):
-            margins = [abs(ax.get_tightbbox(for_layout_only=True).intervaly - ax.bbox.intervaly) for ax in row]
+            boxes = [(ax.bbox, ax.get_tightbbox(for_layout_only=True)) for ax in row]
+            margins = [abs(outer.intervaly - inner.intervaly) for inner, outer in boxes if outer]
             height += self._height + np.max(margins, 0).sum() / figure.dpi + 0.08
         figure.get_layout_engine().set(hspace=0)  # type: ignore[union-attr, call-arg]
         figure.set_figheight(height)

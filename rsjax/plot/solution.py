@@ -1,8 +1,7 @@
-"""Pictures of a solved problem: the law of the return, the policy, and what safety costs."""
+"""Pictures of a solved problem: the distribution of the return, the policy, and what safety costs."""
 
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import matplotlib as mpl
 import numpy as np
@@ -10,6 +9,7 @@ import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.collections import PolyCollection
 from matplotlib.ticker import MaxNLocator, PercentFormatter
+from numpy.typing import ArrayLike
 
 from rsjax.bellman import Frontier, Solution
 from rsjax.core import InputError, check_count
@@ -18,13 +18,15 @@ from rsjax.mdp import MDP, Distribution, Policy, ProblemLike, as_mdp
 from rsjax.plot.layout import new_figure, plain_legend
 from rsjax.plot.look import line_styles
 
+Outcome = Distribution | Solution
+
 _MOST_BARS, _MOST_TICKS, _HIDDEN_MASS = 70, 25, 1e-3
 _HATCHES = ["", "///", "...", "xx", "\\\\\\", "oo", "||", "--"]
 _FILLS = ["#3b6ea5", "#f2c57c", "#9fd0b5", "#d98880", "#e6e6e6", "#b39ddb", "#c5a880", "#8fc7e8"]
 
 
-def distribution(law: Any, *, ax: Axes | None = None) -> Axes:
-    """The law of the return, or of the total cost.
+def distribution(law: Outcome | Mapping[str, Outcome], *, ax: Axes | None = None) -> Axes:
+    """The distribution of the return, or of the total cost.
 
     Args:
         law: A `Distribution`, or a `Solution`, whose risk is then marked; these are drawn as bars. A mapping from
@@ -32,21 +34,20 @@ def distribution(law: Any, *, ax: Axes | None = None) -> Axes:
         ax: Where to draw. By default, a new figure.
     """
     if isinstance(law, Mapping):
-        return _curves({str(label): _law_of(item) for label, item in law.items()}, ax)
-    shown = _law_of(law)
+        return _curves({str(label): _distribution_of(item) for label, item in law.items()}, ax)
+    shown = _distribution_of(law)
     marks = {"mean": float(shown.atoms @ shown.probs)}
     if isinstance(law, Solution):
         marks = {"mean": law.mean} | ({} if law.risk.spec == "mean" else {law.risk.spec: law.value})
     ax = _axes(ax)
-    low, high = _bulk(shown)
-    on_scale = [value for value in marks.values() if shown.atoms[0] <= value <= shown.atoms[-1]]
-    inside = (shown.atoms >= min([low, *on_scale])) & (shown.atoms <= max([high, *on_scale])) & (shown.probs > 0)
+    ends = [*_bulk(shown), *(value for value in marks.values() if shown.atoms[0] <= value <= shown.atoms[-1])]
+    inside = (shown.atoms >= min(ends)) & (shown.atoms <= max(ends)) & (shown.probs > 0)
     atoms, probs = shown.atoms[inside], shown.probs[inside]
     # A bar spans a whole number of the gaps between returns; otherwise some bars would catch more returns than others.
     distinct = np.unique(atoms)
     gap = float(np.diff(distinct).min()) if len(distinct) > 1 else max(1.0, abs(atoms[0]) / 10)
-    places = (distinct - distinct[0]) / gap
-    if binned := not np.allclose(places, places.round(), rtol=0, atol=1e-4) or places[-1] > 1e9:
+    positions = (distinct - distinct[0]) / gap
+    if binned := not np.allclose(positions, positions.round(), rtol=0, atol=1e-4) or positions[-1] > 1e9:
         gap = float(np.ptp(atoms)) / (_MOST_BARS - 1)  # The returns are on no lattice.
     each = max(1, math.ceil(np.ptp(atoms) / gap / _MOST_BARS))
     heights = np.bincount(np.round((atoms - atoms[0]) / gap).astype(np.int64) // each, probs)
@@ -118,17 +119,14 @@ def draw_policy_table(mdp: MDP, table: pd.DataFrame, *, step: int | None = None,
         if changes.nunique() > 1 and 0 < 5 * (margin := float(np.ptp(changes))) < span:  # Far out, nothing changes.
             ax.set_xlim(max(left.min(), changes.min() - margin / 4), min(right.max(), changes.max() + margin / 4))
     ax.set_title(f"{'The likeliest action' if randomised else 'The action'} {title}")
-    _draw_runs(ax, mdp, rows, np.asarray(left, float), np.asarray(right, float))
+    _draw_runs(ax, mdp, rows, left, right)
     return ax
 
 
 def _draw_budgets(ax: Axes, mdp: MDP, table: pd.DataFrame) -> Axes:
     """The action over state and budget. The first and last run of a state go on beyond the picture."""
     ends, first = table[["budget_from", "budget_to"]].to_numpy(), float(table["first_budget"].iloc[0])
-    low, high = (
-        np.min(ends, initial=first, where=np.isfinite(ends)),
-        np.max(ends, initial=first, where=np.isfinite(ends)),
-    )
+    low, high = np.sort([first, *ends[np.isfinite(ends)]])[[0, -1]]
     margin = 0.1 * (high - low or abs(first) or 1)
     _draw_runs(ax, mdp, table, *ends.clip(low - margin, high + margin).T)
     ax.axvline(first, color="black", ls="--")
@@ -166,38 +164,31 @@ def _total(sense: str) -> str:
     return "return" if sense == "reward" else "total cost"
 
 
-def _law_of(item: Any) -> Distribution:
-    law = item.distribution if isinstance(item, Solution) else item
-    if not isinstance(law, Distribution):
+def _distribution_of(item: object) -> Distribution:
+    if not isinstance(found := item.distribution if isinstance(item, Solution) else item, Distribution):
         raise InputError(f"law is a {type(item).__name__}; give a Distribution, a Solution or a mapping of them.")
-    return law
+    return found
 
 
-def _bulk(law: Distribution) -> tuple[float, float]:
+def _bulk(shown: Distribution) -> np.ndarray:
     """The range that holds all but a sliver of the mass. Long thin tails would squeeze the rest out of sight."""
-    first, last = np.searchsorted(law.cdf(), [_HIDDEN_MASS / 2, 1 - _HIDDEN_MASS / 2])
-    return float(law.atoms[first]), float(law.atoms[last])
+    return np.asarray(shown.atoms)[np.searchsorted(shown.cdf(), [_HIDDEN_MASS / 2, 1 - _HIDDEN_MASS / 2])]
 
 
-def _short(name: Any) -> str:
-    text = " ".join(str(name).split())
-    return text if len(text) <= 24 else f"{text[:23]}…"
-
-
-def _curves(laws: Mapping[str, Distribution], ax: Axes | None) -> Axes:
-    senses = {law.sense for law in laws.values()}
+def _curves(distributions: Mapping[str, Distribution], ax: Axes | None) -> Axes:
+    senses = {shown.sense for shown in distributions.values()}
     if len(senses) != 1:
-        raise InputError("give at least one law, and do not mix laws of rewards with laws of costs.")
+        raise InputError("give at least one distribution, and do not mix those of rewards with those of costs.")
     ax = _axes(ax)
-    bulk = np.array([_bulk(law) for law in laws.values()])
+    bulk = np.array([_bulk(shown) for shown in distributions.values()])
     margin = 0.04 * (np.ptp(bulk) or 1)
     low, high = bulk.min() - margin, bulk.max() + margin
     lines = []
-    for law, style in zip(laws.values(), line_styles(), strict=False):
-        atoms, cdf = law.atoms[law.probs > 0], law.cdf()[law.probs > 0]
+    for shown, style in zip(distributions.values(), line_styles(), strict=False):
+        atoms, cdf = shown.atoms[shown.probs > 0], shown.cdf()[shown.probs > 0]
         ends = min(low, atoms[0]), max(high, atoms[-1])
         lines += ax.step(np.r_[ends[0], atoms, ends[1]], np.r_[0, cdf, 1], where="post", **style)
-    plain_legend(ax, lines, list(laws))
+    plain_legend(ax, lines, list(distributions))
     total = _total(senses.pop())
     ax.set(xlim=(low, high), xlabel=total, ylabel=f"probability of this {total} or less")
     ax.yaxis.set_major_formatter(PercentFormatter(1))
@@ -205,36 +196,31 @@ def _curves(laws: Mapping[str, Distribution], ax: Axes | None) -> Axes:
     return ax
 
 
-def _draw_runs(ax: Axes, mdp: MDP, rows: pd.DataFrame, left: np.ndarray, right: np.ndarray) -> None:
+def _draw_runs(ax: Axes, mdp: MDP, rows: pd.DataFrame, left: ArrayLike, right: ArrayLike) -> None:
     """One box for each row, on the line of its state and filled for its action."""
-
-    def ranks(ids: Sequence[Any], column: pd.Series) -> tuple[list[Any], np.ndarray]:
-        present = set(column)
-        used = {item: rank for rank, item in enumerate(item for item in ids if item in present)}
-        return list(used), np.array([used[item] for item in column], int)
-
-    (states, line), (actions, fill) = ranks(mdp.labels.states, rows["state"]), ranks(mdp.labels.actions, rows["action"])
+    (states, line), (actions, fill) = _ranks(mdp.labels.states, rows.state), _ranks(mdp.labels.actions, rows.action)
     half = 0.42 if len(states) <= 2 * _MOST_TICKS else 0.5
     corners = [(left, line - half), (right, line - half), (right, line + half), (left, line + half)]
-    boxes = np.transpose(corners, (2, 0, 1))
+    boxes = np.array(corners, float).transpose(2, 0, 1)
     if len(actions) > len(_HATCHES):
-        shaded = PolyCollection(list(boxes), array=fill, cmap=mpl.colormaps["viridis"].resampled(len(actions)), lw=0)
-        shaded.set_clim(-0.5, len(actions) - 0.5)
-        ax.add_collection(shaded)
-        ticks = range(0, len(actions), math.ceil(len(actions) / 12))
-        bar = ax.figure.colorbar(shaded, ax=ax, label="action")
-        bar.set_ticks(list(ticks), labels=[_short(actions[tick]) for tick in ticks], parse_math=False)
+        colours, ticks = mpl.colormaps["viridis"].resampled(len(actions)), slice(0, None, math.ceil(len(actions) / 12))
+        shaded = PolyCollection(list(boxes), array=fill, cmap=colours, clim=(-0.5, len(actions) - 0.5), lw=0)
+        bar = ax.figure.colorbar(ax.add_collection(shaded), ax=ax, label="action")
+        bar.set_ticks(range(len(actions))[ticks], labels=actions[ticks], parse_math=False)
     elif actions:
-        styles = zip(range(len(actions)), _FILLS, _HATCHES, strict=False)
         parts = [
-            PolyCollection(list(boxes[fill == rank]), facecolor=colour, hatch=hatch, edgecolor="0.25", lw=0)
-            for rank, colour, hatch in styles
+            ax.add_collection(PolyCollection(list(boxes[fill == rank]), fc=colour, hatch=hatch, ec="0.25", lw=0))
+            for rank, colour, hatch in zip(range(len(actions)), _FILLS, _HATCHES, strict=False)
         ]
-        for part in parts:
-            ax.add_collection(part)
-        place = {"loc": "upper left", "bbox_to_anchor": (1.01, 1), "handleheight": 1.5}
-        plain_legend(ax, parts, [_short(action) for action in actions], title="action", **place)
-    ticks = range(0, len(states), math.ceil(len(states) / _MOST_TICKS) or 1)
-    ax.set_yticks(ticks, [_short(states[tick]) for tick in ticks], parse_math=False)
+        plain_legend(ax, parts, actions, title="action", loc="upper left", bbox_to_anchor=(1.01, 1), handleheight=1.5)
+    ticks = slice(0, None, math.ceil(len(states) / _MOST_TICKS) or 1)
+    ax.set_yticks(range(len(states))[ticks], states[ticks], parse_math=False)
     ax.set_ylabel("state")
     ax.autoscale_view()
+
+
+def _ranks(ids: Sequence[object], column: pd.Series) -> tuple[list[str], np.ndarray]:
+    """Short names for the ids that occur in a column, in the problem's order, and the rank of each row among them."""
+    used = {item: rank for rank, item in enumerate(filter(set(column).__contains__, ids))}
+    names = (" ".join(str(item).split()) for item in used)
+    return [name if len(name) <= 24 else f"{name[:23]}…" for name in names], np.array([used[item] for item in column])

@@ -4,7 +4,6 @@ import dataclasses
 import itertools
 import re
 from collections.abc import Iterable, Mapping
-from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -32,25 +31,16 @@ def scaling(
     *,
     variable: str | None = None,
     over: str | None = None,
-    axes: AnyAxes | None = None,
-    **look: Any,
+    axes: AnyAxes = None,
+    **look: object,
 ) -> np.ndarray:
     """Each agent's final regret against a swept coordinate, on logarithmic axes, with 95% bootstrap intervals.
 
     A pale line is the power law that `rsjax.analysis.scaling` fits. Its exponent and interval stand under the panel.
     A coordinate that holds text has its values side by side, and no exponent.
 
-    Args:
-        results: What `rsjax.run` or `rsjax.tune` returned, or a selection of it.
-        coordinate: A coordinate along `problem` or `agent`, such as "horizon". There is a panel for each risk measure
-            and each value of the problem's other parameters.
-        variable: What to draw, as in `regret`.
-        over: What the intervals are over, as in `rsjax.analysis.summary`.
-        axes: One for each panel. By default, those of a new figure.
-        **look: The options in `Look`.
-
-    Returns:
-        The axes, as a flat array.
+    `coordinate` lies along `problem` or `agent`, as "horizon" does. There is a panel for each risk measure and each
+    value of the problem's other parameters. The other arguments and the answer are those of `regret`.
     """
     results, options = look_of(results, look)
     results, names = _numbered(results, coordinate)
@@ -75,9 +65,9 @@ def scaling(
 
 def _numbered(results: xr.Dataset, coordinate: str) -> tuple[xr.Dataset, list[str]]:
     """The results with 1, 2 and so on in place of a coordinate's texts, and those texts. Numbers stay as they are."""
-    given = results.coords.get(coordinate) if isinstance(coordinate, str) else None
-    swept = given is not None and given.dims in (("problem",), ("agent",)) and given.dtype.kind in "OUT"
-    if not swept or coordinate in ("agent", "problem", "label", "variant"):  # These are names, not settings.
+    is_name = coordinate in ("agent", "problem", "label", "variant")
+    given = results.coords.get(coordinate) if isinstance(coordinate, str) and not is_name else None
+    if given is None or given.dims not in (("problem",), ("agent",)) or given.dtype.kind not in "OUT":
         return results, []
     codes, names = pd.factorize(np.where(given.values == "", None, given.values))
     return results.assign_coords({coordinate: (given.dims, np.where(codes < 0, np.nan, codes + 1))}), list(names)
@@ -106,8 +96,8 @@ def sensitivity(
     *,
     variable: str | None = None,
     over: str | None = None,
-    axes: AnyAxes | None = None,
-    **look: Any,
+    axes: AnyAxes = None,
+    **look: object,
 ) -> np.ndarray:
     """Each agent's final regret against each setting that it sweeps, with 95% bootstrap intervals.
 
@@ -117,17 +107,7 @@ def sensitivity(
     of 8, and the vertical axes all are if one is.
 
     A panel's title gives its largest `regret_error`. Values whose means are within their errors of the best mean are
-    ringed too, unless the results are tuned.
-
-    Args:
-        results: What `rsjax.tune` or `rsjax.run` returned, or a selection of it.
-        variable: What to draw, as in `regret`.
-        over: What the intervals are over, as in `rsjax.analysis.summary`.
-        axes: One for each panel. By default, those of a new figure.
-        **look: The options in `Look`.
-
-    Returns:
-        The axes, as a flat array.
+    ringed too, unless the results are tuned. The arguments and the answer are those of `regret`.
     """
     results, options = look_of(results, look)
     trials, tuned = trials_of(results), _has_tuned_agent(results)
@@ -157,7 +137,7 @@ def sensitivity(
             means, errors = np.transpose([losses.get((problem, risk, name), (np.nan, 0)) for name in names])
             best = np.argsort(means, kind="stable")[0]
             if not tuned:
-                ringed = {names[best], *names[within_error(means - means[best], errors + errors[best])]}
+                ringed = list({names[best], *names[within_error(means - means[best], errors + errors[best])]})
                 meaning = "lowest mean, or within the regret error of it" if len(ringed) > 1 else meaning
             held = grid.loc[names[best]].drop(setting)
             x = grid[setting][(grid[held.index] == held).all(axis=1)].map(positions).sort_values()
@@ -171,13 +151,11 @@ def sensitivity(
             swept_x(panel.ax, x := list(positions.values()), "x" in options.log if options.log else _is_wide(x))
         else:
             named_x(panel.ax, list(map(options._renamed, positions)), options.math)
-    heights = [
-        [y for line in panel.lines for y in line.get_ydata() if not np.isnan(y)] for panel in sheet.panels.values()
-    ]
-    wide = min(itertools.chain(*heights), default=0) > sheet.noise().item() and any(map(_is_wide, heights))
+    heights = [[y for line in panel.lines for y in np.ravel(line.get_ydata())] for panel in sheet.panels.values()]
+    positive = not (np.concatenate(heights) <= sheet.noise()).any()
     for (*_, setting), panel in sheet.panels.items():
         panel.ax.margins(y=0.08)
-        sheet.scale_y(panel, "y" in options.log if options.log else wide)
+        sheet.scale_y(panel, "y" in options.log if options.log else positive and any(map(_is_wide, heights)))
         sheet.label(panel, setting, sheet.quantity(final=True))
     sheet.more[meaning] = Line2D([], [], color="0.3", markersize=8, **_RING)
     caption = sheet.caption("interval", "tuning seed" if tuned and runs.unit == "seed" else runs.unit)
@@ -230,4 +208,5 @@ def _positions(values: Iterable[str]) -> tuple[dict[str, float], bool]:
 
 def _is_wide(values: list[float]) -> bool:
     """Whether the values call for a logarithmic axis: none is negative, and the positive ones span a factor of 8."""
-    return any(values) and min(values) >= 0 and max(values) >= 8 * min(filter(None, values))
+    positive = [value for value in values if value > 0]
+    return bool(positive) and not any(value < 0 for value in values) and max(positive) >= 8 * min(positive)

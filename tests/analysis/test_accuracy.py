@@ -85,6 +85,7 @@ def test_a_comparison_has_the_sum_of_the_errors(error, share, note):
     assert (row.difference, row.regret_error, row.share_lower, row.note) == (-3, 1.5 + error, share, note)
 
 
+@pytest.mark.slow
 def test_an_error_with_no_bound_is_not_printed_and_stops_no_comparison(tmp_path):
     plain = bracketed(GROWING, 1, np.nan)
     assert outputs(with_error(plain, np.inf), tmp_path)[:-1] == outputs(plain, tmp_path)[:-1]
@@ -146,6 +147,12 @@ def test_optima_and_shared_runs_may_differ_within_their_errors():
     for ends in [(1.25, 1.3), (1.1, np.nan)]:
         with pytest.raises(rsjax.InputError, match="optimum_lower is 1 in argument 1"):
             analysis.combine(ours, bracketed(made([[1, 2]], "b"), *ends))
+
+
+def test_a_vague_run_does_not_reconcile_two_exact_ones_that_differ():
+    parts = [with_error(made([[final]], "a"), error) for final, error in [(1, 0), (3, 5), (5, 0)]]
+    with pytest.raises(rsjax.InputError, match="is 1 in argument 1, and 5 in argument 3"):
+        analysis.combine(*parts)
 
 
 def test_the_tuning_runs_keep_their_errors_when_joined():

@@ -4,7 +4,7 @@ import pytest
 
 from rsjax import Distribution, analysis, risk
 from rsjax.analysis.results import _MEANS, mismatch
-from rsjax.io.tables.writing import write_csv
+from rsjax.io.files import write_csv
 from tests.analysis.made import made
 
 RESULTS = made(

@@ -58,3 +58,9 @@ def test_a_coordinate_of_ones_own_needs_one_problem_for_each_value_or_a_pool():
     assert analysis.scaling(results, "n", over="problem").exponent.item() == pytest.approx(2)
     with pytest.raises(rsjax.InputError, match=r"several problems .* n = 1"):
         analysis.scaling(results, "n")
+
+
+def test_one_selected_problem_is_a_pool_that_has_the_name_of_its_variant():
+    results = swept([[1, 3], [5, 7]], [(0, 1, 1), (0, 1, 2)]).isel(problem=1)
+    rows = analysis.summary(results, over="problem")
+    assert rows[["problem", "mean", "samples"]].values.tolist() == [["states=1,horizon=2", 6, 1]]

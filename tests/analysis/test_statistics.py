@@ -18,6 +18,7 @@ def results_of(values, episodes):
     return xr.Dataset(variables, {**labels, "seed": range(seeds), "episode": episodes})
 
 
+@pytest.mark.slow
 def test_intervals_cover_the_mean_at_their_level_and_are_seeded():
     results = results_of(np.random.default_rng(0).normal(3, 1, (1, 300, 60, 1)), [1])
     table = analysis.summary(results)

@@ -122,3 +122,14 @@ def test_a_long_table_with_awkward_labels_compiles_and_fits_its_pages(tmp_path):
     assert done.returncode == 0, done.stdout.decode()
     assert not re.search("Missing character|Float too large", (tmp_path / "t.log").read_text("latin-1"))
     assert body.count(r"\pm") == 1 + 6 * 5 * 2
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not shutil.which("pdflatex"), reason="needs pdflatex")
+@pytest.mark.filterwarnings("ignore:LaTeX's standard fonts lack")
+def test_any_character_compiles_without_a_package(tmp_path):
+    body = "\n\n".join(latex_text(f"a{chr(code)}b") for code in range(0x2300))
+    (tmp_path / "t.tex").write_text(rf"\documentclass{{article}}\begin{{document}}{body}\end{{document}}", "ascii")
+    done = subprocess.run(["pdflatex", "-halt-on-error", "t.tex"], cwd=tmp_path, capture_output=True, input=b"")
+    assert done.returncode == 0, done.stdout.decode()
+    assert "Missing character" not in (tmp_path / "t.log").read_text("latin-1")

@@ -136,6 +136,7 @@ def test_every_run_stays_under_a_bound_that_is_not_vacuous(name):
     assert (runs.cumulative_width <= found.width).all()
 
 
+@pytest.mark.slow
 def test_a_mixture_stays_under_its_bound_and_so_do_the_widths_of_its_ellipsoid(mixture_sweep):
     runs = rsjax.open_results(mixture_sweep).isel(agent=0)
     found = regret_bound(envs.random_mixture(**MIXTURE), M_LSR, "mean", runs.episode.values)
@@ -196,6 +197,7 @@ def test_the_plot_says_why_no_theorem_applies():
     assert not curves(ax, BOUND)
 
 
+@pytest.mark.slow
 def test_the_plot_draws_whichever_sums_the_results_have(mixture_sweep):
     runs = rsjax.open_results(mixture_sweep)
     assert "cumulative_cdf_error" not in runs
@@ -215,6 +217,7 @@ def test_a_regret_of_rounding_error_does_not_fill_the_axis():
     assert ax.get_ylim()[1] >= 1
 
 
+@pytest.mark.slow
 def test_the_command_line_draws_the_theorems_of_a_configuration(mixture_sweep, tmp_path):
     config = tmp_path / "sweep.toml"
     config.write_text(

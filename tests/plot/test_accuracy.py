@@ -24,6 +24,7 @@ def test_each_picture_gives_the_error_and_the_rounding_of_its_panels(draw):
     assert_clear(axes)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("draw", PICTURES)
 def test_an_error_of_0_or_with_no_bound_changes_no_pixel(draw):
     def pixels(results):

@@ -2,6 +2,9 @@
 
 import itertools
 import json
+import subprocess
+import sys
+from pathlib import Path
 
 import matplotlib as mpl
 import matplotlib.pyplot as plt
@@ -30,6 +33,26 @@ def test_the_legend_covers_nothing(agents, width):
 def test_the_legend_covers_nothing_on_the_callers_axes(layout):
     ax = plt.subplots(figsize=(3.3, 2.5), layout=layout)[1]
     assert_clear(plot.regret(study(THIRTY[:12], MEAN, seeds=1), axes=ax))
+
+
+def test_the_legend_covers_nothing_under_axes_that_were_placed_by_hand():
+    ax = plt.figure(figsize=(4, 3)).add_axes((0.18, 0.1, 0.75, 0.8))
+    assert_clear(plot.regret(study(FIVE, MEAN, seeds=1), axes=ax))
+
+
+@pytest.mark.slow
+def test_a_first_picture_loads_nothing_heavy_and_changes_no_setting(tmp_path):
+    script = f"""
+import sys, matplotlib
+matplotlib.use("agg")
+before = dict(matplotlib.rcParams)
+import rsjax
+from tests.plot.studies import study
+rsjax.plot.save(rsjax.plot.regret(study()), {str(tmp_path / "a.png")!r})
+assert not {{"scipy.stats", "matplotlib.backends.backend_pdf"}} & set(sys.modules)
+assert dict(matplotlib.rcParams) == before
+"""
+    subprocess.run([sys.executable, "-c", script], check=True, cwd=Path(__file__).parents[2])
 
 
 def test_a_figure_for_a_paper_that_is_higher_than_a_page_gives_a_warning():

@@ -43,7 +43,7 @@ def test_a_point_mass_is_one_bar(ax):
     assert [bar.get_height() for bar in plot.distribution(Distribution([0], [1]), ax=ax).patches] == [1]
 
 
-def test_several_laws_are_cumulative_curves(ax):
+def test_several_distributions_are_cumulative_curves(ax):
     plot.distribution({"$\\z$": Distribution([0, 1], [0.25, 0.75]), "_b": Distribution([2], [1])}, ax=ax)
     assert (ax.lines[0].get_ydata().tolist(), legend(ax)) == ([0, 0.25, 1, 1], ["$\\z$", "_b"])
 
@@ -84,7 +84,7 @@ def test_the_frontier_is_drawn_in_costs(ax):
     ("draw", "message"),
     [
         (lambda: plot.distribution([1, 2]), "give a Distribution"),
-        (lambda: plot.distribution({}), "at least one law"),
+        (lambda: plot.distribution({}), "at least one distribution"),
         (lambda: plot.frontier(COSTS), "bellman.frontier"),
         (lambda: plot.policy(COSTS, None, step=2), "step is 2"),
     ],
