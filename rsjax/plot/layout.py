@@ -89,7 +89,7 @@ def wrap(text: Text, room: float, indent: str = "") -> None:
         start = ""
         while rest and too_long(start + rest):
             ends = [piece.end() for piece in re.finditer(_FORMULA * text.get_parse_math() + ".", rest)]
-            ends = ends[: bisect.bisect(ends, False, key=lambda end: too_long(start + rest[:end])) or 1]  # noqa: B023
+            ends = ends[: bisect.bisect(ends, False, key=lambda end: too_long(start + rest[:end])) or 1]
             if (end := max((end for end in ends if _BREAK.match(rest, end - 1)), default=ends[-1])) == len(rest):
                 break
             lines.append(start + rest[:end])
