@@ -12,11 +12,10 @@ import numpy as np
 
 from rsjax.core import Array, Index, is_traced
 from rsjax.core.numerics import once_on_host
-from rsjax.mdp.lattice import Lattice
+from rsjax.mdp.lattice import Lattice, covering_lattice, lattice_limits, round_up
 from rsjax.mdp.model import MDP, require_horizon
 from rsjax.mdp.problem import Problem
 from rsjax.mdp.reach import is_exact, step_rewards
-from rsjax.mdp.resolution import covering_lattice, lattice_limits, round_up
 
 # A common step is affordable if it gives at most this many returns, or at most this many rewards in a step.
 MOST_EXACT_RETURNS, _MOST_EXACT_REWARDS = 20_000, 256

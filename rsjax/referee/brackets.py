@@ -1,9 +1,10 @@
-"""Bounds on a risk measure, from the mass, the mean, the variance and the range of the return in each cell.
+"""Bounds on a risk measure from the cells of a counter, and the choice of that counter's marks.
 
-Each function gives a lower bound, an estimate and an upper bound. The estimate puts each cell's mass one standard
-deviation to either side of its mean.
+A *bracket* takes the mass, the mean, the variance and the range of the return in each cell, and gives a lower bound,
+an estimate and an upper bound. The marks decide how narrow it is, and never whether it holds.
 """
 
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple, Self, TypeAlias
 
@@ -11,7 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from rsjax.core import Array
+from rsjax.core import Array, is_traced
 from rsjax.mdp import MDP
 from rsjax.operators.cells import Cells
 from rsjax.risk import CVaR, RiskMeasure, form_of
@@ -19,6 +20,12 @@ from rsjax.risk import CVaR, RiskMeasure, form_of
 # The shares of a cell's mass between which its extreme distributions are cut into pieces.
 _CUTS = np.array([0, 0.004, 0.03, 0.15, 0.33, 0.5, 0.67, 0.85, 0.97, 0.996, 1])
 _THRESHOLDS = np.array([-3, -1, 0, 1, 3, 10])  # In standard deviations below the mean of the cell that holds the VaR.
+
+STRIDES = (64, 32, 16, 8, 4, 1)  # A score is first tried on every 64th mark.
+PILOTS = 33
+_BEYOND = np.array([0.03, 0.07, 0.15, 0.3, 0.6, 1.2, 3, 10])  # Marks outside the pilots' range, in widths of it.
+_MOST_EVEN_MARKS, _GROWTH = 512, 0.16  # Of the coarsest counter. Beyond its even marks, each gap grows by this share.
+_MOST_CELLS, _MOST_MARKS = 5 * 10**6, 2 * 10**7  # Of a finer counter: (state, mark) and (step, mark).
 
 
 class Moments(NamedTuple):
@@ -48,7 +55,7 @@ class Moments(NamedTuple):
         return risk.value(*jax.lax.sort((atoms.ravel(), probs.ravel()), is_stable=False))
 
     def estimate(self, risk: RiskMeasure) -> jax.Array:
-        """The measure of a distribution with the right mean and variance in every cell."""
+        """The measure if each cell's mass lies one standard deviation to either side of its mean."""
         return self.value(risk, self.deviation * np.array([-1, 1]), np.array(0.5))
 
     def at_ends(self) -> tuple[jax.Array, jax.Array]:
@@ -129,3 +136,45 @@ def bracket_for(risk: RiskMeasure, mdp: MDP) -> Bracket | None:
     if form.convex_order:
         return in_convex_order
     return in_stochastic_order if form.is_monotone(mdp.lattice.lowest, mdp.lattice.highest) else None
+
+
+def spaced_marks(mdp: MDP, usual: np.ndarray, widest: np.ndarray, spacing: float) -> tuple[np.ndarray, tuple[int, ...]]:
+    """[H + 1, K] marks, and the strides at which to try them.
+
+    At the first stride they are `spacing` apart within the `usual` range of each step, and ever further apart out to
+    the `widest`. Where episodes can end early, every step has the same marks, so that an ended episode keeps its own.
+    """
+    if is_traced(mdp) or np.any(mdp.terminal):
+        usual, widest = (np.broadcast_to([ends.min(), ends.max()], ends.shape) for ends in (usual, widest))
+    spacing = max(spacing, np.ptp(usual, axis=1).max() / _MOST_EVEN_MARKS, 1e-6 * np.abs(usual).max())
+    first = spacing * np.floor(usual[:, :1] / spacing)
+    even = math.ceil(np.ptp(usual, axis=1).max() / spacing) + 1
+    reach = np.array([(first - widest[:, :1]).max(), (widest[:, 1:] - first).max() - even * spacing]).clip(0)
+    left, right = np.ceil(np.log1p(_GROWTH * reach / spacing) / _GROWTH).astype(int).tolist()
+    count = _rounded_up(left + even + right)
+    most = min(_MOST_CELLS / mdp.num_states, _MOST_MARKS / mdp.horizon)
+    finest = min(stride for stride in STRIDES if stride == STRIDES[0] or count * STRIDES[0] / stride <= most)
+    index = np.arange(count * STRIDES[0] // finest + 1) * finest / STRIDES[0] - left
+    beyond = index - (within := index.clip(0, count - left - right))
+    marks = first + spacing * (within + np.sign(beyond) * np.expm1(_GROWTH * np.abs(beyond)) / _GROWTH)
+    marks[0] = 0
+    return marks, tuple(stride // finest for stride in STRIDES if stride >= finest)
+
+
+def own_marks(so_far: Array, between: int, static: Array) -> jax.Array:
+    """[H + 1, N] marks where one policy's episodes go, from the rewards so far [PILOTS, H + 1] of some of them.
+
+    Each eighth of these episodes gets `between` even gaps, so the policy is told its reward so far on its own scale,
+    however far that is from the best policy's. A sum that many episodes share is a mark.
+    """
+    knots = jnp.sort(so_far.T, stable=False)[:, :: PILOTS // 8]
+    inner = knots[:, :-1, None] + jnp.diff(knots)[..., None] * (np.arange(between) / between)
+    first, last = knots[:, :1], knots[:, -1:]
+    beyond = jnp.maximum(last - first, 1e-4 * jnp.abs(last)) * _BEYOND
+    marks = jnp.hstack([first - beyond[:, ::-1], inner.reshape(len(knots), -1), last, last + beyond])
+    return marks.clip(static[:, :1], static[:, -1:])
+
+
+def _rounded_up(count: int) -> int:
+    """Similar problems then have the same shapes, and share one compiled program."""
+    return count + -count % (1 << max(count.bit_length() - 2, 0))

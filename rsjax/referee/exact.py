@@ -15,7 +15,7 @@ from rsjax.bellman.planners.entropic import hinges_on_underflow
 from rsjax.core import Array, Index, InputError, PyTree, Scalar, is_traced
 from rsjax.core.numerics import map_in_batches, member, to_device, total
 from rsjax.core.xla.tuning import materialise, replace_if
-from rsjax.io.policy.file import kind_of
+from rsjax.io.policy_file import kind_of
 from rsjax.mdp import MDP, Lattice, Policy, TablePolicy, Trajectory, check_policy, reached_flaw, rollout, tabulate
 from rsjax.mdp.problem import World, table_of
 from rsjax.operators.push import forward_push, prepare_push
@@ -81,8 +81,6 @@ class ExactReferee(Referee[MDP]):
         return reached_flaw(self.world, policy)
 
     def stored(self, policy: Policy, world: MDP) -> Policy:
-        if type(world).__name__ == "TablePolicy":  # OLD: pass the MDP
-            return self._tabulated(policy, world)  # type: ignore[arg-type]
         table = check_policy(world, policy)
         return self._tabulated(policy, table) if kind_of(policy) is None else self.handed_over(policy)
 

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from rsjax.agents import Context, Decision
 from rsjax.core import Array, PyTree
 from rsjax.core.user_code import user_parts
-from rsjax.io.policy.file import check_savable
+from rsjax.io.policy_file import check_savable
 from rsjax.mdp import Environment, Policy
 from rsjax.mdp.problem import World, table_of
 from rsjax.mdp.rollout import play_environment

@@ -2,42 +2,38 @@
 
 import dataclasses
 import warnings
-from typing import Any, NamedTuple
+from collections.abc import Hashable
+from typing import NamedTuple
 
 import numpy as np
 
 from rsjax import bellman
-from rsjax.bellman.accuracy import DEFAULT_SHARE, Accuracy, Found, quantile, spread_of, value_of
-from rsjax.bellman.budget.refine import objective_of
-from rsjax.bellman.certificates import check_consistent, name_of
-from rsjax.bellman.planners import planner_for
-from rsjax.bellman.planners.entropic import EntropicPlanner
-from rsjax.bellman.solution import find, is_monotone
-from rsjax.core import RsjaxWarning, TooLargeError, is_traced
-from rsjax.core.numerics import at_step_on_host, once_on_host
+from rsjax.bellman.planners import markov_planner, planner_for
+from rsjax.bellman.solvers import bracket_optimum
+from rsjax.bellman.solvers.base import DEFAULT_SHARE, Accuracy, name_of, quantile, spread_of, value_of
+from rsjax.core import RsjaxWarning, Scalar, TooLargeError, is_traced
+from rsjax.core.numerics import once_on_host
 from rsjax.core.user_code import user_parts
-from rsjax.mdp import MDP
-from rsjax.mdp.reach import rounding_error
-from rsjax.operators.host_push import TrueLaw
-from rsjax.referee.marks import every_sum, usual_range
-from rsjax.risk import ExpectedUtility, Mean, RiskMeasure
+from rsjax.mdp import MDP, Policy
+from rsjax.operators.host_push import Push, TrueDistribution
+from rsjax.risk import Mean, RiskMeasure
 
 SHARE = 0.99 * DEFAULT_SHARE  # Of the spread. The optimum's bracket aims at half of this, and a score's at the rest.
 _SECONDS = 300.0
 _MOST_REMEMBERED = 8
-_SOLVED: dict[Any, "Solved"] = {}
+_SOLVED: dict[Hashable, "Solved"] = {}
 
 
 class Solved(NamedTuple):
     """The best value that was found and bounds on the optimum, in reward units."""
 
-    value: Any
-    lower: Any
-    upper: Any
+    value: Scalar
+    lower: Scalar
+    upper: Scalar
     spread: float  # Of the best policy's return.
     scale: float  # The same in the measure's own units.
     slack: float  # An episode's error may be `SHARE` of this, however small its regret.
-    usual: np.ndarray  # The answer of `usual_range` for that policy.
+    usual: np.ndarray  # The answer of `_usual_range` for that policy.
 
 
 def solve_for_regret(mdp: MDP, risk: RiskMeasure, widest: np.ndarray, memory: int) -> Solved:
@@ -57,7 +53,7 @@ def solve_for_regret(mdp: MDP, risk: RiskMeasure, widest: np.ndarray, memory: in
         return solved
     spread = reach / 8 or 1.0
     like = Solved(0, 0, 0, spread, spread, spread, widest) if is_traced(mdp) else _solve(mdp, Mean(), reach, memory)
-    if isinstance(planner := planner_for(risk), EntropicPlanner):
+    if planner := markov_planner(risk):
         plan, error = planner.plan(mdp, risk, rounded=False), (0.0, 0.0)
     else:
         plan, error = bellman.plan(mdp, risk), mdp.lattice.error if risk.monetary else (0.0, np.inf)
@@ -66,15 +62,14 @@ def solve_for_regret(mdp: MDP, risk: RiskMeasure, widest: np.ndarray, memory: in
 
 @dataclasses.dataclass(frozen=True)
 class _OfTheSpread(Accuracy):
-    first_returns: float = 20_000
     reach: float = np.inf  # The width of the range of possible returns.
 
-    def width(self, value: float, law: TrueLaw) -> float:
-        return self.share * self.spread(value, law)
+    def width(self, value: float, returns: TrueDistribution) -> float:
+        return self.share * self.spread(value, returns)
 
-    def spread(self, value: float, law: TrueLaw) -> float:
+    def spread(self, value: float, returns: TrueDistribution) -> float:
         """The return's spread. If nine episodes in ten have the same return, the size of the value stands in for it."""
-        return spread_of(value, law) or min(abs(value), self.reach or np.inf) or float(np.ptp(law.atoms))
+        return spread_of(value, returns) or min(abs(value), self.reach or np.inf) or float(np.ptp(returns.atoms))
 
 
 @once_on_host
@@ -84,13 +79,10 @@ def _solve(mdp: MDP, risk: RiskMeasure, reach: float, memory: int) -> Solved:
     if key in _SOLVED:
         return _SOLVED[key]
     accuracy = dataclasses.replace(_OfTheSpread.of(f"{50 * SHARE}%", _SECONDS, memory), reach=reach)
-    found = find(mdp := mdp.with_resolution(None), risk, None, accuracy)
-    check_consistent(found, risk)
-    if found.lower < found.upper and (exact := _best_on_sums(mdp, risk)) is not None:
-        found = found._replace(value=exact, lower=exact, upper=exact)
-    (lower, upper), law = _bounds(found, risk), found.law
-    spread = accuracy.spread(found.value if risk.monetary else found.mean, law)
-    sure = (law._replace(atoms=np.array([quantile(law, share)]), probs=np.ones(1)) for share in (0.05, 0.95))
+    found = bracket_optimum(mdp := mdp.with_resolution(None), risk, accuracy)
+    lower, upper, returns = found.lower, found.upper, found.distribution
+    spread = accuracy.spread(found.value if risk.monetary else found.mean, returns)
+    sure = (returns._replace(atoms=np.array([quantile(returns, share)]), probs=np.ones(1)) for share in (0.05, 0.95))
     scale = spread if risk.monetary else np.ptp([value_of(risk, one) for one in sure]) or abs(found.value)
     if found.limit in ("time", "memory") and np.inf > upper - lower > 1.5 * SHARE * scale:
         raise TooLargeError(
@@ -99,8 +91,8 @@ def _solve(mdp: MDP, risk: RiskMeasure, reach: float, memory: int) -> Solved:
             f"{'Give more memory, or set' if found.limit == 'memory' else 'Set'} resolution to ask for the problem "
             "with rounded rewards."
         )
-    slack = scale if spread_of(found.value, law) else min(scale, 2 * (upper - lower) / SHARE)
-    solved = Solved(found.value, lower, upper, spread or 1.0, scale, slack, usual_range(mdp, found.policy))
+    slack = scale if spread_of(found.value, returns) else min(scale, 2 * (upper - lower) / SHARE)
+    solved = Solved(found.value, lower, upper, spread or 1.0, scale, slack, _usual_range(mdp, found.policy))
     if key is not None:
         _SOLVED[key] = solved
         for oldest in list(_SOLVED)[:-_MOST_REMEMBERED]:
@@ -108,31 +100,17 @@ def _solve(mdp: MDP, risk: RiskMeasure, reach: float, memory: int) -> Solved:
     return solved
 
 
-def _best_on_sums(mdp: MDP, risk: RiskMeasure) -> float | None:
-    """The exact optimum of CVaR or mean-CVaR, if the possible sums are few. Its threshold is one of the returns."""
-    if (objective := objective_of(risk)) is None or (sums := every_sum(mdp)) is None:
-        return None
-    (tau, weight), returns, thresholds = objective, sums[-1][:, None], np.unique(sums[-1])
-    if (size := mdp.probability[0].size * len(returns) * len(thresholds)) > 2e7 or size * mdp.horizon > 5e8:
-        return None
-    value = weight * (thresholds - np.maximum(thresholds - returns, 0) / tau) + (1 - weight) * returns
-    value = np.broadcast_to(value, (mdp.num_states, *value.shape))
-    for step in range(mdp.horizon)[::-1]:
-        to, chance, allowed = (at_step_on_host(table, step) for table in (mdp.next_state, mdp.probability, mdp.allowed))
-        totals = mdp.discount**step * mdp._rewards_at(step)[..., None] + sums[step]
-        nearest = np.searchsorted((sums[step + 1, 1:] + sums[step + 1, :-1]) / 2, totals)
-        q = np.einsum("sao,saokb->sakb", chance, value[to[..., None], nearest])
-        value = np.where(allowed[..., None, None], q, -np.inf).max(1)
-    return float((mdp.start @ value[:, 0]).max())
+def _usual_range(mdp: MDP, policy: Policy) -> np.ndarray:
+    """[H + 1, 2]: the 5% and the 95% quantile of the reward so far, in the episodes that are still going on."""
+    push, ends = Push(mdp, policy, effort=0.02), np.zeros((mdp.horizon + 1, 2))
 
+    def note(step: int) -> None:
+        order = np.argsort(push.points.so_far)
+        if len(mass := push.points.mass[order].cumsum()):
+            ends[step:] = push.points.so_far[order][np.searchsorted(mass, mass[-1] * np.array([0.05, 0.95]))]
 
-def _bounds(found: Found, risk: RiskMeasure) -> tuple[float, float]:
-    """The solver's bounds. It has none for a utility of rounded rewards, but an increasing one can be moved."""
-    lower, upper = found.lower, found.upper
-    if upper == np.inf and type(risk) is ExpectedUtility and is_monotone(risk, found.mdp):
-        below, above = (
-            float(bellman.plan(found.mdp, ExpectedUtility(lambda x, by=error: risk.utility(x + by))).value)
-            for error in rounding_error(found.mdp)
-        )
-        lower, upper = max(lower, below), above if np.isfinite(above) else np.inf
-    return min(lower, found.value) if lower > -np.inf else found.value, max(upper, found.value)
+    step = -1
+    for step in push:
+        note(step)
+    note(step + 1)
+    return ends

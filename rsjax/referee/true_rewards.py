@@ -18,6 +18,7 @@ import numpy as np
 
 from rsjax.bellman.planners import markov_planner
 from rsjax.bellman.planners.entropic import EntropicPlanner
+from rsjax.bellman.solvers.budgets import every_sum
 from rsjax.core import Array, Index, InputError, PyTree, RsjaxWarning, Scalar, is_traced, static
 from rsjax.core.numerics import once_on_host
 from rsjax.core.user_code import user_parts
@@ -30,9 +31,8 @@ from rsjax.mdp.unrounded import on_its_lattice, pays_true_rewards, reward_bounds
 from rsjax.operators import forward_push
 from rsjax.operators.cells import Counter, Rules, entropic_on_counter, probs_at, push_cells
 from rsjax.referee.base import Optimum, Score
-from rsjax.referee.brackets import Bracket, Moments, bracket_for, in_stochastic_order
+from rsjax.referee.brackets import PILOTS, Bracket, Moments, bracket_for, in_stochastic_order, own_marks, spaced_marks
 from rsjax.referee.exact import NOISE_PER_STEP, ExactReferee, is_whole, noise_of
-from rsjax.referee.marks import PILOTS, every_sum, own_marks, spaced_marks
 from rsjax.referee.optimum import SHARE, solve_for_regret
 from rsjax.risk import RiskMeasure, form_of
 

@@ -24,7 +24,7 @@ from rsjax.referee import Optimum, Referee, RunParameters, Score, referee_for
 from rsjax.referee.base import HISTORY_FULL, Fault, first_of, has_own_plan
 from rsjax.risk import RiskMeasure
 from rsjax.sweep import trial
-from rsjax.sweep.names import REGRET_ERROR
+from rsjax.sweep.results_file import REGRET_ERROR
 
 Settings = TypeVar("Settings", Agent, RiskMeasure)
 # Each draw comes from (run, stream, episode), never from a position in a batch or a chunk.
@@ -37,8 +37,6 @@ class PreparedProblem(Node):
     referee: Referee  # It holds the truth.
     task: Task  # What the agent knows of it.
     prepared: PyTree = None  # The answer of `Agent.prepare`.
-    menu: PyTree = None  # OLD: use referee.menu
-    audit: PyTree = None  # OLD: use own_arrays
 
     @property
     def world(self) -> World:  # OLD: use referee.world
@@ -96,7 +94,7 @@ def set_up(
     with jax.default_matmul_precision("highest"):
         prepared = agent.prepare(task, objective)
         referee = shared.referee.for_agent(run, Context(task, objective, prepared))
-    return shared.replace(referee=referee, prepared=prepared, menu=referee.menu, audit=referee.own_arrays), run
+    return shared.replace(referee=referee, prepared=prepared), run
 
 
 def _with_floats(node: Settings) -> Settings:

@@ -28,9 +28,10 @@ from rsjax.mdp import Policy, ProblemLike, as_problem
 from rsjax.mdp.unrounded import for_learners
 from rsjax.referee.base import FINAL, Fault, RunParameters, has_own_plan
 from rsjax.risk import RiskMeasure, parse
+from rsjax.risk.base import as_it_is_now
 from rsjax.sweep import loop
 from rsjax.sweep.loop import PreparedProblem, prepare_problem, set_up
-from rsjax.sweep.names import REGRET_ERROR
+from rsjax.sweep.results_file import REGRET_ERROR
 from rsjax.sweep.trial import check_agent, check_measure
 
 
@@ -75,7 +76,7 @@ def simulate(problem: ProblemLike, agent: Agent, risk: RiskMeasure, key: jax.Arr
     played = for_learners(problem)
     with native.pinned(), attributed(f"{name}, every seed, episode 1"):
         check_agent(agent)
-        with current_code(risk, type(risk).value, risk, np.arange(3.0), np.full(3, 1 / 3)):
+        with as_it_is_now(risk):
             shared = prepare_problem(played, [agent])
             referee, optimum = shared.referee.for_measure(risk, problem.mdp, memory_budget())
             with afresh(problem, agent):

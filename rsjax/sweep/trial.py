@@ -16,7 +16,7 @@ import numpy as np
 
 from rsjax.agents import Agent, Audit
 from rsjax.agents.uniform import UniformPolicy
-from rsjax.bellman.planning import single_risk
+from rsjax.bellman.planners import single_risk
 from rsjax.core import InputError, Node, PyTree, RsjaxWarning, is_traced
 from rsjax.core.numerics import new_views
 from rsjax.core.user_code import (
@@ -35,7 +35,7 @@ from rsjax.mdp import Environment, Problem, Trajectory, as_problem
 from rsjax.mdp.problem import World, reward_range_of, table_of
 from rsjax.mdp.rollout import play_environment
 from rsjax.risk import RiskMeasure
-from rsjax.sweep.names import CHOSEN, OUTLINE_VARIABLES, REGRET_ERROR, ROUNDING_STEP, RUN_DIMENSIONS
+from rsjax.sweep.results_file import CHOSEN, OUTLINE_VARIABLES, REGRET_ERROR, ROUNDING_STEP, RUN_DIMENSIONS
 
 _MOST_EPISODES, _MOST_STEPS, _MOST_NUMBERS = 32, 10**4, 10**7  # The trial plays one episode in any case.
 _REQUIRED = ("init", "plan", "update")

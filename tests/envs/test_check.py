@@ -10,7 +10,7 @@ import pytest
 import rsjax
 from rsjax import InputError, RsjaxWarning, agents
 from rsjax.sweep import check_environment
-from rsjax.sweep.episode.setup import prepare_problem
+from rsjax.sweep.loop import prepare_problem
 
 pytestmark = pytest.mark.usefixtures("quick_compile")
 

@@ -13,8 +13,9 @@ from rsjax.agents import Task
 from rsjax.core.numerics import new_views, to_device
 from rsjax.mdp import GridPolicy, rollout
 from rsjax.mdp.unrounded import for_learners
-from rsjax.native import calls, library
-from rsjax.operators.forward.cells import Counter, Rules, push_cells
+from rsjax import native
+from rsjax.native import calls
+from rsjax.operators.cells import Counter, Rules, push_cells
 from rsjax.operators.outcomes import RealWeights
 from tests.backends import using
 from tests.operators.problems import SIZES, counts_of, episodes_of, random_policy, random_problem
@@ -197,7 +198,7 @@ def test_nested_batches_and_derivatives():
 
 @pytest.mark.parametrize("double", [False, True])
 def test_every_instruction_set_gives_the_same_bits(double):
-    choose = library.load().rsjax_use_instructions
+    choose = native.load().rsjax_use_instructions
     with jax.enable_x64(double):
         task, (*_, counts) = learners_data("wide", double)
 
@@ -242,7 +243,7 @@ def test_the_grid_and_the_cells_agree_with_their_definitions_and_on_every_instru
         return found.expected / found.policy.density, found.policy.table, cells
 
     with jax.enable_x64(double):
-        both, choose = on_both(everything), library.load().rsjax_use_instructions
+        both, choose = on_both(everything), native.load().rsjax_use_instructions
         arguments = true_rewards(0, terminal_reward=[0.3, 0, -1.7])
         ours, theirs = both(*arguments)
         tolerance = 1e-9 if double else 2e-4

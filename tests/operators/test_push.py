@@ -7,7 +7,7 @@ import pytest
 import rsjax
 from rsjax import TablePolicy, bellman, envs
 from rsjax.operators import forward_push, prepare_push
-from rsjax.operators.forward.reachable import Reachable
+from rsjax.operators.push import Reachable
 from tests.agents.replay import awkward, rollouts
 
 pytestmark = pytest.mark.usefixtures("quick_compile")

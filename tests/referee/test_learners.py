@@ -12,9 +12,9 @@ from rsjax import agents, hypotheses, io, operators, risk
 from rsjax.mdp import GridPolicy
 from rsjax.mdp.unrounded import for_learners
 from rsjax.operators.outcomes import RealWeights
-from rsjax.sweep.episode import program
-from rsjax.sweep.plan.prepare import prepare_sweep
-from rsjax.sweep.request.arguments import Request
+from rsjax.sweep import program
+from rsjax.sweep.arguments import Request
+from rsjax.sweep.cells import prepare_sweep
 from tests.agents.test_contracts import TABLE
 from tests.bellman import models
 from tests.bellman.brute_force import all_laws, played_law

@@ -10,12 +10,11 @@ import xarray as xr
 from click.testing import CliRunner
 
 import rsjax
+import rsjax.native
 from rsjax import agents, envs
 from rsjax.cli import main
-from rsjax.native import library
+from rsjax.sweep.arguments import Request
 from rsjax.sweep.driver import plan_sweep
-from rsjax.sweep.request.arguments import Request
-from rsjax.sweep.store.manifest import read_manifest, write_manifest
 from tests.backends import using
 from tests.sweep.commands import saves, start, wait_for
 from tests.sweep.toys import Greedy, bandit
@@ -76,7 +75,7 @@ def test_missing_kernels_are_mentioned_once_and_only_where_they_would_help(monke
             rsjax.sweep.estimate({"a": problem, "b": problem}, agents.UCBVI(), "mean", episodes=5, seeds=2)
         return [str(warning.message) for warning in caught]
 
-    monkeypatch.setattr(library, "load", lambda: "they are missing")
+    monkeypatch.setattr(rsjax.native, "load", lambda: "they are missing")
     monkeypatch.setattr(jax, "default_backend", lambda: "cpu")
     monkeypatch.delenv("RSJAX_NATIVE", raising=False)
     (message,) = messages(envs.riverswim())
@@ -90,20 +89,17 @@ def test_missing_kernels_are_mentioned_once_and_only_where_they_would_help(monke
     ("cores", "seeds", "width"), [(2, 8, 4), (8, 8, 1), (16, 8, 1), (2, 3, 2), (2, 64, 32), (2, 66, 20), (4, 4096, 32)]
 )
 def test_blocks_are_narrowed_to_use_every_core_and_leave_few_lanes_spare(monkeypatch, cores, seeds, width):
-    monkeypatch.setattr("rsjax.sweep.plan.resources.slots", lambda: [None] * cores)
+    monkeypatch.setattr("rsjax.sweep.devices.slots", lambda: [None] * cores)
     request = Request.of(envs.riverswim(states=3, horizon=9), agents.UCBVI(), "mean", episodes=5, seeds=seeds)
     sweep, estimate = plan_sweep(request, None)
     assert (sweep.jobs[0].width, estimate.concurrency) == (width, min(cores, seeds))
 
 
-def test_a_setting_that_a_stored_sweep_does_not_mention_must_be_at_its_default(tmp_path):
+def test_a_stored_sweep_refuses_another_return_range(tmp_path):
     def sweep(problem, episodes):
         return rsjax.run(problem, Greedy(), "mean", episodes=episodes, seeds=1, record=1, out=tmp_path)
 
     sweep(bandit(), 2)
-    manifest = read_manifest(tmp_path)
-    del manifest.members["problems"][0].inputs[".return_range"]
-    write_manifest(tmp_path, manifest)
     with pytest.raises(rsjax.InputError, match="return_range was None"):
         sweep(rsjax.Problem(bandit(), return_range="reachable"), 3)
     assert sweep(bandit(), 3).played_episodes == 1

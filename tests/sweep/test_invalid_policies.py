@@ -9,9 +9,8 @@ import pytest
 
 import rsjax
 from rsjax import InputError, TablePolicy, agents, bellman, envs, io, risk
-from rsjax.agents import Decision
-from rsjax.agents.registry import KINDS
-from rsjax.bellman.evaluation import true_law
+from rsjax.agents import KINDS, Decision
+from rsjax.bellman.scoring import true_law
 from rsjax.mdp import EndlessPolicy, from_arrays, from_outcomes
 from rsjax.mdp.policies.validity import check_policy, reached_flaw
 from tests.sweep.toys import bandit

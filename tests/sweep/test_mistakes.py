@@ -191,7 +191,7 @@ TOO_LARGE = {
     "records 1,000,000,000 episodes": lambda: run(episodes=10**9, record="all"),
     "the results would need": lambda: run(episodes=10**8, record="all", seeds=10**7),
     "67,108,864 policies": lambda: envs.random_values(models=100_000, states=5, horizon=6),
-    "40,000,000,000 return laws at step 1": lambda: envs.random_values(models=100_000),
+    "40,000,000,000 return distributions at step 1": lambda: envs.random_values(models=100_000),
     "100,000 models would need": lambda: envs.random_models(models=100_000, horizon=10_000, discount=0.9),
     "90,000 models would need": lambda: envs.random_low_rank(phis=300, psis=300, horizon=10_000, discount=0.9),
     "dimension 10,000 would need": lambda: envs.random_linear(states=1, actions=10**6, rewards=1, dimension=10_000),
