@@ -1,61 +1,155 @@
-"""From a configuration file to the library's objects."""
+"""Configuration files: their keys, and the library's objects that they describe.
+
+The keys at the top are the arguments of `rsjax.run`, and [env] has those of `rsjax.load`. The library checks values.
+"""
 
 import contextlib
 import dataclasses
 import inspect
 import os
-from collections.abc import Iterator, Sequence
+import re
+import tomllib
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import pydantic
+
 from rsjax import agents
 from rsjax.agents.registry import KINDS
-from rsjax.cli.feature_table import features_of
-from rsjax.cli.paths import check_unpacked, located
-from rsjax.cli.plugins import load_class
-from rsjax.cli.schema import Config, Env, Kind
+from rsjax.cli.plugins import Folder
 from rsjax.core import InputError, Node, check_choice, check_count, check_number, unknown
 from rsjax.core.checks import check_keywords
 from rsjax.core.user_code import note_own_code
 from rsjax.envs.registry import PROBLEMS
+from rsjax.features.boxes import KINDS as FEATURES
+from rsjax.io.files import decode, read_bytes
 from rsjax.io.sources import is_named, load
 from rsjax.mdp import Environment, ProblemLike, as_problem
-from rsjax.sweep import Dask, Grid, ProblemGrid, Submitit
-from rsjax.sweep.play.remaining import RunOptions
+from rsjax.sweep import Dask, Grid, ProblemGrid, Submitit, driver
+from rsjax.sweep.playing import RunOptions
 from rsjax.sweep.request.arguments import Problems, Request
 from rsjax.sweep.request.problem_grid import INSTANCE, MOST_PROBLEMS
-from rsjax.sweep.tuning import Tuning
+from rsjax.sweep.tuning import Tuning, tune
 
+_SCALARS = (bool, int, float, str, int | None, float | None, str | None)
 _EXECUTORS = {"submitit": Submitit, "dask": Dask}
 _REPLAN_HINT = 'Give the factor by which the episodes grow between plans, such as 1.01, or "doubling".'
 
 
-def request_of(config: Config, folder: Path, memory: int | str | None = None) -> Request:
-    """The sweep that `config` describes. Its paths are relative to `folder`, and its files must unpack in `memory`."""
-    learners = {}
+class _Table(pydantic.BaseModel):
+    model_config = pydantic.ConfigDict(strict=True, extra="forbid", protected_namespaces=())
+
+    @pydantic.model_validator(mode="before")
+    @classmethod
+    def _known_keys(cls, table: object) -> object:
+        if isinstance(table, dict) and cls.model_config["extra"] == "forbid":
+            for key in (key for key in table if key not in cls.model_fields):
+                if key in Config.model_fields:
+                    raise InputError(f"{key} belongs at the top, before the first [table].")
+                raise unknown("key", key, cls.model_fields)
+        return table
+
+
+def _arguments_of(function: Callable[..., object], *but: str) -> Any:
+    """A table with a key for each keyword-only argument of `function`, which has its default and any simple type."""
+    fields: dict[str, Any] = {
+        p.name: (p.annotation if p.annotation in _SCALARS else object, ... if p.default is p.empty else p.default)
+        for p in inspect.signature(function, eval_str=True).parameters.values()
+        if p.kind is p.KEYWORD_ONLY and p.name not in but
+    }
+    return pydantic.create_model(function.__name__, __base__=_Table, **fields)
+
+
+_LoadArguments = _arguments_of(load, "params")
+_RunArguments = _arguments_of(driver.run, "out", "executor", "progress", "same_code")
+
+
+class Env(_LoadArguments):
+    """The [env] table."""
+
+    source: str
+    horizon: object = None  # It may also be inf, or swept.
+    return_range: object = None
+    instances: pydantic.PositiveInt | None = None
+    params: dict[str, Any] = pydantic.Field({})
+    features: dict[str, Any] | None = None
+    models: dict[str, Any] | None = None
+    values: dict[str, Any] | None = None
+    policies: dict[str, Any] | None = None
+
+
+class Kind(_Table):
+    """A table whose `kind` names a class, and whose other keys are that class's parameters."""
+
+    model_config = pydantic.ConfigDict(extra="allow")
+
+    kind: str
+
+
+class Tune(_Table):
+    """The [tune] table."""
+
+    seeds: object = inspect.signature(tune).parameters["tuning_seeds"].default
+    episodes: int | None = None
+
+
+class Config(_RunArguments):
+    """A whole file."""
+
+    risk: object
+    env: Env
+    agents: dict[str, Kind]
+    executor: Kind | None = None
+    tune: Tune | None = None
+
+
+def read_config(path: Path) -> tuple[Config, str]:
+    """A checked configuration, and its file's text."""
+    try:
+        text = decode(read_bytes(path, expansion=1000), str(path))
+    except InputError as error:
+        raise InputError(f"{error} `rsjax demo --print-config` prints an example of a configuration.") from None
+    try:
+        return Config.model_validate(tomllib.loads(text)), text
+    except tomllib.TOMLDecodeError as error:
+        where = re.search(r"at line (\d+)", str(error))
+        line = text.split("\n")[int(where[1]) - 1 if where else -1]
+        raise InputError(f"{path} is not valid TOML: {error}. The line is {line[:200]!r}.") from None
+    except pydantic.ValidationError as error:
+        raise InputError(f"{path}: {' '.join(map(_explain, error.errors()))}") from None
+    except (RecursionError, ValueError) as error:  # Thousands of nested brackets, or of digits.
+        raise InputError(f"{path} cannot be read as TOML: {error}.") from None
+
+
+def _explain(error: Mapping[str, Any]) -> str:
+    where = ".".join(map(str, error["loc"]))
+    if error["type"] == "missing":
+        return f"{where} is missing; add it."
+    if error["type"] == "value_error":
+        return (f"in [{where}], " if where else "") + str(error["ctx"]["error"])
+    table = error["type"] in ("model_type", "dict_type")
+    wanted = "should be a table" if table else error["msg"].removeprefix("Input ")
+    return f"{where} is {error['input']!r}; it {wanted}."
+
+
+def sweep_of(config: Config, path: Path, **given: object) -> tuple[Request, RunOptions, Tuning | None]:
+    """The sweep that the file at `path` describes. Arguments of `run` that are `given` go before the file's."""
+    arguments = {key: getattr(config, key) for key in _RunArguments.model_fields}
+    arguments |= {key: value for key, value in given.items() if value is not None}
+    folder, learners = Folder(path.parent, arguments["memory"]), {}
+    if config.executor is not None:
+        with _within("executor"):
+            check_choice("kind", config.executor.kind, _EXECUTORS)
+            arguments["executor"] = _construct(_EXECUTORS[config.executor.kind], config.executor.model_extra or {})
     for label, table in config.agents.items():
         with _within(f"agents.{label}"):
             learners[label] = _agent(table, folder)
     with _within("env"):
-        problems = _problems(config.env, folder, memory)
-    options = config.model_dump(include={"episodes", "seeds", "record", "dtype", "rollouts", "block_size", "reference"})
-    return Request.of(problems, learners, config.risk, name=_name_of(config.env), **options)
-
-
-def tuning_of(config: Config, request: Request) -> Tuning | None:
-    """How the settings of `request` are chosen, if the file has [tune]."""
+        problems = _problems(config.env, folder, name := config.env.source.rpartition("/")[2])
+    request, options = driver.checked(problems, learners, config.risk, name=name, **arguments)
     with _within("tune"):
-        return None if config.tune is None else Tuning.of(request, config.tune.seeds, config.tune.episodes, None)
-
-
-def options_of(config: Config, out: Path, memory: str | None, progress: bool | None) -> RunOptions:
-    """Where and how the sweep runs. The command line's `memory` goes before the file's."""
-    executor = None
-    if config.executor is not None:
-        with _within("executor"):
-            check_choice("kind", config.executor.kind, _EXECUTORS)
-            executor = _construct(_EXECUTORS[config.executor.kind], config.executor.parameters)
-    return RunOptions(out, memory or config.memory, executor, config.checkpoint_seconds, config.keep_policies, progress)
+        return request, options, config.tune and Tuning.of(request, config.tune.seeds, config.tune.episodes, None)
 
 
 @contextlib.contextmanager
@@ -69,25 +163,23 @@ def _within(table: str) -> Iterator[None]:
         raise
 
 
-def _construct(maker: Any, parameters: dict[str, Any], also: Sequence[str] = ()) -> Any:
+def _construct(maker: Callable[..., Any], parameters: dict[str, Any], also: Sequence[str] = ()) -> Any:
     check_keywords("key", maker, parameters, ["kind", *also])
     return maker(**parameters)
 
 
-def _agent(table: Kind, folder: Path) -> Grid:
+def _agent(table: Kind, folder: Folder) -> Grid:
     if ":" in table.kind:
-        maker = load_class(table.kind, folder, agents.Agent)
+        maker = folder.load(table.kind, agents.Agent)
     elif table.kind in KINDS:
         maker = getattr(agents, KINDS[table.kind])
     else:
         raise unknown("kind", table.kind, [*KINDS, "FILE.py:CLASS"])
-    fixed, swept = {}, {}
-    for name, value in table.parameters.items():
+    first, swept = {}, {}
+    for name, value in (table.model_extra or {}).items():
         if isinstance(value, dict):
             swept[name] = [_value(maker, name, choice, folder) for choice in _swept(name, value)]
-        else:
-            fixed[name] = _value(maker, name, value, folder)
-    first = fixed | {name: values[0] for name, values in swept.items()}
+        first[name] = swept[name][0] if name in swept else _value(maker, name, value, folder)
     if "replan" not in first or "replan" in maker.__dataclass_fields__:
         return Grid(_construct(maker, first, also=["replan"]), **swept)
     for rule in swept.get("replan", [first["replan"]]):
@@ -96,34 +188,29 @@ def _agent(table: Kind, folder: Path) -> Grid:
     return Grid(agents.Replan(_construct(maker, first, also=["replan"])).replace(replan=rule), **swept)
 
 
-def _value(maker: Any, name: str, value: Any, folder: Path) -> Any:
+def _value(maker: type, name: str, value: object, folder: Folder) -> object:
     """A TOML value as an agent takes it: a list as a tuple, and a plug-in estimator as an object."""
     if name == "estimator" and isinstance(value, str) and ":" in value:
-        return _construct(load_class(value, folder, Node), {})
+        return _construct(folder.load(value, Node), {})
     if not isinstance(value, list):
         return value
-    default = next(
-        (field.default for field in dataclasses.fields(maker) if field.name == name), None if name == "replan" else ()
-    )
+    default = ({"replan": None} | {field.name: field.default for field in dataclasses.fields(maker)}).get(name, ())
     if default is None or isinstance(default, int | float | str):
         raise InputError(f"{name} is {value}; to try each value, write {name} = {{sweep = {value}}}.")
     return tuple(value)
 
 
-def _swept(name: str, value: Any) -> list[Any]:
+def _swept(name: str, value: dict[str, Any]) -> list[Any]:
     """The values in ``{sweep = [...]}``."""
     if list(value) != ["sweep"] or not isinstance(value["sweep"], list) or not value["sweep"]:
         raise InputError(f"{name} is {value}; give one value, or several as {{sweep = [0.1, 0.3]}}.")
     return value["sweep"]
 
 
-def _problems(env: Env, folder: Path, memory: int | str | None) -> Problems:
+def _problems(env: Env, folder: Folder, name: str) -> Problems:
     # A parameter's own value may be a table, so only the key `sweep` marks one that is swept.
-    swept: dict[str, Any] = {
-        name: _swept(f"params.{name}", value)
-        for name, value in env.params.items()
-        if isinstance(value, dict) and "sweep" in value
-    }
+    tables = {key: value for key, value in env.params.items() if isinstance(value, dict) and "sweep" in value}
+    swept: dict[str, Any] = {key: _swept(f"params.{key}", value) for key, value in tables.items()}
     if isinstance(env.horizon, list):
         raise InputError(f"horizon is {env.horizon}; to try each value, write horizon = {{sweep = {env.horizon}}}.")
     if own_horizon := isinstance(env.horizon, dict):
@@ -133,14 +220,14 @@ def _problems(env: Env, folder: Path, memory: int | str | None) -> Problems:
     if env.instances is not None:
         swept[INSTANCE] = _instance_seeds(env)
     if not swept:
-        return _problem(env, env.params, folder, memory)
+        return _problem(env, env.params, folder)
 
-    def build(**values: Any) -> ProblemLike:
+    def build(**values: object) -> ProblemLike:
         with _within("env"):
             own = env.model_copy(update={"horizon": values.pop("horizon")}) if own_horizon else env
-            return _problem(own, env.params | values, folder, memory)
+            return _problem(own, env.params | values, folder)
 
-    return ProblemGrid(build, _name_of(env), **swept)
+    return ProblemGrid(build, name, **swept)
 
 
 def _instance_seeds(env: Env) -> range:
@@ -153,30 +240,32 @@ def _instance_seeds(env: Env) -> range:
     return range(first, first + check_count("instances", env.instances, at_most=MOST_PROBLEMS))
 
 
-def _name_of(env: Env) -> str:
-    return env.source.rpartition("/")[2]
-
-
-def _problem(env: Env, params: dict[str, Any], folder: Path, memory: int | str | None) -> ProblemLike:
-    source: Any = env.source
-    options = {name: getattr(env, name) for name in ("horizon", "start", "discount", "resolution", "model", "layout")}
-    if not is_named(source):
-        path = located(source, folder)
-        if os.path.exists(path):  # noqa: PTH110 (Path.exists raises for a name that is too long)
+def _problem(env: Env, params: dict[str, Any], folder: Folder) -> ProblemLike:
+    source: object = env.source
+    if not is_named(env.source):
+        exists = os.path.exists(path := folder.locate(env.source))  # noqa: PTH110 (Path.exists can raise)
+        if not exists and ":" in env.source[2:]:
+            source, params = _construct(folder.load(env.source, Environment), params), {}
+        elif exists or path.suffix:
             source = path
-            check_unpacked(path, memory)
-        elif ":" in source[2:]:
-            source, params = _construct(load_class(source, folder, Environment), params), {}
-        elif path.suffix:
-            source = path
-    problem = load(source, params=params, reward_range=env.reward_range, **options)
+    problem = load(source, params=params, **{key: getattr(env, key) for key in _LoadArguments.model_fields})
     if env.features is not None:
-        if not isinstance(as_problem(problem).mdp, Environment):
+        if as_problem(problem).table is not None:
             raise InputError(f"[env.features] is for a problem with no table, and {env.source!r} has one.")
-        problem = as_problem(problem).replace(features=features_of(env.features, folder))
-    tables = {name: table for name in ("models", "values", "policies") if (table := getattr(env, name)) is not None}
-    if tables:
+        problem = as_problem(problem).replace(features=_features(dict(env.features), folder))
+    if (env.models, env.policies, env.values) != (None, None, None):
         from rsjax.cli.classes import attach_classes
 
-        problem = attach_classes(as_problem(problem), tables, folder, memory)
+        problem = attach_classes(problem, dict(env), folder.path, folder.memory)
     return problem if env.return_range is None else as_problem(problem).replace(return_range=env.return_range)
+
+
+def _features(table: dict[str, Any], folder: Folder) -> object:
+    """Ready features by their kind, or the function or `Basis` that "file.py:name" names."""
+    if not isinstance(kind := table.pop("kind", None), str) or (kind not in FEATURES and ":" not in kind):
+        raise unknown("kind of features", kind, [*FEATURES, "FILE.py:NAME"])
+    if isinstance(maker := FEATURES[kind] if kind in FEATURES else folder.load(kind), type):
+        return _construct(maker, table)
+    if table:
+        raise InputError(f"{kind} is a function of the observation, and takes no key such as {next(iter(table))}.")
+    return maker

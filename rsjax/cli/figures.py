@@ -3,27 +3,28 @@
 import contextlib
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
 import rsjax
-from rsjax.cli.stored import filter_options, opened, over_option, overwrite_option, results_argument, variable_option
-from rsjax.errors import InputError
+from rsjax.cli.reports import opened, over_option, overwrite_option, results_options, variable_option
+
+if TYPE_CHECKING:
+    from xarray import Dataset
 
 _SCREEN_DPI, _PRINT_DPI = 130, 300
 
 
 @click.command()
-@results_argument
 @click.option(
     "--out",
     required=True,
     metavar="FILE",
-    type=click.Path(path_type=Path),
+    type=Path,
     help="A .png, .pdf or .svg file. With --all, a folder for PDFs, or a file whose name each picture extends.",
 )
 @click.option("--sensitivity", is_flag=True, help="Draw the final regret against each swept setting of the agents.")
@@ -36,7 +37,7 @@ _SCREEN_DPI, _PRINT_DPI = 130, 300
     type=click.Path(dir_okay=False, path_type=Path),
     help="As --bound, with the theorems' bounds for the sweep in this TOML file.",
 )
-@filter_options
+@results_options
 @variable_option
 @over_option
 @click.option("--log", type=click.Choice(["x", "y", "xy", "none"]), help="The logarithmic axes.")
@@ -45,6 +46,7 @@ _SCREEN_DPI, _PRINT_DPI = 130, 300
 @click.option("--fontsize", type=float, metavar="POINTS", help="The size of titles and labels.")
 @click.option(
     "--label",
+    "labels",
     nargs=2,
     multiple=True,
     metavar="NAME TEXT",
@@ -55,31 +57,15 @@ _SCREEN_DPI, _PRINT_DPI = 130, 300
 @click.option("--title", multiple=True, metavar="TEXT", help="The figure's heading. Repeated, each panel's title.")
 @click.option("--legend-title", metavar="TEXT", help="The legend's title, in place of the words on the intervals.")
 @click.option("--math", is_flag=True, help="Set $...$ in these texts as mathematics.")
-@click.option("--color", nargs=2, multiple=True, metavar="NAME COLOR", help="An agent's colour. Repeat it for more.")
+@click.option("--color", "styles", nargs=2, multiple=True, metavar="NAME COLOR", help="An agent's colour. Repeatable.")
 @overwrite_option
-def plot(
-    results: tuple[Path, ...],
-    out: Path,
-    overwrite: bool,
-    sensitivity: bool,
-    scaling: str | None,
-    every: bool,
-    bound: bool,
-    theorems: Path | None,
-    agent: tuple[str, ...],
-    risk: tuple[str, ...],
-    problem: tuple[str, ...],
-    variable: str | None,
-    over: str | None,
-    label: tuple[tuple[str, str], ...],
-    color: tuple[tuple[str, str], ...],
-    **look: Any,
-) -> None:
+def plot(results: Sequence[Path], out: Path, overwrite: bool, theorems: Path | None, **look: Any) -> None:
     """Plot the RESULTS in one folder or in several. By default it draws the regret against the episode."""
-    bound = bound or theorems is not None
+    sensitivity, scaling, every = look.pop("sensitivity"), look.pop("scaling"), look.pop("every")
+    bound = look.pop("bound") or theorems is not None
     if sensitivity + (scaling is not None) + every + bound > 1:
         raise click.UsageError("give only one of --sensitivity, --scaling, --bound and --all.")
-    if bound and (variable or over):
+    if bound and any([look.pop("variable"), look.pop("over")]):
         raise click.UsageError("--bound and --theorems draw the regret over seeds; leave out --variable and --over.")
     if every and (look["xlabel"] is not None or len(look["title"]) > 1):
         raise click.UsageError("the pictures of --all differ in their panels and axes; rename those with --label.")
@@ -87,13 +73,12 @@ def plot(
     from rsjax.analysis.selection import subset
     from rsjax.plot.style import agents_of_study, remembering
 
-    look |= {"labels": dict(label), "styles": {name: {"color": value} for name, value in color}}
-    look |= {} if bound else {"variable": variable, "over": over}
+    look |= {"labels": dict(look["labels"]), "styles": {name: {"color": value} for name, value in look["styles"]}}
     with (
-        opened(results, risk=risk, problem=problem) as stored,
+        opened(results, risk=look.pop("risk"), problem=look.pop("problem")) as stored,
         opened(results[:1]) if len(results) > 1 else contextlib.nullcontext(stored) as first,
     ):
-        shown = subset(remembering(stored, agents_of_study(first)), agent)
+        shown = subset(remembering(stored, agents_of_study(first)), look.pop("agent"))
         if every:
             pictures = {_named(out, name): draw for name, draw in _pictures_of(shown).items()}
         elif bound:
@@ -109,7 +94,7 @@ def plot(
             click.echo(f"Wrote {path}")
 
 
-def leave_pictures(results: Any, folder: Path) -> list[Path]:
+def leave_pictures(results: "Dataset", folder: Path) -> list[Path]:
     """The pictures in a sweep's folder. Those that are missing, or older than its results, are drawn first."""
     from rsjax.sweep.names import RESULTS
 
@@ -120,7 +105,7 @@ def leave_pictures(results: Any, folder: Path) -> list[Path]:
     return list(pictures)
 
 
-def _pictures_of(results: Any) -> dict[str, Callable[..., Any]]:
+def _pictures_of(results: "Dataset") -> dict[str, Callable[..., Any]]:
     """The pictures that apply to these results, by their names."""
     from rsjax.analysis.coordinates import numeric_coordinates
     from rsjax.plot.settings import grids_of, trials_of
@@ -146,11 +131,8 @@ def _check_path(path: Path, overwrite: bool) -> None:
 
     if not os.path.isdir(path):  # noqa: PTH112  `Path.is_dir` raises for a name that is too long.
         check_format(path.suffix)
-    try:
-        with writing(path, overwrite):
-            pass
-    except InputError as error:
-        raise InputError(str(error).replace("overwrite=True", "--overwrite")) from None
+    with writing(path, overwrite):
+        pass
 
 
 def _save(axes: Any, path: Path, dpi: int) -> None:
@@ -162,11 +144,9 @@ def _save(axes: Any, path: Path, dpi: int) -> None:
 
 def _sweep_of(path: Path | None) -> dict[str, Any]:
     """The problems and the agents of a configuration file, as arguments of `rsjax.plot.bound`."""
-    from rsjax.cli.config import request_of
-    from rsjax.cli.schema import read_config
+    from rsjax.cli.config import read_config, sweep_of
 
     if path is None:
         return {}
-    config = read_config(path)
-    request = request_of(config, path.parent, config.memory)
+    request = sweep_of(read_config(path)[0].model_copy(update={"executor": None, "tune": None}), path, out=Path())[0]
     return {"problem": request.problems, "agents": {entry.name: entry.agent for entry in request.entries}}

@@ -1,50 +1,64 @@
-"""Users' own classes and functions, named in a configuration file. Loading one runs its code."""
+"""The files that a configuration names: data, and users' own classes and functions. Loading those runs their code."""
 
+import contextlib
+import dataclasses
 import importlib
 import os
 import sys
 import types
-from collections.abc import Callable
+import zipfile
 from pathlib import Path
 from typing import Any
 
-from rsjax.cli.paths import located
-from rsjax.core import InputError, unknown
+from rsjax.core import InputError, check_memory, memory_budget, unknown
 from rsjax.core.numerics import digest
 from rsjax.core.user_code import own_frames
-from rsjax.sweep.play.executors import PLUGIN_PREFIX
+from rsjax.sweep.executors import PLUGIN_PREFIX
 
 
-def load_class(reference: str, folder: Path, base: type) -> Any:
-    """The subclass of `base` that "file.py:Name" (relative to `folder`) or "package.module:Name" names."""
-    what = f"subclass of {base.__name__}"
-    return _load(reference, folder, what, lambda item: isinstance(item, type) and issubclass(item, base))
+@dataclasses.dataclass(frozen=True)
+class Folder:
+    """The folder of a configuration file, from which its paths start, and the memory that its data may take."""
+
+    path: Path
+    memory: int | str | None = None
+
+    def locate(self, name: str) -> Path:
+        """The file called `name`. An .npz file is refused, from its directory alone, if its arrays would not fit."""
+        if "\0" in name:
+            raise InputError(f"the path {name!r} holds a null character; remove it.")
+        path = self.path / os.path.expanduser(name)  # noqa: PTH111 (Path.expanduser raises for an unknown user)
+        # Whatever else is wrong with the file, its reader will say.
+        with contextlib.suppress(zipfile.BadZipFile, OSError, UnicodeError, NotImplementedError):
+            if path.is_file():
+                with zipfile.ZipFile(path) as archive:
+                    size = sum(entry.file_size for entry in archive.infolist())
+                advice = "Use smaller arrays, or give more memory."
+                check_memory(f"to unpack, {path}", size, advice, budget=memory_budget(self.memory))
+        return path
+
+    def load(self, reference: str, base: type | None = None) -> Any:
+        """The subclass of `base`, or else the function, that "file.py:name" or "package.module:name" names."""
+        what = "function" if base is None else f"subclass of {base.__name__}"
+        home, colon, name = reference.rpartition(":")
+        if not colon:
+            raise InputError(f'{reference!r} names no {what}; write "file.py:name" or "package.module:name".')
+        module = _run_file(self.locate(home)) if home.endswith(".py") else _import(home, name)
+        found = {key: item for key, item in vars(module).items() if callable(item)}
+        if base is not None:
+            found = {key: item for key, item in found.items() if isinstance(item, type) and issubclass(item, base)}
+        if name not in found:
+            raise unknown(f"{what} in {home}", name, found)
+        return found[name]
 
 
-def load_function(reference: str, folder: Path) -> Callable[..., Any]:
-    """The function that "file.py:name" (relative to `folder`) or "package.module:name" names."""
-    if ":" not in reference:
-        raise InputError(f'{reference!r} names no function; write "file.py:name" or "package.module:name".')
-    return _load(reference, folder, "function", callable)
-
-
-def _load(reference: str, folder: Path, what: str, fits: Callable[[Any], bool]) -> Any:
-    home, _, name = reference.rpartition(":")
-    if home.endswith(".py"):
-        module = _run_file(located(home, folder))
-    else:
-        try:
-            module = importlib.import_module(home)
-        except (ModuleNotFoundError, ValueError, TypeError) as error:
-            if own_frames(error):
-                raise _failed(home, error) from None
-            raise InputError(f'cannot import {home!r}: {error}. For a file, write "{home}.py:{name}".') from None
-        except (Exception, SystemExit) as error:
+def _import(home: str, name: str) -> types.ModuleType:
+    try:
+        return importlib.import_module(home)
+    except (Exception, SystemExit) as error:
+        if own_frames(error) or not isinstance(error, ModuleNotFoundError | ValueError | TypeError):
             raise _failed(home, error) from None
-    found = {key: item for key, item in vars(module).items() if fits(item)}
-    if name not in found:
-        raise unknown(f"{what} in {home}", name, found)
-    return found[name]
+        raise InputError(f'cannot import {home!r}: {error}. For a file, write "{home}.py:{name}".') from None
 
 
 def _run_file(path: Path) -> types.ModuleType:

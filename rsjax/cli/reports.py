@@ -1,17 +1,49 @@
-"""`rsjax summary` and `rsjax export`: stored results as tables and CSV."""
+"""`rsjax summary` and `rsjax export`: stored results as tables and CSV. `rsjax plot` shares their options."""
 
+import contextlib
 import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
 import rsjax
-from rsjax.cli.stored import filter_options, opened, over_option, overwrite_option, results_argument, variable_option
+
+if TYPE_CHECKING:
+    from pandas import DataFrame
+    from xarray import Dataset
+
+variable_option = click.option("--variable", metavar="NAME", help="A diagnostic to use in place of the regret.")
+over_option = click.option(
+    "--over",
+    type=click.Choice(["seed", "problem"]),
+    help="What intervals are over. [default: instances if there are several, else seeds]",
+)
+overwrite_option = click.option("--overwrite", is_flag=True, help="Replace the file if it exists.")
+
+
+def results_options(command: Callable[..., None]) -> Callable[..., None]:
+    """Add the argument RESULTS, and --agent, --risk and --problem, whose values `opened` takes."""
+    for flag, metavar, text in [
+        ("--problem", "NAME", "Only this problem, or this variant, such as horizon=10."),
+        ("--risk", "SPEC", "Only this risk measure."),
+        ("--agent", "NAME", "Only this agent. A bare label stands for all its settings."),
+    ]:
+        command = click.option(flag, multiple=True, metavar=metavar, help=f"{text} Repeat it for more.")(command)
+    return click.argument("results", nargs=-1, required=True, type=Path)(command)
+
+
+@contextlib.contextmanager
+def opened(folders: Sequence[Path], **filters: Sequence[str]) -> Iterator["Dataset"]:
+    """The results of one folder or of several, cut down to the given `agent`, `risk` and `problem`."""
+    from rsjax.analysis.selection import combine, subset
+
+    with combine(*folders) as results:
+        yield subset(results, **filters)
 
 
 @click.command()
-@results_argument
 @click.option("--compare", nargs=2, metavar="FIRST SECOND", help="The paired difference of two agents.")
 @click.option("--exponent", is_flag=True, help="The fitted exponent of regret in the number of episodes.")
 @click.option("--scaling", metavar="COORDINATE", help="The fitted exponent of the final value in a swept number.")
@@ -22,43 +54,28 @@ from rsjax.cli.stored import filter_options, opened, over_option, overwrite_opti
     type=click.Choice(["lower", "higher"]),
     help="Which end of a --variable that table marks as the best. [default: lower regret, higher value]",
 )
-@filter_options
+@results_options
 @variable_option
 @over_option
-def summary(
-    results: tuple[Path, ...],
-    compare: tuple[str, str] | None,
-    exponent: bool,
-    scaling: str | None,
-    latex: bool,
-    markdown: bool,
-    better: str | None,
-    variable: str | None,
-    over: str | None,
-    **filters: tuple[str, ...],
-) -> None:
+def summary(results: Sequence[Path], latex: bool, markdown: bool, better: str | None, **options: Any) -> None:
     """Summarise the RESULTS in one folder or in several, with 95% bootstrap intervals."""
-    others = bool(compare or exponent or scaling)
-    if latex + markdown + others > 1:
+    asked = {name: options.pop(name) for name in ("compare", "exponent", "scaling")}
+    statistic = {name: options.pop(name) for name in ("variable", "over")}
+    if latex + markdown + any(asked.values()) > 1:
         raise click.UsageError("--latex and --markdown each print one table alone; leave out the other reports.")
     if better and not (latex or markdown):
         raise click.UsageError("--better marks a table; add --latex or --markdown.")
-    with opened(results, **filters) as stored:
+    with opened(results, **options) as stored:
         if latex or markdown:
-            table = rsjax.analysis.table(stored, variable=variable, over=over, better=better)
+            table = rsjax.analysis.table(stored, **statistic, better=better)
             click.echo(table.to_latex() if latex else table.to_markdown())
-        elif others:
-            click.echo("\n\n".join(_reports(stored, compare, exponent, scaling, variable, over)))
         else:
-            click.echo(describe(stored, variable, over))
+            click.echo(_reports(stored, **asked, **statistic) if any(asked.values()) else describe(stored, **statistic))
 
 
 @click.command()
-@results_argument
-@click.option(
-    "--out", required=True, metavar="FILE", type=click.Path(dir_okay=False, path_type=Path), help="The CSV file."
-)
-@filter_options
+@click.option("--out", required=True, metavar="FILE", type=Path, help="The CSV file.")
+@results_options
 @overwrite_option
 def export(results: tuple[Path, ...], out: Path, overwrite: bool, **filters: tuple[str, ...]) -> None:
     """Write the RESULTS in one folder or in several as CSV, one row for each run and recorded episode."""
@@ -67,7 +84,7 @@ def export(results: tuple[Path, ...], out: Path, overwrite: bool, **filters: tup
     click.echo(f"Wrote {out}")
 
 
-def describe(results: Any, variable: str | None = None, over: str | None = None) -> str:
+def describe(results: "Dataset", variable: str | None = None, over: str | None = None) -> str:
     """The summary table, with whatever a reader must know to read it rightly."""
     from rsjax.analysis.notes import caveats
     from rsjax.analysis.samples import check_whole, reference_of, select
@@ -79,62 +96,59 @@ def describe(results: Any, variable: str | None = None, over: str | None = None)
     references = [reference_of(results, labels) if sampled else None for labels in table.to_dict("records")]
     if any(references):
         table["optimum"] = ["{:.5g} ({})".format(*reference) if reference else "" for reference in references]
-    text = _text(results, table, f"{_final(results, variable)}: the mean", over)
-    return "\n".join([text, *(f"note: {note}" for note in caveats(results, table, name))])
+    return _text(results, table, f"{_final(results, variable)}: the mean", over, caveats(results, table, name))
 
 
 def _reports(
-    results: Any,
-    pair: tuple[str, str] | None,
-    exponent: bool,
-    scaling: str | None,
-    variable: str | None,
-    over: str | None,
-) -> list[str]:
+    results: "Dataset", compare: Sequence[str], exponent: bool, scaling: str, variable: str | None, over: str | None
+) -> str:
+    """The comparison and the fitted exponents that were asked for."""
     from rsjax.analysis.notes import few_samples, regret_error, rounded
     from rsjax.analysis.samples import select
 
     texts, final = [], _final(results, variable)
-    if pair:
-        table = rsjax.analysis.compare(results, *pair, variable=variable, over=over)
+    if compare:
+        table = rsjax.analysis.compare(results, *compare, variable=variable, over=over)
         subject = f"{table.pop('first')[0]} less {table.pop('second')[0]}, in {final}: the mean paired difference"
-        texts.append(_text(results, table, subject, over, counts=True))
-        texts[-1] += "".join(f"\nnote: {note}" for note in few_samples(table) + regret_error(table))
+        texts.append(_text(results, table, subject, over, few_samples(table) + regret_error(table), counts=True))
     if exponent:
         table = rsjax.analysis.exponent(results, over=over)
-        texts.append(_text(results, table, "cumulative_regret in the episode: the exponent", over, counts=True))
-        texts[-1] += _why_nan(table, "a positive mean regret at each episode of the fit") + _exponent_error(table)
+        notes = _notes_on(table, "a positive mean regret at each episode of the fit")
+        texts.append(_text(results, table, "cumulative_regret in the episode: the exponent", over, notes, counts=True))
     if scaling:
         table = rsjax.analysis.scaling(results, scaling, variable=variable, over=over)
-        texts.append(_text(results, table, f"{final}: its exponent in {scaling}", over))
-        texts[-1] += _why_nan(
-            table, f"two positive values of {scaling}, and a positive mean at each"
-        ) + _exponent_error(table)
-    texts[-1] += "".join(f"\nnote: {note}" for note in rounded(results, str(select(results, variable).name)))
-    return texts
+        notes = _notes_on(table, f"two positive values of {scaling}, and a positive mean at each")
+        texts.append(_text(results, table, f"{final}: its exponent in {scaling}", over, notes))
+    return "\nnote: ".join(["\n\n".join(texts), *rounded(results, str(select(results, variable).name))])
 
 
-def _why_nan(fits: Any, needs: str) -> str:
-    if not (fits.exponent.isna() | (fits.low.isna() & (fits.samples > 1))).any():
-        return ""
-    return f"\nnote: an exponent needs {needs}. Its interval needs that in every resample."
+def _notes_on(fits: "DataFrame", needs: str) -> Iterator[str]:
+    """Why an exponent is missing, and what its error means."""
+    if (fits.exponent.isna() | (fits.low.isna() & (fits.samples > 1))).any():
+        yield f"an exponent needs {needs}. Its interval needs that in every resample."
+    if "exponent_error" in fits:
+        yield (
+            "exponent_error is the most by which the regret error can move the exponent, and is no part of the 95% "
+            "interval. It is unknown if a mean regret could be 0."
+        )
 
 
-def _exponent_error(fits: Any) -> str:
-    return (
-        "\nnote: exponent_error is the most by which the regret error can move the exponent, and is no part of the 95% "
-        "interval. It is unknown if a mean regret could be 0."
-    ) * ("exponent_error" in fits)
-
-
-def _final(results: Any, variable: str | None) -> str:
+def _final(results: "Dataset", variable: str | None) -> str:
     from rsjax.analysis.samples import select
 
     return f"{select(results, variable).name} after {int(results.episode[-1]):,} episodes"
 
 
-def _text(results: Any, frame: Any, subject: str, over: str | None, *, counts: bool = False) -> str:
-    """A heading and the frame, without the columns that would say nothing."""
+def _text(
+    results: "Dataset",
+    frame: "DataFrame",
+    subject: str,
+    over: str | None,
+    notes: Iterable[str],
+    *,
+    counts: bool = False,
+) -> str:
+    """A heading, the frame without the columns that would say nothing, and the notes."""
     from rsjax.analysis.accuracy import at_most
     from rsjax.analysis.notes import spread
     from rsjax.analysis.samples import sample_unit
@@ -149,7 +163,7 @@ def _text(results: Any, frame: Any, subject: str, over: str | None, *, counts: b
     }
     heading = f"{subject} and its 95% interval over {spread(frame, sample_unit(results, over))}"
     lines = frame.assign(**bounds).drop(columns=idle).to_string(index=False, float_format=_number).splitlines()
-    return "\n".join([heading, *map(str.rstrip, lines)])
+    return "\n".join([heading, *map(str.rstrip, lines), *(f"note: {note}" for note in notes)])
 
 
 def _number(value: float) -> str:

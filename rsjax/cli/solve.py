@@ -1,9 +1,11 @@
 """`rsjax solve`: the risk-optimal policy of a user's MDP. JAX is imported only once the command runs."""
 
 import contextlib
+import inspect
 import json
 import math
 import tomllib
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -71,63 +73,55 @@ def _horizon(text: str) -> float:
 )
 @click.option(
     "--score",
-    type=click.Path(path_type=Path),
+    multiple=True,
     metavar="FILE",
-    help="Also score this policy: a saved .npz, or a table with the columns state and action.",
+    help="Also score this policy: a saved .npz, or a table with the columns state and action. Repeatable.",
 )
 @click.option("--json", "as_json", is_flag=True, help="Print only a JSON list, with one object for each SPEC.")
-@click.option(
-    "--out", type=click.Path(path_type=Path), metavar="DIR", help="Write the policies, tables and plots here."
-)
+@click.option("--out", type=Path, metavar="DIR", help="Write the policies, tables and plots here.")
 @click.option("--overwrite", is_flag=True, help="Replace files of the same names in DIR.")
 def solve(
-    source: str,
-    specs: tuple[str, ...],
-    params: tuple[str, ...],
-    memory: str | None,
-    tolerance: str | None,
-    seconds: float | None,
-    frontier: bool | None,
-    score: Path | None,
-    as_json: bool,
-    out: Path | None,
-    overwrite: bool,
-    **options: Any,
+    source: str, specs: Sequence[str], score: Sequence[str], as_json: bool, out: Path | None, **options: Any
 ) -> None:
     """Find the best policy for each risk measure, with bounds on the optimum.
 
     SOURCE is a transition table (CSV), an .npz or .mat file, gym:ID or a built-in problem's name.
     """
     from rsjax import io, risk
-    from rsjax.cli import answers, solve_files
-    from rsjax.mdp.problem import as_mdp
+    from rsjax.cli import answers
+    from rsjax.mdp import as_mdp
 
-    measures = [risk.parse(spec) for spec in specs]
-    tails = [type(measure) is risk.CVaR for measure in measures]
-    if frontier and not any(tails):
+    measures, frontier, overwrite = (
+        [risk.parse(spec) for spec in specs],
+        options.pop("frontier"),
+        options.pop("overwrite"),
+    )
+    if frontier and not any(risk.form_of(measure).is_cvar for measure in measures):
         raise InputError("--frontier trades the mean against a CVaR; add one, such as --risk cvar:0.1.")
     frontier = out is not None if frontier is None else frontier
-    mdp = as_mdp(io.load(source, params=dict(map(_parameter, params)), **options))
-    rival = None if score is None else io.load_policy(score, mdp)
+    # An option that was given goes to `load` if that takes it, and otherwise to `solve`.
+    options["params"] = dict(map(_parameter, options["params"]))
+    loading = {name: options.pop(name) for name in inspect.signature(io.load).parameters if name in options}
+    accuracy = {name: value for name, value in options.items() if value is not None}
+    mdp = as_mdp(io.load(source, **loading))
+    rivals = {path: io.load_policy(path, mdp) for path in score}
     if out is not None:
-        solve_files.reserve(out, measures, overwrite=overwrite)
+        answers.reserve(out, measures, overwrite=overwrite)
     if not as_json:
         click.echo(answers.describe_problem(source, mdp))
-
     found = []
-    accuracy = {"memory": memory, "tolerance": tolerance} | ({} if seconds is None else {"seconds": seconds})
-    for spec, measure, tail in zip(specs, measures, tails, strict=True):
-        found.append(answers.answer(spec.strip(), mdp, measure, rival, frontier=frontier and tail, **accuracy))
+    for spec, measure in zip(specs, measures, strict=True):
+        found.append(answers.answer(spec.strip(), mdp, measure, rivals, frontier=frontier, **accuracy))
         if not as_json:
-            click.echo(f"\n{answers.describe(found[-1], str(score))}")
+            click.echo(f"\n{answers.describe(found[-1])}")
     if as_json:
         click.echo(json.dumps([answers.as_json(item) for item in found], indent=2, allow_nan=False))
     if out is not None:
-        written = solve_files.write(out, found)
+        written = answers.write(out, found)
         click.echo(f"\nWrote to {out}:\n" + "\n".join(f"  {name}" for name in written), err=as_json)
 
 
-def _parameter(text: str) -> tuple[str, Any]:
+def _parameter(text: str) -> tuple[str, object]:
     """A KEY=VALUE pair. The value is read as TOML, a number or a list if it can be, and is otherwise text.
 
     >>> [_parameter(text) for text in ["states=8", "is_slippery=False", "map_name=8x8", 'desc=["SF", "FG"]']]
@@ -141,7 +135,7 @@ def _parameter(text: str) -> tuple[str, Any]:
     return key, _value(value)
 
 
-def _value(text: str) -> Any:
+def _value(text: str) -> object:
     if text.lower() in (words := {"true": True, "false": False, "none": None, "null": None}):
         return words[text.lower()]
     for toml in (text, text.translate(str.maketrans("()", "[]"))):

@@ -10,6 +10,7 @@ import pandas as pd
 import scipy
 
 from rsjax.core import InputError, check_choice, finite_array, unknown
+from rsjax.core.user_code import attributed
 from rsjax.io.archive import read_arrays
 from rsjax.io.sheet import parse_frame, warn
 from rsjax.io.transitions import COLUMNS, TERMINAL_ROLES, TransitionTable, read_transitions, terminal_sign
@@ -46,10 +47,9 @@ class NamedArrays:
     first_id: int = 0  # The number of the first state and of the first action.
 
     def __call__(self, *, layout: str | None = None, **options: object) -> MDP | Problem:
-        try:
-            return _build(_join_sparse(dict(self.arrays)), self.first_id, layout, options)
-        except InputError as error:
-            raise type(error)(f"{self.name}: {error}") from None
+        with attributed(self.name):
+            given = options if layout is None else options | {"layout": layout}
+            return _build(_join_sparse(dict(self.arrays)), self.first_id, given)
 
 
 def read_npz(content: bytes, name: str) -> NamedArrays | TransitionTable:
@@ -82,7 +82,7 @@ def read_tuple(parts: Sequence[Matrix]) -> Callable[..., MDP | Problem]:
     """The arguments of QuantEcon's DiscreteDP, or a pair (P, R) in pymdptoolbox's layout."""
     if len(parts) > 2 or [_count_axes(part) for part in parts] == [2, 3]:
         return NamedArrays(dict(zip(QUANTECON[len(parts)], parts, strict=True)), "the tuple")
-    transitions, rewards = parts
+    transitions, named = parts[0], NamedArrays({"P": parts[0], "R": parts[1], "layout": "action-first"}, "(P, R)")
 
     def build(*, layout: str | None = None, **options: object) -> MDP | Problem:
         cube = len(shape := getattr(transitions, "shape", ())) == 3 and len(set(shape)) == 1
@@ -91,9 +91,7 @@ def read_tuple(parts: Sequence[Matrix]) -> Callable[..., MDP | Problem]:
                 f"P has shape {shape}, and was read as (A, S, S), as pymdptoolbox has it. Is it (S, A, S)? Then pass "
                 'layout="state-first"; layout="action-first" confirms this reading.'
             )
-        return NamedArrays({"P": transitions, "R": rewards, "layout": "action-first"}, "(P, R)")(
-            layout=layout, **options
-        )
+        return named(layout=layout, **options)
 
     return build
 
@@ -108,17 +106,14 @@ def dense(given: Matrix) -> Matrix:
     return given.toarray() if scipy.sparse.issparse(given) else given
 
 
-def _build(named: dict[str, Matrix], first_id: int, layout: str | None, options: dict[str, object]) -> MDP | Problem:
+def _build(named: dict[str, Matrix], first_id: int, options: dict[str, object]) -> MDP | Problem:
     settings = _by_role(named)
     if "transitions" not in settings or ("rewards" in settings) == ("costs" in settings):
         raise InputError(f"the arrays are {', '.join(named) or 'none'}; give transitions, and rewards or costs.")
     sense: Sense = "cost" if "costs" in settings else "reward"
-    transitions, rewards, features, own_layout = (
-        settings.pop(key, None) for key in ("transitions", f"{sense}s", "features", "layout")
-    )
-    paid = _terminal_amounts(settings, sense)
-    settings |= {"sense": sense, "terminal_reward": paid, **options}
-    if (layout := own_layout if layout is None else layout) is not None:
+    transitions, rewards, features = (settings.pop(key, None) for key in ("transitions", f"{sense}s", "features"))
+    settings |= {"sense": sense, "terminal_reward": _terminal_amounts(settings, sense), **options}
+    if (layout := settings.pop("layout", None)) is not None:
         check_choice("layout", layout, _LAYOUTS)
     if pairs := settings.keys() & _PAIRS:
         if len(pairs) == 1 or layout is not None:

@@ -37,7 +37,7 @@ def read_gym(name: str, *, params: Mapping[str, object] | None = None, **options
     try:
         import gymnasium
     except ImportError:
-        raise InputError(f"gym:{name} needs Gymnasium; install it with: pip install 'gymnasium>=1.1'") from None
+        raise InputError(f"gym:{name} needs Gymnasium; install it with: pip install 'gymnasium>=1.2'") from None
     if name not in gymnasium.registry:  # This also keeps "module:name" from importing a module.
         toy_text = [key for key, spec in gymnasium.registry.items() if "toy_text" in str(spec.entry_point)]
         raise unknown("Gymnasium environment", name, [key for key in toy_text if "Blackjack" not in key])

@@ -93,6 +93,8 @@ def test_a_file_saved_on_windows_is_read(folder, encoding):
         ("horizon = 1", "horizon = 1\nrecord = 2", "record belongs at the top"),
         ("horizon = 1", 'horizon = "1"', "in [env], horizon is '1'; it must be a whole number"),
         ("horizon = 1", "horizon = 1\ninstances = 2", "instances needs a generator"),
+        ('"bandit.csv"', '"gym:FrozenLake-v1"\nparams = {is_slippery = "off"}', "write true or false"),
+        ("seeds = 256", "seeds = 256\nkeep_policies = 'no'", "keep_policies is 'no'"),
         ("seeds = 256", "", "seeds is missing"),
         ("seeds = 256", "seeds = ", "not valid TOML"),
         ("cvar:0.9", "cvar:0", "tau is 0"),

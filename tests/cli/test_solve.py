@@ -96,6 +96,27 @@ def test_a_users_own_rules_are_scored_beside_the_optimum(folder):
     assert "rules.csv gets 5000 (exact), with mean -3800" in solve(f"{BASE} --risk cvar:0.1 --score rules.csv").stdout
 
 
+def test_every_score_option_is_scored(folder):
+    for name, action in {"wait": "wait", "bold": "=gamble"}.items():
+        (folder / f"{name}.csv").write_text(f"state,action\nchoice,{action}\n")
+    arguments = f"{BASE} --risk mean --score wait.csv --score bold.csv"
+    text = solve(arguments).stdout
+    assert "wait.csv gets -3800 (exact)" in text
+    assert "bold.csv gets -16300 (exact)" in text
+    [found] = as_json(f"{arguments} --out out")
+    assert {name: score["mean"] for name, score in found["scores"].items()} == pytest.approx(
+        {"wait.csv": -3800, "bold.csv": -16300}
+    )
+    assert found["scored"] == found["scores"]["wait.csv"]
+    summary = pd.read_csv(folder / "out" / "summary.csv")
+    assert summary.loc[0, ["scored_value", "scored2_value"]].tolist() == pytest.approx([-3800, -16300])
+
+
+def test_characters_that_the_font_lacks_get_one_warning(folder):
+    (folder / "far.csv").write_text("state,action,next_state,probability,reward\n0,東京,0,1,1\n", encoding="utf-8")
+    assert solve("far.csv --horizon 1 --risk mean --out out").stderr.count("warning: the pictures' font lacks") == 1
+
+
 def test_of_equally_safe_policies_the_one_with_the_better_mean_is_given(folder):
     rows = ["0,0,1,1,0", "0,1,1,0.5,0", "0,1,1,0.5,4"]
     (folder / "tie.csv").write_text("\n".join(["state,action,next_state,probability,reward", *rows]))
@@ -126,6 +147,7 @@ def test_params_and_models(folder):
         (f"{BASE} --risk mean --out costs.csv", "cannot be written as a folder"),
         (f"{BASE} --risk mean --memory lots", "memory is 'lots'"),
         ("riverswim --risk mean --param states", "KEY=VALUE"),
+        ("gym:FrozenLake-v1 --risk mean --param is_slippery=no", "write true or false"),
         ("trading --risk mean", "no table"),
     ],
 )
@@ -139,3 +161,9 @@ def test_list_names_every_problem_agent_and_risk_measure():
     described = {line.split()[0] for line in text.splitlines() if len(line.split()) > 2}
     assert described >= {*PROBLEMS, *KINDS, *rsjax.risk.SPECS}
     assert "riverswim" not in CliRunner().invoke(main, ["list", "risks"]).stdout
+
+
+def test_list_can_be_written_in_a_code_page():
+    with pytest.raises(UnicodeEncodeError):
+        CliRunner().invoke(main, ["list"]).stdout.encode("cp1252")
+    assert "riverswim" in CliRunner(charset="cp1252").invoke(main, ["list"], catch_exceptions=False).stdout

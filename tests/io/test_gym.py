@@ -65,6 +65,7 @@ def test_params_go_to_make():
         ("gym:CartPole-v1", {}, "no table of outcomes"),
         ("gym:FrozenLake-v1", {"params": {"slipery": False}}, "slipery"),
         ("gym:FrozenLake-v1", {"params": {"is_slippery": "false"}}, "without quotes"),
+        ("gym:FrozenLake-v1", {"params": {"is_slippery": "no"}}, "is_slippery is the text 'no'; write true or false"),
         ("gym:FrozenLake-v1", {"start": 16}, "unknown state 16"),
         (Revolving(), {"horizon": 2}, "give a start"),
         (gymnasium.wrappers.TransformReward(Revolving(), abs), {"horizon": 2}, "TransformReward wrapper"),
