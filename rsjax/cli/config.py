@@ -61,7 +61,7 @@ def _arguments_of(function: Callable[..., object], *but: str) -> Any:
     return pydantic.create_model(function.__name__, __base__=_Table, **fields)
 
 
-_LoadArguments = _arguments_of(load, "params")
+_LoadArguments = _arguments_of(load, "params", "terminal_reward")
 _RunArguments = _arguments_of(driver.run, "out", "executor", "progress", "same_code")
 
 

@@ -8,7 +8,6 @@ from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-import pandas as pd
 
 from rsjax.core import InputError, finite_array, unknown
 from rsjax.core.user_code import is_array
@@ -24,6 +23,7 @@ _HARMLESS = (
     "TimeLimit", "OrderEnforcing", "PassiveEnvChecker", "RecordEpisodeStatistics",
     "RenderCollection", "RecordVideo", "HumanRendering", "AddWhiteNoise", "ObstructView",
 )  # fmt: skip
+_COLUMNS = ("state", "action", "next_state", "probability", "reward", "terminated")
 
 
 def is_environment(source: object) -> bool:
@@ -120,7 +120,7 @@ def read_environment(env: "Env", *, horizon: int | None = None, start: Start = N
             f"the table of {name} cannot be read ({error!r}); P[state][action] must list (probability, next state, "
             "reward, terminated) for every state and action."
         ) from None
-    outcomes = pd.DataFrame(table, columns=["state", "action", "next_state", "probability", "reward", "terminated"])
+    outcomes = dict(zip(_COLUMNS, map(np.array, zip(*table, strict=True)), strict=True))
     for to in np.setdiff1d(outcomes["next_state"] + states[0], states):
         raise InputError(f"the table of {name} leads to {to}, outside its observation space.")
     if start is None and (start := getattr(inner, "initial_state_distrib", None)) is None:

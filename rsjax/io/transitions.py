@@ -4,7 +4,6 @@ import dataclasses
 from typing import Any
 
 import numpy as np
-import pandas as pd
 
 from rsjax.core import InputError, check_count, unknown
 from rsjax.io.cells import EVERY, describe, id_value, read_flags, read_ids, read_numbers, to_id
@@ -35,15 +34,19 @@ COLUMNS = Columns(
 )
 TERMINAL_ROLES = ("terminal_reward", "terminal_cost")
 
+Outcomes = dict[str, np.ndarray]
+"""The vectors that `from_outcomes` takes, by their names, and `terminated`, which is true where an episode ends."""
+
 
 @dataclasses.dataclass(frozen=True)
 class TransitionTable:
     """A checked transition table. Calling it with the options of `load` gives an MDP."""
 
     sheet: Sheet
-    outcomes: pd.DataFrame  # For each row of `sheet`, its model and the columns that `mdp_of` takes.
+    outcomes: Outcomes  # One for each row of `sheet`.
     labels: Labels
     models: tuple[Id, ...]
+    model: np.ndarray  # Each outcome's index among the `models`.
     terminal_amounts: np.ndarray | None  # [models, S]
 
     def __call__(self, *, model: Id | None = None, **options: Any) -> MDP:
@@ -61,35 +64,36 @@ class TransitionTable:
 
     def all_models(self, **options: Any) -> list[MDP]:
         """The MDP of each model, in the order of their ids. They must list the same states and actions."""
-        pair = self.outcomes.groupby(["state", "action"]).ngroup().to_numpy()
+        pair = self.outcomes["state"] * len(self.labels.actions) + self.outcomes["action"]
         for index, model in enumerate(self.models):
-            if (absent := ~np.isin(pair, pair[self.outcomes["model"] == index])).any():
+            if (absent := ~np.isin(pair, pair[self.model == index])).any():
                 missing = describe(self.sheet, row := absent.argmax(), "state", "action")
                 raise self.sheet.error(row, f"model {model!r} has no rows for {missing}, or forbids it; add them.")
         return [self._build(index, **options) for index in range(len(self.models))]
 
     def _build(self, model: int, *, horizon: int | None = None, start: Start = None, **options: Any) -> MDP:
-        name, states, outcomes = self.sheet.name, self.labels.states, self.outcomes[self.outcomes["model"] == model]
-        if "step" in outcomes:
+        name, states, rows = self.sheet.name, self.labels.states, self.model == model
+        if "step" in self.outcomes:
             refuse_endless(horizon, f"the step column of {name}")
             steps = int(self.outcomes["step"].max()) + 1
             if (horizon := steps if horizon is None else check_count("horizon", horizon)) > steps:
                 raise InputError(
                     f"horizon is {horizon}, but the step column of {name} covers {steps}; use at most that."
                 )
-            outcomes = outcomes[outcomes["step"] < horizon]
+            rows &= self.outcomes["step"] < horizon
         if horizon is None:
             raise InputError(
                 f"{name} does not say how long an episode is; give a horizon (--horizon), its steps or inf."
             )
-        listed = [states[index] for index in self.outcomes["state"].unique()]
-        if start is None and None in map(id_value, listed):  # Only numbers give a default start: the lowest.
-            example = f"--start {listed[0]} (start={listed[0]!r})"
+        listed = self.outcomes["state"]  # Only numbers give a default start: the lowest.
+        if start is None and any(id_value(states[index]) is None for index in np.unique(listed)):
+            example = f"--start {states[listed[0]]} (start={states[listed[0]]!r})"
             raise InputError(f"the states of {name} have names, so none is the first; give a start, such as {example}.")
         if isinstance(start, str) and to_id(start.strip()) in states:  # As in a cell, "1.0" is state 1.
             start = to_id(start.strip())
         if self.terminal_amounts is not None:
             options.setdefault("terminal_reward", self.terminal_amounts[model])
+        outcomes = {key: column[rows] for key, column in self.outcomes.items()}
         mdp = mdp_of(outcomes, self.labels, horizon=horizon, start=start, **options)
         if "step" in outcomes:
             _warn_of_idle_states(name, mdp, outcomes)
@@ -104,25 +108,24 @@ def read_transitions(written: Sheet) -> TransitionTable:
         read_ids(sheet, role) if role in sheet.cells else ((0,), [np.zeros_like(state)]) for role in ("action", "model")
     )
     _check_spelling(sheet, states, state, next_state)
-    outcomes = pd.DataFrame({"model": model, "state": state, "action": action, "next_state": next_state})
+    outcomes = {"state": state, "action": action, "next_state": next_state, "probability": probability}
     if "step" in sheet.cells:
         outcomes["step"] = read_steps(sheet)
-    amount, ends = read_numbers(sheet, sheet.sense), read_flags(sheet, "terminated")
-    outcomes = outcomes.assign(probability=probability, reward=amount, terminated=ends)
+    outcomes |= {"reward": read_numbers(sheet, sheet.sense), "terminated": read_flags(sheet, "terminated")}
     paid = _read_terminal_column(written, states, models)
     sheet.warn_of_ignored()
-    return TransitionTable(sheet, outcomes, Labels(states, actions, sheet.sense), models, paid)
+    return TransitionTable(sheet, outcomes, Labels(states, actions, sheet.sense), models, model, paid)
 
 
 def mdp_of(
-    outcomes: pd.DataFrame, labels: Labels, *, start: Start, terminal_reward: TerminalReward = None, **options: Any
+    outcomes: Outcomes, labels: Labels, *, start: Start, terminal_reward: TerminalReward = None, **options: Any
 ) -> MDP:
-    """As `from_outcomes`, whose vectors are the columns of `outcomes`, with one more: `terminated` ends an episode.
+    """The MDP in which nothing follows an outcome that is `terminated`. The options are those of `from_outcomes`.
 
     A state in which episodes only ever end becomes terminal. If an episode can also start in it or pass through it,
     the outcomes that end there go to an added state instead: "terminated", or a copy that keeps its terminal reward.
     """
-    columns = {name: column.to_numpy(copy=True) for name, column in outcomes.items() if name != "model"}
+    columns = {**outcomes, "next_state": outcomes["next_state"].copy()}
     state, next_state, possible = columns["state"], columns["next_state"], columns["probability"] > 0
     ends = columns.pop("terminated").astype(bool) & possible
     first, amounts, ids = start_law(start, labels), terminal_amounts(terminal_reward, labels), list(labels.states)
@@ -236,10 +239,10 @@ def _check_spelling(sheet: Sheet, states: tuple[Id, ...], state: np.ndarray, nex
         warn(f"{where}: {states[rare]!r} and {states[usual]!r} were taken as two states; spell one state one way.")
 
 
-def _warn_of_idle_states(name: str, mdp: MDP, outcomes: pd.DataFrame) -> None:
+def _warn_of_idle_states(name: str, mdp: MDP, outcomes: Outcomes) -> None:
     """Name a state that can be reached at a step for which it has no rows, although it has some for other steps."""
-    step, state, next_state = outcomes[["step", "state", "next_state"]].to_numpy().T
-    reached, goes_on = mdp.start > 0, ~outcomes["terminated"].to_numpy()
+    step, state, next_state = outcomes["step"], outcomes["state"], outcomes["next_state"]
+    reached, goes_on = mdp.start > 0, ~outcomes["terminated"]
     for now in range(mdp.horizon):
         rows, idle = step == now, reached & ~mdp.terminal
         idle[state[rows]] = False
