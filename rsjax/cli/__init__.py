@@ -104,7 +104,7 @@ def listing(what: str | None) -> None:
         with page.section("Problems (SOURCE), with their parameters (--param, [env.params])"):
             page.write_dl(rows)
     if what in (None, "agents"):
-        from rsjax.agents.registry import KINDS
+        from rsjax.agents import KINDS
 
         with page.section("Agents (kind), with their parameters"):
             page.write_dl([row for kind in KINDS for row in _describe(kind, getattr(rsjax.agents, KINDS[kind]))])

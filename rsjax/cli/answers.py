@@ -20,8 +20,8 @@ from rsjax import bellman, io
 from rsjax.bellman.planners import markov_planner
 from rsjax.core import InputError, RsjaxWarning, TooLargeError
 from rsjax.core.numerics import digest
-from rsjax.io.policy.export import tidy
-from rsjax.io.tables.writing import write_csv
+from rsjax.io.files import write_csv
+from rsjax.io.policy_rules import tidy
 from rsjax.mdp import MDP, Distribution, Id, Policy
 from rsjax.plot import solution as pictures
 from rsjax.risk import Mean, RiskMeasure, form_of

@@ -16,13 +16,13 @@ from typing import Any
 import pydantic
 
 from rsjax import agents
-from rsjax.agents.registry import KINDS
+from rsjax.agents import KINDS
 from rsjax.cli.plugins import Folder
 from rsjax.core import InputError, Node, check_choice, check_count, check_number, unknown
 from rsjax.core.checks import check_keywords
 from rsjax.core.user_code import note_own_code
 from rsjax.envs.registry import PROBLEMS
-from rsjax.features.boxes import KINDS as FEATURES
+from rsjax.features.basis import KINDS as FEATURES
 from rsjax.io.files import decode, read_bytes
 from rsjax.io.sources import is_named, load
 from rsjax.mdp import Environment, ProblemLike, as_problem

@@ -70,8 +70,8 @@ def plot(results: Sequence[Path], out: Path, overwrite: bool, theorems: Path | N
     if every and (look["xlabel"] is not None or len(look["title"]) > 1):
         raise click.UsageError("the pictures of --all differ in their panels and axes; rename those with --label.")
 
-    from rsjax.analysis.selection import subset
-    from rsjax.plot.style import agents_of_study, remembering
+    from rsjax.analysis.results import subset
+    from rsjax.plot.look import agents_of_study, remembering
 
     look |= {"labels": dict(look["labels"]), "styles": {name: {"color": value} for name, value in look["styles"]}}
     with (
@@ -107,8 +107,8 @@ def leave_pictures(results: "Dataset", folder: Path) -> list[Path]:
 
 def _pictures_of(results: "Dataset") -> dict[str, Callable[..., Any]]:
     """The pictures that apply to these results, by their names."""
-    from rsjax.analysis.coordinates import numeric_coordinates
-    from rsjax.plot.settings import grids_of, trials_of
+    from rsjax.analysis.results import numeric_coordinates
+    from rsjax.plot.swept import grids_of, trials_of
 
     pictures: dict[str, Callable[..., Any]] = {"regret": rsjax.plot.regret}
     if grids_of(trials_of(results)):
@@ -127,7 +127,7 @@ def _named(out: Path, name: str) -> Path:
 def _check_path(path: Path, overwrite: bool) -> None:
     """Refuse a file before any is drawn."""
     from rsjax.io.files import writing
-    from rsjax.plot.files import check_format
+    from rsjax.plot.layout import check_format
 
     if not os.path.isdir(path):  # noqa: PTH112  `Path.is_dir` raises for a name that is too long.
         check_format(path.suffix)

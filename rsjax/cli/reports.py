@@ -37,7 +37,8 @@ def results_options(command: Callable[..., None]) -> Callable[..., None]:
 @contextlib.contextmanager
 def opened(folders: Sequence[Path], **filters: Sequence[str]) -> Iterator["Dataset"]:
     """The results of one folder or of several, cut down to the given `agent`, `risk` and `problem`."""
-    from rsjax.analysis.selection import combine, subset
+    from rsjax.analysis.combining import combine
+    from rsjax.analysis.results import subset
 
     with combine(*folders) as results:
         yield subset(results, **filters)
@@ -86,8 +87,8 @@ def export(results: tuple[Path, ...], out: Path, overwrite: bool, **filters: tup
 
 def describe(results: "Dataset", variable: str | None = None, over: str | None = None) -> str:
     """The summary table, with whatever a reader must know to read it rightly."""
-    from rsjax.analysis.notes import caveats
-    from rsjax.analysis.samples import check_whole, reference_of, select
+    from rsjax.analysis.results import check_whole, reference_of, select
+    from rsjax.analysis.tables import caveats
     from rsjax.sweep.names import GAP
 
     check_whole(results)
@@ -103,8 +104,8 @@ def _reports(
     results: "Dataset", compare: Sequence[str], exponent: bool, scaling: str, variable: str | None, over: str | None
 ) -> str:
     """The comparison and the fitted exponents that were asked for."""
-    from rsjax.analysis.notes import few_samples, regret_error, rounded
-    from rsjax.analysis.samples import select
+    from rsjax.analysis.results import select
+    from rsjax.analysis.tables import few_samples, regret_error, rounded
 
     texts, final = [], _final(results, variable)
     if compare:
@@ -134,7 +135,7 @@ def _notes_on(fits: "DataFrame", needs: str) -> Iterator[str]:
 
 
 def _final(results: "Dataset", variable: str | None) -> str:
-    from rsjax.analysis.samples import select
+    from rsjax.analysis.results import select
 
     return f"{select(results, variable).name} after {int(results.episode[-1]):,} episodes"
 
@@ -149,9 +150,8 @@ def _text(
     counts: bool = False,
 ) -> str:
     """A heading, the frame without the columns that would say nothing, and the notes."""
-    from rsjax.analysis.accuracy import at_most
-    from rsjax.analysis.notes import spread
-    from rsjax.analysis.samples import sample_unit
+    from rsjax.analysis.results import at_most, sample_unit
+    from rsjax.analysis.tables import spread
 
     idle = [name for name in ("chosen", "note") if name in frame and not frame[name].any()]
     idle += [name for name in ["problem", *["samples"] * (not counts)] if frame[name].nunique() == 1]

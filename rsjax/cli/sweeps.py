@@ -97,7 +97,8 @@ def check_device(agents: tuple[str, ...], problems: tuple[str, ...]) -> None:
     The report covers every agent, or only the AGENTS named. It takes about ten minutes, and the exit status is 1 if a
     check fails.
     """
-    from rsjax.sweep import benchmark, device_check
+    from rsjax.sweep import benchmark
+    from rsjax.sweep import benchmark as device_check
 
     if not (cases := benchmark.cases(problems, agents)):
         raise InputError("none of these agents is tried on these problems; every agent is tried on small.")
@@ -130,7 +131,7 @@ def _machine() -> str:
 
     from rsjax import native
     from rsjax.core import format_bytes
-    from rsjax.sweep.plan.device import Device
+    from rsjax.sweep.devices import Device
 
     device, versions = Device.of(), [f"{name} {importlib.metadata.version(name)}" for name in ("jax", "jaxlib")]
     memory = "" if device.memory is None else f", with {format_bytes(device.memory)} for JAX"
@@ -148,7 +149,7 @@ def _machine() -> str:
 def _whole_sweep(rate: float, width: int) -> str:
     """Time a sweep of a few seconds, with a full block for each core or accelerator."""
     from rsjax.sweep import benchmark, run
-    from rsjax.sweep.plan.resources import slots
+    from rsjax.sweep.devices import slots
 
     seeds, episodes = width * len(slots()), max(200, round(_SWEEP_SECONDS * rate / width))
     for length in (1, episodes):  # The first leaves the program in the cache.

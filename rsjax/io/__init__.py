@@ -1,9 +1,8 @@
 """Readers and writers of users' problems and policies."""
 
-from rsjax.io.policy.actor import Actor
-from rsjax.io.policy.export import export_policy, policy_table
-from rsjax.io.policy.file import load_policy, save_policy
-from rsjax.io.policy.rules import markov_policy
+from rsjax.io.actor import Actor
+from rsjax.io.policy_file import load_policy, save_policy
+from rsjax.io.policy_rules import export_policy, markov_policy, policy_table
 from rsjax.io.sources import load, load_models
 
 __all__ = [

@@ -12,7 +12,7 @@ import scipy
 from rsjax.core import InputError, check_memory
 from rsjax.io.arrays import ROLES, Matrix, NamedArrays, dense, role_of
 from rsjax.io.sheet import warn
-from rsjax.mdp.changes import PROBABILITY_TOLERANCE
+from rsjax.mdp.model import PROBABILITY_TOLERANCE
 
 _BROKEN = zlib.error, OSError, ValueError, TypeError, LookupError, UnboundLocalError
 _VECTORS = ("start", "terminal", "states", "actions", "terminal_reward", "terminal_cost")

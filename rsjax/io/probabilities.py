@@ -11,8 +11,8 @@ from rsjax.io import cells
 from rsjax.io.cells import EVERY, describe, group_rows, read_flags, read_ids, read_numbers, to_id
 from rsjax.io.sheet import Row, Sheet, warn
 from rsjax.mdp import Id
-from rsjax.mdp.changes import PROBABILITY_TOLERANCE
 from rsjax.mdp.inputs import FORBIDDEN, forbidden_outcomes
+from rsjax.mdp.model import PROBABILITY_TOLERANCE
 
 _KEYS = ("state", "action", "step", "model")  # The rows that agree in these columns form one distribution.
 _MOST_ROUNDING, _QUIET_ROUNDING = 0.025, 0.002

@@ -19,9 +19,8 @@ from rsjax.io.files import read_bytes
 from rsjax.io.sheet import parse_frame, parse_text
 from rsjax.io.transitions import COLUMNS, TransitionTable, read_transitions
 from rsjax.mdp import MDP, Environment, Id, ProblemLike, Start, TerminalReward, as_problem
-from rsjax.mdp.horizon import check_horizon
-from rsjax.mdp.inputs import start_law, terminal_rewards, warn_of_idle_start
-from rsjax.mdp.model import align
+from rsjax.mdp.inputs import start_probabilities, terminal_rewards, warn_of_idle_start
+from rsjax.mdp.model import align, check_horizon
 
 Builder = Callable[..., ProblemLike]
 """What a reader makes of a source: a function from the options of `load` that were given to the problem."""
@@ -218,7 +217,7 @@ def _adjust_mdp(mdp: MDP, name: str, options: dict[str, Any]) -> MDP:
     if "reward_range" in options:
         raise InputError(f"{name} has a table of outcomes, which gives its reward_range; leave that out.")
     if (start := options.get("start")) is not None:
-        mdp = mdp.replace(start=start_law(start, mdp.labels))
+        mdp = mdp.replace(start=start_probabilities(start, mdp.labels))
         warn_of_idle_start(start, mdp.labels, np.asarray(mdp.terminal)[None])
     if options.keys() == {"start"}:
         return mdp
@@ -228,5 +227,5 @@ def _adjust_mdp(mdp: MDP, name: str, options: dict[str, Any]) -> MDP:
         raise InputError(f"horizon is {horizon}, but {name} has a table for each of {mdp.horizon} steps.")
     check_number("discount", discount := options.get("discount", mdp.discount), above=0, at_most=1)
     mdp = mdp._with(horizon=horizon, discount=float(discount))
-    chosen = None if mdp.lattice.automatic or mdp.endless else mdp.lattice.step
+    chosen = None if mdp.lattice.automatic or mdp.infinite_horizon else mdp.lattice.step
     return mdp.with_resolution(options.get("resolution", chosen))

@@ -10,8 +10,8 @@ from rsjax.io.cells import EVERY, describe, id_value, read_flags, read_ids, read
 from rsjax.io.probabilities import possible_outcomes
 from rsjax.io.sheet import Columns, Sheet, warn
 from rsjax.mdp import MDP, Id, Labels, Sense, Start, TerminalReward, from_outcomes
-from rsjax.mdp.horizon import MOST_STEPS
-from rsjax.mdp.inputs import refuse_endless, start_law, terminal_amounts
+from rsjax.mdp.inputs import refuse_infinite_horizon, start_probabilities, terminal_amounts
+from rsjax.mdp.model import MOST_STEPS
 
 _NAMES = {
     "state": "state s from idstatefrom statefrom fromstate idstate stateid currentstate source sourcestate origin",
@@ -74,7 +74,7 @@ class TransitionTable:
     def _build(self, model: int, *, horizon: int | None = None, start: Start = None, **options: Any) -> MDP:
         name, states, rows = self.sheet.name, self.labels.states, self.model == model
         if "step" in self.outcomes:
-            refuse_endless(horizon, f"the step column of {name}")
+            refuse_infinite_horizon(horizon, f"the step column of {name}")
             steps = int(self.outcomes["step"].max()) + 1
             if (horizon := steps if horizon is None else check_count("horizon", horizon)) > steps:
                 raise InputError(
@@ -128,7 +128,11 @@ def mdp_of(
     columns = {**outcomes, "next_state": outcomes["next_state"].copy()}
     state, next_state, possible = columns["state"], columns["next_state"], columns["probability"] > 0
     ends = columns.pop("terminated").astype(bool) & possible
-    first, amounts, ids = start_law(start, labels), terminal_amounts(terminal_reward, labels), list(labels.states)
+    first, amounts, ids = (
+        start_probabilities(start, labels),
+        terminal_amounts(terminal_reward, labels),
+        list(labels.states),
+    )
     live, source, target = first > 0, state[possible & ~ends], next_state[possible & ~ends]
     while ends.any() and (new := target[live[source] & ~live[target]]).size:
         live[new] = True

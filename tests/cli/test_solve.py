@@ -5,7 +5,7 @@ import pytest
 from click.testing import CliRunner
 
 import rsjax
-from rsjax.agents.registry import KINDS
+from rsjax.agents import KINDS
 from rsjax.cli import main
 from rsjax.envs.registry import PROBLEMS
 

@@ -28,8 +28,8 @@ SAME = {
         "*,a,*,0.1,0 *,a,2,0.8,1 0,a,1,1,0 1,a,0,1,0 2,a,2,0.8,5",
         "0,a,1,1,0 1,a,0,1,0 2,a,0,0.1,0 2,a,1,0.1,0 2,a,2,0.8,5",
     ),
-    "a whole law wins": ("*,a,0,1,1 1,a,1,1,2", "0,a,0,1,1 1,a,1,1,2"),
-    "a rounded law wins": (
+    "a whole distribution wins": ("*,a,0,1,1 1,a,1,1,2", "0,a,0,1,1 1,a,1,1,2"),
+    "a rounded distribution wins": (
         "*,a,0,1,1 1,a,1,0.333,2 1,a,1,0.333,3 1,a,1,0.333,4",
         "0,a,0,1,1 1,a,1,1/3,2 1,a,1,1/3,3 1,a,1,1/3,4",
     ),
@@ -60,17 +60,19 @@ def test_random_tables_against_a_search_for_the_most_specific_rows(seed):
     keys = [("*", "*"), *((state, "*") for state in states[:2]), *(("*", action) for action in actions)]
     keys += [key for key in itertools.product(states, actions) if key[0] < 2 or generator.random() < 0.4]
     keys.pop(generator.integers(3, 6))
-    laws = {
+    distributions = {
         key: [(int(to), 0.5, int(generator.integers(99))) for to in generator.choice(4, 2, replace=False)]
         for key in keys
     }
-    laws["*", "*"] = [(state, 0.25, 0) for state in states]
-    rows = [(*key, *outcome) for key, law in laws.items() for outcome in law]
+    distributions["*", "*"] = [(state, 0.25, 0) for state in states]
+    rows = [(*key, *outcome) for key, distribution in distributions.items() for outcome in distribution]
     frame = pd.DataFrame(rows, columns=HEADER.split(",")).sample(frac=1, random_state=seed)
     assert outcomes(rsjax.load(frame, horizon=1)) == {
         (state, action, to, reward): probability
         for state, action in itertools.product(states, actions)
-        for to, probability, reward in laws.get((state, action)) or laws.get(("*", action)) or laws["*", "*"]
+        for to, probability, reward in distributions.get((state, action))
+        or distributions.get(("*", action))
+        or distributions["*", "*"]
     }
 
 
