@@ -96,7 +96,7 @@ def plot(results: Sequence[Path], out: Path, overwrite: bool, theorems: Path | N
 
 def leave_pictures(results: "Dataset", folder: Path) -> list[Path]:
     """The pictures in a sweep's folder. Those that are missing, or older than its results, are drawn first."""
-    from rsjax.sweep.names import RESULTS
+    from rsjax.sweep.results_file import RESULTS
 
     pictures = {folder / f"{name}.png": draw for name, draw in _pictures_of(results).items()}
     for path, draw in pictures.items():

@@ -89,7 +89,7 @@ def describe(results: "Dataset", variable: str | None = None, over: str | None =
     """The summary table, with whatever a reader must know to read it rightly."""
     from rsjax.analysis.results import check_whole, reference_of, select
     from rsjax.analysis.tables import caveats
-    from rsjax.sweep.names import GAP
+    from rsjax.sweep.results_file import GAP
 
     check_whole(results)
     table, name = rsjax.analysis.summary(results, variable=variable, over=over), str(select(results, variable).name)

@@ -55,7 +55,7 @@ def _sweep(path: Path, out: Path | None, **arguments: object) -> None:
 
     from rsjax.cli.config import read_config, sweep_of
     from rsjax.sweep import driver
-    from rsjax.sweep.names import RESULTS
+    from rsjax.sweep.results_file import RESULTS
 
     config, text = read_config(path)
     if config.executor is not None:
@@ -98,24 +98,23 @@ def check_device(agents: tuple[str, ...], problems: tuple[str, ...]) -> None:
     check fails.
     """
     from rsjax.sweep import benchmark
-    from rsjax.sweep import benchmark as device_check
 
     if not (cases := benchmark.cases(problems, agents)):
         raise InputError("none of these agents is tried on these problems; every agent is tried on small.")
     warnings.simplefilter("ignore", RsjaxWarning)  # The classes of the cases need not meet the theorems' terms.
     click.echo(_machine())
-    click.echo(f"\nEach check is {device_check.SEEDS} runs of {device_check.EPISODES} episodes.\n")
+    click.echo(f"\nEach check is {benchmark.SEEDS} runs of {benchmark.EPISODES} episodes.\n")
     click.echo("| agent | problem | runs equal to the CPU's | repeats | runs in a block | episodes/s | check |")
     click.echo("|---" * 7 + "|")
     failed, timings = 0, {}
-    for case, expected in zip(cases, device_check.outcomes_on_cpu(cases), strict=True):
+    for case, expected in zip(cases, benchmark.outcomes_on_cpu(cases), strict=True):
         try:
-            found, again = device_check.outcomes(*case), device_check.outcomes(*case)
+            found, again = benchmark.outcomes(*case), benchmark.outcomes(*case)
             rate, width, repeats = timings[case] = benchmark.time_block(*case)
         except Exception as error:  # The report is of most use when something breaks, so it goes on.
             cells, passed = ["", "", "", f"{type(error).__name__}: {' '.join(str(error).split())[:300]}"], False
         else:
-            (equal, agrees), repeats = device_check.agreement(found, expected), repeats and (found == again).all()
+            (equal, agrees), repeats = benchmark.agreement(found, expected), repeats and (found == again).all()
             cells = [f"{equal} of {len(found)}", "yes" if repeats else "no", f"{width:,}", f"{rate:,.0f}"]
             passed = agrees and repeats
         failed += not passed
