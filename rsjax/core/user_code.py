@@ -99,6 +99,11 @@ def keyed_on(*keys: Hashable) -> contextlib.AbstractContextManager[object]:
     return _KEYS(_KEYS.value.union(filter(None, keys)))
 
 
+def unkeyed() -> contextlib.AbstractContextManager[object]:
+    """A context for work that calls no code of users, which then shares its programs with all callers."""
+    return _KEYS(frozenset())
+
+
 def current_code(
     owner: object, function: Callable[..., object], *arguments: object
 ) -> contextlib.AbstractContextManager[object]:

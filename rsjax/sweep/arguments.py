@@ -11,7 +11,7 @@ import jax
 import numpy as np
 from jax.extend.core import get_opaque_trace_state
 
-from rsjax.bellman.planning import single_risk
+from rsjax.bellman.planners import single_risk
 from rsjax.core import InputError, TooLargeError, check_choice, check_count, check_flag, check_number, unknown
 from rsjax.core.checks import short_list
 from rsjax.core.numerics import new_views

@@ -141,7 +141,8 @@ def check_playable(sweep: Sweep, options: RunOptions, workers: Workers) -> None:
     """Size the sweep's blocks for `workers`, and refuse it if its blocks, its results or its policies have no room."""
     needs = _fit(sweep, workers)
     if options.keep_policies:
-        gather.check_storable(sweep)
+        with _driving(options):
+            gather.check_storable(sweep)
     if options.out is None:
         advice = "Set out, so that they stay on disk, or record fewer episodes."
         check_memory("the results", needs.results, advice, budget=memory_budget(options.memory))

@@ -18,9 +18,9 @@ from rsjax.sweep.arguments import MOST_EPISODES, Problems, Record, Reference, Re
 from rsjax.sweep.cells import Choices, prepare_sweep
 from rsjax.sweep.executors import Executor, workers_of
 from rsjax.sweep.grids import AgentEntry, Agents, show_settings
+from rsjax.sweep.manifest import Manifest
 from rsjax.sweep.playing import RunOptions
 from rsjax.sweep.results_file import CHOSEN, RUN_DIMENSIONS, TUNING_FOLDER, reserved_by_tuning, tuning_record
-from rsjax.sweep.storage import Manifest
 
 FIRST_TUNING_SEED = 10**9
 """A count of tuning seeds starts here, so that no count of reported seeds ever reaches them."""

@@ -72,11 +72,31 @@ def test_a_sweep_of_the_second_release_opens_whole_and_goes_on_as_the_release_wo
         actor = io.Actor(rsjax.sweep.open_policy(folder, agent=agent, seed=1), problem)
         assert actor.act([-1.0] if name == "no-table" else 0) in (0, 1), agent
 
-    with second_sweeps.run(name, sweeps.EPISODES, out=folder) as resumed:
+    with second_sweeps.run(name, sweeps.EPISODES, out=folder, same_code=name == "own-agent") as resumed:
         assert resumed.played_episodes == resumed.agent.size * 2 * (sweeps.EPISODES - sweeps.INTERRUPTED)
         assert_holds(resumed, unbroken, tolerance=1e-4)
         before, curves = {"episode": slice(sweeps.INTERRUPTED)}, [k for k, v in unbroken.items() if "episode" in v.dims]
         assert_holds(resumed.sel(before), unbroken[curves].sel(before))
+
+
+@pytest.mark.parametrize(
+    ("archive", "run", "message"),
+    [
+        (SECOND / "own-agent.tar.xz", lambda out: second_sweeps.run("own-agent", 30, out=out), "pass same_code=True"),
+        (FIXTURES / "dense.tar.xz", lambda out: with_todays_neural_defaults(out), "bonus was 0 and is now 1"),
+    ],
+)
+@pytest.mark.usefixtures("quick_compile")
+def test_released_runs_that_may_differ_from_todays_are_not_reused(archive, run, message, tmp_path):
+    with tarfile.open(archive) as opened:
+        opened.extractall(tmp_path, filter="data")
+    with pytest.raises(rsjax.RsjaxWarning, match=message):  # The tests turn the warning into an error.
+        run(tmp_path / "sweep")
+
+
+def with_todays_neural_defaults(out):
+    agent = {"neural-disrl": rsjax.agents.NeuralDisRL(members=2, width=4, atoms=5, batch_size=4, capacity=64)}
+    rsjax.run(sweeps.with_everything(sweeps.DENSE), agent, sweeps.CVAR, episodes=30, seeds=2, record=3, out=out)
 
 
 def test_a_sweep_that_was_rounded_by_default_says_so_and_names_the_resolution_to_go_on_with(tmp_path):

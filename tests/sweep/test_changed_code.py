@@ -1,7 +1,8 @@
-"""A sweep is the stored one if its users' code computes the same, wherever that code and its constants are kept."""
+"""A sweep is reused only if its users' code is known to compute the same, wherever that code keeps its constants."""
 
 import functools
 import json
+import subprocess
 import sys
 import types
 
@@ -13,10 +14,8 @@ import xarray as xr
 
 import rsjax
 from rsjax import InputError, RsjaxWarning, agents, hypotheses, risk
+from rsjax.core.user_code import ProgramHash
 from rsjax.mdp import Distribution
-from rsjax.sweep.store import behaviour, manifest
-from rsjax.sweep.store.fingerprint import describe
-from rsjax.sweep.store.traces import Digest
 from tests.sweep.toys import Greedy, bandit
 
 pytestmark = pytest.mark.usefixtures("quick_compile")
@@ -64,45 +63,131 @@ def sweep(out, **changes):
 
 
 def upgrade(monkeypatch):
-    """Stand in for another JAX, which traces every function in another way."""
-    monkeypatch.setattr(behaviour, "_installed", lambda: b"newer")
-    monkeypatch.setattr(Digest, "operations", "other")
+    """Stand in for another version, which traces every function in another way."""
+    of = ProgramHash.of
+
+    def otherwise(function, *arguments):
+        return of(lambda *given: (function(*given), jnp.zeros(())), *arguments)
+
+    monkeypatch.setattr("rsjax.sweep.manifest.__version__", "99")
+    monkeypatch.setattr(ProgramHash, "of", otherwise)
 
 
-@pytest.mark.parametrize("place", HIDING_PLACES)
-def test_a_changed_constant_is_seen_in_the_same_process_wherever_it_hides(place):
-    definition, change = HIDING_PLACES[place]
+def final(results):
+    return results.cumulative_regret[..., -1].item()
+
+
+CHANGED, IN_DOUBT = r"the code in the runs of .* has changed, so .* is played again", "pass same_code=True"
+
+
+@pytest.mark.parametrize("hiding_place", HIDING_PLACES)
+def test_a_changed_constant_is_seen_in_the_same_process_wherever_it_hides(hiding_place):
+    definition, change = HIDING_PLACES[hiding_place]
     namespace = script(definition)
     measure = risk.ExpectedUtility(namespace["u"])
 
-    def part():
-        return behaviour.Part("float64", [(behaviour._measure, (measure, np.linspace(0, 1, 33)))])
+    def hashed():
+        return ProgramHash.of(measure.value, np.arange(2.0), np.ones(2) / 2)
 
     assert measure(LAW) == pytest.approx(-0.3 - 0.7 * np.exp(-1))
-    described = part()._digest
-    stored = {"toolchain": behaviour._toolchain(), "operations": described.operations}
-    stored |= {"constants": described.constants.values, "sketches": described.sketches.values}
-    assert part().change(stored, "u") is None
+    assert (before := hashed()) == hashed()
     exec(change, namespace)
     assert measure(LAW) == pytest.approx(-0.3 - 0.7 * np.exp(-2))
-    assert part().change(stored, "u")
+    assert hashed() != before
 
 
-def test_a_changed_measure_is_refused_and_a_new_folder_gets_the_new_answer(tmp_path, monkeypatch):
+def test_one_entry_of_a_large_array_changes_the_hash():
+    array = np.append(np.linspace(1, 2, 200_000), -1e30)
+    before = ProgramHash.of(lambda x: x * array, 1.0)
+    array[77_777] *= 1.000001
+    assert ProgramHash.of(lambda x: x * array, 1.0) != before
+
+
+def test_built_in_parts_are_not_hashed(tmp_path, monkeypatch):
+    monkeypatch.delattr(ProgramHash, "of")
+    sweep(tmp_path)
+    monkeypatch.setattr("rsjax.sweep.manifest.__version__", "99")
+    assert sweep(tmp_path, episodes=6).played_episodes == 2
+
+
+def test_a_changed_measure_is_played_again_and_its_earlier_runs_stay(tmp_path):
     namespace = script(HIDING_PLACES["attribute"][0])
     measure = risk.ExpectedUtility(namespace["u"])
-    before = sweep(tmp_path / "old", risks=measure)
+    before = sweep(tmp_path, risks=measure)
     namespace["s"].k = 2.0
-    with pytest.raises(InputError, match=r"a number in the code of risk\.utility:lambda was -1 and is now -2"):
-        sweep(tmp_path / "old", risks=measure)
+    with pytest.warns(RsjaxWarning, match=CHANGED):
+        after = sweep(tmp_path, risks=measure, same_code=True)  # The hash knows better.
     # Uniform play wins with probability 0.55, and the best arm with 0.7.
-    fresh = sweep(tmp_path / "new", risks=measure)
-    assert fresh.cumulative_regret[..., -1].item() == pytest.approx(4 * 0.15 * (1 - np.exp(-2)), rel=1e-5)
-    upgrade(monkeypatch)
-    with pytest.raises(InputError, match="was -1 and is now -2"):
-        sweep(tmp_path / "old", risks=measure)
+    assert final(after) == pytest.approx(4 * 0.15 * (1 - np.exp(-2)), rel=1e-5)
     namespace["s"].k = 1.0
-    xr.testing.assert_identical(sweep(tmp_path / "old", risks=measure), before)
+    undone = sweep(tmp_path, risks=measure)
+    assert undone.played_episodes == 0
+    xr.testing.assert_equal(undone, before)
+
+
+def leaning(chance):
+    """An agent that pulls the better arm with probability ``chance()``, so that it loses 0.3 an episode otherwise."""
+
+    class Leaning(Greedy):
+        def plan(self, context, state, key):
+            better = jnp.asarray(chance(), float)
+            return agents.Decision(rsjax.TablePolicy.markov(jnp.stack([1 - better, better]).reshape(1, 1, 2), 2))
+
+    return Leaning()
+
+
+def test_a_small_entry_of_a_captured_array_that_is_edited_in_place_is_seen(tmp_path):
+    weights = np.array([1e-6, 1, 2])
+    agent = leaning(lambda: (jnp.array([4e5, 0, 0]) * weights).sum())
+    assert final(sweep(tmp_path, agents=agent)) == pytest.approx(4 * 0.3 * 0.6, rel=1e-5)
+    weights[0] = 2e-6
+    with pytest.warns(RsjaxWarning, match=CHANGED):
+        assert final(sweep(tmp_path, agents=agent)) == pytest.approx(4 * 0.3 * 0.2, rel=1e-5)
+
+
+def test_code_behind_a_callback_is_played_again_unless_it_is_said_to_be_the_same(tmp_path):
+    number, one = [20], jax.ShapeDtypeStruct((), np.float32)
+    agent = leaning(lambda: jax.pure_callback(lambda: np.float32(number[0] / 100), one))
+    assert final(sweep(tmp_path, agents=agent)) == pytest.approx(4 * 0.3 * 0.8, rel=1e-5)
+    number[0] = 50
+    with pytest.warns(RsjaxWarning, match=IN_DOUBT):
+        assert final(sweep(tmp_path, agents=agent)) == pytest.approx(4 * 0.3 * 0.5, rel=1e-5)
+    longer = sweep(tmp_path, agents=agent, episodes=6, same_code=True)
+    assert (longer.played_episodes, final(longer)) == (2, pytest.approx(6 * 0.3 * 0.5, rel=1e-5))
+
+
+def test_after_an_upgrade_the_user_can_vouch_for_the_version_that_played_last(tmp_path, monkeypatch):
+    def interrupt(*arguments):
+        raise KeyboardInterrupt
+
+    first, second = leaning(lambda: 0.2), leaning(lambda: 0.5)
+    sweep(tmp_path, agents=first)
+    with pytest.warns(RsjaxWarning, match=CHANGED):
+        sweep(tmp_path, agents=second)
+    sweep(tmp_path, agents=first)
+    upgrade(monkeypatch)
+    with monkeypatch.context() as patch:  # The user reads the warning, and stops the sweep.
+        patch.setattr("rsjax.sweep.playing.play_blocks", interrupt)
+        with pytest.raises(KeyboardInterrupt), pytest.warns(RsjaxWarning, match=IN_DOUBT):
+            sweep(tmp_path, agents=first, episodes=6)
+    longer = sweep(tmp_path, agents=first, episodes=6, same_code=True)
+    assert (longer.played_episodes, final(longer)) == (2, pytest.approx(6 * 0.3 * 0.8, rel=1e-5))
+    assert sweep(tmp_path, agents=first, episodes=7).played_episodes == 1
+
+
+def test_a_built_in_agent_is_not_taken_for_a_users_class_of_the_same_name(tmp_path):
+    sweep(tmp_path)
+    with pytest.raises(RsjaxWarning, match=CHANGED):
+        sweep(tmp_path, agents=type("Uniform", (agents.Uniform,), {})())
+
+
+@pytest.mark.slow
+def test_a_new_process_finds_the_hash_of_one_that_has_traced_other_things(tmp_path):
+    call = f"rsjax.run(bandit(), Greedy(), risk.ExpectedUtility(jnp.sqrt), seeds=1, out={str(tmp_path)!r}, episodes="
+    sweep(None, agents=Greedy(), dtype="float64")
+    eval(f"{call}4)")
+    imports = "import rsjax, jax.numpy as jnp; from rsjax import risk; from tests.sweep.toys import *"
+    subprocess.run([sys.executable, "-c", f"{imports}; assert {call}6).played_episodes == 2"], check=True)
 
 
 def test_a_measure_that_captures_an_array_runs_and_resumes_whatever_was_traced_before(tmp_path):
@@ -141,23 +226,17 @@ class Mine(agents.Agent):
 """
 
 
-def test_an_agent_is_known_by_what_it_computes(tmp_path, monkeypatch):
+def test_an_agent_is_known_by_what_it_computes(tmp_path):
     def run(text, **changes):
         return sweep(tmp_path, agents=script(text)["Mine"](), **changes)
 
     run(AGENT)
     # The tests turn the warning into an error, so the changed agent is not played.
     for old, new in [("5000", "5001"), ("maximum", "minimum"), ("0.25", "0.26"), ("1.5)", "1.501)")]:
-        with pytest.raises(RsjaxWarning, match=r"the code of agents\.Mine.*so Mine is played again"):
+        with pytest.raises(RsjaxWarning, match=CHANGED):
             run(AGENT.replace(old, new))
     moved = "__name__ = 'elsewhere'  # A comment.\n" + AGENT.replace("lead", "margin").replace("WAIT", "DELAY")
     assert run(moved, episodes=6).played_episodes == 2
-    upgrade(monkeypatch)
-    with pytest.raises(RsjaxWarning, match="now gives other values"):
-        run(AGENT.replace("0.25", "0.3"))
-    with pytest.raises(RsjaxWarning, match="was 5000 and is now 5001"):
-        run(AGENT.replace("5000", "5001"))
-    assert run(AGENT, episodes=9).played_episodes == 3
 
 
 def test_an_environment_is_known_by_what_it_computes(tmp_path):
@@ -170,11 +249,10 @@ class Walk(rsjax.Environment):
         return jnp.zeros(1), state, self.pay + 0 * action, False
 """
     world = script(text)["Walk"]
-    assert sweep(tmp_path / "old", problems=world(), rollouts=10).monte_carlo_value[..., -1] == pytest.approx(2)
+    assert sweep(tmp_path, problems=world(), rollouts=10).monte_carlo_value[..., -1] == pytest.approx(2)
     world.pay = 3.0
-    with pytest.raises(InputError, match=r"the code of problems\.problem was 1 and is now 3"):
-        sweep(tmp_path / "old", problems=world(), rollouts=10)
-    assert sweep(tmp_path / "new", problems=world(), rollouts=10).monte_carlo_value[..., -1] == pytest.approx(6)
+    with pytest.warns(RsjaxWarning, match=CHANGED):
+        assert sweep(tmp_path, problems=world(), rollouts=10).monte_carlo_value[..., -1] == pytest.approx(6)
 
 
 def test_a_hypothesis_class_is_known_by_what_it_computes(tmp_path):
@@ -188,55 +266,27 @@ def test_a_hypothesis_class_is_known_by_what_it_computes(tmp_path):
     problem = rsjax.Problem(bandit(), models=Mine.of([bandit(), bandit(0.2)]))
     sweep(tmp_path, problems=problem, agents=Weighed())
     Mine.weight = 2.0
-    with pytest.raises(RsjaxWarning, match=r"agents\.Weighed on problems\.problem was 1 and is now 2"):
+    with pytest.raises(RsjaxWarning, match=CHANGED):
         sweep(tmp_path, problems=problem, agents=Weighed())
 
 
-def test_a_change_behind_a_callback_is_seen_at_the_probes():
-    scale = [1.0]
-
-    def call(x, key):
-        return (jax.pure_callback(lambda x: x * np.float32(scale[0]), x, x),)
-
-    def part():
-        return behaviour.Part("float32", [(call, np.ones(3, np.float32))])
-
-    stored = part().record()
-    assert part().change(stored, "f") is None
-    scale[0] = 1.1
-    assert "other values" in part().change(stored, "f")
-
-
-@pytest.mark.parametrize("dtype", [np.float32, np.float64])
-@pytest.mark.parametrize("size", [3, 10_000])
-def test_rounding_is_no_change_and_a_huge_entry_hides_none(size, dtype):
-    def differs(first, second):
-        old, new = Digest(), Digest()
-        old.add(first), new.add(second)
-        changes = new.constants.first_change(old.constants.values) or new.sketches.first_change(old.sketches.values)
-        return old.operations != new.operations or changes is not None
-
-    rng = np.random.default_rng(0)
-    array = np.append(rng.uniform(1, 2, size), -1e30).astype(dtype)
-    assert not differs(array, array * (1 + 2 * np.finfo(dtype).eps * rng.choice([-1, 1], size + 1)).astype(dtype))
-    for index in rng.choice(size + 1, 3):
-        assert differs(array, np.where(np.arange(size + 1) == index, array * dtype(1.01), array))
-    assert differs(array, array[::-1])
-
-
-def test_a_sweep_that_stored_only_the_source_goes_on_unless_its_optimum_has_moved(tmp_path):
+def test_a_sweep_that_stored_only_the_source_goes_on_if_vouched_for_unless_its_optimum_has_moved(tmp_path):
     namespace = script(HIDING_PLACES["attribute"][0])
     measure = risk.ExpectedUtility(namespace["u"])
-
     sweep(tmp_path, risks=measure)
-    agent = describe(agents.Uniform(), "agents.Uniform", source=True)
-    inputs = {"the list of agents": "['Uniform']", "the list of problems": "['problem']", "risk": repr([measure.spec])}
-    inputs |= agent | describe(measure, f"risk.{measure.spec}", source=True)
-    released = {"format": "rsjax sweep", "version": 1, "episodes": 4, "inputs": inputs, "resolved": {"other": ""}}
-    (tmp_path / "sweep.json").write_text(json.dumps(released))
+    inputs = {
+        **json.loads((tmp_path / "sweep.json").read_text())["settings"],
+        **{"the list of agents": "['Uniform']", "the list of problems": "['problem']", "risk": repr([measure.spec])},
+        **{"agents.Uniform": "Uniform", f"risk.{measure.spec}": "ExpectedUtility"},
+        f"risk.{measure.spec}.function": "<lambda> (code 49b1cc36f0264e71)",
+        f"risk.{measure.spec}.function.defaults": "None",
+    }
+    (tmp_path / "sweep.json").write_text(json.dumps({"version": 1, "episodes": 4, "inputs": inputs}))
+    with pytest.raises(RsjaxWarning, match=IN_DOUBT):
+        sweep(tmp_path, risks=measure)
     namespace["s"].k = 2.0
     with pytest.raises(InputError, match=r"the optimum of utility:lambda on problem was -0\.5575"):
-        sweep(tmp_path, risks=measure)
+        sweep(tmp_path, risks=measure, same_code=True)
     namespace["s"].k = 1.0
-    assert sweep(tmp_path, risks=measure, episodes=6).played_episodes == 2
-    assert manifest.read_manifest(tmp_path).members["risk"][0].computed
+    assert sweep(tmp_path, risks=measure, episodes=6, same_code=True).played_episodes == 2
+    assert sweep(tmp_path, risks=measure, episodes=7).played_episodes == 1

@@ -67,29 +67,31 @@ def test_a_selection_that_a_user_saved_opens(finished, tmp_path):
     assert rsjax.open_results(tmp_path / "part.nc").sizes["seed"] == 2
 
 
-def test_released_results_are_checked_against_their_checkpoints(tmp_path):
+def test_results_with_no_checksum_are_gathered_again_from_their_checkpoints(tmp_path):
     def rerun():
         return rsjax.run(envs.zero_mean(horizon=2), agents.LinearCVaR(0.3), "cvar:0.3", episodes=20, seeds=2, out=out)
 
     out = Path(shutil.copytree(Path(__file__).parents[1] / "fixtures" / "sweep_v1", tmp_path / "out"))
     expected = rsjax.open_results(out)
-    xr.testing.assert_identical(rerun(), expected)
     with h5py.File(out / "results.nc", "a") as file:
         file["cumulative_regret"][0, 0, 0, 1, -1] = 0
-    with pytest.warns(rsjax.RsjaxWarning, match="is damaged"):
-        xr.testing.assert_allclose(rerun(), expected, rtol=1e-12)
+    gathered = rerun()
+    assert gathered.played_episodes == 0
+    xr.testing.assert_allclose(gathered, expected, rtol=1e-12)
+    xr.testing.assert_identical(rerun(), gathered)
 
 
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda stored: {"version": 1}, "it lacks episodes"),
-        (lambda stored: [], "it has no version"),
+        (lambda stored: {"version": 1}, "it lacks 'inputs'"),
+        (lambda stored: [], "is damaged"),
+        (lambda stored: {}, "it lacks 'version'"),
         (lambda stored: stored | {"version": "1"}, "its format version is '1'"),
-        (lambda stored: stored | {"version": 3}, "Upgrade rsjax"),
-        (lambda stored: stored | {"version": 1, "episodes": "200"}, "episodes is '200'"),
-        (lambda stored: stored | {"version": 1, "episodes": 200, "inputs": [1]}, r"inputs is \[1\]"),
-        (lambda stored: stored | {"members": 3}, "fails its checksum"),
+        (lambda stored: stored | {"version": 4}, "Upgrade rsjax"),
+        (lambda stored: stored | {"version": 2}, "fails its checksum"),
+        (lambda stored: stored | {"version": 1, "episodes": 200, "inputs": [1]}, "is damaged"),
+        (lambda stored: stored | {"agents": 3}, "fails its checksum"),
         (lambda stored: stored | {"settings": {"dtype": "'float32'"}}, "fails its checksum"),
     ],
 )

@@ -9,7 +9,7 @@ import xarray as xr
 
 import rsjax
 from rsjax import Grid, InputError, ProblemGrid, RsjaxWarning, agents, envs, risk
-from rsjax.plot.style import agent_styles
+from rsjax.plot.look import agent_styles
 from rsjax.sweep.checkpoints import Checkpoint
 from tests.sweep.toys import Greedy, bandit
 
@@ -62,7 +62,7 @@ def test_results_of_an_agent_that_has_changed_are_not_taken_for_finished_after_a
 
     sweep(tmp_path, agents=Greedy())
     with monkeypatch.context() as patch:
-        patch.setattr("rsjax.sweep.worker.play_blocks", interrupt)
+        patch.setattr("rsjax.sweep.playing.play_blocks", interrupt)
         with pytest.raises(KeyboardInterrupt), pytest.warns(RsjaxWarning):
             sweep(tmp_path, agents=Greedy(0.1))
     xr.testing.assert_equal(sweep(tmp_path, agents=Greedy(0.1)), sweep(None, agents=Greedy(0.1)))
@@ -81,7 +81,7 @@ def test_changed_code_is_noticed_in_every_setting_after_the_sweep_has_grown(tmp_
     run(tmp_path, [1.0, 2.0], ["mean"])
     assert run(tmp_path, [0.5, 2.0], ["cvar:0.5", "mean"]).played_episodes == 4 * CELL
     Mine.scale = 0.1
-    with pytest.warns(RsjaxWarning, match="was 1 and is now 0.1") as caught:
+    with pytest.warns(RsjaxWarning, match=r"the code in the runs of agents\.mine.* has changed") as caught:
         after = run(tmp_path, [0.5, 1.0, 2.0], ["cvar:0.5", "mean"])
     assert (len(caught), after.played_episodes) == (1, 6 * CELL)
     xr.testing.assert_equal(after, run(None, [0.5, 1.0, 2.0], ["cvar:0.5", "mean"]))

@@ -6,8 +6,8 @@ import xarray as xr
 
 import rsjax
 from rsjax import agents, envs
-from rsjax.sweep import cells as prepare
 from rsjax.sweep.arguments import Request
+from rsjax.sweep.cells import prepare_sweep
 from tests.sweep.toys import Greedy, bandit
 
 pytestmark = pytest.mark.usefixtures("quick_compile")
@@ -15,7 +15,7 @@ BANDITS = {f"p={p}": bandit(p) for p in (0.1, 0.3, 0.6, 0.7, 0.9)}
 
 
 def problems_in_blocks(problems, agent=None, risks="mean", **options):
-    sweep = prepare.prepare_sweep(Request.of(problems, agent or Greedy(), risks, episodes=1, **options))
+    sweep = prepare_sweep(Request(problems, agent or Greedy(), risks, episodes=1, **options))
     return [sorted({run[1] for run in block.runs}) for block in sweep.new_blocks()]
 
 
@@ -32,7 +32,7 @@ def test_a_problem_of_another_shape_has_blocks_of_its_own():
 
 
 def test_a_block_holds_only_the_arrays_in_which_its_instances_differ():
-    (block,) = prepare.prepare_sweep(Request.of(BANDITS, Greedy(), "mean", episodes=1, seeds=1)).new_blocks()
+    (block,) = prepare_sweep(Request(BANDITS, Greedy(), "mean", episodes=1, seeds=1)).new_blocks()
     own = [leaf for leaf in block.job.batch(block.runs, 6).own if leaf is not None]
     assert own
     assert all(len(leaf) == 6 and (leaf[0] != leaf[1]).any() and (leaf[4] == leaf[5]).all() for leaf in own)
@@ -70,7 +70,7 @@ def checkpoints(folder):
 
 def test_a_sweep_that_was_stored_with_its_instances_apart_goes_on_that_way(tmp_path, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(prepare, "_join_instances", lambda jobs, kinds: [])
+        patch.setattr("rsjax.sweep.cells._MOST_COPIED_BYTES", 0)
         sweep(episodes=20, seeds=2, out=tmp_path)
         apart = sweep(episodes=50, seeds=2)
     before = checkpoints(tmp_path)

@@ -9,7 +9,6 @@ from pathlib import Path
 
 import pytest
 import xarray as xr
-from rsjax.sweep.store.fingerprint import describe
 
 import rsjax
 from rsjax import InputError, agents, envs
@@ -146,7 +145,7 @@ def test_an_abandoned_extension_does_not_lock_the_folder(tmp_path, monkeypatch):
 
     def abandon(**changes):
         with monkeypatch.context() as patch:
-            patch.setattr("rsjax.sweep.worker.play_blocks", interrupt)
+            patch.setattr("rsjax.sweep.playing.play_blocks", interrupt)
             with pytest.raises(KeyboardInterrupt):
                 sweep(tmp_path, **changes)
 
@@ -154,38 +153,6 @@ def test_an_abandoned_extension_does_not_lock_the_folder(tmp_path, monkeypatch):
     sweep(tmp_path)
     abandon(episodes=10**9, seeds=1000)
     assert sweep(tmp_path, episodes=500).played_episodes == 100 * 100
-
-
-SCRIPT = """
-import jax
-from rsjax import agents
-SCALE = 2
-def helper():
-    return 3
-class Mine(agents.Agent):
-    LIMIT = 4
-    @staticmethod
-    def pick():
-        return [SCALE * helper() for _ in range(5)]
-    @property
-    def size(self):
-        return 6
-    @jax.jit
-    def fast(self):
-        return 7 + Mine.LIMIT
-episodes = 8
-"""
-
-
-@pytest.mark.parametrize("digit", "2345678")
-def test_an_edit_to_an_agent_in_a_script_is_noticed(digit):
-    def fingerprint(text):
-        namespace = {"__name__": "__main__"}
-        exec(text, namespace)
-        return describe(namespace["Mine"](), "mine", source=True)
-
-    before, after = fingerprint(SCRIPT), fingerprint(SCRIPT.replace(digit, "9"))
-    assert any(after.get(path, text) != text for path, text in before.items()) == (digit != "8")
 
 
 def test_foreign_results_are_not_overwritten(tmp_path):

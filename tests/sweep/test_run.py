@@ -5,7 +5,6 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import xarray as xr
-from rsjax.sweep.request.record import recorded_episodes
 
 import rsjax
 from rsjax import InputError, TablePolicy, agents, envs, risk
@@ -167,7 +166,7 @@ def test_a_run_that_cannot_fit_is_refused_with_figures(tmp_path):
 
 
 def test_results_larger_than_memory_stream_to_disk_and_open_lazily(tmp_path, monkeypatch):
-    monkeypatch.setattr("rsjax.sweep.results.dataset._LOADED_BYTES", 10**6)
+    monkeypatch.setattr("rsjax.sweep.results_file._LOADED_BYTES", 10**6)
     options = {"episodes": 500, "seeds": 2560, "record": "all", "memory": "12MB"}
     with pytest.raises(rsjax.TooLargeError, match="Set out"):
         rsjax.run(bandit(), Greedy(), "cvar:1", **options)
@@ -193,6 +192,9 @@ def test_memory_does_not_grow_with_the_episodes():
 
 @pytest.mark.parametrize("record", [None, 7, "all", {"log": 30}], ids=str)
 def test_a_longer_sweeps_records_are_among_a_shorter_ones(record):
+    def recorded_episodes(record, episodes):
+        return Request(bandit(), Greedy(), "mean", episodes, 1, record).points
+
     lengths = [1, 29, 31, 200, 201, 777, 1000, 1001, 54_321]
     for short in lengths:
         ours = recorded_episodes(record, short)
@@ -240,11 +242,26 @@ def test_an_action_that_does_not_exist_is_an_error_and_not_a_number_to_publish()
         ({"problems": "zero-mean"}, "rsjax.load"),
         ({"problems": Coin()}, "needs a tabular MDP"),
         ({"keep_policies": True}, "set out"),
+        ({"same_code": "no"}, "same_code is 'no'"),
     ],
 )
 def test_bad_input_is_named(change, message):
     with pytest.raises(InputError, match=message):
         rsjax.run(**{"problems": bandit(), "agents": Greedy(), "risks": "mean", "episodes": 1, "seeds": 1, **change})
+
+
+@pytest.mark.parametrize("transform", [jax.jit, jax.vmap, jax.jacfwd])
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        lambda x: (Greedy(), risk.CVaR(x)),
+        lambda x: (Greedy(x), "mean"),
+        lambda x: (rsjax.Grid(Greedy(), noise=[x]), "mean"),
+    ],
+)
+def test_a_sweep_under_a_transformation_says_what_to_call_instead(transform, arguments):
+    with pytest.raises(InputError, match=r"call rsjax\.simulate"):
+        transform(lambda x: rsjax.run(bandit(), *arguments(x.sum()), episodes=1, seeds=1))(jnp.array([0.5]))
 
 
 def test_a_grid_checks_its_names_and_values():
@@ -273,11 +290,11 @@ def test_a_short_discounted_horizon_gets_an_affordable_lattice():
 
 
 def test_whole_numbers_and_floats_share_a_program():
-    request = Request.of(
+    request = Request(
         bandit(), rsjax.Grid(Greedy(), noise=[3 * 10**9, 0.5]), [risk.CVaR(1), "cvar:0.5"], episodes=1, seeds=1
     )
     (job,) = prepare_sweep(request).jobs
-    assert job.cells[0, 0, 0].agent.noise == 3e9
+    assert job.cells[0, 0, 0].parameters.agent.noise == 3e9
 
 
 class Second(rsjax.Policy):

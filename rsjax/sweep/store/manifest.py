@@ -1,3 +1,2 @@
 # MOVED
-# ruff: noqa
-from rsjax.sweep.storage import *
+from rsjax.sweep.manifest import *

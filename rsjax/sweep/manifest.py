@@ -1,0 +1,285 @@
+"""`sweep.json`: every problem, risk measure and setting of an agent that a folder has held, and which are the same.
+
+Checkpoints name their runs by the numbers in these lists, which never change, so a request may add to a sweep and
+reorder it. Runs are reused only if they are known to be the same: by their settings, their arrays, and the hash of any
+users' code. Otherwise their agent gets a new number. Its earlier runs stay, and serve again if the change is undone.
+"""
+
+import collections
+import dataclasses
+import importlib.metadata
+import inspect
+import itertools
+import json
+import warnings
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Self
+
+import jax
+import numpy as np
+
+from rsjax.core import InputError, RsjaxWarning
+from rsjax.core.numerics import digest
+from rsjax.io.archive import DamagedFileError, check_version
+from rsjax.io.files import read_bytes, replacing
+from rsjax.sweep import upgrade
+from rsjax.sweep.cells import Cell, Sweep
+from rsjax.sweep.results_file import RESULTS
+from rsjax.version import __version__
+
+Fields = dict[str, str]  # Text for each part of an agent, a problem or a measure, by its path within that.
+Numbers = dict[str, dict[str, int]]  # For "agent", "problem" and "risk", the folder's number for each name.
+
+MANIFEST, _VERSION = "sweep.json", 3
+_SETTINGS = "record", "dtype", "rollouts", "block_size", "labelled"
+_DEEPEST = 24
+UNDO = "Undo the change to resume it, or choose another folder."
+_DOUBT = (
+    "the code in the runs of agents.{} cannot be compared with the stored one, since it calls back to Python, or "
+    "rsjax, JAX or the back end has changed. Unless you stop this and pass same_code=True (--same-code), it is taken "
+    "as edited"
+)
+
+
+@dataclasses.dataclass
+class StoredAgent:
+    """One setting of an agent, as the folder knows it."""
+
+    name: str
+    fields: Fields
+    episodes: int  # Those for which it was last resolved.
+    toolchain: str  # All that decides the hashes in `code`, apart from that code.
+    code: dict[str, str]  # For each "problem,risk" in the folder's numbers, the hash of any users' code in that cell.
+    opaque: bool = False  # Whether those hashes leave out a part of the code.
+    superseded: bool = False  # Whether another version has taken its name, so that `same_code` cannot mean this one.
+
+    def change_from(self, stored: Self) -> str | None:
+        """In words, how it is known to differ from `stored`."""
+        if change := _changed_fields(f"agents.{self.name}", stored.fields, self.fields):
+            return change
+        edited = self.toolchain == stored.toolchain and not self.hashes_match(stored)
+        return (
+            f"the code in the runs of agents.{self.name}, or something that it reads, has changed" if edited else None
+        )
+
+    def hashes_match(self, stored: Self) -> bool:
+        """Whether it has the same hash in each cell that `stored` has."""
+        return stored.code.items() <= self.code.items()
+
+
+@dataclasses.dataclass
+class Manifest:
+    """The content of `sweep.json`. The position in each list or mapping is the folder's number."""
+
+    settings: Fields = dataclasses.field(default_factory=dict)
+    agents: list[StoredAgent] = dataclasses.field(default_factory=list)
+    problems: dict[str, Fields] = dataclasses.field(default_factory=dict)
+    risks: dict[str, Fields] = dataclasses.field(default_factory=dict)
+
+    @classmethod
+    def read(cls, folder: Path) -> Self:
+        """The manifest of `folder`. It is empty if no work has been stored there."""
+        path = folder / MANIFEST
+        work = [name for name in (RESULTS, "regret.png", "checkpoints/*/state.npz") if any(folder.glob(name))]
+        if not work:
+            return cls()
+        if not path.exists():
+            raise InputError(f"{folder} holds {work[0]} but no {MANIFEST} to say what made it; choose another folder.")
+        try:
+            stored = json.loads(read_bytes(path, expansion=4))
+            check_version(path, stored["version"], _VERSION)
+            if stored["version"] > 1 and stored.pop("checksum", None) != _checksum(stored):
+                raise ValueError("it fails its checksum")
+            stored = stored if stored["version"] == _VERSION else upgrade.manifest(stored)
+        except InputError:
+            raise
+        except (ValueError, KeyError, TypeError, AttributeError, SyntaxError, RecursionError) as error:
+            fault = f"it lacks {error}" if isinstance(error, KeyError) else error
+            raise DamagedFileError(f"{path} is damaged ({fault}); restore it, or choose another folder.") from None
+        agents = [StoredAgent(**agent) for agent in stored["agents"]]
+        return cls(stored["settings"], agents, stored["problems"], stored["risks"])
+
+    def write(self, folder: Path) -> None:
+        """Store it in `folder`."""
+        content = {"format": "rsjax sweep", "version": _VERSION, **vars(self), "agents": list(map(vars, self.agents))}
+        with replacing(folder / MANIFEST) as scratch:
+            scratch.write_text(json.dumps({**content, "checksum": _checksum(content)}, indent=1), encoding="utf-8")
+
+    def admit(self, sweep: Sweep, folder: Path) -> Numbers:
+        """Add what is new in `sweep`. It is refused if it changes or leaves out a problem, a measure or a setting."""
+        request = sweep.request
+        settings = {name: repr(getattr(request, name)) for name in _SETTINGS}
+        problems = {label: describe(problem) for label, problem in request.problems.items()}
+        risks = {risk.spec: describe(risk) for risk in request.risks}
+        for change in filter(None, self._changes(settings, problems, risks)):
+            raise InputError(f"{folder} holds a different sweep: {change}. {UNDO}")
+        self.settings, self.problems, self.risks = settings, self.problems | problems, self.risks | risks
+        by_problem, by_risk = (dict(zip(held, itertools.count())) for held in (self.problems, self.risks))
+        keys = [f"{by_problem[label]},{by_risk[spec]}" for label in problems for spec in risks]
+        agents = self._admit_agents(sweep, keys, folder)
+        return {"agent": agents, "problem": by_problem, "risk": by_risk}
+
+    def supersede(self, played: dict[str, int]) -> bool:
+        """Note that the folder's results are now those of these agents. Returns whether that changes anything."""
+        former = [old for at, old in enumerate(self.agents) if played.get(old.name, at) != at and not old.superseded]
+        for old in former:
+            old.superseded = True
+        return bool(former)
+
+    def attributes(self, played: dict[str, int]) -> dict[str, str]:
+        """What the results keep of it, so that figures and combined results know an agent that was edited.
+
+        Users' code has two hashes there: one of all else that decides its program, and one of that program.
+        """
+        agents = {name: self.agents[number] for name, number in played.items()}
+        context = _checksum([self.problems, self.risks, self.settings["dtype"], self.settings["rollouts"]])
+        code = {
+            name: [_checksum([context, agent.toolchain]), _checksum(agent.code)]
+            for name, agent in agents.items()
+            if any(agent.code.values())
+        }
+        return {
+            names.AGENT_ORDER: json.dumps([agent.name for agent in self.agents]),
+            names.AGENT_CODE: json.dumps(code),
+        }
+
+    def _changes(self, settings: Fields, problems: dict[str, Fields], risks: dict[str, Fields]) -> Iterator[str | None]:
+        if self.settings.get("labelled") == "False" != settings["labelled"]:
+            yield "its problem was given alone, and so has other draws than one of a grid or a mapping"
+        for noun, held, given in [("problem", self.problems, problems), ("risk measure", self.risks, risks)]:
+            yield from (f"it has the {noun} {name!r}, which is now left out" for name in held if name not in given)
+        yield _changed_fields("", self.settings, settings)
+        for label, fields in self.problems.items():
+            advice = upgrade.rounding_advice(fields, problems[label])
+            yield f"{label!r} {advice}" if advice else _changed_fields(f"problems.{label}", fields, problems[label])
+        yield from (_changed_fields(f"risk.{spec}", fields, risks[spec]) for spec, fields in self.risks.items())
+
+    def _admit_agents(self, sweep: Sweep, keys: list[str], folder: Path) -> dict[str, int]:
+        """Each agent takes the number of one that plays as it does, under its own name if possible, or a new number."""
+        request, wanted = sweep.request, _as_stored(sweep, keys)
+        numbers, namesakes, changes = dict[str, int](), collections.defaultdict(list), dict[str, str]()
+        for number, stored in enumerate(self.agents):
+            namesakes[stored.name].insert(0, number)
+        for row, now in enumerate(wanted):
+            alike = self._alike(sweep, row, now, namesakes[now.name], folder)
+            vouched = [number for number, sure in alike.items() if not sure and not self.agents[number].superseded]
+            if found := vouched * request.same_code or [number for number, sure in alike.items() if sure]:
+                numbers[now.name] = min(found, key=lambda number: self.agents[number].superseded)
+            elif namesakes[now.name]:
+                changes[now.name] = now.change_from(self.agents[(vouched or namesakes[now.name])[0]]) or _DOUBT
+            for number in set(namesakes[now.name]) - set(vouched):
+                self.agents[number].superseded = True
+        free = sorted(set(range(len(self.agents))) - set(numbers.values()))
+        for row, now in enumerate(wanted):
+            if now.name not in numbers:
+                renamed = (number for number, sure in self._alike(sweep, row, now, free, folder).items() if sure)
+                numbers[now.name] = number = next(renamed, len(self.agents))
+                free = [other for other in free if other != number]
+            if numbers[now.name] == len(self.agents):
+                self.agents.append(now)
+            else:
+                self.agents[numbers[now.name]] = now
+                changes.pop(now.name, None)
+        labels = {entry.name: entry.label for entry in request.entries}
+        for label, name in {labels[name]: name for name in reversed(changes)}.items():
+            change = changes[name].replace("{}", name)
+            message = f"{change}, so {label} is played again. Its earlier runs stay in {folder}, in case you undo that."
+            warnings.warn(message, RsjaxWarning, stacklevel=2)
+        return {now.name: numbers[now.name] for now in wanted}
+
+    def _alike(self, sweep: Sweep, row: int, now: StoredAgent, numbers: list[int], folder: Path) -> dict[int, bool]:
+        """Those of these stored agents that `now` is not known to differ from, each with whether it is the same."""
+        alike = {}
+        for number in numbers:
+            stored = self.agents[number]
+            if stored.episodes != now.episodes and not _changed_fields("", stored.fields, now.fields):
+                _check_extensible(sweep, row, stored.episodes, folder)
+            if not now.change_from(stored):
+                alike[number] = now.hashes_match(stored) and not now.opaque
+        return alike
+
+
+def _as_stored(sweep: Sweep, keys: list[str]) -> list[StoredAgent]:
+    """Each agent of the sweep as the folder would know it. `keys` are those of its cells, in their order."""
+    request, arrays, agents = sweep.request, dict[int, str](), []
+
+    def code_of(cell: Cell) -> str:
+        """A hash of the cell's program, and of the arrays that users' code may have given on the host."""
+        if id(shared := cell.shared) not in arrays:
+            arrays[id(shared)] = _checksum(
+                describe(jax.tree.leaves([shared.task, shared.prepared, shared.referee.menu]))
+            )
+        own = describe(jax.tree.leaves([cell.parameters.agent, cell.parameters.objective, cell.parameters.risk]))
+        return _checksum([cell.code.text, arrays[id(shared)], own])
+
+    versions = [f"{name} {importlib.metadata.version(name)}" for name in ("jax", "jaxlib", "numpy", "flax", "optax")]
+    toolchain = ", ".join([f"rsjax {__version__}", *versions, sweep.backend])
+    for row, entry in enumerate(request.entries):
+        cells = [sweep.cells[row, *at] for at in np.ndindex(len(request.problems), len(request.risks))]
+        code = {key: cell.code.text and code_of(cell) for key, cell in zip(keys, cells, strict=True)}
+        opaque = any(cell.code.opaque for cell in cells)
+        agents.append(StoredAgent(entry.name, describe(entry.agent), request.episodes, toolchain, code, opaque))
+    return agents
+
+
+def _check_extensible(sweep: Sweep, row: int, episodes: int, folder: Path) -> None:
+    """Refuse an agent that would resolve a setting otherwise than it did for this many episodes."""
+    request, entry = sweep.request, sweep.request.entries[row]
+    for at in np.ndindex(len(request.problems), len(request.risks)):
+        task, objective = (cell := sweep.cells[row, *at]).shared.task, cell.parameters.objective
+        then, now = (describe(entry.agent.resolve(task, objective, count)) for count in (episodes, request.episodes))
+        for path in (path for path in then if now.get(path) != then[path]):
+            raise InputError(
+                f"{folder} holds a sweep of {episodes:,} episodes, and agents.{entry.name}{path} depends on that "
+                f"number, so it cannot become one of {request.episodes:,}. {UNDO}"
+            )
+
+
+def _changed_fields(owner: str, stored: Fields, now: Fields) -> str | None:
+    """In words, the first fields that differ. A field that a later version adds or drops does not orphan a folder."""
+    changed = [path for path, text in stored.items() if now.get(path, text) != text]
+    # Where a class has changed, so have its fields, and those would hide the cause.
+    shown = [path for path in changed if not any(path.startswith(f"{outer}.") for outer in changed)]
+    return "; ".join(f"{owner}{path} was {stored[path]} and is now {now[path]}" for path in shown[:3]) or None
+
+
+def describe(value: object, path: str = "") -> Fields:
+    """Text for each part of `value`, by its path. Numbers and names stand as they are, and arrays as hashes."""
+    parts: Iterable[tuple[object, object]] = ()
+    if value is None or isinstance(value, str | bool):
+        text = repr(value)
+    elif dataclasses.is_dataclass(value) and not isinstance(value, type):
+        text = type(value).__name__
+        parts = [(field.name, getattr(value, field.name)) for field in dataclasses.fields(value) if field.compare]
+    elif callable(value) or inspect.ismodule(value):
+        text = "code"
+    elif isinstance(value, Mapping):
+        text, parts = f"keys {list(map(str, value))}", value.items()
+    elif isinstance(value, tuple | list) and all(isinstance(item, int | str) for item in value):
+        text = repr(list(value)) if len(value) <= 8 else f"{len(value)} items {digest(repr(list(value)).encode())}"
+    elif isinstance(value, tuple | list):
+        text, parts = f"{len(value)} items", enumerate(value)
+    elif isinstance(value, int | float) or hasattr(value, "__array__"):
+        text = _describe_array(np.asarray(value))
+    else:
+        text = getattr(value, "__name__", None) or type(value).__name__
+    fields = {path: text}
+    for name, part in parts if path.count(".") < _DEEPEST else ():
+        fields |= describe(part, f"{path}.{name}")
+    return fields
+
+
+def _describe_array(array: np.ndarray) -> str:
+    """The last few bits are left out, since they may differ between the machines that build one problem."""
+    if array.dtype.kind not in "biuf":
+        return digest(repr(array.tolist()).encode())
+    if array.ndim == 0:
+        return f"{array.item():.11g}"
+    fraction, exponent = np.frexp(array.astype(np.float64))
+    rounded = np.ldexp(np.round(fraction * 2**32), exponent - 32) + 0.0
+    return f"array{list(array.shape)} {digest(rounded.tobytes())}"
+
+
+def _checksum(content: object) -> str:
+    return digest(json.dumps(content, sort_keys=True).encode())
