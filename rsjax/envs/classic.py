@@ -1,4 +1,4 @@
-"""Textbook problems, written from their descriptions, and random tabular MDPs."""
+"""Textbook problems and those of papers, written from their descriptions."""
 
 import math
 from collections.abc import Iterable, Sequence
@@ -7,13 +7,10 @@ from typing import Any
 import numpy as np
 
 from rsjax.core import check_count, check_number
-from rsjax.core.checks import seeded_generator
-from rsjax.envs.sampling import check_sizes, random_laws
-from rsjax.mdp import MDP, Id, from_arrays, from_outcomes
-from rsjax.mdp.horizon import check_horizon
+from rsjax.mdp import MDP, Id, Problem, from_arrays, from_linear, from_outcomes
 
 
-def _from_rows(rows: Iterable[Sequence[Any]], states: Sequence[Id], actions: Sequence[Id], **options: Any) -> MDP:
+def _from_rows(rows: Iterable[Sequence[float]], states: Sequence[Id], actions: Sequence[Id], **options: Any) -> MDP:
     """An MDP from rows of (state, action, next state, probability, reward), by index."""
     return from_outcomes(*zip(*rows, strict=True), states=states, actions=actions, **options)
 
@@ -25,7 +22,6 @@ def riverswim(*, horizon: int = 20, states: int = 6, small: float = 1, large: fl
     `small` in state 0. "right" moves upstream with probability 0.6, stays with 0.35 and slips back with 0.05. In the
     last state it pays `large`, and slips back with probability 0.4.
     """
-    check_horizon(horizon)
     last = check_count("states", states, at_least=2, at_most=10**6) - 1
     check_number("small", small)
     check_number("large", large)
@@ -45,7 +41,6 @@ def machine_replacement(
     `failure` when most worn, which pays ``-breakdown`` and brings a new one. Otherwise its wear grows by one with
     probability 0.5. "replace" pays ``-replacement``.
     """
-    check_horizon(horizon)
     last = check_count("states", states, at_least=2, at_most=10**6) - 1
     check_number("failure", failure, at_least=0, at_most=1)
     check_number("replacement", replacement)
@@ -64,7 +59,6 @@ def gamblers_ruin(*, horizon: int = 10, target: int = 8, win: float = 0.6) -> MD
     The state is the capital, at first half of `target`. The action is the stake, from 0 to what can be paid and no
     more than the target needs. It is won with probability `win`. The return is the change in capital.
     """
-    check_horizon(horizon)
     check_count("target", target, at_least=2, at_most=2000)
     check_number("win", win, at_least=0, at_most=1)
     rows = [
@@ -85,17 +79,16 @@ def inventory(
     `capacity`. Demand is Binomial(`capacity`, `demand`). A step pays `price` for each sale, less `cost` for each unit
     ordered and `holding` for each unit left.
     """
-    check_horizon(horizon)
     check_count("capacity", capacity, at_most=150)
     check_number("demand", demand, at_least=0, at_most=1)
     for name, value in [("price", price), ("cost", cost), ("holding", holding)]:
         check_number(name, value)
     sizes = range(capacity + 1)
-    law = [math.comb(capacity, wanted) * demand**wanted * (1 - demand) ** (capacity - wanted) for wanted in sizes]
+    probs = [math.comb(capacity, wanted) * demand**wanted * (1 - demand) ** (capacity - wanted) for wanted in sizes]
     rows = []
     for stock in sizes:
         for order in range(capacity - stock + 1):
-            for wanted, chance in enumerate(law):
+            for wanted, chance in enumerate(probs):
                 sold = min(wanted, stock + order)
                 left = stock + order - sold
                 rows.append((stock, order, left, chance, price * sold - cost * order - holding * left))
@@ -149,13 +142,16 @@ def liang_luo(*, horizon: int = 5) -> MDP:
     return from_arrays(transitions, rewards, horizon=horizon, actions=range(1, 6))
 
 
-def random_tabular(*, seed: int = 0, states: int = 5, actions: int = 3, horizon: int = 6, rewards: int = 3) -> MDP:
-    """A random MDP: each state and action has its own Dirichlet laws of next state and of reward.
+def zero_mean(*, horizon: int = 6) -> Problem:
+    """A linear MDP in which every action has mean reward 0, so that only risk tells policies apart.
 
-    The rewards are the whole numbers below `rewards`. Instances of one size share their array shapes and lattice.
+    Appendix I.6 gives the sizes (S = 3, A = 2, d = 2, H = 6, M = 3). The numbers are this library's.
     """
-    check_sizes(states, actions, rewards, horizon)
-    generator = seeded_generator(seed)
-    transitions = random_laws(generator, (states, actions), states)
-    reward_probs = random_laws(generator, (states, actions), rewards)
-    return from_arrays(transitions, np.arange(rewards), reward_probs=reward_probs, horizon=horizon)
+    weight = np.array([[0.1, 0.9], [0.8, 0.2], [0.3, 1.0]])
+    return from_linear(
+        np.stack([weight, 1 - weight], -1),
+        next_state_laws=[[0.1, 0.3, 0.6], [0.6, 0.3, 0.1]],
+        reward_laws=[[0.5, 0, 0.5], [0.02, 0.96, 0.02]],
+        rewards=[-1, 0, 1],
+        horizon=horizon,
+    )

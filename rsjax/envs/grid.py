@@ -2,17 +2,20 @@
 
 import functools
 import math
-from typing import Any, ClassVar, NamedTuple
+from typing import ClassVar, NamedTuple
 
 import jax
 import numpy as np
-from scipy import special
+import scipy
 
-from rsjax.core import InputError, check_memory, check_number, is_traced
+from rsjax.core import InputError, PyTree, Scalar, check_memory, check_number, is_traced
 from rsjax.mdp import Environment
-from rsjax.risk import CVaR, Mean, RiskMeasure, parse
+from rsjax.risk import RiskMeasure, form_of, parse
 
 REACH = 4.5  # Standard deviations that a grid covers: 7 parts in a million lie beyond.
+
+State = tuple[jax.Array, ...]  # The step, and then whatever else a built-in environment carries.
+Transition = tuple[jax.Array, State, jax.Array, jax.Array]  # The answer of `Environment.step`.
 
 
 class Utility(NamedTuple):
@@ -25,7 +28,7 @@ class Utility(NamedTuple):
     step: float
     capped: bool
 
-    def of(self, rewards: Any) -> np.ndarray:
+    def of(self, rewards: Scalar) -> np.ndarray:
         """The utility of ending with each of these rewards, at each position on a new last axis."""
         ends = np.asarray(rewards, np.float32)[..., None] + self.positions.astype(np.float32)
         return np.minimum(ends, 0) if self.capped else ends
@@ -82,13 +85,13 @@ class GridEnvironment(Environment):
 
 def tau_of(risk: RiskMeasure) -> float | None:
     """The tau of one CVaR, 1 for the mean, and None for any other measure."""
-    if type(risk) is CVaR and not is_traced(risk) and not np.ndim(risk.tau):
-        return float(risk.tau)
-    return 1.0 if type(risk) is Mean else None
+    if (form := form_of(risk)).is_cvar and not is_traced(risk) and np.ndim(form.tau) == 0:
+        return float(form.tau)
+    return 1.0 if form.is_mean else None
 
 
 @functools.lru_cache(maxsize=64)
-def _solved(structure: Any, fields: tuple[float, ...], spacing: float, capped: bool) -> tuple[np.ndarray, np.ndarray]:
+def _solved(structure: PyTree, fields: tuple[float, ...], spacing: float, capped: bool) -> tuple[np.ndarray, ...]:
     """The positions, and the best expected utility at each. One recursion serves every tau below 1."""
     env = jax.tree.unflatten(structure, fields)
     first, last, step = env._size(spacing).positions
@@ -98,12 +101,12 @@ def _solved(structure: Any, fields: tuple[float, ...], spacing: float, capped: b
 
 def cells(centres: np.ndarray, width: float) -> np.ndarray:
     """The standard normal's mass in the cell about each centre, with the tails in the outer cells of the last axis."""
-    inner = special.ndtr(centres[..., :-1] + width / 2)
+    inner = scipy.special.ndtr(centres[..., :-1] + width / 2)
     return np.diff(inner, prepend=0, append=1)
 
 
 def normal_moves(points: np.ndarray, means: np.ndarray, deviation: float) -> np.ndarray:
-    """[means, points], normal laws on evenly spaced points. Each is narrowed by the variance that rounding adds."""
+    """[means, points], normal distributions on evenly spaced points, less the variance that rounding adds."""
     tick = points[1] - points[0]
     narrowed = math.sqrt(deviation**2 - tick**2 / 12)
     moves = cells((points - means[:, None]) / narrowed, tick / narrowed)

@@ -2,31 +2,32 @@
 
 import numbers
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
 
-from rsjax.core import InputError, check_count, check_number, is_traced, static
+from rsjax.core import InputError, PyTree, check_count, check_number, is_traced, static
 from rsjax.core.user_code import check_arguments, outline
-from rsjax.mdp.environment import Environment, return_range_of, reward_range_of
+from rsjax.mdp.problem import Environment, return_range_of, reward_range_of
 
 _MOST_CATEGORIES = 10_000
 
-State = tuple[Any, jax.Array, jax.Array]  # gymnax's state, the last observation, and the step.
+Gymnax: TypeAlias = Any  # An object with the methods of a gymnax environment, which is checked as it is used.
+State = tuple[PyTree, jax.Array, jax.Array]  # gymnax's state, the last observation, and the step.
 
 
 class GymnaxEnvironment(Environment):
     """The environment that `from_gymnax` builds and describes."""
 
-    env: Any = static()
-    params: Any
+    env: Gymnax = static()
+    params: PyTree
     horizon: int = static()
     num_actions: int = static()
-    return_range: Any = static(default=None)
-    reward_range: Any = static(default=None)
+    return_range: tuple[float, float] | None = static(default=None)
+    reward_range: tuple[float, float] | None = static(default=None)
     resolution: float | None = static(default=None)
-    observe: Callable[[Any], Any] | None = static(default=None)
+    observe: Callable[[PyTree], PyTree] | None = static(default=None)
     categories: int | None = static(default=None)  # How many values an observation has, if it is an index.
 
     def __post_init__(self) -> None:
@@ -66,7 +67,7 @@ class GymnaxEnvironment(Environment):
         ended = jnp.where(step == self.horizon - 1, true_end, ended)
         return observation, (inner, observation, step + 1), jnp.squeeze(jnp.asarray(reward, float)), ended
 
-    def _call(self, method: str, lengths: tuple[int, ...], key: jax.Array, *arguments: Any) -> Any:
+    def _call(self, method: str, lengths: tuple[int, ...], key: jax.Array, *arguments: PyTree) -> PyTree:
         params = jax.tree.map(_in_32_bits, self.params)
         with jax.enable_x64(False):  # Many of gymnax's environments cannot be traced in 64 bits.
             answer = getattr(self.env, method)(key, *arguments, params)
@@ -75,7 +76,7 @@ class GymnaxEnvironment(Environment):
             raise InputError(f"{_name(self.env)}.{method} returned {outline(answer)}; gymnax's returns {parts}.")
         return answer
 
-    def _vector(self, observation: Any) -> jax.Array:
+    def _vector(self, observation: PyTree) -> jax.Array:
         if self.observe is not None:
             observation = self.observe(observation)
         elif self.categories is not None and jnp.size(observation) == 1:
@@ -84,14 +85,14 @@ class GymnaxEnvironment(Environment):
 
 
 def from_gymnax(
-    env: Any,
-    params: Any = None,
+    env: Gymnax,
+    params: PyTree = None,
     *,
     horizon: int | None = None,
     return_range: tuple[float, float] | None = None,
     reward_range: tuple[float, float] | None = None,
     resolution: float | None = None,
-    observe: Callable[[Any], Any] | None = None,
+    observe: Callable[[PyTree], PyTree] | None = None,
 ) -> GymnaxEnvironment:
     """A gymnax environment with discrete actions, as a problem: ``from_gymnax(*gymnax.make(ID), ...)``.
 
@@ -129,7 +130,7 @@ def from_gymnax(
     return GymnaxEnvironment(env, params, horizon, count, return_range, reward_range, resolution, observe, categories)
 
 
-def _num_actions(env: Any, params: Any) -> int:
+def _num_actions(env: Gymnax, params: PyTree) -> int:
     space = _space(env, "action_space", params)
     if space is not None and not hasattr(space, "n"):  # Its num_actions is then the length of one action.
         raise InputError(
@@ -139,14 +140,14 @@ def _num_actions(env: Any, params: Any) -> int:
     return check_count(f"{_name(env)}.num_actions", getattr(env, "num_actions", None) if space is None else space.n)
 
 
-def _space(env: Any, method: str, params: Any) -> Any:
+def _space(env: Gymnax, method: str, params: PyTree) -> Any:
     try:
         return getattr(env, method)(params) if hasattr(env, method) else None
     except NotImplementedError:
         return None
 
 
-def _time_limit(params: Any) -> int | None:
+def _time_limit(params: PyTree) -> int | None:
     limit = getattr(params, "max_steps_in_episode", None)
     if limit is None or is_traced(limit) or jnp.ndim(limit):
         return None
@@ -154,12 +155,12 @@ def _time_limit(params: Any) -> int | None:
     return int(limit)
 
 
-def _in_32_bits(leaf: Any) -> Any:
+def _in_32_bits(leaf: PyTree) -> PyTree:
     if isinstance(leaf, numbers.Number) and not hasattr(leaf, "dtype"):
         return leaf
     narrow = {"float64": "float32", "int64": "int32"}.get(str(getattr(leaf, "dtype", None)))
     return leaf if narrow is None else leaf.astype(narrow)
 
 
-def _name(env: Any) -> str:
+def _name(env: object) -> str:
     return name if isinstance(name := getattr(env, "name", None), str) else type(env).__name__

@@ -5,10 +5,10 @@ import math
 import jax
 import jax.numpy as jnp
 import numpy as np
-from scipy import sparse
+import scipy
 
 from rsjax.core import Scalar, check_count, check_number, static
-from rsjax.envs.grid import GridEnvironment, GridSize, Utility, cells
+from rsjax.envs.grid import GridEnvironment, GridSize, State, Transition, Utility, cells
 
 _WALLS = np.ones((8, 8), bool)  # By x, then y.
 _WALLS[1:-1, 1:-1] = False
@@ -16,8 +16,6 @@ _WALLS[3:6, 5] = _WALLS[5, 2:6] = True
 _MOVES = np.array([(-1, 0), (1, 0), (0, -1), (0, 1)], np.float32)
 _GOAL, _GUARDED, _START = (6, 2), (5, 1), (0.6, 3.6)
 _PRIZE, _CHARGED_STEPS = 16.0, 32
-
-State = tuple[jax.Array, jax.Array, jax.Array]  # The step, the position, and whether the guarded cell has been entered.
 
 
 class GuardedMaze(GridEnvironment):
@@ -39,7 +37,7 @@ class GuardedMaze(GridEnvironment):
         state = jnp.int32(0), jax.random.uniform(key, (2,), jnp.float32, *_START), jnp.asarray(False)
         return self._observe(state), state
 
-    def step(self, key: jax.Array, state: State, action: jax.Array) -> tuple[jax.Array, State, jax.Array, jax.Array]:
+    def step(self, key: jax.Array, state: State, action: jax.Array) -> Transition:
         """Move left, right, down or up, unless a wall is in the way."""
         step, position, entered = state
         draws = jax.random.uniform(key, (4,), jnp.float32, minval=2.0**-24)
@@ -70,7 +68,7 @@ class GuardedMaze(GridEnvironment):
         centres = edges[:-1] + 0.5 / split
         free, goal = _at_points(~_WALLS, centres), _at_points(_only(_GOAL), centres)
         parts = [_moves(centres, move, float(self.noise)) for move in _MOVES]
-        clear, guarded = (sparse.vstack(part, "csr") for part in zip(*parts, strict=True))
+        clear, guarded = (scipy.sparse.vstack(part, "csr") for part in zip(*parts, strict=True))
         every = clear + guarded
         values, step = np.tile(utility.of(0), (2, free.sum(), 1)), self.horizon - 1
         while step >= 0:
@@ -109,7 +107,7 @@ def _at_points(by_cell: np.ndarray, centres: np.ndarray) -> np.ndarray:
     return by_cell[np.ix_(cell, cell)]
 
 
-def _moves(centres: np.ndarray, move: np.ndarray, noise: float) -> list[sparse.csr_array]:
+def _moves(centres: np.ndarray, move: np.ndarray, noise: float) -> "list[scipy.sparse.csr_array]":
     """The chances that a move leads from one free point to another: clear of the guarded cell, and through it."""
     tick, noise = centres[1] - centres[0], max(noise, 1e-9)
     free, guarded = _at_points(~_WALLS, centres), _at_points(_only(_GUARDED), centres)
@@ -127,7 +125,7 @@ def _moves(centres: np.ndarray, move: np.ndarray, noise: float) -> list[sparse.c
         part[part < 1e-6] = 0
     parts[1] += np.diag(touched)  # A move that is refused stays where it is.
     parts[0] += np.diag(1 - parts[0].sum(1) - parts[1].sum(1))
-    return [sparse.csr_array(np.where(part > 1e-12, part, 0).astype(np.float32)) for part in parts]
+    return [scipy.sparse.csr_array(np.where(part > 1e-12, part, 0).astype(np.float32)) for part in parts]
 
 
 def _is_wall(position: jax.Array) -> jax.Array:

@@ -97,5 +97,5 @@ def test_bad_value_classes(problem):
         ValueClass.of(problem, [2 * laws[0], *laws[1:]])
     with pytest.raises(InputError, match="needs Problem"):
         hypotheses.completeness_error(problem.mdp)
-    with pytest.raises(TooLargeError, match="160,000 return .* at step 0"):
+    with pytest.raises(TooLargeError, match="160,000 return distributions at step 0"):
         envs.random_values(models=200, horizon=2)
