@@ -111,9 +111,9 @@ def trading(
     """Trade a mean-reverting asset with an inventory limit and costs. The price is continuous, so there is no table.
 
     The price, measured from its long-run mean, follows x′ = persistence·x + volatility·ε with standard normal ε, and
-    starts from its stationary distribution. At each step the trader picks an inventory from −limit to limit lots and earns
-    inventory·(x′ − x), less `cost` for each lot traded. The inventory starts at 0 and is sold off after the last step.
-    The observation is (x over its stationary standard deviation, inventory / limit).
+    starts from its stationary distribution. At each step the trader picks an inventory from −limit to limit lots and
+    earns inventory·(x′ − x), less `cost` for each lot traded. The inventory starts at 0 and is sold off after the last
+    step. The observation is (x over its stationary standard deviation, inventory / limit).
 
     >>> trading(horizon=2, limit=1).discretise(0.5).num_states
     69

@@ -1,13 +1,25 @@
 """Classes of models, return distributions and policies, which a `Problem` carries for the confidence-set agents."""
 
-from rsjax.hypotheses.complexity import bellman_eluder_dimension, bracketing_number, covering_number, eluder_dimension
+from rsjax.hypotheses.complexity import (
+    bellman_eluder_dimension,
+    bracketing_number,
+    covering_number,
+    eluder_dimension,
+    witness_rank,
+)
 from rsjax.hypotheses.covers import Bounds
 from rsjax.hypotheses.families import factored_models, grid_models, low_rank_models, mixture_models, product_models
 from rsjax.hypotheses.infinite import LinearMixture, linear_mixture
 from rsjax.hypotheses.model_class import ModelClass
 from rsjax.hypotheses.parametric import ParametricModels, parametric_models
-from rsjax.hypotheses.plans import ModelPlans, optimal_plans
-from rsjax.hypotheses.policy_class import PolicyClass, all_policies, optimal_policies, softmax_policies
+from rsjax.hypotheses.policy_class import (
+    ModelPlans,
+    PolicyClass,
+    all_policies,
+    optimal_plans,
+    optimal_policies,
+    softmax_policies,
+)
 from rsjax.hypotheses.value_class import (
     ValueClass,
     closure_values,
@@ -16,7 +28,6 @@ from rsjax.hypotheses.value_class import (
     model_values,
     optimal_values,
 )
-from rsjax.hypotheses.witness import witness_rank
 
 __all__ = [
     "Bounds", "LinearMixture", "ModelClass", "ModelPlans", "ParametricModels", "PolicyClass", "ValueClass",

@@ -4,13 +4,11 @@ import math
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
-import numpy as np
-
 from rsjax.core import InputError, Node, TooLargeError, check_memory, is_traced
 from rsjax.core.checks import short_list
 from rsjax.hypotheses.covers import Bounds, Cover
 from rsjax.mdp import MDP, Lattice, Problem
-from rsjax.mdp.resolution import AtomLimits, choose_lattice, covering_lattice, finest_chosen, reward_ends
+from rsjax.mdp.lattice import AtomLimits, choose_lattice, covering_lattice, finest_chosen, reward_ends
 from rsjax.mdp.unrounded import LEARNERS_RETURNS, MOST_EXACT_RETURNS
 
 MOST_MEMBERS = 100_000  # The most models, policies, or return distributions of one step, that a class may hold.
@@ -99,19 +97,6 @@ def shared_lattice(sources: Sequence[MDP | HypothesisClass], resolution: float |
     if lattice.automatic and not lattice.exact:
         return covering_lattice(reward_ends(sources), _LIMITS.rounded)
     return lattice
-
-
-def move_levels(table: np.ndarray, step: int, old: Lattice, new: Lattice) -> np.ndarray:
-    """A table [members, S, levels, ...] of one step on another lattice. A new level copies the nearest old one."""
-    if table.shape[2] == 1:
-        return table
-    nearest = np.round(new.so_far(step) / old.step).astype(np.int64) - old.base[step]
-    return table[:, :, np.clip(nearest, 0, table.shape[2] - 1)]
-
-
-def drop_levels(table: np.ndarray) -> np.ndarray:
-    """A table [members, S, levels, ...] with one level, if no member depends on the reward so far."""
-    return table[:, :, :1] if (table == table[:, :, :1]).all() else table
 
 
 def check_size(what: str, members: int, bytes_each: float, advice: str) -> None:

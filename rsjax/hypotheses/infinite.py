@@ -1,8 +1,8 @@
 """Classes with a continuum of models, which share one list of outcomes, and the simplest: all mixtures of some MDPs."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
-from typing import NoReturn, Self, TypeVar
+from collections.abc import Sequence
+from typing import NoReturn, Self
 
 import jax
 import jax.numpy as jnp
@@ -21,8 +21,6 @@ from rsjax.mdp import MDP, Lattice
 from rsjax.mdp.reach import lattice_rewards
 from rsjax.operators import OutcomeWeights
 from rsjax.operators.statistics.likelihood import Likelihood
-
-T = TypeVar("T")
 
 _TRUE_VISITS = 1e6  # The truth is fitted as if each state and action had been tried this often.
 _LEAST_WEIGHT = 1e-12  # Added to each coordinate of a mixture's point, so that the cube's origin is a mixture too.
@@ -56,14 +54,9 @@ class InfiniteModels(Models):
         """[points, dimension]: corners of the cube and points inside it."""
         raise NotImplementedError
 
-    def _of_listed(self, listed: ModelClass) -> Self:
-        """The same class, with its listed members on another lattice."""
-        raise NotImplementedError
-
     @property
-    def lattice(self) -> Lattice:
-        """The lattice of every model."""
-        return self.listed.lattice
+    def _given(self) -> MDP:
+        return self.listed._given
 
     def __bool__(self) -> bool:
         return True
@@ -109,32 +102,20 @@ class InfiniteModels(Models):
         return float(self._likeliest(mdp)[1])
 
     def _some_members(self, most: int) -> ModelClass:
-        points = self._spread_points(most)
-        check_model_count(len(points), jax.eval_shape(InfiniteModels._mdp, self, points[0]).shift.size)
-        return ModelClass._of_stack(self._at_each(InfiniteModels._mdp, points), self.lattice)
+        return self._members_at(self._spread_points(most))
 
-    @once_on_host
-    @jax.jit(static_argnums=1)
-    def _at_each(self, method: Callable[[Self, Array], T], points: Array) -> T:
-        """The stack of a method's answers at these points of the cube."""
-        return jax.lax.map(lambda point: method(self, point), points)
+    def _members_at(self, points: np.ndarray) -> ModelClass:
+        check_model_count(len(points), jax.eval_shape(_mdps_at, self, points[:1]).shift.size)
+        return ModelClass._of_stack(once_on_host(_mdps_at)(self, points), self.lattice)
 
     def _is_a_line_through(self, mdp: MDP) -> bool:
         """Whether the members are known to lie on a line that holds `mdp`."""
         return False
 
-    @property
-    def _sizes(self) -> tuple[int, int, int]:
-        return self.listed._sizes
 
-    def _on_lattice(self, lattice: Lattice) -> Self:
-        return self if self._fits(lattice) else self._of_listed(self.listed._on_lattice(lattice))
-
-    def _possible_rewards(self) -> Iterator[np.ndarray]:
-        return self.listed._possible_rewards()
-
-    def _check(self, mdp: MDP) -> None:
-        self.listed._check(mdp)
+@jax.jit
+def _mdps_at(models: InfiniteModels, points: Array) -> MDP:
+    return jax.lax.map(models._mdp, points)
 
 
 def codes_of(listed: ModelClass) -> np.ndarray:
@@ -217,8 +198,8 @@ class LinearMixture(InfiniteModels):
         kernels = np.moveaxis(np.exp(np.asarray(bases.log_probs)[..., :-1, :]), -1, 1)
         return cls(bases, codes_of(bases), np.ascontiguousarray(kernels), shared)
 
-    def _of_listed(self, listed: ModelClass) -> Self:
-        return self._of(listed, self.shared)
+    def _on_lattice(self, lattice: Lattice) -> Self:
+        return self if self._fits(lattice) else self._of(self.listed._on_lattice(lattice), self.shared)
 
     def _misfit(self, mdp: MDP) -> float:
         return float(self._nearest(mdp)[1])

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from rsjax.core import Array, InputError, Node, Scalar, check_memory
-from rsjax.core.numerics import once_on_host, total
+from rsjax.core.numerics import member, once_on_host, total
 from rsjax.core.xla.tuning import materialise
 from rsjax.hypotheses import eluder
 from rsjax.hypotheses.base import MEMORY_SHARE, HypothesisClass, check_size, check_table, list_of, shared_lattice
@@ -26,6 +26,11 @@ class Models(HypothesisClass):
 
     slot: ClassVar[str] = "models"
 
+    @property
+    def _given(self) -> MDP:
+        """A stack of members with their true rewards, which between them allow every outcome that any member does."""
+        raise NotImplementedError
+
     def _misfit(self, mdp: MDP) -> float:
         """The total variation from `mdp` to the nearest member, at its largest over (h, s, a)."""
         raise NotImplementedError
@@ -33,6 +38,28 @@ class Models(HypothesisClass):
     def _some_members(self, most: int) -> "ModelClass":
         """All the members of a finite class, or up to `most` that are spread over an infinite one."""
         raise NotImplementedError
+
+    @property
+    def lattice(self) -> Lattice:
+        """The lattice of every model."""
+        return self._given.lattice
+
+    @property
+    def _sizes(self) -> tuple[int, int, int]:
+        return self._given.horizon, self._given.num_states, self._given.num_actions
+
+    def _possible_rewards(self) -> Iterator[np.ndarray]:
+        return self._given._possible_rewards()
+
+    def _check(self, mdp: MDP) -> None:
+        super()._check(mdp)
+        first = member(self._given, 0)
+        _check_known_parts(first, mdp, "the model class", "the problem")
+        if first.discount != mdp.discount and not self._fits(mdp.lattice):
+            raise InputError(
+                f"discount is {first.discount:g} in the model class and {mdp.discount:g} in the problem; give both the "
+                "same one."
+            )
 
     def _as_mixture(self) -> Self:
         """The class itself if it is a `LinearMixture`. Any other kind is refused."""
@@ -133,34 +160,11 @@ class ModelClass(Models):
         return f"ModelClass({len(self):,} models, {self.lattice!r})"
 
     @property
-    def lattice(self) -> Lattice:
-        """The lattice of every model."""
-        return self._given.lattice
-
-    @property
     def _given(self) -> MDP:
-        """The stack of the models with their true rewards."""
         return self.unrounded or self.mdps
-
-    @property
-    def _sizes(self) -> tuple[int, int, int]:
-        return self.mdps.horizon, self.mdps.num_states, self.mdps.num_actions
 
     def _on_lattice(self, lattice: Lattice) -> Self:
         return self if self._fits(lattice) else self._of_stack(self._given, lattice)
-
-    def _possible_rewards(self) -> Iterator[np.ndarray]:
-        return self._given._possible_rewards()
-
-    def _check(self, mdp: MDP) -> None:
-        super()._check(mdp)
-        first = self[0]
-        _check_known_parts(first, mdp, "the model class", "the problem")
-        if first.discount != mdp.discount and not self._fits(mdp.lattice):
-            raise InputError(
-                f"discount is {first.discount:g} in the model class and {mdp.discount:g} in the problem; give both the "
-                "same one."
-            )
 
     def _locate(self, trajectory: Trajectory) -> tuple[tuple[Array, ...], Array]:
         """Each step's (row, state, action) in `outcomes`, and the index of its outcome there: U if it is not listed."""

@@ -17,12 +17,12 @@ from rsjax.core.numerics import once_on_host
 from rsjax.core.numerics.arrays import sum_terms, terms_of
 from rsjax.core.user_code import ProgramHash, attributed, call_on_copies, check_arguments, keyed_on, outline, user_parts
 from rsjax.hypotheses import eluder
-from rsjax.hypotheses.base import MEMORY_SHARE, check_table
+from rsjax.hypotheses.base import MEMORY_SHARE
 from rsjax.hypotheses.covers import TIE, Bounds, Cover, bounds_of_logs, diameter, packing, some
 from rsjax.hypotheses.infinite import InfiniteModels, codes_of
 from rsjax.hypotheses.model_class import ModelClass
-from rsjax.mdp import MDP, Problem, ProblemLike
-from rsjax.mdp.changes import PROBABILITY_TOLERANCE
+from rsjax.mdp import MDP, Lattice, Problem, ProblemLike
+from rsjax.mdp.model import PROBABILITY_TOLERANCE
 
 Family = Callable[[jax.Array], ProblemLike]
 
@@ -79,7 +79,7 @@ class ParametricModels(InfiniteModels):
 
     def _cover(self, cover: Cover) -> Bounds:
         # The class is connected, so its predictions at one input fill an interval. And a ball holds a cell of the grid.
-        members = np.concatenate(self._kernels_at(self._spread_points(_MOST_PACKED)), 1)
+        members = np.concatenate(self._some_members(_MOST_PACKED)._kernels(), 1)
         lower = max(packing(members, cover.across), cover.of_interval(diameter(members)))
         return bounds_of_logs(math.log(lower), self.log_bracketing(cover.across * (1 + TIE)))
 
@@ -87,20 +87,16 @@ class ParametricModels(InfiniteModels):
         # A long sequence needs near members, so some close in on the centre along each axis until they are ε from it.
         sizes = np.geomspace(0.5, min(epsilon, 0.25), max((eluder.MOST_MODELS // 2 - 1) // self.dimension, 1))
         closing = 0.5 + np.vstack([np.zeros(self.dimension), np.kron(np.eye(self.dimension), sizes[:, None])])
-        kernels = self._kernels_at(np.concatenate([closing, self._spread_points(eluder.MOST_MODELS)]))
+        kernels = self._members_at(np.concatenate([closing, self._spread_points(eluder.MOST_MODELS)]))._kernels()
         return eluder.of_models(kernels, epsilon, eluder.lower_of_family, eluder.upper_of_family)
 
     def _spread_points(self, most: int) -> np.ndarray:
         points = _probes(self.dimension)
         return points[np.argsort(-np.abs(points - 0.5).sum(1), kind="stable")][some(len(points), most)]
 
-    def _kernels_at(self, points: np.ndarray) -> np.ndarray:
-        """[T, points, S·A, U]: the probabilities of the members at these points."""
-        check_table(f"the probabilities of {len(points):,} models", len(points) * self.listed.outcomes.size)
-        probs = np.swapaxes(self._at_each(ParametricModels.probabilities, points), 0, 1)
-        return probs.reshape(*probs.shape[:2], -1, probs.shape[-1])
-
-    def _of_listed(self, listed: ModelClass) -> Self:
+    def _on_lattice(self, lattice: Lattice) -> Self:
+        if (listed := self.listed._on_lattice(lattice)) is self.listed:
+            return self
         terms, shares = _terms(listed, np.asarray(self._slots))
         return self._with(listed=listed, codes=codes_of(listed), _terms=terms, _shares=shares)
 

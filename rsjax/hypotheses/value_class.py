@@ -15,20 +15,19 @@ from rsjax.core import Array, InputError, is_traced, static
 from rsjax.core.numerics import at_step, at_step_on_host, first_minimum, map_in_batches, member, once_on_host
 from rsjax.core.user_code import afresh
 from rsjax.hypotheses import eluder
-from rsjax.hypotheses.base import (
-    HypothesisClass,
-    check_kind,
-    check_size,
-    check_table,
-    drop_levels,
-    list_of,
-    move_levels,
-)
+from rsjax.hypotheses.base import HypothesisClass, check_kind, check_size, check_table, list_of
 from rsjax.hypotheses.covers import Bounds, Cover, distinct, largest
 from rsjax.hypotheses.greedy import GreedyPolicies, greedy_form, optimal_chain, thresholds_of_returns, under_greedy_rule
 from rsjax.hypotheses.model_class import ModelClass
-from rsjax.hypotheses.plans import Risks, optimal_plans, parse_all
-from rsjax.hypotheses.policy_class import PolicyClass, under_rules
+from rsjax.hypotheses.policy_class import (
+    PolicyClass,
+    Risks,
+    drop_levels,
+    move_levels,
+    optimal_plans,
+    parse_all,
+    under_rules,
+)
 from rsjax.mdp import MDP, Lattice, Problem, ProblemLike, as_mdp
 from rsjax.mdp.build import PROBABILITY_TOLERANCE
 from rsjax.mdp.inputs import probability_array
@@ -153,9 +152,8 @@ def optimal_values(models: ModelClass, risks: Risks) -> ValueClass:
     """
     forms = _greedy_forms(models, risks)
     advice = "Use fewer models or steps, or a coarser resolution, or give the models to RSDisRLM."
-    check_size(
-        "return distributions at each step", len(models) * len(forms), sum(_bytes_by_step(models, forms)), advice
-    )
+    size = sum(_bytes_by_step(models, forms))
+    check_size("return distributions at each step", len(models) * len(forms), size, advice)
     with afresh(forms):
         chains = [
             optimal_chain(member(models.mdps, index), form.risk, probs)
