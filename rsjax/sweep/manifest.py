@@ -25,7 +25,7 @@ from rsjax.io.archive import DamagedFileError, check_version
 from rsjax.io.files import read_bytes, replacing
 from rsjax.sweep import upgrade
 from rsjax.sweep.cells import Cell, Sweep
-from rsjax.sweep.results_file import RESULTS
+from rsjax.sweep.results_file import AGENT_CODE, AGENT_ORDER, RESULTS
 from rsjax.version import __version__
 
 Fields = dict[str, str]  # Text for each part of an agent, a problem or a measure, by its path within that.
@@ -140,8 +140,8 @@ class Manifest:
             if any(agent.code.values())
         }
         return {
-            names.AGENT_ORDER: json.dumps([agent.name for agent in self.agents]),
-            names.AGENT_CODE: json.dumps(code),
+            AGENT_ORDER: json.dumps([agent.name for agent in self.agents]),
+            AGENT_CODE: json.dumps(code),
         }
 
     def _changes(self, settings: Fields, problems: dict[str, Fields], risks: dict[str, Fields]) -> Iterator[str | None]:
