@@ -16,16 +16,16 @@ import jax
 import numpy as np
 
 from rsjax import agents, envs, hypotheses
+from rsjax import envs as registry
 from rsjax.agents import KINDS
 from rsjax.core import RsjaxWarning, check_choice
 from rsjax.core.numerics import digest
-from rsjax.envs import registry
 from rsjax.features import Tiles
 from rsjax.mdp import Problem, ProblemLike
 from rsjax.sweep import program
+from rsjax.sweep.arguments import Request
+from rsjax.sweep.cells import prepare_sweep
 from rsjax.sweep.driver import run
-from rsjax.sweep.plan.prepare import prepare_sweep
-from rsjax.sweep.request.arguments import Request
 from rsjax.sweep.worker import Program
 
 SIZES: dict[str, dict[str, Any]] = {
@@ -88,7 +88,7 @@ class Timing(NamedTuple):
 
 def time_block(kind: str, name: str) -> Timing:
     """Time one full block of a case. The best of three counts, in CPU time on a CPU."""
-    request = Request.of(*case(kind, name), episodes=1000, seeds=1, reference=False)
+    request = Request(*case(kind, name), episodes=1000, seeds=1, reference=False)
     job, platform = prepare_sweep(request).jobs[0], jax.default_backend()
     clock, width = time.process_time if platform == "cpu" else time.perf_counter, job.width
     shared, batch = jax.device_put((job.shared, job.batch([(0, 0, 0, seed) for seed in range(width)], width)))

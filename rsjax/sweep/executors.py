@@ -14,8 +14,8 @@ from types import ModuleType
 from typing import Protocol, Self
 
 from rsjax.core import InputError, format_bytes
+from rsjax.sweep.cells import Job
 from rsjax.sweep.devices import UNLIMITED, Share, Workers, this_machine
-from rsjax.sweep.plan.jobs import Job
 from rsjax.sweep.resources import Estimate
 
 PLUGIN_PREFIX = "rsjax_plugin_"  # Modules with this prefix were loaded from a user's file, and travel with the work.

@@ -21,13 +21,13 @@ from pathlib import Path
 import numpy as np
 from tqdm.auto import tqdm
 
-from rsjax.core import InputError, RsjaxWarning, TooLargeError, check_memory, check_number, memory_budget
+from rsjax.core import InputError, RsjaxWarning, TooLargeError, check_flag, check_memory, check_number, memory_budget
 from rsjax.errors import ClusterError
+from rsjax.sweep.cells import Block
+from rsjax.sweep.checkpoints import Checkpoint
 from rsjax.sweep.devices import Share, Workers, this_share
 from rsjax.sweep.executors import PLUGIN_PREFIX, SHARE, Executor, Units
-from rsjax.sweep.plan.jobs import Block
 from rsjax.sweep.resources import Estimate, estimate_blocks
-from rsjax.sweep.store.checkpoint import Checkpoint
 from rsjax.sweep.worker import Work, play_blocks
 
 
@@ -44,6 +44,7 @@ class RunOptions:
 
     def __post_init__(self) -> None:
         memory_budget(self.memory)
+        check_flag("keep_policies", self.keep_policies)
         check_number("checkpoint_seconds", self.checkpoint_seconds, at_least=0)
         if not isinstance(self.out, str | os.PathLike | None):
             raise InputError(f"out is {self.out!r}; give the path of a folder.")

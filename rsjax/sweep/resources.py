@@ -9,8 +9,8 @@ from typing import Self
 
 from rsjax.core import RsjaxWarning, TooLargeError, format_bytes, memory_budget
 from rsjax.core.memory import tree_bytes
+from rsjax.sweep.cells import Block, Job
 from rsjax.sweep.devices import Workers, budget_within
-from rsjax.sweep.plan.jobs import Block, Job
 
 _RECORD_BUFFER_BYTES = 8 * 10**6
 # A block is not spread over more accelerators if that leaves it both fewer runs and fewer bytes than these.
@@ -99,7 +99,7 @@ class Room:
                 advice = "A block that has begun keeps its size, so give more memory to resume it."
             else:
                 advice = "Give more memory, or a smaller block_size."
-            block = f"a block of {width:,} of the runs of {next(iter(job.names.values()))}"
+            block = f"a block of {width:,} of the runs of {next(iter(job.cells.values())).name}"
             raise TooLargeError(f"{block} needs at least {format_bytes(lack[0])}; {lack[1]}. {advice}")
 
     def estimate(self, groups: Sequence[tuple[Job, int, int]], episodes: int) -> Estimate:

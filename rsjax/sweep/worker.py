@@ -18,12 +18,11 @@ from rsjax.core.numerics import member
 from rsjax.core.xla.compiling import compile_for
 from rsjax.referee.base import Fault
 from rsjax.sweep import program
+from rsjax.sweep.cells import Block
+from rsjax.sweep.checkpoints import Checkpoint, CheckpointHeader, wait_for_lock
 from rsjax.sweep.devices import Workers, on_the_cpu
 from rsjax.sweep.loop import PreparedProblem
-from rsjax.sweep.plan.jobs import Block
 from rsjax.sweep.resources import Room, estimate_blocks, record_buffer_bytes
-from rsjax.sweep.store import locks
-from rsjax.sweep.store.checkpoint import Checkpoint, CheckpointHeader
 
 _CHUNK_SECONDS = 0.25
 _CALLS_IN_A_CHUNK = 8  # A call copies the runs' state, so a chunk lasts at least as long as this many empty calls.
@@ -126,9 +125,9 @@ class _Player:
             if device.platform == "cpu":  # JAX keeps traces apart by context, and has the episode's from the set-up.
                 stack.enter_context(on_the_cpu())
             # An executor may take a worker for dead, and give its unit to another.
-            if lock := locks.wait_for(checkpoint.folder / "lock", self._stopping):
+            if lock := wait_for_lock(checkpoint.folder / "lock", self._stopping):
                 stack.callback(lock.release)
-                with jax.enable_x64(block.job.dtype == "float64"), native.pinned():
+                with block.job.context(), native.pinned():
                     self._advance(block, device, checkpoint)
 
     def _stopping(self) -> bool:

@@ -26,7 +26,7 @@ def card(memory=60 * 10**9):
 
 
 def job_on(device, *case, **options):
-    return prepare_sweep(Request.of(*case, episodes=30, seeds=1, **options), device).jobs[0]
+    return prepare_sweep(Request(*case, episodes=30, seeds=1, **options), device).jobs[0]
 
 
 def regret_on(device, *case):
@@ -85,14 +85,14 @@ def test_the_width_of_a_block_follows_the_memory_of_the_device():
 
 def test_a_wide_block_gives_each_run_its_own_settings_and_keeps_few_records_on_the_device():
     grid = Grid(agents.LinearCVaR(), bonus=[0.5, 1.0, 2.0])
-    request = Request.of({"a": envs.zero_mean()}, grid, ["cvar:0.2", "cvar:0.7"], episodes=9, seeds=10_000)
+    request = Request({"a": envs.zero_mean()}, grid, ["cvar:0.2", "cvar:0.7"], episodes=9, seeds=10_000)
     (block,) = prepare_sweep(request, card()).new_blocks()
     batch = block.job.batch(block.runs, block.width)
     for place in (0, 9_999, 10_000, 34_567, 59_999, 65_535):
         row, _, level, seed = block.runs[min(place, 59_999)]
         assert batch.parameters.agent.bonus[place] == [0.5, 1.0, 2.0][row]
         assert batch.parameters.risk.tau[place] == np.float32([0.2, 0.7][level])
-        key = jax.random.fold_in(jax.random.key(seed), np.uint32(block.job.salt))
+        key = jax.random.fold_in(jax.random.key(seed), np.uint32(block.job.cells[row, 0, level].salt))
         assert batch.key[place].tolist() == jax.random.key_data(key).tolist()
     assert 8 * block.width * program.stops(block.width) < 10**7
 
@@ -137,7 +137,7 @@ def test_a_device_on_which_an_agent_learns_nothing_fails(monkeypatch):
 def test_instances_with_large_classes_share_a_gpus_block_only_if_their_copies_are_few_and_counted():
     problems = {str(seed): envs.random_models(seed=seed, horizon=3) for seed in range(2)}
     few, many = (
-        prepare_sweep(Request.of(problems, agents.RSDisRLM(), "mean", episodes=9, seeds=seeds), card())
+        prepare_sweep(Request(problems, agents.RSDisRLM(), "mean", episodes=9, seeds=seeds), card())
         for seeds in (64, 8192)
     )
     assert (len(few.jobs), len(many.jobs)) == (1, 2)
@@ -153,7 +153,7 @@ def test_a_sweep_of_a_users_agent_can_move_from_cpus_to_gpus(tmp_path):
             return super().init(context, key)
 
     problem = envs.betting_game(horizon=3)
-    request = Request.of(problem, Mine(), "mean", episodes=2, seeds=1)
+    request = Request(problem, Mine(), "mean", episodes=2, seeds=1)
     on_cpu, on_gpu = (prepare_sweep(request, device) for device in (Device(), card()))
     assert (on_cpu.jobs[0].shared.referee.push is None) != (on_gpu.jobs[0].shared.referee.push is None)
     rsjax.run(problem, Mine(), "mean", episodes=2, seeds=1, out=tmp_path)

@@ -40,7 +40,7 @@ def sweep(out, **changes):
 
 
 def plan(workers, **options):
-    return driver.plan_sweep(Request.of(bandit(), Greedy(), "cvar:0.9", episodes=5, **options), None, workers)
+    return driver.plan_sweep(Request(bandit(), Greedy(), "cvar:0.9", episodes=5, **options), None, workers)
 
 
 @dataclasses.dataclass
@@ -304,7 +304,7 @@ def test_blocks_are_spread_over_the_workers_cores_but_leave_no_card_nearly_empty
 
 def test_instances_that_share_blocks_are_counted_once_and_travel_to_workers(tmp_path):
     problems, options = {str(p): bandit(p) for p in (0.5, 0.6, 0.7, 0.8)}, {"episodes": 50, "seeds": 4}
-    request, workers = Request.of(problems, Greedy(), "cvar:0.9", **options), Workers(Device(), 2, 10**9)
+    request, workers = Request(problems, Greedy(), "cvar:0.9", **options), Workers(Device(), 2, 10**9)
     prepared, needs = driver.plan_sweep(request, None, workers)
     assert (len(prepared.jobs), needs.blocks) == (1, 2)
     assert resources.estimate_blocks(prepared.new_blocks(), request.points, workers)[1].memory == needs.memory
@@ -322,10 +322,10 @@ def test_a_driver_with_an_executor_computes_on_the_cpu(tmp_path):
 def test_results_name_the_devices_that_did_the_work(tmp_path):
     here = jax.local_devices()[0].device_kind
     assert sweep(tmp_path).device == here
-    for path, devices in zip(tmp_path.glob("checkpoints/*/state.npz"), [{"devices": ["NVIDIA H100"]}, {}], strict=True):
+    for path, named in zip(tmp_path.glob("checkpoints/*/state.npz"), [{"devices": ["NVIDIA H100"]}, {}], strict=True):
         header, arrays = read_archive(path, "rsjax checkpoint", 1)
         del header["devices"]
-        write_archive(path, "rsjax checkpoint", 1, header | devices, arrays)
+        write_archive(path, "rsjax checkpoint", 1, header | named, arrays)
     (tmp_path / "results.nc").unlink()
     assert sweep(tmp_path).device == "NVIDIA H100, unrecorded"
     assert set(sweep(tmp_path, episodes=800).device.split(", ")) == {"NVIDIA H100", here, "unrecorded"}

@@ -104,6 +104,7 @@ def terms_of(cell: np.ndarray, term: np.ndarray, shape: tuple[int, ...]) -> np.n
     return terms.reshape(-1, *shape)
 
 
+@jax.jit
 def sum_terms(values: jax.Array, terms: Array, shares: Array | None = None) -> jax.Array:
     """The table whose cells are sums of the flat `values`. Unlike a scatter, it computes only the values it needs.
 
