@@ -19,7 +19,6 @@ from rsjax.core.numerics import (
     at_step,
     at_step_on_host,
     matmul,
-    once_on_host,
     resize,
     scan_stage,
     stages,
@@ -78,13 +77,13 @@ def prepare_push(mdp: MDP) -> PyTree:
     return None if is_traced(mdp) or native.serves(mdp) else Reachable.of(mdp)
 
 
-@once_on_host
 def _dense_transitions(mdp: MDP) -> Array | tuple[np.ndarray, np.ndarray]:
     """The transitions [T, S, A, S, M] or, if next state and reward are independent, the pair of their distributions."""
-    joint = jax.jit(MDP.joint)(mdp)
-    if is_traced(joint):
-        return joint
-    moves, pays = np.asarray(joint).sum(-1), np.asarray(joint).sum(-2)
+    if is_traced(mdp):
+        return mdp.joint()
+    joint = np.zeros((*mdp.shift.shape[:3], mdp.num_states, mdp.lattice.span))  # In NumPy, so nothing is compiled.
+    np.add.at(joint, (*np.indices(mdp.shift.shape, sparse=True)[:3], mdp.next_state, mdp.shift), mdp.probability)
+    moves, pays = joint.sum(-1), joint.sum(-2)
     independent = np.allclose(moves[..., None] * pays[..., None, :], joint, rtol=1e-13, atol=0)
     return (moves, pays) if independent else joint
 
