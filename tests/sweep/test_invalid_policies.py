@@ -11,8 +11,7 @@ import rsjax
 from rsjax import InputError, TablePolicy, agents, bellman, envs, io, risk
 from rsjax.agents import KINDS, Decision
 from rsjax.bellman.scoring import true_law
-from rsjax.mdp import EndlessPolicy, from_arrays, from_outcomes
-from rsjax.mdp.policies.validity import check_policy, reached_flaw
+from rsjax.mdp import EndlessPolicy, check_policy, from_arrays, from_outcomes, reached_flaw
 from tests.sweep.toys import bandit
 
 pytestmark = pytest.mark.usefixtures("quick_compile")
