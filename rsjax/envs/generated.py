@@ -5,10 +5,9 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
-import jax.numpy as jnp
 import numpy as np
 
-from rsjax.core import Array, check_count, check_memory, check_number, is_traced
+from rsjax.core import Array, check_count, check_memory, check_number
 from rsjax.core.checks import seeded_generator
 from rsjax.hypotheses import (
     ModelClass,
@@ -196,13 +195,17 @@ class _Queue:
     start: Start
 
     def __call__(self, theta: Array) -> MDP:
-        where = jnp.where if is_traced(theta) else np.where
         jobs, server, served, arrives = np.indices((self.capacity + 1, 2, 2, 2)).reshape(4, -1)
-        service, after = theta[1 + server], np.maximum(jobs - served, 0) + arrives
-        chance = where(served, service, 1 - service) * where(arrives, theta[0], 1 - theta[0])
+        service, after = _either(server, theta[2], theta[1]), np.maximum(jobs - served, 0) + arrives
+        chance = _either(served, service, 1 - service) * _either(arrives, theta[0], 1 - theta[0])
         options = {name: getattr(self, name) for name in ("horizon", "discount", "resolution", "start")}
         outcomes = jobs, server, np.minimum(after, self.capacity), chance, server + 5 * (after > self.capacity)
         return from_outcomes(*outcomes, actions=["slow", "fast"], sense="cost", **options)
+
+
+def _either(flags: np.ndarray, one: Array, zero: Array) -> Array:
+    """`where` by arithmetic, which serves NumPy and JAX alike."""
+    return one * (1.0 * flags) + zero * (1.0 - flags)
 
 
 def _check_sizes(states: int, actions: int, rewards: int, horizon: int, discount: float = 1.0) -> int:
