@@ -19,7 +19,7 @@ from rsjax.hypotheses import (
 )
 from rsjax.hypotheses.base import check_power, check_size
 from rsjax.mdp import MDP, Problem, Start, from_arrays, from_linear, from_outcomes
-from rsjax.mdp.horizon import check_horizon
+from rsjax.mdp.model import check_horizon
 
 _BYTES_TO_BUILD, _BYTES_TO_KEEP = 200, 32  # For each outcome of an MDP.
 _UNIFORM_SHARE = 1e-6

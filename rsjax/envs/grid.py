@@ -8,11 +8,13 @@ import jax
 import numpy as np
 import scipy
 
-from rsjax.core import InputError, PyTree, Scalar, check_memory, check_number, is_traced
-from rsjax.mdp import Environment
+from rsjax.core import InputError, PyTree, Scalar, TooLargeError, check_memory, check_number, is_traced
+from rsjax.core.user_code import is_built_in
+from rsjax.mdp import MDP, Environment
 from rsjax.risk import RiskMeasure, form_of, parse
 
 REACH = 4.5  # Standard deviations that a grid covers: 7 parts in a million lie beyond.
+_MOST_SECONDS = 10  # By the grid's own estimate, so that the machine's speed does not decide what a sweep records.
 
 State = tuple[jax.Array, ...]  # The step, and then whatever else a built-in environment carries.
 Transition = tuple[jax.Array, State, jax.Array, jax.Array]  # The answer of `Environment.step`.
@@ -81,6 +83,17 @@ class GridEnvironment(Environment):
     def _best(self, utility: Utility, spacing: float) -> np.ndarray:
         """The greatest expected utility from the start, at each position."""
         raise NotImplementedError
+
+
+def reference_of(env: MDP | Environment, risk: RiskMeasure) -> float | None:
+    """The optimum against which a sweep sets its scores, if `env` has a grid that is quick to solve for `risk`."""
+    # A subclass may have changed the rules that the grid assumes.
+    if not isinstance(env, GridEnvironment) or not is_built_in(type(env)) or not tau_of(risk):
+        return None
+    try:
+        return env.optimum(risk) if env._size(env._spacings[1]).seconds <= _MOST_SECONDS else None
+    except TooLargeError:
+        return None
 
 
 def tau_of(risk: RiskMeasure) -> float | None:

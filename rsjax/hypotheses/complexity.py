@@ -9,7 +9,7 @@ import numpy as np
 import scipy
 from numpy.typing import ArrayLike
 
-from rsjax.bellman.planning import single_risk
+from rsjax.bellman.planners import single_risk
 from rsjax.core import InputError, TooLargeError, check_number, finite_array, is_traced
 from rsjax.core.numerics import at_step_on_host, member, once_on_host
 from rsjax.hypotheses import eluder

@@ -10,10 +10,9 @@ import numpy as np
 import scipy
 from numpy.typing import ArrayLike
 
-from rsjax.bellman.distributional import law_shape, step_back
+from rsjax.bellman.distributional import step_back, step_shape
 from rsjax.core import Array, InputError, is_traced, static
 from rsjax.core.numerics import at_step, at_step_on_host, first_minimum, map_in_batches, member, once_on_host
-from rsjax.core.user_code import afresh
 from rsjax.hypotheses import eluder
 from rsjax.hypotheses.base import HypothesisClass, check_kind, check_size, check_table, list_of
 from rsjax.hypotheses.covers import Bounds, Cover, distinct, largest
@@ -33,6 +32,7 @@ from rsjax.mdp.build import PROBABILITY_TOLERANCE
 from rsjax.mdp.inputs import probability_array
 from rsjax.mdp.unrounded import on_its_lattice
 from rsjax.risk import Form, RiskMeasure, parse
+from rsjax.risk.base import as_it_is_now
 
 _step_back_each = jax.jit(jax.vmap(step_back, (None, 0, None)), static_argnums=2)
 _step_back_in_each_model = once_on_host(jax.jit(jax.vmap(_step_back_each, (0, None, None)), static_argnums=2))
@@ -110,7 +110,7 @@ class ValueClass(HypothesisClass):
 
 
 def _checked(mdp: MDP, step: int, table: ArrayLike) -> np.ndarray:
-    laws, shape = probability_array(f"laws[{step}]", table), law_shape(mdp, step)
+    laws, shape = probability_array(f"laws[{step}]", table), step_shape(mdp, step)
     markov = (shape[0], *shape[2:])
     if laws.shape[1:] not in (shape, markov) or not len(laws):
         raise InputError(
@@ -154,12 +154,11 @@ def optimal_values(models: ModelClass, risks: Risks) -> ValueClass:
     advice = "Use fewer models or steps, or a coarser resolution, or give the models to RSDisRLM."
     size = sum(_bytes_by_step(models, forms))
     check_size("return distributions at each step", len(models) * len(forms), size, advice)
-    with afresh(forms):
-        chains = [
-            optimal_chain(member(models.mdps, index), form.risk, probs)
-            for form in forms
-            for index, probs in enumerate(optimal_plans(models, form.risk).probs)
-        ]
+    chains = []
+    for risk in (form.risk for form in forms):
+        with as_it_is_now(risk):
+            returns = optimal_plans(models, risk).probs
+            chains += [optimal_chain(member(models.mdps, index), risk, probs) for index, probs in enumerate(returns)]
     steps = (_without_repeats(np.stack(np.broadcast_arrays(*step))) for step in zip(*chains, strict=True))
     return ValueClass(tuple(steps), models.lattice)
 
@@ -191,17 +190,17 @@ def greedy_closure(models: ModelClass, risks: Risks) -> ValueClass:
     ValueClass(3 × 3 laws)
     """
     forms, mdp = _greedy_forms(models, risks), models[0]
+    thresholds = [_possible_thresholds(models, form) for form in forms]
 
     def targets(step: int, candidates: np.ndarray, check: Callable[[int], None]) -> Array:
         found: Iterable[np.ndarray] = []
-        for form, threshold in rules:
-            new = under_greedy_rule(mdp, form, step, candidates, threshold)
-            check(len(found := distinct(np.stack(np.broadcast_arrays(*found, *new)))[0]))
+        for form, own in zip(forms, thresholds, strict=True):
+            with as_it_is_now(form.risk):
+                for new in (under_greedy_rule(mdp, form, step, candidates, threshold) for threshold in own):
+                    check(len(found := distinct(np.stack(np.broadcast_arrays(*found, *new)))[0]))
         return np.asarray(found)
 
-    with afresh(forms):
-        rules = [(form, threshold) for form in forms for threshold in _possible_thresholds(models, form)]
-        return _closure(models, targets, _bytes_by_step(models, forms), "use fewer steps or models, or optimal_values")
+    return _closure(models, targets, _bytes_by_step(models, forms), "use fewer steps or models, or optimal_values")
 
 
 def _closure(models: ModelClass, targets: Callable[..., Array], sizes: list[int], advice: str) -> ValueClass:
@@ -224,14 +223,16 @@ def _closure(models: ModelClass, targets: Callable[..., Array], sizes: list[int]
 def _possible_thresholds(models: ModelClass, form: Form) -> np.ndarray:
     lattice = models.lattice
     if form.is_oce and not form.is_spectral:
-        return np.union1d(lattice.atoms, thresholds_of_returns(form, lattice, optimal_plans(models, form.risk).probs))
+        with as_it_is_now(form.risk):
+            optimal = thresholds_of_returns(form, lattice, optimal_plans(models, form.risk).probs)
+        return np.union1d(lattice.atoms, optimal)
     return lattice.atoms if form.has_threshold else np.zeros(1)
 
 
 def _bytes_by_step(models: ModelClass, forms: Sequence[Form] = ()) -> list[int]:
     """The size of one candidate. It has one level if it is for greedy rules that ignore the reward so far."""
     markov = forms and all(form.aversion is not None for form in forms)
-    shapes = (law_shape(models.mdps, step) for step in range(models.mdps.horizon))
+    shapes = (step_shape(models.mdps, step) for step in range(models.mdps.horizon))
     return [8 * math.prod(shape) // (shape[1] if markov else 1) for shape in shapes]
 
 
@@ -267,7 +268,7 @@ def completeness_error(problem: Problem, risk: RiskMeasure | str | None = None) 
     mdp, values = on_its_lattice(problem.mdp), problem.values
     if risk is None:
         return float(once_on_host(measure_completeness)(mdp, values, problem.policies))
-    with afresh(risk := parse(risk)):
+    with as_it_is_now(risk := parse(risk)):
         return float(greedy_completeness(mdp, values, GreedyPolicies.of(mdp, values.laws, risk)))
 
 

@@ -8,14 +8,14 @@ from scipy import stats
 
 import rsjax
 from rsjax import InputError, TooLargeError, envs
+from rsjax.agents.uniform import UniformPolicy
 from rsjax.envs import maze
-from rsjax.sweep.episode.environment_trial import AtRandom
 
 pytestmark = pytest.mark.usefixtures("quick_compile")
 
 
 def at_random(env, count):
-    play = jax.jit(jax.vmap(lambda key: rsjax.mdp.rollout(env, AtRandom(env.num_actions), key)))
+    play = jax.jit(jax.vmap(lambda key: rsjax.mdp.rollout(env, UniformPolicy(env.num_actions), key)))
     return jax.device_get(play(jax.random.split(jax.random.key(0), count)))
 
 

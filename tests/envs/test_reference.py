@@ -7,14 +7,13 @@ import pytest
 import rsjax
 from rsjax import InputError, agents, analysis, envs
 from rsjax.cli.reports import describe
-from rsjax.sweep.plan.reference import references
-from rsjax.sweep.request.arguments import Request
+from rsjax.sweep.arguments import Request
 
 PUT = envs.american_put()
 
 
 def found(problems, risks, reference=None):
-    optima, sources = references(Request.of(problems, agents.Uniform(), risks, 1, 1, reference=reference))
+    optima, sources = Request(problems, agents.Uniform(), risks, 1, 1, reference=reference).references()
     return optima.round(3).tolist(), sources.tolist()
 
 

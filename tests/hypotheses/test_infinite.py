@@ -76,9 +76,16 @@ def test_bad_families_are_refused_with_the_cause(family, bounds, message):
         hypotheses.parametric_models(family, bounds)
 
 
-def test_a_family_that_has_changed_is_refused():
+def test_a_family_that_has_changed_is_refused_until_it_is_built_again():
     scale = [1.0]
-    models = hypotheses.parametric_models(lambda theta: coin(scale[0] * theta[0]), [(0, 1)])
+
+    def family(theta):
+        return coin(scale[0] * theta[0])
+
+    models = hypotheses.parametric_models(family, [(0, 1)])
+    assert hypotheses.covering_number(models, 0.1) == (10, 10)
     scale[0] = 0.5
     with pytest.raises(InputError, match="has changed since the class was built"):
         rsjax.Problem(coin(0.3), models=models)
+    rebuilt = rsjax.Problem(coin(0.3), models=hypotheses.parametric_models(family, [(0, 1)])).models
+    assert hypotheses.covering_number(rebuilt, 0.1) == (5, 5)

@@ -99,3 +99,15 @@ def test_bad_value_classes(problem):
         hypotheses.completeness_error(problem.mdp)
     with pytest.raises(TooLargeError, match="160,000 return distributions at step 0"):
         envs.random_values(models=200, horizon=2)
+
+
+@pytest.mark.slow
+def test_plans_and_greedy_values_follow_a_utility_that_has_changed():
+    """One action pays 1, and the other 0 or 3. The utility decides which of them the second step takes."""
+    mdp = from_arrays([[[1.0], [1.0]]], [0, 1, 3], reward_probs=[[[0, 1, 0], [0.5, 0, 0.5]]], horizon=2)
+    models, sign = hypotheses.ModelClass.of([mdp]), [1.0]
+    measure = risk.ExpectedUtility(lambda x: sign[0] * x)
+    for sign[0], value, after_the_sure_reward in [(1.0, 3, [1, 4]), (-1.0, -2, [2])]:
+        assert hypotheses.optimal_plans(models, measure).values[0] == pytest.approx(value)
+        first = hypotheses.optimal_values(models, measure).laws[0]
+        assert np.flatnonzero(first[0, 0, 0, 0]).tolist() == after_the_sure_reward
