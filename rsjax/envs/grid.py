@@ -98,8 +98,8 @@ def reference_of(env: MDP | Environment, risk: RiskMeasure) -> float | None:
 
 def tau_of(risk: RiskMeasure) -> float | None:
     """The tau of one CVaR, 1 for the mean, and None for any other measure."""
-    if (form := form_of(risk)).is_cvar and not is_traced(risk) and np.ndim(form.tau) == 0:
-        return float(form.tau)
+    if (form := form_of(risk)).is_cvar and not is_traced(risk) and not (tau := np.asarray(form.tau)).ndim:
+        return float(tau)
     return 1.0 if form.is_mean else None
 
 

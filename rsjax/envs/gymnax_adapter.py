@@ -24,7 +24,7 @@ class GymnaxEnvironment(Environment):
     params: PyTree
     horizon: int = static()
     num_actions: int = static()
-    return_range: tuple[float, float] | None = static(default=None)
+    return_range: tuple[float, float] | None = static(default=None)  # type: ignore[assignment]
     reward_range: tuple[float, float] | None = static(default=None)
     resolution: float | None = static(default=None)
     observe: Callable[[PyTree], PyTree] | None = static(default=None)

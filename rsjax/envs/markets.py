@@ -1,14 +1,17 @@
 """Markets, whose prices are continuous: trading within a limit, trading without one, and exercising a put."""
 
 import math
+from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from rsjax.core import Array, Index, Scalar, check_count, check_memory, check_number, static
+from rsjax.core import Index, Scalar, check_count, check_memory, check_number, static
 from rsjax.envs.grid import REACH, GridEnvironment, GridSize, State, Transition, Utility, cells, normal_moves
 from rsjax.mdp import MDP, Environment, Policy, from_outcomes
+
+Numbers: TypeAlias = Any  # JAX arrays in an episode, and NumPy arrays on a grid.
 
 _BYTES_TO_BUILD_AN_OUTCOME = 200
 _LARGEST_TRADE, _LOT, _USUAL_INVENTORY = 2.0, 0.2, 5.0  # Those of `mean_reversion`.
@@ -88,7 +91,7 @@ class Trading(Environment):
         _, price, inventory = state
         return jnp.stack([price / self.spread, inventory / self.limit])
 
-    def _profit(self, step: Index, price: Array, moved: Array, inventory: Array, held: Array) -> Scalar:
+    def _profit(self, step: Index, price: Numbers, moved: Numbers, inventory: Numbers, held: Numbers) -> Numbers:
         traded = abs(held - inventory) + (step == self.horizon - 1) * abs(held)
         return held * (moved - price) - self.cost * traded
 
@@ -99,7 +102,7 @@ class _NearestPrice(Policy):
     edge: int = static()
     limit: int = static()
 
-    def action_probs(self, step: Index, observation: Array, so_far: Scalar) -> jax.Array:
+    def action_probs(self, step: Index, observation: Numbers, so_far: Scalar) -> jax.Array:
         point = jnp.clip(jnp.round(observation[0] * self.ticks_per_spread), -self.edge, self.edge) + self.edge
         state = point * (2 * self.limit + 1) + jnp.round(observation[1] * self.limit) + self.limit
         return self.on_grid.action_probs(step, state.astype(jnp.int32), so_far)
@@ -242,10 +245,10 @@ class MeanReversion(GridEnvironment):
         _, price, lots = state
         return jnp.stack([(price - 1) / (2 * self.spread), lots * (_LOT / _USUAL_INVENTORY)])
 
-    def _cash(self, price: Scalar, trade: Scalar) -> Scalar:
+    def _cash(self, price: Numbers, trade: Numbers) -> Numbers:
         return -price * trade - self.cost * trade**2
 
-    def _salvage(self, price: Scalar, inventory: Scalar) -> Scalar:
+    def _salvage(self, price: Numbers, inventory: Numbers) -> Numbers:
         return price * inventory - self.penalty * inventory**2
 
     def _grid(self, spacing: float) -> tuple[float, int]:

@@ -8,7 +8,7 @@ from rsjax.core import InputError, Node, TooLargeError, check_memory, is_traced
 from rsjax.core.checks import short_list
 from rsjax.hypotheses.covers import Bounds, Cover
 from rsjax.mdp import MDP, Lattice, Problem
-from rsjax.mdp.lattice import AtomLimits, choose_lattice, covering_lattice, finest_chosen, reward_ends
+from rsjax.mdp.lattice import AtomLimits, Rewards, choose_lattice, covering_lattice, finest_chosen, reward_ends
 from rsjax.mdp.unrounded import LEARNERS_RETURNS, MOST_EXACT_RETURNS
 
 MOST_MEMBERS = 100_000  # The most models, policies, or return distributions of one step, that a class may hold.
@@ -91,7 +91,7 @@ class HypothesisClass(Node):
         return {slot: part._on_lattice(lattice) for slot, part in {"mdp": mdp, **parts}.items()}
 
 
-def shared_lattice(sources: Sequence[MDP | HypothesisClass], resolution: float | None = None) -> Lattice:
+def shared_lattice(sources: Sequence[Rewards], resolution: float | None = None) -> Lattice:
     """One lattice for these MDPs and classes. Without a `resolution`, the finest one that a user chose is kept."""
     lattice = choose_lattice(sources, finest_chosen(sources) if resolution is None else resolution, _LIMITS)
     if lattice.automatic and not lattice.exact:

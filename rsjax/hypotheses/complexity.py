@@ -114,7 +114,7 @@ def _policy_visits(mdp: MDP, policies: PolicyClass) -> Iterator[np.ndarray]:
         yield visits
         following = np.zeros((len(visits), mdp.num_states, mdp.lattice.levels[step + 1]))
         for row, first in zip(following, np.unique(same, return_index=True)[1], strict=True):
-            moved, low, _ = push_one_step(mdp, step, rules[rule[first]], 0, states[before[first]])
+            moved, low, _ = push_one_step(mdp, step, np.asarray(rules[rule[first]]), 0, states[before[first]])
             row[:, low : low + moved.shape[1]] = moved
         states, arrival = following, same[pair.ravel()]
 

@@ -187,8 +187,8 @@ def _best_thresholds(form: Form, lattice: Lattice, start: Array, allowed: Array,
     atoms = jnp.asarray(lattice.atoms)
 
     def judge(probs: jax.Array, threshold: jax.Array) -> tuple[jax.Array, jax.Array]:
-        def greedy_return(threshold: jax.Array) -> Array:
-            return start @ under(probs, _actions(form, lattice, allowed, 0, probs[:, None], threshold)[:, 0])
+        def greedy_return(threshold: jax.Array) -> jax.Array:
+            return jnp.matmul(start, under(probs, _actions(form, lattice, allowed, 0, probs[:, None], threshold)[:, 0]))
 
         if form.is_oce and not form.is_spectral:  # Its b need not be a return, so improve the rule and b in turn.
             threshold = jax.lax.fori_loop(

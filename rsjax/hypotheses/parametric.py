@@ -258,7 +258,7 @@ def _check_member(form: MDP, theta: np.ndarray, probs: np.ndarray, derivatives: 
             )
 
 
-def _terms(listed: ModelClass, slots: np.ndarray) -> tuple[np.ndarray, np.ndarray | None]:
+def _terms(listed: ModelClass, slots: np.ndarray) -> tuple[Array, Array | None]:
     """The `_terms` and `_shares` of a class. The outcomes of each row are in the order of their codes."""
     mdps, outcomes = listed.mdps, np.asarray(listed.outcomes)
     codes = np.asarray(mdps.next_state[0], np.int64) * mdps.lattice.span + mdps.shift[0]

@@ -192,8 +192,8 @@ def softmax_policies(problem: ProblemLike, utilities: ArrayLike, *, sharpness: f
         utilities: [P, S, A], [P, H, S, A] or [P, H, S, levels, A], with the levels of the last step.
         sharpness: The multiplier that the paper calls the temperature τ. At 0 every policy is uniform.
     """
-    if getattr(utilities, "ndim", 0):
-        check_size("policies", len(utilities), 0, "Use fewer utilities.")
+    if shape := getattr(utilities, "shape", ()):
+        check_size("policies", shape[0], 0, "Use fewer utilities.")
     mdp, table = as_mdp(problem), finite_array("utilities", utilities)
     check_number("sharpness", sharpness, at_least=0)
     horizon, states, actions, levels = mdp.horizon, mdp.num_states, mdp.num_actions, mdp.lattice.levels
@@ -329,7 +329,7 @@ def _on_true_rewards(task: Task, stack: MDP, risk: RiskMeasure) -> tuple[jax.Arr
         if planner := markov_planner(risk):
             found = planner.plan(mdp, risk, rounded=False)
             return jnp.asarray(found.value), found.policy
-        model, tau = RealWeights._for(task, mdp.probability, mdp.next_state, mdp.reward), form_of(risk).tau
+        model, tau = RealWeights._for(task, mdp.probability, mdp.next_state, mdp.reward), jnp.asarray(form_of(risk).tau)
         shortfall = backward_induction(task, model, tau=tau)
         return shortfall.cvar(tau), shortfall.greedy(best_threshold(shortfall, tau))
 
