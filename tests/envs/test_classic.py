@@ -54,6 +54,7 @@ def test_one_step_of_inventory_is_the_newsvendor():
     assert best_mean(envs.inventory(horizon=1)) == pytest.approx(max(profits))
 
 
+@pytest.mark.slow
 def test_the_betting_game_has_its_published_rules():
     mdp = envs.betting_game()
     assert best_mean(mdp) == pytest.approx(-58.3813535, abs=1e-6)

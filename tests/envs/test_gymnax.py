@@ -97,6 +97,7 @@ def test_any_observation_becomes_a_float_vector():
     assert envs.from_gymnax(Ladder(), observe=lambda rung: rung - 0.5).reset(jax.random.key(0))[0].tolist() == [-0.5]
 
 
+@pytest.mark.slow
 def test_a_stored_sweep_notices_another_argument_of_the_constructor(stand_in, tmp_path):
     def run(episodes, **params):
         env = rsjax.load("gymnax:Ladder-v0", params=params, reward_range=[0, 3], resolution=0.5)
@@ -145,6 +146,7 @@ def test_bad_environments_are_refused(monkeypatch):
         rsjax.load("gymnax:CartPole-v1")
 
 
+@pytest.mark.slow
 def test_the_real_cartpole_runs_from_a_file(tmp_path):
     pytest.importorskip("gymnax")
     (tmp_path / "cartpole.toml").write_text(

@@ -74,6 +74,7 @@ def test_the_maze_without_noise_is_a_choice_of_two_ways(tau):
     assert found == pytest.approx(best, abs=1e-3)
 
 
+@pytest.mark.slow
 def test_the_mazes_grid_moves_as_the_maze_does():
     env, centres = envs.guarded_maze(noise=0.3), np.arange(32) / 4 - 0.375
     points = np.stack(np.meshgrid(centres, centres, indexing="ij"), -1)[maze._at_points(~maze._WALLS, centres)]
@@ -92,6 +93,7 @@ def test_the_mazes_grid_moves_as_the_maze_does():
         assert cost.mean() == pytest.approx(6.4 * entered.mean(), abs=0.3)
 
 
+@pytest.mark.slow
 def test_the_maze_beside_its_published_policies():
     env = envs.guarded_maze()
     assert env.optimum("mean", 1 / 3) == pytest.approx(4.2, abs=0.2)

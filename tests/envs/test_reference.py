@@ -17,6 +17,7 @@ def found(problems, risks, reference=None):
     return optima.round(3).tolist(), sources.tolist()
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("quick_compile")
 def test_the_gap_is_recorded_and_shown_and_its_reference_can_change(tmp_path):
     def run(**options):

@@ -11,6 +11,7 @@ def sample(env, policy, count):
     return jax.device_get(play(jax.random.split(jax.random.key(0), count)))
 
 
+@pytest.mark.slow
 def test_the_environment_follows_its_equations_and_its_grid_agrees():
     env = envs.trading(horizon=3, persistence=0.6, volatility=2.0, cost=0.2, limit=2)
     mdp, measure = env.discretise(0.1), risk.CVaR(0.7)

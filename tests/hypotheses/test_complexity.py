@@ -70,6 +70,7 @@ def test_the_eluder_dimension_is_that_of_brute_force(seed, monkeypatch):
         assert lower <= expected <= upper
 
 
+@pytest.mark.slow
 def test_the_bounds_for_linear_functions_hold_on_the_longest_known_sequences():
     """On a line, inputs that double in size are independent. In r dimensions each axis gives such a sequence."""
     sizes = 2.0 ** -np.arange(10)
@@ -149,6 +150,7 @@ def witness_matrices(kernels, models, risk):
     return np.einsum("ihsya,jsa->hij", visits, errors)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(3))
 def test_the_witness_rank_is_that_of_the_matrix_in_the_definition(seed):
     kernels = random_kernels(seed, 7, (3, 2, 3, 2))
@@ -160,6 +162,7 @@ def test_the_witness_rank_is_that_of_the_matrix_in_the_definition(seed):
     assert witness_rank(problem, "cvar:0.4", alpha=100) == (1, 1)  # Every other model is wrong everywhere.
 
 
+@pytest.mark.slow
 def test_proposition_d9():
     """Three binary factors, each with itself as its parent, and two actions: d = 2 × 3 × 2 and α = 3."""
     random = np.random.default_rng(1)
@@ -222,6 +225,7 @@ def test_a_grid_of_one_parameter_is_measured_exactly():
     assert bracketing_number(models, 0.02) == (14, 14)
 
 
+@pytest.mark.slow
 def test_the_riverswim_models_have_far_less_dimension_than_pairs(data):
     mdps = rsjax.io.load_models(data / "mdps-jl" / "riverswim.csv", horizon=40)
     lower, upper = eluder_dimension(ModelClass.of(mdps, resolution=5), 0.01)

@@ -77,6 +77,7 @@ def test_the_dimension_of_a_mixture_does_not_grow_with_the_states():
     assert small.lower <= large.upper < 1.2 * small.upper < 3 * large.lower
 
 
+@pytest.mark.slow
 def test_a_family_and_a_mixture_that_are_the_same_class_have_bounds_that_meet():
     def family(theta):
         return die([theta[0], (1 - theta[0]) * theta[1], (1 - theta[0]) * (1 - theta[1])])

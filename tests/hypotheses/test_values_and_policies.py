@@ -25,6 +25,7 @@ def test_all_policies_hold_an_optimal_one_that_no_markov_policy_matches():
     assert best[1] < best[0] - 0.01
 
 
+@pytest.mark.slow
 def test_optimal_policies_serve_every_model_and_measure(problem):
     measures = [risk.CVaR(0.4), risk.Entropic(1.0)]
     policies = hypotheses.optimal_policies(problem.models, [*measures, measures[0]])
