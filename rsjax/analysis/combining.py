@@ -26,11 +26,9 @@ from rsjax.analysis.results import (
     select,
 )
 from rsjax.core import InputError, RsjaxWarning
-from rsjax.sweep import names, open_results
-from rsjax.sweep.names import CHOSEN, REGRET_ERROR, RUN_DIMENSIONS, TUNING
-from rsjax.sweep.request.grid import bare
-from rsjax.sweep.results.outline import configuration_of
-from rsjax.sweep.results.tuning_record import is_tuned
+from rsjax.sweep import open_results, results_file
+from rsjax.sweep.grids import bare
+from rsjax.sweep.results_file import CHOSEN, REGRET_ERROR, RUN_DIMENSIONS, TUNING, configuration_of, is_tuned
 
 Parts = dict[str, xr.Dataset]  # By the name that a message gives each.
 Indexes = Mapping[str, pd.Index]  # The entries of each dimension in the union.
@@ -72,11 +70,13 @@ def _join(parts: Parts) -> xr.Dataset:
     _check_facts(parts)
     indexes = {name: _union(parts, name) for name in RUN} | {"episode": _shared_episodes(parts)}
     parts = _with_shared_brackets(parts)
-    if any(VALUE in part and names.GAP not in part for part in parts.values()):
-        parts = {source: part.drop_vars(names.REFERENCE_NAMES, errors="ignore") for source, part in parts.items()}
+    if any(VALUE in part and results_file.GAP not in part for part in parts.values()):
+        parts = {
+            source: part.drop_vars(results_file.REFERENCE_NAMES, errors="ignore") for source, part in parts.items()
+        }
     if any(map(is_tuned, parts.values())):  # A tuned agent is not the untuned one of that name.
         for source, part in parts.items():
-            for name in filter(names.reserved_by_tuning, run_variables(part)):
+            for name in filter(results_file.reserved_by_tuning, run_variables(part)):
                 raise InputError(f"{source} has a diagnostic {name!r}, a name that tuning needs; drop or rename it.")
             parts[source] = part.assign(chosen=part.get(CHOSEN, xr.full_like(played(part).any("seed"), "", str)))
     runs = list(dict.fromkeys(name for part in parts.values() for name in run_variables(part)))
@@ -167,7 +167,7 @@ def _facts(part: xr.Dataset) -> Iterator[tuple[str, str, str]]:
             yield f"the problem {label!r} has", "", rewards
     for kind in ("problem", "agent"):
         yield from ((f"the {kind} {label!r} is", "", text) for label, text in _descriptions(part, kind).items())
-    code = json.loads(part.attrs.get(names.AGENT_CODE, "{}"))
+    code = json.loads(part.attrs.get(results_file.AGENT_CODE, "{}"))
     for agent in filter(code.__contains__, _descriptions(part, "agent")):
         yield f"the code of the agent {agent!r} differs: its hash is", code[agent][0], code[agent][1]
 

@@ -30,8 +30,15 @@ from rsjax.analysis.results import (
 from rsjax.analysis.samples import NONE_PLAYED, warn_of_missing
 from rsjax.core import InputError, RsjaxWarning
 from rsjax.io.files import write_csv
-from rsjax.sweep.names import CHOSEN, REFERENCE_NAMES, REGRET_ERROR, ROUNDING_STEP, RUN_DIMENSIONS, TUNING
-from rsjax.sweep.results.tuning_record import is_tuned
+from rsjax.sweep.results_file import (
+    CHOSEN,
+    REFERENCE_NAMES,
+    REGRET_ERROR,
+    ROUNDING_STEP,
+    RUN_DIMENSIONS,
+    TUNING,
+    is_tuned,
+)
 
 _ROWS_AT_ONCE = 200_000
 _PAGE_LINES = 34  # With a caption, these fit on a page of the article class. A float cannot break.

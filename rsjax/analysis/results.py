@@ -12,10 +12,9 @@ import xarray as xr
 
 from rsjax.core import InputError, check_choice, unknown
 from rsjax.risk import parse
-from rsjax.sweep import names
-from rsjax.sweep.names import CHOSEN, GAP, OPTIMUM, OPTIMUM_SOURCE, ROUNDING_STEP, RUN_DIMENSIONS
-from rsjax.sweep.request.grid import bare
-from rsjax.sweep.results.tuning_record import is_tuned
+from rsjax.sweep import results_file
+from rsjax.sweep.grids import bare
+from rsjax.sweep.results_file import CHOSEN, GAP, OPTIMUM, OPTIMUM_SOURCE, ROUNDING_STEP, RUN_DIMENSIONS, is_tuned
 
 REGRET, VALUE = "cumulative_regret", "monte_carlo_value"
 RUN = RUN_DIMENSIONS[:-1]  # The dimensions that name one run.
@@ -27,9 +26,9 @@ _MEANS = {"mean", "cvar:1", "entropic:0", "entropic:-0", "evar:1", "power:1", "w
 
 def run_variables(results: xr.Dataset) -> list[str]:
     """The variables that have a value for each run and episode."""
-    outline, tuned = {*names.OUTLINE_VARIABLES, ROUNDING_STEP} - {CHOSEN}, is_tuned(results)
+    outline, tuned = {*results_file.OUTLINE_VARIABLES, ROUNDING_STEP} - {CHOSEN}, is_tuned(results)
     found = (name for name in map(str, results.data_vars) if name not in outline)
-    return [name for name in found if not (tuned and names.reserved_by_tuning(name))]
+    return [name for name in found if not (tuned and results_file.reserved_by_tuning(name))]
 
 
 def select(results: xr.Dataset, variable: str | None) -> xr.DataArray:

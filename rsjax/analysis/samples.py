@@ -21,9 +21,8 @@ from rsjax.analysis.results import (
     sample_unit,
     select,
 )
-from rsjax.analysis.results import check_whole, reference_of  # noqa  # OLD: import these from results
 from rsjax.core import InputError, RsjaxWarning, unknown
-from rsjax.sweep.names import GAP, REGRET_ERROR
+from rsjax.sweep.results_file import GAP, REGRET_ERROR
 
 POOLED = "all"  # The problem's label where problems are the samples, and no parameter of theirs is swept.
 NONE_PLAYED = "none of the selected runs was played; select other agents, problems or risk measures."

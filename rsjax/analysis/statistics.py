@@ -20,8 +20,7 @@ from numpy.typing import ArrayLike
 from rsjax.analysis.results import REGRET, UNKNOWN, first_few, mismatch, named, resolutions, texts, values_at
 from rsjax.analysis.samples import NONE_PLAYED, Cell, Runs, Series, bootstrap, series
 from rsjax.core import InputError
-from rsjax.sweep.names import CHOSEN, REGRET_ERROR, ROUNDING_STEP
-from rsjax.sweep.results.tuning_record import is_tuned
+from rsjax.sweep.results_file import CHOSEN, REGRET_ERROR, ROUNDING_STEP, is_tuned
 
 EXPONENT_ERROR = "exponent_error"
 TIE = 1e-12  # Relative to the values, a difference this small is rounding.

@@ -10,7 +10,7 @@ from rsjax.analysis.results import REGRET, is_bracketed, quantity, rounding, val
 from rsjax.analysis.samples import SAMPLED, Runs
 from rsjax.analysis.statistics import TIE, summary, within_error
 from rsjax.core import TooLargeError, check_choice
-from rsjax.sweep.names import GAP, REGRET_ERROR
+from rsjax.sweep.results_file import GAP, REGRET_ERROR
 
 _LEVEL, _MOST_AGENTS = 0.05, 1000
 _FEW_SAMPLES = 8  # A 95% percentile interval misses a normal mean one time in 8 with 7 samples, and one in 5 with 4.

@@ -16,8 +16,9 @@ from rsjax.core import InputError
 from rsjax.plot.layout import AnyAxes, logarithmic
 from rsjax.plot.look import Keywords, Look, look_of
 from rsjax.plot.sheet import Panel, Sheet
-from rsjax.sweep.names import GAP
-from rsjax.sweep.request.arguments import Agents, Problems, Risks
+from rsjax.sweep.arguments import Problems, Risks
+from rsjax.sweep.grids import Agents
+from rsjax.sweep.results_file import GAP
 
 # In `bound` an agent has a colour and a marker, and each of these curves has its dashes.
 _CURVES: dict[str, Keywords] = {
@@ -32,12 +33,7 @@ _SHADE: Keywords = {"color": "0.88", "linewidth": 0, "zorder": 0}
 
 
 def regret(
-    results: xr.Dataset,
-    *,
-    variable: str | None = None,
-    over: str | None = None,
-    axes: AnyAxes = None,
-    **look: object,
+    results: xr.Dataset, *, variable: str | None = None, over: str | None = None, axes: AnyAxes = None, **look: object
 ) -> np.ndarray:
     """Each agent's mean with a 95% bootstrap band, in one panel for each problem and risk measure.
 
@@ -70,7 +66,8 @@ def regret(
         if "x" in log:
             logarithmic(panel.ax, "x")
         sheet.scale_y(panel, "y" in log)
-        sheet.label(panel, "episode", sheet.quantity(), "optimum {:.4g}, {}".format(*reference) if reference else "")
+        optimum = "optimum {:.4g}, {}".format(*reference) if reference else ""
+        sheet.label(panel, "episode", sheet.quantity(), sheet.bracket(panel), optimum)
     return sheet.finish(sheet.caption("band", runs.unit) + ", and the 95% band over its rollouts" * rollouts)
 
 

@@ -20,9 +20,8 @@ from matplotlib.mathtext import MathTextParser
 from rsjax.analysis.results import REGRET, named, select, values_at
 from rsjax.core import InputError, RsjaxWarning, check_choice, check_number, unknown
 from rsjax.core.checks import check_flag, check_keywords
-from rsjax.sweep.names import AGENT_ORDER, CHOSEN
-from rsjax.sweep.request.grid import bare
-from rsjax.sweep.results.outline import configuration_of
+from rsjax.sweep.grids import bare
+from rsjax.sweep.results_file import AGENT_ORDER, CHOSEN, configuration_of
 
 Keywords = dict[str, Any]  # For one of Matplotlib's functions.
 

@@ -22,8 +22,8 @@ from rsjax.analysis.samples import Cell, Runs, Series, bootstrap
 from rsjax.core import InputError, RsjaxWarning
 from rsjax.plot.layout import AnyAxes, Key, inches, lay_out, logarithmic, new_figure, uncrowd_x, wrap
 from rsjax.plot.look import Keywords, Look, agent_styles, listed
-from rsjax.sweep.names import GAP
-from rsjax.sweep.request.grid import bare
+from rsjax.sweep.grids import bare
+from rsjax.sweep.results_file import GAP
 
 _MOST_PANELS, _MOST_LISTED, _MOST_SPELT_OUT = 36, 60, 10
 _SMALL = 0.9  # The size of ticks, notes and the legend, relative to that of titles.
@@ -169,15 +169,19 @@ class Sheet:
             words = f"final {'regret' if name == REGRET else words}"
         return self.look._renamed(name, words)
 
-    def label(self, panel: Panel, x: str, y: str, caveat: str = "") -> None:
+    def bracket(self, panel: Panel) -> str:
+        """A caveat, if the optimum of one of a panel's problems is not known exactly."""
+        loose = values_at(is_bracketed(self.runs.results), problem=panel.problems, risk=panel.risk)
+        return "optimum only bracketed" if any(loose) else ""
+
+    def label(self, panel: Panel, x: str, y: str, *caveats: str) -> None:
         """Give a panel its title, with a line for each thing that qualifies it, and name its axes. `x` is renamed."""
-        ax, look, results = panel.ax, self.look, self.runs.results
+        ax, look = panel.ax, self.look
         title = ", ".join(map(look._renamed, [panel.problem, panel.risk][self._one_problem :]))
         if len(self._titles) == len(self.panels):
             title = self._titles[list(self.panels.values()).index(panel)]
-        bracketed = any(values_at(is_bracketed(results), problem=panel.problems, risk=panel.risk))
-        caveats = ["optimum only bracketed" * bracketed, rounding(results, panel.problems), caveat]
-        caveats += [f"regret error ≤ {at_most(panel.error)}"] if panel.error else []
+        error = f"regret error ≤ {at_most(panel.error)}" if panel.error else ""
+        caveats = *caveats, rounding(self.runs.results, panel.problems), error
         lines = filter(None, [title, *(f"({look._plain(words)})" for words in caveats if words)])
         font: Keywords = {"parse_math": look.math, "fontsize": self._size or mpl.rcParams["axes.labelsize"]}
         ax.set_title("\n".join(lines), parse_math=look.math, fontsize=self._size or "medium")

@@ -19,8 +19,8 @@ from rsjax.plot.layout import AnyAxes, named_x, swept_x
 from rsjax.plot.look import Keywords, look_of
 from rsjax.plot.sheet import Sheet
 from rsjax.sweep import tuning_runs
-from rsjax.sweep.names import CHOSEN, TUNING
-from rsjax.sweep.request.grid import bare, with_settings
+from rsjax.sweep.grids import bare, with_settings
+from rsjax.sweep.results_file import CHOSEN, TUNING
 
 _RING: Keywords = {"marker": "o", "markerfacecolor": "none", "linestyle": "", "zorder": 3}
 
@@ -59,7 +59,7 @@ def scaling(
             panel.notes.append("exponent (95% interval)")
             for each, fit, line in drawn:
                 sheet.note(panel, each.agent, _draw_fit(panel.ax, each, fit, sheet.noise().item(), line))
-        sheet.label(panel, coordinate, sheet.quantity(final=True))
+        sheet.label(panel, coordinate, sheet.quantity(final=True), sheet.bracket(panel))
     return sheet.finish(f"{sheet.caption('interval', runs.unit)}, after {runs.episodes[-1]:,} episodes")
 
 
@@ -92,12 +92,7 @@ def _draw_fit(ax: Axes, points: Series, fit: Mapping[str, float], noise: float, 
 
 
 def sensitivity(
-    results: xr.Dataset,
-    *,
-    variable: str | None = None,
-    over: str | None = None,
-    axes: AnyAxes = None,
-    **look: object,
+    results: xr.Dataset, *, variable: str | None = None, over: str | None = None, axes: AnyAxes = None, **look: object
 ) -> np.ndarray:
     """Each agent's final regret against each setting that it sweeps, with 95% bootstrap intervals.
 
@@ -156,7 +151,7 @@ def sensitivity(
     for (*_, setting), panel in sheet.panels.items():
         panel.ax.margins(y=0.08)
         sheet.scale_y(panel, "y" in options.log if options.log else positive and any(map(_is_wide, heights)))
-        sheet.label(panel, setting, sheet.quantity(final=True))
+        sheet.label(panel, setting, sheet.quantity(final=True), sheet.bracket(panel))
     sheet.more[meaning] = Line2D([], [], color="0.3", markersize=8, **_RING)
     caption = sheet.caption("interval", "tuning seed" if tuned and runs.unit == "seed" else runs.unit)
     return sheet.finish(f"{caption}, after {runs.episodes[-1]:,} episodes")

@@ -5,7 +5,7 @@ import json
 import numpy as np
 import xarray as xr
 
-from rsjax.sweep.names import RUN_DIMENSIONS
+from rsjax.sweep.results_file import RUN_DIMENSIONS
 
 
 def made(final, agents="ab", problems=("p",), risks=("cvar:0.1",), seeds=None, episodes=(5, 10), optimised=None):

@@ -9,7 +9,7 @@ import rsjax
 from rsjax import analysis
 from rsjax.analysis import combining
 from rsjax.analysis.results import named, subset
-from rsjax.sweep.results.outline import played_as
+from rsjax.sweep.results_file import played_as
 from tests.analysis.made import made
 from tests.sweep.toys import Greedy, bandit
 

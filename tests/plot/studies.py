@@ -7,7 +7,7 @@ import numpy as np
 import xarray as xr
 from matplotlib.text import Text
 
-from rsjax.sweep.names import RUN_DIMENSIONS
+from rsjax.sweep.results_file import RUN_DIMENSIONS
 
 FIVE = ["mine", "ucbvi", "cvar-ucbvi", "rodi", "linear-cvar"]
 RISKS = ["cvar:0.2", "entropic:-1"]

@@ -1,3 +1,0 @@
-# MOVED
-from rsjax.analysis.combining import *
-from rsjax.analysis.results import *
