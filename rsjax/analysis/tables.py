@@ -59,8 +59,9 @@ def _mark(frame: pd.DataFrame, runs: Runs, sign: float) -> None:
     """Fill in the marks of each column. An agent whose mean is not a number takes no part."""
     finals, pools = runs.data[["value", "error"]].isel(episode=0).astype(float).where(runs.data.played), runs.pools()
     for (problem, risk), column in frame[np.isfinite(frame["mean"])].groupby(["problem", "risk"]):
-        block, means = finals.sel(agent=list(column.agent), problem=pools[problem], risk=risk), sign * column["mean"]
-        losses, means, leader = sign * block.value.values, means.to_numpy(), int(means.argmin())
+        block = finals.sel(agent=list(column.agent), problem=pools[problem], risk=risk)
+        losses, means = sign * block.value.values, sign * column["mean"].to_numpy()
+        leader = int(means.argmin())
         # A margin must exceed the errors both over all runs and over the shared ones. An error with no bound is that
         # of the optimum, which is the same for all agents.
         own = column[REGRET_ERROR].fillna(0).to_numpy() if REGRET_ERROR in column else np.zeros(len(column))
@@ -72,12 +73,8 @@ def _mark(frame: pd.DataFrame, runs: Runs, sign: float) -> None:
             losses = means[:, None, None]
         p_values, worse = against(losses, leader)
         best = np.isclose(means, means.min(), rtol=TIE, atol=0) & ~near.any()
-        for name, marks in {
-            "best": best,
-            "tied": ~best & (near | ~worse),
-            "p_value": np.where(near, 1, p_values),
-        }.items():
-            frame.loc[column.index, name] = marks
+        frame.loc[column.index, ["best", "tied"]] = np.stack([best, ~best & (near | ~worse)], 1)
+        frame.loc[column.index, "p_value"] = np.where(near, 1, p_values)
 
 
 def against(losses: np.ndarray, leader: int) -> tuple[np.ndarray, np.ndarray]:

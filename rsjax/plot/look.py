@@ -180,7 +180,7 @@ def agent_styles(results: xr.Dataset, names: Iterable[str]) -> dict[str, Keyword
 def agents_of_study(results: xr.Dataset) -> list[str]:
     """Every agent of the sweep, in the order in which they joined it. The attributes outlast a selection."""
     stored = configuration_of(results)
-    listed = json.loads(results.attrs.get(_STUDY, "[]")) or stored.get(CHOSEN, stored.get("agents", ()))
+    listed = json.loads(results.attrs.get(_STUDY, "[]")) or stored.get(CHOSEN) or stored.get("agents", {})
     names = dict.fromkeys(map(str, [*listed, *values_at(results.agent)]))
     joined = list(enumerate(json.loads(results.attrs.get(AGENT_ORDER, "[]"))))[::-1]  # An edited agent is there twice.
     first = {bare(name): index for index, name in joined} | {name: index for index, name in joined}
