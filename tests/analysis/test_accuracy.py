@@ -38,6 +38,7 @@ def bracketed(results, lower, upper):
     return results.assign(optimum_lower=results.optimum_lower * lower, optimum_upper=results.optimum_upper * upper)
 
 
+@pytest.mark.slow
 def test_exact_results_of_the_true_problem_mention_neither(tmp_path):
     assert outputs(rounded(with_error(GROWING, 0), np.nan, np.nan), tmp_path) == outputs(GROWING, tmp_path)
 

@@ -62,7 +62,7 @@ def test_the_plot_draws_the_means_on_the_callers_axes_and_marks_a_bracket():
     plt.close(one.figure)
 
 
-@pytest.mark.parametrize("count", [7, 3000])
+@pytest.mark.parametrize("count", [7, pytest.param(3000, marks=pytest.mark.slow)])
 def test_the_interval_is_the_percentile_bootstrap_of_the_seeded_draws(count):
     rows = np.random.default_rng(1).exponential(size=(count, 2))
     means = rows[np.random.default_rng(5).integers(count, size=(2000, count))].mean(1)

@@ -30,6 +30,7 @@ def test_the_p_values_are_those_of_paired_t_tests_under_holms_correction():
     assert marks(made(final, "abc")) == "bt."  # Unpaired, the luck would hide a difference of 3.
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("draw", ["normal", "exponential"])
 def test_equal_agents_are_told_from_the_best_in_at_most_one_table_of_twenty(draw):
     finals = getattr(np.random.default_rng(0), draw)(size=(600, 5, 1, 10))

@@ -150,6 +150,7 @@ def test_a_mixture_stays_under_its_bound_and_so_do_the_widths_of_its_ellipsoid(m
     np.testing.assert_allclose(found.regret[-1], 2 * appendix_c(EPISODES, 2, 2, found.dimension.upper, radius, 0.05))
 
 
+@pytest.mark.slow
 def test_the_rate_of_an_infinite_class_takes_the_theorems_radius():
     problem = arms().replace(models=hypotheses.linear_mixture(list(arms().models)))
     found = regret_rate(problem, M_MLE, "mean", 100)
