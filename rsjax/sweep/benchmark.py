@@ -16,7 +16,6 @@ import jax
 import numpy as np
 
 from rsjax import agents, envs, hypotheses
-from rsjax import envs as registry
 from rsjax.agents import KINDS
 from rsjax.core import RsjaxWarning, check_choice
 from rsjax.core.numerics import digest
@@ -61,7 +60,7 @@ def case(kind: str, name: str) -> tuple[ProblemLike, agents.Agent, str]:
     """The problem, agent and risk measure of a case. A key of `SIZES` stands for a random linear MDP."""
     if name == "american-put":
         return Problem(envs.american_put(), Tiles(-4, 2, bins=96)), agents.Replan(agents.LinearCVaR()), "cvar:0.2"
-    problem = _random_linear(kind, SIZES[name]) if name in SIZES else registry.PROBLEMS[name]()
+    problem = _random_linear(kind, SIZES[name]) if name in SIZES else envs.PROBLEMS[name]()
     return problem, getattr(agents, KINDS[kind])(), "entropic:1" if kind in ("rsvi2", "rodi") else "cvar:0.2"
 
 

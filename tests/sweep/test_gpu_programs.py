@@ -12,11 +12,11 @@ from rsjax.core.memory import tree_bytes
 from rsjax.core.xla.compiling import compile_for
 from rsjax.core.xla.tuning import targeting
 from rsjax.sweep import Grid, benchmark, program
+from rsjax.sweep.arguments import Request
+from rsjax.sweep.cells import prepare_sweep
 from rsjax.sweep.devices import Device, Workers
-from rsjax.sweep.plan.prepare import prepare_sweep
-from rsjax.sweep.request.arguments import Request
+from rsjax.sweep.manifest import Manifest
 from rsjax.sweep.resources import fit_to_workers
-from rsjax.sweep.store.manifest import checked_manifest
 from tests.agents.test_contracts import TABLE, problem
 from tests.sweep.toys import Greedy, bandit
 
@@ -153,11 +153,11 @@ def test_a_sweep_of_a_users_agent_can_move_from_cpus_to_gpus(tmp_path):
             return super().init(context, key)
 
     problem = envs.betting_game(horizon=3)
-    request = Request(problem, Mine(), "mean", episodes=2, seeds=1)
+    request = Request(problem, Mine(), "mean", episodes=2, seeds=1, same_code=True)
     on_cpu, on_gpu = (prepare_sweep(request, device) for device in (Device(), card()))
     assert (on_cpu.jobs[0].shared.referee.push is None) != (on_gpu.jobs[0].shared.referee.push is None)
     rsjax.run(problem, Mine(), "mean", episodes=2, seeds=1, out=tmp_path)
-    assert checked_manifest(tmp_path, on_gpu)[1].agents == [0]  # A changed agent would get a new place.
+    assert Manifest.read(tmp_path).admit(on_gpu, tmp_path)["agent"] == [0]  # A changed agent would get a new number.
 
 
 def test_the_report_checks_and_times_the_device():

@@ -23,11 +23,10 @@ from rsjax.core import memory_budget
 from rsjax.errors import ClusterError
 from rsjax.io.archive import read_archive, write_archive
 from rsjax.sweep import Dask, Submitit, devices, driver, resources, submitit_jobs, worker
+from rsjax.sweep.arguments import Request
+from rsjax.sweep.checkpoints import Checkpoint, take_lock
 from rsjax.sweep.devices import Device, Share, Workers
 from rsjax.sweep.executors import SHARE, Units, within, workers_of
-from rsjax.sweep.request.arguments import Request
-from rsjax.sweep.store import locks
-from rsjax.sweep.store.checkpoint import Checkpoint
 from tests.sweep.commands import saves, wait_for
 from tests.sweep.toys import Greedy, bandit
 
@@ -137,7 +136,7 @@ def lose_workers(unit):
 
 def test_a_wait_for_a_block_says_so_and_can_be_interrupted(tmp_path):
     expected = sweep(tmp_path)
-    lock = locks.take(path := next(tmp_path.glob("checkpoints/*/lock")))
+    lock = take_lock(path := next(tmp_path.glob("checkpoints/*/lock")))
     with (
         pytest.warns(RsjaxWarning, match=f"waiting for another process .* {path}") as said,
         ctrl_c_once(lambda: said.list),
@@ -152,7 +151,7 @@ def test_a_worker_that_waits_for_a_block_gives_up_with_its_driver(tmp_path):
 
     def hold(order):
         (folder := Checkpoint.of(tmp_path, order.work.blocks[0]).folder).mkdir(parents=True)
-        held.append(locks.take(folder / "lock"))
+        held.append(take_lock(folder / "lock"))
         warnings.showwarning = lambda *warning: order.lease.unlink()
 
     with warnings.catch_warnings(action="always"), pytest.raises(ClusterError, match="the driver has stopped"):
