@@ -40,12 +40,14 @@ def survives_a_kill(folder, executor, is_worker, unbroken):
     xr.testing.assert_equal(rsjax.open_results(out), unbroken)
 
 
+@pytest.mark.slow
 def test_submitit_gives_the_one_process_result_though_a_job_is_killed(tmp_path, unbroken):
     executor = 'kind = "submitit"\ncluster = "local"\nunits = 2'
     survives_a_kill(tmp_path, executor, lambda child: "submitit.core._submit" in child.cmdline(), unbroken)
     assert not list((tmp_path / "out").rglob("*.pkl"))
 
 
+@pytest.mark.slow
 def test_dask_gives_the_one_process_result_though_a_worker_is_killed(tmp_path, unbroken, cache):
     private = {"host": "127.0.0.1", "protocol": "tcp", "dashboard_address": "127.0.0.1:0"}
     options = (

@@ -47,6 +47,7 @@ def regret_on(device, *case):
     ],
     ids=["tiny", "sparse", "long reductions"],
 )
+@pytest.mark.slow
 def test_the_form_for_a_gpu_gives_the_regret_of_the_form_for_a_cpu(case):
     expected = regret_on(Device(), *case())
     assert expected.min() > 0
@@ -83,6 +84,7 @@ def test_the_width_of_a_block_follows_the_memory_of_the_device():
         assert memory / 4 < job.resources.block_bytes(job.width) < memory * 0.51
 
 
+@pytest.mark.slow
 def test_a_wide_block_gives_each_run_its_own_settings_and_keeps_few_records_on_the_device():
     grid = Grid(agents.LinearCVaR(), bonus=[0.5, 1.0, 2.0])
     request = Request({"a": envs.zero_mean()}, grid, ["cvar:0.2", "cvar:0.7"], episodes=9, seeds=10_000)
@@ -97,6 +99,7 @@ def test_a_wide_block_gives_each_run_its_own_settings_and_keeps_few_records_on_t
     assert 8 * block.width * program.stops(block.width) < 10**7
 
 
+@pytest.mark.slow
 def test_the_final_policies_of_a_wide_block_are_those_of_narrow_ones(tmp_path):
     arms = []
     for width in (150, 64):
@@ -124,6 +127,7 @@ def test_a_device_passes_if_rounding_explains_how_it_differs(change, equal, pass
 
 
 @pytest.mark.usefixtures("quick_compile")
+@pytest.mark.slow
 def test_a_device_on_which_an_agent_learns_nothing_fails(monkeypatch):
     class Forgetful(agents.UCBVI):
         def update(self, context, state, *more):
@@ -134,6 +138,7 @@ def test_a_device_on_which_an_agent_learns_nothing_fails(monkeypatch):
     assert not benchmark.agreement(benchmark.outcomes("ucbvi", "small"), expected)[1]
 
 
+@pytest.mark.slow
 def test_instances_with_large_classes_share_a_gpus_block_only_if_their_copies_are_few_and_counted():
     problems = {str(seed): envs.random_models(seed=seed, horizon=3) for seed in range(2)}
     few, many = (
@@ -147,6 +152,7 @@ def test_instances_with_large_classes_share_a_gpus_block_only_if_their_copies_ar
 
 
 @pytest.mark.usefixtures("quick_compile", "kernels")
+@pytest.mark.slow
 def test_a_sweep_of_a_users_agent_can_move_from_cpus_to_gpus(tmp_path):
     class Mine(agents.UCBVI):
         def init(self, context, key):
@@ -160,6 +166,7 @@ def test_a_sweep_of_a_users_agent_can_move_from_cpus_to_gpus(tmp_path):
     assert Manifest.read(tmp_path).admit(on_gpu, tmp_path)["agent"] == [0]  # A changed agent would get a new number.
 
 
+@pytest.mark.slow
 def test_the_report_checks_and_times_the_device():
     outcome = CliRunner().invoke(main, ["check-device", "uniform", "--problem", "small"])
     assert outcome.exit_code == 0, outcome.output

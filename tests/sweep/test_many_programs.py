@@ -5,6 +5,7 @@ import itertools
 
 import jax
 import numpy as np
+import pytest
 
 import rsjax
 from rsjax import agents
@@ -16,6 +17,7 @@ def programs():
     return len(jax.devices()[0].client.live_executables())
 
 
+@pytest.mark.slow
 def test_sweeps_of_many_shapes_release_their_programs_and_leave_the_users_alone(monkeypatch, quick_compile):
     def regret(horizon):
         problem = rsjax.load("riverswim", horizon=horizon)

@@ -68,6 +68,7 @@ def command(folder, executor, *options):
 
 @pytest.mark.usefixtures("workers_cache")
 @pytest.mark.usefixtures("full_compile")
+@pytest.mark.slow
 def test_a_sweep_that_outlasts_its_time_limit_ends_with_the_one_process_result(slurm, tmp_path, unbroken):
     slurm.plan("SIGUSR2", "run")
     outcome = command(tmp_path, "units = 1\nretries = 0")
@@ -129,6 +130,7 @@ def test_a_refusal_of_a_job_that_is_sent_again_spares_the_others(slurm, tmp_path
         assert list(Submitit().map(len, advancing([b""]), tmp_path)) == [0]
 
 
+@pytest.mark.slow
 def test_a_refusal_is_one_clear_line_from_a_driver_that_opens_no_gpu(slurm, tmp_path, cache):
     """Where there is no card, a process that tried to open one under this setting would crash."""
     slurm.plan("refused")
@@ -188,6 +190,7 @@ def test_a_bad_request_is_named_at_once(given):
         Submitit(parameters=given)
 
 
+@pytest.mark.slow
 def test_a_login_node_sizes_blocks_for_cards_of_16_gb_unless_memory_says_otherwise(slurm, tmp_path, monkeypatch):
     def widths(self, function, units, folder):
         raise LookupError([[block.width for block in pickle.loads(unit).work.blocks] for unit in units])
@@ -203,8 +206,9 @@ def test_a_login_node_sizes_blocks_for_cards_of_16_gb_unless_memory_says_otherwi
         assert card / 4 < rsjax.sweep.estimate(*case, **options, memory=memory).device_memory < card * 0.51
 
 
+@pytest.mark.slow
 def test_neither_a_finished_sweep_nor_a_changed_one_waits_for_a_gpu(slurm, tmp_path):
-    options = {"episodes": 400, "seeds": 100, "out": tmp_path / "out"}
+    options = {"episodes": 400, "seeds": 100, "out": tmp_path / "out", "same_code": True}
     executor = Submitit(parameters={"gpus_per_node": 1})
     finished = rsjax.run(bandit(), Greedy(), "cvar:0.9", **options)
     xr.testing.assert_identical(rsjax.run(bandit(), Greedy(), "cvar:0.9", **options, executor=executor), finished)

@@ -85,6 +85,7 @@ def cluster(tmp_path):
         yield cluster
 
 
+@pytest.mark.slow
 def test_ctrl_c_stops_dasks_workers_and_the_sweep_goes_on_from_what_they_saved(cluster, tmp_path):
     (dasks,), out = cluster.workers.values(), tmp_path / "out"
     with ctrl_c_once(lambda: saves(out) >= 1):
@@ -134,6 +135,7 @@ def lose_workers(unit):
     raise distributed.KilledWorker("unit", types.SimpleNamespace(address="tcp://127.0.0.1:1"), 3)
 
 
+@pytest.mark.slow
 def test_a_wait_for_a_block_says_so_and_can_be_interrupted(tmp_path):
     expected = sweep(tmp_path)
     lock = take_lock(path := next(tmp_path.glob("checkpoints/*/lock")))
@@ -202,6 +204,7 @@ def test_a_folder_that_cannot_be_locked_is_named(tmp_path, monkeypatch, number, 
         sweep(tmp_path, executor=Own(mount_without_flock))
 
 
+@pytest.mark.slow
 def test_local_jobs_divide_the_machine_between_them(monkeypatch):
     monkeypatch.setattr(submitit_jobs, "own_cores", lambda: 16)
     one = plan(Workers(Device(), 1, 10**9), seeds=64)[1].memory
@@ -213,6 +216,7 @@ def test_local_jobs_divide_the_machine_between_them(monkeypatch):
     assert plan(workers_of(Submitit("local", parameters={"gpus_per_node": 2}), None), seeds=10**5)[1].units == 1
 
 
+@pytest.mark.slow
 def test_a_worker_keeps_to_its_own_limit(tmp_path, monkeypatch):
     def counted(threads):
         at_once.append(threads)
@@ -301,6 +305,7 @@ def test_blocks_are_spread_over_the_workers_cores_but_leave_no_card_nearly_empty
     assert (prepared.jobs[0].width, needs.units, needs.concurrency) == (width, jobs, slots)
 
 
+@pytest.mark.slow
 def test_instances_that_share_blocks_are_counted_once_and_travel_to_workers(tmp_path):
     problems, options = {str(p): bandit(p) for p in (0.5, 0.6, 0.7, 0.8)}, {"episodes": 50, "seeds": 4}
     request, workers = Request(problems, Greedy(), "cvar:0.9", **options), Workers(Device(), 2, 10**9)
@@ -318,6 +323,7 @@ def test_a_driver_with_an_executor_computes_on_the_cpu(tmp_path):
     assert jax.config.jax_default_device is None
 
 
+@pytest.mark.slow
 def test_results_name_the_devices_that_did_the_work(tmp_path):
     here = jax.local_devices()[0].device_kind
     assert sweep(tmp_path).device == here
