@@ -71,6 +71,8 @@ def plot(results: Sequence[Path], out: Path, overwrite: bool, theorems: Path | N
         raise click.UsageError("the pictures of --all differ in their panels and axes; rename those with --label.")
 
     from rsjax.analysis.results import subset
+    from rsjax.io.files import writing
+    from rsjax.plot.layout import check_format
     from rsjax.plot.look import agents_of_study, remembering
 
     look |= {"labels": dict(look["labels"]), "styles": {name: {"color": value} for name, value in look["styles"]}}
@@ -87,8 +89,11 @@ def plot(results: Sequence[Path], out: Path, overwrite: bool, theorems: Path | N
             pictures = {out: partial(rsjax.plot.scaling, coordinate=scaling)}
         else:
             pictures = {out: rsjax.plot.sensitivity if sensitivity else rsjax.plot.regret}
-        for path in pictures:
-            _check_path(path, overwrite)
+        for path in pictures:  # Every file is checked before any is drawn.
+            if not os.path.isdir(path):  # noqa: PTH112  `Path.is_dir` raises for a name that is too long.
+                check_format(path.suffix)
+            with writing(path, overwrite):
+                pass
         for path, draw in pictures.items():
             _save(draw(shown, **look), path, _PRINT_DPI if look["width"] else _SCREEN_DPI)
             click.echo(f"Wrote {path}")
@@ -122,17 +127,6 @@ def _pictures_of(results: "Dataset") -> dict[str, Callable[..., Any]]:
 def _named(out: Path, name: str) -> Path:
     """Where --all puts one picture: in the folder `out`, or beside it if it ends as a picture's file does."""
     return out / f"{name}.pdf" if out.is_dir() or not out.suffix else out.with_stem(f"{out.stem}-{name}")
-
-
-def _check_path(path: Path, overwrite: bool) -> None:
-    """Refuse a file before any is drawn."""
-    from rsjax.io.files import writing
-    from rsjax.plot.layout import check_format
-
-    if not os.path.isdir(path):  # noqa: PTH112  `Path.is_dir` raises for a name that is too long.
-        check_format(path.suffix)
-    with writing(path, overwrite):
-        pass
 
 
 def _save(axes: Any, path: Path, dpi: int) -> None:

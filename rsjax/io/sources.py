@@ -3,6 +3,7 @@
 import inspect
 import math
 import os
+import types
 from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
@@ -42,7 +43,7 @@ class _File(NamedTuple):
 class _Reader(NamedTuple):
     """A source that has the type `kind` and passes `test` is read by `read`."""
 
-    kind: Any  # A class, or a union of classes.
+    kind: type | types.UnionType
     test: Callable[[Any], bool] | None
     read: Callable[[Any], Builder]
 

@@ -27,6 +27,7 @@ noise = {sweep = [1, 0.01, 0.1]}
 """
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:the best setting")
 def test_one_command_draws_a_tuned_study_and_another_folder(tmp_path, quick_compile):
     def run(text, name):

@@ -60,10 +60,11 @@ def test_instances_are_drawn_from_a_generator_and_are_the_samples(folder):
 @pytest.mark.parametrize(
     ("file", "old", "new", "status", "named"),
     [
-        ("toys.py", "** 0.6", "** 0.5", 0, "agents.greedy was 0.6 and is now 0.5, so greedy is played again"),
+        ("toys.py", "** 0.6", "** 0.5", 0, "agents.greedy, or something that it reads, has changed, so greedy is played"),
         ("bandit.csv", ".7,1", ".7,2", 2, "problems.bandit.csv"),
     ],
 )
+@pytest.mark.slow
 @pytest.mark.filterwarnings("default::rsjax.RsjaxWarning")
 def test_a_changed_plug_in_is_played_again_and_a_changed_problem_is_refused(folder, file, old, new, status, named):
     run(folder)
@@ -78,6 +79,12 @@ def test_a_dry_run_prints_the_needs_and_writes_nothing(folder):
     assert lines[0].startswith("runs:   256 of 40 episodes")
     assert [line.split(":")[0] for line in lines] == ["runs", "memory", "disk"]
     assert not (folder / "out").exists()
+
+
+def test_options_reach_the_driver_and_go_before_the_files_keys(folder, monkeypatch):
+    monkeypatch.setattr("rsjax.sweep.driver.dry_run", lambda *parts: repr([vars(part) for part in parts]))
+    text = run(folder, 'memory = "1GB"\nrollouts = 77\n' + SHORT, "--dry-run", "--memory", "2GB", "--same-code").stdout
+    assert all(part in text for part in ("'memory': '2GB'", "'rollouts': 77", "'same_code': True"))
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "cp1252"])
@@ -133,6 +140,7 @@ def test_the_demo_is_figure_1():
     assert {table["kind"] for table in config["agents"].values()} == {"linear-cvar", "lsvi-ucb", "optimistic-mdp"}
 
 
+@pytest.mark.slow
 def test_a_second_start_compiles_nothing(folder):
     (folder / "sweep.toml").write_text(SHORT)
     for out in ("first", "second"):
@@ -147,6 +155,7 @@ def test_a_second_start_compiles_nothing(folder):
     ("source", "horizon", "tau", "bonus", "episodes"),
     [("dra-q-la/machine.csv", 20, 0.5, 1, 4000), ("gym:FrozenLake-v1", 20, 0.9, 0.01, 30_000)],
 )
+@pytest.mark.slow
 def test_linear_cvar_learns_on_real_input(tmp_path, request, source, horizon, tau, bonus, episodes):
     source = source if source.startswith("gym:") else request.getfixturevalue("data") / source
     text = f"""

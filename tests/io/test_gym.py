@@ -139,6 +139,7 @@ def test_without_gymnasium_the_message_says_what_to_install(monkeypatch):
         rsjax.load("gym:FrozenLake-v1")
 
 
+@pytest.mark.slow
 def test_a_saved_cvar_policy_has_its_computed_distribution_in_gymnasiums_own_cliff(tmp_path):
     episodes, tau = 20_000, 0.1
     mdp = rsjax.load("gym:CliffWalkingSlippery-v1", horizon=100)
