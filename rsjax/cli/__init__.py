@@ -94,7 +94,7 @@ def listing(what: str | None) -> None:
     """List the built-in problems, the agents and the risk measures."""
     page = click.HelpFormatter(max_width=120)
     if what in (None, "problems"):
-        from rsjax.envs.registry import PROBLEMS
+        from rsjax.envs import PROBLEMS
 
         rows = [row for name in sorted(PROBLEMS) for row in _describe(name, PROBLEMS[name])]
         rows += [

@@ -59,7 +59,9 @@ def answer(
         name: Rival(bellman.evaluate(mdp, own), bellman.score(mdp, own, risk), bellman.score(mdp, own, Mean()).value)
         for name, own in rivals.items()
     }
-    curve = bellman.frontier(solution.mdp, form.tau, **accuracy) if frontier and form.is_cvar else None
+    curve = (
+        bellman.frontier(solution.mdp, float(np.asarray(form.tau)), **accuracy) if frontier and form.is_cvar else None
+    )
     return Answer(spec, solution, curve, scored)
 
 
@@ -86,11 +88,12 @@ def describe(found: Answer) -> str:
     """An answer in words."""
     solution, lattice, sense = found.solution, found.solution.mdp.lattice, found.solution.sense
     limit = f"; wider than was asked, for lack of {_LIMITS[solution.limit]}" if solution.limit else ""
+    markov = solution.policy.is_markov  # type: ignore[attr-defined]  # Every policy that `solve` gives has it.
     lines = [
         f"{found.spec}: {solution.risk.describe()}",
         _line("value", _bounded(solution, "the optimum and this policy's true value lie") + limit),
         _line("mean", f"{solution.mean:.7g}"),
-        _line("policy", "Markov" if solution.policy.is_markov else f"may depend on the {sense} so far"),
+        _line("policy", "Markov" if markov else f"may depend on the {sense} so far"),
         _line("method", solution.method),
     ]
     if solution.unfinished is not None:

@@ -21,7 +21,7 @@ from rsjax.cli.plugins import Folder
 from rsjax.core import InputError, Node, check_choice, check_count, check_number, unknown
 from rsjax.core.checks import check_keywords
 from rsjax.core.user_code import note_own_code
-from rsjax.envs.registry import PROBLEMS
+from rsjax.envs import PROBLEMS
 from rsjax.features.basis import KINDS as FEATURES
 from rsjax.io.files import decode, read_bytes
 from rsjax.io.sources import is_named, load
@@ -61,8 +61,8 @@ def _arguments_of(function: Callable[..., object], *but: str) -> Any:
     return pydantic.create_model(function.__name__, __base__=_Table, **fields)
 
 
-_LoadArguments = _arguments_of(load, "params", "terminal_reward")
-_RunArguments = _arguments_of(driver.run, "out", "executor", "progress", "same_code")
+_LoadArguments: Any = _arguments_of(load, "params", "terminal_reward")
+_RunArguments: Any = _arguments_of(driver.run, "out", "executor", "progress", "same_code")
 
 
 class Env(_LoadArguments):
@@ -90,14 +90,14 @@ class Kind(_Table):
 class Tune(_Table):
     """The [tune] table."""
 
-    seeds: object = inspect.signature(tune).parameters["tuning_seeds"].default
+    seeds: Any = inspect.signature(tune).parameters["tuning_seeds"].default
     episodes: int | None = None
 
 
 class Config(_RunArguments):
     """A whole file."""
 
-    risk: object
+    risk: Any
     env: Env
     agents: dict[str, Kind]
     executor: Kind | None = None
@@ -149,7 +149,8 @@ def sweep_of(config: Config, path: Path, **given: object) -> tuple[Request, RunO
         problems = _problems(config.env, folder, name := config.env.source.rpartition("/")[2])
     request, options = driver.checked(problems, learners, config.risk, name=name, **arguments)
     with _within("tune"):
-        return request, options, config.tune and Tuning.of(request, config.tune.seeds, config.tune.episodes, None)
+        tuning = None if config.tune is None else Tuning.of(request, config.tune.seeds, config.tune.episodes, None)
+    return request, options, tuning
 
 
 @contextlib.contextmanager

@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from rsjax.core import InputError, finite_array, unknown
 from rsjax.core.user_code import is_array
@@ -77,14 +78,15 @@ def check_flags(maker: Callable[..., object], params: Mapping[str, object]) -> N
 
 def _make(make: Callable[..., Any], name: str, params: Mapping[str, object], *errors: type[Exception]) -> Any:
     """What a library's `make` gives. Its complaints about `params`, and any of `errors`, become an `InputError`."""
+    errors += (TypeError, ValueError, LookupError, AssertionError, NotImplementedError, ImportError)
     try:
         return make(name, **params)
-    except (TypeError, ValueError, LookupError, AssertionError, NotImplementedError, ImportError, *errors) as error:
+    except errors as error:
         given = f" with params {dict(params)}" if params else ""
         raise InputError(f"{name} cannot be made{given}: {type(error).__name__}: {error}") from None
 
 
-def _like(key: str, value: object, default: object) -> object:
+def _like(key: str, value: object, default: ArrayLike) -> object:
     """`value` as numbers of the kind that `default` holds, since gymnax's code can depend on their type."""
     if not is_array(default):
         return value
@@ -100,7 +102,8 @@ def read_environment(env: "Env", *, horizon: int | None = None, start: Start = N
     """The MDP of an environment with a table ``P[state][action] = [(probability, next, reward, terminated), ...]``."""
     if hasattr(env, "single_observation_space"):
         raise InputError(f"{type(env).__name__} is a vector of environments; pass one, from gymnasium.make.")
-    name, inner = env.spec.id if env.spec else type(env.unwrapped).__name__, env.unwrapped
+    inner: Any = env.unwrapped  # Gymnasium declares no type for the environments that have a table.
+    name = env.spec.id if env.spec else type(inner).__name__
     _check_table_is_all(name, env)
     limits = (getattr(layer, "_max_episode_steps", None) for layer in _layers(env))  # The first to run out counts.
     if horizon is None and (horizon := min((int(limit) for limit in limits if limit), default=None)) is None:

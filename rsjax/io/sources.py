@@ -14,7 +14,7 @@ import pandas as pd
 
 from rsjax.core import InputError, check_number, unknown
 from rsjax.core.checks import check_keywords
-from rsjax.envs.registry import PROBLEMS
+from rsjax.envs import PROBLEMS
 from rsjax.io import arrays, gym, matlab
 from rsjax.io.files import read_bytes
 from rsjax.io.sheet import parse_frame, parse_text
@@ -56,7 +56,7 @@ _READERS = (
     _Reader(str | os.PathLike, None, lambda path: _read(_open(path))),
     _Reader(_File, lambda file: file.content.startswith(b"PK\x03\x04"), lambda file: arrays.read_npz(*file)),
     _Reader(_File, lambda file: matlab.is_matlab(*file), lambda file: matlab.read_matlab(*file)),
-    _Reader(_File, None, lambda file: read_transitions(parse_text(*file, COLUMNS))),
+    _Reader(_File, None, lambda file: read_transitions(parse_text(file.content, file.name, COLUMNS))),
     _Reader(pd.DataFrame, None, lambda frame: read_transitions(parse_frame(frame, "the frame", COLUMNS))),
     _Reader(ProblemLike, None, lambda problem: partial(_adjust, problem, "the problem")),
     _Reader(object, gym.is_environment, lambda env: partial(gym.read_environment, env)),

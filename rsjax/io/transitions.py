@@ -74,9 +74,9 @@ class TransitionTable:
     def _build(self, model: int, *, horizon: int | None = None, start: Start = None, **options: Any) -> MDP:
         name, states, rows = self.sheet.name, self.labels.states, self.model == model
         if "step" in self.outcomes:
-            refuse_infinite_horizon(horizon, f"the step column of {name}")
             steps = int(self.outcomes["step"].max()) + 1
-            if (horizon := steps if horizon is None else check_count("horizon", horizon)) > steps:
+            refuse_infinite_horizon(horizon := steps if horizon is None else horizon, f"the step column of {name}")
+            if check_count("horizon", horizon) > steps:
                 raise InputError(
                     f"horizon is {horizon}, but the step column of {name} covers {steps}; use at most that."
                 )
@@ -149,8 +149,8 @@ def mdp_of(
         options["start"] = np.pad(first, (0, len(copied)))
     if terminal_reward is not None:
         options["terminal_reward"] = np.append(amounts, np.where(copied < 0, 0, amounts[copied]))
-    options |= {"states": ids, "actions": labels.actions, "sense": labels.sense, "terminal": terminal}
-    return from_outcomes(**columns, **options)
+    options |= {"states": ids, "actions": labels.actions, "sense": labels.sense, "terminal": terminal, **columns}
+    return from_outcomes(**options)
 
 
 def read_steps(sheet: Sheet, *, gaps: bool = False) -> np.ndarray:

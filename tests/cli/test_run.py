@@ -60,7 +60,13 @@ def test_instances_are_drawn_from_a_generator_and_are_the_samples(folder):
 @pytest.mark.parametrize(
     ("file", "old", "new", "status", "named"),
     [
-        ("toys.py", "** 0.6", "** 0.5", 0, "agents.greedy, or something that it reads, has changed, so greedy is played"),
+        (
+            "toys.py",
+            "** 0.6",
+            "** 0.5",
+            0,
+            "agents.greedy, or something that it reads, has changed, so greedy is played",
+        ),
         ("bandit.csv", ".7,1", ".7,2", 2, "problems.bandit.csv"),
     ],
 )

@@ -7,7 +7,7 @@ from click.testing import CliRunner
 import rsjax
 from rsjax.agents import KINDS
 from rsjax.cli import main
-from rsjax.envs.registry import PROBLEMS
+from rsjax.envs import PROBLEMS
 
 # The history example in costs: the best CVaR at 0.1 is a cost of 1000, and the best mean a gain of 16,300.
 COSTS = """From;Action;To;Probability;Cost
