@@ -1,4 +1,7 @@
-"""The calls of the kernels. Each passes its arrays in the order in which `src/binding.cc` reads them."""
+"""The calls of the kernels. Each passes its arrays in the order in which `src/binding.cc` reads them.
+
+The models, MDPs and policies that they take belong to packages above this one, so their types are not named here.
+"""
 
 from collections.abc import Sequence
 from typing import Any
@@ -6,6 +9,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from numpy.typing import ArrayLike, DTypeLike
 
 from rsjax.core import Array
 from rsjax.core.numerics import tie_tolerance
@@ -18,7 +22,6 @@ def shortfall(
     bonus: Array,
     allowed: Array,
     start: Array,
-    *,
     first: Sequence[int],
     top: Sequence[int],
     tables: Sequence[Shape],
@@ -57,7 +60,7 @@ def markov(
 
 
 def push(mdp: Any, compact: Any) -> jax.Array:
-    """The law of the return."""
+    """The distribution of the return."""
     return _call("push", _policy_in_world(mdp, compact), [Shape((mdp.lattice.size,), jnp.result_type(float))])[0]
 
 
@@ -113,15 +116,15 @@ def _call(name: str, arguments: Sequence[Any], results: Sequence[Shape], **attri
     return jax.ffi.ffi_call(f"rsjax_{name}", results, vmap_method="expand_dims")(*arguments, **attributes)
 
 
-def _integers(array: Any) -> jax.Array:
+def _integers(array: ArrayLike) -> jax.Array:
     return jnp.asarray(array, np.int32)
 
 
-def _optional(array: Any, dtype: Any) -> jax.Array:
+def _optional(array: ArrayLike | None, dtype: DTypeLike) -> jax.Array:
     return jnp.zeros(0, dtype) if array is None else jnp.asarray(array, dtype)
 
 
-def _model(model: Any, real: Any) -> list[jax.Array]:
+def _model(model: Any, real: DTypeLike) -> list[jax.Array]:
     weight = model.weight.astype(real if jnp.issubdtype(model.weight.dtype, jnp.floating) else np.int32)
     return [weight, _optional(model.code, np.int32), _optional(model.divisor, real), _optional(model.radius, real)]
 

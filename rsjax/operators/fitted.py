@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -23,9 +22,9 @@ _Targets = Callable[[jax.Array, jax.Array, jax.Array, jax.Array], jax.Array]
 class FittedInduction(Induction):
     """An `Induction` with a `LinearPolicy`. A threshold's level is its multiple of the resolution."""
 
-    policy: Any
+    policy: LinearPolicy  # type: ignore[assignment]
 
-    def greedy(self, threshold: Scalar) -> Any:
+    def greedy(self, threshold: Scalar) -> LinearPolicy:  # type: ignore[override]
         return self.policy.replace(threshold=threshold * jnp.asarray(self.policy.resolution, float))
 
     def cvar(self, tau: Scalar) -> jax.Array:

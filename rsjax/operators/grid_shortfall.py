@@ -10,7 +10,7 @@ shortfall at all, which under a discount would let the last steps promise to mak
 
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -48,10 +48,10 @@ class Grid(Node):
 class GridInduction(Induction):
     """An `Induction` with a `GridPolicy`. The threshold of level i is `lowest` plus i spacings."""
 
-    policy: Any
+    policy: GridPolicy  # type: ignore[assignment]
     lowest: Scalar = 0.0
 
-    def greedy(self, threshold: Scalar) -> Any:
+    def greedy(self, threshold: Scalar) -> GridPolicy:  # type: ignore[override]
         return self.policy.replace(origin=self.policy.origin + (self.lowest + threshold / self.policy.density))
 
     def cvar(self, tau: Scalar) -> jax.Array:

@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -91,8 +90,8 @@ def backward_induction(
     def kernel(task: Task, model: OutcomeWeights, bonus: jax.Array) -> PyTree:
         shapes = [(len(stage), task.num_states, width) for stage, width in window.widths.items()]
         tables = [jax.ShapeDtypeStruct(shape, action_dtype(task.num_actions)) for shape in shapes]
-        options: Any = {"first": window.first, "top": np.diff(task.lattice.levels), "tables": tables, "proper": proper}
-        expected, *rest = calls.shortfall(model, bonus, task.allowed, task.start, **options)
+        top = np.diff(task.lattice.levels).tolist()
+        expected, *rest = calls.shortfall(model, bonus, task.allowed, task.start, window.first, top, tables, proper)
         return window.at_start(expected), *rest
 
     def with_whole_rows(

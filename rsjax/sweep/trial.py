@@ -7,8 +7,7 @@ import contextlib
 import dataclasses
 import inspect
 import warnings
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator
 
 import jax
 import jax.numpy as jnp
@@ -42,7 +41,7 @@ _REQUIRED = ("init", "plan", "update")
 _OPTIONAL = [name for name, item in vars(Agent).items() if inspect.isfunction(item) and name[0] != "_"]
 # The names that a diagnostic cannot have. Only tuned results need `CHOSEN`.
 _RESERVED = {"cumulative_regret", REGRET_ERROR, ROUNDING_STEP, "label", *RUN_DIMENSIONS, *OUTLINE_VARIABLES} - {CHOSEN}
-_structure: Any = jax.tree.structure
+_structure: Callable[[PyTree], object] = jax.tree.structure
 
 
 def check_agent(agent: Agent) -> None:

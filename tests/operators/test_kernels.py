@@ -8,12 +8,11 @@ import numpy as np
 import pytest
 
 import rsjax
-from rsjax import TablePolicy, operators
+from rsjax import TablePolicy, native, operators
 from rsjax.agents import Task
 from rsjax.core.numerics import new_views, to_device
 from rsjax.mdp import GridPolicy, rollout
 from rsjax.mdp.unrounded import for_learners
-from rsjax import native
 from rsjax.native import calls
 from rsjax.operators.cells import Counter, Rules, push_cells
 from rsjax.operators.outcomes import RealWeights

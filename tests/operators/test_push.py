@@ -6,8 +6,7 @@ import pytest
 
 import rsjax
 from rsjax import TablePolicy, bellman, envs
-from rsjax.operators import forward_push, prepare_push
-from rsjax.operators.push import Reachable
+from rsjax.operators.push import Reachable, forward_push, prepare_push
 from tests.agents.replay import awkward, rollouts
 
 pytestmark = pytest.mark.usefixtures("quick_compile")
