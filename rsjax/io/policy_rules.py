@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from rsjax.bellman.endless.structure import reachable
+from rsjax.bellman.solvers.chains import reachable
 from rsjax.core import Array, InputError, TooLargeError, check_memory, check_number, unknown
 from rsjax.core.numerics import at_step_on_host, to_host
 from rsjax.io.cells import read_numbers, to_id
@@ -117,7 +117,7 @@ def _from_sheet(sheet: Sheet, horizon: int) -> Iterator[_Rule]:
                 raise sheet.error(row, "this policy acts on the reward so far, so it is not Markov; use its .npz file.")
     probabilities = read_numbers(sheet, "probability", thousands=False) if "probability" in cells else np.ones(count)
     sheet.warn_of_ignored()
-    sources = (sheet.place(row) for row in range(count))
+    sources = (sheet.where(row) for row in range(count))
     return zip(sources, steps, cells["state"], cells["action"], probabilities.tolist(), strict=True)
 
 

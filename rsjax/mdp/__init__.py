@@ -7,7 +7,7 @@ from rsjax.mdp.lattice import Lattice
 from rsjax.mdp.model import MDP, Id, Labels, Sense, stack
 from rsjax.mdp.policies.base import Policy, action_dtype, check_form
 from rsjax.mdp.policies.linear import LinearPolicy
-from rsjax.mdp.policies.table import TablePolicy, check_policy, column_of, reached_flaw, step_tables, tabulate
+from rsjax.mdp.policies.table import TablePolicy, check_policy, column_of, reached_flaw, tabulate
 from rsjax.mdp.policies.true_rewards import BudgetPolicy, EndlessPolicy, GridPolicy
 from rsjax.mdp.problem import Environment, Problem, ProblemLike, as_mdp, as_problem
 from rsjax.mdp.rollout import Trajectory, rollout

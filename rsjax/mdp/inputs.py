@@ -149,6 +149,3 @@ def _numbers(name: str, value: ArrayLike) -> np.ndarray:
         return np.asarray(value, dtype=np.float64)
     except (TypeError, ValueError):
         return finite_array(name, value)  # It refuses the value in the usual words.
-
-
-start_law, refuse_endless = start_probabilities, refuse_infinite_horizon  # OLD: use the names on the right

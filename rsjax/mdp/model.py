@@ -12,7 +12,7 @@ import numpy as np
 from rsjax.core import Array, InputError, Node, check_count, check_memory, check_number, finite_array, is_traced, static
 from rsjax.core.numerics import at_step_on_host
 from rsjax.errors import unknown
-from rsjax.mdp.lattice import Lattice, choose_lattice, finest_chosen, round_up
+from rsjax.mdp.lattice import Lattice, choose_lattice, finest_chosen
 
 MOST_STEPS = 100_000
 PROBABILITY_TOLERANCE = 1e-4  # Probabilities whose sum is this near 1 are accepted; others are refused.
@@ -147,10 +147,6 @@ class MDP(Node):
             raise InputError("a terminal reward is paid at the horizon, and there is none; give a horizon.")
         no_lattice = Lattice(1.0, (0,), (0,), (-math.inf, math.inf))
         return self._with(shift=np.zeros(self.probability.shape, np.int32), lattice=no_lattice, terminal_reward=None)
-
-    def _coarsened(self, spacing: float) -> Self:
-        """The same MDP on the finest round lattice that is at least this coarse, as the library's own choice."""
-        return self._on_lattice(dataclasses.replace(choose_lattice([self], round_up(spacing)), resolution=None))
 
     def _on_lattice(self, lattice: Lattice) -> Self:
         """The same MDP on a lattice that covers its rewards."""

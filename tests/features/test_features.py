@@ -161,6 +161,7 @@ def command(folder, table):
     return CliRunner().invoke(main, ["run", str(folder / "sweep.toml"), "--out", str(folder / "out")])
 
 
+@pytest.mark.slow
 def test_a_file_runs_with_ready_features_and_its_policy_needs_no_problem(tmp_path):
     assert "Did you mean" in command(tmp_path, 'kind = "tile"').stderr
     assert "high is missing" in command(tmp_path, 'kind = "tiles"\nlow = -1').stderr
@@ -171,6 +172,7 @@ def test_a_file_runs_with_ready_features_and_its_policy_needs_no_problem(tmp_pat
     assert "bins" in command(tmp_path, 'kind = "tiles"\nlow = -1\nhigh = [1]\nbins = 3').stderr
 
 
+@pytest.mark.slow
 def test_a_sweep_notices_that_its_own_features_have_changed(tmp_path):
     source = "import jax.numpy as jnp\ndef phi(observation):\n    return jnp.eye(2) * (observation[0] + {})"
     (tmp_path / "mine.py").write_text(source.format(2.5))

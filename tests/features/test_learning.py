@@ -35,6 +35,7 @@ def hidden_state(observation):
     ],
     ids=["linear-cvar", "pooled, on tiles", "lsvi-ucb"],
 )
+@pytest.mark.slow
 def test_on_a_block_mdp_every_action_is_that_of_the_tabular_run(agent, one_hot):
     tabular, episodes = envs.zero_mean(horizon=4), 300
     env, table = Disguised(tabular.mdp, 0.45), tabular.features
@@ -106,6 +107,7 @@ def literal_q(played, phi, shortfall, pooled, beta, regulariser):
     ],
     ids=["a function", "radial bases, pooled", "tiles", "lsvi-ucb on two tilings, pooled"],
 )
+@pytest.mark.slow
 def test_real_rewards_and_early_ends_follow_the_pseudocode(learner, given, pooled, monkeypatch):
     monkeypatch.setattr(history, "_CHUNK", 16)  # Several chunks, of which the last overlaps the one before.
     shortfall, asked = learner is agents.LinearCVaR, np.array([[-0.7], [0.1], [0.9]])
@@ -138,6 +140,7 @@ def test_real_rewards_and_early_ends_follow_the_pseudocode(learner, given, poole
         assert policy.threshold == -grid[np.where(grid >= -1.5, -grid - start / 0.3, -np.inf).argmax()]
 
 
+@pytest.mark.slow
 def test_with_noisy_observations_it_beats_every_markov_policy():
     env = Disguised(envs.history_matters(), 0.7)  # The observations of neighbouring states overlap.
     problem = rsjax.Problem(env, features=features.RadialBases([-1, -1], [3, 1], [4, 2]))
@@ -166,6 +169,7 @@ def test_a_history_merges_equal_transitions_and_never_overwrites_one():
     assert (kept.count[0].tolist(), kept.dropped) == ([1] * 4, 8)
 
 
+@pytest.mark.slow
 def test_a_full_history_warns_and_is_counted():
     problem, agent = rsjax.Problem(Drift(), features=polynomials), agents.LSVIUCB(pooled=True, capacity=10)
     with pytest.warns(rsjax.RsjaxWarning, match="its history is full.*Raise the agent's capacity"):
@@ -174,6 +178,7 @@ def test_a_full_history_warns_and_is_counted():
     assert 10 <= run.diagnostics["dropped_transitions"][-1] <= 50
 
 
+@pytest.mark.slow
 def test_memory_does_not_depend_on_the_number_of_states():
     def state_bytes(states):
         env = Disguised(envs.random_tabular(states=states, actions=2, horizon=3), 0.1)
@@ -187,6 +192,7 @@ def test_memory_does_not_depend_on_the_number_of_states():
     ("rewards", "returns", "bonus", "resolution"),
     [((1, 1), None, 1, 2**-5), (None, (1000, 1010), 1010, 1), ((-2, -1), (-5, -3), 2, 2**-5)],
 )
+@pytest.mark.slow
 def test_the_defaults_hold_up_where_rewards_lie_to_one_side_of_0(rewards, returns, bonus, resolution):
     env = type("Shifted", (Drift,), {"reward_range": rewards, "return_range": returns, "resolution": None})()
     task = agents.Task.of(rsjax.Problem(env, features=polynomials))

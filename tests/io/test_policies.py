@@ -106,6 +106,7 @@ def test_a_file_of_format_version_1_still_opens():
     assert play_every_history(HISTORY, io.Actor(path))[0] == pytest.approx({5000: 0.88, -15000: 0.03, 15000: 0.09})
 
 
+@pytest.mark.slow
 def test_a_neural_policy_acts_the_same_in_a_process_that_has_only_imported_rsjax(tmp_path):
     agent = rsjax.agents.NeuralDisRL(members=2, width=8, atoms=11, batch_size=8, capacity=50)
     policy = rsjax.simulate(RUIN, agent, rsjax.risk.CVaR(0.5), jax.random.key(0), episodes=1).policy

@@ -328,15 +328,8 @@ class PolicyView(TablePolicy):
 
     index: Index = 0
 
-    @classmethod
-    def of(cls, stack: TablePolicy, index: Index) -> "PolicyView":  # OLD: use stack._entry(index)
-        """Entry `index` of `stack`."""
-        return stack._entry(index)
-
     def _detached(self) -> TablePolicy:
         return TablePolicy(member(to_device(self.blocks), self.index), self.offset, self.num_actions, self.lattice)
-
-    copy = _detached  # OLD: use _detached
 
     def _rule(self, stage: range, step: Index, levels: int) -> jax.Array:
         return self._detached()._rule(stage, step, levels)
@@ -456,8 +449,3 @@ def _advance(mdp: MDP, table: TablePolicy, span: range, position: _Reached, step
 
     following = jax.lax.fori_loop(0, mdp.num_outcomes, spread, jnp.zeros_like(seen))
     return (following, jnp.where(flaw > 0, flaw, found)), None
-
-
-def step_tables(policy: TablePolicy) -> list[np.ndarray]:  # OLD: use policy._tables
-    """The table of each step of a policy that is not traced, in NumPy."""
-    return policy._tables

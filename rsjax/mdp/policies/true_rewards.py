@@ -180,10 +180,6 @@ class GridPolicy(TabularPolicy):
 
     _true_rewards = True
 
-    @classmethod
-    def _of(cls, policy: Any, discount: float) -> Self:  # OLD: use policy._as_grid(discount)
-        return policy._as_grid(discount)
-
     def __repr__(self) -> str:
         kind = "randomised" if self.randomised else "deterministic"
         return f"GridPolicy({self.horizon} steps, {kind}, acts on the true reward so far)"
@@ -216,8 +212,6 @@ class GridPolicy(TabularPolicy):
     def _choose(self, step: Index, state: Index, so_far: Scalar, xp: ModuleType = np) -> np.ndarray:
         cell = xp.floor((so_far - xp.asarray(self.origin)[step, state]) * xp.asarray(self.density))
         return xp.asarray(self.table)[step, state, cell.clip(0, self.table.shape[2] - 1).astype(np.int32)]
-
-    _act = _choose  # OLD: use _choose
 
     @property
     def _discount(self) -> float:

@@ -1,3 +1,0 @@
-# MOVED
-# ruff: noqa
-from rsjax.io.policy_rules import *
