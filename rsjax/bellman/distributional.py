@@ -1,8 +1,8 @@
 """The distributional Bellman operator on the augmented MDP (Definition 5.1).
 
-The laws of step h are an array [S, Y, A, X]. Y = ``lattice.levels[h]`` counts the levels of the reward so far, and
-X = N − Y + 1 the values of the reward-to-go: entry x is ``lattice.step * (sum(lattice.low[h:]) + x)``. Their size is
-quadratic in the lattice, so use `evaluate` where the law of the whole return is enough.
+The distributions of step h are an array [S, Y, A, X]. Y = ``lattice.levels[h]`` counts the levels of the reward so far,
+and X = N − Y + 1 the values of the reward-to-go: entry x is ``lattice.step * (sum(lattice.low[h:]) + x)``. Their size
+is quadratic in the lattice, so use `evaluate` where the distribution of the whole return is enough.
 """
 
 import math
@@ -12,6 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from rsjax.bellman.scoring import current_policy
 from rsjax.core import Array, Index, InputError, Node, check_count, check_memory
 from rsjax.core.numerics import (
     at_step,
@@ -28,7 +29,7 @@ from rsjax.core.xla.tuning import materialise
 from rsjax.mdp import MDP, Lattice, Policy, ProblemLike, TablePolicy, as_mdp, tabulate
 from rsjax.mdp.model import require_horizon
 from rsjax.operators.outcomes import true_model, weighted_sum
-from rsjax.operators.push import every_rule, onward_laws
+from rsjax.operators.push import every_rule, onward_distributions
 
 # The limit of `NextCDFs` does not follow the machine's memory, so neither do a run's digits.
 MOST_STORED_ENTRIES = 25 * 10**6
@@ -43,16 +44,16 @@ def backup(problem: ProblemLike, step: int, following: Array | None = None, rule
     Args:
         problem: The model.
         step: h, from 0, as a Python int.
-        following: The laws of step h + 1. None at the last step.
+        following: The distributions of step h + 1. None at the last step.
         rule: The decision rule of step h + 1: [S, Y] actions or [S, Y, A] probabilities. None at the last step.
 
     Returns:
-        The laws of step h.
+        The distributions of step h.
     """
     mdp = require_horizon(as_mdp(problem))
     step = check_count("step", step, at_least=0, at_most=mdp.horizon - 1)
     _check_size(mdp, range(step, step + 1))
-    shape = law_shape(mdp, step + 1)
+    shape = step_shape(mdp, step + 1)
     if step == mdp.horizon - 1 and following is None:
         return step_back(mdp, jnp.ones((*shape[:2], 1)), step)
     if getattr(following, "shape", None) != shape or getattr(rule, "shape", None) not in (shape[:2], shape[:3]):
@@ -65,32 +66,33 @@ def backup(problem: ProblemLike, step: int, following: Array | None = None, rule
 
 @float64_on_host
 def reward_to_go(problem: ProblemLike, policy: Policy) -> tuple[Array, ...]:
-    """The laws of the reward-to-go under `policy` from every (state, level, action), by step. It can be traced."""
+    """By step, the reward-to-go's distribution under `policy` from every (state, level, action). It can be traced."""
     mdp = require_horizon(as_mdp(problem))
     _check_size(mdp, range(mdp.horizon))
-    return _reward_to_go(mdp, policy)
+    with current_policy(policy):
+        return _reward_to_go(mdp, policy)
 
 
 @jax.jit
 def _reward_to_go(mdp: MDP, policy: Policy) -> tuple[jax.Array, ...]:
-    table, laws = tabulate(mdp, policy), []
+    table, probs = tabulate(mdp, policy), []
     mixed = jnp.ones((mdp.num_states, mdp.lattice.size, 1))
     for step in reversed(range(mdp.horizon)):
-        laws.append(step_back(mdp, mixed, step))
-        mixed = _mix(laws[-1], table._rule(range(step, step + 1), step, mdp.lattice.levels[step]))
-    return tuple(reversed(laws))
+        probs.append(step_back(mdp, mixed, step))
+        mixed = _mix(probs[-1], table._rule(range(step, step + 1), step, mdp.lattice.levels[step]))
+    return tuple(reversed(probs))
 
 
-def _mix(laws: jax.Array, rule: jax.Array) -> jax.Array:
-    """[S, Y, X]: the laws with the action drawn from the rule."""
-    weights = rule if rule.ndim == 3 else rule[..., None] == jnp.arange(laws.shape[2])
-    return (weights[..., None] * laws).sum(2)
+def _mix(probs: jax.Array, rule: jax.Array) -> jax.Array:
+    """[S, Y, X]: the distributions with the action drawn from the rule."""
+    weights = rule if rule.ndim == 3 else rule[..., None] == jnp.arange(probs.shape[2])
+    return (weights[..., None] * probs).sum(2)
 
 
 @jax.jit(static_argnums=2)
 def step_back(mdp: MDP, mixed: jax.Array, step: int) -> jax.Array:
-    """The laws of a step, from those [S, Y, X] of the next under its rule. If one level serves all, it still does."""
-    _, levels, _, values = law_shape(mdp, step)
+    """A step's distributions, from the next one's [S, Y, X] under its rule. If one level serves all, it still does."""
+    _, levels, _, values = step_shape(mdp, step)
     levels = min(levels, mixed.shape[1])
     most = values - mixed.shape[2]
     padded = jnp.pad(mixed, [(0, 0), (0, 0), (most, most)])
@@ -101,15 +103,15 @@ def step_back(mdp: MDP, mixed: jax.Array, step: int) -> jax.Array:
     return jnp.swapaxes(weighted_sum(true_model(mdp, step), shifted), 1, 2)
 
 
-def law_shape(mdp: MDP, step: int) -> tuple[int, int, int, int]:
-    """(S, Y, A, X): the shape of the laws of one step."""
+def step_shape(mdp: MDP, step: int) -> tuple[int, int, int, int]:
+    """(S, Y, A, X): the shape of the distributions of one step."""
     levels = mdp.lattice.levels[step]
     return mdp.num_states, levels, mdp.num_actions, mdp.lattice.size - levels + 1
 
 
 def _check_size(mdp: MDP, steps: range) -> None:
-    sizes = [8 * math.prod(law_shape(mdp, step)) for step in steps]
-    what = f"the laws of the reward-to-go over {mdp.lattice.size:,} returns"
+    sizes = [8 * math.prod(step_shape(mdp, step)) for step in steps]
+    what = f"the distributions of the reward-to-go over {mdp.lattice.size:,} returns"
     check_memory(what, sum(sizes) + 2 * max(sizes), "Use a coarser resolution, or call evaluate.")
 
 
@@ -141,7 +143,7 @@ class NextCDFs(Node):
         mdp, policy = member(to_device((mdps, self.policies)), index)
         if policy.is_markov:  # With one level, a backward pass gives every CDF for about the price of a push.
             return shifted_cdfs(next_cdfs(mdp, policy), (steps, state), level, shift, lattice)
-        cdfs = running_total(onward_laws(mdp, policy, state, level + shift, wanted))
+        cdfs = running_total(onward_distributions(mdp, policy, state, level + shift, wanted))
         padded = resize(cdfs, lattice.span - 1 + lattice.size, before=lattice.span - 1)
         return shifted_cdfs(padded[:, :, None], tuple(np.indices(state.shape)), 0, shift, lattice)
 
@@ -195,3 +197,6 @@ def shifted_cdfs(table: Array, leading: tuple[Index, ...], level: Index, shift: 
 def levels_in_use(mdp: MDP, policy: TablePolicy) -> int:
     """The number of levels that `next_cdfs` keeps."""
     return 1 if policy.is_markov else mdp.lattice.levels[-2]
+
+
+law_shape = step_shape  # OLD

@@ -47,9 +47,9 @@ class ExtendedPlan(Node):
     def penalties(self, task: Task, risk: RiskMeasure, level: Array, codes: Array) -> jax.Array:
         """[H, C]: the function of the outcome whose expectation each step minimised, at the levels [H] and `codes`."""
         steps, (state, shift) = jnp.arange(task.horizon)[:, None], jnp.divmod(codes, task.lattice.span)
-        if self.following.ndim == 2:
+        if (aversion := form_of(risk).aversion) is not None:
             totals = lattice_rewards(task.lattice, steps, shift) + self.following[steps, state]
-            return _disutility(totals, form_of(risk).aversion, 1)[0]
+            return _disutility(totals, aversion, 1)[0]
         last = np.concatenate([np.full(len(block), block.shape[2] - 1) for block in self.policy.blocks])
         return self.following[steps, state, jnp.clip(level + self.policy.offset, 0, last)[:, None] + shift]
 
@@ -197,6 +197,7 @@ def _best_point(bound: Callable[[Scalar, Scalar], jax.Array], task: Task) -> tup
         return (bounds.max() - height > _SETTLED * task.lattice.width) & (count <= _MOST_SPLITS)
 
     ends, lowest = jnp.zeros((_MOST_SPLITS + 1, 2)).at[0, 1].set(1), jnp.asarray(-jnp.inf, float)
+    state: tuple[jax.Array, ...]
     state = ends, jnp.full(len(ends), lowest).at[0].set(jnp.inf), jnp.asarray(1), ends[0, 0], lowest
     _, bounds, _, point, height = jax.lax.while_loop(unsettled, split, state)
     return point, jnp.maximum(bounds.max() - height, 0)

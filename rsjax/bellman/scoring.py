@@ -34,12 +34,11 @@ from rsjax.mdp import (
     reached_flaw,
     tabulate,
 )
-from rsjax.mdp.dominance import without_penalties
-from rsjax.mdp.horizon import MOST_STEPS
-from rsjax.mdp.model import require_horizon
-from rsjax.mdp.reach import rounding_error
-from rsjax.operators import forward_push, prepare_push
-from rsjax.operators.host_push import TrueLaw, push_on_host, push_points
+from rsjax.mdp.model import MOST_STEPS, require_horizon
+from rsjax.mdp.reach import rounding_error, without_penalties
+from rsjax.operators import forward_push
+from rsjax.operators.host_push import TrueDistribution, push_on_host, push_points
+from rsjax.operators.push import prepare_push
 from rsjax.risk import RiskMeasure, form_of
 from rsjax.risk.base import as_it_is_now
 
@@ -71,7 +70,7 @@ def evaluate(problem: ProblemLike, policy: Policy) -> Distribution:
     """
     mdp = as_mdp(problem)
     check_form(mdp, policy)
-    with _as_it_is_now(policy):
+    with current_policy(policy):
         if is_traced(mdp) or _reads_tracers(policy):
             returns = _evaluate_traced(*new_views((require_horizon(mdp), policy)))
         else:
@@ -82,7 +81,7 @@ def evaluate(problem: ProblemLike, policy: Policy) -> Distribution:
 @once_on_host
 def _evaluate(mdp: MDP, policy: Policy) -> Distribution:
     if policy._needs_true_rewards(mdp):
-        return Distribution(*true_law(mdp, policy)[:2])
+        return Distribution(*true_distribution(mdp, policy)[:2])
     mdp = policy._as_planned(mdp)
     return Distribution(mdp.lattice.atoms, push_on_host(mdp, _checked_table(mdp, policy)).probs)
 
@@ -129,12 +128,12 @@ def score(problem: ProblemLike, policy: Policy, risk: RiskMeasure | str) -> Scor
     """
     risk, accuracy = single_risk(risk), Accuracy.of()
     check_form(single(problem), policy)
-    with on_host("score", problem, risk, policy) as mdp, _as_it_is_now(policy):
+    with on_host("score", problem, risk, policy) as mdp, current_policy(policy):
         rules, unrounded = policy._markov_rules(), policy._needs_true_rewards(mdp)
         if rules is not None and (markov_planner(risk) or (unrounded and tail_of(form_of(risk)))):
             found = _score_markov(mdp, policy, rules, risk, accuracy)
         elif mdp.infinite_horizon or policy._true_rewards:
-            found = _score_distribution(mdp, policy, risk, true_law(mdp, policy))
+            found = _score_distribution(mdp, policy, risk, true_distribution(mdp, policy))
         else:
             found = _score_on_lattice(mdp, policy, risk, unrounded)
     found.check(risk)
@@ -144,13 +143,13 @@ def score(problem: ProblemLike, policy: Policy, risk: RiskMeasure | str) -> Scor
 
 def _score_markov(mdp: MDP, policy: Policy, rules: np.ndarray, risk: RiskMeasure, accuracy: Accuracy) -> Found:
     """Solve the problem in which the policy is the only choice."""
-    rough = true_law(mdp, policy, _ROUGH_EFFORT)  # This also checks the policy.
+    rough = true_distribution(mdp, policy, _ROUGH_EFFORT)  # This also checks the policy.
     if rough.exact and not mdp.infinite_horizon and not markov_planner(risk):
         return _score_distribution(mdp, policy, risk, rough)
     rules = rules[:1] if (rules == rules[0]).all() else rules
     if mdp.infinite_horizon and len(rules) > 1:
         if mdp.discount == 1 or (steps := int(math.log(_NEGLIGIBLE, mdp.discount)) + 1) > MOST_STEPS:
-            return _score_distribution(mdp, policy, risk, true_law(mdp, policy))
+            return _score_distribution(mdp, policy, risk, true_distribution(mdp, policy))
         mdp, rules = mdp._with(horizon=steps), rules[np.minimum(np.arange(steps), len(rules) - 1)]
     return choose(Request(_following(mdp, rules), risk, accuracy)).score(rough)
 
@@ -169,7 +168,7 @@ def _following(mdp: MDP, rules: np.ndarray) -> MDP:
     return mdp._with(**joined, allowed=np.ones((1, mdp.num_states, 1), bool), shift=None)
 
 
-def _score_distribution(mdp: MDP, policy: Policy, risk: RiskMeasure, returns: TrueLaw) -> Found:
+def _score_distribution(mdp: MDP, policy: Policy, risk: RiskMeasure, returns: TrueDistribution) -> Found:
     value, lower, upper, exponential = value_of(risk, returns), -math.inf, math.inf, form_of(risk).is_exponential
     if returns.exact and not (exponential and mdp.infinite_horizon):
         lower = upper = value
@@ -182,7 +181,7 @@ def _score_distribution(mdp: MDP, policy: Policy, risk: RiskMeasure, returns: Tr
 
 def _score_on_lattice(given: MDP, policy: Policy, risk: RiskMeasure, unrounded: bool) -> Found:
     mdp = policy._as_planned(given)
-    truth = true_law(given, policy) if unrounded else None  # That checks the policy too.
+    truth = true_distribution(given, policy) if unrounded else None  # That checks the policy too.
     table = once_on_host(tabulate)(mdp, policy) if unrounded else _checked_table(mdp, policy)
     found = on_lattice(mdp, table, risk)
     atoms, probs = found.distribution[:2]
@@ -227,7 +226,8 @@ def on_host(name: str, problem: ProblemLike, risk: RiskMeasure, policy: Policy |
         yield mdp if all(isinstance(leaf, np.ndarray) for leaf in jax.tree.leaves(mdp)) else to_host(mdp)
 
 
-def _as_it_is_now(policy: Policy) -> contextlib.AbstractContextManager[object]:
+def current_policy(policy: Policy) -> contextlib.AbstractContextManager[object]:
+    """A context in which a user's policy runs as it is now, even if a value that it captures has been changed."""
     return current_code(policy, lambda policy: policy.action_probs(*_first_step()), policy)
 
 
@@ -242,7 +242,7 @@ def _first_step() -> tuple[jax.Array, ...]:
     return jnp.int32(0), jnp.int32(0), jnp.zeros(())
 
 
-def true_law(mdp: MDP, policy: Policy, effort: float = 1.0) -> TrueLaw:
+def true_distribution(mdp: MDP, policy: Policy, effort: float = 1.0) -> TrueDistribution:
     """The distribution of the return on the true rewards, in reward units, for a policy of the right form."""
     policy._check_before_push(mdp)
     return push_points(until_the_end(to_host(mdp), policy), to_host(policy), effort)
@@ -254,6 +254,4 @@ def _checked_table(mdp: MDP, policy: Policy) -> TablePolicy:
     return check_policy(mdp, policy)
 
 
-def as_planned(mdp: MDP, policy: Policy) -> MDP:  # OLD: use check_form, then policy._as_planned
-    check_form(mdp, policy)
-    return policy._as_planned(mdp)
+true_law = true_distribution  # OLD

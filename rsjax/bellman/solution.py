@@ -15,7 +15,7 @@ from rsjax.bellman.solvers.lattice import OnLattice, on_affordable_lattice, on_l
 from rsjax.core import RsjaxWarning, check_count
 from rsjax.core.numerics import once_on_host
 from rsjax.mdp import MDP, Distribution, Policy, ProblemLike, Sense
-from rsjax.mdp.dominance import without_penalties
+from rsjax.mdp.reach import without_penalties
 from rsjax.risk import CVaR, MeanCVaR, RiskMeasure
 
 _IDLING = 0.1  # A policy that fails to arrive this much more often than it must is warned of.
@@ -114,7 +114,7 @@ def solve(
     unfinished = returns.unfinished if mdp.terminal.any() and not mdp.infinite_horizon else None
     _warn_of_idling(mdp, risk, unfinished or 0)
     return Solution(
-        *dataclasses.astuple(Score._of(found)),
+        **vars(Score._of(found)),
         policy=found.policy,
         distribution=Distribution(returns.atoms, returns.probs).in_sense(mdp.labels.sense),
         mean=float(found.mean if mdp.labels.sense == "reward" else -found.mean) + 0.0,
@@ -186,7 +186,8 @@ def frontier(
     corners. An efficient policy that lies under the hull is not found. The other options are those of `solve`.
     Where that would plan on the true rewards, so does this, and it adds no point after `seconds`.
     """
-    points, cvar = check_count("points", points, at_least=2, at_most=1000), single_risk(CVaR(tau))
+    points = check_count("points", points, at_least=2, at_most=1000)
+    single_risk(cvar := CVaR(tau))
     accuracy = Accuracy.of(tolerance, seconds, memory, progress)
     with on_host("frontier", problem, cvar) as given:
         request = Request.of(given, MeanCVaR(tau, 0.5), accuracy, resolution)

@@ -17,8 +17,8 @@ from rsjax.mdp import Distribution
 class RiskMeasure(Node):
     """A static risk measure ρ (Section 4): a function of the return's distribution, to be maximised.
 
-    A subclass gives `value`. Its numeric fields are leaves, so sweeps can batch them. `rsjax.bellman.PLANNERS` says how
-    it is optimised, and by default that is gradient ascent.
+    A subclass gives `value`. Its numeric fields are leaves, so sweeps can batch them. `form_of` says what structure it
+    has, and `rsjax.bellman.PLANNERS` how it is optimised: by default, by gradient ascent.
     """
 
     monetary: ClassVar[bool] = False
@@ -28,14 +28,14 @@ class RiskMeasure(Node):
     _parameter_axes: ClassVar[int] = 0  # A parameter with more axes than this is a batch.
 
     @float64_on_host
-    def __call__(self, law: Distribution) -> Array:
+    def __call__(self, distribution: Distribution) -> Array:
         """The measure of a distribution, in its own units: a distribution of costs gives a cost."""
-        if not isinstance(law, Distribution):
-            raise InputError(f"a risk measure takes a Distribution(atoms, probs), not a {type(law).__name__}.")
-        returns = law.in_sense("reward")
+        if not isinstance(distribution, Distribution):
+            raise InputError(f"a risk measure takes a Distribution(atoms, probs), not a {type(distribution).__name__}.")
+        returns = distribution.in_sense("reward")
         with as_it_is_now(self):
             value = _value(self, returns.atoms, returns.probs)
-        return value if law.sense == "reward" else 0.0 - value
+        return value if distribution.sense == "reward" else 0.0 - value
 
     def value(self, atoms: jax.Array, probs: jax.Array) -> jax.Array:
         """The measure of these [N] ascending returns and probabilities, some of which may be 0."""

@@ -34,7 +34,7 @@ class _FromFunction(RiskMeasure):
         if not self.name:
             vars(self).update(name=self._name_of_function())
 
-    def replace(self, **changes: Any) -> Self:
+    def replace(self, **changes: object) -> Self:
         """A copy with some fields changed. A name that came from the function follows the function."""
         return super().replace(**{"name": "" if self.name == self._name_of_function() else self.name, **changes})
 
@@ -207,7 +207,7 @@ def _integrate(spectrum: Callable[..., Any], name: str) -> tuple[np.ndarray, np.
 
 
 class Functional(_FromFunction):
-    """Any law-invariant measure: `function(atoms, probs)`, written with `jax.numpy`, for ascending returns.
+    """Any function of the distribution: `function(atoms, probs)`, written with `jax.numpy`, for ascending returns.
 
     Some probabilities may be 0. The planner needs the function to be differentiable in `probs`, and gives no upper
     bound. `constant` is the Lipschitz constant, if you know one.

@@ -68,8 +68,8 @@ class Entropic(RiskMeasure):
 class EVaR(RiskMeasure):
     """Entropic value at risk: the supremum over aversions a > 0 of the entropic risk plus log(tau) / a.
 
-    It is the worst mean over the laws within log(1 / tau) of the true one in relative entropy, and is at most the CVaR
-    at the same tau. It has no Lipschitz constant unless tau is 1, where it is the mean.
+    It is the worst mean over the distributions within log(1 / tau) of the true one in relative entropy, and is at most
+    the CVaR at the same tau. It has no Lipschitz constant unless tau is 1, where it is the mean.
 
     >>> from rsjax.mdp import Distribution
     >>> round(float(EVaR(0.4)(Distribution([1, 2, 3, 4, 5], [0.2] * 5))), 4)
@@ -90,7 +90,7 @@ class EVaR(RiskMeasure):
         gains = jnp.where(probs > 0, atoms - worst, 0) / width
         fixed = jax.lax.stop_gradient(probs)
 
-        # The objective is concave in 1 / a, and peaks where the tilted law is `radius` away. That distance is at most
+        # The objective is concave in 1 / a, and peaks where the tilted distribution is `radius` away. That is at most
         # a² / 8 for gains in [0, 1], which gives the lower end of the search.
         def halve(index: jax.Array, log_rate: jax.Array) -> jax.Array:
             trial = log_rate + span * 0.5 ** (index + 1.0)

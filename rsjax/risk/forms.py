@@ -53,7 +53,7 @@ class Form(Node):
 
     def at_threshold(self, threshold: Scalar, expected: jax.Array) -> jax.Array:
         """What a threshold is worth, given the expected `payoff`. The measure is the maximum over thresholds."""
-        return threshold + expected
+        return jnp.add(threshold, expected)
 
     def value_at_most(self, atoms: jax.Array, probs: jax.Array, bound: Scalar) -> jax.Array:
         """The value, where it is known not to exceed `bound`. That settles a near tie in a measure that jumps."""

@@ -10,32 +10,32 @@ from rsjax.risk.entropic import Entropic, EVaR
 from rsjax.risk.spectral import CVaR, CVaRMixture, ExponentialSpectral, Mean, MeanCVaR, PowerSpectral, VaR, Wang
 
 
-class _Form(NamedTuple):
+class _Spec(NamedTuple):
     make: Callable[..., RiskMeasure]
     parameters: str
     example: str
     meaning: str
 
 
-_FORMS = {
-    "mean": _Form(Mean, "", "", "the expected return"),
-    "cvar": _Form(CVaR, "TAU", "0.1", "the mean of the worst TAU of the returns"),
-    "mean-cvar": _Form(MeanCVaR, "TAU,WEIGHT", "0.1,0.5", "WEIGHT on the CVaR at TAU, the rest on the mean"),
-    "cvar-mix": _Form(CVaRMixture, "TAU=WEIGHT,...", "0.1=0.7,0.5=0.3", "a mixture of CVaRs; the weights sum to 1"),
-    "power": _Form(PowerSpectral, "K", "3", "spectral: the expected worst of K episodes, K at least 1"),
-    "exponential": _Form(ExponentialSpectral, "RATE", "5", "spectral: quantile u weighs exp(-RATE u)"),
-    "wang": _Form(Wang, "SHIFT", "0.75", "spectral: Wang's transform"),
-    "entropic": _Form(Entropic, "AVERSION", "0.5", "exponential utility; a negative aversion seeks risk"),
-    "evar": _Form(EVaR, "TAU", "0.1", "entropic value at risk, a cautious bound on the CVaR at TAU"),
-    "var": _Form(VaR, "TAU", "0.1", "value at risk: the upper TAU-quantile"),
+_NAMED = {
+    "mean": _Spec(Mean, "", "", "the expected return"),
+    "cvar": _Spec(CVaR, "TAU", "0.1", "the mean of the worst TAU of the returns"),
+    "mean-cvar": _Spec(MeanCVaR, "TAU,WEIGHT", "0.1,0.5", "WEIGHT on the CVaR at TAU, the rest on the mean"),
+    "cvar-mix": _Spec(CVaRMixture, "TAU=WEIGHT,...", "0.1=0.7,0.5=0.3", "a mixture of CVaRs; the weights sum to 1"),
+    "power": _Spec(PowerSpectral, "K", "3", "spectral: the expected worst of K episodes, K at least 1"),
+    "exponential": _Spec(ExponentialSpectral, "RATE", "5", "spectral: quantile u weighs exp(-RATE u)"),
+    "wang": _Spec(Wang, "SHIFT", "0.75", "spectral: Wang's transform"),
+    "entropic": _Spec(Entropic, "AVERSION", "0.5", "exponential utility; a negative aversion seeks risk"),
+    "evar": _Spec(EVaR, "TAU", "0.1", "entropic value at risk, a cautious bound on the CVaR at TAU"),
+    "var": _Spec(VaR, "TAU", "0.1", "value at risk: the upper TAU-quantile"),
 }
 _IN_PYTHON = {measure.kind: measure.__name__ for measure in (OCE, ExpectedUtility, Functional, Spectral)}
 
 SPECS = {
-    f"{name}:{form.parameters}".rstrip(":"): form.meaning + f" ({name}:{form.example})" * bool(form.example)
-    for name, form in _FORMS.items()
+    f"{name}:{entry.parameters}".rstrip(":"): entry.meaning + f" ({name}:{entry.example})" * bool(entry.example)
+    for name, entry in _NAMED.items()
 }
-"""Each form of SPEC, and what it means."""
+"""Each kind of SPEC, and what it means."""
 
 
 def parse(spec: str | RiskMeasure) -> RiskMeasure:
@@ -53,22 +53,22 @@ def parse(spec: str | RiskMeasure) -> RiskMeasure:
         raise InputError(
             f"risk is {spec!r}, which needs a function; in Python, pass risk.{_IN_PYTHON[name]}(function)."
         )
-    if name not in _FORMS:
-        raise unknown("risk measure", name, _FORMS)
-    form = _FORMS[name]
+    if name not in _NAMED:
+        raise unknown("risk measure", name, _NAMED)
+    entry = _NAMED[name]
     try:
-        parameters = _numbers(rest, form.parameters)
+        parameters = _numbers(rest, entry.parameters)
     except ValueError:
-        advice = f"{name}:{form.parameters}, such as {name}:{form.example}" if form.parameters else f"{name} alone"
+        advice = f"{name}:{entry.parameters}, such as {name}:{entry.example}" if entry.parameters else f"{name} alone"
         raise InputError(f"risk is {spec!r}; write {advice}.") from None
     try:
-        return form.make(*parameters)
+        return entry.make(*parameters)
     except InputError as error:
         raise InputError(f"in risk {spec!r}, {error}") from None
 
 
 def _numbers(text: str, pattern: str) -> list[float] | list[tuple[float, ...]]:
-    """The constructor's arguments. Raises ValueError unless `text` has the form of `pattern`."""
+    """The constructor's arguments. Raises ValueError unless `text` follows `pattern`."""
     items = text.split(",") if text else []
     if "=" in pattern:
         taus, weights = zip(*(map(float, item.split("=")) for item in items), strict=True)

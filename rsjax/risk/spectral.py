@@ -92,7 +92,7 @@ class ExponentialSpectral(SpectralMeasure):
 
 
 class Wang(SpectralMeasure):
-    """Wang's transform, g(u) = Φ(Φ⁻¹(u) + shift). A normal law gets its mean less `shift` standard deviations.
+    """Wang's transform, g(u) = Φ(Φ⁻¹(u) + shift). A normal return gets its mean less `shift` standard deviations.
 
     Its spectrum is unbounded, so it has no Lipschitz constant unless the shift is 0.
     """

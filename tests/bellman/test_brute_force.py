@@ -51,6 +51,7 @@ def test_the_bracket_holds_the_optimum(name):
 
 
 @pytest.mark.parametrize("name", ["mean", "cvar", "var", "seeking", "evar", "three-cvars", "oce-kinked", "power"])
+@pytest.mark.slow
 def test_with_rounding_and_a_discount_the_bracket_holds_the_unrounded_optimum(name):
     for mdp in tiny_mdps("rounded")[:5]:
         assert not mdp.lattice.exact
@@ -127,6 +128,7 @@ def mean_variance(z, p):
     return (z * p).sum(-1) - 0.5 * ((z**2 * p).sum(-1) - (z * p).sum(-1) ** 2)
 
 
+@pytest.mark.slow
 def test_the_gradient_planner_reports_its_policys_true_value_and_no_upper_bound():
     measure, shortfalls = risk.Functional(mean_variance), []
     for mdp in tiny_mdps("exact"):

@@ -28,6 +28,7 @@ def random_endless(seed, discount, whole=False):
 
 @pytest.mark.parametrize("spec", ["mean", "cvar:0.2", "mean-cvar:0.2,0.5", "entropic:0.3", "entropic:-0.2", "evar:0.3"])
 @pytest.mark.parametrize("discount", [0.7, 1])
+@pytest.mark.slow
 def test_the_bracket_meets_that_of_a_very_long_horizon(spec, discount):
     for seed in range(2):
         mdp = random_endless(seed, discount, whole=discount == 1)
@@ -55,6 +56,7 @@ def test_trying_until_the_goal_is_reached():
         rsjax.solve(errand(), "entropic:0.02")
 
 
+@pytest.mark.slow
 def test_circling_for_free_does_not_count_as_ending():
     for spec, value in {"mean": 100, "cvar:0.1": 318.47709}.items():
         solution = rsjax.solve(errand(idle=0), spec)
@@ -76,6 +78,7 @@ def test_a_cycle_that_sums_to_zero_does_not_count_as_ending():
 
 @pytest.mark.parametrize(("spec", "loss"), [("entropic:1", 100), ("evar:0.1", 100), ("cvar:0.01", 1e15)])
 @pytest.mark.parametrize("discount", [1, 0.9])
+@pytest.mark.slow
 def test_a_path_of_tiny_probability_still_counts(spec, loss, discount):
     rows = [(state, 0, to, p, 0) for state in range(3) for to, p in [(state + 1, 1e-5), (4, 1 - 1e-5)]]
     mdp = from_rows([*rows, (3, 0, 4, 1, -loss)], horizon=math.inf, discount=discount)
@@ -84,6 +87,7 @@ def test_a_path_of_tiny_probability_still_counts(spec, loss, discount):
     assert wanted < -5
 
 
+@pytest.mark.slow
 def test_huge_penalties_with_no_horizon():
     avoidable = [(0, 0, 0, 0.5, -1), (0, 0, 1, 0.5, -1.5), (0, 1, 1, 1, -3.3), (0, 2, 2, 1, 0), (2, 0, 1, 1, -1e300)]
     for spec in ("cvar:0.3", "evar:0.3"):
@@ -100,6 +104,7 @@ def test_a_horizon_that_makes_idling_best_is_reported():
     assert rsjax.solve(errand(), "mean").unfinished is None
 
 
+@pytest.mark.slow
 def test_a_published_machine_with_no_horizon(data):
     mdp = rsjax.load(data / "dra-q-la/machine.csv", start=1, discount=0.8, horizon=math.inf)
     solution = rsjax.solve(mdp, "cvar:0.1")
@@ -180,6 +185,7 @@ def test_what_needs_a_horizon_says_so(call, message):
         call(errand())
 
 
+@pytest.mark.slow
 def test_the_command_line_takes_no_horizon(tmp_path):
     table = tmp_path / "errand.csv"
     table.write_text("state,action,next_state,probability,cost\nhome,try,goal,0.1,10\nhome,try,home,0.9,10\n")
@@ -188,3 +194,9 @@ def test_the_command_line_takes_no_horizon(tmp_path):
     (answer,) = json.loads(done.stdout)
     assert (answer["value"], answer["horizon"], answer["exact"]) == (pytest.approx(318.47709), None, True)
     assert (tmp_path / "out" / "cvar_0.1.policy.png").exists()
+
+
+@pytest.mark.parametrize("spec", ["entropic:0.3", "mean"])
+def test_a_discounted_infinite_horizon_is_the_limit_of_a_long_one(spec):
+    mdp = random_endless(0, 0.5, whole=False)
+    assert rsjax.solve(mdp, spec).value == pytest.approx(rsjax.solve(mdp.replace(horizon=40), spec).value, abs=1e-6)

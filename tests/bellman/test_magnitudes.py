@@ -34,6 +34,7 @@ def with_dominated_action(mdp, penalty):
 
 
 @pytest.mark.parametrize(("penalty", "unit"), [(1e4, 1), (1e12, 1), (1e20, 1), (1e300, 1), (1, 1e-12)])
+@pytest.mark.slow
 def test_a_huge_penalty_does_not_swallow_the_rewards(penalty, unit):
     mdp = forbidding(penalty, unit)
     solution = rsjax.solve(mdp, "cvar:0.1")
@@ -66,6 +67,7 @@ def test_a_penalty_that_comes_a_step_later_is_dropped_too():
 
 @pytest.mark.parametrize("penalty", [1e12, 1e30])
 @pytest.mark.parametrize("measure", ["mean", "cvar:0.5"])
+@pytest.mark.slow
 def test_a_sweep_keeps_a_huge_penalty_and_the_small_rewards_beside_it(penalty, measure):
     mdp = forbidding(penalty)
     results = rsjax.run(
@@ -84,6 +86,7 @@ def test_a_lattice_that_merges_rewards_is_not_exact():
 
 
 @pytest.mark.parametrize("name", ["cvar", "mean-cvar", "var", "averse", "evar", "two-cvars", "utility"])
+@pytest.mark.slow
 def test_a_dominated_action_changes_nothing(name):
     mdp, measure = random_mdp(3), MEASURES[name][0]
     plain = rsjax.solve(mdp, measure)
@@ -97,6 +100,7 @@ def test_a_dominated_action_changes_nothing(name):
 
 @pytest.mark.parametrize("name", ["mean", "cvar", "var", "evar"])
 @pytest.mark.parametrize(("scale", "shift"), [(1e-15, 0), (1e40, 0), (1, 1e12), (0.01, -1e6)])
+@pytest.mark.slow
 def test_scaling_and_shifting_the_rewards_moves_the_answer_alike(name, scale, shift):
     mdp, measure = random_mdp(5), MEASURES[name][0]
     wanted = scale * rsjax.solve(mdp, measure).value + mdp.horizon * shift
@@ -140,6 +144,7 @@ SPECS = ["mean", "cvar:0.1", "mean-cvar:0.01,0.5", "var:0.1", "entropic:1", "ent
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.slow
 def test_the_only_policy_has_no_regret(dtype):
     problems = {
         f"{loss} at {chance}": from_rows([(0, 0, 0, chance, loss), (0, 0, 0, 1 - chance, 1 - loss - 10)], horizon=20)
@@ -150,6 +155,7 @@ def test_the_only_policy_has_no_regret(dtype):
     assert not results.cumulative_regret.values.any()
 
 
+@pytest.mark.slow
 def test_a_policy_of_the_reward_so_far_has_no_regret_under_a_tail_that_underflows(backend):
     results = rsjax.run(
         one_action(-10, 1e-3), agents.LinearCVaR(tau=0.5), ["entropic:1", "evar:1e-40"], episodes=2, seeds=2
@@ -158,6 +164,7 @@ def test_a_policy_of_the_reward_so_far_has_no_regret_under_a_tail_that_underflow
 
 
 @pytest.mark.parametrize(("chance", "optimum", "regret"), [(0.1000003, 5, 5), (0.10000000001, 5, 5), (0.1, 10, 0)])
+@pytest.mark.slow
 def test_the_scorer_settles_a_tie_of_value_at_risk_as_the_planner_did(chance, optimum, regret):
     class First(agents.Uniform):
         def plan(self, context, state, key):

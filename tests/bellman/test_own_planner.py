@@ -57,6 +57,7 @@ def test_the_planner_of_the_nearest_listed_class_finds_the_optimum(planner, monk
 @pytest.mark.parametrize(
     ("planner", "agent"), [(OnHost(), agents.RSDisRLM()), (Traceable(), agents.PosteriorSampling())]
 )
+@pytest.mark.slow
 def test_agents_learn_with_it(planner, agent, monkeypatch):
     monkeypatch.setitem(bellman.PLANNERS, MeanShortfall, planner)
     results = rsjax.run(envs.hidden_arm(gap=0.4), agent, MeanShortfall(1.0), episodes=400, seeds=4, record=200)
@@ -65,6 +66,7 @@ def test_agents_learn_with_it(planner, agent, monkeypatch):
     assert both - first < first / 3
 
 
+@pytest.mark.slow
 def test_plans_that_were_remembered_are_not_taken_for_a_new_planners(monkeypatch):
     class Worst(bellman.Planner):
         def plan(self, mdp, measure):

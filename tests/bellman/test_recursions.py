@@ -9,9 +9,9 @@ from rsjax import InputError, TablePolicy, bellman, risk
 from rsjax.bellman.planners import planner_for
 from rsjax.bellman.planners.penalties import Penalty, recurse, recurse_in_tiles
 from rsjax.core.numerics import once_on_host
-from rsjax.operators import forward_push, prepare_push
+from rsjax.operators import forward_push
 from rsjax.operators import host_push as host
-from rsjax.operators.push import Reachable
+from rsjax.operators.push import Reachable, prepare_push
 from tests.backends import using
 from tests.bellman.brute_force import random_mdp, tiny_mdps, true_law
 
@@ -44,6 +44,7 @@ def test_the_native_push_agrees_with_following_every_path():
 
 
 @pytest.mark.parametrize("randomised", [False, True])
+@pytest.mark.slow
 def test_forward_and_backward_recursions_agree_with_following_every_path(randomised, monkeypatch):
     for seed, mdp in enumerate(tiny_mdps("exact")):
         policy = random_policy(mdp, seed, randomised=randomised)
@@ -122,6 +123,7 @@ def test_tiles_on_narrow_windows_agree_with_the_recursion_on_the_whole_lattice(m
                 assert probs @ paid == pytest.approx(whole.expected[position - whole.first], abs=1e-8), name
 
 
+@pytest.mark.slow
 def test_planners_trace_over_parameters_and_models_in_float32():
     mdps, taus = tiny_mdps("exact")[:3], np.array([0.1, 0.5, 0.9], np.float32)
 

@@ -56,6 +56,7 @@ def test_built_in_problems(make, optima):
         ("gym:CliffWalking-v1", 36, 20, (-13, -13, -13)),
     ],
 )
+@pytest.mark.slow
 def test_undiscounted_files_and_gymnasium(source, start, horizon, optima, request):
     source = source if source.startswith("gym:") else request.getfixturevalue("data") / source
     mdp = rsjax.load(source, horizon=horizon, start=start)
@@ -77,6 +78,7 @@ def test_undiscounted_files_and_gymnasium(source, start, horizon, optima, reques
         ("dra-q-la-2024/inventory2.csv", 1, 0.8, 100, 0.013, (67.4, "67.7712"), (128, "127.8149"), (76.6, "78.03")),
     ],
 )
+@pytest.mark.slow
 def test_discounted_files(data, file, start, discount, horizon, resolution, evar, mean, cvar):
     mdp = rsjax.load(data / file, horizon=horizon, start=start, discount=discount, resolution=resolution)
     for spec, (published, computed) in {"evar:0.1": evar, "mean": mean, "cvar:0.1": cvar}.items():

@@ -10,8 +10,9 @@ import pytest
 
 import rsjax
 from rsjax import InputError, TablePolicy, TooLargeError, bellman, risk
+from rsjax.bellman import solvers
 from rsjax.bellman.planners import planner_for
-from rsjax.bellman.solvers.base import Accuracy, Request
+from rsjax.bellman.solvers.base import Accuracy, Request, value_of
 from rsjax.bellman.solvers.lattice import on_affordable_lattice
 from rsjax.mdp import from_arrays, from_outcomes, stack
 from tests.bellman.brute_force import random_mdp, tiny_mdps, true_law
@@ -120,6 +121,7 @@ def test_a_problem_that_is_too_large_is_refused_early_with_a_resolution_that_fit
     assert 1e7 < planner_for(measure).memory(mdp.with_resolution(fitting), measure) <= 5e7
 
 
+@pytest.mark.slow
 def test_an_automatic_resolution_follows_the_memory_and_the_planner():
     mdp = random_mdp(0, real=True, horizon=20, outcomes=20)
     with pytest.warns(rsjax.RsjaxWarning, match="memory ran out"):
@@ -131,6 +133,7 @@ def test_an_automatic_resolution_follows_the_memory_and_the_planner():
     assert mdp.lattice.step == steps[0] < steps[1]
 
 
+@pytest.mark.slow
 def test_a_deterministic_problem_needs_only_narrow_tables():
     solution = rsjax.solve(rsjax.load("gym:CliffWalking-v1", horizon=200), "cvar:0.1")
     assert solution.value == -13
@@ -154,3 +157,78 @@ def test_a_deterministic_problem_needs_only_narrow_tables():
 def test_bad_requests_are_refused(call, message):
     with pytest.raises(InputError, match=message):
         call(gamble())
+
+
+@pytest.mark.parametrize("transform", [jax.jit, jax.grad])
+def test_what_cannot_be_traced_says_what_can(transform):
+    def scored(chance):
+        return bellman.score(gamble(), TablePolicy.markov(jnp.array([[[1 - chance, chance]]])), "mean").value
+
+    with pytest.raises(InputError, match=r"score works on the host.*risk\(evaluate\(problem, policy\)\)"):
+        transform(scored)(0.5)
+
+
+class Coin(rsjax.Policy):
+    chance: object = rsjax.static()
+
+    def action_probs(self, step, observation, so_far):
+        return jnp.array([1 - self.chance(), self.chance()])
+
+
+def test_evaluate_can_be_differentiated_through_a_policys_arrays_and_through_what_it_captures():
+    for make in (lambda p: TablePolicy.markov(jnp.array([[[1 - p, p]]])), lambda p: Coin(lambda: p)):
+        slope = jax.grad(lambda p, make=make: risk.Mean()(rsjax.evaluate(gamble(), make(p))))
+        assert jax.jit(slope)(0.5) == pytest.approx(3 - 1)
+
+
+def test_inside_jit_concrete_arguments_get_the_same_answers_and_checks():
+    mdp, policy = gamble(-1e6 * np.e, np.pi, 1e-3), TablePolicy.markov([[0]], 2)
+
+    @jax.jit
+    def inside():
+        found = rsjax.evaluate(mdp, policy)
+        assert found.atoms[found.probs > 0].tolist() == [1e-3]
+        assert bellman.score(mdp, policy, "mean").value == 1e-3
+        with pytest.raises(InputError, match="does not exist"):
+            rsjax.evaluate(mdp, policy.replace(blocks=(policy.blocks[0] + 2,)))
+
+    inside()
+    with pytest.warns(rsjax.RsjaxWarning, match="with traced arguments, evaluate rounds the rewards"):
+        jax.eval_shape(rsjax.evaluate, mdp, policy)
+
+
+def test_a_change_in_what_a_utility_or_a_policy_captures_is_seen():
+    settings = {"slope": 1.0, "chance": 0.0}
+    measure, policy = risk.OCE(lambda x: jnp.minimum(x, settings["slope"] * x)), Coin(lambda: settings["chance"])
+    assert rsjax.solve(gamble(), measure).value == pytest.approx(3)
+    assert rsjax.evaluate(gamble(), policy).probs.max() == 1
+    settings.update(slope=2.0, chance=1.0)
+    assert rsjax.solve(gamble(), measure).value == pytest.approx(1)
+    assert rsjax.evaluate(gamble(), policy).probs.max() == 0.5
+
+
+def test_a_subclass_that_overrides_the_value_is_not_planned_as_its_base_class():
+    class Hopeful(risk.CVaR):
+        def value(self, atoms, probs):
+            return atoms @ probs
+
+    solution = rsjax.solve(gamble(), Hopeful(0.1))
+    assert (solution.value, solution.upper) == (pytest.approx(3), None)
+
+
+def test_a_new_solver_needs_one_class_and_one_entry(monkeypatch):
+    class NoChoice(solvers.Solver):
+        method = "the only policy"
+
+        def accepts(self):
+            return self.mdp.num_actions == 1
+
+        def attempt(self):
+            found = self.request.neutral.answer(self.mdp)
+            return found.exactly(value_of(self.risk, found.distribution))
+
+    monkeypatch.setattr(solvers, "SOLVERS", [NoChoice, *solvers.SOLVERS])
+    coin = from_arrays([[[1.0]]], [0, 1], reward_probs=[[[0.5, 0.5]]], horizon=2)
+    solution = rsjax.solve(coin, "power:2")
+    assert (solution.method, solution.exact, solution.value) == ("the only policy", True, pytest.approx(0.625))
+    assert rsjax.solve(gamble(), "mean").method == "a recursion over states"

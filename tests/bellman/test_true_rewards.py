@@ -49,6 +49,7 @@ def test_the_bounds_hold_on_any_grid_however_coarse_or_misplaced(discount):
 
 @pytest.mark.usefixtures("quick_compile")
 @pytest.mark.parametrize("discount", [1, 0.9])
+@pytest.mark.slow
 def test_default_answers_bracket_the_optimum_and_their_own_policy(discount):
     for seed in range(10):
         mdp, (measure, definition) = irrational(seed, discount), MEASURES[("cvar", "mean-cvar")[seed % 2]]
@@ -61,6 +62,7 @@ def test_default_answers_bracket_the_optimum_and_their_own_policy(discount):
 
 
 @pytest.mark.parametrize("points", [64, 256])
+@pytest.mark.slow
 def test_the_bounds_stay_tame_over_a_long_horizon_of_small_steps_and_rare_losses(points):
     mdp = models.from_rows([(0, 0, 0, 0.998, -np.pi), (0, 0, 0, 0.002, -500)], horizon=2000)
     losses = np.arange(40)
@@ -100,6 +102,7 @@ def test_a_lattice_is_refined_for_a_measure_that_needs_one():
     assert 0 <= solution.upper - solution.lower <= 0.001 < solution.value
 
 
+@pytest.mark.slow
 def test_a_grid_world_with_a_one_off_loss():
     for tau, optimum in {0.3: -16.8180116, 0.1: -19.6136947}.items():
         solution = rsjax.solve(models.lava(), risk.CVaR(tau))
@@ -109,6 +112,7 @@ def test_a_grid_world_with_a_one_off_loss():
 @pytest.mark.parametrize(
     ("settings", "optimum", "error", "best_mean"), [((), 5737, 35, 3677.734), ((400, 0.98), 5211, 104, 3707.0)]
 )
+@pytest.mark.slow
 def test_maintenance_with_costs_in_cents(settings, optimum, error, best_mean):
     mdp = models.maintenance(*settings)
     solution = rsjax.solve(mdp, "cvar:0.05", seconds=1000)
@@ -120,11 +124,13 @@ def test_maintenance_with_costs_in_cents(settings, optimum, error, best_mean):
     assert costs.mean() == pytest.approx(solution.mean, abs=25)
 
 
+@pytest.mark.slow
 def test_a_long_horizon_with_rewards_of_0_or_1():
     solution = rsjax.solve(models.coins(), "cvar:0.1")
     assert 0 <= solution.upper - solution.lower <= 0.02 * solution.value < 0.02 * solution.mean
 
 
+@pytest.mark.slow
 def test_one_reward_at_the_end_of_a_long_horizon_is_solved_exactly():
     mdp = models.clinic(outcomes=12)
     solution, survival = rsjax.solve(mdp, "cvar:0.9"), np.zeros(mdp.num_states)
@@ -136,6 +142,7 @@ def test_one_reward_at_the_end_of_a_long_horizon_is_solved_exactly():
 
 @pytest.mark.parametrize("spec", ["cvar:0.1", "var:0.1", "cvar-mix:0.05=0.5,0.1=0.5"])
 @pytest.mark.parametrize("unit", [1, np.sqrt(2)])
+@pytest.mark.slow
 def test_of_policies_that_tie_the_better_mean_is_returned(spec, unit):
     """After the first step's loss the tail is settled, and only after its gain does the gamble leave the tail alone."""
     rows = [(0, 0, 1, 0.2, -10), (0, 0, 1, 0.8, 10 * unit), (1, 0, 2, 1, 0), (1, 1, 2, 0.6, -1), (1, 1, 2, 0.4, 4)]
@@ -143,6 +150,7 @@ def test_of_policies_that_tie_the_better_mean_is_returned(spec, unit):
     assert (solution.value, solution.mean) == pytest.approx((-10, -2 + 8 * unit + 0.8))
 
 
+@pytest.mark.slow
 def test_a_coarse_lattice_never_gives_a_policy_worse_than_the_risk_neutral_one():
     mdp = models.maintenance(100, 0.95, levels=20)
     with pytest.warns(RsjaxWarning, match="time ran out"):
@@ -151,6 +159,7 @@ def test_a_coarse_lattice_never_gives_a_policy_worse_than_the_risk_neutral_one()
     assert "limited by time" in repr(solution)
 
 
+@pytest.mark.slow
 def test_a_tolerance_is_met_or_the_limit_is_named():
     mdp = models.maintenance(12, levels=10)
     solution = rsjax.solve(mdp, "cvar:0.1", tolerance="0.01%", seconds=1000)
@@ -186,6 +195,7 @@ def test_the_policy_is_saved_scored_played_exported_and_drawn(put, tmp_path):
     assert len(plot.distribution(put).patches) == len(put.distribution.atoms)
 
 
+@pytest.mark.slow
 def test_a_policy_keeps_its_bracket_only_for_the_problem_and_measure_that_it_was_proved_for():
     solution = rsjax.solve(mdp := models.maintenance(12, levels=10), "cvar:0.1")
     own = bellman.score(mdp, solution.policy, "cvar:0.1")
@@ -195,6 +205,7 @@ def test_a_policy_keeps_its_bracket_only_for_the_problem_and_measure_that_it_was
     assert solution.policy.replace(threshold=0.0).certificate is None
 
 
+@pytest.mark.slow
 def test_the_frontier_on_the_true_rewards_runs_from_the_best_mean_to_the_best_cvar(put):
     found = bellman.frontier(put.mdp, 0.7, points=3)
     assert (found.mean[0], found.cvar[-1]) == pytest.approx((rsjax.solve(put.mdp, "mean").value, put.value))

@@ -140,3 +140,33 @@ def test_a_users_spectrum_may_be_unbounded():
 def test_bad_parameters_are_refused(make, message):
     with pytest.raises(InputError, match=message):
         make()
+
+
+@pytest.mark.parametrize("spec", ["cvar:0.5", "var:0.3", "mean-cvar:0.5,0.5", "power:2", "evar:0.5", "entropic:1"])
+def test_atoms_in_any_order_give_the_same_value_under_jit(spec):
+    measure, atoms = risk.parse(spec), np.array([3.0, 1, 2, 0])
+    traced = jax.jit(lambda x: measure(Distribution(x, jnp.ones(4) / 4)))(atoms)
+    assert traced == pytest.approx(0.5 if spec == "cvar:0.5" else measure(uniform([0, 1, 2, 3])), abs=1e-5)
+
+
+@pytest.mark.parametrize("spec", ["cvar:0.3", "mean-cvar:0.3,0.5", "var:0.3"])
+def test_a_form_with_a_threshold_gives_the_measure_even_when_traced(spec):
+    @jax.jit
+    def best(measure):
+        form, atoms = risk.form_of(measure), jnp.asarray(MIXED.atoms)
+        return jax.vmap(lambda b: form.at_threshold(b, MIXED.probs.astype("f") @ form.payoff(atoms, b)))(atoms).max()
+
+    assert best(risk.parse(spec)) == pytest.approx(risk.parse(spec)(MIXED), abs=1e-5)
+
+
+def test_a_subclass_keeps_its_form_unless_it_overrides_the_value():
+    class Named(risk.CVaR):
+        def describe(self):
+            return "mine"
+
+    class Changed(Named):
+        def value(self, atoms, probs):
+            return atoms @ probs
+
+    assert risk.form_of(Named(0.1)).tail == (0.1, 1)
+    assert type(risk.form_of(Changed(0.1))) is risk.Form

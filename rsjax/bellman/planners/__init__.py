@@ -22,8 +22,8 @@ from rsjax.core import Array, InputError, check_memory, finite_array, is_traced,
 from rsjax.core.numerics import member, once_on_host
 from rsjax.core.user_code import is_built_in
 from rsjax.mdp import MDP, ProblemLike, as_mdp
-from rsjax.mdp.dominance import without_penalties
 from rsjax.mdp.model import require_horizon
+from rsjax.mdp.reach import without_penalties
 from rsjax.risk import RiskMeasure, forms, parse
 from rsjax.risk.base import as_it_is_now, check_tau
 

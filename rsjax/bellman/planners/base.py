@@ -12,9 +12,9 @@ from rsjax.core import Node, Scalar, check_memory
 from rsjax.core.numerics import map_in_batches, member
 from rsjax.core.numerics.loops import BATCH_ENTRIES
 from rsjax.mdp import MDP, TablePolicy, action_dtype
+from rsjax.mdp.lattice import round_up
 from rsjax.mdp.policies.table import tabulate_whole
 from rsjax.mdp.reach import levels_in_reach
-from rsjax.mdp.resolution import round_up
 from rsjax.operators.host_push import SLICE_COST
 from rsjax.risk import RiskMeasure
 

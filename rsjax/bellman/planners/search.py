@@ -13,11 +13,12 @@ A search is a generator that yields penalties and is sent the best responses to 
 models then advance together, through one compiled program.
 """
 
+import dataclasses
 import heapq
 import itertools
 import operator
 from collections.abc import Generator, Iterable, Iterator
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, Protocol, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -39,7 +40,8 @@ from rsjax.bellman.planners.thresholds import Response, huge_penalty, respond, s
 from rsjax.core import Array, Scalar, is_traced
 from rsjax.core.numerics import as_stack, at_step, map_in_batches, member, stages, to_device, to_host
 from rsjax.mdp import MDP, Lattice, TablePolicy
-from rsjax.operators import forward_push, prepare_push
+from rsjax.operators import forward_push
+from rsjax.operators.push import prepare_push
 from rsjax.risk import OCE, RiskMeasure, SpectralMeasure
 
 _NOISE = 1e-12  # Values that differ by this share of the largest return are equal.
@@ -56,6 +58,18 @@ _START_AVERSIONS = (0.0, 30.0, -30.0)
 _Steps: TypeAlias = Generator[list[np.ndarray], list[Response], None]
 _Box: TypeAlias = tuple[np.ndarray, np.ndarray]
 _Blocks: TypeAlias = tuple[jax.Array, ...]
+
+
+class _Cells(Protocol):
+    """A way to cut the thresholds into cells."""
+
+    root: Any
+
+    def tangent(self, cell: Any) -> tuple[np.ndarray, float]:
+        """A penalty and a constant: the cell's bound is the constant less the least expected penalty."""
+
+    def split(self, cell: Any, value: float) -> Iterable[object]:
+        """Smaller cells that hold every point of this one that could beat `value`."""
 
 
 class _Search:
@@ -98,12 +112,8 @@ class _Search:
             penalties = [np.asarray(_linearise(self.risk, self.lattice.atoms, each.probs)[1]) for each in rising]
             reached = [float(response.value) for response in rising]
 
-    def branch_and_bound(self, cells: "_Boxes | _Intervals", gap: float) -> _Steps:
-        """Split the cells with the highest bounds until none is more than `gap` above the best value.
-
-        `cells.split` gives smaller cells that hold every point that could beat a value. `cells.tangent` gives a penalty
-        and a constant, and the cell's bound is the constant less the least expected penalty.
-        """
+    def branch_and_bound(self, cells: _Cells, gap: float) -> _Steps:
+        """Split the cells with the highest bounds until none is more than `gap` above the best value."""
         order, settled = itertools.count(), -np.inf
         queue: list[tuple[float, int, Any]] = [(-self.upper, next(order), cells.root)]
         while queue and self.recursions > 0 and -queue[0][0] > self.value + gap:
@@ -164,7 +174,7 @@ class SearchPlanner(Planner):
 
         parts = [policy for _, policy in batches([(index, search.penalty) for index, search in enumerate(searches)])]
         policies = parts[0] if len(parts) == 1 else jax.tree.map(lambda *leaves: np.concatenate(leaves), *parts)
-        value, upper = np.array([(search.value, search.upper) for search in searches]).T
+        value, upper = np.array([search.value for search in searches]), np.array([search.upper for search in searches])
         return Plan(value, value, np.where(upper > value + 4 * searches[0].noise, upper, value), policies)
 
 
@@ -289,7 +299,8 @@ class OCEPlanner(SearchPlanner):
         yield from search.branch_and_bound(cells, max(_OCE_GAP * lattice.width, search.noise))
 
 
-class _Intervals(NamedTuple):
+@dataclasses.dataclass
+class _Intervals:
     """Intervals (low, high] of an OCE's threshold."""
 
     risk: OCE

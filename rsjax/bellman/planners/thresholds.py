@@ -15,9 +15,10 @@ from rsjax.bellman.planners.penalties import Penalty, minimise
 from rsjax.core import Array, Index, Scalar, check_shapes, is_traced
 from rsjax.core.numerics import once_on_host, to_host
 from rsjax.mdp import MDP, Distribution, Lattice, TablePolicy
-from rsjax.operators import forward_push, prepare_push
+from rsjax.operators import forward_push
 from rsjax.operators.host_push import push_on_host
 from rsjax.operators.induction import maximise_threshold
+from rsjax.operators.push import prepare_push
 from rsjax.risk import ExpectedUtility, MeanCVaR, RiskMeasure, VaR, parse
 from rsjax.risk.base import as_it_is_now
 

@@ -15,9 +15,8 @@ from rsjax.bellman.solvers.chains import iterate_policies, surely_ending
 from rsjax.core import Index, InputError, check_number, memory_budget
 from rsjax.core.numerics import at_step, backward, digest, first_maximum, once_on_host
 from rsjax.mdp import MDP, Distribution, EndlessPolicy, Policy, TablePolicy, action_dtype
-from rsjax.mdp.dominance import without_penalties
-from rsjax.mdp.reach import own_rewards
-from rsjax.operators.host_push import TrueLaw, push_points
+from rsjax.mdp.reach import own_rewards, without_penalties
+from rsjax.operators.host_push import TrueDistribution, push_points
 from rsjax.risk import RiskMeasure, form_of
 
 DEFAULT_SHARE, DEFAULT_SECONDS = 0.02, 120.0
@@ -54,7 +53,7 @@ class Accuracy:
         widths = (0.0, number / 100) if relative else (number, 0.0)
         return cls(*widths, time.monotonic() + seconds, memory_budget(memory), progress)
 
-    def width(self, value: float, distribution: TrueLaw) -> float:
+    def width(self, value: float, distribution: TrueDistribution) -> float:
         """The widest bracket that will do."""
         return self.absolute + self.share * scale_of(value, distribution)
 
@@ -82,7 +81,7 @@ class Found:
     to_go: np.ndarray | None = None  # With no horizon, an estimate of the mean return from each state.
 
     @functools.cached_property
-    def distribution(self) -> TrueLaw:
+    def distribution(self) -> TrueDistribution:
         """The distribution of the policy's return. Unless the solver has given it, it is found when first read."""
         return push_points(self.mdp, self.policy, to_go=self.to_go)
 
@@ -92,10 +91,10 @@ class Found:
         return float(self.distribution.atoms @ self.distribution.probs)
 
     @property
-    def law(self) -> TrueLaw:  # OLD: use distribution
+    def law(self) -> TrueDistribution:  # OLD: use distribution
         return self.distribution
 
-    def having(self, distribution: TrueLaw, mean: float | None = None) -> Self:
+    def having(self, distribution: TrueDistribution, mean: float | None = None) -> Self:
         """This answer, once it has been given its distribution, and its mean if that is known better."""
         self.distribution = distribution
         if mean is not None:
@@ -204,7 +203,7 @@ class Solver:
         found.limit = None if self.is_narrow(found) else limit or found.limit
         return found
 
-    def score(self, distribution: TrueLaw) -> Found:
+    def score(self, distribution: TrueDistribution) -> Found:
         """The value of the only policy that the MDP allows, given a rough distribution of its return."""
         return self.solve()
 
@@ -263,13 +262,18 @@ def _backward(mdp: MDP) -> tuple[jax.Array, jax.Array, jax.Array]:
 
 def markov_policy(mdp: MDP, actions: np.ndarray) -> TablePolicy | EndlessPolicy:
     """The Markov policy with these [steps, S] actions."""
-    actions = actions.astype(action_dtype(mdp.num_actions))
     if mdp.infinite_horizon:
-        return EndlessPolicy(actions, mdp.num_actions)
-    return TablePolicy((actions[:, :, None],), np.zeros(len(actions), np.int32), mdp.num_actions)
+        return EndlessPolicy(actions.astype(action_dtype(mdp.num_actions)), mdp.num_actions)
+    return markov_table(mdp, actions)
 
 
-def value_of(risk: RiskMeasure, distribution: TrueLaw) -> float:
+def markov_table(mdp: MDP, actions: np.ndarray) -> TablePolicy:
+    """The same with a horizon, as one block."""
+    block = actions.astype(action_dtype(mdp.num_actions))[:, :, None]
+    return TablePolicy((block,), np.zeros(len(block), np.int32), mdp.num_actions)
+
+
+def value_of(risk: RiskMeasure, distribution: TrueDistribution) -> float:
     """The measure of a distribution."""
     atoms, probs = distribution[:2]
     padding = -len(atoms) % (1 << max(len(atoms).bit_length() - 1, 8))  # Few lengths, so few compilations.
@@ -277,17 +281,17 @@ def value_of(risk: RiskMeasure, distribution: TrueLaw) -> float:
     return float(origin + risk(Distribution(np.pad(atoms - origin, (0, padding), "edge"), np.pad(probs, (0, padding)))))
 
 
-def noise_of(value: float, distribution: TrueLaw, share: float = CLOSED) -> float:
+def noise_of(value: float, distribution: TrueDistribution, share: float = CLOSED) -> float:
     """The difference from `value` that is only rounding. A constant that is added to every return hardly widens it."""
     return share * min(abs(value), float(np.ptp(distribution.atoms[distribution.probs > 0]))) + 1e-14 * abs(value)
 
 
-def scale_of(value: float, distribution: TrueLaw) -> float:
+def scale_of(value: float, distribution: TrueDistribution) -> float:
     """The size of the value or, if larger, the return's spread."""
     return max(abs(value), spread_of(value, distribution))
 
 
-def spread_of(value: float, distribution: TrueLaw) -> float:
+def spread_of(value: float, distribution: TrueDistribution) -> float:
     """The range from the return's 5% to its 95% quantile.
 
     A huge prize does not excuse a wide bracket, so the spread counts for at most 20 times its lower half.
@@ -296,7 +300,7 @@ def spread_of(value: float, distribution: TrueLaw) -> float:
     return min(high - low, 20 * max(abs(value), middle - low) or np.inf)
 
 
-def quantile(distribution: TrueLaw, share: float) -> float:
+def quantile(distribution: TrueDistribution, share: float) -> float:
     """The least return at or below which this share of the mass lies."""
     atoms, probs = distribution[:2]
     return float(atoms[min(int(np.searchsorted(probs.cumsum(), share)), len(atoms) - 1)])

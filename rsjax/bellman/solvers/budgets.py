@@ -1,6 +1,7 @@
 """Solving for CVaR or mean-CVaR on the true rewards: finer and wider grids, until the bracket is narrow enough."""
 
 import math
+from typing import cast
 
 import jax
 import numpy as np
@@ -21,7 +22,7 @@ from rsjax.core import check_memory
 from rsjax.core.numerics import at_step_on_host
 from rsjax.mdp import MDP
 from rsjax.mdp.reach import exact_step
-from rsjax.operators.host_push import TrueLaw, push_points
+from rsjax.operators.host_push import TrueDistribution, push_points
 from rsjax.risk import Form
 
 # Work is counted in outcomes times grid points. Work that is cheap goes on past the tolerance, down to _FINE.
@@ -58,7 +59,8 @@ class OnBudgets(Solver):
 
     def solve(self) -> Found:
         """The risk-neutral policy gives the first grid, unless it is plainly the best."""
-        mdp, memory, self.neutral, self.tail = self.mdp, self.accuracy.memory, self.request.neutral, tail_of(self.form)
+        mdp, memory, self.neutral = self.mdp, self.accuracy.memory, self.request.neutral
+        self.tail = cast(Tail, tail_of(self.form))
         self.plain = self.neutral.answer(mdp)
         self.plain.method = self.method
         self.plain.distribution = rough = push_points(mdp, self.plain.policy, _ROUGH_EFFORT, self.plain.to_go)
@@ -155,7 +157,7 @@ class OnBudgets(Solver):
         value, lower = (found.value,) * 2 if found.distribution.exact else (min(max(found.value, lower), upper), lower)
         found.value, found.limit = value, "method"
         found.lower, found.upper = (value, value) if abs(upper - lower) <= self._closed(value) else (lower, upper)
-        if found.policy is self.best.policy:  # Its bracket cannot be had from its runs alone.
+        if self.best and found.policy is self.best.policy:  # Its bracket cannot be had from its runs alone.
             proof = name_of(self.request.mdp), self.risk.spec, float(found.lower), float(found.upper)
             found.policy = self.best.policy.replace(certificate=proof)
         return found
@@ -172,7 +174,7 @@ class OnBudgets(Solver):
 
 
 def _window(
-    mdp: MDP, tau: float, plain: TrueLaw, shortfall: tuple[np.ndarray, np.ndarray], error: float
+    mdp: MDP, tau: float, plain: TrueDistribution, shortfall: tuple[np.ndarray, np.ndarray], error: float
 ) -> tuple[float, float]:
     """The budgets that a grid should cover, so that what lies beyond them widens the bracket by well under `error`.
 

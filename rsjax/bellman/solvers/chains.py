@@ -3,7 +3,6 @@
 A rule is [S] actions, where -1 ends the episode. With no discount, only the policies that end with probability 1 count.
 """
 
-
 import numpy as np
 import scipy
 
@@ -146,7 +145,7 @@ def _end_components(mdp: MDP, usable: Array) -> tuple[np.ndarray, np.ndarray]:
         label = scipy.sparse.csgraph.connected_components(_graph(mdp, usable), connection="strong")[1]
         inside = usable & _stays(mdp, label[mdp.next_state[0]] == label[:, None, None])
         if inside.sum() == usable.sum():
-            return label, inside
+            return label, np.asarray(inside)
         usable = inside
 
 
@@ -155,7 +154,7 @@ def _refuse_paying_cycles(mdp: MDP, usable: Array) -> None:
     inside, rule, rewards = _end_components(mdp, usable)[1], np.full(mdp.num_states, -1), mean_rewards(mdp)
     while ((better := improved(mdp, rule, total_of(mdp, rule, rewards), inside)) != rule).any():
         rule = better
-        if (circling := _end_components(mdp, rule[:, None] == np.arange(mdp.num_actions))[1].any(1)).any():
+        if (circling := _end_components(mdp, rule[:, None] == np.arange(mdp.num_actions))[1].any(axis=1)).any():
             what = "pays" if mdp.labels.sense == "reward" else "has a negative cost"
             raise InputError(
                 f"with no horizon and no discount the total is unbounded: a cycle through {_named(mdp, circling)} "
@@ -165,7 +164,7 @@ def _refuse_paying_cycles(mdp: MDP, usable: Array) -> None:
 
 def _stays(mdp: MDP, fits: Array) -> np.ndarray:
     """[S, A]: whether every outcome that can occur fits."""
-    return (fits | (mdp.probability[0] == 0)).all(-1)
+    return np.asarray(np.all(fits | (mdp.probability[0] == 0), -1))
 
 
 def _graph(mdp: MDP, usable: Array) -> "scipy.sparse.csr_array":
@@ -183,7 +182,7 @@ def _distances(graph: "scipy.sparse.sparray", sources: Array) -> np.ndarray:
     return scipy.sparse.csgraph.dijkstra(edges, indices=np.flatnonzero(sources), unweighted=True, min_only=True)
 
 
-def _named(mdp: MDP, states: Array) -> str:
+def _named(mdp: MDP, states: Array | np.bool_) -> str:
     names = [repr(mdp.labels.states[state]) for state in np.flatnonzero(states)]
     more = f" and {len(names) - _MOST_NAMED:,} more" if len(names) > _MOST_NAMED else ""
     return f"the state{'s' * (len(names) > 1)} {', '.join(names[:_MOST_NAMED])}{more}"

@@ -11,14 +11,14 @@ import numpy as np
 
 from rsjax.bellman.planners import plan, planner_for
 from rsjax.bellman.planners.base import check_fits, coarsen_to_fit, pass_work
-from rsjax.bellman.solvers.base import Found, Request, Solver, markov_policy, noise_of, value_of
+from rsjax.bellman.solvers.base import Found, Request, Solver, markov_table, noise_of, value_of
 from rsjax.core import InputError
 from rsjax.core.numerics import once_on_host
 from rsjax.core.user_code import is_built_in
 from rsjax.mdp import MDP, TablePolicy
+from rsjax.mdp.lattice import MOST_ATOMS, round_up
 from rsjax.mdp.reach import exact_step, is_exact, is_resolved, rounding_error
-from rsjax.mdp.resolution import MOST_ATOMS, round_up
-from rsjax.operators.host_push import TrueLaw, push_on_host, push_points
+from rsjax.operators.host_push import TrueDistribution, push_on_host, push_points
 from rsjax.risk import ExpectedUtility, RiskMeasure
 
 _NEUTRAL_METHOD = "the risk-neutral policy, which is at least as good as the planner's"
@@ -127,7 +127,7 @@ class OnLattice(Solver):
         lean = functools.partial(once_on_host(self.planner._break_ties), mdp, risk, self.plan, best.distribution.probs)
         noise = 1e-12 * (risk.monetary and resolved) * mdp.lattice.step + noise_of(best.value, best.distribution, 1e-12)
         for weight in (None, *_MEAN_WEIGHTS * resolved):
-            policy = markov_policy(mdp, self.request.neutral.action) if weight is None else lean(weight)
+            policy = markov_table(mdp, self.request.neutral.action) if weight is None else lean(weight)
             if policy is None:
                 break
             other = self._certify(policy)
@@ -162,12 +162,14 @@ def on_affordable_lattice(request: Request, policies: int = 1) -> MDP:
 def on_lattice(mdp: MDP, policy: TablePolicy, risk: RiskMeasure, value: float | None = None) -> Found:
     """What a table gets on the lattice, as if no reward were rounded. Its `value` is computed unless it is given."""
     probs, mean, unfinished = push_on_host(mdp, policy)
-    distribution = TrueLaw(mdp.lattice.atoms, probs, False, unfinished, on_lattice=True)
+    distribution = TrueDistribution(mdp.lattice.atoms, probs, False, unfinished, on_lattice=True)
     value = value_of(risk, distribution) if value is None else value
     return Found(mdp, policy, value, value, value).having(distribution, mean)
 
 
-def allow_for_rounding(found: Found, risk: RiskMeasure, error: tuple[float, float], truth: TrueLaw | None) -> Found:
+def allow_for_rounding(
+    found: Found, risk: RiskMeasure, error: tuple[float, float], truth: TrueDistribution | None
+) -> Found:
     """Widen a bracket by the `rounding_error`. `truth` is the distribution on the true rewards, and gives the value."""
     found.distribution = truth or found.distribution
     if error[1] - error[0] > noise_of(found.value, found.distribution) * risk.monetary:

@@ -1,6 +1,7 @@
 """The solvers that find a Markov policy on the true rewards, mainly for the mean, entropic risk and EVaR."""
 
 import math
+from typing import cast
 
 import jax
 import jax.numpy as jnp
@@ -8,16 +9,17 @@ import numpy as np
 import scipy
 
 from rsjax.bellman.planners import markov_planner
-from rsjax.bellman.solvers.base import CLOSED, Found, Request, Solver, markov_policy, value_of
+from rsjax.bellman.planners.entropic import EntropicPlanner
+from rsjax.bellman.solvers.base import CLOSED, Found, Solver, markov_policy, value_of
 from rsjax.bellman.solvers.budgets import tail_of
 from rsjax.bellman.solvers.chains import free_components, is_certain, matrix_of, reachable, solve_chain, towards_the_end
 from rsjax.bellman.solvers.lattice import on_affordable_lattice, on_lattice
 from rsjax.core import Array, InputError
 from rsjax.core.numerics import once_on_host
 from rsjax.mdp import TablePolicy
-from rsjax.mdp.horizon import MOST_STEPS
+from rsjax.mdp.model import MOST_STEPS
 from rsjax.mdp.reach import exact_step, is_resolved, reachable_returns
-from rsjax.operators.host_push import TrueLaw
+from rsjax.operators.host_push import TrueDistribution
 from rsjax.risk.entropic import certainty_equivalent
 
 _MANY_OUTCOMES = 1e7  # Over the whole horizon. From here on it pays to look for the shortcut of `TwoReturns`.
@@ -29,22 +31,24 @@ _MOST_AVERSIONS, _EVAR_SHARE = 200, 0.02  # The search for EVaR stops at this sh
 class Markov(Solver):
     """The mean, entropic risk or EVaR with a horizon. Only the distribution of the return may be on the lattice."""
 
-    def __init__(self, request: Request) -> None:
-        super().__init__(request)
-        self.planner = markov_planner(self.risk)
+    @property
+    def planner(self) -> EntropicPlanner:
+        return cast(EntropicPlanner, markov_planner(self.risk))
 
     def accepts(self) -> bool:
-        return not self.mdp.infinite_horizon and self.planner is not None
+        return not self.mdp.infinite_horizon and markov_planner(self.risk) is not None
 
     def attempt(self) -> Found:
         mdp = on_affordable_lattice(self.request) if is_resolved(self.mdp) else self.mdp
         plan = once_on_host(self.planner.plan)(mdp._with(shift=None), self.risk, rounded=False)
         value, policy = float(plan.value), plan.policy
-        found = on_lattice(mdp, policy, self.risk, value) if is_resolved(mdp) else Found(mdp, policy, *[value] * 3)
+        found = (
+            on_lattice(mdp, policy, self.risk, value) if is_resolved(mdp) else Found(mdp, policy, value, value, value)
+        )
         found.upper, found.method = float(plan.upper), self.planner.method
         return found
 
-    def score(self, distribution: TrueLaw) -> Found:
+    def score(self, distribution: TrueDistribution) -> Found:
         mdp = self.mdp
         only = TablePolicy.markov(np.broadcast_to(mdp.allowed.argmax(-1), (mdp.horizon, mdp.num_states)))
         value = float(once_on_host(self.planner.score)(mdp, only, self.risk, rounded=False))
@@ -83,7 +87,7 @@ class PolicyIteration(Solver):
         if self.form.aversion == 0 or self.form.tau == 1 or (tail and not tail.weight):
             return True
         neutral = self.request.neutral
-        return (self.form.aversion or 0) >= 0 and is_certain(self.mdp, neutral.value[0], neutral.action[0])
+        return bool((self.form.aversion or 0) >= 0) and is_certain(self.mdp, neutral.value[0], neutral.action[0])
 
     def attempt(self) -> Found:
         return self.request.neutral.answer(self.mdp)
@@ -93,13 +97,13 @@ class _Exponential(Markov):
     """Entropic risk or EVaR with no horizon. A subclass finds a policy whose last rule serves for ever."""
 
     def accepts(self) -> bool:
-        return self.mdp.infinite_horizon and self.planner is not None
+        return self.mdp.infinite_horizon and markov_planner(self.risk) is not None
 
     def attempt(self) -> Found:
         self.neutral = self.request.neutral
         plain = self.neutral.answer(self.mdp)
         found = self._plan(self.accuracy.width(plain.mean, plain.distribution) or CLOSED)
-        if np.array_equal(found.policy.rules, self.neutral.action):
+        if np.array_equal(np.asarray(found.policy._markov_rules()), self.neutral.action):
             found.having(plain.distribution, plain.mean)
         if found.distribution.exact and found.upper > found.lower:
             found.value = found.lower = value_of(self.risk, found.distribution)
@@ -108,16 +112,16 @@ class _Exponential(Markov):
     def refine(self, seconds: float) -> str | None:
         return self.accuracy.limit(0, 0) or "method"
 
-    def score(self, distribution: TrueLaw) -> Found:
+    def score(self, distribution: TrueDistribution) -> Found:
         return self.solve()
 
     def _plan(self, width: float) -> Found:
         """The best policy. `width` is the widest bracket that will do."""
         raise NotImplementedError
 
-    def _found(self, actions: np.ndarray, *figures: float) -> Found:
+    def _found(self, actions: np.ndarray, value: float, lower: float, upper: float) -> Found:
         policy = markov_policy(self.mdp, actions)
-        return Found(self.mdp, policy, *figures, self.planner.method, to_go=self.neutral.value[0])
+        return Found(self.mdp, policy, value, lower, upper, self.planner.method, to_go=self.neutral.value[0])
 
 
 class Discounted(_Exponential):
@@ -157,10 +161,10 @@ class Undiscounted(_Exponential):
         self.tables = mdp.next_state[0], mdp.probability[0], mdp.reward[0], mdp.allowed[0] & ~self.inside
         self.most_sweeps = int(np.clip(_SWEEP_WORK / mdp.probability.size, _FEWEST_SWEEPS, MOST_STEPS))
         with jax.enable_x64(True):
-            if self.form.aversion is None:
+            if self.form.tau is not None:
                 found = self._evar(-math.log(self.form.tau), width)
             else:
-                found = self._entropic(float(self.form.aversion), means, -math.inf)[0]
+                found = self._entropic(float(self.form.aversion or 0), means, -math.inf)[0]
         if not math.isfinite(found.value):
             raise InputError(
                 f"with no horizon and no discount, {self.risk.spec} is infinite for every policy found: long episodes "
@@ -210,7 +214,10 @@ class Undiscounted(_Exponential):
             found, iterate = self._entropic(1 / cut, values, value)
             cells += [(low, cut, found.upper, iterate), (cut, high, bound, values)]
             if found.value - cut * divergence > value:
-                value, best = found.value - cut * divergence, (found.policy.rules[0], cut, iterate)
+                value, best = (
+                    found.value - cut * divergence,
+                    (np.asarray(found.policy._markov_rules())[0], cut, iterate),
+                )
         rule, cut, iterate = best
         with np.errstate(invalid="ignore"):
             loss = lambda t: min(t * divergence - self._value(rule, 1 / t, iterate), 1e300)  # noqa: E731

@@ -33,7 +33,7 @@ from rsjax.bellman.solvers.chains import free_components, total_of
 from rsjax.core import Array, Scalar
 from rsjax.core.numerics import add_up, at_step_on_host
 from rsjax.mdp import MDP, BudgetPolicy
-from rsjax.mdp.horizon import MOST_STEPS
+from rsjax.mdp.model import MOST_STEPS
 from rsjax.mdp.policies.true_rewards import Runs
 
 STEP_WORK = 1e6  # What a step costs whatever its size, in outcomes times grid points.
@@ -280,7 +280,8 @@ class Pass:
         spreads = np.sqrt(self.neutral.variance.max(1)) * self.mdp.discount ** np.arange(self.mdp.horizon + 1)
         matters = ~(spreads <= (self.mdp.discount < 1) * self.grid.spacing / 2)
         self.steps = last = int(np.flatnonzero(matters).max(initial=0)) + 1
-        lower, beyond = self._jensen(last), self.budgets - self._mean(last)[:, None]
+        lower: Array = self._jensen(last)
+        beyond = self.budgets - self._mean(last)[:, None]
         deviation = np.sqrt(self.neutral.variance[last])[:, None] / self.grid.spacing
         upper: Array = (beyond + np.hypot(beyond, deviation)) / 2  # Scarf's bound, from the mean and the variance.
         runs = [Runs.of(rule[:, None]) for rule in self.neutral.action[last:][::-1]]
@@ -308,7 +309,8 @@ class Pass:
         cells = Cells(np.broadcast_to(rule[:, None], ends[0].shape).astype(np.int32), *ends)  # type: ignore[arg-type]
         work = STEP_WORK + mdp.probability.size * self.grid.points
         fewest = 2 * total_of(mdp, rule, np.ones_like(losses)) @ mdp.start
-        lower, bound, gaps, stride = self._jensen(0), math.inf, [math.inf] * 2, max(4, int(fewest) // 4)
+        lower: Array = self._jensen(0)
+        bound, gaps, stride = math.inf, [math.inf] * 2, max(4, int(fewest) // 4)
         for self.steps in self.accuracy.steps(range(1, MOST_STEPS), self.label):  # noqa: B020
             lower, upper, cells = self._both(lower, upper, moves, cells)
             if self.steps % stride == 0 or self.accuracy.limit(0, 0):
