@@ -244,15 +244,3 @@ def _shortest_between(low: float, high: float) -> float:
     """The midpoint, with as few decimals as keep it well inside."""
     middle = (low + high) / 2
     return next((w for digits in range(1, 13) if abs((w := round(middle, digits)) - middle) < (high - low) / 4), middle)
-
-
-def find(mdp, risk, resolution, accuracy):  # noqa: ANN001, ANN201  # OLD: use solvers.bracket_optimum
-    from rsjax.bellman.solvers import bracket_optimum
-
-    return bracket_optimum(mdp, risk, accuracy)
-
-
-def is_monotone(risk, mdp):  # noqa: ANN001, ANN201  # OLD: use form.is_monotone
-    from rsjax.risk import form_of
-
-    return form_of(risk).is_monotone(mdp.lattice.lowest, mdp.lattice.highest)

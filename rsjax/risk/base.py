@@ -55,6 +55,10 @@ class RiskMeasure(Node):
         """The measure in words, such as "the mean of the worst 10%"."""
         return self.spec
 
+    def _run_users_code(self, atoms: jax.Array, probs: jax.Array) -> jax.Array:
+        """The least computation that calls all of a user's code in the measure."""
+        return self.value(atoms, probs)
+
 
 @jax.jit
 def _value(risk: RiskMeasure, atoms: jax.Array, probs: jax.Array) -> jax.Array:
@@ -63,7 +67,7 @@ def _value(risk: RiskMeasure, atoms: jax.Array, probs: jax.Array) -> jax.Array:
 
 def as_it_is_now(risk: RiskMeasure) -> contextlib.AbstractContextManager[object]:
     """A context in which a user's measure runs as it is now, even if a value that it captures has been changed."""
-    return current_code(risk, type(risk).value, risk, np.arange(3.0), np.full(3, 1 / 3))
+    return current_code(risk, type(risk)._run_users_code, risk, np.arange(3.0), np.full(3, 1 / 3))
 
 
 def check_tau(tau: Scalar, name: str = "tau") -> None:

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from rsjax.core import InputError, Scalar, check_number, static
-from rsjax.core.user_code import attributed, call_on_copies, check_arguments, is_array, outline
+from rsjax.core.user_code import attributed, call_on_copies, check_arguments, is_array, is_built_in, outline
 from rsjax.risk.base import RiskMeasure, support_range
 from rsjax.risk.spectral import SpectralMeasure
 
@@ -70,6 +70,9 @@ class _FromUtility(_FromFunction):
     def utility(self, x: Scalar) -> jax.Array:
         """The utility of each return."""
         return jnp.asarray(call_on_copies(self.function, jnp.asarray(x, float)), float)
+
+    def _run_users_code(self, atoms: jax.Array, probs: jax.Array) -> jax.Array:
+        return self.utility(atoms) if is_built_in(type(self)) else self.value(atoms, probs)
 
     def _utility_on_host(self, x: np.ndarray) -> np.ndarray:
         with jax.ensure_compile_time_eval(), jax.enable_x64(True):

@@ -128,8 +128,8 @@ class FiniteMixture(SpectralMeasure):
 
     def lipschitz(self, low: float, high: float) -> float:
         with jax.ensure_compile_time_eval(), jax.enable_x64(True):
-            taus, weights = self.mixture()
-            return (high - low) * float((weights / taus).sum())
+            taus, weights = map(np.asarray, self.mixture())
+        return (high - low) * float((weights / taus).sum())
 
 
 class Mean(FiniteMixture):

@@ -10,7 +10,7 @@ from rsjax.bellman.planners import penalties
 from rsjax.mdp import stack
 from tests.bellman.brute_force import all_laws, random_mdp, tiny_mdps, true_law
 from tests.risk import definitions
-from tests.risk.definitions import MEASURES
+from tests.risk.definitions import MEASURES, only_quick
 
 NOISE = 1e-9
 NEARLY_CLOSED = ("evar", "evar-small", "oce-smooth", "oce-kinked")
@@ -44,7 +44,7 @@ def check(mdp, name, solution):
         assert solution.exact == (rounding == 0)
 
 
-@pytest.mark.parametrize("name", MEASURES)
+@pytest.mark.parametrize("name", only_quick(MEASURES.keys() - {*OPEN[1:], "oce-kinked", "evar-small"}, MEASURES))
 def test_the_bracket_holds_the_optimum(name):
     for mdp in tiny_mdps("exact")[: 6 if name in NEARLY_CLOSED else None]:
         check(mdp, name, rsjax.solve(mdp, MEASURES[name][0]))
@@ -58,7 +58,9 @@ def test_with_rounding_and_a_discount_the_bracket_holds_the_unrounded_optimum(na
         check(mdp, name, rsjax.solve(mdp, MEASURES[name][0]))
 
 
-@pytest.mark.parametrize("name", ["cvar", "cvar-tiny", "mean-cvar", "var", "three-cvars", "oce-smooth"])
+@pytest.mark.parametrize(
+    "name", only_quick(["cvar"], ["cvar", "cvar-tiny", "mean-cvar", "var", "three-cvars", "oce-smooth"])
+)
 def test_the_tiled_recursion_holds_the_unrounded_optimum(name, monkeypatch):
     monkeypatch.setattr(penalties, "LEAST_TILED_WORK", 0)
     mdp = random_mdp(3, real=True, resolution=0.002)

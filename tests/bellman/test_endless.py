@@ -67,6 +67,7 @@ def test_circling_for_free_does_not_count_as_ending():
         assert (solution.value, solution.mean, solution.exact) == (pytest.approx(value), pytest.approx(14 / 17), True)
 
 
+@pytest.mark.slow
 def test_a_cycle_that_sums_to_zero_does_not_count_as_ending():
     rows = [(0, 0, 1, 1, 1), (1, 0, 0, 1, -1), (0, 1, 2, 0.5, -1), (0, 1, 2, 0.5, -5), (0, 2, 2, 1, -3.5)]
     for spec in ("cvar:0.2", "entropic:1", "evar:0.2"):
@@ -111,6 +112,7 @@ def test_a_published_machine_with_no_horizon(data):
     assert (solution.lower, solution.value, solution.upper) == pytest.approx([-4.592] * 3, abs=0.015)
 
 
+@pytest.mark.slow
 def test_the_policy_needs_no_step_count(tmp_path):
     solution = rsjax.solve(mdp := random_endless(1, 0.7), "cvar:0.2")
     assert isinstance(solution.policy, BudgetPolicy)

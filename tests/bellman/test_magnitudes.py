@@ -57,6 +57,7 @@ def test_an_inventory_whose_overfull_orders_carry_a_penalty():
     assert (solution.value, solution.exact) == (pytest.approx(15.5948086, abs=1e-7), True)
 
 
+@pytest.mark.slow
 def test_a_penalty_that_comes_a_step_later_is_dropped_too():
     """The trap pays best at the last step, where its penalty no longer follows."""
     rows = [(0, 0, 0, 0.5, 1), (0, 0, 0, 0.5, 2), (0, 1, 1, 1, 4), (1, 0, 1, 1, -1e15)]
@@ -109,6 +110,7 @@ def test_scaling_and_shifting_the_rewards_moves_the_answer_alike(name, scale, sh
 
 
 @pytest.mark.parametrize("seed", range(8))
+@pytest.mark.slow
 def test_brackets_hold_when_rewards_span_many_orders_of_magnitude(seed):
     random, mdp = np.random.default_rng(seed), random_mdp(seed, real=True)
     orders = random.integers(0, (6, 14, 60, 290)[seed % 4], mdp.reward.shape) * (random.random(mdp.reward.shape) < 0.3)
@@ -124,6 +126,7 @@ def test_brackets_hold_when_rewards_span_many_orders_of_magnitude(seed):
 
 
 @pytest.mark.parametrize(("loss", "gain", "aversion"), [(-100, 1, 0.2), (100, -1, -0.2)])
+@pytest.mark.slow
 def test_an_exponential_tail_below_the_smallest_float_is_scored(loss, gain, aversion):
     mdp = one_action(loss, 1e-6, gain, horizon=100)
     blind = TablePolicy.from_levels(np.zeros((100, 1, mdp.lattice.levels[-2]), int), mdp.lattice)

@@ -43,7 +43,9 @@ def optimum(mdp, target):
     return (probs * (returns - 4 * np.maximum(target - returns, 0))).sum(-1).max()
 
 
-@pytest.mark.parametrize("planner", [OnHost(), Traceable()], ids=["host", "traceable"])
+@pytest.mark.parametrize(
+    "planner", [pytest.param(OnHost(), marks=pytest.mark.slow), Traceable()], ids=["host", "traceable"]
+)
 def test_the_planner_of_the_nearest_listed_class_finds_the_optimum(planner, monkeypatch):
     monkeypatch.setitem(bellman.PLANNERS, MeanShortfall, planner)
     mdps = tiny_mdps("exact")[:3]

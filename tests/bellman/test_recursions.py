@@ -100,6 +100,7 @@ def penalties(mdp):
     }
 
 
+@pytest.mark.slow
 def test_tiles_on_narrow_windows_agree_with_the_recursion_on_the_whole_lattice(monkeypatch):
     monkeypatch.setattr("rsjax.bellman.planners.penalties._STAGE_COST", 3e4)  # Several stages, of several steps.
     mdp = random_mdp(1, horizon=9, actions=3, outcomes=11, most=60, discount=0.8, resolution=1.0)

@@ -36,6 +36,7 @@ def test_the_example_that_the_risk_level_decomposition_gets_wrong():
         (envs.zero_mean, {0.2: -1.4073347, 0.3: -1.2605387, 0.5: -0.7563232, 0.7: -0.5402309}),
     ],
 )
+@pytest.mark.slow
 def test_built_in_problems(make, optima):
     problem = make()
     for tau, optimum in optima.items():

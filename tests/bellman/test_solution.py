@@ -50,6 +50,7 @@ def test_rounding_gives_no_bracket_for_a_measure_that_is_not_monetary():
 
 
 @pytest.mark.parametrize("name", ["mean", "cvar", "var", "evar", "two-cvars", "oce-smooth"])
+@pytest.mark.slow
 def test_rewards_that_are_all_zero_give_a_point_mass(name):
     solution = rsjax.solve(gamble(0.0, 0.0, 0.0), MEASURES[name][0])
     assert (solution.value, solution.lower, solution.mean) == (0, 0, 0)
@@ -199,7 +200,7 @@ def test_inside_jit_concrete_arguments_get_the_same_answers_and_checks():
 
 def test_a_change_in_what_a_utility_or_a_policy_captures_is_seen():
     settings = {"slope": 1.0, "chance": 0.0}
-    measure, policy = risk.OCE(lambda x: jnp.minimum(x, settings["slope"] * x)), Coin(lambda: settings["chance"])
+    measure, policy = risk.OCE(lambda x: settings["slope"] * jnp.minimum(x, 0)), Coin(lambda: settings["chance"])
     assert rsjax.solve(gamble(), measure).value == pytest.approx(3)
     assert rsjax.evaluate(gamble(), policy).probs.max() == 1
     settings.update(slope=2.0, chance=1.0)

@@ -2,6 +2,7 @@
 
 import jax.numpy as jnp
 import numpy as np
+import pytest
 from scipy.special import ndtr, ndtri
 
 from rsjax import risk
@@ -106,3 +107,8 @@ MEASURES = {
     "wang": (risk.Wang(0.7), lambda z, p: distorted(z, p, lambda u: ndtr(ndtri(u) + 0.7))),
     "spectrum": (risk.Spectral(lambda u: 3 if u < 0.25 else 1), lambda z, p: (cvar(z, p, 0.25) + 2 * mean(z, p)) / 3),
 }
+
+
+def only_quick(quick, cases):
+    """The cases of a test, with all but the `quick` ones marked as slow."""
+    return [pytest.param(case, marks=() if case in quick else pytest.mark.slow) for case in cases]

@@ -5,7 +5,7 @@ import pytest
 
 from rsjax import Distribution, InputError, risk
 from tests.risk import definitions
-from tests.risk.definitions import MEASURES, WITHOUT_CONSTANT
+from tests.risk.definitions import MEASURES, WITHOUT_CONSTANT, only_quick
 
 pytestmark = pytest.mark.usefixtures("quick_compile")
 
@@ -57,7 +57,7 @@ def random_laws(count=40, size=20):
     return np.sort(random.uniform(-3, 4, size)), probs / probs.sum(1, keepdims=True)
 
 
-@pytest.mark.parametrize("name", MEASURES)
+@pytest.mark.parametrize("name", only_quick(MEASURES.keys() - {"oce-kinked", "spectrum"}, MEASURES))
 def test_measure_matches_its_definition_and_its_lipschitz_constant(name):
     measure, definition = MEASURES[name]
     atoms, probs = random_laws()

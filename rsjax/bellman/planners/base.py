@@ -50,7 +50,6 @@ class Planner(Node):
 
     method: ClassVar[str] = "a planner of your own"
     traceable: ClassVar[bool] = False
-    _uses_lattice: ClassVar[bool] = True  # OLD: use markov_planner
     _randomises: ClassVar[bool] = False  # Whether its tables hold probabilities. It then plans one model at a time.
     _most_work: ClassVar[float] = 2e11  # The most `pass_work` for which an exact lattice is kept.
     _aimed_work: ClassVar[float] = 1e10  # The `pass_work` at which a lattice of rounded rewards aims.

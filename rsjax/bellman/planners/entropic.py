@@ -26,7 +26,6 @@ class EntropicPlanner(Planner):
 
     method = "a recursion over states"
     traceable = True
-    _uses_lattice = False  # OLD
     _most_work = _aimed_work = math.inf
 
     @jax.jit(static_argnames="rounded")

@@ -22,6 +22,7 @@ import numpy as np
 
 from rsjax.core import Array, Index, Node, Scalar, is_traced, static
 from rsjax.core.numerics import at_step, at_step_on_host, tie_tolerance
+from rsjax.core.user_code import unkeyed
 from rsjax.mdp import MDP, Lattice, TablePolicy, action_dtype
 from rsjax.mdp.reach import levels_in_reach, so_far_bounds
 from rsjax.operators import Induction, expectation
@@ -182,9 +183,9 @@ def recurse(mdp: MDP, penalty: Penalty) -> Induction:
 
 def minimise(mdp: MDP, penalty: Penalty) -> Induction:
     """Minimise the expected penalty, by the recursion that suits the MDP."""
-    if is_traced(penalty) or not is_large(mdp):
-        return recurse(mdp, penalty)
-    with contextlib.ExitStack() as stack:
+    with unkeyed(), contextlib.ExitStack() as stack:
+        if is_traced(penalty) or not is_large(mdp):
+            return recurse(mdp, penalty)
         with contextlib.suppress(RuntimeError):  # JAX may have been told to leave the CPU out.
             stack.enter_context(jax.default_device(jax.local_devices(backend="cpu")[0]))
         return recurse_in_tiles(mdp, penalty)

@@ -92,9 +92,8 @@ class CVaRPlanner(Planner):
     _most_work = _aimed_work = math.inf  # The default lattice is already sized for this planner.
 
     def plan(self, mdp: MDP, risk: RiskMeasure) -> Plan:
-        found = minimise(mdp, self.penalty(mdp, risk))
-        origin = _origin(mdp.lattice)
-        optimum, threshold = self._best_threshold(risk, found.expected, found.first + origin)
+        found, origin = to_host(minimise(mdp, self.penalty(mdp, risk))), _origin(mdp.lattice)
+        optimum, threshold = to_host(self._best_threshold(risk, found.expected, found.first + origin))
         value = mdp.lattice.step * (mdp.lattice.base[-1] + origin) + mdp.lattice.step * optimum
         return Plan(value, value, value, found.greedy(threshold + origin))
 

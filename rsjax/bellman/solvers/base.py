@@ -14,6 +14,7 @@ from tqdm.auto import tqdm
 from rsjax.bellman.solvers.chains import iterate_policies, surely_ending
 from rsjax.core import Index, InputError, check_number, memory_budget
 from rsjax.core.numerics import at_step, backward, digest, first_maximum, once_on_host
+from rsjax.core.user_code import unkeyed
 from rsjax.mdp import MDP, Distribution, EndlessPolicy, Policy, TablePolicy, action_dtype
 from rsjax.mdp.reach import own_rewards, without_penalties
 from rsjax.operators.host_push import TrueDistribution, push_points
@@ -90,10 +91,6 @@ class Found:
         """The mean of the policy's return, without rounding."""
         return float(self.distribution.atoms @ self.distribution.probs)
 
-    @property
-    def law(self) -> TrueDistribution:  # OLD: use distribution
-        return self.distribution
-
     def having(self, distribution: TrueDistribution, mean: float | None = None) -> Self:
         """This answer, once it has been given its distribution, and its mean if that is known better."""
         self.distribution = distribution
@@ -150,7 +147,8 @@ class Request:
     @functools.cached_property
     def neutral(self) -> "Neutral":
         """The risk-neutral solution."""
-        return Neutral.of(self.ending)
+        with unkeyed():
+            return Neutral.of(self.ending)
 
 
 class Solver:

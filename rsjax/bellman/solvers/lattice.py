@@ -14,7 +14,7 @@ from rsjax.bellman.planners.base import check_fits, coarsen_to_fit, pass_work
 from rsjax.bellman.solvers.base import Found, Request, Solver, markov_table, noise_of, value_of
 from rsjax.core import InputError
 from rsjax.core.numerics import once_on_host
-from rsjax.core.user_code import is_built_in
+from rsjax.core.user_code import is_built_in, unkeyed
 from rsjax.mdp import MDP, TablePolicy
 from rsjax.mdp.lattice import MOST_ATOMS, round_up
 from rsjax.mdp.reach import exact_step, is_exact, is_resolved, rounding_error
@@ -56,7 +56,9 @@ class OnLattice(Solver):
         return on_affordable_lattice(self.request)
 
     def attempt(self) -> Found:
-        self.plan, self.error = once_on_host(self.planner.plan)(self.rounded, self.risk), rounding_error(self.rounded)
+        self.plan = once_on_host(self.planner.plan)(self.rounded, self.risk)
+        with unkeyed():
+            self.error = rounding_error(self.rounded)
         found = self._certify(self.plan.policy, float(self.plan.value))
         self.wanted = self.accuracy.width(
             float(self.plan.value) if self.risk.monetary else found.mean, found.distribution

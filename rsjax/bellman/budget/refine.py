@@ -1,3 +1,0 @@
-# OLD: use solvers.bracket_optimum
-# ruff: noqa
-objective_of = lambda risk: None
