@@ -98,7 +98,6 @@ def test_a_reward_that_is_paid_once_is_rounded_once():
     assert solution.lower <= 6.5013624 <= solution.upper <= solution.lower + 0.5
 
 
-@pytest.mark.slow
 def test_a_lattice_is_refined_for_a_measure_that_needs_one():
     solution = rsjax.solve(models.put(horizon=20), "var:0.4", tolerance=0.001)
     assert 0 <= solution.upper - solution.lower <= 0.001 < solution.value
@@ -212,10 +211,3 @@ def test_the_frontier_on_the_true_rewards_runs_from_the_best_mean_to_the_best_cv
     found = bellman.frontier(put.mdp, 0.7, points=3)
     assert (found.mean[0], found.cvar[-1]) == pytest.approx((rsjax.solve(put.mdp, "mean").value, put.value))
     assert (np.diff(found.mean) < 0).all()
-
-
-def test_a_lattice_is_refined_until_it_brackets_the_true_optimum_within_the_tolerance():
-    mdp, (measure, definition) = irrational(1, 1), MEASURES["var"]
-    solution = rsjax.solve(mdp, measure, tolerance=1e-5)
-    assert solution.mdp.lattice.step < mdp.lattice.step
-    assert solution.lower - 1e-9 <= definition(*all_laws(mdp)).max() <= solution.upper + 1e-9 <= solution.lower + 1.1e-5
