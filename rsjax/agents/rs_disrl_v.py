@@ -14,8 +14,7 @@ from rsjax.core import Array, Index, InputError, PyTree, check_memory, is_traced
 from rsjax.core.numerics import once_on_host
 from rsjax.hypotheses import PolicyClass, ValueClass
 from rsjax.hypotheses.base import MEMORY_SHARE
-from rsjax.hypotheses.greedy_policies import GreedyPolicies, under
-from rsjax.hypotheses.greedy_values import optimal_chain
+from rsjax.hypotheses.greedy import GreedyPolicies, optimal_chain, under
 from rsjax.hypotheses.value_class import greedy_completeness, measure_completeness, nearest, reachable, tail_laws
 from rsjax.mdp import MDP, Policy, Trajectory
 from rsjax.mdp.unrounded import on_its_lattice

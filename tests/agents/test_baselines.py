@@ -51,6 +51,7 @@ def test_each_baseline_is_its_rule(name, states, outcomes, pooled):
         assert_same_q(jax.jit(estimate)(played), expected, 1e-9, slope=-(name == "optimistic-mdp"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", [*RULES, "linear-cvar", "lsvi-ucb"])
 def test_optimism_holds_at_the_theoretical_bonus_and_fails_without_one(name):
     linear = {"linear-cvar": (agents.LinearCVaR(), risk.CVaR(0.3)), "lsvi-ucb": (agents.LSVIUCB(), risk.Mean())}
@@ -130,6 +131,21 @@ def test_uniform_regret_is_that_of_the_uniform_policy():
     bandit = from_arrays(np.ones((1, 3, 1)), [[1, 0, 5]], allowed=[[True, True, False]], horizon=2)
     run = rsjax.simulate(bandit, agents.Uniform(), risk.CVaR(0.5), jax.random.key(0), episodes=3)
     np.testing.assert_allclose(run.cumulative_regret, [1.5, 3, 4.5])
+
+
+def test_settings_are_checked_even_in_a_subclass_with_other_defaults():
+    class Careful(agents.CVaRUCBVI):
+        bonus: float = 0.1
+
+    for settings in ({"bonus": -1}, {"bonus": None}, {"tau": 2}, {"bound": "chernoff"}, {"pooled": 1}):
+        with pytest.raises(rsjax.InputError, match=next(iter(settings))):
+            Careful(**settings)
+
+
+def test_a_learner_of_cvar_takes_its_settings_in_the_documented_order():
+    linear, counting = agents.LinearCVaR(0.1, 2.0, 0.3, 0.4), agents.CVaRUCBVI(0.1, 0.2, 3.0, True, 0.5, "bernstein")
+    assert (linear.bonus, linear.regulariser, linear.tau, linear.delta) == (0.1, 2.0, 0.3, 0.4)
+    assert (counting.log_term, counting.pooled, counting.tau, counting.bound) == (3.0, True, 0.5, "bernstein")
 
 
 def test_an_agent_says_what_it_cannot_optimise():

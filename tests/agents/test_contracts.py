@@ -11,8 +11,8 @@ import rsjax
 from rsjax import agents, envs, hypotheses, risk
 from rsjax.agents import KINDS
 from rsjax.sweep import program
-from rsjax.sweep.plan.prepare import prepare_sweep
-from rsjax.sweep.request.arguments import Request
+from rsjax.sweep.arguments import Request
+from rsjax.sweep.cells import prepare_sweep
 from tests.agents.replay import awkward
 from tests.backends import using
 
@@ -51,6 +51,7 @@ def test_every_kind_has_a_row():
     assert {type(agent).__name__ for agent, _ in TABLE.values()} == set(KINDS.values())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", TABLE)
 @pytest.mark.usefixtures("full_compile")
 def test_regret_is_finite_and_never_negative_and_learners_learn(name):
@@ -75,6 +76,7 @@ def lowered_for(platform, agent, measure):
     return program.advance.trace(job.options, *arguments, *bounds).lower(lowering_platforms=(platform,)).as_text()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["linear-cvar", "optimistic-mdp", "rsvi2"])
 @pytest.mark.usefixtures("quick_compile", "kernels")
 def test_a_program_with_native_kernels_lowers_for_cuda_without_them(name):
@@ -95,6 +97,7 @@ def test_it_lowers_for_cuda_with_full_precision_products_and_no_host_callbacks(n
     assert products or name != "neural-disrl"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("agent", [agents.LinearCVaR(bonus=3000.0), agents.OptimisticMDP(), agents.PosteriorSampling()])
 def test_rewards_whose_range_changes_with_the_step_are_learned(agent):
     """Only a policy that remembers its first reward reaches the optimum here."""

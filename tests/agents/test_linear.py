@@ -40,7 +40,10 @@ def features_of(problem):
 
 @pytest.mark.parametrize(
     ("name", "pooled"),
-    [*((name, False) for name in PROBLEMS), *((name, True) for name in list(PROBLEMS)[2:])],
+    [
+        *(pytest.param(name, False, marks=[] if name == "dense" else pytest.mark.slow) for name in PROBLEMS),
+        *((name, True) for name in list(PROBLEMS)[2:]),
+    ],
 )
 @pytest.mark.usefixtures("quick_compile", "backend")
 def test_linear_cvar_is_algorithm_10(name, pooled):
@@ -74,6 +77,7 @@ def test_lsvi_ucb_is_its_rule(name, pooled):
     assert_same_q(plan, expected, 1e-9)
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("full_compile")
 def test_a_production_batch_is_algorithm_10_in_every_run():
     """Float32, the run axis last, and more rows than the 32,768 at which jaxlib 0.10.2 miscompiles."""
@@ -99,6 +103,7 @@ def test_the_installed_jaxlib_sums_batched_squares_rightly():
         np.testing.assert_allclose(found, ((rows @ root.T) ** 2).sum(1), rtol=1e-12)
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("full_compile")
 def test_regret_on_zero_mean_is_the_reference():
     expected, errors = np.array([79.3, 74.9, 81.4, 99.5]), np.array([2.2, 2.5, 4.3, 3.8])
@@ -109,6 +114,7 @@ def test_regret_on_zero_mean_is_the_reference():
     assert (np.abs(regret - expected) < 4 * errors).all()
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("full_compile")
 def test_float32_ridge_stays_sound_after_a_million_nearly_collinear_episodes():
     problem = envs.zero_mean(horizon=1)

@@ -14,8 +14,8 @@ from rsjax.core.numerics import to_device
 from rsjax.core.xla.compiling import compile_for
 from rsjax.mdp import rollout
 from rsjax.sweep import loop, program
-from rsjax.sweep.plan.prepare import prepare_sweep
-from rsjax.sweep.request.arguments import Request
+from rsjax.sweep.arguments import Request
+from rsjax.sweep.cells import prepare_sweep
 from tests.agents import test_contracts
 from tests.agents.replay import awkward
 from tests.backends import using
@@ -54,12 +54,13 @@ def assert_follows(problem, agent, rule, summary, grown, episodes=120):
     assert planned.sum() < 0.8 * episodes
 
 
+@pytest.mark.slow
 def test_it_plans_when_the_episodes_have_grown(backend):
     problem, agent = awkward(states=6, outcomes=2, horizon=4), agents.LinearCVaR(bonus=0.3)
     assert_follows(problem, agent, {"growth": 1.1}, len, lambda now, then: now >= fractions.Fraction(11, 10) * then)
 
 
-@pytest.mark.parametrize("pooled", [False, True])
+@pytest.mark.parametrize("pooled", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_it_plans_when_a_count_has_doubled(pooled):
     def visits(history):
         return collections.Counter((step * (not pooled), pair) for episode in history for step, pair in episode)
@@ -71,7 +72,7 @@ def test_it_plans_when_a_count_has_doubled(pooled):
     assert_follows(problem, agent, {"rule": "doubling"}, visits, doubled)
 
 
-@pytest.mark.parametrize("pooled", [False, True])
+@pytest.mark.parametrize("pooled", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_with_features_it_plans_when_a_determinant_has_doubled(pooled):
     problem = envs.random_linear(states=4, actions=3, dimension=3, horizon=3)
 
@@ -86,6 +87,7 @@ def test_with_features_it_plans_when_a_determinant_has_doubled(pooled):
     assert_follows(problem, agent, {"rule": "doubling"}, determinants, lambda now, then: (now >= 2 * then).any())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["lsvi-ucb", "rs-disrl-m", "rs-disrl-low-rank", "rs-disrl-v", "posterior-sampling"])
 def test_a_growth_of_1_is_the_agent_itself(name):
     agent, measure = test_contracts.TABLE[name]
@@ -101,6 +103,7 @@ def test_a_growth_of_1_is_the_agent_itself(name):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["rs-disrl-low-rank", "uniform", "neural-disrl"])
 def test_the_regret_of_an_episode_changes_only_with_a_plan(name):
     agent, measure = test_contracts.TABLE[name]
@@ -115,6 +118,7 @@ def computations_with(text, marker):
     return {body.split()[0] for body in text.split("\n\n") if marker in body}
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("kernels")
 @pytest.mark.parametrize(("width", "runs_last"), [(1, False), (3, False), (3, True)])
 def test_the_compiler_leaves_planning_and_scoring_out_of_the_ordinary_episode(width, runs_last):
@@ -134,6 +138,7 @@ def test_without_a_table_the_doubling_rule_counts_episodes():
     assert rsjax.simulate(CashOut(), agent, CVAR, KEY, episodes=40).state.plan.episode == 32
 
 
+@pytest.mark.slow
 def test_a_sweep_names_the_rule_batches_the_runs_and_can_be_extended(tmp_path):
     grid = Grid(Replan(agents.LinearCVaR(bonus=0.1)), replan=[1.5, "doubling"])
     options = {"problems": envs.zero_mean(horizon=3), "agents": grid, "risks": CVAR, "seeds": 5, "dtype": "float64"}

@@ -27,6 +27,7 @@ def assert_finite(run):
     assert all(np.isfinite(values).all() for values in [run.cumulative_regret, *run.diagnostics.values()])
 
 
+@pytest.mark.slow
 def test_a_class_that_the_data_refute_is_recorded_as_empty_and_the_least_wrong_model_is_played():
     truth = bandit([0.8, 0.1, 0.1], [0.1, 0.8, 0.1])
     models = ModelClass.of([bandit([0.01, 0.99, 0], [0.9, 0.1, 0]), bandit([0.8, 0.2, 0], [0.1, 0.9, 0])])
@@ -39,6 +40,7 @@ def test_a_class_that_the_data_refute_is_recorded_as_empty_and_the_least_wrong_m
     assert run.cumulative_regret[-1] == run.cumulative_regret[200]
 
 
+@pytest.mark.slow
 def test_steps_that_keep_different_models_leave_an_empty_set():
     arms = [envs.hidden_arm(gap=0.4).models[index] for index in (0, 1)]
     product = hypotheses.product_models([arms, arms])
@@ -82,6 +84,7 @@ def test_an_estimator_of_ones_own():
         rsjax.simulate(problem, agents.RSDisRLM(Everything()), MEASURE, KEY, episodes=10)
 
 
+@pytest.mark.slow
 def test_the_optimistic_value_of_costs_is_a_cost():
     costs = [from_arrays(np.ones((1, 2, 1)), [[3, cost]], horizon=1, sense="cost") for cost in (1, 5)]
     run = rsjax.simulate(Problem(costs[1], models=ModelClass.of(costs)), agents.RSDisRLM(), MEASURE, KEY, episodes=3)
@@ -89,6 +92,7 @@ def test_the_optimistic_value_of_costs_is_a_cost():
     np.testing.assert_array_equal(run.cumulative_regret, [2, 2, 2])
 
 
+@pytest.mark.slow
 def test_tau_can_be_traced():
     problem, taus = envs.hidden_arm(gap=0.25, horizon=1), np.array([0.5, 1.0])
     runs = jax.jit(jax.vmap(lambda t: rsjax.simulate(problem, agents.RSDisRLM("lsr"), risk.CVaR(t), KEY, episodes=9)))(
@@ -106,6 +110,7 @@ def test_low_rank_explores_uniformly_from_each_step_on():
         np.testing.assert_array_equal(found, [[1, 0, 0]] * first + [[0.5, 0, 0.5]] * (3 - first))
 
 
+@pytest.mark.slow
 def test_low_rank_records_the_regret_of_what_it_played():
     run = rsjax.simulate(envs.hidden_arm(gap=0.4), agents.RSDisRLLowRank(), risk.Mean(), KEY, episodes=50)
     executed = np.diff(run.diagnostics["cumulative_executed_regret"], prepend=0)
@@ -155,6 +160,7 @@ def test_bad_settings(build, message):
         build()
 
 
+@pytest.mark.slow
 def test_a_hundred_riverswims(data):
     path, options = data / "mdps-jl" / "riverswim.csv", {"horizon": 40, "start": 0, "resolution": 5}
     problem = Problem(rsjax.load(path, model=0, **options), models=ModelClass.of(io.load_models(path, **options)))

@@ -127,6 +127,8 @@ def results():
         "cumulative_class_regret": variable(np.nan, 0.5, np.nan),
         "cumulative_cdf_error": variable(1, 2, np.nan),
         "set_size": variable(5, 6, np.nan),
+        "optimum_lower": (("problem", "risk"), [[0, 0]]),
+        "optimum_upper": (("problem", "risk"), [[0, 0]]),
         "lipschitz": (("problem", "risk"), [[10, np.nan]]),
     }
     coords = {"agent": ["m", "$v", "other"], "problem": ["p"], "risk": ["cvar:0.1", "var:0.1"], "episode": ramp}

@@ -58,7 +58,9 @@ def literal_plan(measure, fits, radius):
     return max(((b - values[0][0, 0] / measure.tau, values) for b, values in tables.items()), key=lambda pair: pair[0])
 
 
-@pytest.mark.parametrize(("measure", "shared"), [(risk.CVaR(0.4), True), (risk.Entropic(0.7), False)])
+@pytest.mark.parametrize(
+    ("measure", "shared"), [(risk.CVaR(0.4), True), pytest.param(risk.Entropic(0.7), False, marks=pytest.mark.slow)]
+)
 def test_the_ellipsoid_is_a_least_squares_fit_to_the_whole_history(measure, shared):
     mixture, radius = hypotheses.linear_mixture(BASES, shared=shared), 0.05
     problem, histories = rsjax.Problem(mixture.model(WEIGHTS), models=mixture), [[] for _ in range(HORIZON)]
@@ -109,6 +111,7 @@ def fine_grid():
     return fit, hypotheses.mixture_models(BASES, weights=weights[inside])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("measure", MEASURES, ids=lambda measure: measure.spec)
 def test_the_optimistic_value_is_at_least_the_best_of_a_fine_grid_of_the_set(measure):
     fit, members = fine_grid()
@@ -117,6 +120,7 @@ def test_the_optimistic_value_is_at_least_the_best_of_a_fine_grid_of_the_set(mea
     assert values.max() - 1e-5 <= optimistic_value(problem, measure, state=fit)[0] <= values.max() + np.ptp(values)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("measure", MEASURES[:2] + MEASURES[3:4] + [OCE], ids=lambda measure: measure.spec)
 def test_with_one_base_it_is_solve(measure):
     """Costs, a discount, a random start, and a horizon that is scanned."""
@@ -128,6 +132,7 @@ def test_with_one_base_it_is_solve(measure):
     assert measure(rsjax.bellman.evaluate(problem.mdp, policy)) == pytest.approx(-best, abs=1e-4)
 
 
+@pytest.mark.slow
 def test_with_one_base_and_exact_rewards_it_is_solve():
     problem = rsjax.Problem(BASES[0], models=hypotheses.linear_mixture(BASES[:1]))
     for measure in MEASURES[1:3]:
@@ -140,6 +145,7 @@ def test_the_penalties_of_rare_events_do_not_underflow_to_nan():
     assert x.min() <= lower <= upper <= x.max()
 
 
+@pytest.mark.slow
 def test_an_oce_whose_best_threshold_is_a_kink_between_the_returns():
     kinked = risk.OCE(lambda x: jnp.minimum(jnp.minimum(x, 0), 4 * x + 2.4))
     mdp = from_arrays([[[1.0], [1.0]]], [0, 1, 2], reward_probs=[[[0.2, 0.44, 0.36], [0.2, 0.09, 0.71]]], horizon=1)

@@ -42,7 +42,8 @@ def believed(first):
 
 
 @pytest.mark.parametrize(
-    ("name", "literal", "radius"), [("lsr", pseudocode.ValueLSR, 0.5), ("mle", pseudocode.ValueMLE, 4.0)]
+    ("name", "literal", "radius"),
+    [pytest.param("lsr", pseudocode.ValueLSR, 0.5, marks=pytest.mark.slow), ("mle", pseudocode.ValueMLE, 4.0)],
 )
 def test_it_plays_greedily_on_the_most_optimistic_chain_of_the_literal_version_spaces(models, name, literal, radius):
     problem = Problem(models[0], values=hypotheses.greedy_closure(models, CVAR))
@@ -104,6 +105,7 @@ MEASURES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", MEASURES)
 def test_the_optimal_values_of_the_truth_promise_and_reach_the_best_of_all_policies(every_law, name):
     (measure, definition), mdp = MEASURES[name], mdp_of(KERNELS[0])
@@ -115,12 +117,14 @@ def test_the_optimal_values_of_the_truth_promise_and_reach_the_best_of_all_polic
     np.testing.assert_allclose([prepared.values[0], definition(played[None], returns)[0]], best, rtol=1e-6)
 
 
+@pytest.mark.slow
 def test_the_greedy_closure_is_complete_and_the_optimal_values_are_not(models):
     builders = hypotheses.greedy_closure, hypotheses.optimal_values
     errors = [hypotheses.completeness_error(Problem(models[0], values=build(models, CVAR)), CVAR) for build in builders]
     assert errors[0] < 1e-12 < 0.01 < errors[1]
 
 
+@pytest.mark.slow
 def test_a_run_from_a_toml_table_is_optimistic_within_its_bound_and_hands_over_the_optimal_policy(tmp_path):
     tables, measure = {"values": {"kind": "optimal", "risk": "cvar:0.5"}}, risk.CVaR(0.5)
     problem = attach_classes(envs.hidden_arm(gap=0.4, horizon=1), tables, tmp_path)

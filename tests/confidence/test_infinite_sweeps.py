@@ -22,6 +22,7 @@ MIXTURE = hypotheses.linear_mixture([arms(0.9, 0.1, 0.2), arms(0.1, 0.9, 0.3), a
 PROBLEM = rsjax.Problem(MIXTURE.model(np.sqrt([2, 19, 3]) / np.sqrt([2, 19, 3]).sum()), models=MIXTURE)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("estimator", "optimistic"), [("lsr", 1), ("mle", 0.95)])
 def test_the_truth_stays_the_agent_is_optimistic_and_regret_is_sublinear(estimator, optimistic, tmp_path):
     def sweep(episodes, **options):
@@ -41,6 +42,7 @@ def test_the_truth_stays_the_agent_is_optimistic_and_regret_is_sublinear(estimat
     assert (last.cumulative_regret <= last.lipschitz * summed).all()
 
 
+@pytest.mark.slow
 def test_a_small_radius_loses_the_truth_and_the_theorem_s_keeps_it():
     grid = rsjax.Grid(agents.RSDisRLM("lsr"), radius=[0.01, "theory"])
     kept = rsjax.run(PROBLEM, grid, ["mean"], episodes=50, seeds=8).truth_in_set.isel(episode=-1)

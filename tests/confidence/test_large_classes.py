@@ -51,6 +51,7 @@ def test_the_targets_that_are_computed_where_they_are_read_are_those_of_the_defi
         np.testing.assert_allclose(found[h, c], expected, atol=1e-6)
 
 
+@pytest.mark.slow
 def test_an_episode_on_the_lava_class_needs_little_memory(monkeypatch):
     """Storing its targets would take 226 GB. Only the policies' shapes matter here, so nothing is planned."""
     task = Task.of(Problem(lava(), models=hypotheses.grid_models(lava, {"slip": np.arange(1, 28) / 100})))

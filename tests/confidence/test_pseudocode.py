@@ -94,9 +94,9 @@ def test_likelihood_sets(agent):
     ("rewards", "measure", "radius", "stored"),
     [
         ("independent", CVAR, 0.01, True),
-        ("dependent", risk.Entropic(1.0), 0.03, True),
-        ("unknown", CVAR, 0.5, True),
-        ("dependent", CVAR, 0.03, False),
+        pytest.param("dependent", risk.Entropic(1.0), 0.03, True, marks=pytest.mark.slow),
+        pytest.param("unknown", CVAR, 0.5, True, marks=pytest.mark.slow),
+        pytest.param("dependent", CVAR, 0.03, False, marks=pytest.mark.slow),
     ],
 )
 def test_algorithm_4(rewards, measure, radius, stored, monkeypatch):

@@ -41,6 +41,7 @@ FIVE = [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("agent", FIVE, ids=lambda agent: f"{type(agent).__name__}-{agent.estimator}")
 def test_concentration_optimism_and_the_regret_bound(agent):
     problem = problem_for(type(agent))
@@ -103,6 +104,7 @@ def trajectories(kernel, table):
         yield probability, visits
 
 
+@pytest.mark.slow
 @given(st.integers(0, 10**6))
 def test_lemmas_d1_and_d2(seed):
     kernels, mdps, table = random_pair(seed)
@@ -116,6 +118,7 @@ def test_lemmas_d1_and_d2(seed):
     assert between_steps <= 2 * H * between_paths + 1e-12
 
 
+@pytest.mark.slow
 @given(st.integers(0, 10**6))
 def test_lemma_f2(seed):
     kernels, (near, mdp), table = random_pair(seed)

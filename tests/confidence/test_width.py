@@ -21,6 +21,7 @@ def run(out, episodes, seeds):
     return rsjax.run(envs.hidden_arm(gap=GAP, horizon=1), learner, "mean", **sizes, record=1, out=out)
 
 
+@pytest.mark.slow
 def test_the_sum_is_recorded_and_is_nan_in_runs_that_began_without_it(tmp_path):
     # Release 0.1.0 differs only in having no width. `tests/release` resumes the files that it wrote.
     with mock.patch.object(agents.ModelLSR, "set_width", agents.ModelEstimator.set_width):
@@ -47,6 +48,7 @@ def test_the_width_and_the_update_share_an_episode_s_targets():
     assert targets.call_count == width.call_count > 0
 
 
+@pytest.mark.slow
 def test_a_subclass_with_statistics_of_its_own_and_a_field_named_width_runs_and_records_none():
     class Wrapped(agents.ModelLSR):
         width: float = 2.0

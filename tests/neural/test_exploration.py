@@ -1,4 +1,4 @@
-"""The counts, the schedule of the played policy, and sweeps that began without either."""
+"""The counts, and the schedule of the played policy."""
 
 import jax
 import numpy as np
@@ -11,9 +11,8 @@ from rsjax.agents.neural.agent import affordable_period, is_due
 from rsjax.agents.neural.experience import Novelty, cell_of
 from rsjax.mdp import Trajectory
 from rsjax.sweep import program
-from rsjax.sweep.plan.prepare import prepare_sweep
-from rsjax.sweep.request.arguments import Request
-from rsjax.sweep.store.manifest import read_manifest, write_manifest
+from rsjax.sweep.arguments import Request
+from rsjax.sweep.cells import prepare_sweep
 from tests.neural import literal
 from tests.neural.test_parts import ALLOWED, CONTEXT, MDP
 
@@ -72,24 +71,3 @@ def test_regret_is_that_of_the_policy_played_which_changes_only_on_schedule():
         carry = program.advance(job.options, job.shared, batch, carry, bounds, one, one)[0]
         assert carry.summed["cumulative_regret"].total.item() == pytest.approx(sum(gaps), rel=1e-5)
     assert (np.flatnonzero(np.diff(gaps)) + 1).tolist() == [2, 4, 5, 10, 15]
-
-
-def test_a_sweep_that_began_without_counts_goes_on_without_them_however_often_it_is_resumed(tmp_path):
-    def run(agent, episodes, out=tmp_path):
-        return rsjax.run(envs.history_matters(), agent, "mean", episodes=episodes, seeds=1, record=10, out=out)
-
-    agent = TINY.replace(exploration=0.0)
-    former = agent.replace(bonus=0.0, refresh_every=1)
-    run(former, 10)
-    with pytest.raises(rsjax.RsjaxWarning, match="bonus was 0 and is now 1"):
-        run(agent, 20)
-    manifest = read_manifest(tmp_path)
-    for part in (manifest.members["agents"][0].inputs, manifest.members["agents"][0].resolved):
-        del part[".bonus"], part[".refresh_every"]
-    write_manifest(tmp_path, manifest)
-    run(agent, 20).close()
-    with pytest.raises(rsjax.RsjaxWarning, match="bonus was 0 and is now 3"):
-        run(agent.replace(bonus=3.0), 30)
-    resumed = run(agent, 30).cumulative_regret
-    np.testing.assert_array_equal(resumed, run(former, 30, None).cumulative_regret)
-    assert not np.allclose(resumed, run(former.replace(bonus=1.0), 30, None).cumulative_regret)

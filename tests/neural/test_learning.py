@@ -43,6 +43,7 @@ def best_gambles(measure):
     return list(max(itertools.product([False, True], repeat=2), key=value))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("estimator", ["mle", "lsr"])
 def test_nine_seeds_in_ten_find_the_optimum_that_needs_the_history(estimator, tmp_path):
     mdp, measure, agent = envs.history_matters(), risk.CVaR(0.1), NeuralDisRL(estimator, members=6, capacity=4000)
@@ -54,6 +55,7 @@ def test_nine_seeds_in_ten_find_the_optimum_that_needs_the_history(estimator, tm
     assert 0 < regret[-1] - regret[-2] < regret[0]
 
 
+@pytest.mark.slow
 def test_with_its_default_settings_it_opens_a_ten_step_lock():
     """A short form of experiments/neural_exploration.py. One path of the 1,024 pays, and it pays 1."""
     mdp, measure = lock(10), risk.Mean()
@@ -62,12 +64,14 @@ def test_with_its_default_settings_it_opens_a_ten_step_lock():
         assert measure(rsjax.evaluate(mdp, policy)) == pytest.approx(1)
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("quick_compile")
 def test_it_optimises_a_smooth_optimised_certainty_equivalent():
     measure = risk.OCE(lambda x: 3 * jnp.minimum(x, 0) - jnp.minimum(x, 0) ** 2 / 20_000)
     assert gambles(train(envs.history_matters(), measure, 1000)) == best_gambles(measure) == [False, True]
 
 
+@pytest.mark.slow
 def test_it_optimises_spectral_measures_batched_over_their_level(tmp_path):
     """The alternation promises only a local optimum. At rate 5 some seeds stop at the second-best policy."""
     measures = [risk.ExponentialSpectral(rate) for rate in (1.0, 5.0, 8.0, 12.0)]
@@ -92,6 +96,7 @@ class CashOut(rsjax.Environment):
         return jnp.ones(1), (), jnp.where(action == 0, 2.0, 4.0 * jax.random.bernoulli(key) - 1), action == 0
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("quick_compile")
 def test_termination_ends_the_reward_to_go_under_entropic_risk_in_float64():
     """Were termination ignored, action 0 would be best at every step. Were later steps kept, it would pay 0."""
@@ -105,6 +110,7 @@ def test_termination_ends_the_reward_to_go_under_entropic_risk_in_float64():
     assert literal.law(neutral, 1, [1.0], 0.0, 0) @ literal.atoms_of(neutral) == pytest.approx(2, abs=0.1)
 
 
+@pytest.mark.slow
 def test_it_closes_most_of_the_gap_in_trading():
     """A short form of experiments/neural_trading.py: one seed, half of the members, and a coarser grid."""
     env, measure = envs.trading(), risk.CVaR(0.1)
@@ -120,6 +126,7 @@ def test_it_closes_most_of_the_gap_in_trading():
     assert results.monte_carlo_lower.item() <= best
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("quick_compile")
 def test_a_stored_policy_acts_as_it_did_and_survives_saving_in_a_fresh_process(tmp_path):
     """The file holds NeuralDisRL(members=2, width=8, atoms=15) after 3,000 episodes of `trading` at CVaR 0.1."""

@@ -254,6 +254,3 @@ def _optimism_audit(truth: Truth, value: jax.Array, holds_truth: jax.Array, **su
         summed={"optimistic_episodes": optimistic, **summed},
         least={"truth_in_set": holds_truth * 1.0},
     )
-
-
-InfiniteSet = ModelSet  # OLD: use ModelSet

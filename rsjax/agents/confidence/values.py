@@ -9,9 +9,8 @@ import numpy as np
 from rsjax.agents.confidence.base import Estimator, log, once_an_episode
 from rsjax.agents.protocol import Context, Task
 from rsjax.core import Array, Index, Scalar, check_memory, is_traced
-from rsjax.core.numerics import add_up, matmul, once_on_host, running_total, take_rows, total
+from rsjax.core.numerics import add_up, once_on_host, take_rows, total
 from rsjax.hypotheses.base import MEMORY_SHARE
-from rsjax.hypotheses.greedy_policies import GreedyPolicies
 from rsjax.mdp import Trajectory
 from rsjax.mdp.rollout import inverse_cdf
 from rsjax.operators.statistics.finite import Losses, TableRegression, most_uncertain
@@ -54,11 +53,7 @@ class ValueEstimator(Estimator):
         if step == task.horizon - 1:
             return jnp.ones((1, 1, 1))
         rules = cls.visited(task.policies.rules[step + 1], trajectory, step + 1)
-        laws = cls.visited(task.values.laws[step + 1], trajectory, step + 1)
-        if isinstance(task.policies, GreedyPolicies):
-            return running_total(laws[jnp.arange(len(laws)), rules])
-        cdfs = matmul(laws, jnp.tri(laws.shape[-1], dtype=laws.dtype).T)
-        return jnp.swapaxes(matmul(rules[None], cdfs), 0, 1)
+        return task.policies._cdfs_under(rules, cls.visited(task.values.laws[step + 1], trajectory, step + 1))
 
 
 class ValueMLE(ValueEstimator):
@@ -114,7 +109,7 @@ class ValueLSR(ValueEstimator):
     def prepare(self, task: Task, risk: RiskMeasure) -> list[Array]:
         """The CDFs of each step, [S, levels, A, X, J]."""
         pairs = zip(self.shapes(task), task.values.laws, strict=True)
-        needed = 8.0 * sum(rules * targets * laws[0].size for (rules, targets, _), laws in pairs)
+        needed = 8.0 * sum(rules * targets * probs[0].size for (rules, targets, _), probs in pairs)
         advice = 'Use estimator="mle", or smaller classes.'
         check_memory("the regression counts of one run", needed, advice, share=MEMORY_SHARE)
         return _tables(task.values.laws, lambda probs: probs.cumsum(-1))
