@@ -1,7 +1,7 @@
 """Least-squares value iteration on features: RSRL-Linear-CVaR (Algorithm 10), and the risk-neutral LSVI-UCB."""
 
 import math
-from typing import ClassVar, Self
+from typing import TYPE_CHECKING, ClassVar, Self
 
 import jax
 import jax.numpy as jnp
@@ -32,8 +32,9 @@ class RidgeAgent(Agent):
 
     bonus: Scalar | str | None = number(None, at_least=0, names=["theory"])
     regulariser: Scalar = number(1.0, above=0)
-    pooled: bool = option(False, check_flag, kw_only=True)
-    capacity: int | None = static(default=None, kw_only=True)
+    if TYPE_CHECKING:  # Each agent declares these last, since a user's subclass may have fields of the same names.
+        pooled: bool = False
+        capacity: int | None = None
 
     def resolve(self, task: Task, risk: RiskMeasure, episodes: int) -> Self:
         if not task.tabular and task.features is None:
@@ -86,6 +87,8 @@ class LinearCVaR(CVaRAgent, RidgeAgent):
     """
 
     delta: Scalar = number(0.05, above=0, below=1)
+    pooled: bool = option(False, check_flag, kw_only=True)
+    capacity: int | None = static(default=None, kw_only=True)
 
     def resolve(self, task: Task, risk: RiskMeasure, episodes: int) -> Self:
         """The input β."""
@@ -124,6 +127,8 @@ class LSVIUCB(RidgeAgent):
     """
 
     delta: Scalar = number(0.05, above=0, below=1)
+    pooled: bool = option(False, check_flag, kw_only=True)
+    capacity: int | None = static(default=None, kw_only=True)
 
     def objective(self, risk: RiskMeasure) -> RiskMeasure:
         return Mean()

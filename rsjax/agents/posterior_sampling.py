@@ -91,7 +91,7 @@ class PosteriorSampling(Agent):
             draw = self._draw_real_model if context.task.true_rewards else self._draw_model
             return Decision(_optimal_policy(context, draw(context.task, state, key)))
         choice = jax.random.categorical(key, state / self.bonus**2)
-        return Decision(context.prepared.policy(choice), choice=choice)
+        return Decision(context.prepared.played._entry(choice), choice=choice)
 
     def update(
         self, context: Context, state: PyTree, decision: Decision, trajectory: Trajectory, key: jax.Array

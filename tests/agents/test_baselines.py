@@ -37,7 +37,9 @@ RULES = {
 
 
 @pytest.mark.parametrize(
-    ("states", "outcomes", "pooled"), [(3, 4, False), (5, 2, True)], ids=["dense", "sparse pooled"]
+    ("states", "outcomes", "pooled"),
+    [(3, 4, False), pytest.param(5, 2, True, marks=pytest.mark.slow)],
+    ids=["dense", "sparse pooled"],
 )
 @pytest.mark.parametrize("name", RULES)
 @pytest.mark.usefixtures("backend")
@@ -89,6 +91,7 @@ def test_posterior_draws_have_the_dirichlet_marginals():
         assert scipy.stats.kstest(column, scipy.stats.beta(weight, weights.sum() - weight).cdf).pvalue > 0.001
 
 
+@pytest.mark.slow
 def test_a_long_vector_of_gamma_draws_has_each_entrys_law():
     shapes = np.array([0.004, 0.5, 3.0, 400.0])
     draws = np.asarray(jax.jit(log_gamma)(jax.random.key(0), np.tile(shapes, 50_000))).reshape(-1, 4)
@@ -96,7 +99,11 @@ def test_a_long_vector_of_gamma_draws_has_each_entrys_law():
         assert scipy.stats.kstest(column.astype(float), scipy.stats.loggamma(shape).cdf).pvalue > 0.001
 
 
-@pytest.mark.parametrize("measure", [risk.CVaR(0.3), risk.Mean(), risk.Entropic(0.5)], ids=lambda measure: measure.spec)
+@pytest.mark.parametrize(
+    "measure",
+    [risk.CVaR(0.3), pytest.param(risk.Mean(), marks=pytest.mark.slow), risk.Entropic(0.5)],
+    ids=lambda measure: measure.spec,
+)
 @pytest.mark.usefixtures("backend")
 def test_posterior_sampling_plays_the_optimum_of_its_draw(measure):
     problem, agent, key = awkward(states=3, outcomes=4), agents.PosteriorSampling(), jax.random.key(4)

@@ -35,6 +35,7 @@ TABLE = {
     "uniform": (agents.Uniform(), CVAR),
     "neural-disrl": (agents.NeuralDisRL(members=2, width=16, atoms=7, batch_size=16, capacity=500), CVAR),
 }
+QUICK = "rs-disrl-low-rank", "rs-disrl-v lsr", "posterior-sampling models"  # Those with a menu.
 
 
 @functools.cache
@@ -87,7 +88,9 @@ def test_a_program_with_native_kernels_lowers_for_cuda_without_them(name):
     assert not re.search("custom_call @rsjax|callback", cuda)
 
 
-@pytest.mark.parametrize("name", TABLE)
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[] if name in QUICK else pytest.mark.slow) for name in TABLE]
+)
 @pytest.mark.usefixtures("quick_compile")
 def test_it_lowers_for_cuda_with_full_precision_products_and_no_host_callbacks(name):
     text = lowered_for("cuda", *TABLE[name])

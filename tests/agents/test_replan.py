@@ -72,7 +72,8 @@ def test_it_plans_when_a_count_has_doubled(pooled):
     assert_follows(problem, agent, {"rule": "doubling"}, visits, doubled)
 
 
-@pytest.mark.parametrize("pooled", [False, pytest.param(True, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("pooled", [False, True])
 def test_with_features_it_plans_when_a_determinant_has_doubled(pooled):
     problem = envs.random_linear(states=4, actions=3, dimension=3, horizon=3)
 
@@ -133,6 +134,7 @@ def test_the_compiler_leaves_planning_and_scoring_out_of_the_ordinary_episode(wi
     assert len(set.union(*places)) == 3
 
 
+@pytest.mark.slow
 def test_without_a_table_the_doubling_rule_counts_episodes():
     agent = Replan(agents.Uniform(), rule="doubling")
     assert rsjax.simulate(CashOut(), agent, CVAR, KEY, episodes=40).state.plan.episode == 32

@@ -51,6 +51,7 @@ def test_steps_that_keep_different_models_leave_an_empty_set():
     assert run.diagnostics["set_size"][-1] == 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("estimator", ["mle", "lsr"])
 def test_a_value_class_without_the_truth_warns_and_runs_on(estimator):
     truth = bandit([0.8, 0.1, 0.1], [0.1, 0.8, 0.1])

@@ -49,6 +49,7 @@ def test_a_small_radius_loses_the_truth_and_the_theorem_s_keeps_it():
     assert kept.mean("seed").values.ravel().tolist() == [0, 1]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("estimator", ["lsr", "mle"])
 def test_a_truth_outside_the_class_warns(estimator):
     problem, agent = rsjax.Problem(arms(0.95, 0.95, 0.95), models=MIXTURE), agents.RSDisRLM(estimator)

@@ -38,6 +38,7 @@ def test_the_sum_is_recorded_and_is_nan_in_runs_that_began_without_it(tmp_path):
     np.testing.assert_allclose(resumed.cumulative_width[1], GAP * np.minimum(np.arange(1, 9), 5))
 
 
+@pytest.mark.slow
 def test_the_width_and_the_update_share_an_episode_s_targets():
     problem, key = envs.hidden_arm(actions=5, horizon=1), jax.random.key(0)
     with (
