@@ -178,4 +178,4 @@ def test_a_sweep_notices_that_its_own_features_have_changed(tmp_path):
     (tmp_path / "mine.py").write_text(source.format(2.5))
     assert command(tmp_path, 'kind = "mine.py:phi"').exit_code == 0
     (tmp_path / "mine.py").write_text(source.format(3.5))
-    assert "features was 2.5 and is now 3.5" in command(tmp_path, 'kind = "mine.py:phi"').stderr
+    assert "has changed, so lsvi is played again" in command(tmp_path, 'kind = "mine.py:phi"').stderr
