@@ -197,7 +197,7 @@ def _best_point(bound: Callable[[Scalar, Scalar], jax.Array], task: Task) -> tup
         return (bounds.max() - height > _SETTLED * task.lattice.width) & (count <= _MOST_SPLITS)
 
     ends, lowest = jnp.zeros((_MOST_SPLITS + 1, 2)).at[0, 1].set(1), jnp.asarray(-jnp.inf, float)
-    state: tuple[jax.Array, ...]
-    state = ends, jnp.full(len(ends), lowest).at[0].set(jnp.inf), jnp.asarray(1), ends[0, 0], lowest
+    ceilings = jnp.full(len(ends), lowest).at[0].set(jnp.inf)
+    state: tuple[jax.Array, ...] = (ends, ceilings, jnp.asarray(1), ends[0, 0], lowest)
     _, bounds, _, point, height = jax.lax.while_loop(unsettled, split, state)
     return point, jnp.maximum(bounds.max() - height, 0)
