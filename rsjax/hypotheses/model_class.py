@@ -259,11 +259,15 @@ def _check_known_parts(mdp: MDP, reference: MDP, name: str, other: str) -> None:
 
 def _merge(stacked: MDP) -> MDP:
     """A stack as one MDP with N times the states, so that the methods of `MDP` treat every model at once."""
-    return with_tables(stacked, lambda table: np.concatenate(np.asarray(table), 1))
+    return with_tables(
+        stacked, lambda table: np.asarray(table).swapaxes(0, 1).reshape(table.shape[1], -1, *table.shape[3:])
+    )
 
 
 def _split(merged: MDP, count: int) -> MDP:
-    return with_tables(merged, lambda table: np.stack(np.split(table, count, 1)))
+    return with_tables(
+        merged, lambda table: table.reshape(len(table), count, -1, *table.shape[2:]).swapaxes(0, 1).copy()
+    )
 
 
 def with_tables(mdp: MDP, change: Callable[[np.ndarray], np.ndarray]) -> MDP:

@@ -10,7 +10,7 @@ import numpy as np
 import scipy
 from numpy.typing import ArrayLike
 
-from rsjax.bellman.distributional import step_back, law_shape
+from rsjax.bellman.distributional import step_back, step_shape
 from rsjax.core import Array, InputError, is_traced, static
 from rsjax.core.numerics import at_step, at_step_on_host, first_minimum, map_in_batches, member, once_on_host
 from rsjax.hypotheses import eluder
@@ -110,7 +110,7 @@ class ValueClass(HypothesisClass):
 
 
 def _checked(mdp: MDP, step: int, table: ArrayLike) -> np.ndarray:
-    laws, shape = probability_array(f"laws[{step}]", table), law_shape(mdp, step)
+    laws, shape = probability_array(f"laws[{step}]", table), step_shape(mdp, step)
     markov = (shape[0], *shape[2:])
     if laws.shape[1:] not in (shape, markov) or not len(laws):
         raise InputError(
@@ -232,7 +232,7 @@ def _possible_thresholds(models: ModelClass, form: Form) -> np.ndarray:
 def _bytes_by_step(models: ModelClass, forms: Sequence[Form] = ()) -> list[int]:
     """The size of one candidate. It has one level if it is for greedy rules that ignore the reward so far."""
     markov = forms and all(form.aversion is not None for form in forms)
-    shapes = (law_shape(models.mdps, step) for step in range(models.mdps.horizon))
+    shapes = (step_shape(models.mdps, step) for step in range(models.mdps.horizon))
     return [8 * math.prod(shape) // (shape[1] if markov else 1) for shape in shapes]
 
 
