@@ -1,9 +1,9 @@
 """Runs of agents on problems: the episode loop, batching, devices, checkpoints and results."""
 
+from rsjax.sweep.arguments import Grid, ProblemGrid
 from rsjax.sweep.dask_tasks import Dask
 from rsjax.sweep.driver import estimate, run
 from rsjax.sweep.executors import Executor
-from rsjax.sweep.grids import Grid, ProblemGrid
 from rsjax.sweep.resources import Estimate
 from rsjax.sweep.results_file import open_policy, open_results, tuning_runs
 from rsjax.sweep.simulation import Simulation, simulate

@@ -24,10 +24,9 @@ from rsjax.core.xla.tuning import targeting
 from rsjax.referee import Optimum, RunParameters
 from rsjax.risk import RiskMeasure
 from rsjax.sweep import program
-from rsjax.sweep.arguments import Request
+from rsjax.sweep.arguments import AgentEntry, Request
 from rsjax.sweep.devices import Device, on_the_cpu
 from rsjax.sweep.footprint import RunResources
-from rsjax.sweep.grids import AgentEntry
 from rsjax.sweep.loop import PreparedProblem, prepare_problem, set_up
 from rsjax.sweep.results_file import REFERENCE_NAMES
 from rsjax.sweep.trial import check_agent, check_measure
@@ -68,10 +67,6 @@ class Job:
     width: int  # The runs in each new block.
     instances: dict[Position, "Job"] = dataclasses.field(default_factory=dict)  # In a joined job, each cell's own job.
     differing: tuple[bool, ...] = ()  # In a joined job, whether the instances differ in each leaf of `shared`.
-
-    @property
-    def names(self) -> dict[Position, str]:  # OLD: use cells[position].name
-        return {position: cell.name for position, cell in self.cells.items()}
 
     def name(self, run: Run) -> str:
         """How messages name a run."""

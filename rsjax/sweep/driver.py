@@ -15,11 +15,10 @@ from rsjax.core import check_memory, memory_budget
 from rsjax.mdp import Lattice, as_mdp
 from rsjax.mdp.reach import reachable_returns
 from rsjax.sweep import gather
-from rsjax.sweep.arguments import Problems, Record, Reference, Request, Risks
+from rsjax.sweep.arguments import Agents, Problems, Record, Reference, Request, Risks
 from rsjax.sweep.cells import Sweep, prepare_sweep
 from rsjax.sweep.devices import Workers, on_the_cpu
 from rsjax.sweep.executors import Executor, outline_of, workers_of
-from rsjax.sweep.grids import Agents
 from rsjax.sweep.playing import RunOptions, play
 from rsjax.sweep.resources import Estimate, fit_to_workers
 from rsjax.sweep.results_file import open_results

@@ -29,9 +29,9 @@ from rsjax.mdp import MDP, Policy
 from rsjax.mdp.reach import largest_rounding_error
 from rsjax.sweep import program
 from rsjax.sweep import results_file as names
+from rsjax.sweep.arguments import show_settings
 from rsjax.sweep.cells import Block, Sweep
 from rsjax.sweep.checkpoints import Checkpoint
-from rsjax.sweep.grids import show_settings
 from rsjax.version import __version__
 
 _TILE = 32, 1024  # The most seeds and episodes in one chunk of the file.

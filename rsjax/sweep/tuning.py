@@ -14,10 +14,20 @@ import xarray as xr
 from rsjax.agents import Replan
 from rsjax.core import InputError, RsjaxWarning, check_choice, check_count
 from rsjax.sweep import driver
-from rsjax.sweep.arguments import MOST_EPISODES, Problems, Record, Reference, Request, Risks, checked_seeds
+from rsjax.sweep.arguments import (
+    MOST_EPISODES,
+    AgentEntry,
+    Agents,
+    Problems,
+    Record,
+    Reference,
+    Request,
+    Risks,
+    checked_seeds,
+    show_settings,
+)
 from rsjax.sweep.cells import Choices, prepare_sweep
 from rsjax.sweep.executors import Executor, workers_of
-from rsjax.sweep.grids import AgentEntry, Agents, show_settings
 from rsjax.sweep.manifest import Manifest
 from rsjax.sweep.playing import RunOptions
 from rsjax.sweep.results_file import CHOSEN, RUN_DIMENSIONS, TUNING_FOLDER, reserved_by_tuning, tuning_record

@@ -20,6 +20,7 @@ ANSWERS = json.loads((SECOND / "policies" / "answers.json").read_text(encoding="
 @pytest.mark.parametrize("name", sweeps.SWEEPS)
 @pytest.mark.filterwarnings("ignore:.*not Bellman complete:rsjax.RsjaxWarning")
 @pytest.mark.usefixtures("quick_compile")
+@pytest.mark.slow
 def test_a_released_sweep_opens_and_goes_on_as_the_release_would(name, tmp_path):
     with tarfile.open(FIXTURES / f"{name}.tar.xz") as archive:
         archive.extractall(tmp_path, filter="data")
@@ -53,7 +54,9 @@ def assert_holds(results, stored, tolerance=0.0):
             np.testing.assert_array_equal(results[name], variable, err_msg=name)
 
 
-@pytest.mark.parametrize("name", second_sweeps.PROBLEMS)
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[pytest.mark.slow] * (name != "plain")) for name in second_sweeps.PROBLEMS]
+)
 @pytest.mark.usefixtures("quick_compile")
 def test_a_sweep_of_the_second_release_opens_whole_and_goes_on_as_the_release_would(name, tmp_path):
     with tarfile.open(SECOND / f"{name}.tar.xz") as archive:
@@ -87,6 +90,7 @@ def test_a_sweep_of_the_second_release_opens_whole_and_goes_on_as_the_release_wo
     ],
 )
 @pytest.mark.usefixtures("quick_compile")
+@pytest.mark.slow
 def test_released_runs_that_may_differ_from_todays_are_not_reused(archive, run, message, tmp_path):
     with tarfile.open(archive) as opened:
         opened.extractall(tmp_path, filter="data")

@@ -110,6 +110,7 @@ def test_built_in_parts_are_not_hashed(tmp_path, monkeypatch):
     assert sweep(tmp_path, episodes=6).played_episodes == 2
 
 
+@pytest.mark.slow
 def test_a_changed_measure_is_played_again_and_its_earlier_runs_stay(tmp_path):
     namespace = script(HIDING_PLACES["attribute"][0])
     measure = risk.ExpectedUtility(namespace["u"])
@@ -156,6 +157,7 @@ def test_code_behind_a_callback_is_played_again_unless_it_is_said_to_be_the_same
     assert (longer.played_episodes, final(longer)) == (2, pytest.approx(6 * 0.3 * 0.5, rel=1e-5))
 
 
+@pytest.mark.slow
 def test_after_an_upgrade_the_user_can_vouch_for_the_version_that_played_last(tmp_path, monkeypatch):
     def interrupt(*arguments):
         raise KeyboardInterrupt
@@ -190,6 +192,7 @@ def test_a_new_process_finds_the_hash_of_one_that_has_traced_other_things(tmp_pa
     subprocess.run([sys.executable, "-c", f"{imports}; assert {call}6).played_episodes == 2"], check=True)
 
 
+@pytest.mark.slow
 def test_a_measure_that_captures_an_array_runs_and_resumes_whatever_was_traced_before(tmp_path):
     weights = np.array([0.1, 0.7])
     measure = risk.ExpectedUtility(lambda x: jnp.minimum(x[..., None] * weights, 0.3).sum(-1))
@@ -226,6 +229,7 @@ class Mine(agents.Agent):
 """
 
 
+@pytest.mark.slow
 def test_an_agent_is_known_by_what_it_computes(tmp_path):
     def run(text, **changes):
         return sweep(tmp_path, agents=script(text)["Mine"](), **changes)
@@ -239,6 +243,7 @@ def test_an_agent_is_known_by_what_it_computes(tmp_path):
     assert run(moved, episodes=6).played_episodes == 2
 
 
+@pytest.mark.slow
 def test_an_environment_is_known_by_what_it_computes(tmp_path):
     text = """
 class Walk(rsjax.Environment):
@@ -255,6 +260,7 @@ class Walk(rsjax.Environment):
         assert sweep(tmp_path, problems=world(), rollouts=10).monte_carlo_value[..., -1] == pytest.approx(6)
 
 
+@pytest.mark.slow
 def test_a_hypothesis_class_is_known_by_what_it_computes(tmp_path):
     class Mine(hypotheses.ModelClass):
         weight = 1.0
@@ -270,6 +276,7 @@ def test_a_hypothesis_class_is_known_by_what_it_computes(tmp_path):
         sweep(tmp_path, problems=problem, agents=Weighed())
 
 
+@pytest.mark.slow
 def test_a_sweep_that_stored_only_the_source_goes_on_if_vouched_for_unless_its_optimum_has_moved(tmp_path):
     namespace = script(HIDING_PLACES["attribute"][0])
     measure = risk.ExpectedUtility(namespace["u"])

@@ -1,5 +1,6 @@
 """A stored sweep takes more agents, settings, problems and measures, and ends as a fresh sweep of them all would."""
 
+import functools
 import shutil
 from pathlib import Path
 
@@ -16,6 +17,7 @@ from tests.sweep.toys import Greedy, bandit
 pytestmark = pytest.mark.usefixtures("quick_compile")
 EPISODES, SEEDS = 30, 3
 CELL = EPISODES * SEEDS
+slow = functools.partial(pytest.param, marks=pytest.mark.slow)
 
 
 def sweep(out, **changes):
@@ -26,12 +28,12 @@ def sweep(out, **changes):
 @pytest.mark.parametrize(
     ("change", "new_cells"),
     [
-        ({"agents": {"new": agents.Uniform(), "two": Greedy(0.1), "one": Greedy()}}, 1),
+        slow({"agents": {"new": agents.Uniform(), "two": Greedy(0.1), "one": Greedy()}}, 1),
         ({"agents": {"one": Grid(Greedy(), noise=[3.0, 1.0]), "two": Greedy(0.1)}}, 1),
-        ({"agents": {"renamed": Greedy(0.1)}}, 0),
-        ({"agents": {"two": Greedy(0.1), "twin": Greedy(0.1)}}, 1),
-        ({"risks": ["cvar:0.5", "cvar:0.9"]}, 2),
-        ({"problems": {"b": bandit(0.1), "a": bandit()}}, 2),
+        slow({"agents": {"renamed": Greedy(0.1)}}, 0),
+        slow({"agents": {"two": Greedy(0.1), "twin": Greedy(0.1)}}, 1),
+        slow({"risks": ["cvar:0.5", "cvar:0.9"]}, 2),
+        slow({"problems": {"b": bandit(0.1), "a": bandit()}}, 2),
     ],
 )
 def test_only_the_new_runs_are_played(tmp_path, change, new_cells):
@@ -44,6 +46,7 @@ def test_only_the_new_runs_are_played(tmp_path, change, new_cells):
     xr.testing.assert_equal(longer, sweep(None, **change, episodes=2 * EPISODES))
 
 
+@pytest.mark.slow
 def test_a_changed_agent_alone_is_played_again_and_undoing_the_change_plays_nothing(tmp_path):
     before, changed = sweep(tmp_path), {"agents": {"one": Greedy(2.0), "two": Greedy(0.1)}}
     assert len(Checkpoint.all_in(tmp_path)) == 1  # The two agents share a block.
@@ -56,6 +59,7 @@ def test_a_changed_agent_alone_is_played_again_and_undoing_the_change_plays_noth
     xr.testing.assert_equal(undone, before)
 
 
+@pytest.mark.slow
 def test_results_of_an_agent_that_has_changed_are_not_taken_for_finished_after_an_interruption(tmp_path, monkeypatch):
     def interrupt(*arguments):
         raise KeyboardInterrupt
@@ -68,6 +72,7 @@ def test_results_of_an_agent_that_has_changed_are_not_taken_for_finished_after_a
     xr.testing.assert_equal(sweep(tmp_path, agents=Greedy(0.1)), sweep(None, agents=Greedy(0.1)))
 
 
+@pytest.mark.slow
 def test_changed_code_is_noticed_in_every_setting_after_the_sweep_has_grown(tmp_path):
     class Mine(Greedy):
         scale = 1.0
@@ -87,6 +92,7 @@ def test_changed_code_is_noticed_in_every_setting_after_the_sweep_has_grown(tmp_
     xr.testing.assert_equal(after, run(None, [0.5, 1.0, 2.0], ["cvar:0.5", "mean"]))
 
 
+@pytest.mark.slow
 def test_a_measure_of_ones_own_outlasts_a_problem_with_other_returns(tmp_path):
     measure, wider = risk.ExpectedUtility(lambda x: x - x**2 / 100), envs.zero_mean(horizon=2)
     sweep(tmp_path, agents=agents.Uniform(), risks=measure)
@@ -94,6 +100,7 @@ def test_a_measure_of_ones_own_outlasts_a_problem_with_other_returns(tmp_path):
     assert grown.played_episodes == CELL
 
 
+@pytest.mark.slow
 def test_policies_stay_with_their_runs_when_the_order_changes(tmp_path):
     def arm(problem):
         return rsjax.evaluate(bandit(1.0), rsjax.sweep.open_policy(tmp_path, agent="ucbvi", problem=problem, seed=0))
@@ -105,6 +112,7 @@ def test_policies_stay_with_their_runs_when_the_order_changes(tmp_path):
     assert [risk.Mean()(arm(name)) for name in problems] == pytest.approx([1.0, 0.4])
 
 
+@pytest.mark.slow
 def test_a_refusal_names_the_difference_alone(tmp_path):
     risks = [f"cvar:0.{digit}" for digit in range(1, 10)]
     sweep(tmp_path, risks=risks)
@@ -113,12 +121,14 @@ def test_a_refusal_names_the_difference_alone(tmp_path):
     assert str(caught.value).count("cvar") == 1
 
 
+@pytest.mark.slow
 def test_a_problem_that_was_given_alone_does_not_join_others(tmp_path):
     sweep(tmp_path, problems=bandit())
     with pytest.raises(InputError, match="its problem was given alone"):
         sweep(tmp_path)
 
 
+@pytest.mark.slow
 def test_results_are_not_replaced_where_their_checkpoints_are_gone(tmp_path):
     before = sweep(tmp_path)
     shutil.rmtree(tmp_path / "checkpoints")
@@ -127,6 +137,7 @@ def test_results_are_not_replaced_where_their_checkpoints_are_gone(tmp_path):
     xr.testing.assert_identical(sweep(tmp_path), before)
 
 
+@pytest.mark.slow
 def test_a_sweep_of_the_first_release_takes_another_agent(tmp_path):
     out = Path(shutil.copytree(Path(__file__).parents[1] / "fixtures" / "sweep_v1", tmp_path / "out"))
     stored, learners = rsjax.open_results(out), {"new": agents.Uniform(), "LinearCVaR": agents.LinearCVaR(0.3)}
@@ -150,6 +161,7 @@ def test_a_grid_of_problems_gives_coordinates_and_grows(tmp_path):
     np.testing.assert_allclose(results.cumulative_regret[0, :, 0, 0, -1], EPISODES * (results.p - 0.4) / 2, rtol=1e-5)
 
 
+@pytest.mark.slow
 def test_an_objective_that_is_not_stated_is_unknown():
     class Stated(Greedy):
         def objective(self, risk):
@@ -161,6 +173,7 @@ def test_an_objective_that_is_not_stated_is_unknown():
 
 
 @pytest.mark.filterwarnings("ignore:.*is played again")
+@pytest.mark.slow
 def test_an_edited_agent_keeps_its_colour_and_is_not_pooled_with_its_former_self(tmp_path):
     def learners(power):
         class Mine(Greedy):

@@ -26,6 +26,7 @@ def test_instances_share_blocks_while_their_own_runs_are_few():
     assert problems_in_blocks(BANDITS, seeds=1, block_size=8) == [[0], [1], [2], [3], [4]]
 
 
+@pytest.mark.slow
 def test_a_problem_of_another_shape_has_blocks_of_its_own():
     problems = {label: envs.random_tabular(seed=seed, states=3 + seed % 2) for seed, label in enumerate("abcd")}
     assert problems_in_blocks(problems, agents.Uniform(), seeds=2) == [[0, 2], [1, 3]]
@@ -49,6 +50,7 @@ CASES = {
 
 
 @pytest.mark.parametrize("name", CASES)
+@pytest.mark.slow
 def test_each_run_has_the_regret_that_it_has_in_a_sweep_of_its_instance_alone(name):
     make, agent = CASES[name]
     problems, options = {f"instance {seed}": make(seed) for seed in range(4)}, {"episodes": 40, "dtype": "float64"}
@@ -68,6 +70,7 @@ def checkpoints(folder):
     return {path.name for path in (folder / "checkpoints").iterdir()}
 
 
+@pytest.mark.slow
 def test_a_sweep_that_was_stored_with_its_instances_apart_goes_on_that_way(tmp_path, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr("rsjax.sweep.cells._MOST_COPIED_BYTES", 0)
@@ -80,6 +83,7 @@ def test_a_sweep_that_was_stored_with_its_instances_apart_goes_on_that_way(tmp_p
     xr.testing.assert_equal(longer, apart)
 
 
+@pytest.mark.slow
 def test_shared_blocks_go_on_when_more_seeds_would_keep_the_instances_apart(tmp_path):
     sweep(episodes=20, seeds=2, out=tmp_path)
     grown = sweep(episodes=50, seeds=40, out=tmp_path)
@@ -87,6 +91,7 @@ def test_shared_blocks_go_on_when_more_seeds_would_keep_the_instances_apart(tmp_
     xr.testing.assert_equal(grown.sel(seed=[0, 1]), sweep(episodes=50, seeds=2))
 
 
+@pytest.mark.slow
 def test_each_run_of_a_shared_block_hands_over_the_policy_for_its_instance(tmp_path):
     rsjax.run(BANDITS, Greedy(noise=0.5), "mean", episodes=3000, seeds=2, out=tmp_path, keep_policies=True)
     arms = [rsjax.sweep.open_policy(tmp_path, problem=label, seed=0).blocks[0].item() for label in ("p=0.1", "p=0.9")]

@@ -23,6 +23,7 @@ def sweep(out, **changes):
     return rsjax.run(**arguments | changes, out=out)
 
 
+@pytest.mark.slow
 def test_a_sweep_that_is_killed_again_and_again_ends_with_identical_arrays(tmp_path, unbroken, cache):
     command, out, moments = (
         ("rsjax", "run", write_sweep(tmp_path), "--out", tmp_path / "out"),
@@ -62,6 +63,7 @@ def test_a_second_sigterm_does_not_interrupt_the_saving():
 
 
 @pytest.mark.parametrize("failing_write", [2, 5, 6])
+@pytest.mark.slow
 def test_a_full_disk_loses_nothing(tmp_path, monkeypatch, failing_write):
     """The writes are the manifest, two for each of two blocks, and the results."""
     writes, sync = [], os.fsync
@@ -80,6 +82,7 @@ def test_a_full_disk_loses_nothing(tmp_path, monkeypatch, failing_write):
     xr.testing.assert_equal(sweep(tmp_path), sweep(None))
 
 
+@pytest.mark.slow
 def test_results_are_not_begun_on_a_disk_that_cannot_hold_them(tmp_path, monkeypatch):
     expected = sweep(tmp_path)
     (tmp_path / "results.nc").unlink()
@@ -91,6 +94,7 @@ def test_results_are_not_begun_on_a_disk_that_cannot_hold_them(tmp_path, monkeyp
 
 
 @pytest.mark.usefixtures("full_compile")
+@pytest.mark.slow
 def test_more_seeds_and_episodes_extend_a_sweep_without_redoing_it(tmp_path):
     sweep(tmp_path, episodes=133, seeds=70)
     extended = sweep(tmp_path, episodes=1200)
@@ -103,6 +107,7 @@ def test_more_seeds_and_episodes_extend_a_sweep_without_redoing_it(tmp_path):
 
 @pytest.mark.parametrize("file", ["state.npz", "records-400.npz"])
 @pytest.mark.parametrize("damage", ["flip", "cut"])
+@pytest.mark.slow
 def test_a_damaged_checkpoint_is_found_and_only_its_work_redone(tmp_path, file, damage):
     expected = sweep(tmp_path, seeds=128)
     (tmp_path / "results.nc").unlink()
@@ -126,6 +131,7 @@ def test_a_damaged_checkpoint_is_found_and_only_its_work_redone(tmp_path, file, 
         ({"episodes": 399}, "400 episodes, and episodes is now 399"),
     ],
 )
+@pytest.mark.slow
 def test_a_changed_sweep_is_refused_by_name_and_nothing_is_lost(tmp_path, change, message):
     before = sweep(tmp_path)
     with pytest.raises(InputError, match=message):
@@ -133,12 +139,14 @@ def test_a_changed_sweep_is_refused_by_name_and_nothing_is_lost(tmp_path, change
     xr.testing.assert_identical(sweep(tmp_path), before)
 
 
+@pytest.mark.slow
 def test_a_radius_that_depends_on_the_episodes_cannot_be_extended(tmp_path):
     sweep(tmp_path, agents=agents.UCBVI())
     with pytest.raises(InputError, match="log_term depends on that number"):
         sweep(tmp_path, agents=agents.UCBVI(), episodes=500)
 
 
+@pytest.mark.slow
 def test_an_abandoned_extension_does_not_lock_the_folder(tmp_path, monkeypatch):
     def interrupt(*arguments):
         raise KeyboardInterrupt
@@ -155,6 +163,18 @@ def test_an_abandoned_extension_does_not_lock_the_folder(tmp_path, monkeypatch):
     assert sweep(tmp_path, episodes=500).played_episodes == 100 * 100
 
 
+def test_a_sweep_is_extended_past_a_damaged_checkpoint_and_refuses_another_problem(tmp_path):
+    small = {"agents": agents.Uniform(), "risks": "mean", "seeds": 2, "block_size": 1}
+    sweep(tmp_path, **small, episodes=4)
+    next(tmp_path.glob("checkpoints/*/state.npz")).write_bytes(b"")
+    with pytest.warns(rsjax.RsjaxWarning, match="is damaged"):
+        longer = sweep(tmp_path, **small, episodes=6)
+    assert longer.played_episodes == 2 + 6
+    assert longer.cumulative_regret.values[..., -1].ravel() == pytest.approx([6 * 0.15] * 2, rel=1e-5)
+    with pytest.raises(InputError, match=r"mdp\.probability was"):
+        sweep(tmp_path, **small, episodes=6, problems=bandit(0.71))
+
+
 def test_foreign_results_are_not_overwritten(tmp_path):
     (tmp_path / "results.nc").write_text("mine")
     with pytest.raises(InputError, match="choose another folder"):
@@ -162,6 +182,7 @@ def test_foreign_results_are_not_overwritten(tmp_path):
     assert (tmp_path / "results.nc").read_text() == "mine"
 
 
+@pytest.mark.slow
 def test_a_folder_takes_one_process_at_a_time(tmp_path, cache):
     with locked(tmp_path / "out"):
         process = start("rsjax", "run", write_sweep(tmp_path), "--out", tmp_path / "out", cache=cache)
@@ -169,6 +190,7 @@ def test_a_folder_takes_one_process_at_a_time(tmp_path, cache):
     assert process.returncode == 2
 
 
+@pytest.mark.slow
 def test_a_sweep_stored_in_format_1_opens_and_goes_on(tmp_path):
     """Never write this fixture again: it stands for users' folders."""
     out = Path(shutil.copytree(Path(__file__).parents[1] / "fixtures" / "sweep_v1", tmp_path / "out"))

@@ -36,6 +36,7 @@ def test_the_results_have_the_fixed_layout_and_open_in_plain_xarray(tmp_path):
     np.testing.assert_array_equal(greedy.always, greedy.best == greedy.episode.values)
 
 
+@pytest.mark.slow
 def test_a_reward_that_is_paid_once_counts_once_in_the_rounding_error():
     transitions = np.array([[[1, 0], [0, 1]], [[0, 1], [0, 1]]])  # Wait, or take 2.3 and stop.
     mdp = from_arrays(transitions, np.array([[0, 2.3], [0, 0]]), horizon=9, resolution=1)
@@ -44,6 +45,7 @@ def test_a_reward_that_is_paid_once_counts_once_in_the_rounding_error():
 
 
 @pytest.mark.usefixtures("full_compile")
+@pytest.mark.slow
 def test_a_run_depends_on_its_seed_alone():
     def regret(learners, risks, seeds, **options):
         results = rsjax.run(envs.zero_mean(horizon=2), learners, risks, episodes=300, seeds=seeds, **options)
@@ -57,6 +59,7 @@ def test_a_run_depends_on_its_seed_alone():
     np.testing.assert_array_equal(alone, one_thread)
 
 
+@pytest.mark.slow
 def test_simulate_under_jit_and_vmap_is_the_same_loop():
     taus, seeds = jnp.array([0.8, 0.9]), jnp.array([5, 6])
 
@@ -72,6 +75,7 @@ def test_simulate_under_jit_and_vmap_is_the_same_loop():
         np.testing.assert_array_equal(runs.diagnostics["paid"][index], results.paid[index, index])
 
 
+@pytest.mark.slow
 def test_an_mdp_keeps_float64_after_a_float32_trace():
     mdp = bandit(1 / 3 + 0.3)
     keep = jax.jit(lambda key: rsjax.simulate(mdp, agents.Uniform(), risk.Mean(), key, episodes=1).cumulative_regret)
@@ -80,6 +84,7 @@ def test_an_mdp_keeps_float64_after_a_float32_trace():
     assert results.cumulative_regret.item() == pytest.approx((1 / 3 - 0.1) / 2, abs=1e-14)
 
 
+@pytest.mark.slow
 def test_agents_share_the_worlds_draws_and_labelled_problems_do_not():
     problems, learners = {"a": bandit(0.4), "b": bandit(0.4)}, rsjax.Grid(Greedy(), noise=[0.5, 2.0])
     paid = rsjax.run(problems, learners, "cvar:1", episodes=200, seeds=4).paid.values
@@ -88,6 +93,7 @@ def test_agents_share_the_worlds_draws_and_labelled_problems_do_not():
 
 
 @pytest.mark.usefixtures("full_compile")
+@pytest.mark.slow
 def test_float32_regret_keeps_its_accuracy_over_a_million_episodes():
     results = rsjax.run(bandit(), agents.Uniform(), "mean", episodes=10**6, seeds=1, block_size=1)
     assert results.cumulative_regret[..., -1].item() == pytest.approx(0.15e6, rel=1e-6)
@@ -99,6 +105,7 @@ def test_costs_stay_in_cost_units():
     assert results.cumulative_regret[..., -1].item() == pytest.approx(1.5, rel=1e-5)
 
 
+@pytest.mark.slow
 def test_rewards_are_rounded_only_on_request_and_the_results_say_so():
     mdp = from_arrays(np.ones((1, 3, 1)), [[np.pi, np.e, 1]], horizon=1)
     problems = {"true": mdp, "rounded": mdp.with_resolution(0.1)}
@@ -120,6 +127,7 @@ class Coin(rsjax.Environment):
         return jnp.zeros(1), state, jax.random.uniform(key), False
 
 
+@pytest.mark.slow
 def test_without_a_table_the_score_is_monte_carlo_with_an_honest_interval():
     results = rsjax.run(Coin(), agents.Uniform(), "cvar:0.5", episodes=2, seeds=100, rollouts=250)
     assert results.cumulative_regret.isnull().all()
@@ -127,6 +135,7 @@ def test_without_a_table_the_score_is_monte_carlo_with_an_honest_interval():
     assert 0.88 < covered.mean() < 0.995
 
 
+@pytest.mark.slow
 def test_the_last_policies_can_be_kept(tmp_path):
     options = {"episodes": 300, "seeds": [4, 9], "out": tmp_path}
     rsjax.run(bandit(0.99), Greedy(noise=0.3), "cvar:1", **options)
@@ -137,13 +146,14 @@ def test_the_last_policies_can_be_kept(tmp_path):
     np.testing.assert_array_equal(rsjax.sweep.open_policy(tmp_path, seed=9).blocks, run.policy.blocks)
 
 
+@pytest.mark.slow
 def test_a_block_over_the_budget_is_split_unless_its_size_is_set_or_it_has_begun(tmp_path):
     case, options = (bandit(), Greedy(), "cvar:1"), {"episodes": 50, "seeds": 64}
     budget = rsjax.sweep.estimate(*case, **options).memory // 3
     with pytest.warns(rsjax.RsjaxWarning, match="as few as 16 runs"):
         split = rsjax.run(*case, memory=budget, **options)
     xr.testing.assert_allclose(split, rsjax.run(*case, out=tmp_path, **options))
-    with pytest.raises(rsjax.TooLargeError, match="a coarser resolution"):
+    with pytest.warns(rsjax.RsjaxWarning), pytest.raises(rsjax.TooLargeError, match="a coarser resolution"):
         rsjax.run(*case, memory=1000, **options)
     with pytest.raises(rsjax.TooLargeError, match="a smaller block_size"):
         rsjax.run(*case, memory=budget, block_size=64, **options)
@@ -151,8 +161,10 @@ def test_a_block_over_the_budget_is_split_unless_its_size_is_set_or_it_has_begun
         rsjax.run(*case, memory=budget, out=tmp_path, episodes=51, seeds=64)
 
 
+@pytest.mark.slow
 def test_a_run_that_cannot_fit_is_refused_with_figures(tmp_path):
-    with pytest.raises(rsjax.TooLargeError, match=r"one run of 'LinearCVaR' .* needs .* the memory budget is 10.0 KB"):
+    message = r"a block of 1 of the runs of agent 'LinearCVaR'.* needs .* the memory budget is 10.0 KB"
+    with pytest.warns(rsjax.RsjaxWarning), pytest.raises(rsjax.TooLargeError, match=message):
         rsjax.run(
             envs.zero_mean(horizon=2),
             agents.LinearCVaR(),
@@ -162,9 +174,10 @@ def test_a_run_that_cannot_fit_is_refused_with_figures(tmp_path):
             memory="10KB",
             out=tmp_path / "out",
         )
-    assert not (tmp_path / "out").exists()
+    rsjax.run(bandit(), agents.Uniform(), "mean", episodes=1, seeds=1, out=tmp_path / "out")  # It is still free.
 
 
+@pytest.mark.slow
 def test_results_larger_than_memory_stream_to_disk_and_open_lazily(tmp_path, monkeypatch):
     monkeypatch.setattr("rsjax.sweep.results_file._LOADED_BYTES", 10**6)
     options = {"episodes": 500, "seeds": 2560, "record": "all", "memory": "12MB"}
@@ -271,6 +284,7 @@ def test_a_grid_checks_its_names_and_values():
         rsjax.Grid(agents.LinearCVaR(), bonus=[1, -1])
 
 
+@pytest.mark.slow
 def test_an_optimal_policy_adds_no_regret_at_a_long_horizon():
     chain = from_arrays(np.array([0.1, 0.3, 0.6]) * np.ones((3, 1, 1)), [[0], [11], [12]], horizon=100)
     assert (
@@ -278,11 +292,13 @@ def test_an_optimal_policy_adds_no_regret_at_a_long_horizon():
     )
 
 
+@pytest.mark.slow
 def test_a_large_constant_in_the_rewards_hides_no_regret():
     mdp = from_arrays([[[1.0], [1.0]]], [[1e8, 1e8 + 1]], horizon=2)
     assert rsjax.run(mdp, agents.Uniform(), "mean", episodes=10, seeds=1).cumulative_regret[..., -1].item() == 10
 
 
+@pytest.mark.slow
 def test_a_short_discounted_horizon_gets_an_affordable_lattice():
     problem = rsjax.load(bandit(), horizon=7, discount=0.9)
     needs = rsjax.sweep.estimate(problem, agents.Uniform(), "mean", episodes=1, seeds=1)
@@ -307,6 +323,7 @@ class Fixed(agents.Uniform):
         return agents.Decision(Second())
 
 
+@pytest.mark.slow
 def test_a_users_own_policy_is_scored_and_kept_as_a_table(tmp_path):
     mdp, options = (
         rsjax.load(bandit(0.1), horizon=2),
@@ -321,6 +338,7 @@ def test_a_users_own_policy_is_scored_and_kept_as_a_table(tmp_path):
 
 
 @pytest.mark.usefixtures("quick_compile")
+@pytest.mark.slow
 def test_the_uniform_policy_is_kept_with_no_table_and_found_by_its_label(tmp_path):
     learner = {"random": agents.Replan(agents.Uniform(), growth=2)}
     rsjax.run(Coin(), learner, "mean", episodes=2, seeds=1, rollouts=10, out=tmp_path, keep_policies=True)

@@ -9,7 +9,7 @@ from click.testing import CliRunner
 
 import rsjax
 from rsjax import Grid, InputError, ProblemGrid, RsjaxWarning, TablePolicy, agents, analysis, risk
-from rsjax.cli.group import main
+from rsjax.cli import main
 from tests.sweep.toys import Greedy, bandit
 
 pytestmark = [pytest.mark.usefixtures("quick_compile"), pytest.mark.filterwarnings("ignore:the best setting")]
@@ -26,6 +26,7 @@ class Leaning(Greedy):
         return agents.Decision(TablePolicy.markov(jnp.array([[[1 - chance, chance]]]), 2))
 
 
+@pytest.mark.slow
 def test_the_choice_and_the_report_are_those_of_plain_sweeps():
     learners = {"greedy": Grid(Greedy(), noise=NOISES), "uniform": agents.Uniform()}
     problems = {"first": bandit(0.0), "second": bandit(1.0)}
@@ -45,6 +46,7 @@ def test_the_choice_and_the_report_are_those_of_plain_sweeps():
         xr.testing.assert_equal(rsjax.sweep.tuning_runs(part).cumulative_regret, trials.cumulative_regret[..., [-1]])
 
 
+@pytest.mark.slow
 def test_a_wider_grid_and_another_agent_play_only_what_is_new(tmp_path):
     def tune(**learners):
         results = rsjax.tune(PROBLEMS, learners, "mean", tuning_seeds=2, out=tmp_path, keep_policies=True, **OPTIONS)
@@ -66,6 +68,7 @@ def test_a_best_value_inside_its_grid_or_at_0_gives_no_warning():
         assert rsjax.tune(problem, Grid(Leaning(), noise=noises), "mean", **OPTIONS).chosen.item() == best
 
 
+@pytest.mark.slow
 def test_instances_share_one_choice_and_variants_do_not():
     # The best arm differs between the two instances, and the larger gap decides.
     grid = ProblemGrid(lambda p, seed: bandit([p, 0.45][seed]), p=[0.0, 1.0], seed=[0, 1])
@@ -77,6 +80,7 @@ def test_instances_share_one_choice_and_variants_do_not():
     assert apart.chosen.values.ravel().tolist() == ["noise=0"] + 3 * ["noise=1"]
 
 
+@pytest.mark.slow
 def test_with_no_table_the_highest_value_is_chosen():
     class Arms(rsjax.Environment):
         horizon, num_actions, return_range = 1, 2, (0.0, 1.0)
@@ -123,6 +127,7 @@ class Telling(Greedy):
         return agents.Audit(latest={"chosen": jnp.float32(3), "tuning_gain": jnp.float32(4)})
 
 
+@pytest.mark.slow
 def test_a_mistake_in_the_report_is_found_before_any_trial(tmp_path):
     learners = {"tuned": Grid(Greedy(), noise=NOISES), "plain": Telling()}
     with pytest.raises(InputError, match="a diagnostic 'chosen', a name that tuning needs"):
@@ -133,6 +138,7 @@ def test_a_mistake_in_the_report_is_found_before_any_trial(tmp_path):
     assert not (tmp_path / "tuning").exists()
 
 
+@pytest.mark.slow
 def test_without_tuning_a_diagnostic_may_have_the_names_that_tuning_uses(tmp_path):
     results = rsjax.run(bandit(), Telling(), "mean", **OPTIONS)
     assert "chosen" not in analysis.summary(results)
@@ -163,6 +169,7 @@ replan = 1.5
 """
 
 
+@pytest.mark.slow
 def test_a_file_tunes_and_sweeps_the_problem(tmp_path):
     def run(text, *flags):
         (tmp_path / "study.toml").write_text(text)
