@@ -86,7 +86,7 @@ def fresh_key() -> str:
     JAX also reuses its float32 copy of a NumPy array for as long as any trace holds it. Those copies are brought up to
     date, so that a new trace sees an array that was edited in place. JAX has no public way to reach them.
     """
-    narrow = getattr(dtypes, "canonicalize_value_handlers", {}).get(np.ndarray)
+    narrow = getattr(dtypes, "canonicalize_value_handlers", {}).get(np.ndarray, np.asarray)
     for array in (held() for held in gc.get_referents(narrow) if isinstance(held, weakref.ref)):
         if type(array) is np.ndarray and (copy := np.asarray(narrow(array))).dtype != array.dtype:
             with np.errstate(over="ignore"), contextlib.suppress(ValueError):  # The array may have been resized.

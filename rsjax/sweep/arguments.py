@@ -165,8 +165,9 @@ def show_settings(settings: Mapping[str, object]) -> str:
 
 def plain(value: object) -> object:
     """A NumPy or JAX scalar as a Python number, and anything else as it is."""
-    is_scalar = isinstance(value, np.ndarray | np.generic | jax.Array) and not value.ndim
-    return value.item() if is_scalar and not jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key) else value
+    if not isinstance(value, np.ndarray | np.generic | jax.Array) or value.ndim:
+        return value
+    return value if jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key) else value.item()
 
 
 def _show(value: object) -> str:

@@ -140,10 +140,16 @@ class Sweep:
         """Every cell of the request, whether or not it is played."""
         return {position: cell for job in self.families for position, cell in job.cells.items()}
 
+    def cells_of(self, row: int) -> list[Cell]:
+        """The cells of one setting of an agent, by problem and then by measure."""
+        problems, risks = range(len(self.request.problems)), range(len(self.request.risks))
+        return [self.cells[row, problem, risk] for problem in problems for risk in risks]
+
     @functools.cached_property
     def played(self) -> dict[Position, Position]:
         """The cells that are played, each with its position in the results."""
-        return {(int(row), *at[1:]): at for at, row in np.ndenumerate(self.choices.rows)}
+        rows = np.ndenumerate(self.choices.rows)
+        return {(int(row), problem, risk): (agent, problem, risk) for (agent, problem, risk), row in rows}
 
     @functools.cached_property
     def jobs(self) -> list[Job]:

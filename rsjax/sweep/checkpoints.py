@@ -117,7 +117,7 @@ class Checkpoint:
         """Replace the checkpoint with two of the same width. Returns that of the runs where `wanted` is true."""
         header, state = self.read()
         for rows in (np.flatnonzero(~wanted), np.flatnonzero(wanted)):
-            runs = [header.runs[row] for row in rows]
+            runs = [header.runs[row] for row in rows.tolist()]
             part = type(self)(self.folder.with_name(_folder_name(runs)))
             part.folder.mkdir(exist_ok=True)
             for end, (episodes, records) in zip(header.ends, self.records(header), strict=True):

@@ -158,7 +158,7 @@ class Manifest:
     def _admit_agents(self, sweep: Sweep, keys: list[str], folder: Path) -> dict[str, int]:
         """Each agent takes the number of one that plays as it does, under its own name if possible, or a new number."""
         request, wanted = sweep.request, _as_stored(sweep, keys)
-        numbers, namesakes, changes = dict[str, int](), collections.defaultdict(list), dict[str, str]()
+        numbers, namesakes, changes = dict[str, int](), collections.defaultdict[str, list[int]](list), dict[str, str]()
         for number, stored in enumerate(self.agents):
             namesakes[stored.name].insert(0, number)
         for row, now in enumerate(wanted):
@@ -216,7 +216,7 @@ def _as_stored(sweep: Sweep, keys: list[str]) -> list[StoredAgent]:
     versions = [f"{name} {importlib.metadata.version(name)}" for name in ("jax", "jaxlib", "numpy", "flax", "optax")]
     toolchain = ", ".join([f"rsjax {__version__}", *versions, sweep.backend])
     for row, entry in enumerate(request.entries):
-        cells = [sweep.cells[row, *at] for at in np.ndindex(len(request.problems), len(request.risks))]
+        cells = sweep.cells_of(row)
         code = {key: cell.code.text and code_of(cell) for key, cell in zip(keys, cells, strict=True)}
         opaque = any(cell.code.opaque for cell in cells)
         agents.append(StoredAgent(entry.name, describe(entry.agent), request.episodes, toolchain, code, opaque))
@@ -226,8 +226,8 @@ def _as_stored(sweep: Sweep, keys: list[str]) -> list[StoredAgent]:
 def _check_extensible(sweep: Sweep, row: int, episodes: int, folder: Path) -> None:
     """Refuse an agent that would resolve a setting otherwise than it did for this many episodes."""
     request, entry = sweep.request, sweep.request.entries[row]
-    for at in np.ndindex(len(request.problems), len(request.risks)):
-        task, objective = (cell := sweep.cells[row, *at]).shared.task, cell.parameters.objective
+    for cell in sweep.cells_of(row):
+        task, objective = cell.shared.task, cell.parameters.objective
         then, now = (describe(entry.agent.resolve(task, objective, count)) for count in (episodes, request.episodes))
         for path in (path for path in then if now.get(path) != then[path]):
             raise InputError(

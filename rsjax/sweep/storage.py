@@ -53,7 +53,8 @@ class Store:
         request, blocks, covered = self.sweep.request, [], set[Run]()
         advice = f"Undo the change, or delete {self.folder / 'checkpoints'} to give up that work."
         points, seeds = request.points, set(request.seeds)
-        families = {position: job for job in self.sweep.families for position in job.cells}
+        # A block that has begun keeps its runs, even if they are of instances that new blocks would keep apart.
+        holders = [{at: job for job in jobs for at in job.cells} for jobs in (self.sweep.jobs, self.sweep.families)]
         positions = {self._numbered((*position, 0))[:3]: position for position in self.sweep.played}
         for path in self.folder.glob("checkpoints/*/lock"):  # A cluster's job can outlive its driver, and may yet save.
             if lock := wait_for_lock(path):
@@ -69,14 +70,16 @@ class Store:
                 runs = [(*positions[run[:3]], run[3]) for run in header.runs]
                 self._check_covers({run[3] for run in runs} - seeds, header.episode, "a checkpoint holds", advice)
                 recorded = np.concatenate([episodes for episodes, _ in checkpoint.records(header)])
-                block = Block(job := families[runs[0][:3]], runs, header.width, header.runs)
+                jobs = [own[runs[0][:3]] for own in holders if len({own[run[:3]] for run in runs}) == 1]
+                block = Block(jobs[0].for_runs(runs), runs, header.width, header.runs) if jobs else None
                 if (
-                    not all(run[:3] in job.cells and run not in covered for run in runs)
+                    block is None
+                    or not covered.isdisjoint(runs)
                     or Checkpoint.of(self.folder, block) != checkpoint
                     or not np.isin(points[points <= header.episode], recorded).all()
                 ):
                     raise DamagedFileError(f"{checkpoint.folder} does not fit this sweep.")
-                blocks.append((dataclasses.replace(block, job=job.for_runs(runs)), header.episode))
+                blocks.append((block, header.episode))
                 covered.update(runs)
         new = self.sweep.new_blocks(covered)
         return blocks + [(dataclasses.replace(block, stored=list(map(self._numbered, block.runs))), 0) for block in new]

@@ -6,7 +6,7 @@ import numbers
 import warnings
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Self
+from typing import Self, TypeGuard
 
 import numpy as np
 import xarray as xr
@@ -212,11 +212,11 @@ def _edges(entries: list[AgentEntry], position: int) -> list[tuple[str, str]]:
     """
     edges = []
     for name, value in entries[position].swept.items():
-        values = {entry.swept[name] for entry in entries if _is_number(entry.swept[name])}
+        values = {own for entry in entries if _is_number(own := entry.swept[name])}
         if _is_number(value) and len(values) > 1 and (value == max(values) or value == min(values) != 0):
             edges.append((show_settings({name: value}), "larger" if value == max(values) else "smaller"))
     return edges
 
 
-def _is_number(value: object) -> bool:
+def _is_number(value: object) -> TypeGuard[float]:
     return isinstance(value, numbers.Real) and not isinstance(value, bool)

@@ -158,7 +158,7 @@ def test_a_block_over_the_budget_is_split_unless_its_size_is_set_or_it_has_begun
     with pytest.raises(rsjax.TooLargeError, match="a smaller block_size"):
         rsjax.run(*case, memory=budget, block_size=64, **options)
     with pytest.warns(rsjax.RsjaxWarning), pytest.raises(rsjax.TooLargeError, match="more memory to resume"):
-        rsjax.run(*case, memory=budget, out=tmp_path, episodes=51, seeds=64)
+        rsjax.run(*case, memory=budget // 2, out=tmp_path, episodes=51, seeds=64)
 
 
 @pytest.mark.slow
