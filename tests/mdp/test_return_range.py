@@ -52,6 +52,7 @@ def test_a_range_still_holds_every_return_after_discounting_and_rounding(return_
 
 @pytest.mark.parametrize("tau", [0.2, 0.8, 1.0])
 @pytest.mark.parametrize("proper", [False, True])
+@pytest.mark.slow
 def test_induction_on_the_true_model_within_the_range_finds_the_optimum(backend, tau, proper):
     mdp = random_problem(5, states=7, actions=3, outcomes=2, horizon=10, rewards=6).mdp
     task, measure = Task.of(Problem(mdp, return_range="reachable")), risk.CVaR(tau)
@@ -68,6 +69,7 @@ def test_induction_on_the_true_model_within_the_range_finds_the_optimum(backend,
 
 @pytest.mark.usefixtures("quick_compile")
 @pytest.mark.parametrize("agent", [agents.UCBVI(pooled=True), agents.CVaRUCBVI(pooled=True)])
+@pytest.mark.slow
 def test_knowing_the_range_cuts_the_regret_of_the_theoretical_bonus(agent):
     problems = {"unknown": corridor(), "known": Problem(corridor(), return_range="reachable")}
     results = rsjax.run(problems, agent, "mean", episodes=5000, seeds=2, record=5000)

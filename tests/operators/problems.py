@@ -2,6 +2,7 @@
 
 import jax
 import numpy as np
+import pytest
 
 from rsjax import Problem, TablePolicy
 from rsjax.agents import Task
@@ -57,3 +58,12 @@ def episodes_of(mdp, count):
 def counts_of(problem, played, pooled=False):
     task = Task.of(problem)
     return jax.lax.scan(lambda counts, one: (counts.add(task, one), None), Counts.empty(task, pooled=pooled), played)[0]
+
+
+def slow_but(cases, *quick):
+    """The cases of a parametrised test, all marked as slow but the `quick` ones."""
+    assert set(quick) <= set(cases)
+    return [
+        pytest.param(*(case if isinstance(case, tuple) else [case]), marks=() if case in quick else pytest.mark.slow)
+        for case in cases
+    ]

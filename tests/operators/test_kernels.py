@@ -17,12 +17,12 @@ from rsjax.native import calls
 from rsjax.operators.cells import Counter, Rules, push_cells
 from rsjax.operators.outcomes import RealWeights
 from tests.backends import using
-from tests.operators.problems import SIZES, counts_of, episodes_of, random_policy, random_problem
+from tests.operators.problems import SIZES, counts_of, episodes_of, random_policy, random_problem, slow_but
 from tests.referee.problems import stationary
 
 pytestmark = pytest.mark.usefixtures("quick_compile", "kernels")
 
-PRECISIONS = [(name, True) for name in SIZES] + [("ragged", False), ("wide", False)]
+PRECISIONS = slow_but([*((name, True) for name in SIZES), ("ragged", False), ("wide", False)], ("ragged", False))
 
 
 @functools.cache
@@ -98,6 +98,7 @@ def test_backward_induction(name, double, optimistic):
 
 
 @pytest.mark.parametrize("proper", [False, True])
+@pytest.mark.slow
 def test_backward_induction_within_a_return_range(proper):
     with jax.enable_x64(True):
         task, data = learners_data("ragged", True)
@@ -164,7 +165,10 @@ def test_forward_push_and_rollout(name, double):
             jax.tree.map(np.testing.assert_array_equal, ours, theirs)
 
 
-@pytest.mark.parametrize(("name", "pooled"), [*((name, False) for name in SIZES), ("ragged", True), ("wide", True)])
+@pytest.mark.parametrize(
+    ("name", "pooled"),
+    slow_but([*((name, False) for name in SIZES), ("ragged", True), ("wide", True)], ("ragged", True)),
+)
 def test_counts(name, pooled):
     problem = problem_of(name)
     played = jax.tree.map(lambda leaf: leaf.reshape(2, 3, 50, -1), episodes_of(problem.mdp, 300))
@@ -173,6 +177,7 @@ def test_counts(name, pooled):
     jax.tree.map(np.testing.assert_array_equal, ours, theirs)
 
 
+@pytest.mark.slow
 def test_nested_batches_and_derivatives():
     with jax.enable_x64(True):
         task, data = learners_data("ragged", True)
@@ -196,6 +201,7 @@ def test_nested_batches_and_derivatives():
 
 
 @pytest.mark.parametrize("double", [False, True])
+@pytest.mark.slow
 def test_every_instruction_set_gives_the_same_bits(double):
     choose = native.load().rsjax_use_instructions
     with jax.enable_x64(double):
@@ -229,6 +235,7 @@ def true_rewards(seed, **options):
 
 
 @pytest.mark.parametrize("double", [False, True])
+@pytest.mark.slow
 def test_the_grid_and_the_cells_agree_with_their_definitions_and_on_every_instruction_set(double):
     def everything(task, model, counter, mdp):
         found = operators.backward_induction(task, model, 0.05, tau=0.2)
@@ -280,6 +287,7 @@ def test_an_action_that_does_not_exist_loses_its_mass():
             assert rollout(mdp, policy, jax.random.key(0)).observation.max() < 7
 
 
+@pytest.mark.slow
 def test_indices_and_shapes_are_checked():
     task, (*_, counts) = learners_data("ragged", False)
     mdp, model = problem_of("ragged").mdp, counts.model()

@@ -23,6 +23,7 @@ def test_the_most_optimistic_member_is_that_of_a_search():
     np.testing.assert_array_equal(found, np.where(violations <= limits, values, -np.inf).argmax(1))
 
 
+@pytest.mark.slow
 def test_induction_on_the_true_model_gives_the_optima():
     model = operators.OutcomeWeights.of(PROBLEM.mdp)
     cvar, mean = (rsjax.solve(PROBLEM, spec).value for spec in ("cvar:0.3", "mean"))

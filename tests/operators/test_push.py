@@ -8,6 +8,7 @@ import rsjax
 from rsjax import TablePolicy, bellman, envs
 from rsjax.operators.push import Reachable, forward_push, prepare_push
 from tests.agents.replay import awkward, rollouts
+from tests.operators.problems import slow_but
 
 pytestmark = pytest.mark.usefixtures("quick_compile")
 
@@ -21,7 +22,7 @@ MDPS = {
 
 
 @pytest.mark.parametrize("randomised", [False, True])
-@pytest.mark.parametrize("name", MDPS)
+@pytest.mark.parametrize("name", slow_but(MDPS, "independent", "joint, scanned", "sparse, discounted"))
 def test_evaluation_and_rollouts_agree_with_numpy(name, randomised, backend):
     mdp, generator = MDPS[name](), np.random.default_rng(0)
     weights = generator.uniform(size=(mdp.horizon, mdp.num_states, 4, mdp.num_actions)) * mdp.allowed[:, :, None]
@@ -40,6 +41,7 @@ def test_evaluation_and_rollouts_agree_with_numpy(name, randomised, backend):
         np.testing.assert_allclose(played.reward.sum(1), law.atoms[played.level[:, -1]], atol=1e-4)
 
 
+@pytest.mark.slow
 def test_a_policy_planned_on_exact_rewards_keeps_them_when_the_mdp_is_rounded():
     mdp = envs.history_matters()
     score = bellman.score(mdp.with_resolution(12_000), rsjax.solve(mdp, "cvar:0.1").policy, "cvar:0.1")

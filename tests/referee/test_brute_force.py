@@ -1,6 +1,7 @@
 """Regret on true rewards against a list of every path and every policy."""
 
 import functools
+import itertools
 from unittest import mock
 
 import jax
@@ -17,10 +18,12 @@ from rsjax.mdp.unrounded import for_learners
 from rsjax.referee import referee_for, true_rewards
 from tests.agents.test_contracts import TABLE
 from tests.bellman.brute_force import all_laws, random_mdp
+from tests.operators.problems import slow_but
 from tests.referee.problems import law_by_paths, stationary, with_classes
 from tests.risk.definitions import MEASURES
 
 pytestmark = pytest.mark.usefixtures("quick_compile")
+DISTINCT = [name for name in MEASURES if name not in ("cvar-whole", "neutral", "evar-whole")]
 
 
 def best(mdp, name):
@@ -70,8 +73,9 @@ def law_with_counter(mdp, policy, marks):
 
 
 @pytest.mark.filterwarnings("ignore:the solver knows the optimum of wang:rsjax.RsjaxWarning")
-@pytest.mark.parametrize("listed", [True, False])
-@pytest.mark.parametrize("name", [name for name in MEASURES if name not in ("cvar-whole", "neutral", "evar-whole")])
+@pytest.mark.parametrize(
+    ("name", "listed"), slow_but(list(itertools.product(DISTINCT, [True, False])), ("cvar", False), ("var", True))
+)
 def test_under_every_measure_the_regret_is_within_its_error_and_that_is_within_2_percent(name, listed):
     seed, (measure, definition) = list(MEASURES).index(name), MEASURES[name]
     mdp = random_mdp(seed, real=True, discount=0.9, terminal_reward=[0.3, -0.77, 0] if seed % 2 else None)
@@ -94,6 +98,7 @@ def test_under_every_measure_the_regret_is_within_its_error_and_that_is_within_2
 
 
 @pytest.mark.parametrize("name", ["mean", "cvar", "var", "averse", "power", "oce-kinked"])
+@pytest.mark.slow
 def test_the_bracket_holds_on_a_counter_that_is_far_too_coarse(name):
     """A policy that ignores the counter has one true value, however few the marks."""
     (measure, definition), mdp = MEASURES[name], stationary(5, horizon=6)
@@ -116,6 +121,7 @@ def test_the_bracket_holds_on_a_counter_that_is_far_too_coarse(name):
 
 
 @pytest.mark.parametrize("between", [0, 1])
+@pytest.mark.slow
 def test_a_policy_is_scored_as_it_is_played(between):
     """A coarse counter changes what this policy does, so its mean is not that of the true reward so far."""
     mdp, policy = stationary(2, horizon=6), switching(stationary(2, horizon=6))
@@ -133,6 +139,7 @@ def test_a_policy_is_scored_as_it_is_played(between):
     )
 
 
+@pytest.mark.slow
 def test_entropic_risk_keeps_a_tail_that_is_too_rare_for_a_float():
     mdp = rsjax.mdp.from_outcomes(
         [0, 0], [0, 0], [0, 0], [1e-3, 1 - 1e-3], [-9.1, 1 / np.pi], horizon=40, discount=0.999
@@ -171,7 +178,7 @@ ON_CLASSES = [name for name in TABLE if name.startswith("rs-") or name.endswith(
 SCORED_BY = {"CVaR": "cvar", "Entropic": "averse", "Mean": "mean"}
 
 
-@pytest.mark.parametrize("name", TABLE)
+@pytest.mark.parametrize("name", slow_but(TABLE, "uniform"))
 @pytest.mark.filterwarnings("ignore:.*not Bellman complete:rsjax.RsjaxWarning")
 def test_each_agent(name):
     (agent, measure), seed = TABLE[name], list(TABLE).index(name)
@@ -190,11 +197,13 @@ def test_each_agent(name):
         (agents.PosteriorSampling(pooled=True), "averse"),
     ],
 )
+@pytest.mark.slow
 def test_other_settings_and_measures(agent, name):
     check_agent(agent, stationary(20), name)
 
 
 @pytest.mark.parametrize("estimator", ["lsr", "mle"])
+@pytest.mark.slow
 def test_infinite_classes_hold_the_truth(estimator):
     bases = [stationary(3, chances, horizon=2) for chances in (1, 2)]
     family = hypotheses.linear_mixture(bases)

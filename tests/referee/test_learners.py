@@ -34,6 +34,7 @@ def true_model(mdp):
 
 @pytest.mark.parametrize("tau", [0.02, 0.3, 1.0])
 @pytest.mark.usefixtures("quick_compile", "backend")
+@pytest.mark.slow
 def test_the_grid_finds_the_best_cvar_of_a_known_model(tau):
     for mdp in map(stationary, range(3)):
         shortfall = operators.backward_induction(*true_model(mdp), tau=tau)
@@ -56,6 +57,7 @@ def test_the_task_tells_nothing_of_the_true_model_but_the_range_of_its_rewards()
 
 @pytest.mark.parametrize("features", [None, np.eye(6).reshape(3, 2, 6) + 1e-9])
 @pytest.mark.usefixtures("quick_compile")
+@pytest.mark.slow
 def test_pooled_statistics_hold_the_true_outcomes_under_a_discount(features):
     problem = for_learners(rsjax.Problem(stationary(0, horizon=30, discount=0.5), features))
     mdp, task = problem.mdp, agents.Task.of(problem)
@@ -83,6 +85,7 @@ def test_pooled_statistics_hold_the_true_outcomes_under_a_discount(features):
     ],
     ids=repr,
 )
+@pytest.mark.slow
 def test_cvar_is_learned_under_a_discount(agent):
     """The best mean has a poor CVaR here."""
     mdp = one_state([(1, 1.3)], [(0.1, 9.7), (0.9, 0)], [(0.5, 0.9), (0.5, 2.9)], horizon=4, discount=0.9)
@@ -98,12 +101,14 @@ def test_cvar_is_learned_under_a_discount(agent):
 @pytest.mark.parametrize("measure", ["mean", "cvar:0.2"])
 @pytest.mark.filterwarnings("ignore:.*cannot optimise:rsjax.RsjaxWarning")
 @pytest.mark.usefixtures("quick_compile")
+@pytest.mark.slow
 def test_small_costs_are_told_apart_beside_a_huge_one(agent, measure):
     mdp = one_state([(1, 2)], [(1, 10**6)], [(1, 1)], horizon=5)
     results = rsjax.run(mdp, agent.replace(pooled=True), measure, episodes=400, seeds=1, record=100)
     assert late_regret(results) < 0.1
 
 
+@pytest.mark.slow
 def test_the_hope_of_an_untried_action_far_away_does_not_hide_the_threshold():
     """Its mean is large, and its chance too small to move the CVaR much."""
     task, model = true_model(mdp := models.put())
@@ -113,6 +118,7 @@ def test_the_hope_of_an_untried_action_far_away_does_not_hide_the_threshold():
     assert rsjax.bellman.score(mdp, policy, "cvar:0.7").value > 0.99 * 6.5014
 
 
+@pytest.mark.slow
 def test_a_sure_small_cost_is_found_beside_a_gamble_with_a_better_mean():
     """The gamble's spread is thousands of times the difference between the two sure costs."""
     mdp = one_state([(1, 2.1)], [(1e-4, 5000.3), (1 - 1e-4, 0)], [(1, 1.2)], horizon=3)
@@ -123,6 +129,7 @@ def test_a_sure_small_cost_is_found_beside_a_gamble_with_a_better_mean():
 
 @pytest.mark.parametrize("agent", [agents.RSDisRLM(), agents.PosteriorSampling(prior="models")], ids=repr)
 @pytest.mark.usefixtures("quick_compile")
+@pytest.mark.slow
 def test_a_class_tells_apart_models_that_differ_in_small_costs_beside_a_huge_one(agent):
     """A sure 1.5 beats an even chance of 0 or 2 in CVaR, and not in the mean."""
     mdps = [one_state([(0.5, 0), (0.5, 2)], [(1, cost)], [(1, 10**6)], horizon=1) for cost in (1.5, 0.5, 2.5)]
@@ -154,6 +161,7 @@ class ByLevel(agents.Agent):
 
 
 @pytest.mark.usefixtures("quick_compile")
+@pytest.mark.slow
 def test_an_agent_that_is_written_on_the_lattice_still_learns_and_its_policy_is_kept(tmp_path):
     mdp, measure = stationary(4), risk.ExpectedUtility(lambda x: jnp.minimum(x, 1.0))
     agent = agents.Replan(ByLevel(), growth=1.05)
@@ -181,6 +189,7 @@ def test_a_kept_policy_is_played_scored_and_exported_on_the_true_rewards(tmp_pat
 
 
 @pytest.mark.usefixtures("quick_compile")
+@pytest.mark.slow
 def test_a_sweep_on_true_rewards_resumes_to_the_numbers_of_an_unbroken_one(tmp_path):
     def run(episodes, **options):
         agent = agents.Replan(agents.LinearCVaR(pooled=True), growth=1.3)
@@ -196,6 +205,7 @@ def test_a_sweep_on_true_rewards_resumes_to_the_numbers_of_an_unbroken_one(tmp_p
 @pytest.mark.parametrize("name", TABLE)
 @pytest.mark.filterwarnings("ignore:.*not Bellman complete:rsjax.RsjaxWarning")
 @pytest.mark.usefixtures("quick_compile")
+@pytest.mark.slow
 def test_it_lowers_for_cuda_on_true_rewards(name):
     problem = with_classes(0) if name.startswith("rs-") or name.endswith("models") else stationary(0, horizon=12)
     job = prepare_sweep(Request.of(problem, *TABLE[name], episodes=10, seeds=2)).jobs[0]

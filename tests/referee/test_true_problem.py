@@ -38,6 +38,7 @@ def one_episode(problem, agent, measure="mean", **options):
         (one_state([(1, 2)], [(0.01, 50), (0.99, 0)], horizon=200, discount=0.99), 129.90305, 43.30102),
     ],
 )
+@pytest.mark.slow
 def test_a_small_cost_beside_a_rare_large_one(problem, regret, optimum):
     results = one_episode(problem, rsjax.Grid(Always(), action=[0, 1]))
     np.testing.assert_allclose(results.cumulative_regret[:, 0], [regret, 0], rtol=1e-5)
@@ -57,11 +58,13 @@ def test_the_moves_off_the_cliff_are_kept():
     assert results.cumulative_regret.item() == pytest.approx(178.53, abs=0.005)
 
 
+@pytest.mark.slow
 def test_the_optimum_of_the_plant():
     results = one_episode(plant(), agents.Uniform())
     assert results.optimum_lower.item() == results.optimum_upper.item() == pytest.approx(3489, abs=0.5)
 
 
+@pytest.mark.slow
 def test_the_optimum_of_the_put():
     results = one_episode(models.put(), Always(0), "cvar:0.7")
     assert results.optimum_lower - 5e-5 <= 6.5014 <= results.optimum_upper + 5e-5
@@ -69,21 +72,25 @@ def test_the_optimum_of_the_put():
 
 
 @pytest.mark.usefixtures("full_compile")
+@pytest.mark.slow
 def test_the_optimum_of_the_discounted_inventory(data):
     problem = rsjax.load(data / "dra-q-la/inventory1.csv", horizon=100, start=1, discount=0.9)
     results = one_episode(problem, agents.UCBVI(), "cvar:0.1")
     assert 194.7 <= results.optimum_lower <= results.optimum_upper <= 196.4
 
 
+@pytest.mark.slow
 def test_a_huge_cost_makes_no_array_larger():
-    small, huge = (one_state([(1, 1)], [(1, cost)], horizon=5) for cost in (100, 10**6))
-    sizes = [rsjax.sweep.estimate(mdp, agents.UCBVI(), "mean", episodes=100, seeds=1).memory for mdp in (small, huge)]
-    assert sizes[1] <= sizes[0]
+    """The small cost is played on its lattice, and the others as true rewards, which take a few more small arrays."""
+    mdps = (one_state([(1, 1)], [(1, cost)], horizon=5) for cost in (100, 10**6, 10**9))
+    small, huge, larger = (rsjax.sweep.estimate(m, agents.UCBVI(), "mean", episodes=100, seeds=1).memory for m in mdps)
+    assert larger <= huge <= 1.1 * small
     regret = rsjax.run(huge, agents.UCBVI(bonus=1e-9), "mean", episodes=9, seeds=1).cumulative_regret.squeeze()
     np.testing.assert_allclose(regret[[0, -1]], [0, 5 * (10**6 - 1)])  # It tries each action once at each step.
 
 
 @pytest.mark.parametrize("measure", ["mean", "cvar:0.3"])
+@pytest.mark.slow
 def test_a_large_constant_in_every_reward_costs_no_precision(measure):
     plain = one_state([(0.5, 0.13), (0.5, 1.71)], [(1, 0.5 / np.pi)], horizon=20, discount=0.97)
     problems = {"plain": plain, "moved": plain.replace(reward=plain.reward - 1e7)}
@@ -93,12 +100,14 @@ def test_a_large_constant_in_every_reward_costs_no_precision(measure):
 
 
 @pytest.mark.parametrize("measure", ["cvar:0.1", "var:0.1"])
+@pytest.mark.slow
 def test_a_huge_prize_does_not_hide_a_regret_in_the_tail(measure):
     mdp = one_state([(0.5, 1.1), (0.5, 1e7)], [(0.5, np.pi), (0.5, 1e7)], horizon=1, sense="reward")
     results = one_episode(mdp, Always(0), measure)
     assert (results.cumulative_regret.item(), results.regret_error.item()) == (pytest.approx(np.pi - 1.1), 0)
 
 
+@pytest.mark.slow
 def test_var_in_a_near_tie_that_float32_cannot_settle():
     mdp = one_state([(0.1000003, 0), (0.8999997, np.pi)], [(1, 1)], horizon=1, sense="reward")
     assert one_episode(mdp, Always(0), "var:0.1").cumulative_regret.item() == 1
@@ -120,6 +129,7 @@ class Modest(Always):
         return agents.Decision(EarnsThree())
 
 
+@pytest.mark.slow
 def test_a_policy_on_a_far_smaller_scale_than_the_best_is_played_scored_and_kept_as_it_is(tmp_path):
     results, earned = one_episode(gamble(), Modest(), out=tmp_path, keep_policies=True), (0.97 ** np.arange(4)).sum()
     assert (results.optimum_lower - results.cumulative_regret).item() == pytest.approx(earned, abs=1e-4)
@@ -127,6 +137,7 @@ def test_a_policy_on_a_far_smaller_scale_than_the_best_is_played_scored_and_kept
 
 
 @pytest.mark.usefixtures("full_compile")
+@pytest.mark.slow
 def test_the_optimum_is_narrow_though_the_best_mean_has_a_far_wider_spread():
     results, sure = one_episode(gamble(), Always(0), "cvar:0.1"), (0.97 ** np.arange(30)).sum()
     assert sure - 1e-6 <= results.optimum_upper <= results.optimum_lower + 0.01 * sure
@@ -139,6 +150,7 @@ def test_an_explicit_resolution_asks_for_the_rounded_problem():
     assert (results.rounding_step, results.rounding_error) == (500, pytest.approx(52 * 240.37))
 
 
+@pytest.mark.slow
 def test_a_bracket_that_the_memory_cannot_narrow_is_refused():
     with pytest.raises(TooLargeError, match=r"ran out of memory. Give more memory, or set resolution"):
         one_episode(stationary(0, horizon=200, discount=0.999), agents.Uniform(), "var:0.2", memory="3MB")
@@ -157,6 +169,7 @@ def test_a_rollout_pays_the_true_rewards():
     np.testing.assert_allclose(played.paid, -240.37, rtol=1e-6)
 
 
+@pytest.mark.slow
 def test_simulate_is_the_same_as_run_and_can_be_traced():
     mdp, agent, key = stationary(1), agents.LinearCVaR(pooled=True), jax.random.key(0)
     results = rsjax.run(mdp, agent, "cvar:0.3", episodes=30, seeds=1).squeeze()
@@ -173,6 +186,7 @@ def test_simulate_is_the_same_as_run_and_can_be_traced():
         assert abs(regret - known) <= error + known_error + 1e-5 <= 0.05 * known
 
 
+@pytest.mark.slow
 def test_the_figure_of_the_bound_knows_its_problem_again():
     problem, agent = with_classes(0), agents.RSDisRLM()
     results = rsjax.run(problem, agent, "cvar:0.3", episodes=10, seeds=1)

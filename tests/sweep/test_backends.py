@@ -42,6 +42,7 @@ def call(folder, text, *options):
 
 
 @pytest.mark.usefixtures("kernels", "quick_compile")
+@pytest.mark.slow
 def test_both_back_ends_give_one_regret_and_a_sweep_can_change_between_them(tmp_path):
     def sweep(backend, episodes, out=None):
         case = envs.gamblers_ruin(), agents.LinearCVaR(), "cvar:0.3"
@@ -55,10 +56,11 @@ def test_both_back_ends_give_one_regret_and_a_sweep_can_change_between_them(tmp_
 
 
 @pytest.mark.usefixtures("full_compile")
+@pytest.mark.slow
 def test_a_killed_sweep_resumes_identically(tmp_path, cache):
     assert call(tmp_path, CONFIG, "--out", tmp_path / "unbroken").exit_code == 0
     process = start("rsjax", "run", tmp_path / "sweep.toml", "--out", tmp_path / "out", cache=cache)
-    wait_for(lambda: saves(tmp_path / "out") >= 3, process)
+    wait_for(lambda: saves(tmp_path / "out") >= 7, process)  # Some block of the three has then saved three times.
     process.send_signal(signal.SIGKILL)
     process.communicate()
     assert call(tmp_path, CONFIG, "--out", tmp_path / "out").exit_code == 0
@@ -86,15 +88,17 @@ def test_missing_kernels_are_mentioned_once_and_only_where_they_would_help(monke
 
 
 @pytest.mark.parametrize(
-    ("cores", "seeds", "width"), [(2, 8, 4), (8, 8, 1), (16, 8, 1), (2, 3, 2), (2, 64, 32), (2, 66, 20), (4, 4096, 32)]
+    ("cores", "seeds", "width", "at_once"),
+    [(2, 8, 4, 2), (8, 8, 1, 8), (16, 8, 1, 8), (2, 3, 1, 3), (2, 64, 32, 2), (2, 66, 20, 2), (4, 4096, 32, 4)],
 )
-def test_blocks_are_narrowed_to_use_every_core_and_leave_few_lanes_spare(monkeypatch, cores, seeds, width):
+def test_blocks_are_narrowed_to_use_every_core_and_leave_few_lanes_spare(monkeypatch, cores, seeds, width, at_once):
     monkeypatch.setattr("rsjax.sweep.devices.slots", lambda: [None] * cores)
-    request = Request.of(envs.riverswim(states=3, horizon=9), agents.UCBVI(), "mean", episodes=5, seeds=seeds)
+    request = Request(envs.riverswim(states=3, horizon=9), agents.UCBVI(), "mean", episodes=5, seeds=seeds)
     sweep, estimate = plan_sweep(request, None)
-    assert (sweep.jobs[0].width, estimate.concurrency) == (width, min(cores, seeds))
+    assert (sweep.jobs[0].width, estimate.concurrency) == (width, at_once)
 
 
+@pytest.mark.slow
 def test_a_stored_sweep_refuses_another_return_range(tmp_path):
     def sweep(problem, episodes):
         return rsjax.run(problem, Greedy(), "mean", episodes=episodes, seeds=1, record=1, out=tmp_path)
@@ -105,6 +109,7 @@ def test_a_stored_sweep_refuses_another_return_range(tmp_path):
     assert sweep(bandit(), 3).played_episodes == 1
 
 
+@pytest.mark.slow
 def test_a_dry_run_advises_on_a_large_problem_until_the_advice_is_taken(tmp_path):
     taken = CONFIG.replace('"gamblers-ruin"', '"gym:FrozenLake8x8-v1"\nhorizon = 100')
     plain = "\n".join(line for line in taken.splitlines() if not line.startswith(("return_range", "pooled", "replan")))
@@ -115,6 +120,7 @@ def test_a_dry_run_advises_on_a_large_problem_until_the_advice_is_taken(tmp_path
 
 
 @pytest.mark.usefixtures("quick_compile")
+@pytest.mark.slow
 def test_the_rule_can_be_swept_beside_an_agent_that_has_none(tmp_path):
     text = CONFIG.replace("20_000", "64").replace("1.001", '{sweep = [2, "doubling"]}')
     assert call(tmp_path, text + '[agents.u]\nkind = "uniform"', "--out", tmp_path / "out").exit_code == 0

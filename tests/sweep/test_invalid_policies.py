@@ -45,7 +45,7 @@ def simulate(agent, problem=HISTORY, measure="mean"):
     return rsjax.simulate(problem, agent, measure, KEY, episodes=4)
 
 
-both = pytest.mark.parametrize("play", [run, simulate])
+both = pytest.mark.parametrize("play", [run, pytest.param(simulate, marks=pytest.mark.slow)])
 
 
 def place(episode):
@@ -72,6 +72,7 @@ def test_a_table_of_actions_that_do_not_exist(play, backend):
 
 @both
 @pytest.mark.parametrize("problem", [envs.riverswim(horizon=3), TRADING], ids=["table", "environment"])
+@pytest.mark.slow
 def test_probabilities_that_are_none(play, problem):
     for probs, message in [((2, -1), "a negative"), ((1, np.nan), "NaN"), ((0, 0), "sum to 1"), ((1, 1), "sum to 1")]:
         with pytest.raises(InputError, match=place(3) + f"its policy .*{message}"):
@@ -117,6 +118,7 @@ def chooses(episode, numbers):
 
 
 @both
+@pytest.mark.slow
 def test_the_choice_the_executed_policies_and_a_false_repeat(play, backend):
     for numbers, message in [
         ([9, 0, 0], place(2) + "its Decision.choice is not the index"),
@@ -133,11 +135,13 @@ class WithBadMenu(Plays):
         return stacked(Probabilities(jnp.array([2.0, -1])))
 
 
+@pytest.mark.slow
 def test_an_invalid_policy_of_a_menu_has_no_regret():
     with pytest.raises(InputError, match=place(1) + "its score is not finite"):
         simulate(WithBadMenu(lambda *_: Decision(TablePolicy.markov([[0]], 2), choice=0)), bandit())
 
 
+@pytest.mark.slow
 def test_a_kept_plan_is_checked_when_it_is_made():
     with pytest.raises(InputError, match="episode 3: its policy takes an action that does not exist"):
         run(agents.Replan(Plays(late_table, 7.0), growth=2))
@@ -148,6 +152,7 @@ class BadAtTheEnd(agents.Uniform):
         return Probabilities(jnp.full(context.task.num_actions, jnp.nan))
 
 
+@pytest.mark.slow
 def test_final_policies(tmp_path):
     with pytest.raises(InputError, match=r"'mine'.*seed 5, final policy after episode 4: .*NaN"):
         run(BadAtTheEnd(), out=tmp_path, keep_policies=True)
@@ -158,6 +163,7 @@ def test_final_policies(tmp_path):
             simulate(BadAtTheEnd(), problem)
 
 
+@pytest.mark.slow
 def test_a_fault_stops_a_traced_simulation():
     def regret(entry):
         return simulate(Plays(late_table, entry)).cumulative_regret
@@ -176,6 +182,7 @@ class InThisProcess:
             yield index
 
 
+@pytest.mark.slow
 def test_a_fault_comes_back_from_an_executor_and_is_never_stored(tmp_path):
     pytest.importorskip("cloudpickle")
     for executor in (InThisProcess(), None):
@@ -185,6 +192,7 @@ def test_a_fault_comes_back_from_an_executor_and_is_never_stored(tmp_path):
     assert {path.name for path in tmp_path.glob("checkpoints/*/records-*")} <= {"records-1.npz", "records-2.npz"}
 
 
+@pytest.mark.slow
 def test_a_flaw_counts_however_rarely_it_is_met_and_only_then():
     # State 1 is reached with probability 1e-12, and state 2 never.
     rows = [(0, 0, 0, 1 - 1e-12, 0), (0, 0, 1, 1e-12, 1), (1, 0, 1, 1, 0), (2, 0, 2, 1, 0), (2, 1, 2, 1, 0)]
@@ -199,6 +207,7 @@ def test_a_flaw_counts_however_rarely_it_is_met_and_only_then():
 
 
 @pytest.mark.parametrize("randomised", [False, True])
+@pytest.mark.slow
 def test_flaws_are_found_where_the_paths_meet_them(randomised):
     generator = np.random.default_rng(0)
     moves = generator.dirichlet([1, 1], (3, 2))[..., None] * np.eye(3)[generator.integers(3, size=(3, 2, 2))]
@@ -288,11 +297,13 @@ class Softmax(agents.Uniform):
         return Decision(Probabilities(jax.nn.softmax(jnp.stack([0.0, self.logit]))))
 
 
+@pytest.mark.slow
 def test_the_regret_of_a_checked_agent_keeps_its_derivative():
     slope = jax.grad(lambda logit: simulate(Softmax(logit, [1]), bandit()).cumulative_regret[-1])(0.0)
     assert slope == pytest.approx(4 * -0.3 / 4, rel=1e-5)
 
 
+@pytest.mark.slow
 def test_a_traced_evaluation_gives_nan_and_keeps_its_derivative():
     def mean(p):
         return risk.Mean()(rsjax.evaluate(bandit(), Probabilities(jnp.stack([1 - p, p]))))
@@ -322,6 +333,7 @@ def test_an_array_in_a_numeric_setting_suggests_a_grid(play):
     assert {"bonus", "tau", "aversion", "radius", "learning_rate"} <= set(tried)
 
 
+@pytest.mark.slow
 def test_arrays_in_agents_and_measures_are_still_batches_for_vmap():
     law = rsjax.Distribution([0, 1], [0.5, 0.5])
     np.testing.assert_allclose(jax.vmap(lambda measure: measure(law))(risk.CVaR(np.array([0.5, 1]))), [0, 0.5])
@@ -347,6 +359,7 @@ def best_arm_late(episode, _):
 
 
 @both
+@pytest.mark.slow
 def test_a_regret_below_zero_is_reported_unless_the_bounds_explain_it(play, monkeypatch):
     monkeypatch.setitem(bellman.PLANNERS, Mistaken, Understating())
     agent = Plays(best_arm_late)
@@ -369,6 +382,7 @@ class Holey(rsjax.Environment):
 
 
 @both
+@pytest.mark.slow
 def test_a_score_that_is_no_number(play):
     leaking = bandit()._with(probability=0.9 * bandit().probability)
     with pytest.raises(InputError, match=place(1) + "its score is not finite.*does not sum to 1"):
@@ -377,6 +391,7 @@ def test_a_score_that_is_no_number(play):
         play(agents.Uniform(), Holey())
 
 
+@pytest.mark.slow
 def test_float_noise_is_no_fault_where_large_utilities_cancel():
     mdp = from_arrays([[[1.0]]], [-7, 3], reward_probs=[[[0.3, 0.7]]], horizon=3)
     regret = simulate(agents.Uniform(), mdp, risk.ExpectedUtility(lambda x: 1e9 * x)).cumulative_regret

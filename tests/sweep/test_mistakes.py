@@ -99,6 +99,7 @@ def test_a_mistake_is_named(message):
         MISTAKES[message]()
 
 
+@pytest.mark.slow
 def test_a_state_that_is_cut_to_whole_numbers_gets_a_warning():
     world = environment_with(step=lambda *_: (0.0, 0.5, 1.0, False))
     with pytest.warns(rsjax.RsjaxWarning, match="does not stay whole"):
@@ -224,6 +225,7 @@ def test_the_horizon_is_checked_before_the_outcomes_are_listed(builder, sizes, m
         builder(horizon=10**6, **sizes)
 
 
+@pytest.mark.slow
 def test_a_generated_class_is_refused_only_where_its_builder_would_be(monkeypatch):
     for sizes in [{"models": 3}, {"states": 1, "horizon": 4}, {"rewards": 1, "horizon": 2}]:
         problem = envs.random_values(**sizes)
