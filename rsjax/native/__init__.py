@@ -20,7 +20,6 @@ from rsjax.core.numerics.loops import MOST_UNROLLED_STEPS
 from rsjax.core.xla.tuning import for_cpu
 from rsjax.native.build import library_name
 
-library = select = sys.modules[__name__]  # OLD: use rsjax.native itself
 T = TypeVar("T")
 
 KERNELS = ("shortfall", "markov", "push", "rollout", "count", "grid_shortfall", "push_cells")

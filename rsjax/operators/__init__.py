@@ -9,7 +9,6 @@ from rsjax.operators.induction import Induction, best_threshold
 from rsjax.operators.markov import value_iteration
 from rsjax.operators.outcomes import OutcomeWeights, expectation
 from rsjax.operators.push import forward_push
-from rsjax.operators.push import prepare_push as prepare_push  # OLD: use rsjax.operators.push
 from rsjax.operators.shortfall import backward_induction
 from rsjax.operators.statistics.counts import BernsteinBonus, Counts, bernstein_bonus, hoeffding_bonus, sample_dirichlet
 from rsjax.operators.statistics.finite import Ranking, most_optimistic

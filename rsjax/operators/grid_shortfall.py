@@ -55,7 +55,7 @@ class GridInduction(Induction):
         return self.policy.replace(origin=self.policy.origin + (self.lowest + threshold / self.policy.density))
 
     def cvar(self, tau: Scalar) -> jax.Array:
-        return self.lowest + maximise_threshold(self.expected, self.first, tau)[0] / self.policy.density
+        return maximise_threshold(self.expected, self.first, tau)[0] / self.policy.density + self.lowest
 
 
 def grid_shortfall(task: Task, model: RealWeights, bonus: Scalar | BernsteinBonus, tau: Scalar | None) -> GridInduction:

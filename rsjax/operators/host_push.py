@@ -343,6 +343,3 @@ def _mean_to_go(mdp: MDP, push: Push, first: int) -> np.ndarray:
         means = (chance * (mdp._rewards_at(step)[taken] + mdp.discount * values[to])).sum(-1)
         values = (rule * means).sum(-1) if rule.ndim == 2 else means
     return values
-
-
-TrueLaw = TrueDistribution  # OLD: use TrueDistribution

@@ -319,6 +319,3 @@ def _onward_by_kernel(mdp: MDP, policy: TablePolicy, state: Array, level: Array,
         return calls.push(world._with(start=start), CompactPolicy(heads, offset))
 
     return jax.vmap(jax.vmap(push, (None, 0, 0, 0)))(jnp.arange(mdp.horizon), state, level, wanted)
-
-
-onward_laws = onward_distributions  # OLD: use onward_distributions

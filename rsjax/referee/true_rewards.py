@@ -95,7 +95,8 @@ class TrueRewardReferee(ExactReferee, kw_only=True):
             referee = self.replace(counter=Counter(sums, True))
         value, above = solved.value, solved.upper - solved.value
         target = value - base[-1, 0] * risk.monetary
-        noise = (mdp.horizon + 4) * NOISE_PER_STEP * (abs(value if is_traced(value) else target) + solved.scale)
+        size: Scalar = value if is_traced(value) else target
+        noise = (mdp.horizon + 4) * NOISE_PER_STEP * ((jnp if is_traced(size) else np).abs(size) + solved.scale)
         unbounded = (jnp if is_traced(above) else np).where(above < np.inf, 0.0, np.inf)
         return referee, Optimum(value, value - solved.lower, above, target, -noise, solved.slack, unbounded)
 

@@ -144,9 +144,6 @@ def check_audit(agent: Agent, audit: Audit) -> None:
             taken.add(name)
 
 
-AtRandom = UniformPolicy  # OLD: use rsjax.agents.uniform.UniformPolicy
-
-
 def check_environment(env: Environment | Problem) -> Trajectory:
     """Try an environment with random actions, and raise an `InputError` that names the first thing wrong with it.
 

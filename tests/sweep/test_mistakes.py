@@ -219,8 +219,8 @@ def test_what_is_too_large_is_refused(message):
     ],
 )
 def test_the_horizon_is_checked_before_the_outcomes_are_listed(builder, sizes, monkeypatch):
-    for name in ("classic.from_outcomes", "classic.from_arrays", "linear.from_linear", "with_classes.from_arrays"):
-        monkeypatch.setattr(f"rsjax.envs.{name}", None)
+    for module, name in itertools.product(["classic", "generated"], ["from_outcomes", "from_arrays", "from_linear"]):
+        monkeypatch.setattr(f"rsjax.envs.{module}.{name}", None)
     with pytest.raises(InputError, match="horizon is 1000000"):
         builder(horizon=10**6, **sizes)
 
@@ -231,5 +231,5 @@ def test_a_generated_class_is_refused_only_where_its_builder_would_be(monkeypatc
         problem = envs.random_values(**sizes)
         with monkeypatch.context() as patch:
             patch.setattr("rsjax.hypotheses.base.MOST_MEMBERS", max(len(problem.policies), *problem.values.counts))
-            patch.setattr("rsjax.envs.with_classes.closure_values", lambda *_, values=problem.values: values)
+            patch.setattr("rsjax.envs.generated.closure_values", lambda *_, values=problem.values: values)
             assert envs.random_values(**sizes).values.counts == problem.values.counts
