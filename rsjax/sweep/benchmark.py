@@ -91,7 +91,7 @@ def time_block(kind: str, name: str) -> Timing:
     job, platform = prepare_sweep(request).jobs[0], jax.default_backend()
     clock, width = time.process_time if platform == "cpu" else time.perf_counter, job.width
     shared, batch = jax.device_put((job.shared, job.batch([(0, 0, 0, seed) for seed in range(width)], width)))
-    compiled = Program.of(job.options, shared, batch, platform)
+    compiled = Program.of(job, shared, batch, platform)
     carry, advance = compiled.begin(shared, batch), compiled.advance
 
     def play(episodes: int) -> tuple[float, str]:

@@ -37,7 +37,8 @@ class RunResources:
     run: int  # One run at its peak: copies of the carry, and the working arrays of an episode.
     variables: tuple[str, ...]  # The names that are recorded.
     tiny: bool  # Whether the run's arrays are too short to vectorise by themselves.
-    own: int = 0  # The part of `run` that is its copy of an instance, in a block of several.
+    straight: bool  # Whether its episode has no loop.
+    own: int  # The part of `run` that is its copy of an instance, in a block of several.
 
     @classmethod
     def of(cls, shared: PreparedProblem, one_run: program.RunBatch, rollouts: int) -> Self:
@@ -48,7 +49,8 @@ class RunResources:
         steps = [program.for_one_run(loop.play_episode), program.for_one_run(loop.sampled_score, rollouts)]
         own = [False] * len(jax.tree.leaves(common)) + [True] * len(jax.tree.leaves(run))
         steps = steps if rollouts else steps[:1]
-        peaks = [_working_bytes(_needed(jax.make_jaxpr(step)(common, run).jaxpr), own) for step in steps]
+        traces = [_needed(jax.make_jaxpr(step)(common, run).jaxpr) for step in steps]
+        peaks = [_working_bytes(trace, own) for trace in traces]
         names = tuple(program.variables(program.ProgramOptions(False, rollouts), carry))
         state, instance = tree_bytes(carry), tree_bytes(one_run.own)
         per_run = max(peak[True] for peak in peaks) + 4 * state + 16 * program.STOPS * len(names) + 2 * instance
@@ -60,7 +62,8 @@ class RunResources:
             and per_run <= _TINY_RUN_BYTES
             and max([task.lattice.size, *(max(leaf.shape, default=0) for leaf in jax.tree.leaves(carry))]) <= _TINY_AXIS
         )
-        return cls(tree_bytes(shared) + max(peak[False] for peak in peaks), state, per_run, names, tiny, instance)
+        common_bytes = tree_bytes(shared) + max(peak[False] for peak in peaks)
+        return cls(common_bytes, state, per_run, names, tiny, not _has_loop(traces[0]), instance)
 
     def block_bytes(self, width: int) -> int:
         """The memory of a block of `width` runs, with the problem."""
@@ -82,6 +85,11 @@ def _power_of_two(limit: int) -> int:
 
 def _needed(jaxpr: core.Jaxpr) -> core.Jaxpr:
     return dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars), instantiate=True)[0]
+
+
+def _has_loop(jaxpr: core.Jaxpr) -> bool:
+    bodies = (body for equation in jaxpr.eqns for body in core.jaxprs_in_params(equation.params))
+    return any(equation.primitive.name in ("while", "scan") for equation in jaxpr.eqns) or any(map(_has_loop, bodies))
 
 
 def _working_bytes(jaxpr: core.Jaxpr, own: list[bool]) -> collections.Counter[bool]:

@@ -171,7 +171,7 @@ def _narrow_to_fit(jobs: list[Job], room: Room) -> None:
         while job.width > 1 and (lack := room.lack(job, job.width)):
             job.width //= 2
             narrowed.append((job.width, lack[1]))
-    if narrowed:
+    if narrowed and not any(room.lack(job, 1, 2 * job.resources.state) for job in jobs):  # Else a refusal follows.
         width, limit = min(narrowed)
         warnings.warn(
             f"{limit}, so blocks hold as few as {width} runs. They are slower, and may round differently from those "

@@ -15,10 +15,10 @@ import numpy as np
 
 from rsjax import native
 from rsjax.core.numerics import member
-from rsjax.core.xla.compiling import compile_for
+from rsjax.core.xla.compiling import STRAIGHT_OPTIONS, compile_for
 from rsjax.referee.base import Fault
 from rsjax.sweep import program
-from rsjax.sweep.cells import Block
+from rsjax.sweep.cells import Block, Job
 from rsjax.sweep.checkpoints import Checkpoint, CheckpointHeader, wait_for_lock
 from rsjax.sweep.devices import Workers, on_the_cpu
 from rsjax.sweep.loop import PreparedProblem
@@ -88,12 +88,11 @@ class Program:
     empty_call: float = 0.0  # The seconds of a call that plays nothing. It is measured once a chunk has been slow.
 
     @classmethod
-    def of(
-        cls, options: program.ProgramOptions, shared: PreparedProblem, batch: program.RunBatch, platform: str
-    ) -> "Program":
+    def of(cls, job: Job, shared: PreparedProblem, batch: program.RunBatch, platform: str) -> "Program":
         """Compile for arguments of these shapes."""
-        begin = compile_for(program.begin.lower(shared, batch), platform)
-        return cls(begin, compile_for(program.lower(options, shared, batch, begin.out_info), platform))
+        more = STRAIGHT_OPTIONS if job.resources.tiny and job.resources.straight else {}
+        begin = compile_for(program.begin.lower(shared, batch), platform, **more)
+        return cls(begin, compile_for(program.lower(job.options, shared, batch, begin.out_info), platform, **more))
 
     @property
     def bytes(self) -> int:
@@ -140,7 +139,7 @@ class _Player:
         shared, batch = jax.device_put((job.shared, job.batch(block.runs, block.width)), device)
         with self._compiling.setdefault(key := (job.kind, block.width, device), threading.Lock()):
             if key not in self.programs:
-                started, compiled = time.monotonic(), Program.of(job.options, shared, batch, device.platform)
+                started, compiled = time.monotonic(), Program.of(job, shared, batch, device.platform)
                 self.compile_seconds += time.monotonic() - started
                 self.room.check(job, block.width, compiled.bytes)
                 self.programs[key] = compiled

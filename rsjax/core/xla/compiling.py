@@ -11,8 +11,11 @@ import jax
 
 BRIEF_OPTIONS: dict[str, int] = {"xla_backend_optimization_level": 0}
 """The compiler's options for a program that runs for a moment. The older code generator takes a third of the time."""
+STRAIGHT_OPTIONS: dict[str, int] = {}
+"""Those for vectorised code with no inner loop, which they compile in half the time and leave as fast."""
 if jax.__version_info__ < (0, 11):
-    BRIEF_OPTIONS["xla_cpu_use_fusion_emitters"] = False
+    BRIEF_OPTIONS["xla_cpu_use_fusion_emitters"] = STRAIGHT_OPTIONS["xla_cpu_use_fusion_emitters"] = False
+    STRAIGHT_OPTIONS |= {"xla_backend_optimization_level": 2, "xla_cpu_parallel_codegen_split_count": 4}
 
 _MOST_TRACES = 200
 _TRACES, _JITTED = itertools.count(1), weakref.WeakSet[Any]()
@@ -30,7 +33,7 @@ _GPU_OPTIONS: dict[str, Any] = {
 
 
 def compile_for(lowered: jax.stages.Lowered, platform: str, **more: str | int) -> jax.stages.Compiled:
-    """Compile a lowered program. On a GPU it gets `more` options, and none that the user has set in XLA_FLAGS.
+    """Compile a lowered program, with `more` options. On a GPU, those that the user has set in XLA_FLAGS hold.
 
     On a CPU, jaxlib 0.10 drops the barriers of `materialise` before it fuses, which costs up to four times the time.
     Told to keep them, it refuses the few programs that have one in a very small loop, and those are compiled as usual.
@@ -40,11 +43,11 @@ def compile_for(lowered: jax.stages.Lowered, platform: str, **more: str | int) -
         return lowered.compile({name: value for name, value in _GPU_OPTIONS.items() if name not in flags} | more)
     if platform == "cpu" and jax.__version_info__ < (0, 11):
         try:
-            return lowered.compile({"xla_disable_hlo_passes": "cse_barrier_expander"})
+            return lowered.compile({"xla_disable_hlo_passes": "cse_barrier_expander"} | more)
         except jax.errors.JaxRuntimeError as error:
             if "opt-barrier" not in str(error):
                 raise
-    return lowered.compile()
+    return lowered.compile(more)
 
 
 def jit(function: Callable[..., Any] | None = None, **options: Any) -> Any:
@@ -65,7 +68,3 @@ def jit(function: Callable[..., Any] | None = None, **options: Any) -> Any:
 
     _JITTED.add(jitted := jax.jit(counted, **options))
     return jitted
-
-
-def make_room_to_compile() -> None:  # OLD: delete the call
-    """Nothing."""
