@@ -9,7 +9,7 @@ import textwrap
 from pathlib import Path
 
 import rsjax
-from rsjax.core.shapes import LEGEND
+from rsjax.core.checks import LEGEND
 
 PACKAGES = [
     "mdp", "features", "risk", "operators", "bellman", "hypotheses", "envs", "io", "agents", "sweep", "analysis",

@@ -8,7 +8,7 @@ import argparse
 from pathlib import Path
 
 import rsjax
-from rsjax.plot.confidence import bound, set_size
+from rsjax.plot.curves import bound, set_size
 
 
 def main():

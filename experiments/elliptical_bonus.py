@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from flax import linen
 
 from rsjax import agents
-from rsjax.agents.neural.counts import Novelty
+from rsjax.agents.neural.experience import Novelty
 from rsjax.agents.neural.network import Architecture
 
 

@@ -12,7 +12,7 @@ from report import figure, options, print_table
 import rsjax
 from rsjax import agents, analysis, envs, risk
 from rsjax.analysis.samples import bootstrap
-from rsjax.plot.style import line_styles
+from rsjax.plot.look import line_styles
 
 EPISODES, PROBLEMS, SEEDS = 40_000, 8, 2
 LEARNERS = {name.upper(): agents.Replan(agents.RSDisRLM(name), growth=1.05) for name in ("lsr", "mle")}

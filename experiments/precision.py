@@ -15,8 +15,8 @@ from report import print_table
 from rsjax import agents, bellman, envs, operators, risk
 from rsjax.core.numerics import new_views, to_device
 from rsjax.mdp import rollout
-from rsjax.sweep.episode import loop
-from rsjax.sweep.episode.setup import prepare_problem, set_up
+from rsjax.sweep import loop
+from rsjax.sweep.loop import prepare_problem, set_up
 
 CHUNK = 10_000
 
@@ -32,7 +32,7 @@ def main():
         def episode(carry, index):
             context = agents.Context(shared.task, setting.objective, shared.prepared)
             policy = agent.plan(context, carry.state, None).policy
-            played = rollout(shared.world, policy, loop.stream(jax.random.key(0), loop.WORLD_STREAM, index))
+            played = rollout(shared.referee.world, policy, loop.stream(jax.random.key(0), loop.WORLD_STREAM, index))
             return loop.play_episode(shared, setting, carry, jax.random.key(0), index), (policy, played)
 
         return jax.lax.scan(episode, carry, first + jnp.arange(CHUNK))

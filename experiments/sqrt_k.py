@@ -13,7 +13,7 @@ import numpy as np
 import rsjax
 from rsjax import agents, envs, hypotheses
 from rsjax.analysis.samples import bootstrap
-from rsjax.plot.style import line_styles
+from rsjax.plot.look import line_styles
 
 RISK, GAPS, EPISODES = "cvar:0.5", 0.48 * 0.5 ** (np.arange(13) / 2), 500 * 2 ** np.arange(5)
 AGENTS = {

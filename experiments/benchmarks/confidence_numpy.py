@@ -11,7 +11,7 @@ import rsjax
 from rsjax import bellman, hypotheses
 from rsjax.agents import ModelLSR, Task
 from rsjax.hypotheses.policy_class import step_rules
-from rsjax.operators.forward.host import push_on_host
+from rsjax.operators.host_push import push_on_host
 
 
 def simulator(mdp, risk, policies):

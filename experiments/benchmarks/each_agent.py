@@ -4,7 +4,7 @@ import argparse
 
 import jax
 
-from rsjax.agents.registry import KINDS
+from rsjax.agents import KINDS
 from rsjax.sweep.benchmark import SIZES, time_block
 
 

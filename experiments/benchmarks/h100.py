@@ -17,13 +17,13 @@ import jax
 from jax.experimental import topologies
 
 from rsjax.core import format_bytes
-from rsjax.core.xla.options import compile_for
-from rsjax.core.xla.target import targeting
+from rsjax.core.xla.compiling import compile_for
+from rsjax.core.xla.tuning import targeting
+from rsjax.sweep import program
+from rsjax.sweep.arguments import Request
 from rsjax.sweep.benchmark import PROBLEMS, case, cases
-from rsjax.sweep.episode import program
-from rsjax.sweep.plan.device import Device
-from rsjax.sweep.plan.prepare import prepare_sweep
-from rsjax.sweep.request.arguments import Request
+from rsjax.sweep.cells import prepare_sweep
+from rsjax.sweep.devices import Device
 
 NAME, MEMORY = "NVIDIA H100 80GB HBM3", 84_942_979_072
 H100 = Device("gpu", NAME, MEMORY * 3 // 4)  # JAX takes three quarters of a card.
@@ -103,7 +103,7 @@ def compiled(job, width, sharding):
 
 
 def row(kind, name, width, sharding):
-    request = Request.of(*case(kind, name), episodes=1000, seeds=1, reference=False)
+    request = Request(*case(kind, name), episodes=1000, seeds=1, reference=False)
     job = prepare_sweep(request, H100).jobs[0]
     width = width or job.width
     launches, memory = compiled(job, width, sharding)

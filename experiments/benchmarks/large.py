@@ -13,7 +13,7 @@ from timing import call
 
 import rsjax
 from rsjax import agents
-from rsjax.agents.registry import KINDS
+from rsjax.agents import KINDS
 
 PROBLEMS = {  # The source, the options of rsjax.load, tau, Linear-CVaR's bonus and the episodes.
     "machine": ("dra-q-la/machine.csv", {"horizon": 20, "start": 1}, 0.5, 1.0, 4000),

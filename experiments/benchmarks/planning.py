@@ -16,7 +16,7 @@ import numpy as np
 
 import rsjax
 from rsjax import bellman, risk
-from rsjax.bellman.penalties.windows import StateWindows
+from rsjax.bellman.planners.penalties import StateWindows
 from rsjax.bellman.planners.thresholds import shortfall_penalty
 
 TAU = 0.1

@@ -57,7 +57,7 @@ def measure(name):
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
     width = (solution.upper - solution.lower) / abs(solution.value)
     bracket = "exact" if solution.exact else f"{solution.lower:,.5g} to {solution.upper:,.5g} ({width:.2%})"
-    played = simulated(solution) if isinstance(solution.policy, BudgetPolicy) and not mdp.endless else ""
+    played = simulated(solution) if isinstance(solution.policy, BudgetPolicy) and not mdp.infinite_horizon else ""
     cells = [name, f"{mdp.num_states:,}", mdp.horizon, spec, f"{solution.value:,.5g}", bracket, played]
     print(json.dumps([[*map(str, cells), f"{seconds:.1f}", f"{peak / 1e9:.2f}"], seconds]))
 

@@ -10,7 +10,7 @@ from rsjax.agents.confidence.base import Comparison, ConfidenceAgent
 from rsjax.agents.confidence.models import ModelEstimator, ModelLSR, ModelMLE
 from rsjax.agents.confidence.sets import Ellipsoid, LikelihoodRegion, ListedSet, ModelSet
 from rsjax.agents.protocol import Audit, Context, Decision, Task, Truth, resolved
-from rsjax.core import Array, Index, InputError, PyTree, Scalar
+from rsjax.core import Array, Index, InputError, PyTree, Scalar, jit
 from rsjax.core.numerics import at_step, map_in_batches, member, once_on_host
 from rsjax.hypotheses.infinite import InfiniteModels
 from rsjax.mdp import MDP, Policy, TablePolicy, Trajectory
@@ -151,7 +151,7 @@ def explorations(policy: TablePolicy, allowed: Array) -> Exploration:
 
 
 @once_on_host
-@jax.jit
+@jit
 def _executed_regret(mdp: MDP, regret_of: Callable[[Policy], Array], policies: TablePolicy) -> jax.Array:
     """The regret of each model's H exploring policies, summed."""
 

@@ -10,7 +10,7 @@ import numpy as np
 from rsjax.agents.confidence.base import Candidates, Comparison, ConfidenceAgent, cdf_errors, is_negligible
 from rsjax.agents.confidence.values import ValueEstimator, ValueLSR, ValueMLE
 from rsjax.agents.protocol import Audit, Context, Decision, Task, Truth, resolved
-from rsjax.core import Array, Index, InputError, PyTree, check_memory, is_traced
+from rsjax.core import Array, Index, InputError, PyTree, check_memory, is_traced, jit
 from rsjax.core.numerics import once_on_host
 from rsjax.hypotheses import PolicyClass, ValueClass
 from rsjax.hypotheses.base import MEMORY_SHARE
@@ -217,13 +217,13 @@ def _is_realizable(whose: str, distance: Array, incompleteness: Array) -> Array:
 
 
 @once_on_host
-@jax.jit(static_argnums=2)
+@jit(static_argnums=2)
 def _best_of_tails(rank: jax.Array, tail_of: jax.Array, tails: int) -> jax.Array:
     return jax.ops.segment_max(rank.reshape(len(tail_of), -1), tail_of, tails).ravel()
 
 
 @once_on_host
-@jax.jit
+@jit
 def _beliefs(start: Array, values: ValueClass, policies: PolicyClass, risk: RiskMeasure) -> tuple[Array, Array]:
     """ρ(Z_1) and the distribution of Z_1 for each policy and f_1. The start state is part of the risk."""
     rules, laws = policies.rules[0][:, :, 0], values.laws[0][:, :, 0]
@@ -234,7 +234,7 @@ def _beliefs(start: Array, values: ValueClass, policies: PolicyClass, risk: Risk
 
 
 @once_on_host
-@jax.jit
+@jit
 def _greedy_beliefs(
     start: Array, values: ValueClass, policies: GreedyPolicies, risk: RiskMeasure
 ) -> tuple[Array, Array]:
@@ -245,7 +245,7 @@ def _greedy_beliefs(
 
 
 @once_on_host
-@jax.jit
+@jit
 def _compare(mdp: MDP, values: ValueClass, policies: PolicyClass) -> tuple[Array, Array, list[Array]]:
     """The class's distance from the truth, its completeness error, and the constraints on the true chains."""
     steps = zip(tail_laws(mdp, policies), values.laws, reachable(mdp), strict=True)

@@ -27,7 +27,7 @@ from rsjax.analysis.results import (
 )
 from rsjax.core import InputError, RsjaxWarning
 from rsjax.sweep import open_results, results_file
-from rsjax.sweep.grids import bare
+from rsjax.sweep.arguments import bare
 from rsjax.sweep.results_file import CHOSEN, REGRET_ERROR, RUN_DIMENSIONS, TUNING, configuration_of, is_tuned
 
 Parts = dict[str, xr.Dataset]  # By the name that a message gives each.

@@ -13,7 +13,7 @@ import xarray as xr
 from rsjax.core import InputError, check_choice, unknown
 from rsjax.risk import parse
 from rsjax.sweep import results_file
-from rsjax.sweep.grids import bare
+from rsjax.sweep.arguments import bare
 from rsjax.sweep.results_file import CHOSEN, GAP, OPTIMUM, OPTIMUM_SOURCE, ROUNDING_STEP, RUN_DIMENSIONS, is_tuned
 
 REGRET, VALUE = "cumulative_regret", "monte_carlo_value"

@@ -25,8 +25,7 @@ from rsjax.mdp.unrounded import problem_on_its_lattice
 from rsjax.operators.statistics.ridge import MixtureFit
 from rsjax.referee import referee_for
 from rsjax.risk import RiskMeasure, parse
-from rsjax.sweep.arguments import Problems, Request, Risks
-from rsjax.sweep.grids import Agents
+from rsjax.sweep.arguments import Agents, Problems, Request, Risks
 from rsjax.sweep.results_file import configuration_of, played_as
 
 Episodes = int | Sequence[int] | np.ndarray

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from rsjax.bellman.scoring import current_policy
-from rsjax.core import Array, Index, InputError, Node, check_count, check_memory
+from rsjax.core import Array, Index, InputError, Node, check_count, check_memory, jit
 from rsjax.core.numerics import (
     at_step,
     backward,
@@ -73,7 +73,7 @@ def reward_to_go(problem: ProblemLike, policy: Policy) -> tuple[Array, ...]:
         return _reward_to_go(mdp, policy)
 
 
-@jax.jit
+@jit
 def _reward_to_go(mdp: MDP, policy: Policy) -> tuple[jax.Array, ...]:
     table, probs = tabulate(mdp, policy), []
     mixed = jnp.ones((mdp.num_states, mdp.lattice.size, 1))
@@ -89,7 +89,7 @@ def _mix(probs: jax.Array, rule: jax.Array) -> jax.Array:
     return (weights[..., None] * probs).sum(2)
 
 
-@jax.jit(static_argnums=2)
+@jit(static_argnums=2)
 def step_back(mdp: MDP, mixed: jax.Array, step: int) -> jax.Array:
     """A step's distributions, from the next one's [S, Y, X] under its rule. If one level serves all, it still does."""
     _, levels, _, values = step_shape(mdp, step)
@@ -177,7 +177,7 @@ def next_cdfs(mdp: MDP, policy: TablePolicy) -> jax.Array:
 
 
 @once_on_host
-@jax.jit(static_argnums=2)
+@jit(static_argnums=2)
 def _next_cdfs_of_each(mdps: MDP, policies: TablePolicy, entries: int) -> Array:
     return map_in_batches(next_cdfs, (mdps, policies), entries)
 
@@ -197,6 +197,3 @@ def shifted_cdfs(table: Array, leading: tuple[Index, ...], level: Index, shift: 
 def levels_in_use(mdp: MDP, policy: TablePolicy) -> int:
     """The number of levels that `next_cdfs` keeps."""
     return 1 if policy.is_markov else mdp.lattice.levels[-2]
-
-
-law_shape = step_shape  # OLD

@@ -252,6 +252,3 @@ def _checked_table(mdp: MDP, policy: Policy) -> TablePolicy:
     """`policy` as a table on the lattice of `mdp`, if it is valid and its distribution fits in memory."""
     check_fits(mdp, evaluation_bytes, memory_budget())
     return check_policy(mdp, policy)
-
-
-true_law = true_distribution  # OLD

@@ -101,7 +101,7 @@ def solve(
     Raises:
         TooLargeError: Before anything large is allocated, with a resolution that would fit.
 
-    >>> from rsjax.envs.linear import zero_mean
+    >>> from rsjax.envs import zero_mean
     >>> solution = solve(zero_mean(), "cvar:0.2")
     >>> round(solution.value, 6), solution.exact
     (-1.407335, True)

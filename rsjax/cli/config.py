@@ -27,8 +27,7 @@ from rsjax.io.files import decode, read_bytes
 from rsjax.io.sources import is_named, load
 from rsjax.mdp import Environment, ProblemLike, as_problem
 from rsjax.sweep import Dask, Grid, ProblemGrid, Submitit, driver
-from rsjax.sweep.arguments import Problems, Request
-from rsjax.sweep.grids import INSTANCE, MOST_PROBLEMS
+from rsjax.sweep.arguments import INSTANCE, MOST_PROBLEMS, Problems, Request
 from rsjax.sweep.playing import RunOptions
 from rsjax.sweep.tuning import Tuning, tune
 

@@ -17,7 +17,6 @@ Index: TypeAlias = int | Array
 """One whole number, such as a step or a state, which may be traced."""
 PyTree: TypeAlias = Any
 """Arrays in any nest of tuples, lists, dicts and nodes, such as the state of a user's agent."""
-NO_TABLE: Any = None  # The default of an array that only a problem with a table has.
 
 
 def static(**options: Any) -> Any:

@@ -14,7 +14,7 @@ import numpy as np
 
 from rsjax.bellman import plan
 from rsjax.bellman.distributional import step_back
-from rsjax.core import Array, Index, InputError, Node, Scalar, check_memory, is_traced, static
+from rsjax.core import Array, Index, InputError, Node, Scalar, check_memory, is_traced, jit, static
 from rsjax.core.numerics import at_step, first_maximum, map_in_batches, once_on_host, running_total, tie_tolerance
 from rsjax.hypotheses.base import MEMORY_SHARE
 from rsjax.hypotheses.covers import distinct
@@ -110,7 +110,7 @@ def under(candidates: Array, actions: Array) -> Array:
 
 
 @once_on_host
-@jax.jit(static_argnums=2)
+@jit(static_argnums=2)
 def under_greedy_rule(mdp: MDP, form: Form, step: int, candidates: Array, threshold: Scalar) -> Array:
     """A step's distributions [..., S, levels, A, X], each under its own greedy rule."""
     return under(candidates, _actions(form, mdp.lattice, mdp.allowed, step, candidates, threshold))
@@ -133,7 +133,7 @@ def optimal_chain(mdp: MDP, risk: RiskMeasure, probs: Array | None = None) -> li
     return chain
 
 
-@jax.jit
+@jit
 def _chain(mdp: MDP, form: Form, threshold: Scalar) -> list[Array]:
     chain: list[Array] = []
     following: Array = jnp.ones((mdp.num_states, 1, 1))
@@ -144,7 +144,7 @@ def _chain(mdp: MDP, form: Form, threshold: Scalar) -> list[Array]:
 
 
 @once_on_host
-@jax.jit(static_argnums=1)
+@jit(static_argnums=1)
 def _rules(form: Form, lattice: Lattice, allowed: Array, laws: Sequence[Array], thresholds: Array) -> tuple[Array, ...]:
     def rules(threshold: jax.Array) -> tuple[jax.Array, ...]:
         steps = (_actions(form, lattice, allowed, h, step, threshold) for h, step in enumerate(laws))
@@ -181,7 +181,7 @@ def thresholds_of_returns(form: Form, lattice: Lattice, probs: Array) -> Array:
 
 
 @once_on_host
-@jax.jit(static_argnums=1)
+@jit(static_argnums=1)
 def _best_thresholds(form: Form, lattice: Lattice, start: Array, allowed: Array, candidates: Array) -> jax.Array:
     """For each first-step candidate of [J, S, A, N], the largest b at which its greedy rule has the greatest value."""
     atoms = jnp.asarray(lattice.atoms)

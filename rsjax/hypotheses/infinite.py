@@ -10,7 +10,7 @@ import numpy as np
 import scipy
 from numpy.typing import ArrayLike
 
-from rsjax.core import Array, InputError, Scalar, check_flag, check_number, finite_array, is_traced, static
+from rsjax.core import Array, InputError, Scalar, check_flag, check_number, finite_array, is_traced, jit, static
 from rsjax.core.numerics import member, once_on_host, total
 from rsjax.hypotheses import eluder
 from rsjax.hypotheses.base import list_of
@@ -86,7 +86,7 @@ class InfiniteModels(Models):
         return member(self.listed.mdps, 0)._with(probability=probability, **tables)
 
     @once_on_host
-    @jax.jit
+    @jit
     def _likeliest(self, mdp: MDP) -> tuple[jax.Array, jax.Array]:
         """The probabilities of the member that makes `mdp`'s outcomes likeliest, and their distance from its own."""
         true = probabilities_at(self.listed.outcomes, mdp)
@@ -113,7 +113,7 @@ class InfiniteModels(Models):
         return False
 
 
-@jax.jit
+@jit
 def _mdps_at(models: InfiniteModels, points: Array) -> MDP:
     return jax.lax.map(models._mdp, points)
 

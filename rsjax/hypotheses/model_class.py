@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from rsjax.core import Array, InputError, Node, Scalar, check_memory
+from rsjax.core import Array, InputError, Node, Scalar, check_memory, jit
 from rsjax.core.numerics import member, once_on_host, total
 from rsjax.core.xla.tuning import materialise
 from rsjax.hypotheses import eluder
@@ -224,13 +224,13 @@ def _locate(outcomes: Array, trajectory: Trajectory, seen: Array) -> tuple[tuple
 
 
 @once_on_host
-@jax.jit
+@jit
 def _distance(outcomes: Array, log_probs: Array, mdp: MDP) -> jax.Array:
     excess = jnp.maximum(jnp.exp(log_probs[..., :-1, :]) - probabilities_at(outcomes, mdp)[..., None], 0)
     return excess.sum(-2).max((0, 1, 2))
 
 
-@jax.jit
+@jit
 def probabilities_at(outcomes: Array, mdp: MDP) -> jax.Array:
     """The probability that `mdp` gives to each of a class's `outcomes`: [T, S, A, U], with the longer of the two T."""
     codes = mdp.next_state * mdp.lattice.span + mdp.shift

@@ -12,7 +12,17 @@ import numpy as np
 from jax.experimental import checkify
 from numpy.typing import ArrayLike
 
-from rsjax.core import Array, InputError, TooLargeError, check_memory, check_number, finite_array, is_traced, static
+from rsjax.core import (
+    Array,
+    InputError,
+    TooLargeError,
+    check_memory,
+    check_number,
+    finite_array,
+    is_traced,
+    jit,
+    static,
+)
 from rsjax.core.numerics import once_on_host
 from rsjax.core.numerics.arrays import sum_terms, terms_of
 from rsjax.core.user_code import ProgramHash, attributed, call_on_copies, check_arguments, keyed_on, outline, user_parts
@@ -187,7 +197,7 @@ def _member(family: Family, theta: jax.Array) -> MDP:
     return mdp
 
 
-@jax.jit(static_argnums=0)
+@jit(static_argnums=0)
 def _table(family: Family, theta: jax.Array) -> jax.Array:
     return call_on_copies(lambda theta: _member(family, theta).probability, theta)
 
@@ -197,7 +207,7 @@ def _at_inner_point(family: Family, low: Array, high: Array) -> np.ndarray:
 
 
 @once_on_host
-@jax.jit(static_argnums=0)
+@jit(static_argnums=0)
 def _with_derivatives(family: Family, theta: Array) -> tuple[Array, Array]:
     return _table(family, theta), jax.jacfwd(functools.partial(_table, family))(theta)
 

@@ -13,7 +13,7 @@ from numpy.typing import ArrayLike
 
 from rsjax import bellman
 from rsjax.bellman.planners import markov_planner, planner_for
-from rsjax.core import Array, Index, InputError, Node, check_number, finite_array, is_traced, static
+from rsjax.core import Array, Index, InputError, Node, check_number, finite_array, is_traced, jit, static
 from rsjax.core.numerics import at_step_on_host, map_in_batches, matmul, member, once_on_host
 from rsjax.core.user_code import afresh, user_parts
 from rsjax.hypotheses.base import HypothesisClass, check_kind, check_power, check_size, check_table, list_of
@@ -220,7 +220,7 @@ def step_rules(mdp: MDP, policy: TablePolicy) -> list[np.ndarray]:
 
 
 @once_on_host
-@jax.jit
+@jit
 def under_rules(candidates: Array, rules: Array) -> Array:
     """The distributions [..., A, X] with the action drawn from the rules [..., A]. The leading axes broadcast."""
     return (rules[..., None] * candidates).sum(-2)
@@ -321,7 +321,7 @@ def _plan_all(models: ModelClass, risk: RiskMeasure) -> ModelPlans:
     return ModelPlans(values, plans.policy, _push_each(models.mdps, policies), policies)
 
 
-@jax.jit
+@jit
 def _on_true_rewards(task: Task, stack: MDP, risk: RiskMeasure) -> tuple[jax.Array, Policy]:
     """Each model's optimal value and policy, from the same recursions that the other learners use."""
 
@@ -336,6 +336,6 @@ def _on_true_rewards(task: Task, stack: MDP, risk: RiskMeasure) -> tuple[jax.Arr
     return map_in_batches(plan, (stack,), task.num_states * task.num_actions * task.lattice.size)
 
 
-@jax.jit
+@jit
 def _push_each(mdps: MDP, policies: Policy) -> jax.Array:
     return map_in_batches(forward_push, (mdps, policies), mdps.num_states * mdps.num_actions * mdps.lattice.size)

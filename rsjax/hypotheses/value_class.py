@@ -11,7 +11,7 @@ import scipy
 from numpy.typing import ArrayLike
 
 from rsjax.bellman.distributional import step_back, step_shape
-from rsjax.core import Array, InputError, is_traced, static
+from rsjax.core import Array, InputError, is_traced, jit, static
 from rsjax.core.numerics import at_step, at_step_on_host, first_minimum, map_in_batches, member, once_on_host
 from rsjax.hypotheses import eluder
 from rsjax.hypotheses.base import HypothesisClass, check_kind, check_size, check_table, list_of
@@ -34,8 +34,8 @@ from rsjax.mdp.unrounded import on_its_lattice
 from rsjax.risk import Form, RiskMeasure, parse
 from rsjax.risk.base import as_it_is_now
 
-_step_back_each = jax.jit(jax.vmap(step_back, (None, 0, None)), static_argnums=2)
-_step_back_in_each_model = once_on_host(jax.jit(jax.vmap(_step_back_each, (0, None, None)), static_argnums=2))
+_step_back_each = jit(jax.vmap(step_back, (None, 0, None)), static_argnums=2)
+_step_back_in_each_model = once_on_host(jit(jax.vmap(_step_back_each, (0, None, None)), static_argnums=2))
 
 
 class ValueClass(HypothesisClass):
@@ -281,7 +281,7 @@ def _completeness(mdp: MDP, values: ValueClass, policies: PolicyClass | GreedyPo
     return (jnp if is_traced(errors) else np).stack(errors).max()
 
 
-measure_completeness = jax.jit(_completeness)  # `completeness_error` for listed policies. It can be traced.
+measure_completeness = jit(_completeness)  # `completeness_error` for listed policies. It can be traced.
 greedy_completeness = once_on_host(_completeness)  # Greedy rules are compared on the host, a threshold at a time.
 
 
@@ -301,7 +301,7 @@ def tail_laws(mdp: MDP, policies: PolicyClass) -> list[Array]:
     return steps
 
 
-_tails_in_each_model = jax.jit(jax.vmap(tail_laws, (0, None)))
+_tails_in_each_model = jit(jax.vmap(tail_laws, (0, None)))
 
 
 def _ended(mdp: MDP) -> np.ndarray:
@@ -310,7 +310,7 @@ def _ended(mdp: MDP) -> np.ndarray:
 
 
 @once_on_host
-@jax.jit
+@jit
 def reachable(mdp: MDP) -> list[jax.Array]:
     """For each step, the [S, levels, A] that some policy can reach."""
     cells, seen = [], jnp.asarray(mdp.start)[:, None] > 0

@@ -100,8 +100,6 @@ class Sheet:
         listed = ", ".join(lines[:8]) + (", ..." if len(lines) > 8 else "")
         return f"{self.name}, {self.unit}{'s' * (len(lines) > 1)} {listed}"
 
-    place = where  # OLD: use where
-
     def error(self, row: Row, message: str) -> InputError:
         """The error for a fault in one row."""
         return InputError(f"{self.where(row)}: {message}")

@@ -107,8 +107,6 @@ class MDP(Node):
         """Whether the horizon is `math.inf`."""
         return self.horizon == math.inf
 
-    endless = infinite_horizon  # OLD: use infinite_horizon
-
     @property
     def num_states(self) -> int:
         """S."""

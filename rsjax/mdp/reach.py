@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from rsjax.core import Array, Index
+from rsjax.core import Array, Index, jit
 from rsjax.core.numerics import at_step, at_step_on_host, backward, once_on_host
 from rsjax.mdp.lattice import Lattice, common_step
 from rsjax.mdp.model import MDP, require_horizon
@@ -37,7 +37,7 @@ def lattice_rewards(lattice: Lattice, step: Index | slice, shift: Array) -> jax.
     return lattice.step * (jnp.asarray(np.asarray(lattice.low, np.float64))[step] + shift)
 
 
-@jax.jit(static_argnums=1)
+@jit(static_argnums=1)
 def return_bounds(mdp: MDP, rounded: bool) -> tuple[jax.Array, jax.Array]:
     """The least and the greatest return that some policy gets with positive probability, in reward units."""
     return _path_bounds(mdp, lambda step: step_rewards(mdp, step, rounded))
@@ -101,7 +101,7 @@ def largest_rounding_error(mdp: MDP) -> float:
     return 0.0 if mdp.lattice.exact else min(mdp.lattice.largest_error, max(map(abs, rounding_error(mdp))))
 
 
-@jax.jit
+@jit
 def _rounding_error(mdp: MDP, unit: float, low: Array) -> tuple[jax.Array, jax.Array]:
     def errors(step: Index) -> jax.Array:
         true, rounded = step_rewards(mdp, step, False), unit * (low[step] + at_step(mdp.shift, step))

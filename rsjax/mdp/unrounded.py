@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from rsjax.core import Array, Index, is_traced
+from rsjax.core import Array, Index, is_traced, jit
 from rsjax.core.numerics import once_on_host
 from rsjax.mdp.lattice import Lattice, covering_lattice, lattice_limits, round_up
 from rsjax.mdp.model import MDP, require_horizon
@@ -66,7 +66,7 @@ def neighbours(lattice: Lattice, step: Index, reward: Array) -> tuple[jax.Array,
     return (jnp.floor(points) - low).astype(jnp.int32), points - jnp.floor(points)
 
 
-@jax.jit
+@jit
 def _neighbours_of_all(mdp: MDP) -> tuple[jax.Array, jax.Array]:
     """`neighbours` of every outcome, [T, S, A, O]."""
     alike = mdp.stationary and mdp.discount == 1 and mdp.terminal_reward is None and len(set(mdp.lattice.low)) == 1

@@ -16,8 +16,7 @@ from rsjax.core import InputError
 from rsjax.plot.layout import AnyAxes, logarithmic
 from rsjax.plot.look import Keywords, Look, look_of
 from rsjax.plot.sheet import Panel, Sheet
-from rsjax.sweep.arguments import Problems, Risks
-from rsjax.sweep.grids import Agents
+from rsjax.sweep.arguments import Agents, Problems, Risks
 from rsjax.sweep.results_file import GAP
 
 # In `bound` an agent has a colour and a marker, and each of these curves has its dashes.

@@ -20,7 +20,7 @@ from matplotlib.mathtext import MathTextParser
 from rsjax.analysis.results import REGRET, named, select, values_at
 from rsjax.core import InputError, RsjaxWarning, check_choice, check_number, unknown
 from rsjax.core.checks import check_flag, check_keywords
-from rsjax.sweep.grids import bare
+from rsjax.sweep.arguments import bare
 from rsjax.sweep.results_file import AGENT_ORDER, CHOSEN, configuration_of
 
 Keywords = dict[str, Any]  # For one of Matplotlib's functions.

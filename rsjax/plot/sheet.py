@@ -22,7 +22,7 @@ from rsjax.analysis.samples import Cell, Runs, Series, bootstrap
 from rsjax.core import InputError, RsjaxWarning
 from rsjax.plot.layout import AnyAxes, Key, inches, lay_out, logarithmic, new_figure, uncrowd_x, wrap
 from rsjax.plot.look import Keywords, Look, agent_styles, listed
-from rsjax.sweep.grids import bare
+from rsjax.sweep.arguments import bare
 from rsjax.sweep.results_file import GAP
 
 _MOST_PANELS, _MOST_LISTED, _MOST_SPELT_OUT = 36, 60, 10

@@ -19,7 +19,7 @@ from rsjax.plot.layout import AnyAxes, named_x, swept_x
 from rsjax.plot.look import Keywords, look_of
 from rsjax.plot.sheet import Sheet
 from rsjax.sweep import tuning_runs
-from rsjax.sweep.grids import bare, with_settings
+from rsjax.sweep.arguments import bare, with_settings
 from rsjax.sweep.results_file import CHOSEN, TUNING
 
 _RING: Keywords = {"marker": "o", "markerfacecolor": "none", "linestyle": "", "zorder": 3}

@@ -12,7 +12,7 @@ from rsjax.agents import Agent, Context, Decision, Truth
 from rsjax.agents.replan import learner_of
 from rsjax.bellman.planners import markov_planner
 from rsjax.bellman.planners.entropic import hinges_on_underflow
-from rsjax.core import Array, Index, InputError, PyTree, Scalar, is_traced
+from rsjax.core import Array, Index, InputError, PyTree, Scalar, is_traced, jit
 from rsjax.core.numerics import map_in_batches, member, to_device, total
 from rsjax.core.xla.tuning import materialise, replace_if
 from rsjax.io.policy_file import kind_of
@@ -143,7 +143,7 @@ def _regret_of(referee: ExactReferee, risk: RiskMeasure, optimum: Optimum, polic
     return referee.score(risk, optimum, policy).regret
 
 
-@jax.jit(static_argnums=4)
+@jit(static_argnums=4)
 def _score_menu(referee: ExactReferee, risk: RiskMeasure, optimum: Optimum, menu: Policy, search: bool) -> Score:
     """The score of each policy of a stack. With `search`, one that meets a flaw gets the regret NaN."""
 

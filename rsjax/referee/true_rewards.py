@@ -19,7 +19,7 @@ import numpy as np
 from rsjax.bellman.planners import markov_planner
 from rsjax.bellman.planners.entropic import EntropicPlanner
 from rsjax.bellman.solvers.budgets import every_sum
-from rsjax.core import Array, Index, InputError, PyTree, RsjaxWarning, Scalar, is_traced, static
+from rsjax.core import Array, Index, InputError, PyTree, RsjaxWarning, Scalar, is_traced, jit, static
 from rsjax.core.numerics import once_on_host
 from rsjax.core.user_code import user_parts
 from rsjax.core.xla.tuning import replace_if
@@ -279,7 +279,7 @@ class TrueRewardReferee(ExactReferee, kw_only=True):
         return found
 
 
-@jax.jit
+@jit
 def _tabulated(referee: TrueRewardReferee, policy: Policy) -> tuple[GridPolicy, jax.Array]:
     """A policy as a table, and the share of its steps in which the table acts otherwise."""
     mdp, played = referee.world, referee._pilots(policy, 2000)

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from rsjax.core import Array, InputError, Node, Scalar, check_number
+from rsjax.core import Array, InputError, Node, Scalar, check_number, jit
 from rsjax.core.numerics import float64_on_host
 from rsjax.core.user_code import current_code
 from rsjax.mdp import Distribution
@@ -60,7 +60,7 @@ class RiskMeasure(Node):
         return self.value(atoms, probs)
 
 
-@jax.jit
+@jit
 def _value(risk: RiskMeasure, atoms: jax.Array, probs: jax.Array) -> jax.Array:
     return risk.value(atoms, probs)
 

@@ -248,8 +248,6 @@ class Request:
         self.variants, self.instances = problems._variants() if isinstance(problems, ProblemGrid) else ([], 0)
         self.given_optima, self.grid_optima = self._given_optima(reference), reference is not False
 
-    of = classmethod(lambda cls, *arguments, **named: cls(*arguments, **named))  # OLD: use Request(...)
-
     def varied(self, **changes: object) -> Self:
         """A copy with other values, already checked, for some attributes."""
         vars(other := copy.copy(self)).update(changes)

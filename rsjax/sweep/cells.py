@@ -17,7 +17,7 @@ import numpy as np
 import xarray as xr
 
 from rsjax import native
-from rsjax.core import InputError, PyTree, memory_budget
+from rsjax.core import InputError, PyTree, jit, memory_budget
 from rsjax.core.numerics import digest, to_host
 from rsjax.core.user_code import ProgramHash, attributed, fresh_key, keyed_on, user_parts
 from rsjax.core.xla.tuning import targeting
@@ -301,7 +301,7 @@ def _own_leaves(shared: PreparedProblem, differing: tuple[bool, ...]) -> tuple[n
     return tuple(leaf if own else None for leaf, own in zip(leaves, differing, strict=True))
 
 
-@jax.jit
+@jit
 def _salted(keys: jax.Array, salts: jax.Array) -> jax.Array:
     typed = jax.random.wrap_key_data(keys, impl="threefry2x32")
     return jax.random.key_data(jax.vmap(jax.random.fold_in)(typed, salts))

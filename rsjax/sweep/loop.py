@@ -14,11 +14,10 @@ import numpy as np
 from rsjax.agents import Agent, Audit, Context, Replan
 from rsjax.agents.protocol import checked_decision
 from rsjax.agents.replan import learner_of
-from rsjax.core import Index, InputError, Node, PyTree
+from rsjax.core import Index, InputError, Node, PyTree, jit
 from rsjax.core.numerics import Sum
 from rsjax.core.user_code import attributed, check_returned
 from rsjax.mdp import Policy, Problem, Task, check_form
-from rsjax.mdp.problem import World
 from rsjax.operators.statistics.history import dropped_transitions
 from rsjax.referee import Optimum, Referee, RunParameters, Score, referee_for
 from rsjax.referee.base import HISTORY_FULL, Fault, first_of, has_own_plan
@@ -37,11 +36,6 @@ class PreparedProblem(Node):
     referee: Referee  # It holds the truth.
     task: Task  # What the agent knows of it.
     prepared: PyTree = None  # The answer of `Agent.prepare`.
-
-    @property
-    def world(self) -> World:  # OLD: use referee.world
-        """The true problem."""
-        return self.referee.world
 
     @property
     def own_arrays(self) -> PyTree:
@@ -147,7 +141,7 @@ def play_episode(shared: PreparedProblem, run: RunParameters, carry: Carry, key:
     )
 
 
-@jax.jit  # Traced once, however often its shapes are asked for.
+@jit  # Traced once, however often its shapes are asked for.
 def _play(
     shared: PreparedProblem, run: RunParameters, state: PyTree, scored: PyTree, key: jax.Array, episode: Index
 ) -> tuple[PyTree, Audit, PyTree, jax.Array]:

@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from rsjax.core import Array, Index, Node, PyTree
+from rsjax.core import Array, Index, Node, PyTree, jit
 from rsjax.core.xla.batch_last import vmap_last
 from rsjax.mdp import Policy
 from rsjax.referee.base import Fault, RunParameters
@@ -77,19 +77,19 @@ def _map_first(function: Callable[[PyTree, PyTree], PyTree], shared: PyTree, bat
     return jax.tree.map(lambda leaf: jnp.asarray(leaf)[None], function(shared, jax.tree.map(lambda x: x[0], batch)))
 
 
-@jax.jit(keep_unused=True)  # A carry that needs no argument would otherwise be made on the first device.
+@jit(keep_unused=True)  # A carry that needs no argument would otherwise be made on the first device.
 def begin(shared: PreparedProblem, batch: RunBatch) -> loop.Carry:
     """The carry of every run before the first episode."""
     return jax.tree.map(lambda leaf: leaf.astype(leaf.dtype), _map_first(begin_one, shared, batch))
 
 
-@jax.jit
+@jit
 def final_policies(shared: PreparedProblem, batch: RunBatch, carry: loop.Carry, episodes: Index) -> Policy:
     """The policy that each run hands over."""
     return _map_first(for_one_run(loop.final_policy), (shared, episodes), (batch, carry))
 
 
-@jax.jit(static_argnums=0)
+@jit(static_argnums=0)
 def advance(
     options: ProgramOptions,
     shared: PreparedProblem,

@@ -20,6 +20,7 @@ from rsjax.core import (
     check_count,
     check_memory,
     is_traced,
+    jit,
     memory_budget,
 )
 from rsjax.core.numerics import member, new_views, to_device
@@ -113,7 +114,7 @@ def _report(name: str, fault: Fault, words: Array) -> np.ndarray:
     return np.zeros(np.shape(fault.kind), np.int8)
 
 
-@jax.jit(static_argnames="episodes")
+@jit(static_argnames="episodes")
 def _simulate(
     shared: PreparedProblem, parameters: RunParameters, key: jax.Array, episodes: int
 ) -> tuple[Simulation, Fault]:

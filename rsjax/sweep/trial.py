@@ -16,7 +16,7 @@ import numpy as np
 from rsjax.agents import Agent, Audit
 from rsjax.agents.uniform import UniformPolicy
 from rsjax.bellman.planners import single_risk
-from rsjax.core import InputError, Node, PyTree, RsjaxWarning, is_traced
+from rsjax.core import InputError, Node, PyTree, RsjaxWarning, is_traced, jit
 from rsjax.core.numerics import new_views
 from rsjax.core.user_code import (
     afresh,
@@ -217,7 +217,7 @@ def _wander(env: Environment, key: jax.Array, episodes: int) -> Trajectory:
     return jax.lax.map(lambda key: play_environment(env, UniformPolicy(env.num_actions), key)[0], keys)
 
 
-_wander_briefly = jax.jit(_wander, static_argnums=2, compiler_options=BRIEF_OPTIONS)
+_wander_briefly = jit(_wander, static_argnums=2, compiler_options=BRIEF_OPTIONS)
 
 
 def _under_way(played: Trajectory) -> np.ndarray:

@@ -70,7 +70,7 @@ def test_regret_is_finite_and_never_negative_and_learners_learn(name):
 
 
 def lowered_for(platform, agent, measure):
-    job = prepare_sweep(Request.of(problem(), agent, measure, episodes=10, seeds=2)).jobs[0]
+    job = prepare_sweep(Request(problem(), agent, measure, episodes=10, seeds=2)).jobs[0]
     batch = job.batch([(0, 0, 0, 0)], 2)
     arguments = job.shared, batch, jax.eval_shape(program.begin, job.shared, batch)
     bounds = np.zeros(program.STOPS + 1, np.int32), np.int32(0), np.int32(0)

@@ -125,7 +125,7 @@ def computations_with(text, marker):
 def test_the_compiler_leaves_planning_and_scoring_out_of_the_ordinary_episode(width, runs_last):
     problem = random_problem(0, **SIZES["wide"])
     with using("native"):
-        job = prepare_sweep(Request.of(problem, Replan(agents.UCBVI()), "mean", episodes=9, seeds=1)).jobs[0]
+        job = prepare_sweep(Request(problem, Replan(agents.UCBVI()), "mean", episodes=9, seeds=1)).jobs[0]
         batch = job.batch([(0, 0, 0, 0)], width)
         arguments = job.shared, batch, jax.eval_shape(program.begin, job.shared, batch)
         text = compile_for(program.lower(program.ProgramOptions(runs_last, 0), *arguments), "cpu").as_text()

@@ -69,7 +69,7 @@ def all_laws(mdp):
     return _combine([(mdp.start[state], 0, laws(0, state)) for state in np.flatnonzero(mdp.start)])
 
 
-def true_law(mdp, policy):
+def true_distribution(mdp, policy):
     """Returns and probabilities, [1, paths], of a table policy, by following every path with the unrounded rewards."""
     tables = [table for block in policy.blocks for table in block]
     paths = [(state, 0, 0.0, mdp.start[state]) for state in np.flatnonzero(mdp.start)]

@@ -8,7 +8,7 @@ import rsjax
 from rsjax import bellman, risk
 from rsjax.bellman.planners import penalties
 from rsjax.mdp import stack
-from tests.bellman.brute_force import all_laws, random_mdp, tiny_mdps, true_law
+from tests.bellman.brute_force import all_laws, random_mdp, tiny_mdps, true_distribution
 from tests.risk import definitions
 from tests.risk.definitions import MEASURES, only_quick
 
@@ -30,9 +30,14 @@ def rounding_along_paths(mdp):
 def check(mdp, name, solution):
     """The certificate holds the optimum and the policy's own risk, and is as narrow as this measure's should be."""
     definition = MEASURES[name][1]
-    optimum, achieved = definition(*all_laws(mdp)).max(), definition(*true_law(solution.mdp, solution.policy))[0]
+    optimum, achieved = (
+        definition(*all_laws(mdp)).max(),
+        definition(*true_distribution(solution.mdp, solution.policy))[0],
+    )
     assert solution.lower - NOISE <= achieved <= optimum + NOISE <= solution.upper + 2 * NOISE
-    assert solution.mean == pytest.approx(definitions.mean(*true_law(solution.mdp, solution.policy))[0], abs=NOISE)
+    assert solution.mean == pytest.approx(
+        definitions.mean(*true_distribution(solution.mdp, solution.policy))[0], abs=NOISE
+    )
     unrounded = isinstance(solution.risk, risk.Mean | risk.Entropic | risk.EVaR)
     rounding = 0 if unrounded else rounding_along_paths(solution.mdp)
     if rounding == 0:
@@ -76,7 +81,7 @@ def test_the_tiny_mdps_are_hard_enough_to_tell_planners_apart():
         separate = sum(w * definitions.cvar(*laws, tau).max() for tau, w in [(0.05, 0.2), (0.3, 0.3), (0.8, 0.5)])
         conflict += separate > three(*laws).max() + 1e-3
         markov = (rsjax.solve(mdp, risk.Entropic(a)).policy for a in (0.0, 0.1, 0.3, 1.0, 3.0))
-        need_history += cvar(*laws).max() > max(cvar(*true_law(mdp, policy))[0] for policy in markov) + 1e-3
+        need_history += cvar(*laws).max() > max(cvar(*true_distribution(mdp, policy))[0] for policy in markov) + 1e-3
     assert conflict >= 6
     assert need_history >= 3
 
@@ -98,7 +103,7 @@ def test_a_stack_is_planned_as_its_models_are(name):
     np.testing.assert_allclose(plans.value, [definition(*all_laws(mdp)).max() for mdp in mdps], atol=NOISE)
     for index, mdp in enumerate(mdps):
         policy = jax.tree.map(lambda leaf, index=index: leaf[index], plans.policy)
-        assert definition(*true_law(mdp, policy))[0] == pytest.approx(plans.value[index], abs=NOISE)
+        assert definition(*true_distribution(mdp, policy))[0] == pytest.approx(plans.value[index], abs=NOISE)
 
 
 def test_one_recursion_gives_the_optimal_cvar_at_every_level():
@@ -120,7 +125,7 @@ def test_the_frontier_is_the_upper_hull_of_all_policies():
         assert (np.diff(found.cvar) > 0).all()
         for weight, mean, policy in zip(found.weight, found.mean, found.policies, strict=True):
             assert rsjax.solve(mdp, risk.MeanCVaR(0.2, weight)).mean == pytest.approx(mean, abs=NOISE)
-            assert definitions.mean(*true_law(mdp, policy))[0] == pytest.approx(mean, abs=NOISE)
+            assert definitions.mean(*true_distribution(mdp, policy))[0] == pytest.approx(mean, abs=NOISE)
         sizes.append(len(found.mean))
     assert max(sizes) > 2
     assert len(bellman.frontier(tiny_mdps("exact")[np.argmax(sizes)], 0.2, points=2).mean) == 2
@@ -135,7 +140,11 @@ def test_the_gradient_planner_reports_its_policys_true_value_and_no_upper_bound(
     measure, shortfalls = risk.Functional(mean_variance), []
     for mdp in tiny_mdps("exact"):
         solution = rsjax.solve(mdp, measure)
-        assert solution.value == solution.lower == pytest.approx(mean_variance(*true_law(mdp, solution.policy))[0])
+        assert (
+            solution.value
+            == solution.lower
+            == pytest.approx(mean_variance(*true_distribution(mdp, solution.policy))[0])
+        )
         assert solution.upper is None
         assert not solution.exact
         shortfalls.append(mean_variance(*all_laws(mdp)).max() - solution.value)

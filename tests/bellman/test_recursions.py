@@ -13,7 +13,7 @@ from rsjax.operators import forward_push
 from rsjax.operators import host_push as host
 from rsjax.operators.push import Reachable, prepare_push
 from tests.backends import using
-from tests.bellman.brute_force import random_mdp, tiny_mdps, true_law
+from tests.bellman.brute_force import random_mdp, tiny_mdps, true_distribution
 
 pytestmark = pytest.mark.usefixtures("quick_compile")
 
@@ -37,7 +37,7 @@ def traced_forward(mdp, policy):
 def test_the_native_push_agrees_with_following_every_path():
     for seed, mdp in enumerate(tiny_mdps("exact")):
         policy = random_policy(mdp, seed, randomised=False)
-        returns, probs = true_law(mdp, policy)
+        returns, probs = true_distribution(mdp, policy)
         expected = np.bincount((returns[0] - mdp.lattice.lowest).astype(int), probs[0], mdp.lattice.size)
         with using("native"), jax.enable_x64(True):
             np.testing.assert_allclose(jax.jit(forward_push)(mdp, policy), expected, atol=1e-14)
@@ -48,7 +48,7 @@ def test_the_native_push_agrees_with_following_every_path():
 def test_forward_and_backward_recursions_agree_with_following_every_path(randomised, monkeypatch):
     for seed, mdp in enumerate(tiny_mdps("exact")):
         policy = random_policy(mdp, seed, randomised=randomised)
-        returns, probs = true_law(mdp, policy)
+        returns, probs = true_distribution(mdp, policy)
         expected = np.bincount((returns[0] - mdp.lattice.lowest).astype(int), probs[0], mdp.lattice.size)
 
         rule = policy.blocks[0][0, :, 0]
@@ -83,7 +83,7 @@ def test_unrounded_rewards_count_in_the_mean_after_the_level_has_stopped_moving(
     mdp = random_mdp(0, real=True, horizon=6, discount=0.3, resolution=0.5)
     assert mdp.lattice.levels[3] == mdp.lattice.size
     for policy in (random_policy(mdp, 0, randomised=False), TablePolicy.markov(np.ones((6, 3), int))):
-        returns, probs = true_law(mdp, policy)
+        returns, probs = true_distribution(mdp, policy)
         assert host.push_on_host(mdp, policy).mean == pytest.approx((returns * probs).sum(), abs=1e-13)
 
 

@@ -15,7 +15,7 @@ from rsjax.bellman.planners import planner_for
 from rsjax.bellman.solvers.base import Accuracy, Request, value_of
 from rsjax.bellman.solvers.lattice import on_affordable_lattice
 from rsjax.mdp import from_arrays, from_outcomes, stack
-from tests.bellman.brute_force import random_mdp, tiny_mdps, true_law
+from tests.bellman.brute_force import random_mdp, tiny_mdps, true_distribution
 from tests.risk.definitions import MEASURES
 
 pytestmark = pytest.mark.usefixtures("quick_compile")
@@ -88,7 +88,7 @@ def test_a_markov_policy_is_scored_on_the_unrounded_rewards_where_it_can_be(rand
     policy = TablePolicy.markov(weights / weights.sum(-1, keepdims=True) if randomised else weights.argmax(-1))
     for name in ("mean", "seeking", "evar", "cvar"):
         measure, definition = MEASURES[name]
-        truth, found = definition(*true_law(mdp, policy))[0], bellman.score(mdp, policy, measure)
+        truth, found = definition(*true_distribution(mdp, policy))[0], bellman.score(mdp, policy, measure)
         assert found.lower - 1e-9 <= truth <= found.upper + 1e-9
         assert (found.lower < found.upper) == (name == "cvar")
 
@@ -98,7 +98,7 @@ def test_a_policy_is_scored_at_the_resolution_it_was_planned_at():
     solution, fine = rsjax.solve(mdp, "cvar:0.3"), mdp.with_resolution(0.01)
     found = bellman.score(fine, solution.policy, "cvar:0.3")
     assert found.value == pytest.approx(solution.value)
-    assert found.lower <= MEASURES["cvar"][1](*true_law(mdp, solution.policy))[0] <= found.upper
+    assert found.lower <= MEASURES["cvar"][1](*true_distribution(mdp, solution.policy))[0] <= found.upper
     assert found.upper - found.lower > 0.1
     assert bellman.score(fine, solution.policy, "mean").upper == pytest.approx(solution.mean)
 

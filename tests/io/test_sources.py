@@ -3,7 +3,7 @@ import pytest
 
 import rsjax
 from rsjax import InputError, envs
-from rsjax.envs.registry import PROBLEMS
+from rsjax.envs import PROBLEMS
 from tests.io.outcomes import best_mean, start
 
 

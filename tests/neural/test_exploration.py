@@ -61,7 +61,7 @@ def test_a_larger_table_is_scored_less_often():
 
 def test_regret_is_that_of_the_policy_played_which_changes_only_on_schedule():
     mdp, measure, agent = envs.history_matters(), risk.Mean(), TINY.replace(refresh_every=5, exploration=0.5)
-    job = prepare_sweep(Request.of(mdp, agent, measure, episodes=16, seeds=1)).jobs[0]
+    job = prepare_sweep(Request(mdp, agent, measure, episodes=16, seeds=1)).jobs[0]
     batch, one = job.batch([(0, 0, 0, 0)], 1), np.int32(1)
     carry, best = program.begin(job.shared, batch), rsjax.bellman.plan(mdp, measure).value
     gaps = []

@@ -15,10 +15,10 @@ import re
 import click
 
 import rsjax
-from rsjax.agents.registry import KINDS
+from rsjax.agents import KINDS
 from rsjax.cli import main
-from rsjax.cli.schema import Config, Env, Tune
-from rsjax.envs.registry import PROBLEMS
+from rsjax.cli.config import Config, Env, Tune
+from rsjax.envs import PROBLEMS
 
 ANNOUNCEMENTS = "### Changes that need a step"
 

@@ -10,7 +10,7 @@ import pytest
 import rsjax
 from rsjax import InputError, TablePolicy, agents, bellman, envs, io, risk
 from rsjax.agents import KINDS, Decision
-from rsjax.bellman.scoring import true_law
+from rsjax.bellman.scoring import true_distribution
 from rsjax.mdp import EndlessPolicy, check_policy, from_arrays, from_outcomes, reached_flaw
 from tests.sweep.toys import bandit
 
@@ -275,7 +275,7 @@ def test_a_policy_with_no_horizon_is_checked_where_it_can_get_to():
 def test_a_table_is_checked_on_the_true_rewards_too():
     table = TablePolicy((np.array([[[[2.0, -1]]]]),), np.zeros(1, int), 2)
     with pytest.raises(InputError, match="negative"):
-        true_law(bandit(), table)
+        true_distribution(bandit(), table)
 
 
 class InPython(rsjax.Policy):

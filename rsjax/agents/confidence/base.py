@@ -21,6 +21,7 @@ from rsjax.core import (
     Scalar,
     check_choice,
     is_traced,
+    jit,
 )
 from rsjax.core.numerics import once_on_host
 from rsjax.hypotheses.base import SAME
@@ -174,7 +175,7 @@ def is_negligible(distance: Array, message: str) -> Array:
 
 
 @once_on_host
-@jax.jit
+@jit
 def cdf_errors(believed: jax.Array, true: jax.Array) -> jax.Array:
     """‖F − F*‖∞ between each candidate's distribution and the true one [policies, N] of its policy."""
     gaps = believed.reshape(len(true), -1, true.shape[1]) - true[:, None]

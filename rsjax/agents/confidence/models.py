@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from rsjax.agents.confidence.base import Estimator, log, once_an_episode
 from rsjax.agents.protocol import Context, Task
 from rsjax.bellman.distributional import NextCDFs
-from rsjax.core import Array, Index, Node, PyTree, Scalar, check_memory
+from rsjax.core import Array, Index, Node, PyTree, Scalar, check_memory, jit
 from rsjax.core.numerics import once_on_host, total
 from rsjax.hypotheses import ModelClass, optimal_plans
 from rsjax.hypotheses.base import MEMORY_SHARE
@@ -126,7 +126,7 @@ def _regressors(models: ModelClass, tables: _Tables, trajectory: Trajectory, cho
 
 
 @once_on_host
-@jax.jit
+@jit
 def _outcome_probs(models: ModelClass) -> tuple[Array, Array]:
     probs = jnp.exp(models.log_probs[..., :-1, :])
     state = models.outcomes // models.lattice.span

@@ -28,6 +28,7 @@ from rsjax.core import (
     check_number,
     finite_array,
     is_traced,
+    jit,
     static,
 )
 from rsjax.core.numerics import at_step, cumulate, first_maximum
@@ -185,7 +186,7 @@ class NeuralPolicy(Policy):
         return jnp.ones(self.num_actions, bool) if self.allowed is None else at_step(self.allowed, step)[observation]
 
 
-@jax.jit
+@jit
 def _action_probs(policy: NeuralPolicy, step: Index, observation: jax.Array, so_far: Scalar) -> jax.Array:
     action, predicted = policy._greedy(step, observation, so_far - policy.threshold)
     exists, epsilon = policy._exists(step, observation), jnp.asarray(policy.epsilon, float)

@@ -69,7 +69,7 @@ def plan(problem: ProblemLike, risk: RiskMeasure | str) -> Plan:
     With concrete arguments it works in float64, even inside `jax.jit`. The MDP and the measure's numbers can be traced,
     except for an OCE, a mixture of CVaRs or a continuous spectrum, whose searches run on the host.
 
-    >>> from rsjax.envs.linear import zero_mean
+    >>> from rsjax.envs import zero_mean
     >>> round(float(plan(zero_mean(), "cvar:0.2").value), 6)
     -1.407335
     """
@@ -104,7 +104,7 @@ def plan_stack(models: MDP, risk: RiskMeasure | str) -> Plan:
 def optimal_cvar(problem: ProblemLike, taus: ArrayLike | Sequence[float]) -> Array:
     """The optimal CVaR at each of `taus`, all from one recursion. It can be traced.
 
-    >>> from rsjax.envs.linear import zero_mean
+    >>> from rsjax.envs import zero_mean
     >>> optimal_cvar(zero_mean(), [0.2, 0.7]).round(4)
     array([-1.4073, -0.5402])
     """

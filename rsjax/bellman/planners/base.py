@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 from rsjax.bellman.planners.penalties import Penalty, StateWindows, TileLayout, is_large
-from rsjax.core import Node, Scalar, check_memory
+from rsjax.core import Node, Scalar, check_memory, jit
 from rsjax.core.numerics import map_in_batches, member
 from rsjax.core.numerics.loops import BATCH_ENTRIES
 from rsjax.mdp import MDP, TablePolicy, action_dtype
@@ -76,7 +76,7 @@ class Planner(Node):
             plans.append(found.replace(policy=tabulate_whole(mdp, found.policy)))  # Stacked tables need one shape.
         return jax.tree.map(lambda *leaves: np.stack(leaves), *plans)
 
-    @jax.jit
+    @jit
     def _plan_in_batches(self, models: MDP, risk: RiskMeasure) -> Plan:
         entries = BATCH_ENTRIES if self._randomises else batch_entries(models)
         return map_in_batches(lambda mdp: self.plan(mdp, risk), (models,), entries)

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from rsjax.bellman.planners.base import Plan, Planner, evaluation_bytes
-from rsjax.core import Array, Index, Scalar
+from rsjax.core import Array, Index, Scalar, jit
 from rsjax.core.numerics import at_step, backward, first_maximum
 from rsjax.mdp import MDP, TablePolicy
 from rsjax.mdp.reach import return_bounds, step_rewards
@@ -28,13 +28,13 @@ class EntropicPlanner(Planner):
     traceable = True
     _most_work = _aimed_work = math.inf
 
-    @jax.jit(static_argnames="rounded")
+    @jit(static_argnames="rounded")
     def plan(self, mdp: MDP, risk: RiskMeasure, *, rounded: bool = True) -> Plan:
         """The rewards are the lattice's if `rounded`, and else the MDP's own."""
         value, policy = optimal_entropic(mdp, _aversion(risk), rounded)
         return Plan(value, value, value, policy)
 
-    @jax.jit(static_argnames="rounded")
+    @jit(static_argnames="rounded")
     def score(self, mdp: MDP, policy: TablePolicy, risk: RiskMeasure, *, rounded: bool) -> jax.Array:
         """The value of a table on the MDP's lattice."""
         return self._from_entropic(mdp, risk, lambda aversion: entropic_of(mdp, policy, aversion, rounded), rounded)
@@ -114,7 +114,7 @@ class EVaRPlanner(EntropicPlanner):
 
     method = "a search over entropic aversions"
 
-    @jax.jit(static_argnames="rounded")
+    @jit(static_argnames="rounded")
     def plan(self, mdp: MDP, risk: EVaR, *, rounded: bool = True) -> Plan:
         aversion, upper = _search_aversions(mdp, risk.tau, rounded)
         optimum, policy = optimal_entropic(mdp, jnp.where(risk.tau < 1, aversion, 0.0), rounded)

@@ -12,7 +12,6 @@ continue the values with the penalty's slopes. A slice that starts beyond a marg
 
 import contextlib
 import dataclasses
-import functools
 from itertools import pairwise
 from typing import NamedTuple, Self
 
@@ -20,7 +19,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from rsjax.core import Array, Index, Node, Scalar, is_traced, static
+from rsjax.core import Array, Index, Node, Scalar, is_traced, jit, static
 from rsjax.core.numerics import at_step, at_step_on_host, tie_tolerance
 from rsjax.core.user_code import unkeyed
 from rsjax.mdp import MDP, Lattice, TablePolicy, action_dtype
@@ -168,7 +167,7 @@ def _extremes(mdp: MDP, *, for_mean: bool, guaranteed: bool) -> tuple[np.ndarray
     return least, most
 
 
-@jax.jit
+@jit
 def recurse(mdp: MDP, penalty: Penalty) -> Induction:
     """The recursion that can be traced. The shapes of its result depend only on the sizes and the lattice."""
     window = StateWindows.of_lattice(mdp.lattice, penalty).by_stage(mdp.probability[0].size, penalty.origin)
@@ -314,7 +313,7 @@ def _copy_rows(table: np.ndarray, actions: np.ndarray, starts: np.ndarray, first
         line[:low], line[high:] = line[low], line[high]
 
 
-@functools.partial(jax.jit, static_argnums=7, donate_argnums=(0, 1))
+@jit(static_argnums=7, donate_argnums=(0, 1))
 def _step(
     values: jax.Array,
     actions: jax.Array,

@@ -37,7 +37,7 @@ from rsjax.bellman.planners.base import (
 from rsjax.bellman.planners.entropic import optimal_entropic
 from rsjax.bellman.planners.penalties import is_large, minimise
 from rsjax.bellman.planners.thresholds import Response, huge_penalty, respond, shortfall_penalty
-from rsjax.core import Array, Scalar, is_traced
+from rsjax.core import Array, Scalar, is_traced, jit
 from rsjax.core.numerics import as_stack, at_step, map_in_batches, member, stages, to_device, to_host
 from rsjax.mdp import MDP, Lattice, TablePolicy
 from rsjax.operators import forward_push
@@ -184,7 +184,7 @@ def most_recursions(mdp: MDP) -> int:
     return int(np.clip(_SEARCH_WORK / work, _FEWEST_RECURSIONS, _MOST_RECURSIONS))
 
 
-@jax.jit
+@jit
 def _respond_batch(models: MDP, risk: RiskMeasure, indices: Array, penalties: Array) -> tuple[Response, TablePolicy]:
     return jax.vmap(lambda index, penalty: respond(member(models, index), risk, penalty))(indices, penalties)
 
@@ -227,12 +227,12 @@ def _shortfall(mdp: MDP) -> Array:
     return expected[np.clip(columns, 0, len(expected) - 1)] - np.minimum(columns, 0)
 
 
-@jax.jit
+@jit
 def _shortfalls(models: MDP) -> Array:
     return map_in_batches(_shortfall, (models,), batch_entries(models))
 
 
-@jax.jit
+@jit
 def _linearise(risk: SpectralMeasure, atoms: jax.Array, probs: jax.Array) -> tuple[jax.Array, jax.Array]:
     """The measure of a distribution, and the penalty that is its tangent there. The measure is convex in the cdf."""
     drops = risk.density(jnp.cumsum(probs)).at[-1].set(0)
@@ -315,7 +315,7 @@ class _Intervals:
         return (cell[0], middle), (middle, cell[1])
 
 
-@jax.jit
+@jit
 def tangent_penalty(risk: OCE, atoms: jax.Array, low: Scalar, high: Scalar) -> jax.Array:
     """A penalty with b + E[u(Z − b)] ≤ high − E[penalty] on (low, high], or else ≤ its own value at b = low."""
     utility, slope = jax.jvp(risk.utility, (atoms - low,), (jnp.ones_like(atoms),))
@@ -339,7 +339,7 @@ class GradientPlanner(Planner):
         return model_bytes(mdp) + 8 * mdp.num_states * mdp.num_actions * columns * (16 + 4 * mdp.num_outcomes)
 
 
-@jax.jit
+@jit
 def _ascend(mdp: MDP, risk: RiskMeasure) -> tuple[jax.Array, TablePolicy]:
     """The best policy seen. Each ascent's first and last policies are tried in their deterministic forms."""
     import optax  # It is slow to import.

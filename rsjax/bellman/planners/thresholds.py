@@ -12,7 +12,7 @@ import numpy as np
 
 from rsjax.bellman.planners.base import Plan, Planner, recursion_bytes
 from rsjax.bellman.planners.penalties import Penalty, minimise
-from rsjax.core import Array, Index, Scalar, check_shapes, is_traced
+from rsjax.core import Array, Index, Scalar, check_shapes, is_traced, jit
 from rsjax.core.numerics import once_on_host, to_host
 from rsjax.mdp import MDP, Distribution, Lattice, TablePolicy
 from rsjax.operators import forward_push
@@ -107,7 +107,7 @@ class CVaRPlanner(Planner):
         """The function of Z − b whose expectation the policy minimises."""
         return shortfall_penalty()
 
-    @jax.jit
+    @jit
     def _best_threshold(self, risk: Any, expected: jax.Array, first: Index) -> tuple[jax.Array, jax.Array]:
         return maximise_threshold(expected, first, risk.tau)
 
@@ -123,7 +123,7 @@ class MeanCVaRPlanner(CVaRPlanner):
     def _break_ties(self, mdp: MDP, risk: MeanCVaR, found: Plan, probs: Array, weight: float) -> TablePolicy | None:
         return None if risk.weight < 1 - weight else super()._break_ties(mdp, risk, found, probs, weight)
 
-    @jax.jit
+    @jit
     def _best_threshold(self, risk: MeanCVaR, expected: jax.Array, first: Index) -> tuple[jax.Array, jax.Array]:
         return maximise_threshold(expected, first, 1.0)
 
@@ -139,7 +139,7 @@ class VaRPlanner(CVaRPlanner):
         penalty = Penalty(np.array([1 + slope, 0.0]), -slope, -slope, weight, origin=-1, anchored=False)
         return minimise(mdp, penalty).greedy(round((float(found.value) - mdp.lattice.lowest) / mdp.lattice.step))
 
-    @jax.jit
+    @jit
     def _best_threshold(self, risk: VaR, expected: jax.Array, first: Index) -> tuple[jax.Array, jax.Array]:
         thresholds = -first - jnp.arange(len(expected))
         threshold = jnp.where(risk._admits(expected), thresholds, thresholds[-1]).max()
@@ -162,7 +162,7 @@ def _origin(lattice: Lattice) -> int:
     return min(max(-lattice.base[-1], 0), lattice.size - 1)
 
 
-@jax.jit
+@jit
 def _best_levels(taus: jax.Array, shortfall: jax.Array, first: Index) -> jax.Array:
     thresholds = -first - jnp.arange(len(shortfall), dtype=shortfall.dtype)
     return jax.lax.map(lambda tau: (thresholds - shortfall * (1 / tau)).max(), taus.ravel()).reshape(taus.shape)

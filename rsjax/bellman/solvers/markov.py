@@ -14,7 +14,7 @@ from rsjax.bellman.solvers.base import CLOSED, Found, Solver, markov_policy, val
 from rsjax.bellman.solvers.budgets import tail_of
 from rsjax.bellman.solvers.chains import free_components, is_certain, matrix_of, reachable, solve_chain, towards_the_end
 from rsjax.bellman.solvers.lattice import on_affordable_lattice, on_lattice
-from rsjax.core import Array, InputError
+from rsjax.core import Array, InputError, jit
 from rsjax.core.numerics import once_on_host
 from rsjax.mdp import TablePolicy
 from rsjax.mdp.model import MOST_STEPS
@@ -239,10 +239,10 @@ class Undiscounted(_Exponential):
         return -math.inf
 
 
-_at_start = jax.jit(certainty_equivalent)
+_at_start = jit(certainty_equivalent)
 
 
-@jax.jit
+@jit
 def _sweep(
     tables: tuple[Array, ...], component: Array, means: Array, values: Array, aversion: float, count: int
 ) -> tuple[jax.Array, jax.Array]:

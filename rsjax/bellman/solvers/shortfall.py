@@ -30,7 +30,7 @@ import numpy as np
 
 from rsjax.bellman.solvers.base import CLOSED, Accuracy, Neutral
 from rsjax.bellman.solvers.chains import free_components, total_of
-from rsjax.core import Array, Scalar
+from rsjax.core import Array, Scalar, jit
 from rsjax.core.numerics import add_up, at_step_on_host
 from rsjax.mdp import MDP, BudgetPolicy
 from rsjax.mdp.model import MOST_STEPS
@@ -66,7 +66,7 @@ class Scaling(NamedTuple):
     aligned: bool  # Whether every shaped reward is a whole number. A budget is then always on a point, its own cell.
 
 
-@functools.partial(jax.jit, static_argnums=0)
+@jit(static_argnums=0)
 def lower_step(
     scaling: Scaling, grid: Array, following: Array, move: Move, allowance: Scalar, component: Array | None = None
 ) -> jax.Array:
@@ -102,7 +102,7 @@ def upper_step(
     return _upper_step(scaling, following, rows, (np.maximum.accumulate(rows, 1), less_slope + grid), move, kept)
 
 
-@functools.partial(jax.jit, static_argnums=0)
+@jit(static_argnums=0)
 def _upper_step(
     scaling: Scaling, following: Array, rows: Array, envelopes: tuple[Array, Array], move: Move, kept: Cells | None
 ) -> tuple[jax.Array, Cells]:
@@ -196,7 +196,7 @@ def _sum_slices(
     return jax.lax.map(one_pair, pairs).reshape(*constant.shape, width)
 
 
-@functools.partial(jax.jit, static_argnums=(2, 3))
+@jit(static_argnums=(2, 3))
 def _rescaled(grid: Array, rows: Array, discount: float, side: int, allowance: Scalar) -> jax.Array:
     """A bound, on the same grid, on γ W(x / γ): the rows in the money of the step before."""
     last = len(grid) - 1
@@ -399,7 +399,7 @@ class Pass:
         return float(values.max()), float(thresholds[values.argmax()])
 
 
-@jax.jit
+@jit
 def _shaped(tables: list[Array], allowed: Array, states: Array, discount: float, spacing: float, price: float) -> Move:
     """The outcomes of a step with shaped rewards. `states` holds the centre and the mean, now and one step later."""
     (to, probs, rewards), (centre, mean, next_centre, next_mean) = tables, states

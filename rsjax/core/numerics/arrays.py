@@ -11,6 +11,7 @@ import numpy as np
 from jax.typing import DTypeLike
 
 from rsjax.core.node import Array, Index, Scalar
+from rsjax.core.xla.compiling import jit
 from rsjax.core.xla.tuning import for_cpu, materialise
 
 MOST_UNROLLED_TERMS = 16
@@ -104,7 +105,7 @@ def terms_of(cell: np.ndarray, term: np.ndarray, shape: tuple[int, ...]) -> np.n
     return terms.reshape(-1, *shape)
 
 
-@jax.jit
+@jit
 def sum_terms(values: jax.Array, terms: Array, shares: Array | None = None) -> jax.Array:
     """The table whose cells are sums of the flat `values`. Unlike a scatter, it computes only the values it needs.
 

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from rsjax.core import Array, Index, InputError, Scalar, check_count, check_number, finite_array, is_traced, static
+from rsjax.core import Array, Index, InputError, Scalar, check_count, check_number, finite_array, is_traced, jit, static
 from rsjax.core.numerics import at_step, first_minimum
 from rsjax.features.pairs import AbsentFeatures, PairFeatures, restored
 from rsjax.mdp.policies.base import Policy, Sizes
@@ -102,7 +102,7 @@ class LinearPolicy(Policy):
             finite_array(name, getattr(self, name))
 
 
-@jax.jit
+@jit
 def _action_probs(policy: LinearPolicy, step: Index, observation: jax.Array, so_far: Scalar) -> jax.Array:
     with jax.default_matmul_precision("highest"):
         least, action = first_minimum(policy._q(step, observation, so_far), scale=policy.resolution)

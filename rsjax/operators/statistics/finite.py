@@ -11,7 +11,7 @@ from typing import Self
 import jax
 import jax.numpy as jnp
 
-from rsjax.core import Array, Index, Node, PyTree, Scalar, check_shapes
+from rsjax.core import Array, Index, Node, PyTree, Scalar, check_shapes, jit
 from rsjax.core.numerics import Sum, first_maximum, first_minimum, matmul, once_on_host, take_rows, tie_tolerance, total
 from rsjax.core.xla.tuning import greatest, least, materialise, summed
 from rsjax.mdp import Trajectory
@@ -227,7 +227,7 @@ def least_violating_chain(steps: Sequence[jax.Array], first: Index) -> list[Inde
 
 
 @once_on_host
-@jax.jit
+@jit
 def _sort(values: jax.Array, scale: Scalar) -> tuple[jax.Array, jax.Array]:
     ascending = jnp.argsort(values)
     ordered = values[ascending]

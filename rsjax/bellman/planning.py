@@ -1,3 +1,0 @@
-# MOVED
-# ruff: noqa
-from rsjax.bellman.planners import *

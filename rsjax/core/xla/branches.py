@@ -1,3 +1,0 @@
-# MOVED
-# ruff: noqa
-from rsjax.core.xla.tuning import *

@@ -1,4 +1,0 @@
-# MOVED
-# ruff: noqa
-from rsjax.envs.classic import *
-from rsjax.envs.generated import *

@@ -1,2 +1,0 @@
-# MOVED
-from rsjax.sweep import loop, program

@@ -1,2 +1,0 @@
-# MOVED
-from rsjax.referee.monte_carlo import *

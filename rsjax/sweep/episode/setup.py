@@ -1,3 +1,0 @@
-# MOVED
-from rsjax.sweep.loop import *
-from rsjax.referee.base import RunParameters

@@ -1,3 +1,0 @@
-# MOVED
-# ruff: noqa
-from rsjax.sweep.driver import advice

@@ -1,3 +1,0 @@
-# MOVED
-# ruff: noqa
-from rsjax.sweep.submitit_jobs import *
