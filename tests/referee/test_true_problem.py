@@ -82,9 +82,9 @@ def test_the_optimum_of_the_discounted_inventory(data):
 @pytest.mark.slow
 def test_a_huge_cost_makes_no_array_larger():
     """The small cost is played on its lattice, and the others as true rewards, which take a few more small arrays."""
-    mdps = (one_state([(1, 1)], [(1, cost)], horizon=5) for cost in (100, 10**6, 10**9))
-    small, huge, larger = (rsjax.sweep.estimate(m, agents.UCBVI(), "mean", episodes=100, seeds=1).memory for m in mdps)
-    assert larger <= huge <= 1.1 * small
+    small, huge, larger = (one_state([(1, 1)], [(1, cost)], horizon=5) for cost in (100, 10**6, 10**9))
+    estimates = [rsjax.sweep.estimate(m, agents.UCBVI(), "mean", episodes=100, seeds=1) for m in (small, huge, larger)]
+    assert estimates[2].memory <= estimates[1].memory <= 1.1 * estimates[0].memory
     regret = rsjax.run(huge, agents.UCBVI(bonus=1e-9), "mean", episodes=9, seeds=1).cumulative_regret.squeeze()
     np.testing.assert_allclose(regret[[0, -1]], [0, 5 * (10**6 - 1)])  # It tries each action once at each step.
 
