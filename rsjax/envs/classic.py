@@ -8,6 +8,7 @@ import numpy as np
 
 from rsjax.core import check_count, check_number
 from rsjax.mdp import MDP, Id, Problem, from_arrays, from_linear, from_outcomes
+from rsjax.mdp.model import check_horizon
 
 
 def _from_rows(rows: Iterable[Sequence[float]], states: Sequence[Id], actions: Sequence[Id], **options: Any) -> MDP:
@@ -23,6 +24,7 @@ def riverswim(*, horizon: int = 20, states: int = 6, small: float = 1, large: fl
     last state it pays `large`, and slips back with probability 0.4.
     """
     last = check_count("states", states, at_least=2, at_most=10**6) - 1
+    check_horizon(horizon)
     check_number("small", small)
     check_number("large", large)
     rows = [(state, 0, max(state - 1, 0), 1.0, small * (state == 0)) for state in range(states)]
@@ -42,6 +44,7 @@ def machine_replacement(
     probability 0.5. "replace" pays ``-replacement``.
     """
     last = check_count("states", states, at_least=2, at_most=10**6) - 1
+    check_horizon(horizon)
     check_number("failure", failure, at_least=0, at_most=1)
     check_number("replacement", replacement)
     check_number("breakdown", breakdown)
@@ -60,6 +63,7 @@ def gamblers_ruin(*, horizon: int = 10, target: int = 8, win: float = 0.6) -> MD
     more than the target needs. It is won with probability `win`. The return is the change in capital.
     """
     check_count("target", target, at_least=2, at_most=2000)
+    check_horizon(horizon)
     check_number("win", win, at_least=0, at_most=1)
     rows = [
         (capital, stake, capital + gain, chance, gain)
@@ -80,6 +84,7 @@ def inventory(
     ordered and `holding` for each unit left.
     """
     check_count("capacity", capacity, at_most=150)
+    check_horizon(horizon)
     check_number("demand", demand, at_least=0, at_most=1)
     for name, value in [("price", price), ("cost", cost), ("holding", holding)]:
         check_number(name, value)
