@@ -31,7 +31,7 @@ pytestmark = pytest.mark.usefixtures("quick_compile")
 
 @functools.cache
 def arms():
-    """H = 2 and returns from 0 to 2. It has 2 models, 2 policies, and 8 and 2 laws at its steps."""
+    """H = 2 and returns from 0 to 2. It has 2 models, 2 policies, and 8 and 2 candidates at its steps."""
     problem = envs.hidden_arm(gap=0.1)
     policies = hypotheses.optimal_policies(problem.models, "mean")
     return problem.replace(policies=policies, values=hypotheses.closure_values(problem.models, policies))
@@ -80,7 +80,7 @@ def test_three_steps_and_four_dimensions_say_nothing_before_24_000_episodes():
 def test_theorem_7_5_counts_the_regressions_of_each_step():
     found = regret_bound(arms(), V_LSR.replace(radius=40), "mean", 500)
     dimension = hypotheses.eluder_dimension(arms().values, 500**-0.5).upper
-    # The first step has a regression for each of 2 rules and 2 laws, and the last step has one.
+    # The first step has a regression for each of 2 rules and 2 candidates, and the last step has one.
     np.testing.assert_allclose(found.regret, 2 * appendix_c(500, math.sqrt(4) + 1, 2, dimension, 40, 0.05))
     np.testing.assert_allclose(found.printed, 2 * appendix_c(500, 2, 2, dimension, 40, 0.05))
 

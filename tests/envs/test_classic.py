@@ -49,8 +49,8 @@ def test_gamblers_ruin():
 
 
 def test_one_step_of_inventory_is_the_newsvendor():
-    law = [math.comb(3, wanted) / 8 for wanted in range(4)]
-    profits = [sum(p * (3 * min(d, q) - q - max(q - d, 0)) for d, p in enumerate(law)) for q in range(4)]
+    probs = [math.comb(3, wanted) / 8 for wanted in range(4)]
+    profits = [sum(p * (3 * min(d, q) - q - max(q - d, 0)) for d, p in enumerate(probs)) for q in range(4)]
     assert best_mean(envs.inventory(horizon=1)) == pytest.approx(max(profits))
 
 

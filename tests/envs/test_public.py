@@ -79,11 +79,11 @@ def test_the_mazes_grid_moves_as_the_maze_does():
     env, centres = envs.guarded_maze(noise=0.3), np.arange(32) / 4 - 0.375
     points = np.stack(np.meshgrid(centres, centres, indexing="ij"), -1)[maze._at_points(~maze._WALLS, centres)]
     step = jax.jit(jax.vmap(env.step, (0, None, None)))
-    for *place, action in [(4.375, 1.375, 1), (2.375, 4.375, 3), (6.125, 1.125, 3), (3.875, 0.625, 1)]:
-        state = jnp.int32(0), jnp.array(place), jnp.asarray(False)
+    for *position, action in [(4.375, 1.375, 1), (2.375, 4.375, 3), (6.125, 1.125, 3), (3.875, 0.625, 1)]:
+        state = jnp.int32(0), jnp.array(position), jnp.asarray(False)
         _, (_, reached, entered), reward, ended = step(jax.random.split(jax.random.key(0), 40_000), state, action)
         reached, entered, reward, ended = jax.device_get((reached, entered, reward, ended))
-        row = abs(points - place).sum(1).argmin()
+        row = abs(points - position).sum(1).argmin()
         clear, guarded = (part.toarray()[row] for part in maze._moves(centres, maze._MOVES[action], 0.3))
         assert guarded.sum() == pytest.approx(entered.mean(), abs=0.008)
         assert (clear + guarded) @ points == pytest.approx(reached.mean(0), abs=0.02)

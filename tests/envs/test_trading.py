@@ -16,7 +16,7 @@ def test_the_environment_follows_its_equations_and_its_grid_agrees():
     env = envs.trading(horizon=3, persistence=0.6, volatility=2.0, cost=0.2, limit=2)
     mdp, measure = env.discretise(0.1), risk.CVaR(0.7)
     plan = bellman.plan(mdp, measure)
-    law, played = rsjax.evaluate(mdp, plan.policy), sample(env, env.off_grid(plan.policy, 0.1), 100_000)
+    exact, played = rsjax.evaluate(mdp, plan.policy), sample(env, env.off_grid(plan.policy, 0.1), 100_000)
 
     price, held = 2.5 * played.observation[..., 0], played.action - 2
     assert price.std(0) == pytest.approx([2.5] * 4, rel=0.01)
@@ -28,7 +28,7 @@ def test_the_environment_follows_its_equations_and_its_grid_agrees():
     assert set(held.ravel()) == {-2, -1, 0, 1, 2}
     assert not played.terminated.any()
 
-    assert returns.mean() == pytest.approx(risk.Mean()(law), abs=0.05)
+    assert returns.mean() == pytest.approx(risk.Mean()(exact), abs=0.05)
     assert np.sort(returns)[:70_000].mean() == pytest.approx(plan.value, abs=0.06)
 
 
