@@ -133,9 +133,10 @@ def random_values(
     check_power("policies", cells * math.log10(actions), advice)
     candidates = check_count("models", models)
     # Random candidates all differ, unless there is one reward, or one state in which steps may come in any order.
-    for step in range(horizon - 2, -1, -1)[: None if states > 1 else 1] if rewards > 1 else ():
-        candidates *= models * actions**states
-        check_size(f"return distributions at step {step}", candidates, 0, advice)
+    for step in reversed(range(horizon - 1)):
+        if rewards > 1 and (states > 1 or step == horizon - 2):
+            candidates *= models * actions**states
+            check_size(f"return distributions at step {step}", candidates, 0, advice)
     problem = random_models(
         seed=seed, models=models, states=states, actions=actions, horizon=horizon, rewards=rewards, known_rewards=False
     )

@@ -63,7 +63,7 @@ class GridEnvironment(Environment):
                 in the maze, in cells. By default two grids are solved, and their values are extrapolated to spacing 0.
         """
         risk = parse(risk)
-        if (tau := tau_of(risk)) is None:
+        if (tau := _tau_of(risk)) is None:
             raise InputError(f"the grid gives the optimum of the mean or of one CVaR, and the measure is {risk!r}.")
         if is_traced(self) or any(map(np.ndim, jax.tree.leaves(self))):
             raise InputError("optimum needs one environment with plain numbers; call it outside jax.jit and jax.vmap.")
@@ -88,7 +88,7 @@ class GridEnvironment(Environment):
 def reference_of(env: MDP | Environment, risk: RiskMeasure) -> float | None:
     """The optimum against which a sweep sets its scores, if `env` has a grid that is quick to solve for `risk`."""
     # A subclass may have changed the rules that the grid assumes.
-    if not isinstance(env, GridEnvironment) or not is_built_in(type(env)) or not tau_of(risk):
+    if not isinstance(env, GridEnvironment) or not is_built_in(type(env)) or not _tau_of(risk):
         return None
     try:
         return env.optimum(risk) if env._size(env._spacings[1]).seconds <= _MOST_SECONDS else None
@@ -96,7 +96,7 @@ def reference_of(env: MDP | Environment, risk: RiskMeasure) -> float | None:
         return None
 
 
-def tau_of(risk: RiskMeasure) -> float | None:
+def _tau_of(risk: RiskMeasure) -> float | None:
     """The tau of one CVaR, 1 for the mean, and None for any other measure."""
     if (form := form_of(risk)).is_cvar and not is_traced(risk) and not (tau := np.asarray(form.tau)).ndim:
         return float(tau)

@@ -32,9 +32,7 @@ class HypothesisClass(Node):
 
     def replace(self, **changes: object) -> Self:
         """Refused: the fields of a class are made from each other, so build another class."""
-        for name in changes:
-            raise InputError(f"{name} is tied to the other fields; build another class with {type(self).__name__}.of.")
-        return self
+        raise InputError(f"each field of a {type(self).__name__} is tied to the other fields; build another class.")
 
     @property
     def _sizes(self) -> tuple[int, int, int]:
@@ -101,21 +99,15 @@ def shared_lattice(sources: Sequence[Rewards], resolution: float | None = None) 
 
 def check_size(what: str, members: int, bytes_each: float, advice: str) -> None:
     """Refuse a class that cannot be enumerated, before anything is built."""
-    if members > MOST_MEMBERS:
-        count = f"{members:,}" if members < 10**18 else f"about 10^{int(math.log10(members))}"
-        raise _too_many(f"{count} {what}", advice)
+    check_power(what, math.log10(members or 1), advice)
     check_memory(f"{members:,} {what}", members * bytes_each, advice, share=MEMORY_SHARE)
 
 
 def check_power(what: str, digits: float, advice: str) -> None:
-    """`check_size` for a class of 10^digits members, a number that may be too large to work out."""
-    if digits >= 12:
-        raise _too_many(f"about 10^{int(digits)} {what}", advice)
-    check_size(what, round(10**digits), 0, advice)
-
-
-def _too_many(members: str, advice: str) -> TooLargeError:
-    return TooLargeError(f"the class would have {members}, and the limit is {MOST_MEMBERS:,}. {advice}")
+    """Refuse a class of 10^digits members if that is too many. The number itself may be too large to work out."""
+    if digits > math.log10(MOST_MEMBERS + 0.5):
+        count = f"{round(10**digits):,}" if digits < 13 else f"about 10^{int(digits)}"
+        raise TooLargeError(f"the class would have {count} {what}, and the limit is {MOST_MEMBERS:,}. {advice}")
 
 
 def check_table(what: str, entries: float) -> None:

@@ -218,7 +218,8 @@ class LinearMixture(InfiniteModels):
         true, shape = probabilities_at(self.listed.outcomes, mdp), self._shape
         gaps = self.kernels - true[:, None]
         columns = jnp.moveaxis(gaps, 1, -1).reshape(1 if self.shared else len(gaps), -1, shape[1])
-        factors = jnp.broadcast_to((factor := jnp.linalg.qr(columns, mode="r")), (shape[0], *factor.shape[1:]))
+        factors = jnp.linalg.qr(columns, mode="r")
+        factors = jnp.broadcast_to(factors, (shape[0], *factors.shape[1:]))
         if is_traced(factors):
             result = jax.ShapeDtypeStruct(shape, factors.dtype)
             theta = jax.pure_callback(_least_on_simplex, result, factors, vmap_method="sequential")

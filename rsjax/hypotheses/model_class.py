@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, ClassVar, Self
+from typing import ClassVar, Self
 
 import jax
 import jax.numpy as jnp
@@ -80,19 +80,12 @@ class TrueOutcomes(Node):
     outcomes: Array
     log_probs: Array
 
-    @classmethod
-    def of(cls, mdps: MDP) -> Self:
-        """Those of a stack. Rewards that float32 cannot tell apart are one."""
-        rewards, index = np.unique(np.asarray(mdps.reward, np.float32), return_inverse=True)
-        return cls(rewards.astype(np.float64), *_outcome_table(mdps, index, len(rewards)))
-
-    def codes(self, trajectory: Trajectory, within: float) -> jax.Array:
-        """[H]: the code of each step's outcome, by the nearest reward. With none `within` reach, it is -2."""
+    def locate(self, trajectory: Trajectory, within: float) -> tuple[tuple[Array, ...], Array]:
+        """As in a `ModelClass`, by the nearest reward. An outcome with none `within` reach is not listed."""
         rewards, paid = jnp.asarray(self.rewards), jnp.asarray(trajectory.paid)
         index = jnp.searchsorted((rewards[1:] + rewards[:-1]) / 2, paid).astype(jnp.int32)
-        return jnp.where(
-            jnp.abs(rewards[index] - paid) <= within, trajectory.observation[1:] * len(rewards) + index, -2
-        )
+        codes = trajectory.observation[1:] * len(rewards) + index
+        return _locate(self.outcomes, trajectory, jnp.where(jnp.abs(rewards[index] - paid) <= within, codes, -2))
 
 
 class ModelClass(Models):
@@ -137,15 +130,13 @@ class ModelClass(Models):
     def _of_stack(cls, stacked: MDP, lattice: Lattice | None = None) -> Self:
         """The class of a stack of MDPs, by default on a lattice that suits a class."""
         count, lattice = len(stacked.start), lattice or shared_lattice([stacked])
-        placed = _merge(stacked)._on_lattice(lattice)
-        rounded = on_its_lattice(placed)
-        mdps, unrounded = _split(rounded, count), None if rounded is placed else _split(placed, count)
-        true_outcomes = TrueOutcomes.of(stacked) if pays_true_rewards(placed) else None
+        given, true_outcomes = _merge(stacked)._on_lattice(lattice), None
+        rounded = on_its_lattice(given)
+        mdps, unrounded = _split(rounded, count), None if rounded is given else _split(given, count)
+        if pays_true_rewards(given):  # Rewards that float32 cannot tell apart are one.
+            rewards, index = np.unique(np.asarray(stacked.reward, np.float32), return_inverse=True)
+            true_outcomes = TrueOutcomes(rewards.astype(np.float64), *_outcome_table(stacked, index, len(rewards)))
         return cls(mdps, *_outcome_table(mdps, mdps.shift, lattice.span), unrounded, true_outcomes)
-
-    def replace(self, **changes: Any) -> Self:
-        """The class of another stack of `mdps`. The other fields are derived from those, and cannot be replaced."""
-        return self._of_stack(changes["mdps"]) if changes.keys() == {"mdps"} else super().replace(**changes)
 
     def __len__(self) -> int:
         return self.log_probs.shape[-1]
@@ -178,8 +169,7 @@ class ModelClass(Models):
         if (true := self.true_outcomes) is None or trajectory.paid is None:
             table, (cell, outcome) = jnp.asarray(self.log_probs), self._locate(materialise(trajectory))
         else:
-            table, codes = jnp.asarray(true.log_probs), true.codes(trajectory, self.lattice.step / 2)
-            cell, outcome = _locate(true.outcomes, trajectory, codes)
+            table, (cell, outcome) = jnp.asarray(true.log_probs), true.locate(trajectory, self.lattice.step / 2)
         rows = materialise(jnp.ravel_multi_index((*cell, outcome), table.shape[:-1], mode="clip"))
 
         def read(index: jax.Array) -> jax.Array:

@@ -3,7 +3,7 @@
 import itertools
 import weakref
 from collections.abc import Hashable, Iterable, Iterator, Sequence
-from typing import Any, ClassVar, Self
+from typing import ClassVar, Self
 
 import jax
 import jax.numpy as jnp
@@ -77,15 +77,10 @@ class PolicyClass(HypothesisClass):
                 pairs, rest = distinct(pairs)
             links.insert(0, pairs)
         rule_of, rest_of = (tuple(pairs[:, column].copy() for pairs in links) for column in range(2))
-        built = cls(tuple(rules), rule_of, rest_of, mdp.lattice, _randomised(rules))
+        randomised = any(((rule != 0) & (rule != 1)).any() for rule in rules)
+        built = cls(tuple(rules), rule_of, rest_of, mdp.lattice, randomised)
         built._check(mdp)
         return built
-
-    def replace(self, **changes: Any) -> Self:
-        """The class with other `rules` of the same shapes. The other fields cannot be replaced."""
-        if changes.keys() != {"rules"}:
-            return super().replace(**changes)
-        return self._with(**changes, randomised=is_traced(changes) or _randomised(changes["rules"]))
 
     def __len__(self) -> int:
         return len(self.rule_of[0])
@@ -253,10 +248,6 @@ def _shared(tables: list[np.ndarray]) -> tuple[Sequence[np.ndarray], np.ndarray]
 
 def _bytes_of_one(mdp: MDP) -> int:
     return 8 * mdp.num_states * mdp.num_actions * sum(mdp.lattice.levels[:-1])
-
-
-def _randomised(rules: Sequence[Array]) -> bool:
-    return any(((rule != 0) & (rule != 1)).any() for rule in rules)
 
 
 class ModelPlans(Node):

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, ClassVar, Self
+from typing import ClassVar, Self
 
 import jax
 import jax.numpy as jnp
@@ -66,10 +66,6 @@ class ValueClass(HypothesisClass):
         if len(tables) != mdp.horizon:
             raise InputError(f"laws has {len(tables)} entries and the horizon is {mdp.horizon}; give one per step.")
         return cls(tuple(_checked(mdp, step, table) for step, table in enumerate(tables)), mdp.lattice)
-
-    def replace(self, **changes: Any) -> Self:
-        """The class with other `laws` on the same lattice, which gives them their meaning and cannot be replaced."""
-        return self._with(**changes) if changes.keys() == {"laws"} else super().replace(**changes)
 
     def __repr__(self) -> str:
         return f"ValueClass({' × '.join(f'{count:,}' for count in self.counts)} laws)"

@@ -54,13 +54,13 @@ def bracketing(members, epsilon):
 
 
 def mdp_of(kernel, horizon):
-    """The MDP of a joint law [S, A, S, M] of next state and reward, whose rewards are the numbers below M."""
+    """The MDP of a joint distribution [S, A, S, M] of next state and reward, whose rewards are the numbers below M."""
     moves = kernel.sum(-1)
     return from_arrays(moves, range(kernel.shape[-1]), reward_probs=kernel / moves[..., None], horizon=horizon)
 
 
 def visits(kernel, policy, horizon):
-    """[H, S, H·M, A]: the law of (state, reward so far, action) at each step, from state 0."""
+    """[H, S, H·M, A]: the distribution of (state, reward so far, action) at each step, from state 0."""
     states, actions, _, rewards = kernel.shape
     found, here = np.zeros((horizon, states, horizon * rewards, actions)), {(0, 0): 1.0}
     for step in range(horizon):

@@ -30,8 +30,8 @@ pytestmark = pytest.mark.usefixtures("quick_compile")
 
 
 def random_kernels(seed, count, shape=(2, 2, 2, 2)):
-    laws = np.random.default_rng(seed).dirichlet(np.ones(shape[2] * shape[3]), (count, *shape[:2]))
-    return laws.reshape(count, *shape)
+    rows = np.random.default_rng(seed).dirichlet(np.ones(shape[2] * shape[3]), (count, *shape[:2]))
+    return rows.reshape(count, *shape)
 
 
 @pytest.mark.parametrize(
@@ -125,13 +125,13 @@ def test_the_bellman_eluder_dimension_is_that_of_brute_force(seed):
     policies = hypotheses.softmax_policies(mdp, random.normal(size=(5, 2, 2, 2, 2)), sharpness=5)
     problem = rsjax.Problem(mdp, values=ValueClass.of(mdp, [first, last]), policies=policies)
     visits = np.array([definitions.visits(kernel, policy, 2) for policy in policies])
-    errors = [[], [np.abs(law - kernel.sum(2)[:, None]).sum(-1) / 2 for law in last]]
-    for policy, law, following in itertools.product(policies, first, last):
+    errors = [[], [np.abs(probs - kernel.sum(2)[:, None]).sum(-1) / 2 for probs in last]]
+    for policy, probs, following in itertools.product(policies, first, last):
         image, rule = np.zeros((2, 1, 2, 3)), np.asarray(policy.blocks[1][0])
         for to, reward, action, rest in np.ndindex(2, 2, 2, 2):
             chance = rule[to, reward, action] * following[to, reward, action, rest]
             image[:, 0, :, reward + rest] += kernel[:, :, to, reward] * chance
-        errors[0].append(np.abs(law - image).sum(-1) / 2)
+        errors[0].append(np.abs(probs - image).sum(-1) / 2)
     means = [np.einsum("esya,psya->ep", errors[h], visits[:, h, :, : h + 1]) for h in range(2)]
     expected = max(definitions.longest_sequence(each, 0.02) for each in means)
     assert bellman_eluder_dimension(problem, 0.02) == (expected, expected)
@@ -179,7 +179,7 @@ def test_proposition_d9():
 
 
 @pytest.mark.parametrize("epsilon", [0.9, 0.3, 0.13, 0.25])
-def test_the_numbers_of_bernoulli_laws(epsilon):
+def test_the_numbers_of_bernoulli_distributions(epsilon):
     coins = [[1 - p, p] for p in np.linspace(0, 1, 1001)]
     assert covering_number(coins, epsilon) == (math.ceil(1 / epsilon),) * 2
     assert bracketing_number(coins, epsilon) == (math.ceil(2 / epsilon),) * 2
@@ -205,9 +205,9 @@ def test_each_kind_of_class_is_covered_in_its_own_distance():
     rules = np.exp(utilities) / np.exp(utilities).sum(-1, keepdims=True)
     policies = hypotheses.softmax_policies(models[0], utilities)
     assert covering_number(policies, 0.8) == (definitions.covering(rules, 0.8),) * 2 != (6, 6)
-    laws = [random.dirichlet(np.ones(size), (3, 2, 2)) for size in (3, 2)]
-    padded = itertools.product(laws[0], np.pad(laws[1], [(0, 0)] * 3 + [(0, 1)]))
-    chains, values = np.array(list(padded)), ValueClass.of(models[0], laws)
+    rows = [random.dirichlet(np.ones(size), (3, 2, 2)) for size in (3, 2)]
+    padded = itertools.product(rows[0], np.pad(rows[1], [(0, 0)] * 3 + [(0, 1)]))
+    chains, values = np.array(list(padded)), ValueClass.of(models[0], rows)
     for epsilon in (0.4, 0.6, 0.8):
         lower, upper = covering_number(values, epsilon)
         assert lower <= definitions.covering(chains.cumsum(-1)[..., None], epsilon) <= upper

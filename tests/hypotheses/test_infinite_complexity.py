@@ -21,7 +21,7 @@ def die(probs, horizon=2):
 
 
 @pytest.mark.parametrize("kind", ["mixture", "family"])
-def test_bernoulli_laws(kind):
+def test_bernoulli_distributions(kind):
     if kind == "mixture":
         coins = hypotheses.linear_mixture([die([1, 0]), die([0, 1])])
     else:

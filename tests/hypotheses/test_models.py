@@ -24,8 +24,8 @@ def kernel(mdp):
 
 
 def mean(mdp):
-    law = rsjax.evaluate(mdp, TablePolicy.markov(np.zeros((mdp.horizon, mdp.num_states)), mdp.num_actions))
-    return law.atoms @ law.probs
+    returns = rsjax.evaluate(mdp, TablePolicy.markov(np.zeros((mdp.horizon, mdp.num_states)), mdp.num_actions))
+    return returns.atoms @ returns.probs
 
 
 def test_product_follows_one_candidate_at_each_step():
@@ -124,6 +124,8 @@ TWO_STATES = np.full((2, 1, 2), 0.5), np.zeros((2, 1))
         (lambda: Problem(coin(horizon=3), models=ModelClass.of([coin()])), r"\(2, 1, 1\), and the MDP has \(3, 1, 1\)"),
         (lambda: Problem(coin(discount=0.5), models=ModelClass.of([coin()])), "discount is 1 in the model class"),
         (lambda: Problem(coin(), values=ModelClass.of([coin()])), "values is a ModelClass"),
+        (lambda: ModelClass.of([coin()]).replace(mdps=None), "of a ModelClass is tied to the other fields"),
+        (lambda: hypotheses.linear_mixture([coin()]).replace(shared=False), "of a LinearMixture is tied"),
         (lambda: hypotheses.product_models([[coin()]]), "give one per step"),
         (lambda: hypotheses.mixture_models([coin(), coin()], weights=[[0.5, 0.6]]), r"weights\[0\]"),
         (lambda: hypotheses.low_rank_models(np.ones((1, 2, 1, 1)), np.ones((1, 1, 2)), 0, horizon=1), "no pair"),
@@ -139,6 +141,7 @@ def test_bad_input(build, message):
     [
         (lambda: hypotheses.product_models([[coin(horizon=12)] * 10] * 12), "1,000,000,000,000 models"),
         (lambda: hypotheses.grid_models(coin, {"p": range(1000), "prize": range(1000)}), "1,000,000 models"),
+        (lambda: hypotheses.grid_models(coin, {"p": range(11), "prize": range(9091)}), "100,001 models"),
         (lambda: hypotheses.mixture_models([coin()] * 5, divisions=100), "4,598,126 models"),
         (lambda: hypotheses.all_policies(rsjax.envs.riverswim()), r"about 10\^\d+ policies"),
     ],

@@ -16,8 +16,8 @@ def problem():
 
 def test_all_policies_hold_an_optimal_one_that_no_markov_policy_matches():
     # After a coin toss for 0 or 2, one action pays 1 and the other 0 or 3.
-    laws = np.array([[[[0.5, 0, 0.5, 0]] * 2], [[[0, 1, 0, 0], [0.4, 0, 0, 0.6]]]])
-    mdp, measure = from_arrays(np.ones((2, 1, 2, 1)), range(4), reward_probs=laws, horizon=2), risk.CVaR(0.6)
+    pays = np.array([[[[0.5, 0, 0.5, 0]] * 2], [[[0, 1, 0, 0], [0.4, 0, 0, 0.6]]]])
+    mdp, measure = from_arrays(np.ones((2, 1, 2, 1)), range(4), reward_probs=pays, horizon=2), risk.CVaR(0.6)
     every, markov = (hypotheses.all_policies(mdp, markov=flag) for flag in (False, True))
     assert (len(every), len(markov)) == (2 * 2**3, 2 * 2)
     best = [max(measure(rsjax.evaluate(mdp, policy)) for policy in policies) for policies in (every, markov)]
@@ -55,14 +55,14 @@ def test_policies_keep_to_the_actions_that_exist():
         PolicyClass.of(mdp, [TablePolicy.markov(np.ones((2, 2)))])
 
 
-def test_the_closure_is_complete_and_the_laws_of_models_are_only_realizable(problem):
+def test_the_closure_is_complete_and_the_values_of_models_are_only_realizable(problem):
     assert problem.values.counts == (128, 16, 2)
     assert hypotheses.completeness_error(problem) < 1e-12
     values = hypotheses.model_values(problem.models, problem.policies)
     assert values.counts == (32, 8, 2)
     assert hypotheses.completeness_error(problem.replace(values=values)) > 1e-3
-    for laws, candidates in zip(bellman.reward_to_go(problem, problem.policies[21]), values.laws, strict=True):
-        assert np.abs(candidates - laws).max((1, 2, 3, 4)).min() < 1e-12
+    for true, candidates in zip(bellman.reward_to_go(problem, problem.policies[21]), values.laws, strict=True):
+        assert np.abs(candidates - true).max((1, 2, 3, 4)).min() < 1e-12
 
 
 def test_completeness_error_is_a_distance_between_cdfs():
@@ -74,13 +74,13 @@ def test_completeness_error_is_a_distance_between_cdfs():
 
 def test_classes_move_to_a_lattice_that_also_covers_the_truth(problem):
     """The truth has one more reward, of -0.5, with a tiny probability."""
-    law = np.array(problem.mdp.joint()[0], float)
-    given = np.concatenate([law / law.sum(-1, keepdims=True), np.full((2, 2, 2, 1), 1e-5)], -1)
-    wider = from_arrays(law.sum(-1), [0, 1, -0.5], reward_probs=given, horizon=3)
+    probs = np.array(problem.mdp.joint()[0], float)
+    given = np.concatenate([probs / probs.sum(-1, keepdims=True), np.full((2, 2, 2, 1), 1e-5)], -1)
+    wider = from_arrays(probs.sum(-1), [0, 1, -0.5], reward_probs=given, horizon=3)
     table = np.random.default_rng(0).integers(2, size=(3, 2, 3))
     policies = PolicyClass.of(problem, [TablePolicy.from_levels(table, problem.mdp.lattice)])
-    laws = [step[None] for step in bellman.reward_to_go(problem, policies[0])]
-    moved = Problem(wider, values=ValueClass.of(problem, laws), policies=policies)
+    steps = [step[None] for step in bellman.reward_to_go(problem, policies[0])]
+    moved = Problem(wider, values=ValueClass.of(problem, steps), policies=policies)
     assert moved.mdp.lattice.step == 0.5
     before, after = (rsjax.evaluate(each, each.policies[0]) for each in (problem.replace(policies=policies), moved))
     assert before.atoms @ before.probs == pytest.approx(after.atoms @ after.probs, abs=1e-3)
@@ -89,13 +89,13 @@ def test_classes_move_to_a_lattice_that_also_covers_the_truth(problem):
 
 
 def test_bad_value_classes(problem):
-    laws = list(problem.values.laws)
+    steps = list(problem.values.laws)
     with pytest.raises(InputError, match="give one per step"):
-        ValueClass.of(problem, laws[:2])
+        ValueClass.of(problem, steps[:2])
     with pytest.raises(InputError, match=r"laws\[0\] has shape"):
-        ValueClass.of(problem, laws[::-1])
+        ValueClass.of(problem, steps[::-1])
     with pytest.raises(InputError, match="sums to 2"):
-        ValueClass.of(problem, [2 * laws[0], *laws[1:]])
+        ValueClass.of(problem, [2 * steps[0], *steps[1:]])
     with pytest.raises(InputError, match="needs Problem"):
         hypotheses.completeness_error(problem.mdp)
     with pytest.raises(TooLargeError, match="160,000 return distributions at step 0"):
