@@ -2,9 +2,9 @@
 
 import math
 import os
-from collections.abc import Sequence
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from numpy.typing import ArrayLike
 
@@ -14,7 +14,7 @@ from rsjax.core.numerics import at_step_on_host
 from rsjax.io.policy_file import PolicyContext, context_of, read_policy
 from rsjax.io.policy_rules import id_finder
 from rsjax.mdp import Id, Labels, Policy, ProblemLike, as_problem
-from rsjax.mdp.policies.base import as_policy, flaw_error, flaws_of
+from rsjax.mdp.policies.base import TabularPolicy, as_policy, check_answer, flaw_error, flaws_of
 
 
 class Actor:
@@ -42,17 +42,19 @@ class Actor:
             policy, context = read_policy(policy, problem)
         else:
             context = None if problem is None else context_of(problem, policy)
-        self._policy = as_policy(policy)._detached()
-        self._context = context = context or _bare_context(policy)
+        self._policy = policy = as_policy(policy)._detached()
+        self._tabular = tabular = policy if isinstance(policy, TabularPolicy) else None
+        self._context = context = context or _bare_context(policy, tabular)
         self._resolution = context.resolution if policy._lattice is None else policy._lattice.step
         self._generator = np.random.default_rng() if seed is None else seeded_generator(seed)
-        labels = context.labels
-        self._find = np.asarray if labels is None else id_finder("state", labels.states)
-        self._sign = -1 if labels is not None and labels.sense == "cost" else 1
-        self._actions: Sequence[Id] = () if labels is None else labels.actions  # Empty while they are not known.
         self._mdp = None if problem is None else as_problem(problem).table
-        if labels is None and problem is not None:
-            self._actions = range(as_problem(problem).mdp.num_actions)
+        if (labels := context.labels) is None and tabular:  # Its ids are indices.
+            labels = Labels(tuple(range(tabular.num_states)), tuple(range(tabular.num_actions)))
+        self._find = id_finder("state", labels.states) if labels else np.asarray
+        self._sign = -1 if labels and labels.sense == "cost" else 1
+        self._actions = labels.actions if labels else ()  # Empty while they are not known.
+        if context.labels is None and problem is not None:
+            self._actions = tuple(range(as_problem(problem).mdp.num_actions))
         self.reset()
 
     def __repr__(self) -> str:
@@ -84,9 +86,13 @@ class Actor:
             raise InputError("act was called twice in a row; pass each step's reward to observe, or call reset.")
         if self.done:
             raise InputError(f"the policy's {self._step} steps are over; stop when actor.done, and then call reset.")
-        seen = self._find(observation)
-        choice = self._policy._choose_one(self._step, seen, self._sign * self.so_far, len(self._actions))
-        actions = self._actions or range(self._policy._sizes.num_actions or choice.size)
+        seen, so_far = self._find(observation), self._sign * self.so_far
+        if self._tabular:
+            choice = np.asarray(self._tabular._choose(self._step, np.intp(seen), np.float64(so_far)))  # type: ignore[arg-type]
+        else:  # Nothing is traced, so a policy may be written in plain Python.
+            choice = np.asarray(self._policy.action_probs(self._step, jnp.asarray(seen), so_far))
+            check_answer(self._policy, choice, len(self._actions) or choice.size)
+        actions = self._actions or range(choice.size)
         allowed = at_step_on_host(self._mdp.allowed, self._step)[seen] if self._mdp else np.ones(len(actions), bool)
         plainly_sound = not choice.ndim and 0 <= int(choice) < len(actions) and allowed[int(choice)]
         if not plainly_sound and (flaw := int(flaws_of(choice, allowed, np))):
@@ -108,12 +114,11 @@ class Actor:
         self._step, self._waiting = self._step + 1, False
 
 
-def _bare_context(policy: Policy) -> PolicyContext:
-    """The context of a policy with no problem. Its ids are indices."""
-    (horizon, states, actions, _), lattice = policy._sizes, policy._lattice
+def _bare_context(policy: Policy, tabular: TabularPolicy | None) -> PolicyContext:
+    """The context of a policy with no problem. Only the policies on true rewards record a discount."""
+    horizon, lattice = getattr(policy, "horizon", None), policy._lattice
     # Steps with different ranges may be the work of a discount, and a wrong one would go unnoticed.
     varying = lattice is not None and (not lattice.exact or len(set(zip(lattice.low, lattice.high, strict=True))) > 1)
     if varying or horizon is None:
         raise InputError("this policy needs its problem's horizon and discount; pass the problem, or save it with one.")
-    labels = Labels(tuple(range(states)), tuple(range(actions))) if states and actions else None
-    return PolicyContext(horizon, policy._discount, labels=labels)
+    return PolicyContext(horizon, getattr(tabular, "discount", 1.0))

@@ -19,7 +19,7 @@ from rsjax.io.archive import DamagedFileError, read_archive, write_archive
 from rsjax.io.files import writing
 from rsjax.io.policy_rules import markov_policy
 from rsjax.io.sheet import shorten
-from rsjax.mdp import Labels, Lattice, Policy, ProblemLike, as_problem
+from rsjax.mdp import Labels, Lattice, LinearPolicy, Policy, ProblemLike, as_problem
 from rsjax.mdp.policies.base import Sizes, as_policy
 from rsjax.mdp.unrounded import pays_true_rewards
 
@@ -117,7 +117,9 @@ def read_policy(path: str | os.PathLike[str], problem: ProblemLike | None) -> tu
         context = context_of(problem, policy)
         if stored is not None:
             _check_same(policy, stored, context)
-        return policy._with_features(as_problem(problem).features), context
+        if isinstance(policy, LinearPolicy) and callable(features := as_problem(problem).features):
+            policy = policy.with_features(features)
+        return policy, context
     except InputError as error:
         raise InputError(f"{path}: {error}") from None
 

@@ -3,7 +3,6 @@
 `markov_policy` reads a user's rules, and `policy_table` lists what any policy does wherever it can get to.
 """
 
-import functools
 import itertools
 import math
 import os
@@ -212,9 +211,14 @@ def policy_table(problem: ProblemLike, policy: Policy) -> pd.DataFrame:
     1  choice           -5000.0  gamble
     2  choice            5000.0    hold
     """
-    mdp = as_mdp(problem)
+    mdp = to_host(as_mdp(problem))
     as_policy(policy)._check_sizes(Sizes.of(mdp))
-    rows = _rows(policy, to_host(mdp))
+    if isinstance(policy, GridPolicy) and not policy.randomised:
+        policy = policy._in_runs()
+    if isinstance(policy, BudgetPolicy):
+        rows = (_rows_of_budgets if mdp.infinite_horizon else _rows_of_budgets_by_step)(to_host(policy), mdp)
+    else:
+        rows = _rows_of_rules(policy, mdp) if isinstance(policy, EndlessPolicy) else _rows_of_levels(policy, mdp)
     _check_length(len(rows["state"]))
     keys = [values for name, values in rows.items() if name in ("step", "state", "action") or name.endswith("_from")]
     ids = {"state": _ids(mdp.labels.states, rows["state"]), "action": _ids(mdp.labels.actions, rows["action"])}
@@ -258,9 +262,8 @@ def _range(mdp: MDP, name: str, low: np.ndarray, high: np.ndarray) -> _Rows:
     return {f"{name}_from": low, f"{name}_to": high}
 
 
-@functools.singledispatch
-def _rows(policy: Policy, mdp: MDP) -> _Rows:
-    """The rows of any policy, from its table on the lattice. A kind that needs no lattice may register its own way."""
+def _rows_of_levels(policy: Policy, mdp: MDP) -> _Rows:
+    """The rows of any policy, from its table on the lattice."""
     if mdp.infinite_horizon:
         raise InputError(f"with no horizon a {type(policy).__name__} has no table; give a horizon.")
     table = check_policy(mdp := policy._as_planned(mdp), policy)
@@ -293,8 +296,9 @@ def _runs_of_levels(mdp: MDP, table: TablePolicy) -> Iterator[tuple[float | np.n
         bottom += moved
 
 
-@_rows.register
 def _rows_of_rules(policy: EndlessPolicy, mdp: MDP) -> _Rows:
+    """Each rule's actions in the states that any of the rules can lead to."""
+    policy._check_before_push(mdp)
     rules = policy._markov_rules()
     chances = rules if policy.randomised else rules[..., None] == np.arange(mdp.num_actions)
     live = reachable(mdp, (chances > 0).any(0)) & ~mdp.terminal
@@ -303,16 +307,8 @@ def _rows_of_rules(policy: EndlessPolicy, mdp: MDP) -> _Rows:
     return rows | ({"action_probability": chances[step, state, action]} if policy.randomised else {})
 
 
-@_rows.register
-def _rows_of_grid(policy: GridPolicy, mdp: MDP) -> _Rows:
-    return _rows.dispatch(Policy)(policy, mdp) if policy.randomised else _rows(policy._in_runs(), mdp)
-
-
-@_rows.register
 def _rows_of_budgets(policy: BudgetPolicy, mdp: MDP) -> _Rows:
-    policy = to_host(policy)
-    if not mdp.infinite_horizon:
-        return _budgets_by_step(policy, mdp)
+    """With an infinite horizon, the runs of the states that any of the policy's actions can lead to."""
     (state, begins, ends), used = policy._budgets(0), np.zeros(mdp.allowed.shape[1:], bool)
     used[state, policy.action] = True
     live = (reachable(mdp, used) & ~mdp.terminal)[state]
@@ -321,7 +317,7 @@ def _rows_of_budgets(policy: BudgetPolicy, mdp: MDP) -> _Rows:
     return {name: np.asarray(values)[live] for name, values in rows.items()}
 
 
-def _budgets_by_step(policy: BudgetPolicy, mdp: MDP) -> _Rows:
+def _rows_of_budgets_by_step(policy: BudgetPolicy, mdp: MDP) -> _Rows:
     """Each run that lies between the least and the greatest reward so far with which its state can be reached."""
     least, greatest = np.where(mdp.start > 0, 0, np.inf), np.where(mdp.start > 0, 0, -np.inf)
     steps, count = [], 0

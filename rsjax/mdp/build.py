@@ -101,10 +101,8 @@ def from_outcomes(
     )
     allowed, ends = tables[1].max(-1) > 0, idle.reshape(shape[:2]).min(0)
     first = inputs.start_probabilities(start, labels)
-    no_shifts, no_lattice = np.zeros(0), Lattice(1.0, (), ())
-    mdp = MDP(
-        *tables, no_shifts, allowed, ends, first, horizon, float(discount), no_lattice, labels, terminal_reward=last
-    )
+    no_shifts, no_lattice = np.zeros(0), Lattice(1.0, (), ())  # `with_resolution` derives both.
+    mdp = MDP(*tables, no_shifts, allowed, ends, first, horizon, float(discount), no_lattice, labels, last)
     mdp = mdp.with_resolution(resolution)
     if traced is None:
         return mdp

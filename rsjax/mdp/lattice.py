@@ -7,14 +7,11 @@ import math
 import operator
 from collections.abc import Iterable, Iterator, Sequence
 from fractions import Fraction
-from typing import TYPE_CHECKING, NamedTuple, Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
 from rsjax.core import TooLargeError, check_number
-
-if TYPE_CHECKING:
-    from rsjax.mdp.model import MDP
 
 # A reward is on a lattice point if it differs by no more than float noise: by OWN_NOISE of itself or, since it may be
 # what is left of a subtraction, by NOISE of the largest reward. The latter never exceeds _MOST_NOISE, so that a huge
@@ -153,7 +150,7 @@ def choose_lattice(sources: Sequence[Rewards], resolution: float | None, limits:
     if resolution is not None:
         check_number("resolution", resolution, above=0)
         return _round_to(sources, ends, float(resolution), float(resolution))
-    limits = limits or lattice_limits(sources[0], ends, MOST_ATOMS)  # type: ignore[arg-type]
+    limits = limits or lattice_limits(sources[0].probability.shape, ends, MOST_ATOMS)  # type: ignore[attr-defined]
     width, largest = sum(np.ptp(ends, axis=1).tolist()), float(np.abs(ends).max())
     step = common_step((values for values, _ in _rewards(sources)), largest)
     if step is None or width / step >= limits.exact:
@@ -192,13 +189,13 @@ def finest_chosen(sources: Sequence[Rewards]) -> float | None:
     return min((source.lattice.resolution for source in sources if source.lattice.resolution), default=None)
 
 
-def lattice_limits(mdp: "MDP", ends: np.ndarray, most: int) -> AtomLimits:
-    """The returns, up to `most`, on which one recursion over an MDP with rewards within `ends` is affordable."""
-    ranges = np.ptp(ends, axis=1)
+def lattice_limits(shape: tuple[int, ...], ends: np.ndarray, most: int) -> AtomLimits:
+    """The returns, up to `most`, on which one recursion over [T, S, A, O] rewards within `ends` is affordable."""
+    (states, _, outcomes), ranges = shape[-3:], np.ptp(ends, axis=1)
     # The recursion's window at a step is the range that remains: this is their sum, in whole lattices.
     windows = max(1.0, float((ranges[::-1].cumsum() / ranges.sum()).sum())) if ranges.any() else 1.0
-    work = windows * mdp.probability[0].size + mdp.horizon * mdp.num_states * mdp.num_outcomes
-    fitting = _TABLE_ENTRIES / (mdp.num_states * (windows + 64))
+    work = windows * math.prod(shape[1:]) + len(ends) * states * outcomes
+    fitting = _TABLE_ENTRIES / (states * (windows + 64))
     affordable = max(100, int(min(_ROUNDED_WORK / work, fitting / 8, _MOST_ROUNDED_ATOMS)))
     return AtomLimits(min(max(affordable, int(min(_EXACT_WORK / work, fitting))), most), min(affordable, most))
 

@@ -192,11 +192,11 @@ class MDP(Node):
         require_horizon(self)
         if self.discount == 1 and self.lattice.exact and self.terminal_reward is None:
             return self
-        shape = self.shift.shape
+        shape, xp = self.shift.shape, jnp if is_traced(self) else np
         low = np.asarray(self.lattice.low[: shape[0]], np.float64)[:, None, None, None]
         return self._with(
-            next_state=np.broadcast_to(self.next_state, shape),
-            probability=np.broadcast_to(self.probability, shape),
+            next_state=xp.broadcast_to(self.next_state, shape),
+            probability=xp.broadcast_to(self.probability, shape),
             reward=self.lattice.step * (low + self.shift),
             discount=1.0,
             lattice=dataclasses.replace(self.lattice, error=(0.0, 0.0)),
@@ -286,7 +286,13 @@ def _rederived(old: MDP, new: MDP, changed: Collection[str]) -> MDP:
         new = new._with(start=start)
     if not paid and not _TABLE_FIELDS.intersection(changed):
         return new
-    new = _with_checked_settings(_with_checked_tables(new, changed))
+    new = _with_checked_tables(new, changed)
+    check_number("discount", new.discount, above=0, at_most=1)
+    horizon, last = check_horizon(new.horizon), new.terminal_reward
+    if len(new.probability) not in (1, horizon):
+        raise InputError(f"horizon is {horizon}, but the MDP has a table for each of {len(new.probability)} steps.")
+    last = None if last is None else _shaped("terminal_reward", last, (new.num_states,))
+    new = new._with(horizon=horizon, discount=float(new.discount), terminal_reward=last)
     same_outcomes = new.probability.shape == old.probability.shape and not new.probability[old.probability == 0].any()
     if same_outcomes and not paid and (new.terminal_reward is None or "next_state" not in changed):
         return new
@@ -297,15 +303,6 @@ def _shaped(name: str, value: Array, shape: tuple[int, ...]) -> np.ndarray:
     if (array := finite_array(name, value)).shape != shape:
         raise InputError(f"{name} has shape {array.shape}; it must be {shape}.")
     return array
-
-
-def _with_checked_settings(mdp: MDP) -> MDP:
-    check_number("discount", mdp.discount, above=0, at_most=1)
-    horizon, last = check_horizon(mdp.horizon), mdp.terminal_reward
-    if len(mdp.probability) not in (1, horizon):
-        raise InputError(f"horizon is {horizon}, but the MDP has a table for each of {len(mdp.probability)} steps.")
-    last = None if last is None else _shaped("terminal_reward", last, (mdp.num_states,))
-    return mdp._with(horizon=horizon, discount=float(mdp.discount), terminal_reward=last)
 
 
 def _with_checked_tables(mdp: MDP, changed: Collection[str]) -> MDP:

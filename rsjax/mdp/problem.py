@@ -181,7 +181,7 @@ class Problem(Node):
             raise InputError(f'return_range is {given!r}; give "reachable", or (low, high) with low at most high.')
         object.__setattr__(self, "return_range", tuple(map(float, bounds)))
         if known:
-            (low, high), (least, most) = stated_range(self), reachable_returns(self.mdp)
+            (low, high), (least, most) = known_range(self), reachable_returns(self.mdp)
             noise = 1e-9 * max(abs(least), abs(most))
             if low > least + noise or high < most - noise:
                 least, most = (0.0 - most, 0.0 - least) if self.sense == "cost" else (least, most)
@@ -214,9 +214,10 @@ class Problem(Node):
 ProblemLike = Problem | MDP | Environment
 
 
-def stated_range(problem: Problem) -> tuple[float, float]:
-    """The two numbers of a tabular problem's `return_range`, in reward units."""
-    assert isinstance(problem.return_range, tuple)
+def known_range(problem: Problem) -> tuple[float, float]:
+    """The bounds that a tabular problem's `return_range` states, or else those that can occur, in reward units."""
+    if not isinstance(problem.return_range, tuple):
+        return reachable_returns(problem.mdp)
     low, high = problem.return_range
     return (-high, -low) if problem.sense == "cost" else (low, high)
 

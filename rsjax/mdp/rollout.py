@@ -138,7 +138,7 @@ def play_true_rewards(
     draw)`` gives the next memory. `cumulative` is the running sum of the outcomes' probabilities.
     """
     draws = jax.random.uniform(key, (mdp.horizon + 1,), jnp.float32)
-    own_draws = jax.random.uniform(jax.random.fold_in(key, 2**31), (3 * mdp.horizon,), jnp.float32).reshape(3, -1)
+    own_draws = _action_draws(key, 3 * mdp.horizon).reshape(3, -1)
     worth, steps = jnp.asarray(mdp.discount ** np.arange(mdp.horizon, dtype=np.float64)), jnp.arange(mdp.horizon)
 
     def move(position: PyTree, step: jax.Array) -> tuple[PyTree, PyTree]:

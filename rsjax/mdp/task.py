@@ -9,8 +9,7 @@ from rsjax.core import Array, Node, is_traced, static
 from rsjax.features.pairs import PairFeatures
 from rsjax.mdp.lattice import Lattice
 from rsjax.mdp.model import MDP
-from rsjax.mdp.problem import Problem, observation_of, resolution_of, return_range_of, reward_range_of, stated_range
-from rsjax.mdp.reach import reachable_returns
+from rsjax.mdp.problem import Problem, known_range, observation_of, resolution_of, return_range_of, reward_range_of
 from rsjax.mdp.unrounded import pays_true_rewards, reward_bounds
 
 T = TypeVar("T")
@@ -151,7 +150,8 @@ class TableTask(Task, kw_only=True):
         mdp, lattice = problem.mdp, problem.mdp.lattice
         bounds = lattice.lowest, lattice.highest
         if problem.return_range is not None:  # The lattice's first and last return that it leaves possible.
-            low, high = np.clip((_known_range(problem.rounded()) - bounds[0]) / lattice.step, 0, lattice.size - 1)
+            low, high = np.subtract(known_range(problem.rounded()), bounds[0]) / lattice.step
+            low, high = np.clip((low, high), 0, lattice.size - 1)
             low, high = math.ceil(low - 1e-3), math.floor(high + 1e-3)
             bounds = lattice.step * (lattice.base[-1] + low), lattice.step * (lattice.base[-1] + high)
         distinct = _distinct_outcomes(mdp, mdp.shift, mdp.num_states * lattice.span)
@@ -209,7 +209,7 @@ class TrueRewardTask(TableTask, kw_only=True):
     def _of(cls, problem: Problem) -> Self:
         mdp, each = problem.mdp, reward_bounds(problem.mdp)
         widest = np.sum(mdp.discount ** np.arange(mdp.horizon, dtype=np.float64) * each.T, 1)
-        low, high = widest if problem.return_range is None else np.clip(_known_range(problem), *widest)
+        low, high = widest if problem.return_range is None else np.clip(known_range(problem), *widest)
         return cls._of_table(
             problem,
             return_range=(float(low), float(high)),
@@ -241,7 +241,3 @@ def _distinct_outcomes(mdp: MDP, rewards: Array, most: int) -> int:
         return most
     seen = len(np.unique(np.asarray(mdp.next_state) + 1j * np.asarray(rewards)))
     return min(most, 1 << (seen - 1).bit_length())
-
-
-def _known_range(problem: Problem) -> np.ndarray:
-    return np.array(reachable_returns(problem.mdp) if problem.return_range == "reachable" else stated_range(problem))

@@ -4,14 +4,12 @@ The problem then has no lattice of its own. Its `lattice` is the learners', and 
 A reward is put on it by *unbiased rounding*: it goes to one of its two neighbours, with the chances that keep its mean.
 """
 
-import dataclasses
-
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from rsjax.core import Array, Index, is_traced, jit
-from rsjax.core.numerics import once_on_host
+from rsjax.core.numerics import at_step_on_host, once_on_host
 from rsjax.mdp.lattice import Lattice, covering_lattice, lattice_limits, round_up
 from rsjax.mdp.model import MDP, require_horizon
 from rsjax.mdp.problem import Problem
@@ -38,7 +36,8 @@ def for_learners(problem: Problem) -> Problem:
     if problem.models is not None or problem.values is not None:  # These have chosen the lattice already.
         return problem if pays_true_rewards(mdp) or traced else problem.rounded()
     ends = mdp.discount ** np.arange(mdp.horizon)[:, None] * reward_bounds(mdp)
-    mdp = mdp._with(lattice=covering_lattice(ends, lattice_limits(mdp, ends, LEARNERS_RETURNS).rounded))
+    returns = lattice_limits(mdp.probability.shape, ends, LEARNERS_RETURNS).rounded
+    mdp = mdp._with(lattice=covering_lattice(ends, returns))
     shift, chance = once_on_host(_neighbours_of_all)(mdp._with(shift=None))
     return problem.replace(mdp=mdp._with(shift=shift + (chance > 0.5)))
 
@@ -50,7 +49,7 @@ def reward_bounds(mdp: MDP) -> np.ndarray:
         lattice, worth = mdp.lattice, np.maximum(mdp.discount ** np.array(steps)[:, None], 1e-30)
         ends = np.transpose([lattice.low, lattice.high])[steps] + np.array([-0.5, 0.5]) * (not lattice.exact)
         return lattice.step * ends / worth
-    paid = (mdp._rewards_at(step)[mdp.probability[min(step, len(mdp.probability) - 1)] > 0] for step in steps)
+    paid = (mdp._rewards_at(step)[at_step_on_host(mdp.probability, step) > 0] for step in steps)
     ends = np.array([(rewards.min(), rewards.max()) for rewards in paid])
     if not (width := np.ptp(ends, axis=1).max()):
         return ends
@@ -84,16 +83,8 @@ def on_its_lattice(mdp: MDP) -> MDP:
     xp = jnp if is_traced(mdp) else np
     below, chance = once_on_host(_neighbours_of_all)(mdp._with(shift=None))
     shift = xp.concatenate([below, below + (chance > 0)], -1)
-    low = np.asarray(mdp.lattice.low[: len(shift)], np.float64)[:, None, None, None]
-    return mdp._with(
-        next_state=xp.broadcast_to(xp.tile(mdp.next_state, 2), shift.shape),
-        probability=xp.concatenate([mdp.probability * (1 - chance), mdp.probability * chance], -1),
-        reward=mdp.lattice.step * (low + shift),
-        shift=shift,
-        discount=1.0,
-        lattice=dataclasses.replace(mdp.lattice, error=(0.0, 0.0)),
-        terminal_reward=None,
-    )
+    probability = xp.concatenate([mdp.probability * (1 - chance), mdp.probability * chance], -1)
+    return mdp._with(next_state=xp.tile(mdp.next_state, 2), probability=probability, shift=shift).rounded()
 
 
 def problem_on_its_lattice(problem: Problem) -> Problem:

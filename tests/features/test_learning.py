@@ -132,9 +132,9 @@ def test_real_rewards_and_early_ends_follow_the_pseudocode(learner, given, poole
 
     grid, q = literal_q(played, phi, shortfall, pooled, 0.4, 0.5)
     assert played.terminated[:, 0].any()
-    for step, place in np.ndindex(3, 3):
-        expected = [np.interp(0.1 - policy.threshold, grid, row) for row in q[step](asked[place])]
-        np.testing.assert_allclose(ours[step, place] * (1 if shortfall else -1), expected, atol=1e-9)
+    for step, position in np.ndindex(3, 3):
+        expected = [np.interp(0.1 - policy.threshold, grid, row) for row in q[step](asked[position])]
+        np.testing.assert_allclose(ours[step, position] * (1 if shortfall else -1), expected, atol=1e-9)
     if shortfall:
         start = np.mean([np.maximum(q[0](first).min(0), 0) for first in played.observation[:, 0]], 0)
         assert policy.threshold == -grid[np.where(grid >= -1.5, -grid - start / 0.3, -np.inf).argmax()]
@@ -214,8 +214,8 @@ def test_a_subclass_keeps_its_own_fields_and_its_derivatives():
     class Paid(Drift):
         wage: float
 
-        def step(self, key, place, action):
-            return place, place, self.wage, jnp.asarray(True)
+        def step(self, key, position, action):
+            return position, position, self.wage, jnp.asarray(True)
 
     assert Own(0.1, 1.0, 0.05, capacity=0.25).capacity == 0.25
     earned = jax.grad(lambda wage: rsjax.simulate(Paid(wage), Tally(), "mean", jax.random.key(0), episodes=5).state)

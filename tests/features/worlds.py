@@ -41,13 +41,13 @@ class Drift(rsjax.Environment):
     horizon, num_actions, reward_range, return_range, resolution = 3, 2, (-np.inf, np.inf), (-1.0, 1.5), 0.25
 
     def reset(self, key):
-        place = jax.random.uniform(key, (1,), float, -1, 1)
-        return place, place
+        position = jax.random.uniform(key, (1,), float, -1, 1)
+        return position, position
 
-    def step(self, key, place, action):
+    def step(self, key, position, action):
         draws = jax.random.normal(key, (3,))
-        moved = jnp.tanh(place + draws[0] / 2 + action - 0.5)
-        return moved, moved, place[0] * (action - 0.5) + draws[1] * (0.1 + action), draws[2] > 1
+        moved = jnp.tanh(position + draws[0] / 2 + action - 0.5)
+        return moved, moved, position[0] * (action - 0.5) + draws[1] * (0.1 + action), draws[2] > 1
 
 
 def polynomials(observation):

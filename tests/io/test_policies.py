@@ -14,7 +14,7 @@ import pytest
 import rsjax
 from rsjax import InputError, TablePolicy, TooLargeError, envs, io
 from rsjax.io.files import write_csv
-from rsjax.mdp import from_outcomes
+from rsjax.mdp import EndlessPolicy, from_outcomes
 from tests.io.outcomes import outcomes, start
 
 HISTORY = envs.history_matters()
@@ -36,21 +36,21 @@ def replay(actor, states, rewards):
 
 
 def play_every_history(mdp, actor):
-    """The law of the actor's final total, and {(step, state, so far, action): probability} of what it did."""
-    law, visits = defaultdict(float), defaultdict(float)
+    """The distribution of the actor's final total, and {(step, state, so far, action): probability} of what it did."""
+    returns, visits = defaultdict(float), defaultdict(float)
     open_histories = [((state,), (), probability) for state, probability in start(mdp).items()]
     while open_histories:
         states, rewards, probability = open_histories.pop()
         replay(actor, states, rewards)
         if actor.done or mdp.terminal[mdp.labels.state_index(states[-1])]:
-            law[round(actor.so_far, 9)] += probability
+            returns[round(actor.so_far, 9)] += probability
             continue
         action = actor.act(states[-1])
         visits[actor.step, states[-1], round(actor.so_far, 9), action] += probability
         for (state, taken, to, reward), chance in outcomes(mdp, actor.step).items():
             if (state, taken) == (states[-1], action):
                 open_histories.append(((*states, to), (*rewards, reward), probability * chance))
-    return law, visits
+    return returns, visits
 
 
 def awkward(sense):
@@ -77,8 +77,8 @@ def test_the_file_the_actor_and_the_table_all_agree_with_exact_evaluation(tmp_pa
     policy = random_policy(mdp)
     io.save_policy(tmp_path / "p.npz", policy, mdp)
     played, visits = play_every_history(mdp, io.Actor(tmp_path / "p.npz"))
-    law = rsjax.evaluate(mdp, io.load_policy(tmp_path / "p.npz", mdp))
-    assert played == pytest.approx({round(x, 9): p for x, p in zip(law.atoms, law.probs, strict=True) if p > 0})
+    returns = rsjax.evaluate(mdp, io.load_policy(tmp_path / "p.npz", mdp))
+    assert played == pytest.approx({round(x, 9): p for x, p in zip(returns.atoms, returns.probs, strict=True) if p > 0})
 
     table = io.policy_table(mdp, policy)
     assert list(table)[2:4] == [f"{sense}_so_far_from", f"{sense}_so_far_to"]
@@ -171,6 +171,39 @@ def test_what_cannot_be_saved_or_loaded(tmp_path):
     path.write_bytes(path.read_bytes()[:-30])
     with pytest.raises(InputError, match="damaged"):
         io.load_policy(path)
+
+
+@pytest.mark.parametrize("rules", [np.zeros(2, int), np.zeros((1, 2)), np.ones((1, 2, 3)) / 3, np.zeros((0, 2), int)])
+def test_rules_that_make_no_infinite_horizon_policy_are_not_saved(tmp_path, rules):
+    with pytest.raises(InputError, match=r"must be \[steps, S\] action indices or \[steps, S, 2\] probabilities"):
+        io.save_policy(tmp_path / "p.npz", EndlessPolicy(rules, 2))
+
+
+def test_an_infinite_horizon_policy_with_a_flaw_is_not_exported():
+    mdp = from_outcomes([0, 0, 1], [0, 1, 0], [1, 0, 0], [1, 1, 1], [1, 0, 0], horizon=np.inf, discount=0.5)
+    assert io.policy_table(mdp, EndlessPolicy(np.array([[1, 7]]), 2)).to_numpy().tolist() == [[0, 1]]
+    with pytest.raises(InputError, match="at step 1 in state 1 the policy gives action 7"):
+        io.policy_table(mdp, EndlessPolicy(np.array([[0, 7]]), 2))
+
+
+def test_the_actor_checks_the_index_that_an_environment_shows_to_a_table():
+    class Numbered(rsjax.Environment):
+        horizon, num_actions = 1, 3
+
+        def reset(self, key):
+            return np.int32(0), ()
+
+    actor = io.Actor(TablePolicy.markov([[0, 1]]), Numbered())
+    for wrong in (-1, 2, 0.5):
+        with pytest.raises(InputError, match="unknown state"):
+            actor.act(wrong)
+    assert actor.act(np.array(1)) == 1
+
+
+def test_a_markov_table_stays_markov_on_another_lattice():
+    mdp = from_outcomes([0, 0], [0, 0], [0, 0], [0.5, 0.5], [0, 1], horizon=2)
+    policy = TablePolicy.from_levels(np.zeros((2, 1, 1)), mdp.replace(reward=2 * mdp.reward).lattice)
+    assert list(io.policy_table(mdp, policy)) == ["step", "state", "action", "visit_probability"]
 
 
 def test_a_file_that_would_not_fit_in_memory_is_refused_before_it_is_unpacked(tmp_path, monkeypatch):

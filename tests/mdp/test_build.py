@@ -105,8 +105,8 @@ def test_an_infinite_amount_forbids_an_action_whatever_its_probabilities(sense, 
     by_outcome = np.stack([rewards] * 2, -1)
     by_outcome[0, 1, 0] = 0
     by_outcome[1, 0, 0] = rewards[0, 1]  # This outcome cannot occur, so its action stays.
-    laws = {"rewards": rewards.ravel(), "reward_probs": np.eye(4).reshape(2, 2, 4)}
-    for form in ({"rewards": rewards}, {"rewards": by_outcome}, laws):
+    listed = {"rewards": rewards.ravel(), "reward_probs": np.eye(4).reshape(2, 2, 4)}
+    for form in ({"rewards": rewards}, {"rewards": by_outcome}, listed):
         mdp = from_arrays(transitions, **form, horizon=2, sense=sense)
         assert (outcomes(mdp), mdp.allowed[0].tolist()) == (expected, [[True, False], [True, True]])
 
@@ -120,10 +120,10 @@ def test_a_state_must_keep_an_action_unless_it_is_declared_terminal():
 
 @pytest.mark.parametrize(("dtype", "noise"), [(np.float64, -1e-16), (np.float32, -6e-8)])
 def test_a_probability_below_0_by_rounding_is_0(dtype, noise):
-    law = np.array([1, noise], dtype)
-    mdp = from_arrays(np.tile(law, (2, 1, 1)), [3, 9], reward_probs=np.tile(law, (2, 1, 1)), start=law, horizon=1)
+    probs = np.array([1, noise], dtype)
+    mdp = from_arrays(np.tile(probs, (2, 1, 1)), [3, 9], reward_probs=np.tile(probs, (2, 1, 1)), start=probs, horizon=1)
     assert (outcomes(mdp), start(mdp)) == ({(0, 0, 0, 3): 1, (1, 0, 0, 3): 1}, {0: 1})
-    assert outcomes(bandit(law, [3, 9])) == {(0, 0, 0, 3): 1}
+    assert outcomes(bandit(probs, [3, 9])) == {(0, 0, 0, 3): 1}
     assert TablePolicy.markov([[[1, -1e-16]]]).blocks[0].min() == 0
 
 
@@ -180,12 +180,12 @@ def test_bad_arrays(change, message):
 
 
 def test_linear_factors_give_independent_next_states_and_rewards():
-    features, laws = np.array([[[0.25, 0.75]], [[1, 0]]]), np.eye(2)
-    problem = from_linear(features, laws, laws[::-1], [0, 3], horizon=2)
+    features, factors = np.array([[[0.25, 0.75]], [[1, 0]]]), np.eye(2)
+    problem = from_linear(features, factors, factors[::-1], [0, 3], horizon=2)
     assert outcomes(problem.mdp)[0, 0, 1, 3] == 0.75 * 0.25
     np.testing.assert_array_equal(problem.features, features)
     with pytest.raises(InputError, match=r"next_state_laws has shape \(3, 3\)"):
-        from_linear(features, np.eye(3), laws, [0, 3], horizon=2)
+        from_linear(features, np.eye(3), factors, [0, 3], horizon=2)
     with pytest.raises(InputError, match=r"features has shape \(2, 2\)"):
         Problem(problem.mdp, np.ones((2, 2)))
 

@@ -46,8 +46,8 @@ def test_rewards_with_no_common_step_are_rounded_and_say_so():
 
 def test_all_rewards_zero_is_a_point_mass():
     mdp = repeated_draws([0.0])
-    law = rsjax.evaluate(mdp, rsjax.TablePolicy.markov(np.zeros((3, 1))))
-    assert (law.atoms.tolist(), law.probs.tolist()) == ([0], [1])
+    returns = rsjax.evaluate(mdp, rsjax.TablePolicy.markov(np.zeros((3, 1))))
+    assert (returns.atoms.tolist(), returns.probs.tolist()) == ([0], [1])
 
 
 @hypothesis.settings(max_examples=100)

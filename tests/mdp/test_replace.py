@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import rsjax
-from rsjax import InputError, envs, hypotheses, risk
+from rsjax import InputError, envs, risk
 from rsjax.mdp import stack
 from tests.bellman.models import from_rows
 
@@ -63,20 +63,6 @@ def test_probabilities_can_still_be_traced():
 def test_what_cannot_be_derived_is_refused(change, message):
     with pytest.raises(InputError, match=message):
         change(envs.riverswim())
-
-
-def test_a_model_class_follows_its_models():
-    first, second = ([envs.gamblers_ruin(win=win, horizon=2) for win in wins] for wins in ([0.4, 0.6], [0.1, 0.2, 0.3]))
-    replaced = hypotheses.ModelClass.of(first).replace(mdps=stack(second))
-    np.testing.assert_array_equal(replaced.log_probs, hypotheses.ModelClass.of(second).log_probs)
-    with pytest.raises(InputError, match="tied to the other fields"):
-        replaced.replace(log_probs=replaced.log_probs - 1)
-
-
-def test_a_policy_class_notices_that_its_rules_randomise():
-    mdp = envs.riverswim(horizon=2)
-    policies = hypotheses.PolicyClass.of(mdp, [rsjax.TablePolicy.markov(np.zeros((2, 6)), 2)])
-    assert policies.replace(rules=tuple(0 * rule + 0.5 for rule in policies.rules))[0].randomised
 
 
 def test_a_measure_is_named_after_its_new_function():

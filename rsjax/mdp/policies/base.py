@@ -1,13 +1,13 @@
 """What every policy can do, and what makes one valid: wherever it can get to, it must choose among actions that exist.
 
 To add a kind of policy, subclass `Policy` and write `action_probs`. It can then be played, scored and exported. To
-save and load it too, list it in `KINDS` of `rsjax.io.policy_file`. The private methods have defaults that rest on
-`action_probs`, and a kind overrides those that it can answer faster or more exactly.
+save and load it too, list it in `KINDS` of `rsjax.io.policy_file`. It needs none of the private methods: they have
+defaults, which a stored kind overrides where it can answer faster or more exactly.
 """
 
 import itertools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from types import ModuleType
 from typing import TYPE_CHECKING, ClassVar, NamedTuple, Self
 
@@ -15,11 +15,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from rsjax.core import Array, Index, InputError, Node, Scalar
+from rsjax.core import Array, Index, InputError, Node, Scalar, check_count
 from rsjax.core.numerics import at_step_on_host, member
 from rsjax.core.user_code import check_methods, is_array, outline
 from rsjax.mdp.lattice import Lattice
-from rsjax.mdp.model import MDP, Id
+from rsjax.mdp.model import MDP, PROBABILITY_TOLERANCE, Id
 from rsjax.mdp.problem import World, observation_of, table_of
 
 if TYPE_CHECKING:
@@ -36,14 +36,13 @@ FLAWS = (
 )
 """What is wrong with a policy, by the flaw's number. 0 is no flaw."""
 _FORBIDDEN, _NO_SUCH_ACTION, _WRONG_SUM, _NEGATIVE, _NAN = np.arange(1, len(FLAWS), dtype=np.int32)
-_SUM_TOLERANCE = 1e-4
 _ROUNDING = 1e-6  # A probability that should be 0 may be this far from it.
 
 
 class Sizes(NamedTuple):
-    """The sizes of a problem, or those that a policy was made for. None stands for a size that is not known."""
+    """The sizes of a problem. None stands for a size that it lacks, or that a policy file does not record."""
 
-    horizon: float | None
+    horizon: float
     num_states: int | None = None
     num_actions: int | None = None
     observation: jax.ShapeDtypeStruct | None = None
@@ -61,9 +60,6 @@ class Policy(Node):
     A subclass is a pytree that gives `action_probs`. A threshold that it acts on is one of its own fields.
     """
 
-    # Whether it acts on the true reward so far even if the problem has a resolution, so that no lattice can follow it.
-    _true_rewards: ClassVar[bool] = False
-
     def action_probs(self, step: Index, observation: Index, so_far: Scalar) -> jax.Array:
         """The A probabilities at `step` (from 0).
 
@@ -76,21 +72,15 @@ class Policy(Node):
         """In NumPy, the actions [N] or the probabilities [N, A] in N states, each with its reward so far."""
         return np.asarray(jax.vmap(self.action_probs, (None, 0, 0))(step, jnp.asarray(state), jnp.asarray(so_far)))
 
-    def _choose_one(self, step: int, observation: Index, so_far: float, num_actions: int) -> np.ndarray:
-        """`_choose` for one observation, with no tracing, so that plain Python works. A is 0 if it is not known."""
-        probs = np.asarray(self.action_probs(step, jnp.asarray(observation), so_far))
-        _check_answer(self, probs, num_actions or probs.size)
-        return probs
+    # How it counts the reward so far, and hence how it is evaluated.
+
+    # Whether it acts on the true reward so far even if the problem has a resolution, so that no lattice can follow it.
+    _true_rewards: ClassVar[bool] = False
 
     @property
     def _lattice(self) -> Lattice | None:
         """The lattice to which it rounds each reward before adding it to the reward so far, if it has one."""
         return None
-
-    @property
-    def _discount(self) -> float:
-        """The discount of the rewards that it adds up, as far as it knows without its problem."""
-        return 1.0
 
     def _as_planned(self, mdp: MDP) -> MDP:
         """`mdp` on the lattice on which to evaluate this policy."""
@@ -108,6 +98,8 @@ class Policy(Node):
     def _certificate(self) -> tuple[str, str, float, float] | None:
         """What `rsjax.solve` proved of it: a hash of the problem, the measure's SPEC, and bounds in reward units."""
         return None
+
+    # Its stored arrays, in the forms that the fast paths read.
 
     def _markov_rules(self) -> np.ndarray | None:
         """Its [T, S] actions or [T, S, A] probabilities, if it is stored as such. The last rule serves later steps."""
@@ -129,38 +121,20 @@ class Policy(Node):
         """The same policy with arrays of its own."""
         return self
 
-    def _with_features(self, features: object) -> Self:
-        """The policy from a file, given the problem's features, since a file cannot hold a user's code."""
-        return self
-
-    @property
-    def _sizes(self) -> Sizes:
-        """The sizes that it was made for."""
-        return Sizes(getattr(self, "horizon", None))
+    # Its checks.
 
     def _check_sizes(self, wanted: Sizes) -> None:
         """Refuse a problem of other sizes."""
-        if (horizon := self._sizes.horizon) not in (wanted.horizon, math.inf, None):
+        if (horizon := getattr(self, "horizon", None)) not in (wanted.horizon, math.inf, None):
             raise InputError(
                 f"the policy is for horizon {horizon}, and the problem has {wanted.horizon}; use one horizon."
             )
-
-    def _check_form(self, wanted: Sizes) -> None:
-        """Refuse, from shapes alone, what cannot be played in a compiled program on a problem of these sizes."""
-        check_methods(self, Policy, ["action_probs"])
-
-        def ask(seen: jax.Array) -> None:
-            _check_answer(self, self.action_probs(jnp.int32(0), seen, jnp.zeros(())), wanted.num_actions)
-
-        jax.eval_shape(ask, wanted.observation)
 
     def _check_arrays(self) -> None:
         """Refuse arrays that do not make one policy, as it is saved or loaded."""
 
     def _check_before_push(self, mdp: MDP) -> None:
-        """Refuse what a push on the true rewards cannot follow. The push itself refuses each flaw that it meets."""
-        if mdp.infinite_horizon:
-            raise InputError(f"with no horizon a {type(self).__name__} cannot be evaluated exactly; give a horizon.")
+        """Refuse a flaw that a push on the true rewards could miss. The push itself refuses each one that it meets."""
 
 
 class TabularPolicy(Policy):
@@ -174,13 +148,8 @@ class TabularPolicy(Policy):
         def num_states(self) -> int: ...
         @property
         def num_actions(self) -> int: ...
-
-    def _choose_one(self, step: int, observation: Index, so_far: float, num_actions: int) -> np.ndarray:
-        return np.asarray(self._choose(step, np.intp(observation), np.float64(so_far)))  # type: ignore[arg-type]
-
-    @property
-    def _sizes(self) -> Sizes:
-        return Sizes(self.horizon, self.num_states, self.num_actions)
+        @property
+        def randomised(self) -> bool: ...
 
     def _check_sizes(self, wanted: Sizes) -> None:
         if (seen := wanted.observation) is not None and (seen.shape or not jnp.issubdtype(seen.dtype, jnp.integer)):
@@ -191,17 +160,16 @@ class TabularPolicy(Policy):
         given = wanted.horizon, wanted.num_states or self.num_states, wanted.num_actions or self.num_actions
         advice = "" if self.horizon in (given[0], math.inf) else f" It is for horizon {self.horizon}; use one horizon."
         if advice or self.num_states != given[1] or not self._serves_actions(given[2]):
-            own, name = self._sizes[:3], "MDP" if wanted.num_states else "problem"
+            own, name = (self.horizon, self.num_states, self.num_actions), "MDP" if wanted.num_states else "problem"
             raise InputError(f"the policy is for (steps, states, actions) = {own}, and the {name} has {given}.{advice}")
 
     def _serves_actions(self, count: int) -> bool:
         return count == self.num_actions
 
-    def _check_form(self, wanted: Sizes) -> None:
-        self._check_sizes(wanted)
-
-    def _check_before_push(self, mdp: MDP) -> None:
-        pass
+    def _check_entries(self, tables: Iterable[np.ndarray]) -> None:
+        count = check_count("num_actions", self.num_actions)
+        if not all(table.min() >= 0 and table.max() < (1.001 if self.randomised else count) for table in tables):
+            raise InputError(f"the policy's table must hold probabilities, or action indices from 0 to {count - 1}.")
 
 
 def as_policy(given: object) -> Policy:
@@ -214,12 +182,24 @@ def as_policy(given: object) -> Policy:
     return given
 
 
-def check_form(world: World, policy: object) -> None:
+def check_form(world: World, given: object) -> None:
     """Refuse, from shapes alone, what is not a policy for the steps, states and actions of `world`."""
-    as_policy(policy)._check_form(Sizes.of(world))
+    policy, wanted = as_policy(given), Sizes.of(world)
+    if isinstance(policy, TabularPolicy):
+        policy._check_sizes(wanted)
+        return
+    check_methods(policy, Policy, ["action_probs"])
+
+    def ask(seen: jax.Array) -> None:
+        check_answer(policy, policy.action_probs(jnp.int32(0), seen, jnp.zeros(())), world.num_actions)
+
+    jax.eval_shape(ask, wanted.observation)
+    if world.horizon == math.inf:
+        raise InputError(f"with no horizon a {type(policy).__name__} cannot be evaluated exactly; give a horizon.")
 
 
-def _check_answer(policy: Policy, probs: Array, num_actions: int | None) -> None:
+def check_answer(policy: Policy, probs: Array, num_actions: int) -> None:
+    """Require an answer of `action_probs` to have one number for each action."""
     if not is_array(probs) or np.shape(probs) != (num_actions,):
         raise InputError(
             f"{type(policy).__name__}.action_probs returned {outline(probs)}; it must return an array of "
@@ -240,7 +220,7 @@ def flaws_of(choice: Array, allowed: Array, xp: ModuleType = jnp) -> Array:
         return xp.where((action < 0) | (action >= count), _NO_SUCH_ACTION, _FORBIDDEN * ~exists)
     wrong = xp.where(choice < -_ROUNDING, _NEGATIVE, _FORBIDDEN * ((choice > _ROUNDING) & ~allowed))
     worst = xp.where(xp.isnan(choice), _NAN, wrong).max(-1)
-    return xp.maximum(worst, _WRONG_SUM * (xp.abs(choice.sum(-1) - 1) > _SUM_TOLERANCE))
+    return xp.maximum(worst, _WRONG_SUM * (xp.abs(choice.sum(-1) - 1) > PROBABILITY_TOLERANCE))
 
 
 def flaw_error(flaw: int, step: int, state: object, choice: np.ndarray, actions: Sequence[Id]) -> InputError:

@@ -57,9 +57,6 @@ class LinearPolicy(Policy):
         policy._check_arrays()
         return policy
 
-    def _with_features(self, features: object) -> Self:
-        return self.with_features(features) if callable(features) else self
-
     def __call__(self, step: Index, observation: Index, so_far: Scalar) -> jax.Array:
         """The index of the action at `step` (from 0). `so_far` is the sum of the earlier rewards."""
         return likeliest_action(self.action_probs(step, observation, so_far))

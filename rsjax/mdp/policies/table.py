@@ -236,7 +236,7 @@ class TablePolicy(TabularPolicy):
         own, lattice = self.lattice, mdp.lattice
         if own is None or (own.base == lattice.base and own.step == lattice.step):
             return self if self.num_actions == mdp.num_actions else self.replace(num_actions=mdp.num_actions)
-        if own.step != lattice.step:
+        if own.step != lattice.step and not self.is_markov:
             return tabulate_whole(mdp, self)
         moved = np.subtract(lattice.base, own.base)[:-1].astype(np.int32)
         return self.replace(offset=self.offset + moved, num_actions=mdp.num_actions, lattice=lattice)
@@ -284,10 +284,8 @@ class TablePolicy(TabularPolicy):
         super()._check_sizes(wanted)
 
     def _check_arrays(self) -> None:
-        count = check_count("num_actions", self.num_actions)
         self._check_shapes()
-        if not all(rule.min() >= 0 and rule.max() < (1.001 if self.randomised else count) for rule in self._tables):
-            raise InputError(f"the policy's table must hold probabilities, or action indices from 0 to {count - 1}.")
+        self._check_entries(self._tables)
         if self.lattice is not None and not len(self.lattice.low) == len(self.lattice.high) == self.horizon:
             raise InputError(f"the policy has {self.horizon} steps, and its lattice {len(self.lattice.low)}.")
 

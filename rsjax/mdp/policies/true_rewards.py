@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from rsjax.core import Array, Index, InputError, Scalar, static
+from rsjax.core import Array, Index, InputError, Scalar, check_count, static
 from rsjax.mdp.model import MDP
 from rsjax.mdp.policies.base import TabularPolicy, action_dtype, is_flawless, refuse_flaws, walk
 
@@ -33,9 +33,9 @@ class Runs(NamedTuple):
 class BudgetPolicy(TabularPolicy):
     """A deterministic policy of the state and the *budget*: what is still to be earned to reach a threshold.
 
-    At step h, with the true discounted reward so far y, the budget in the money of that step is
+    At step h, with the true discounted reward so far y, the budget, not discounted, is
     ``(threshold − y) / discount ** h``. The budgets of each state are cut into cells of equal width, and the first and
-    the last cell go on without end. With an infinite horizon one table serves every step.
+    the last cell are unbounded. With an infinite horizon one table serves every step.
 
     Attributes:
         threshold: The budget at the start, in reward units.
@@ -138,10 +138,6 @@ class BudgetPolicy(TabularPolicy):
         begins = np.where(cell > 0, np.asarray(self.edge).ravel()[row] + self.width * cell, -np.inf)
         return row % self.num_states, begins, np.append(np.where(cell[1:] > 0, begins[1:], np.inf), np.inf)
 
-    @property
-    def _discount(self) -> float:
-        return self.discount
-
     def _is_settled(self, step: int) -> bool:
         """With a horizon, only if each later state has a single run. With none, the evaluation must stop somewhere."""
         return self.horizon == math.inf or len(self.action) - self._runs_at(step).start == self.edge[step:].size
@@ -154,15 +150,16 @@ class BudgetPolicy(TabularPolicy):
         firsts, action = np.asarray(self.first_run), np.asarray(self.action)
         fits = np.ndim(self.edge) == 2 and firsts.shape == (np.size(self.edge) + 1,) and int(np.diff(firsts).min()) > 0
         fits = fits and firsts[0] == 0 and np.shape(self.first_cell) == action.shape == (firsts[-1],)
-        if not (fits and 0 <= action.min() <= action.max() < self.num_actions and np.isfinite(self.threshold)):
-            raise InputError("the policy's runs do not fit its states, or hold an action that does not exist.")
+        if not (fits and np.isfinite(self.threshold)):
+            raise InputError("the policy's runs do not fit its states, or its threshold is not finite.")
+        self._check_entries([action])
 
 
 class GridPolicy(TabularPolicy):
     """A table over (step, state, cell), where the cells are equal parts of the true, discounted reward so far.
 
-    The reward so far y lies in cell ``floor((y − origin[step, state]) * density)``. The first and the last cell go on
-    without end. Unlike a lattice, the grid is made of arrays, so a learner can choose it anew from its data.
+    The reward so far y lies in cell ``floor((y − origin[step, state]) * density)``. The first and the last cell are
+    unbounded. Unlike a lattice, the grid is made of arrays, so a learner can choose it anew from its data.
 
     Attributes:
         table: [H, S, cells] action indices, or [H, S, cells, A] probabilities.
@@ -213,15 +210,11 @@ class GridPolicy(TabularPolicy):
         cell = xp.floor((so_far - xp.asarray(self.origin)[step, state]) * xp.asarray(self.density))
         return xp.asarray(self.table)[step, state, cell.clip(0, self.table.shape[2] - 1).astype(np.int32)]
 
-    @property
-    def _discount(self) -> float:
-        return self.discount
-
     def _as_grid(self, discount: float) -> Self:
         return self
 
     def _in_runs(self) -> BudgetPolicy:
-        """A deterministic policy as runs of the budget −y. That budget stays in the money of step 0."""
+        """A deterministic policy as runs of the budget −y. Their discount is 1, since y is discounted already."""
         cells, width = self.table.shape[2], 1 / float(self.density)
         sizes = {"cells": cells, "horizon": self.horizon, "num_actions": self.num_actions}
         runs = [Runs.of(rule[:, ::-1]) for rule in np.asarray(self.table)]
@@ -232,12 +225,12 @@ class GridPolicy(TabularPolicy):
         table, origin = np.asarray(self.table), np.asarray(self.origin)
         fits = origin.ndim == 2 and table.shape[:2] == origin.shape and table.ndim > 2 and table.size > 0
         fits = fits and table.shape[3:] in ((), (self.num_actions,)) and np.ndim(self.density) == 0
-        fits = fits and bool(self.density > 0) and bool(np.isfinite(origin).all())
-        if not (fits and 0 <= table.min() <= table.max() <= max(self.num_actions - 1, 1)):
+        if not (fits and self.density > 0 and np.isfinite(origin).all()):
             raise InputError(
                 f"the policy has a table of shape {table.shape} and origins of shape {origin.shape}, which do not make "
-                "one policy, or it holds an action that does not exist. Take a single policy out of a batch."
+                "one policy. Take a single policy out of a batch."
             )
+        self._check_entries([table])
 
 
 class EndlessPolicy(TabularPolicy):
@@ -287,6 +280,15 @@ class EndlessPolicy(TabularPolicy):
 
     def _is_settled(self, step: int) -> bool:
         return True
+
+    def _check_arrays(self) -> None:
+        """The entries are left to `_check_before_push`, since a terminal state's may be anything."""
+        rules, count = np.asarray(self.rules), check_count("num_actions", self.num_actions)
+        if not rules.size or not (rules.shape[2:] == (count,) or (rules.ndim == 2 and rules.dtype.kind in "iu")):
+            raise InputError(
+                f"the policy has {rules.dtype} rules of shape {rules.shape}; they must be [steps, S] action indices "
+                f"or [steps, S, {count}] probabilities. Take a single policy out of a batch."
+            )
 
     def _check_before_push(self, mdp: MDP) -> None:
         """The push stops once the rewards have faded, so it could miss a flaw. Terminal states need no rule."""
