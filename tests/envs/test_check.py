@@ -68,6 +68,7 @@ def test_what_follows_termination_is_no_fault():
     assert check_environment(env).so_far[:, -1].tolist() == [3] * 32
 
 
+@pytest.mark.slow
 def test_a_run_refuses_only_what_it_depends_on():
     before_a_run(Counter(reward_range="wide"))
     with pytest.warns(RsjaxWarning, match="outside its reward_range"):
@@ -79,6 +80,7 @@ def test_a_run_refuses_only_what_it_depends_on():
         rsjax.simulate(Counter(pay=holey), Own(), "mean", jax.random.key(0), episodes=20)
 
 
+@pytest.mark.slow
 def test_under_a_transformation_shapes_are_still_checked():
     def trace(make):
         def simulate(scale):

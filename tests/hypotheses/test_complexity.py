@@ -117,6 +117,7 @@ def test_arms_with_one_wrong_candidate_each():
     assert bellman_eluder_dimension(bandit(4), 0.3) == (0, 0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(3))
 def test_the_bellman_eluder_dimension_is_that_of_brute_force(seed):
     kernel, random = random_kernels(seed, 1)[0], np.random.default_rng(seed)

@@ -76,6 +76,7 @@ def test_bad_families_are_refused_with_the_cause(family, bounds, message):
         hypotheses.parametric_models(family, bounds)
 
 
+@pytest.mark.slow
 def test_a_family_that_has_changed_is_refused_until_it_is_built_again():
     scale = [1.0]
 

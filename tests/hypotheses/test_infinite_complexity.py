@@ -20,7 +20,7 @@ def die(probs, horizon=2):
     return from_arrays([[[1.0]]], range(len(probs)), reward_probs=[[probs]], horizon=horizon)
 
 
-@pytest.mark.parametrize("kind", ["mixture", "family"])
+@pytest.mark.parametrize("kind", ["mixture", pytest.param("family", marks=pytest.mark.slow)])
 def test_bernoulli_distributions(kind):
     if kind == "mixture":
         coins = hypotheses.linear_mixture([die([1, 0]), die([0, 1])])
