@@ -264,8 +264,6 @@ def _range(mdp: MDP, name: str, low: np.ndarray, high: np.ndarray) -> _Rows:
 
 def _rows_of_levels(policy: Policy, mdp: MDP) -> _Rows:
     """The rows of any policy, from its table on the lattice."""
-    if mdp.infinite_horizon:
-        raise InputError(f"with no horizon a {type(policy).__name__} has no table; give a horizon.")
     table = check_policy(mdp := policy._as_planned(mdp), policy)
     runs, lattice = list(itertools.islice(_runs_of_levels(mdp, table), MOST_ROWS + 1)), mdp.lattice
     _check_length(len(runs), f"a coarser resolution than {lattice.step:g}, or a shorter horizon")
