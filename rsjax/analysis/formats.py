@@ -170,7 +170,7 @@ def _rows(agents: dict[str, list[_Entry | None]], escape: Callable[[str], str], 
 
 
 def digits(mean: float, error: float) -> tuple[list[str], int]:
-    """The error to two significant digits and the mean to the same place, and the power of ten that they share.
+    """The error to two significant digits and the mean to as many decimals, and the power of ten that they share.
 
     Whole digits are all kept. With no error, or one that is only rounding, the mean has four significant digits.
 
@@ -180,10 +180,10 @@ def digits(mean: float, error: float) -> tuple[list[str], int]:
     exact = not error > 1e-7 * abs(mean)
     size = _exponent(abs(mean) if exact else max(abs(mean), error), 4)
     power = 0 if -4 < size < 7 else size
-    places = max(0, power + (3 - size if exact else 1 - _exponent(error, 2)))
-    shown = [f"{value / 10.0**power:z.{places}f}" for value in (mean, error)]
+    decimals = max(0, power + (3 - size if exact else 1 - _exponent(error, 2)))
+    shown = [f"{value / 10.0**power:z.{decimals}f}" for value in (mean, error)]
     if exact:
-        shown = [shown[0].rstrip("0").rstrip(".") if places else shown[0], *["0"] * (not math.isnan(error))]
+        shown = [shown[0].rstrip("0").rstrip(".") if decimals else shown[0], *["0"] * (not math.isnan(error))]
     return shown, power
 
 

@@ -10,7 +10,7 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 import xarray as xr
 
-from rsjax.core import InputError, check_choice, unknown
+from rsjax.core import InputError, unknown
 from rsjax.risk import parse
 from rsjax.sweep import results_file
 from rsjax.sweep.arguments import bare
@@ -50,14 +50,6 @@ def select(results: xr.Dataset, variable: str | None) -> xr.DataArray:
             f"{', '.join(RUN_DIMENSIONS)}."
         )
     return values.expand_dims([name for name in RUN_DIMENSIONS if name not in values.dims]).transpose(*RUN_DIMENSIONS)
-
-
-def sample_unit(results: xr.Dataset, over: str | None) -> str:
-    """What counts as one sample: by default a problem if there are several instances of one generator, else a seed."""
-    if over is None:
-        return "problem" if results.attrs.get("instances") and results.sizes.get("problem", 1) > 1 else "seed"
-    check_choice("over", over, ["seed", "problem"])
-    return over
 
 
 def played(results: xr.Dataset | xr.DataArray) -> xr.DataArray:

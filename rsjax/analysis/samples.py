@@ -10,18 +10,8 @@ from typing import NamedTuple, Self
 import numpy as np
 import xarray as xr
 
-from rsjax.analysis.results import (
-    PLAYED,
-    REGRET,
-    VALUE,
-    first_few,
-    mismatch,
-    numeric_coordinates,
-    played,
-    sample_unit,
-    select,
-)
-from rsjax.core import InputError, RsjaxWarning, unknown
+from rsjax.analysis.results import PLAYED, REGRET, VALUE, first_few, mismatch, numeric_coordinates, played, select
+from rsjax.core import InputError, RsjaxWarning, check_choice, unknown
 from rsjax.sweep.results_file import GAP, REGRET_ERROR
 
 POOLED = "all"  # The problem's label where problems are the samples, and no parameter of theirs is swept.
@@ -61,8 +51,10 @@ class Runs:
 
     @classmethod
     def of(cls, results: xr.Dataset, variable: str | None = None, over: str | None = None) -> Self:
-        """The runs that a user's arguments ask for."""
-        values, unit = select(results, variable), sample_unit(results, over)
+        """The runs that a user's arguments ask for. The instances of a generator are the samples by default."""
+        values = select(results, variable)
+        default = "problem" if results.attrs.get("instances") and values.sizes["problem"] > 1 else "seed"
+        check_choice("over", unit := default if over is None else over, ["seed", "problem"])
         pools = values.problem if unit == "seed" else values.coords.get("variant", xr.DataArray(""))
         pools = [str(name) or POOLED for name in np.broadcast_to(pools, values.sizes["problem"])]
         exists = played(values)

@@ -19,8 +19,7 @@ from pathlib import Path
 import click
 
 import rsjax
-from rsjax.cli.figures import plot
-from rsjax.cli.reports import export, summary
+from rsjax.cli.reports import export, plot, summary
 from rsjax.cli.solve import solve as solve_command
 from rsjax.cli.sweeps import check_device, demo, run
 from rsjax.errors import OWN_CODE, ClusterError, InputError, RsjaxWarning
@@ -76,7 +75,7 @@ def main() -> None:
     """Risk-sensitive distributional reinforcement learning: regret sweeps, and optimal policies for your own MDPs."""
     if isinstance(sys.stdout, io.TextIOWrapper):  # A pipe on Windows is in a code page, which has no Greek letters.
         sys.stdout.reconfigure(errors="backslashreplace")
-    os.environ.setdefault("MPLBACKEND", "Agg")
+    os.environ["MPLBACKEND"] = "Agg"  # No command opens a window, and a notebook passes on a back end of its own.
     if "jax" not in sys.modules:  # JAX reads these as it is imported.
         cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "rsjax"
         os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(cache))
@@ -118,6 +117,5 @@ def _describe(name: str, maker: Callable[..., object]) -> list[tuple[str, str]]:
     """A row with the first line of a docstring, and one with the parameters and their defaults if there are any."""
     parameters = inspect.signature(maker).parameters.values()
     defaults = ", ".join(p.name if p.default is p.empty else f"{p.name}={p.default!r}" for p in parameters)
-    return [(name, (inspect.getdoc(maker) or "").partition("\n")[0].replace("`", ""))] + [("", defaults)] * bool(
-        defaults
-    )
+    row = name, (inspect.getdoc(maker) or "").partition("\n")[0].replace("`", "")
+    return [row, ("", defaults)] if defaults else [row]

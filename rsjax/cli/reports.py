@@ -1,8 +1,8 @@
-"""`rsjax summary` and `rsjax export`: stored results as tables and CSV. `rsjax plot` shares their options."""
+"""The commands that read stored results: `rsjax summary`, `rsjax export` and `rsjax plot`."""
 
 import contextlib
-import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -11,20 +11,19 @@ import click
 import rsjax
 
 if TYPE_CHECKING:
-    from pandas import DataFrame
     from xarray import Dataset
 
-variable_option = click.option("--variable", metavar="NAME", help="A diagnostic to use in place of the regret.")
-over_option = click.option(
+_variable_option = click.option("--variable", metavar="NAME", help="A diagnostic to use in place of the regret.")
+_over_option = click.option(
     "--over",
     type=click.Choice(["seed", "problem"]),
     help="What intervals are over. [default: instances if there are several, else seeds]",
 )
-overwrite_option = click.option("--overwrite", is_flag=True, help="Replace the file if it exists.")
+_overwrite_option = click.option("--overwrite", is_flag=True, help="Replace the file if it exists.")
 
 
-def results_options(command: Callable[..., None]) -> Callable[..., None]:
-    """Add the argument RESULTS, and --agent, --risk and --problem, whose values `opened` takes."""
+def _results_options(command: Callable[..., None]) -> Callable[..., None]:
+    """Add the argument RESULTS, and --agent, --risk and --problem, whose values `_opened` takes."""
     for flag, metavar, text in [
         ("--problem", "NAME", "Only this problem, or this variant, such as horizon=10."),
         ("--risk", "SPEC", "Only this risk measure."),
@@ -35,7 +34,7 @@ def results_options(command: Callable[..., None]) -> Callable[..., None]:
 
 
 @contextlib.contextmanager
-def opened(folders: Sequence[Path], **filters: Sequence[str]) -> Iterator["Dataset"]:
+def _opened(folders: Sequence[Path], **filters: Sequence[str]) -> Iterator["Dataset"]:
     """The results of one folder or of several, cut down to the given `agent`, `risk` and `problem`."""
     from rsjax.analysis.combining import combine
     from rsjax.analysis.results import subset
@@ -55,9 +54,9 @@ def opened(folders: Sequence[Path], **filters: Sequence[str]) -> Iterator["Datas
     type=click.Choice(["lower", "higher"]),
     help="Which end of a --variable that table marks as the best. [default: lower regret, higher value]",
 )
-@results_options
-@variable_option
-@over_option
+@_results_options
+@_variable_option
+@_over_option
 def summary(results: Sequence[Path], latex: bool, markdown: bool, better: str | None, **options: Any) -> None:
     """Summarise the RESULTS in one folder or in several, with 95% bootstrap intervals."""
     asked = {name: options.pop(name) for name in ("compare", "exponent", "scaling")}
@@ -66,106 +65,123 @@ def summary(results: Sequence[Path], latex: bool, markdown: bool, better: str | 
         raise click.UsageError("--latex and --markdown each print one table alone; leave out the other reports.")
     if better and not (latex or markdown):
         raise click.UsageError("--better marks a table; add --latex or --markdown.")
-    with opened(results, **options) as stored:
+
+    from rsjax.analysis.reports import describe
+
+    with _opened(results, **options) as stored:
         if latex or markdown:
             table = rsjax.analysis.table(stored, **statistic, better=better)
             click.echo(table.to_latex() if latex else table.to_markdown())
         else:
-            click.echo(_reports(stored, **asked, **statistic) if any(asked.values()) else describe(stored, **statistic))
+            click.echo(describe(stored, **statistic, **asked))
 
 
 @click.command()
 @click.option("--out", required=True, metavar="FILE", type=Path, help="The CSV file.")
-@results_options
-@overwrite_option
+@_results_options
+@_overwrite_option
 def export(results: tuple[Path, ...], out: Path, overwrite: bool, **filters: tuple[str, ...]) -> None:
     """Write the RESULTS in one folder or in several as CSV, one row for each run and recorded episode."""
-    with opened(results, **filters) as stored:
+    with _opened(results, **filters) as stored:
         rsjax.analysis.export_csv(stored, out, overwrite=overwrite)
     click.echo(f"Wrote {out}")
 
 
-def describe(results: "Dataset", variable: str | None = None, over: str | None = None) -> str:
-    """The summary table, with whatever a reader must know to read it rightly."""
-    from rsjax.analysis.results import check_whole, reference_of, select
-    from rsjax.analysis.tables import caveats
-    from rsjax.sweep.results_file import GAP
+@click.command()
+@click.option(
+    "--out",
+    required=True,
+    metavar="FILE",
+    type=Path,
+    help="A .png, .pdf or .svg file. With --all, a folder for PDFs, or a file whose name each picture extends.",
+)
+@click.option("--sensitivity", is_flag=True, help="Draw the final regret against each swept setting of the agents.")
+@click.option("--scaling", metavar="COORDINATE", help="Draw the final regret against this, with its fitted exponent.")
+@click.option("--all", "every", is_flag=True, help="Draw the regret, and the sensitivity and scaling where they apply.")
+@click.option("--bound", is_flag=True, help="Draw the confidence-set agents' regret under the bounds from their runs.")
+@click.option(
+    "--theorems",
+    metavar="CONFIG",
+    type=click.Path(dir_okay=False, path_type=Path),
+    help="As --bound, with the theorems' bounds for the sweep in this TOML file.",
+)
+@_results_options
+@_variable_option
+@_over_option
+@click.option("--log", type=click.Choice(["x", "y", "xy", "none"]), help="The logarithmic axes.")
+@click.option("--width", type=float, metavar="INCHES", help="The figure's width. It also sets the type at 8 points.")
+@click.option("--height", type=float, metavar="INCHES", help="The height of each panel.")
+@click.option("--fontsize", type=float, metavar="POINTS", help="The size of titles and labels.")
+@click.option(
+    "--label",
+    "labels",
+    nargs=2,
+    multiple=True,
+    metavar="NAME TEXT",
+    help="Write TEXT for an agent, risk measure, problem, setting or variable. Repeat it for more.",
+)
+@click.option("--xlabel", metavar="TEXT", help="The label of the horizontal axes.")
+@click.option("--ylabel", metavar="TEXT", help="The label of the vertical axes.")
+@click.option("--title", multiple=True, metavar="TEXT", help="The figure's heading. Repeated, each panel's title.")
+@click.option("--legend-title", metavar="TEXT", help="The legend's title, in place of the words on the intervals.")
+@click.option("--math", is_flag=True, help="Set $...$ in these texts as mathematics.")
+@click.option("--color", "styles", nargs=2, multiple=True, metavar="NAME COLOR", help="An agent's colour. Repeatable.")
+@_overwrite_option
+def plot(results: Sequence[Path], out: Path, overwrite: bool, theorems: Path | None, **look: Any) -> None:
+    """Plot the RESULTS in one folder or in several. By default it draws the regret against the episode."""
+    sensitivity, scaling, every = look.pop("sensitivity"), look.pop("scaling"), look.pop("every")
+    bound = look.pop("bound") or theorems is not None
+    if sensitivity + (scaling is not None) + every + bound > 1:
+        raise click.UsageError("give only one of --sensitivity, --scaling, --bound and --all.")
+    if bound and any([look.pop("variable"), look.pop("over")]):
+        raise click.UsageError("--bound and --theorems draw the regret over seeds; leave out --variable and --over.")
+    if every and (look["xlabel"] is not None or len(look["title"]) > 1):
+        raise click.UsageError("the pictures of --all differ in their panels and axes; rename those with --label.")
 
-    check_whole(results)
-    table, name = rsjax.analysis.summary(results, variable=variable, over=over), str(select(results, variable).name)
-    sampled = name in ("monte_carlo_value", GAP)
-    references = [reference_of(results, labels) if sampled else None for labels in table.to_dict("records")]
-    if any(references):
-        table["optimum"] = ["{:.5g} ({})".format(*reference) if reference else "" for reference in references]
-    return _text(results, table, f"{_final(results, variable)}: the mean", over, caveats(results, table, name))
+    from rsjax.analysis.results import subset
+    from rsjax.plot.layout import saving, write
+    from rsjax.plot.look import agents_of_study, remembering
+    from rsjax.plot.swept import pictures_of
 
-
-def _reports(
-    results: "Dataset", compare: Sequence[str], exponent: bool, scaling: str, variable: str | None, over: str | None
-) -> str:
-    """The comparison and the fitted exponents that were asked for."""
-    from rsjax.analysis.results import select
-    from rsjax.analysis.tables import few_samples, regret_error, rounded
-
-    texts, final = [], _final(results, variable)
-    if compare:
-        table = rsjax.analysis.compare(results, *compare, variable=variable, over=over)
-        subject = f"{table.pop('first')[0]} less {table.pop('second')[0]}, in {final}: the mean paired difference"
-        texts.append(_text(results, table, subject, over, few_samples(table) + regret_error(table), counts=True))
-    if exponent:
-        table = rsjax.analysis.exponent(results, over=over)
-        notes = _notes_on(table, "a positive mean regret at each episode of the fit")
-        texts.append(_text(results, table, "cumulative_regret in the episode: the exponent", over, notes, counts=True))
-    if scaling:
-        table = rsjax.analysis.scaling(results, scaling, variable=variable, over=over)
-        notes = _notes_on(table, f"two positive values of {scaling}, and a positive mean at each")
-        texts.append(_text(results, table, f"{final}: its exponent in {scaling}", over, notes))
-    return "\nnote: ".join(["\n\n".join(texts), *rounded(results, str(select(results, variable).name))])
-
-
-def _notes_on(fits: "DataFrame", needs: str) -> Iterator[str]:
-    """Why an exponent is missing, and what its error means."""
-    if (fits.exponent.isna() | (fits.low.isna() & (fits.samples > 1))).any():
-        yield f"an exponent needs {needs}. Its interval needs that in every resample."
-    if "exponent_error" in fits:
-        yield (
-            "exponent_error is the most by which the regret error can move the exponent, and is no part of the 95% "
-            "interval. It is unknown if a mean regret could be 0."
-        )
-
-
-def _final(results: "Dataset", variable: str | None) -> str:
-    from rsjax.analysis.results import select
-
-    return f"{select(results, variable).name} after {int(results.episode[-1]):,} episodes"
-
-
-def _text(
-    results: "Dataset",
-    frame: "DataFrame",
-    subject: str,
-    over: str | None,
-    notes: Iterable[str],
-    *,
-    counts: bool = False,
-) -> str:
-    """A heading, the frame without the columns that would say nothing, and the notes."""
-    from rsjax.analysis.results import at_most, sample_unit
-    from rsjax.analysis.tables import spread
-
-    idle = [name for name in ("chosen", "note") if name in frame and not frame[name].any()]
-    idle += [name for name in ["problem", *["samples"] * (not counts)] if frame[name].nunique() == 1]
-    idle += ["rounding_step"] * ("rounding_step" in frame)  # A note says it in words.
-    bounds = {
-        name: ["unknown" if math.isnan(error) else at_most(error) for error in frame[name]]
-        for name in ("regret_error", "exponent_error")
-        if name in frame
-    }
-    heading = f"{subject} and its 95% interval over {spread(frame, sample_unit(results, over))}"
-    lines = frame.assign(**bounds).drop(columns=idle).to_string(index=False, float_format=_number).splitlines()
-    return "\n".join([heading, *map(str.rstrip, lines), *(f"note: {note}" for note in notes)])
+    look |= {"labels": dict(look["labels"]), "styles": {name: {"color": value} for name, value in look["styles"]}}
+    with (
+        _opened(results, risk=look.pop("risk"), problem=look.pop("problem")) as stored,
+        _opened(results[:1]) if len(results) > 1 else contextlib.nullcontext(stored) as first,
+    ):
+        shown = subset(remembering(stored, agents_of_study(first)), look.pop("agent"))
+        if every:
+            pictures = {_named(out, name): draw for name, draw in pictures_of(shown).items()}
+        elif bound:
+            pictures = {out: partial(rsjax.plot.bound, **_sweep_of(theorems))}
+        elif scaling is not None:
+            pictures = {out: partial(rsjax.plot.scaling, coordinate=scaling)}
+        else:
+            pictures = {out: rsjax.plot.sensitivity if sensitivity else rsjax.plot.regret}
+        for path in pictures:  # Every file is checked before any is drawn.
+            with saving(path, overwrite):
+                pass
+        for path, draw in pictures.items():
+            write(draw(shown, **look), path, for_print=bool(look["width"]))
+            click.echo(f"Wrote {path}")
 
 
-def _number(value: float) -> str:
-    """Five digits, or all the whole ones."""
-    return f"{value:.0f}" if 1e4 <= abs(value) < 1e12 else f"{value:.5g}"
+def _named(out: Path, name: str) -> Path:
+    """Where --all puts one picture: in the folder `out`, or beside it if it ends as a picture's file does."""
+    return out / f"{name}.pdf" if out.is_dir() or not out.suffix else out.with_stem(f"{out.stem}-{name}")
+
+
+def _sweep_of(path: Path | None) -> dict[str, Any]:
+    """The problems and the agents of a configuration file, as arguments of `rsjax.plot.bound`."""
+    from rsjax.cli.config import read_config, sweep_of
+
+    if path is None:
+        return {}
+    request = sweep_of(read_config(path)[0].model_copy(update={"executor": None, "tune": None}), path, out=Path())[0]
+    return {"problem": request.problems, "agents": {entry.name: entry.agent for entry in request.entries}}
+
+
+def describe(results: "Dataset") -> str:  # OLD: use rsjax.analysis.reports.describe
+    """The summary."""
+    from rsjax.analysis import reports
+
+    return reports.describe(results)

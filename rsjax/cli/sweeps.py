@@ -8,7 +8,6 @@ from pathlib import Path
 
 import click
 
-from rsjax.cli import figures, reports
 from rsjax.errors import ClusterError, InputError, RsjaxWarning
 from rsjax.version import __version__
 
@@ -53,6 +52,7 @@ def _sweep(path: Path, out: Path | None, **arguments: object) -> None:
     """Run the sweep of a configuration file, or with no `out` only size it."""
     import jax
 
+    from rsjax.analysis.reports import describe
     from rsjax.cli.config import read_config, sweep_of
     from rsjax.sweep import driver
     from rsjax.sweep.results_file import RESULTS
@@ -65,8 +65,7 @@ def _sweep(path: Path, out: Path | None, **arguments: object) -> None:
     if out is None:
         click.echo(driver.dry_run(request, options) if tuning is None else tuning.dry_run(options))
         return
-    before = (out / RESULTS).stat().st_mtime_ns if (out / RESULTS).exists() else None
-    attributes = {"configuration_file": text}
+    before, attributes = _modified(out / RESULTS), {"configuration_file": text}
     try:
         results = (
             driver.execute(request, options, attributes) if tuning is None else tuning.execute(options, attributes)
@@ -74,11 +73,23 @@ def _sweep(path: Path, out: Path | None, **arguments: object) -> None:
     except (KeyboardInterrupt, SystemExit, OSError, ClusterError):
         click.echo(f"The work so far is in {out}. Run the same command to continue.", err=True)
         raise
+    from rsjax.plot.layout import write  # A dry run needs no Matplotlib.
+    from rsjax.plot.swept import pictures_of
+
     with results:
-        click.echo(reports.describe(results))
-        fresh = (out / RESULTS).stat().st_mtime_ns != before
-        *others, last = map(str, [out / RESULTS, *figures.leave_pictures(results, out)])
-        click.echo(f"{'Wrote' if fresh else 'This sweep was already finished:'} {', '.join(others)} and {last}")
+        click.echo(describe(results))
+        pictures = {out / f"{name}.png": draw for name, draw in pictures_of(results).items()}
+        for file, draw in pictures.items():
+            if _modified(file) < _modified(out / RESULTS):
+                write(draw(results, crop=True), file)
+    *others, last = map(str, [out / RESULTS, *pictures])
+    fresh = _modified(out / RESULTS) != before
+    click.echo(f"{'Wrote' if fresh else 'This sweep was already finished:'} {', '.join(others)} and {last}")
+
+
+def _modified(path: Path) -> int:
+    """When a file was last written, or -1 if there is none."""
+    return path.stat().st_mtime_ns if path.exists() else -1
 
 
 @click.command("check-device")

@@ -1,8 +1,5 @@
 """Pictures against the episode: learning curves, and the confidence-set agents' bounds and sets."""
 
-import itertools
-from collections.abc import Iterator
-
 import numpy as np
 import xarray as xr
 from matplotlib.axes import Axes
@@ -10,12 +7,12 @@ from matplotlib.lines import Line2D
 from matplotlib.patches import Patch
 
 from rsjax.analysis.results import REGRET, VALUE, reference_of, select, values_at
-from rsjax.analysis.samples import Cell, Runs
+from rsjax.analysis.samples import Runs
 from rsjax.analysis.theorems import NotCoveredError, RegretBound, RegretRate, SweepTheorems
 from rsjax.core import InputError
 from rsjax.plot.layout import AnyAxes, logarithmic
-from rsjax.plot.look import Keywords, Look, look_of
-from rsjax.plot.sheet import Panel, Sheet
+from rsjax.plot.look import Keywords, look_of
+from rsjax.plot.sheet import Sheet
 from rsjax.sweep.arguments import Agents, Problems, Risks
 from rsjax.sweep.results_file import GAP
 
@@ -52,8 +49,8 @@ def regret(
     """
     results, options = look_of(results, look)
     runs, log, rollouts = _thinned(results, variable, over), options.log or "", False
-    sheet = _sheet(runs, axes, options)
-    for panel, cell in _cells(sheet):
+    sheet = Sheet(runs, axes, options)
+    for panel, cell in sheet.cells():
         if np.isfinite(cell.samples).any():
             sheet.curve(panel, cell)
             rollouts |= runs.has_rollout_interval(cell)
@@ -66,8 +63,8 @@ def regret(
             logarithmic(panel.ax, "x")
         sheet.scale_y(panel, "y" in log)
         optimum = "optimum {:.4g}, {}".format(*reference) if reference else ""
-        sheet.label(panel, "episode", sheet.quantity(), sheet.bracket(panel), optimum)
-    return sheet.finish(sheet.caption("band", runs.unit) + ", and the 95% band over its rollouts" * rollouts)
+        sheet.label(panel, caveat=optimum)
+    return sheet.finish(remark=", and the 95% band over its rollouts" if rollouts else "")
 
 
 def bound(
@@ -106,9 +103,9 @@ def bound(
         for curve, name in _SUMS.items()
         if name in results
     }
-    sheet, episodes, drawn, trivial = _sheet(runs, axes, options), runs.episodes, {"regret"}, {}
+    sheet, episodes, drawn, trivial = Sheet(runs, axes, options), runs.episodes, {"regret"}, {}
     constants = {key: values_at(results.lipschitz, problem=key[0], risk=key[1])[0] for key in sheet.panels}
-    for panel, cell in _cells(sheet):
+    for panel, cell in sheet.cells():
         sheet.curve(panel, cell, _CURVES["regret"])
         if not np.isfinite(constants[cell[:2]]):
             continue
@@ -124,18 +121,16 @@ def bound(
         for curve in (curve for curve, values in curves.items() if not np.isnan(values).all()):
             panel.ax.plot(episodes, curves[curve], **sheet.style(cell.agent) | _CURVES[curve])
             drawn.add(curve)
-    sheet.more = {
-        curve: Line2D([], [], color="0.4", **_CURVES[curve]) for curve in _CURVES if curve in drawn
-    } | sheet.more
+    dashes = {curve: Line2D([], [], color="0.4", **style) for curve, style in _CURVES.items() if curve in drawn}
+    sheet.more = dashes | sheet.more
     for key, panel in sheet.panels.items():
         top = _scale_from_zero(panel.ax, options.log or ("y" if theorems is None else "xy"), 1)
         if key in trivial:
             panel.ax.fill_between(episodes, trivial[key], np.maximum(trivial[key], top), **_SHADE)
             sheet.more["above K × range"] = Patch(**_SHADE)
-        sheet.label(
-            panel, "episode", "regret, and its bounds", "" if np.isfinite(constants[key]) else "no Lipschitz constant"
-        )
-    return sheet.finish(sheet.caption("band", "seed"))
+        caveat = "" if np.isfinite(constants[key]) else "no Lipschitz constant"
+        sheet.label(panel, y="regret, and its bounds", caveat=caveat)
+    return sheet.finish()
 
 
 def _theorem_curve(found: RegretBound | RegretRate, episodes: np.ndarray) -> tuple[str, np.ndarray, str]:
@@ -157,13 +152,13 @@ def set_size(results: xr.Dataset, *, axes: AnyAxes = None, **look: object) -> np
     The arguments and the answer are those of `regret`. An infinite class has no size, so its agents are left out.
     """
     results, options = look_of(results, look)
-    sheet = _sheet(_of_recorders(results, "set_size", "set_size"), axes, options)
-    for panel, cell in _cells(sheet):
+    sheet = Sheet(_of_recorders(results, "set_size", "set_size"), axes, options)
+    for panel, cell in sheet.cells():
         sheet.curve(panel, cell)
     for panel in sheet.panels.values():
         _scale_from_zero(panel.ax, options.log or "xy", 0.3)
-        sheet.label(panel, "episode", options._renamed("set_size", "size of the confidence set"))
-    return sheet.finish(sheet.caption("band", "seed"))
+        sheet.label(panel, y=sheet.renamed("set_size", "size of the confidence set"))
+    return sheet.finish()
 
 
 def _thinned(results: xr.Dataset, variable: str | None, over: str | None = "seed") -> Runs:
@@ -180,17 +175,6 @@ def _of_recorders(results: xr.Dataset, variable: str, *diagnostics: str) -> Runs
         advice = "run rs-disrl-m, rs-disrl-low-rank or rs-disrl-v" + " on a finite class" * (variable == "set_size")
         raise InputError(f"no agent in these results records {diagnostics[0]}; {advice}.")
     return (runs := _thinned(results, variable)).with_data(runs.data.isel(agent=recorded))
-
-
-def _sheet(runs: Runs, axes: AnyAxes, look: Look) -> Sheet:
-    """A panel for each problem, or pool of problems, and each risk measure."""
-    return Sheet(
-        runs, itertools.product(runs.pools(), values_at(runs.data.risk)), values_at(runs.data.agent), axes, look
-    )
-
-
-def _cells(sheet: Sheet) -> Iterator[tuple[Panel, Cell]]:
-    return ((sheet.panels[cell[:2]], cell) for cell in sheet.runs.cells() if cell[:2] in sheet.panels)
 
 
 def _scale_from_zero(ax: Axes, log: str, linear_part: float) -> float:

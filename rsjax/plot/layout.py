@@ -1,12 +1,14 @@
 """Matplotlib alone: figures for print, text and legends that fit their room, and axes that can be read."""
 
 import bisect
+import contextlib
 import math
 import os
 import re
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import matplotlib as mpl
@@ -61,15 +63,22 @@ def save(picture: AnyAxes | Figure, path: str | os.PathLike[str], *, dpi: float 
     if not isinstance(figure := getattr(getattr(holder, "figure", None), "figure", None), Figure):
         raise InputError(f"picture is a {type(picture).__name__}; give a figure, or the axes that a plot returned.")
     check_number("dpi", dpi, at_least=10, at_most=1200)
+    with saving(path, overwrite) as target, replacing(target) as scratch, mpl.rc_context(_FOR_PRINT):
+        figure.savefig(scratch, dpi=dpi)
+
+
+@contextlib.contextmanager
+def saving(path: str | os.PathLike[str], overwrite: bool) -> Iterator[Path]:
+    """`writing`, for a file whose ending `save` knows."""
     with writing(path, overwrite) as target:
-        check_format(target.suffix)
-        with replacing(target) as scratch, mpl.rc_context(_FOR_PRINT):
-            figure.savefig(scratch, dpi=dpi)
+        check_choice("picture format", target.suffix.lower(), (".png", ".pdf", ".svg"))
+        yield target
 
 
-def check_format(suffix: str) -> None:
-    """Require the ending of a file that `save` can write."""
-    check_choice("picture format", suffix.lower(), (".png", ".pdf", ".svg"))
+def write(axes: Axes | np.ndarray, path: Path, *, for_print: bool = False) -> None:
+    """Save a picture for the command line, which has checked the path, and let pyplot forget it."""
+    plt.close(np.ravel(np.array(axes, object))[0].figure)  # It can still be saved.
+    save(axes, path, dpi=300 if for_print else 130, overwrite=True)
 
 
 def inches(artist: Artist) -> np.ndarray:

@@ -91,16 +91,6 @@ class Look:
             except (AttributeError, TypeError, ValueError) as error:
                 raise InputError(f"the style of {name!r} is {style!r}, which is not that of a line: {error}") from None
 
-    def _plain(self, text: str) -> str:
-        """Text that is not the user's label, safe to stand beside one that may hold mathematics."""
-        return text.replace("$", r"\$") if self.math else text
-
-    def _renamed(self, name: str, default: str | None = None) -> str:
-        """What is written for a name. An agent's or a problem's settings follow the label of its bare name."""
-        if name not in self.labels and (label := bare(name)) in self.labels:
-            return self.labels[label] + self._plain(name.removeprefix(label))
-        return self.labels.get(name, self._plain(default or name))
-
 
 def look_of(results: xr.Dataset, options: Keywords) -> tuple[xr.Dataset, Look]:
     """The results of the agents to draw, and the checked options."""

@@ -5,7 +5,7 @@ import itertools
 import math
 import warnings
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 import matplotlib as mpl
 import numpy as np
@@ -49,15 +49,17 @@ class Sheet:
     """A picture while it is drawn.
 
     `panels` holds each panel that was not cropped, by its key: its problem, its risk measure, and whatever else tells
-    it from the others.
+    it from the others. Without `keys` there is a panel for each pool and measure of the runs, and without `agents` a
+    line for each of their agents.
     """
 
     def __init__(
-        self, runs: Runs, keys: Iterable[tuple[str, ...]], agents: Iterable[str], axes: AnyAxes, look: Look
+        self, runs: Runs, axes: AnyAxes, look: Look, keys: Iterable[tuple[str, ...]] = (), agents: Iterable[str] = ()
     ) -> None:
         self.runs, self.look, self._ours, self._titles = runs, look, axes is None, listed("title", look.title)
         self._size = look.fontsize or (8 if look.width else None)  # Otherwise the rcParams decide.
-        keys, pools = list(dict.fromkeys(keys)), runs.pools()
+        pools = runs.pools()
+        keys = list(dict.fromkeys(keys)) or list(itertools.product(pools, values_at(runs.data.risk)))
         self._one_problem = len({key[0] for key in keys}) == 1
         if self._ours and len(keys) > _MOST_PANELS:
             size = f"this plot has {len(keys):,} panels, and the limit is {_MOST_PANELS}"
@@ -70,7 +72,8 @@ class Sheet:
             raise InputError(f"title holds {len(self._titles)} texts; this plot has {len(keys)} panels. Give as many.")
         grid = zip(keys, self._new_axes(keys) if axes is None else self._given_axes(axes, len(keys)), strict=True)
         self.panels = {key: Panel(ax, key[0], key[1], pools.get(key[0], [])) for key, ax in grid}
-        self._styles, self._counts = agent_styles(runs.results, agents), set[int]()
+        self._styles = agent_styles(runs.results, list(agents) or values_at(runs.data.agent))
+        self._counts, self._final = set[int](), False  # The numbers of samples, and whether `points` were drawn.
         self.more: dict[str, Artist] = {}  # The legend's entries after the agents.
 
     def _given_axes(self, axes: AnyAxes, count: int) -> list[Axes]:
@@ -98,6 +101,21 @@ class Sheet:
             ax.spines[["top", "right"]].set_visible(False)
         return grid
 
+    def cells(self) -> Iterator[tuple[Panel, Cell]]:
+        """Each cell of the runs that has a panel, with that panel."""
+        return ((self.panels[cell[:2]], cell) for cell in self.runs.cells() if cell[:2] in self.panels)
+
+    def renamed(self, name: str, default: str | None = None) -> str:
+        """What is written for a name. An agent's or a problem's settings follow the label of its bare name."""
+        labels = self.look.labels
+        if name not in labels and (label := bare(name)) in labels:
+            return labels[label] + self._plain(name.removeprefix(label))
+        return labels.get(name, self._plain(default or name))
+
+    def _plain(self, text: str) -> str:
+        """Text that is not the user's label, safe to stand beside one that may hold mathematics."""
+        return text.replace("$", r"\$") if self.look.math else text
+
     def style(self, agent: str) -> Keywords:
         """The keywords for an agent's line."""
         thin = {"linewidth": self._size / 7, "markersize": self._size / 2.3} if self._size else {}
@@ -120,6 +138,7 @@ class Sheet:
         mean, low, high = np.hstack([bootstrap(cell.samples) for cell in series.cells])
         line = self._line(panel, series, series.cells, {"markevery": None}, series.x, mean)
         panel.ax.vlines(series.x, low, high, color=line.get_color(), linewidth=0.8)
+        self._final = True
         return line
 
     def _line(self, panel: Panel, of: Cell | Series, cells: Sequence[Cell], style: Keywords, *xy: ArrayLike) -> Line2D:
@@ -131,7 +150,7 @@ class Sheet:
 
     def note(self, panel: Panel, agent: str, words: str) -> None:
         """Say something of an agent under a panel, where it hides no curve."""
-        panel.notes.append(f"{self.look._renamed(agent)}: {self.look._plain(words)}")
+        panel.notes.append(f"{self.renamed(agent)}: {self._plain(words)}")
 
     def noise(self) -> np.ndarray:
         """At each episode, the cumulative regret that rounding alone can give an optimal policy. Else it is 0."""
@@ -160,49 +179,49 @@ class Sheet:
         margin = max(high / low, 2) ** 0.06
         logarithmic(ax, "y", ylim=(low / margin, high * margin))
 
-    def quantity(self, *, final: bool = False) -> str:
-        """The label of an axis that shows the variable, or its value at the last episode."""
-        name, words = self.runs.name, quantity(self.runs.name)
-        if name == GAP:
-            words = f"gap of {'the last' if final else 'that'} episode's policy\n(optimum − Monte Carlo value)"
-        elif final:
-            words = f"final {'regret' if name == REGRET else words}"
-        return self.look._renamed(name, words)
+    def label(self, panel: Panel, x: str = "episode", y: str | None = None, caveat: str = "") -> None:
+        """Give a panel its title, with a line for each thing that qualifies it, and name its axes.
 
-    def bracket(self, panel: Panel) -> str:
-        """A caveat, if the optimum of one of a panel's problems is not known exactly."""
-        loose = values_at(is_bracketed(self.runs.results), problem=panel.problems, risk=panel.risk)
-        return "optimum only bracketed" if any(loose) else ""
-
-    def label(self, panel: Panel, x: str, y: str, *caveats: str) -> None:
-        """Give a panel its title, with a line for each thing that qualifies it, and name its axes. `x` is renamed."""
-        ax, look = panel.ax, self.look
-        title = ", ".join(map(look._renamed, [panel.problem, panel.risk][self._one_problem :]))
+        `x` is renamed. By default `y` is the variable, in words.
+        """
+        ax, look, results = panel.ax, self.look, self.runs.results
+        title = ", ".join(map(self.renamed, [panel.problem, panel.risk][self._one_problem :]))
         if len(self._titles) == len(self.panels):
             title = self._titles[list(self.panels.values()).index(panel)]
         error = f"regret error ≤ {at_most(panel.error)}" if panel.error else ""
-        caveats = *caveats, rounding(self.runs.results, panel.problems), error
-        lines = filter(None, [title, *(f"({look._plain(words)})" for words in caveats if words)])
+        loose = any(values_at(is_bracketed(results), problem=panel.problems, risk=panel.risk))
+        caveats = "optimum only bracketed" if loose else "", caveat, rounding(results, panel.problems), error
+        lines = filter(None, [title, *(f"({self._plain(words)})" for words in caveats if words)])
         font: Keywords = {"parse_math": look.math, "fontsize": self._size or mpl.rcParams["axes.labelsize"]}
         ax.set_title("\n".join(lines), parse_math=look.math, fontsize=self._size or "medium")
-        ax.set_xlabel(look._renamed(x) if look.xlabel is None else look.xlabel, **font)
+        ax.set_xlabel(self.renamed(x) if look.xlabel is None else look.xlabel, **font)
         if (spec := ax.get_subplotspec()) is None or spec.is_first_col():
-            ax.set_ylabel(y if look.ylabel is None else look.ylabel, **font)
+            ax.set_ylabel((y or self._quantity()) if look.ylabel is None else look.ylabel, **font)
         if self._size:
             ax.tick_params(which="both", labelsize=_SMALL * self._size)
             for axis in (ax.xaxis, ax.yaxis):
                 axis.get_offset_text().set_fontsize(_SMALL * self._size)
 
-    def caption(self, interval: str, unit: str) -> str:
+    def _quantity(self) -> str:
+        name, words = self.runs.name, quantity(self.runs.name)
+        if name == GAP:
+            words = f"gap of {'the last' if self._final else 'that'} episode's policy\n(optimum − Monte Carlo value)"
+        elif self._final:
+            words = f"final {'regret' if name == REGRET else words}"
+        return self.renamed(name, words)
+
+    def _caption(self, unit: str) -> str:
         """What the lines and their intervals are, such as "mean and 95% band over 16 seeds"."""
         least, most = min(self._counts, default=1), max(self._counts, default=1)
         count = f"{least:,} to {most:,}" if least < most else f"{most:,}"
-        return f"mean and 95% {interval} over {count} {unit}s" if most > 1 else f"one {unit}"
+        interval, when = ("interval", f", after {self.runs.episodes[-1]:,} episodes") if self._final else ("band", "")
+        return (f"mean and 95% {interval} over {count} {unit}s" if most > 1 else f"one {unit}") + when
 
-    def finish(self, caption: str) -> np.ndarray:
-        """Fit the text to the panels, add the legend, and return the axes."""
+    def finish(self, unit: str | None = None, remark: str = "") -> np.ndarray:
+        """Fit the text to the panels, add the legend, and return the axes. `unit` is another word for one sample."""
+        key, signs = self._key(self._caption(unit or self.runs.unit) + remark)
         grid = [panel.ax for panel in self.panels.values()]
-        figure, (key, signs) = grid[0].figure.figure, self._key(caption)  # The axes may lie in a subfigure.
+        figure = grid[0].figure.figure  # The axes may lie in a subfigure.
         for ax in grid:
             wrap(ax.yaxis.label, self._height + 0.3 if self._ours else inches(ax)[1])
         lay_out(figure)
@@ -233,20 +252,20 @@ class Sheet:
         long, uses = len(lines) > _MOST_SPELT_OUT, Counter[str]()
         meanings, signs, marks = dict[str, str](), dict[Line2D, str](), dict[str, list[str]]()
         for (agent, words), risks in marked.items():
-            text, sign = look._plain(words), _SIGNS.get(words, "#")
+            text, sign = self._plain(words), _SIGNS.get(words, "#")
             if set(risks.values()) != {panel.risk for panel in self.panels.values()}:
-                text = f"under {', '.join(map(look._renamed, dict.fromkeys(risks.values())))}: {text}"
+                text = f"under {', '.join(map(self.renamed, dict.fromkeys(risks.values())))}: {text}"
             uses[sign] += text not in meanings
             sign = meanings.setdefault(text, sign * (uses[sign] if long else 1))
             marks.setdefault(agent, []).append(sign if long else f"{sign} {text}")
             signs |= dict.fromkeys(risks, sign)
         after = {agent: f" {' '.join(own)}" if long else f" ({'; '.join(own)})" for agent, own in marks.items()}
         agents = [agent for agent in self._styles if agent in lines][:_MOST_LISTED]
-        entries = [(lines[agent], look._renamed(agent) + after.get(agent, ""), agent in marks) for agent in agents]
+        entries = [(lines[agent], self.renamed(agent) + after.get(agent, ""), agent in marks) for agent in agents]
         if len(lines) > _MOST_LISTED:
             entries.append((Line2D([], [], linestyle=""), f"and {len(lines) - _MOST_LISTED:,} more", False))
         entries += [(handle, label, False) for label, handle in self.more.items()]
-        title = [look._plain(caption) if look.legend_title is None else look.legend_title]
+        title = [self._plain(caption) if look.legend_title is None else look.legend_title]
         title += [f"{sign} {text}" for text, sign in meanings.items() if long]
         size = self._size or FontProperties(size=mpl.rcParams["legend.fontsize"]).get_size_in_points()
         return Key(entries, "\n".join(filter(None, title)), _SMALL * size, look.math), signs

@@ -3,7 +3,8 @@
 import dataclasses
 import itertools
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from functools import partial
 
 import numpy as np
 import pandas as pd
@@ -11,10 +12,11 @@ import xarray as xr
 from matplotlib.axes import Axes
 from matplotlib.lines import Line2D
 
-from rsjax.analysis.results import VALUE, at_most, texts, values_at
+from rsjax.analysis.results import VALUE, at_most, numeric_coordinates, texts, values_at
 from rsjax.analysis.samples import Runs, Series, series
 from rsjax.analysis.statistics import EXPONENT_ERROR, fit_series, within_error
 from rsjax.core import InputError
+from rsjax.plot.curves import regret
 from rsjax.plot.layout import AnyAxes, named_x, swept_x
 from rsjax.plot.look import Keywords, look_of
 from rsjax.plot.sheet import Sheet
@@ -46,21 +48,21 @@ def scaling(
     results, names = _numbered(results, coordinate)
     runs, log = Runs.of(results, variable, over).final(), options.log or "xy"
     fits = fit_series(results, found := series(runs, coordinate)).to_dict("records")
-    sheet = Sheet(runs, (each[:2] for each in found), (each.agent for each in found), axes, options)
+    sheet = Sheet(runs, axes, options, (each[:2] for each in found), (each.agent for each in found))
     for key, panel in sheet.panels.items():
         drawn = [
             (each, fit, sheet.points(panel, each)) for each, fit in zip(found, fits, strict=True) if each[:2] == key
         ]
         sheet.scale_y(panel, "y" in log, noted=bool(names))
         if names:
-            named_x(panel.ax, list(map(options._renamed, names)), options.math)
+            named_x(panel.ax, list(map(sheet.renamed, names)), options.math)
         else:
             swept_x(panel.ax, [x for each, _, _ in drawn for x in each.x], "x" in log)
             panel.notes.append("exponent (95% interval)")
             for each, fit, line in drawn:
                 sheet.note(panel, each.agent, _draw_fit(panel.ax, each, fit, sheet.noise().item(), line))
-        sheet.label(panel, coordinate, sheet.quantity(final=True), sheet.bracket(panel))
-    return sheet.finish(f"{sheet.caption('interval', runs.unit)}, after {runs.episodes[-1]:,} episodes")
+        sheet.label(panel, coordinate)
+    return sheet.finish()
 
 
 def _numbered(results: xr.Dataset, coordinate: str) -> tuple[xr.Dataset, list[str]]:
@@ -105,8 +107,8 @@ def sensitivity(
     ringed too, unless the results are tuned. The arguments and the answer are those of `regret`.
     """
     results, options = look_of(results, look)
-    trials, tuned = trials_of(results), _has_tuned_agent(results)
-    if not (grids := grids_of(trials)):
+    trials, tuned = _trials_of(results), _has_tuned_agent(results)
+    if not (grids := _grids_of(trials)):
         raise InputError(
             "no agent here has several values of a setting. Sweep one, as in bonus = {sweep = [0.1, 1]} or "
             "rsjax.Grid(agent, bonus=[0.1, 1])."
@@ -119,7 +121,7 @@ def sensitivity(
     swept = dict.fromkeys(setting for grid in grids.values() for setting in grid)
     keys = itertools.product(runs.pools(), swept, values_at(runs.data.risk))
     # The colours are those of the results, which name a tuned agent without its settings.
-    sheet = Sheet(dataclasses.replace(runs, results=results), ((p, r, s) for p, s, r in keys), grids, axes, options)
+    sheet = Sheet(dataclasses.replace(runs, results=results), axes, options, ((p, r, s) for p, s, r in keys), grids)
     meaning = "chosen" if tuned else "best mean"
     for (problem, risk, setting), panel in sheet.panels.items():
         concerned = {agent: grid for agent, grid in grids.items() if setting in grid}
@@ -145,24 +147,34 @@ def sensitivity(
         if numeric:
             swept_x(panel.ax, x := list(positions.values()), "x" in options.log if options.log else _is_wide(x))
         else:
-            named_x(panel.ax, list(map(options._renamed, positions)), options.math)
+            named_x(panel.ax, list(map(sheet.renamed, positions)), options.math)
     heights = [[y for line in panel.lines for y in np.ravel(line.get_ydata())] for panel in sheet.panels.values()]
     positive = not (np.concatenate(heights) <= sheet.noise()).any()
     for (*_, setting), panel in sheet.panels.items():
         panel.ax.margins(y=0.08)
         sheet.scale_y(panel, "y" in options.log if options.log else positive and any(map(_is_wide, heights)))
-        sheet.label(panel, setting, sheet.quantity(final=True), sheet.bracket(panel))
+        sheet.label(panel, setting)
     sheet.more[meaning] = Line2D([], [], color="0.3", markersize=8, **_RING)
-    caption = sheet.caption("interval", "tuning seed" if tuned and runs.unit == "seed" else runs.unit)
-    return sheet.finish(f"{caption}, after {runs.episodes[-1]:,} episodes")
+    return sheet.finish("tuning seed" if tuned and runs.unit == "seed" else None)
 
 
-def trials_of(results: xr.Dataset) -> xr.Dataset:
+def pictures_of(results: xr.Dataset) -> dict[str, Callable[..., np.ndarray]]:
+    """The pictures that apply to these results, by the names of their files."""
+    pictures: dict[str, Callable[..., np.ndarray]] = {"regret": regret}
+    if _grids_of(_trials_of(results)):
+        pictures["sensitivity"] = sensitivity
+    for name, dimension in numeric_coordinates(results).items():
+        if dimension == "problem" and len({value for value in results[name].values if value > 0}) > 1:
+            pictures["scaling-" + re.sub(r"\W", "_", name)] = partial(scaling, coordinate=name)
+    return pictures
+
+
+def _trials_of(results: xr.Dataset) -> xr.Dataset:
     """The runs in which settings were tried: those of the tuning if there was one, and else the results themselves."""
     return tuning_runs(results) if _has_tuned_agent(results) else results
 
 
-def grids_of(runs: xr.Dataset) -> dict[str, pd.DataFrame]:
+def _grids_of(runs: xr.Dataset) -> dict[str, pd.DataFrame]:
     """For each agent that has several settings, those that vary, as text, with a row for each of its entries.
 
     An agent is named by its label and the settings that do not vary.

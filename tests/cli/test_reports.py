@@ -41,7 +41,17 @@ def test_a_comparison_names_its_agents(folders):
 def test_an_exponent_that_cannot_be_fitted_is_explained(tmp_path):
     made([[0, 0], [1, 2]]).to_netcdf(tmp_path / "results.nc", engine="h5netcdf")
     assert "note: an exponent needs" in call("summary", tmp_path, "--exponent").stdout
-    assert "note:" not in call("summary", tmp_path, "--exponent", "--agent", "b").stdout
+    assert "an exponent needs" not in call("summary", tmp_path, "--exponent", "--agent", "b").stdout
+
+
+def test_every_statistic_has_the_caveats_of_the_summary_and_several_have_them_once(tmp_path):
+    results = made([[1, 2], [2, 3]], problems=["p[horizon=2]", "p[horizon=4]"])
+    results = results.assign(optimum_upper=2 * results.optimum_upper).assign_coords(horizon=("problem", [2, 4]))
+    results.to_netcdf(tmp_path / "results.nc", engine="h5netcdf")
+    statistics = ["--compare", "a", "b"], ["--exponent"], ["--scaling", "horizon"]
+    for options in [[], *statistics, [word for each in statistics for word in each]]:
+        text = call("summary", tmp_path, *options).stdout
+        assert (text.count("fewer than 8 samples"), text.count("is only bracketed")) == (1, 1)
 
 
 def test_standard_output_holds_only_the_table(folders):
