@@ -8,13 +8,12 @@ import re
 import tempfile
 import textwrap
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
-from matplotlib.figure import Figure
 
 from rsjax import bellman, io
 from rsjax.bellman.planners import markov_planner
@@ -23,6 +22,7 @@ from rsjax.core.numerics import digest
 from rsjax.io.files import write_csv
 from rsjax.io.policy_rules import tidy
 from rsjax.mdp import MDP, Distribution, Id, Policy
+from rsjax.plot import layout
 from rsjax.plot import solution as pictures
 from rsjax.risk import Mean, RiskMeasure, form_of
 
@@ -33,36 +33,59 @@ _SHARED = ("summary.csv", "summary.json", "comparison.png")
 _EACH = ("policy.npz", *map(".".join, itertools.product(["policy", "distribution", "frontier"], ["csv", "png"])))
 
 
-class Rival(NamedTuple):
-    """One of the user's own policies, and how it does."""
-
-    distribution: Distribution
-    score: bellman.Score
-    mean: float
-
-
 class Answer(NamedTuple):
     """Everything that was asked about one risk measure."""
 
-    spec: str  # As the user typed it.
     solution: bellman.Solution
     frontier: bellman.Frontier | None
-    rivals: dict[str, Rival]  # By the names of their files.
+    data: dict[str, Any]  # What --json prints. A bound that is not known is None.
 
 
 def answer(
-    spec: str, mdp: MDP, risk: RiskMeasure, rivals: Mapping[str, Policy], *, frontier: bool, **accuracy: Any
+    spec: str, problem: MDP, risk: RiskMeasure, rivals: Mapping[str, Policy], *, frontier: bool, **accuracy: Any
 ) -> Answer:
-    """Solve `mdp` and score the `rivals`. With `frontier`, trace that too if `risk` is a CVaR."""
-    solution, form = bellman.solve(mdp, risk, **accuracy), form_of(risk)
-    scored = {
-        name: Rival(bellman.evaluate(mdp, own), bellman.score(mdp, own, risk), bellman.score(mdp, own, Mean()).value)
-        for name, own in rivals.items()
+    """Solve `problem`, and score the user's own policies. With `frontier`, trace that too if `risk` is a CVaR."""
+    solution, form, curve = bellman.solve(problem, risk, **accuracy), form_of(risk), None
+    mdp = solution.mdp
+    data: dict[str, Any] = {
+        "risk": spec,
+        "description": solution.risk.describe(),
+        **_figures(solution, solution.mean),
+        "sense": solution.sense,
+        "exact": bool(solution.exact),
+        "method": solution.method,
+        "limit": solution.limit,
+        "unfinished": solution.unfinished,
+        "horizon": None if mdp.infinite_horizon else mdp.horizon,
+        "discount": mdp.discount,
+        "resolution": mdp.lattice.step if solution.rounded or mdp.lattice.exact else None,
+        "rounded": solution.rounded,
+        "start": [{"state": state, "probability": chance} for state, chance in _starts(mdp)],
+        "terminal": _terminal(mdp),
     }
-    curve = (
-        bellman.frontier(solution.mdp, float(np.asarray(form.tau)), **accuracy) if frontier and form.is_cvar else None
-    )
-    return Answer(spec, solution, curve, scored)
+    if scores := {
+        name: _figures(bellman.score(problem, own, risk), bellman.score(problem, own, Mean()).value)
+        for name, own in rivals.items()
+    }:
+        data |= {"scored": next(iter(scores.values())), "scores": scores}
+    if frontier and form.is_cvar:
+        curve = bellman.frontier(mdp, float(np.asarray(form.tau)), **accuracy)
+        data["frontier"] = [  # From the best mean to the best CVaR, each with the SPEC that solves for it.
+            {
+                "mean": float(mean),
+                "cvar": float(cvar),
+                "mean_given_up": abs(float(curve.mean[0]) - float(mean)),
+                "risk": f"mean-cvar:{float(curve.tau):.12g},{float(weight):.12g}",
+            }
+            for mean, cvar, weight in zip(curve.mean, curve.cvar, curve.weight, strict=True)
+        ]
+    return Answer(solution, curve, data)
+
+
+def _figures(result: bellman.Solution | bellman.Score, mean: float) -> dict[str, float | None]:
+    bounds = {"value": result.value, "lower": result.lower, "upper": result.upper}
+    known = {name: float(x) + 0.0 if x is not None and math.isfinite(x) else None for name, x in bounds.items()}
+    return known | {"mean": float(mean)}
 
 
 def describe_problem(source: str, mdp: MDP) -> str:
@@ -90,8 +113,8 @@ def describe(found: Answer) -> str:
     limit = f"; wider than was asked, for lack of {_LIMITS[solution.limit]}" if solution.limit else ""
     markov = solution.policy.is_markov  # type: ignore[attr-defined]  # Every policy that `solve` gives has it.
     lines = [
-        f"{found.spec}: {solution.risk.describe()}",
-        _line("value", _bounded(solution, "the optimum and this policy's true value lie") + limit),
+        f"{found.data['risk']}: {solution.risk.describe()}",
+        _line("value", _bounded(found.data, "the optimum and this policy's true value lie") + limit),
         _line("mean", f"{solution.mean:.7g}"),
         _line("policy", "Markov" if markov else f"may depend on the {sense} so far"),
         _line("method", solution.method),
@@ -102,56 +125,15 @@ def describe(found: Answer) -> str:
         rounded = f"{'discounted ' * (solution.mdp.discount < 1)}{sense}s go to multiples of {lattice.step:g}"
         spared = "the value and the mean are" if markov_planner(solution.risk) else "the mean above is"
         lines.append(_line("rounding", f"{rounded} (--resolution); {spared} not rounded"))
-    for name, (_, score, mean) in found.rivals.items():
-        lines.append(_line("scored", f"{name} gets {_bounded(score, 'its true value lies')}, with mean {mean:.7g}"))
-    if found.frontier is not None:
-        lines += _describe_frontier(found.frontier)
+    for name, score in found.data.get("scores", {}).items():
+        words = _bounded(score, "its true value lies")
+        lines.append(_line("scored", f"{name} gets {words}, with mean {score['mean']:.7g}"))
+    if "frontier" in found.data:
+        lines += _describe_frontier(found.data["frontier"])
     return "\n".join(lines)
 
 
-def as_json(found: Answer) -> dict[str, Any]:
-    """An answer as plain data. A bound that is not known is None."""
-    solution, mdp = found.solution, found.solution.mdp
-    data: dict[str, Any] = {
-        "risk": found.spec,
-        "description": solution.risk.describe(),
-        **_bounds(solution),
-        "mean": float(solution.mean),
-        "sense": solution.sense,
-        "exact": bool(solution.exact),
-        "method": solution.method,
-        "limit": solution.limit,
-        "unfinished": solution.unfinished,
-        "horizon": None if mdp.infinite_horizon else mdp.horizon,
-        "discount": mdp.discount,
-        "resolution": mdp.lattice.step if solution.rounded or mdp.lattice.exact else None,
-        "rounded": solution.rounded,
-        "start": [{"state": state, "probability": chance} for state, chance in _starts(mdp)],
-        "terminal": _terminal(mdp),
-    }
-    if scores := {name: {**_bounds(score), "mean": float(mean)} for name, (_, score, mean) in found.rivals.items()}:
-        data |= {"scored": next(iter(scores.values())), "scores": scores}
-    if found.frontier is not None:
-        data["frontier"] = frontier_rows(found.frontier)
-    return data
-
-
-def frontier_rows(frontier: bellman.Frontier) -> list[dict[str, Any]]:
-    """Each policy of a frontier, from the best mean to the best CVaR, with the SPEC that solves for it."""
-    best = float(frontier.mean[0])
-    return [
-        {
-            "mean": float(mean),
-            "cvar": float(cvar),
-            "mean_given_up": abs(best - float(mean)),
-            "risk": f"mean-cvar:{float(frontier.tau):.12g},{float(weight):.12g}",
-        }
-        for mean, cvar, weight in zip(frontier.mean, frontier.cvar, frontier.weight, strict=True)
-    ]
-
-
-def _describe_frontier(frontier: bellman.Frontier) -> list[str]:
-    rows = frontier_rows(frontier)
+def _describe_frontier(rows: Sequence[Mapping[str, Any]]) -> list[str]:
     if len(rows) == 1:
         return [_line("frontier", "safety costs nothing: one policy has both the best mean and the best CVaR")]
     gain = abs(rows[-1]["cvar"] - rows[0]["cvar"])
@@ -162,13 +144,8 @@ def _describe_frontier(frontier: bellman.Frontier) -> list[str]:
     ]
 
 
-def _bounds(result: bellman.Solution | bellman.Score) -> dict[str, float | None]:
-    values = {name: getattr(result, name) for name in ("value", "lower", "upper")}
-    return {name: float(x) + 0.0 if x is not None and math.isfinite(x) else None for name, x in values.items()}
-
-
-def _bounded(result: bellman.Solution | bellman.Score, subject: str) -> str:
-    value, lower, upper = _bounds(result).values()
+def _bounded(figures: Mapping[str, Any], subject: str) -> str:
+    value, lower, upper = figures["value"], figures["lower"], figures["upper"]
     if lower == upper == value:
         return f"{value:.7g} (exact)"
     if lower is None and upper is None:
@@ -211,12 +188,12 @@ def reserve(out: Path, measures: Sequence[RiskMeasure], *, overwrite: bool) -> N
         raise InputError(f"--out is {out}, which cannot be written as a folder: {error.strerror}.") from None
 
 
-def write(out: Path, found: Sequence[Answer]) -> list[str]:
+def write(out: Path, found: Sequence[Answer], rivals: Mapping[str, Distribution]) -> list[str]:
     """Write every file, and return their names. Earlier files are replaced only once all the new ones are made."""
     try:
         with tempfile.TemporaryDirectory(dir=out, prefix=".partial-") as scratch:
             folder = Path(scratch)
-            _write_summary(folder, found)
+            _write_summary(folder, found, rivals)
             for item in {item.solution.risk.spec: item for item in found}.values():
                 _write_one(folder, item)
             names = _names([item.solution.risk for item in found])
@@ -241,18 +218,17 @@ def _stem(measure: RiskMeasure) -> str:
     return stem if len(stem) <= 80 else f"{stem[:70]}_{digest(stem.encode())[:8]}"
 
 
-def _write_summary(folder: Path, found: Sequence[Answer]) -> None:
-    data = [as_json(item) for item in found]
+def _write_summary(folder: Path, found: Sequence[Answer], rivals: Mapping[str, Distribution]) -> None:
+    data = [item.data for item in found]
     (folder / "summary.json").write_text(json.dumps(data, indent=2) + "\n")
     columns = [pd.DataFrame(data)[["risk", "sense", "value", "lower", "upper", "mean"]]]
-    for number, name in enumerate(found[0].rivals, 1):
+    for number, name in enumerate(rivals, 1):
         prefix = "scored_" if number == 1 else f"scored{number}_"
         columns.append(pd.DataFrame([entry["scores"][name] for entry in data]).add_prefix(prefix))
     write_csv(folder / "summary.csv", pd.concat(columns, axis=1))
-    distributions = {f"best for {item.spec}": item.solution.distribution for item in found}
-    distributions |= {name: rival.distribution for name, rival in found[0].rivals.items()}
+    distributions = {f"best for {item.data['risk']}": item.solution.distribution for item in found} | dict(rivals)
     if len(distributions) > 1:
-        _picture(folder / "comparison.png", pictures.distribution, distributions)
+        layout.write(pictures.distribution(distributions), folder / "comparison.png")
 
 
 def _write_one(folder: Path, item: Answer) -> None:
@@ -265,21 +241,15 @@ def _write_one(folder: Path, item: Answer) -> None:
     try:
         table = io.policy_table(mdp, solution.policy)
     except TooLargeError as error:
-        warnings.warn(f"no table or picture was made for {item.spec}: {error}", RsjaxWarning, stacklevel=1)
+        warnings.warn(f"no table or picture was made for {item.data['risk']}: {error}", RsjaxWarning, stacklevel=1)
     else:
         write_csv(path("policy.csv"), table)
-        _picture(path("policy.png"), pictures.draw_policy_table, mdp, table)
+        layout.write(pictures.draw_policy_table(mdp, table), path("policy.png"))
     total = "return" if solution.sense == "reward" else "total_cost"
     seen = returns.probs > 0
     columns = {total: tidy(returns.atoms[seen]), "probability": returns.probs[seen], "cumulative": returns.cdf()[seen]}
     write_csv(path("distribution.csv"), pd.DataFrame(columns))
-    _picture(path("distribution.png"), pictures.distribution, solution)
+    layout.write(pictures.distribution(solution), path("distribution.png"))
     if item.frontier is not None:
-        write_csv(path("frontier.csv"), pd.DataFrame(frontier_rows(item.frontier)))
-        _picture(path("frontier.png"), pictures.frontier, item.frontier)
-
-
-def _picture(path: Path, draw: Callable[..., object], *shown: object) -> None:
-    figure = Figure(figsize=(7.5, 4.5), layout="constrained")
-    draw(*shown, ax=figure.subplots())
-    figure.savefig(path, dpi=130)
+        write_csv(path("frontier.csv"), pd.DataFrame(item.data["frontier"]))
+        layout.write(pictures.frontier(item.frontier), path("frontier.png"))

@@ -136,7 +136,7 @@ def sweep_of(config: Config, path: Path, **given: object) -> tuple[Request, RunO
     """The sweep that the file at `path` describes. Arguments of `run` that are `given` go before the file's."""
     arguments = {key: getattr(config, key) for key in _RunArguments.model_fields}
     arguments |= {key: value for key, value in given.items() if value is not None}
-    folder, learners = Folder(path.parent, arguments["memory"]), {}
+    folder, learners = Folder(path.parent), {}
     if config.executor is not None:
         with _within("executor"):
             check_choice("kind", config.executor.kind, _EXECUTORS)
@@ -256,7 +256,7 @@ def _problem(env: Env, params: dict[str, Any], folder: Folder) -> ProblemLike:
     if (env.models, env.policies, env.values) != (None, None, None):
         from rsjax.cli.classes import attach_classes
 
-        problem = attach_classes(problem, dict(env), folder.path, folder.memory)
+        problem = attach_classes(problem, dict(env), folder.path)
     return problem if env.return_range is None else as_problem(problem).replace(return_range=env.return_range)
 
 

@@ -87,15 +87,11 @@ def solve(
 
     SOURCE is a transition table (CSV), an .npz or .mat file, gym:ID or a built-in problem's name.
     """
-    from rsjax import io, risk
+    from rsjax import bellman, io, risk
     from rsjax.cli import answers
     from rsjax.mdp import as_mdp
 
-    measures, frontier, overwrite = (
-        [risk.parse(spec) for spec in specs],
-        options.pop("frontier"),
-        options.pop("overwrite"),
-    )
+    measures, frontier, overwrite = list(map(risk.parse, specs)), options.pop("frontier"), options.pop("overwrite")
     if frontier and not any(risk.form_of(measure).is_cvar for measure in measures):
         raise InputError("--frontier trades the mean against a CVaR; add one, such as --risk cvar:0.1.")
     frontier = out is not None if frontier is None else frontier
@@ -115,9 +111,9 @@ def solve(
         if not as_json:
             click.echo(f"\n{answers.describe(found[-1])}")
     if as_json:
-        click.echo(json.dumps([answers.as_json(item) for item in found], indent=2, allow_nan=False))
+        click.echo(json.dumps([item.data for item in found], indent=2, allow_nan=False))
     if out is not None:
-        written = answers.write(out, found)
+        written = answers.write(out, found, {name: bellman.evaluate(mdp, own) for name, own in rivals.items()})
         click.echo(f"\nWrote to {out}:\n" + "\n".join(f"  {name}" for name in written), err=as_json)
 
 

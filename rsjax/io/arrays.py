@@ -33,7 +33,7 @@ ROLES = (
 )  # fmt: skip
 # For each layout, its shape and the axis of the actions. The other two are the state and then the next state.
 _LAYOUTS = {"state-first": ("(S, A, S)", 1), "action-first": ("(A, S, S)", 0), "action-last": ("(S, S, A)", 2)}
-_SPARSE_PARTS = ("data", "indices", "indptr", "shape")
+_SPARSE_PARTS = ("Q_data", "Q_indices", "Q_indptr", "Q_shape")
 # The arguments of QuantEcon's DiscreteDP, by how many are given.
 QUANTECON = {2: ("R", "Q"), 3: ("R", "Q", "beta"), 4: ("R", "Q", *_PAIRS), 5: ("R", "Q", "beta", *_PAIRS)}
 
@@ -137,15 +137,10 @@ def _build(named: dict[str, Matrix], first_id: int, options: dict[str, object]) 
 
 
 def _join_sparse(named: dict[str, Any]) -> dict[str, Any]:
-    """The arrays, with the parts of a sparse Q put together: Q_data and so on, or as `save_npz` names them."""
-    for prefix in ("Q_", ""):
-        if not all(prefix + part in named for part in _SPARSE_PARTS):
-            continue
-        *parts, shape = (named.pop(prefix + part) for part in _SPARSE_PARTS)
-        named.pop("_is_array", None)
+    """The arrays, with Q_data and the other parts of a sparse Q put together."""
+    if named.keys() >= set(_SPARSE_PARTS):
+        *parts, shape = map(named.pop, _SPARSE_PARTS)
         try:
-            if np.asarray(named.pop(f"{prefix}format", "csr")).astype(str) != "csr":
-                raise ValueError("it is in another format")
             named["Q"] = scipy.sparse.csr_array(tuple(parts), tuple(shape))
             named["Q"].check_format()
         except (TypeError, ValueError) as error:

@@ -40,30 +40,23 @@ class _File(NamedTuple):
     name: str
 
 
-class _Reader(NamedTuple):
-    """A source that has the type `kind` and passes `test` is read by `read`."""
-
-    kind: type | types.UnionType
-    test: Callable[[Any], bool] | None
-    read: Callable[[Any], Builder]
-
-
-# The first reader that fits a source is used. A path is opened, and its `_File` is looked up in turn.
-_READERS = (
-    _Reader(str, lambda name: name in PROBLEMS, lambda name: partial(_built_in, name)),
-    _Reader(str, lambda name: name.startswith("gym:"), lambda name: partial(gym.read_gym, name.removeprefix("gym:"))),
-    _Reader(str, lambda name: name.startswith("gymnax:"), lambda name: partial(_gymnax, name)),
-    _Reader(str | os.PathLike, None, lambda path: _read(_open(path))),
-    _Reader(_File, lambda file: file.content.startswith(b"PK\x03\x04"), lambda file: arrays.read_npz(*file)),
-    _Reader(_File, lambda file: matlab.is_matlab(*file), lambda file: matlab.read_matlab(*file)),
-    _Reader(_File, None, lambda file: read_transitions(parse_text(file.content, file.name, COLUMNS))),
-    _Reader(pd.DataFrame, None, lambda frame: read_transitions(parse_frame(frame, "the frame", COLUMNS))),
-    _Reader(ProblemLike, None, lambda problem: partial(_adjust, problem, "the problem")),
-    _Reader(object, gym.is_environment, lambda env: partial(gym.read_environment, env)),
-    _Reader(Mapping, lambda named: "__header__" in named, lambda named: matlab.from_variables(named, "the mapping")),
-    _Reader(Mapping, None, lambda named: arrays.read_named(named, "the mapping")),
-    _Reader(tuple | list, lambda parts: len(parts) in arrays.QUANTECON, arrays.read_tuple),
-    _Reader(object, arrays.is_discrete_dp, arrays.read_discrete_dp),
+# Each row has a type, a further test if any, and the reader for a source that passes both. The first that fits is used.
+# A path is opened, and its `_File` is looked up in turn.
+_READERS: tuple[tuple[type | types.UnionType, Callable[[Any], bool] | None, Callable[[Any], Builder]], ...] = (
+    (str, lambda name: name in PROBLEMS, lambda name: partial(_built_in, name)),
+    (str, lambda name: name.startswith("gym:"), lambda name: partial(gym.read_gym, name.removeprefix("gym:"))),
+    (str, lambda name: name.startswith("gymnax:"), lambda name: partial(_gymnax, name)),
+    (str | os.PathLike, None, lambda path: _read(_open(path))),
+    (_File, lambda file: file.content.startswith(b"PK\x03\x04"), lambda file: arrays.read_npz(*file)),
+    (_File, lambda file: matlab.is_matlab(*file), lambda file: matlab.read_matlab(*file)),
+    (_File, None, lambda file: read_transitions(parse_text(file.content, file.name, COLUMNS))),
+    (pd.DataFrame, None, lambda frame: read_transitions(parse_frame(frame, "the frame", COLUMNS))),
+    (ProblemLike, None, lambda problem: partial(_adjust, problem, "the problem")),
+    (object, gym.is_environment, lambda env: partial(gym.read_environment, env)),
+    (Mapping, lambda named: "__header__" in named, lambda named: matlab.from_variables(named, "the mapping")),
+    (Mapping, None, lambda named: arrays.read_named(named, "the mapping")),
+    (tuple | list, lambda parts: len(parts) in arrays.QUANTECON, arrays.read_tuple),
+    (object, arrays.is_discrete_dp, arrays.read_discrete_dp),
 )
 
 

@@ -128,11 +128,8 @@ def mdp_of(
     columns = {**outcomes, "next_state": outcomes["next_state"].copy()}
     state, next_state, possible = columns["state"], columns["next_state"], columns["probability"] > 0
     ends = columns.pop("terminated").astype(bool) & possible
-    first, amounts, ids = (
-        start_probabilities(start, labels),
-        terminal_amounts(terminal_reward, labels),
-        list(labels.states),
-    )
+    first, amounts = start_probabilities(start, labels), terminal_amounts(terminal_reward, labels)
+    ids = list(labels.states)
     live, source, target = first > 0, state[possible & ~ends], next_state[possible & ~ends]
     while ends.any() and (new := target[live[source] & ~live[target]]).size:
         live[new] = True
