@@ -18,6 +18,7 @@ import numpy as np
 
 from rsjax.bellman.planners.penalties import Penalty
 from rsjax.bellman.planners.search import tangent_penalty
+from rsjax.bellman.planners.thresholds import tail_penalty
 from rsjax.core import Array, Index, InputError, Node, Scalar
 from rsjax.core.numerics import at_step, resize, stages
 from rsjax.mdp import TablePolicy, Task
@@ -95,9 +96,7 @@ def extended_plan(
     if form.aversion is not None:
         return _markov_plan(task, backup, form.aversion)
     if form.tail is not None:
-        tau, weight = form.tail
-        penalty = Penalty(np.zeros(1), weight - 1 - weight / tau, weight - 1.0, (1 - weight) * task.lattice.size)
-        return _threshold_plan(task, backup, penalty)
+        return _threshold_plan(task, backup, tail_penalty(*form.tail, task.lattice))
     fixed, fixed_risk = _Backup(jax.lax.stop_gradient(bases), least), jax.lax.stop_gradient(risk)
     point, gap = _best_point(lambda *ends: _tangent_plan(task, fixed, fixed_risk, *ends).value, task)
     found = _tangent_plan(task, backup, risk, point, point)

@@ -16,7 +16,6 @@ from rsjax.bellman.planners.base import check_fits, evaluation_bytes
 from rsjax.bellman.planners.entropic import hinges_on_underflow
 from rsjax.bellman.solvers import choose
 from rsjax.bellman.solvers.base import Accuracy, Found, Request, name_of, value_of
-from rsjax.bellman.solvers.budgets import tail_of
 from rsjax.bellman.solvers.chains import until_the_end
 from rsjax.bellman.solvers.lattice import allow_for_rounding, on_lattice
 from rsjax.core import InputError, RsjaxWarning, check_memory, is_traced, memory_budget
@@ -130,7 +129,7 @@ def score(problem: ProblemLike, policy: Policy, risk: RiskMeasure | str) -> Scor
     check_form(single(problem), policy)
     with on_host("score", problem, risk, policy) as mdp, current_policy(policy):
         rules, unrounded = policy._markov_rules(), policy._needs_true_rewards(mdp)
-        if rules is not None and (markov_planner(risk) or (unrounded and tail_of(form_of(risk)))):
+        if rules is not None and (markov_planner(risk) or (unrounded and form_of(risk).single_tail())):
             found = _score_markov(mdp, policy, rules, risk, accuracy)
         elif mdp.infinite_horizon or policy._true_rewards:
             found = _score_distribution(mdp, policy, risk, true_distribution(mdp, policy))
@@ -222,7 +221,9 @@ def on_host(name: str, problem: ProblemLike, risk: RiskMeasure, policy: Policy |
             f"{name} works on the host, so its arguments cannot be traced. Under jit, vmap or grad, use bellman.plan "
             "for the best policy, and risk(evaluate(problem, policy)) for a policy's value."
         )
-    with jax.core.eval_context(), as_it_is_now(risk):
+    with jax.enable_x64(True):  # In float32 a small change of a captured number would go unseen.
+        current = as_it_is_now(risk)
+    with jax.core.eval_context(), current:
         yield mdp if all(isinstance(leaf, np.ndarray) for leaf in jax.tree.leaves(mdp)) else to_host(mdp)
 
 

@@ -263,10 +263,8 @@ class Push:
             excess = (points.excess[:, None] + self.lattice.step * np.round(paid / self.lattice.step) - paid).ravel()
         mass = (points.mass[:, None] * chance).ravel()
         moved = Points(to.ravel().astype(np.intp), (points.so_far[:, None] + paid).ravel(), mass, excess)
-        self.work, self.exact = (
-            self.work + len(mass) + _STEP_WORK,
-            self.exact and np.count_nonzero(mass) == np.count_nonzero(chance),
-        )
+        self.work += len(mass) + _STEP_WORK
+        self.exact = self.exact and np.count_nonzero(mass) == np.count_nonzero(chance)
         return moved if mass.all() else moved.take(mass > 0)
 
     def _thinned(self, points: Points, capacity: float) -> Points:

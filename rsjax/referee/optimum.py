@@ -1,6 +1,7 @@
 """The optimum on the true rewards, as narrowly as a regret needs it."""
 
 import dataclasses
+import itertools
 import warnings
 from collections.abc import Hashable
 from typing import NamedTuple
@@ -9,14 +10,15 @@ import numpy as np
 
 from rsjax import bellman
 from rsjax.bellman.planners import markov_planner, planner_for
-from rsjax.bellman.solvers import bracket_optimum
-from rsjax.bellman.solvers.base import DEFAULT_SHARE, Accuracy, name_of, quantile, spread_of, value_of
+from rsjax.bellman.solvers import choose
+from rsjax.bellman.solvers.base import DEFAULT_SHARE, Accuracy, Request, name_of, quantile, spread_of, value_of
 from rsjax.core import RsjaxWarning, Scalar, TooLargeError, is_traced
 from rsjax.core.numerics import once_on_host
 from rsjax.core.user_code import user_parts
 from rsjax.mdp import MDP, Policy
 from rsjax.operators.host_push import Push, TrueDistribution
 from rsjax.risk import Mean, RiskMeasure
+from rsjax.risk.base import as_it_is_now
 
 SHARE = 0.99 * DEFAULT_SHARE  # Of the spread. The optimum's bracket aims at half of this, and a score's at the rest.
 _SECONDS = 300.0
@@ -43,7 +45,8 @@ def solve_for_regret(mdp: MDP, risk: RiskMeasure, widest: np.ndarray, memory: in
     """
     reach = float(np.ptp(widest[-1]))
     if not is_traced(mdp, risk):
-        solved = _solve(mdp, risk, reach, memory)
+        with as_it_is_now(risk):
+            solved = _solve(mdp, risk, reach, memory)
         if np.inf > (width := solved.upper - solved.lower) > 2 * SHARE * solved.scale:
             message = (
                 f"the solver knows the optimum of {risk.spec} only to within {width:.3g}, and has no method that does "
@@ -79,8 +82,9 @@ def _solve(mdp: MDP, risk: RiskMeasure, reach: float, memory: int) -> Solved:
     if key in _SOLVED:
         return _SOLVED[key]
     accuracy = dataclasses.replace(_OfTheSpread.of(f"{50 * SHARE}%", _SECONDS, memory), reach=reach)
-    found = bracket_optimum(mdp := mdp.with_resolution(None), risk, accuracy)
-    lower, upper, returns = found.lower, found.upper, found.distribution
+    found = choose(Request.of(mdp := mdp.with_resolution(None), risk, accuracy)).optimum()
+    lower = min(found.lower, found.value) if found.lower > -np.inf else found.value
+    upper, returns = max(found.upper, found.value), found.distribution
     spread = accuracy.spread(found.value if risk.monetary else found.mean, returns)
     sure = (returns._replace(atoms=np.array([quantile(returns, share)]), probs=np.ones(1)) for share in (0.05, 0.95))
     scale = spread if risk.monetary else np.ptp([value_of(risk, one) for one in sure]) or abs(found.value)
@@ -103,14 +107,8 @@ def _solve(mdp: MDP, risk: RiskMeasure, reach: float, memory: int) -> Solved:
 def _usual_range(mdp: MDP, policy: Policy) -> np.ndarray:
     """[H + 1, 2]: the 5% and the 95% quantile of the reward so far, in the episodes that are still going on."""
     push, ends = Push(mdp, policy, effort=0.02), np.zeros((mdp.horizon + 1, 2))
-
-    def note(step: int) -> None:
+    for step, _ in enumerate(itertools.chain(push, ["after the last step"])):
         order = np.argsort(push.points.so_far)
         if len(mass := push.points.mass[order].cumsum()):
             ends[step:] = push.points.so_far[order][np.searchsorted(mass, mass[-1] * np.array([0.05, 0.95]))]
-
-    step = -1
-    for step in push:
-        note(step)
-    note(step + 1)
     return ends

@@ -2,15 +2,17 @@
 
 import contextlib
 import re
+from collections.abc import Iterator
 from typing import ClassVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.extend.core import ClosedJaxpr, Jaxpr, Literal
 
-from rsjax.core import Array, InputError, Node, Scalar, check_number, jit
-from rsjax.core.numerics import float64_on_host
-from rsjax.core.user_code import current_code
+from rsjax.core import Array, InputError, Node, Scalar, check_number, is_traced, jit
+from rsjax.core.numerics import digest, float64_on_host, new_views
+from rsjax.core.user_code import fresh_key, is_built_in, keyed_on, user_parts
 from rsjax.mdp import Distribution
 
 
@@ -33,7 +35,7 @@ class RiskMeasure(Node):
         if not isinstance(distribution, Distribution):
             raise InputError(f"a risk measure takes a Distribution(atoms, probs), not a {type(distribution).__name__}.")
         returns = distribution.in_sense("reward")
-        with as_it_is_now(self):
+        with as_it_is_now(self, len(returns.atoms)):
             value = _value(self, returns.atoms, returns.probs)
         return value if distribution.sense == "reward" else 0.0 - value
 
@@ -55,8 +57,8 @@ class RiskMeasure(Node):
         """The measure in words, such as "the mean of the worst 10%"."""
         return self.spec
 
-    def _run_users_code(self, atoms: jax.Array, probs: jax.Array) -> jax.Array:
-        """The least computation that calls all of a user's code in the measure."""
+    def _run_users_code(self, atoms: jax.Array, probs: jax.Array) -> Array:
+        """For one of the library's classes, the least computation that calls the user's function in it."""
         return self.value(atoms, probs)
 
 
@@ -65,9 +67,44 @@ def _value(risk: RiskMeasure, atoms: jax.Array, probs: jax.Array) -> jax.Array:
     return risk.value(atoms, probs)
 
 
-def as_it_is_now(risk: RiskMeasure) -> contextlib.AbstractContextManager[object]:
-    """A context in which a user's measure runs as it is now, even if a value that it captures has been changed."""
-    return current_code(risk, type(risk)._run_users_code, risk, np.arange(3.0), np.full(3, 1 / 3))
+@float64_on_host
+def current_value(risk: RiskMeasure, returns: Distribution) -> Array:
+    """``risk(returns)`` for a distribution of rewards, where the caller has entered `as_it_is_now` already."""
+    return _value(risk, returns.atoms, returns.probs)
+
+
+def as_it_is_now(risk: RiskMeasure, atoms: int = 3) -> contextlib.AbstractContextManager[object]:
+    """A context in which a user's measure runs as it is now, even if a value that it captures has been changed.
+
+    The user's code is traced afresh for this many atoms, and only programs that were compiled for an equal trace serve.
+    """
+    if not user_parts(risk):
+        return contextlib.nullcontext()
+    code = type(risk)._run_users_code if is_built_in(type(risk)) else type(risk).value
+    vector = jax.ShapeDtypeStruct((atoms,), jnp.result_type(float))
+    with keyed_on(fresh := fresh_key()):
+        trace = jax.make_jaxpr(code)(new_views(risk), vector, vector)
+    text, constants = str(trace), list(_constants(trace))
+    if is_traced(constants) or "callback" in text:  # The trace does not show what these will compute.
+        return keyed_on(fresh)
+    return keyed_on(digest(text.encode(), *map(_bytes_of, constants)))
+
+
+def _constants(trace: Jaxpr | ClosedJaxpr) -> Iterator[Array]:
+    """The numbers and arrays that a trace holds, at any depth. Its text leaves them out, or may round them."""
+    if isinstance(trace, ClosedJaxpr):
+        yield from trace.consts
+        trace = trace.jaxpr
+    for part in jax.tree.leaves([trace.outvars, [(equation.invars, equation.params) for equation in trace.eqns]]):
+        if isinstance(part, Literal):
+            yield part.val
+        elif isinstance(part, Jaxpr | ClosedJaxpr):
+            yield from _constants(part)
+
+
+def _bytes_of(constant: Array) -> bytes:
+    is_key = jnp.issubdtype(jax.typeof(constant).dtype, jax.dtypes.prng_key)
+    return np.asarray(jax.random.key_data(constant) if is_key else constant).tobytes()
 
 
 def check_tau(tau: Scalar, name: str = "tau") -> None:

@@ -1,20 +1,28 @@
 """Risk measures made from a user's function. The function is static: a new function compiles afresh."""
 
+import contextlib
 import math
 import numbers
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any, ClassVar, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from rsjax.core import InputError, Scalar, check_number, static
-from rsjax.core.user_code import attributed, call_on_copies, check_arguments, is_array, is_built_in, outline
+from rsjax.core import Array, InputError, Scalar, check_number, static
+from rsjax.core.user_code import attributed, call_on_copies, check_arguments, is_array, outline, unkeyed
 from rsjax.risk.base import RiskMeasure, support_range
 from rsjax.risk.spectral import SpectralMeasure
 
 _SPECTRUM_CELLS = 4000
+
+
+@contextlib.contextmanager
+def _eagerly() -> Iterator[None]:
+    """A context in which a user's function runs at once and in float64, and no earlier trace of it is used."""
+    with jax.core.eval_context(), jax.enable_x64(True), jax.disable_jit(), unkeyed():
+        yield
 
 
 class _FromFunction(RiskMeasure):
@@ -72,10 +80,10 @@ class _FromUtility(_FromFunction):
         return jnp.asarray(call_on_copies(self.function, jnp.asarray(x, float)), float)
 
     def _run_users_code(self, atoms: jax.Array, probs: jax.Array) -> jax.Array:
-        return self.utility(atoms) if is_built_in(type(self)) else self.value(atoms, probs)
+        return self.utility(atoms)
 
     def _utility_on_host(self, x: np.ndarray) -> np.ndarray:
-        with jax.ensure_compile_time_eval(), jax.enable_x64(True):
+        with _eagerly():
             return np.asarray(self.utility(x))
 
 
@@ -174,6 +182,9 @@ class Spectral(_FromFunction, SpectralMeasure):
     def distortion(self, u: Scalar) -> jax.Array:
         return jnp.interp(u, *_integrate(self.function, self.name))
 
+    def _run_users_code(self, atoms: jax.Array, probs: jax.Array) -> Array:
+        return _integrate(self.function, self.name)[1]
+
     def lipschitz(self, low: float, high: float) -> float | None:
         knots, weights = _integrate(self.function, self.name)
         first, second = np.diff(weights[:3]) / np.diff(knots[:3])
@@ -186,7 +197,7 @@ def _integrate(spectrum: Callable[..., Any], name: str) -> tuple[np.ndarray, np.
     knots[-_SPECTRUM_CELLS:] /= _SPECTRUM_CELLS
     nodes, weights = np.polynomial.legendre.leggauss(4)
     u = (knots[:-1, None] + np.diff(knots)[:, None] * (nodes + 1) / 2).ravel()
-    with jax.ensure_compile_time_eval(), jax.enable_x64(True):
+    with _eagerly():
         try:
             heights = np.broadcast_to(np.asarray(spectrum(u), np.float64), u.shape)
         except (TypeError, ValueError):  # It takes one number at a time.

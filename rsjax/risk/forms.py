@@ -3,7 +3,7 @@
 They ask `form_of(risk)` what they need to know, and never ask for the measure's class. It works on traced measures.
 """
 
-from typing import ClassVar
+from typing import ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -16,6 +16,13 @@ from rsjax.risk.entropic import Entropic, EVaR
 from rsjax.risk.spectral import CVaR, FiniteMixture, Mean, MeanCVaR, SpectralMeasure, VaR
 
 
+class Tail(NamedTuple):
+    """`weight` times the CVaR at `tau`, plus the rest times the mean."""
+
+    tau: float
+    weight: float
+
+
 class Form(Node):
     """The general form, of which only the value is known. Each subclass overrides the answers that differ for it."""
 
@@ -26,7 +33,6 @@ class Form(Node):
     is_mixture: ClassVar[bool] = False  # Whether it is exactly `risk.mixture()`, a finite mixture of CVaRs.
     is_spectral: ClassVar[bool] = False  # Whether it weighs the quantiles by `risk.density`.
     is_oce: ClassVar[bool] = False  # Whether it is the maximum over b of b + E[risk.utility(Z − b)].
-    is_utility: ClassVar[bool] = False  # Whether it is E[risk.utility(Z)].
     is_exponential: ClassVar[bool] = False  # Whether it is made of E[exp(−aZ)], so that the rarest return can sway it.
     convex_order: ClassVar[bool] = False  # Whether noise with mean 0 always moves it in the same direction.
     has_threshold: ClassVar[bool] = False  # Whether its greedy rule needs a threshold b.
@@ -67,6 +73,14 @@ class Form(Node):
         """Whether more reward is known never to be worse, for returns from `low` to `high`."""
         return self.risk.monetary
 
+    def single_tail(self) -> Tail | None:
+        """Like `tail` for a measure that is not traced. The mean has one, and so may a mixture of CVaRs."""
+        return None
+
+    def after_adding(self, amount: float) -> RiskMeasure | None:
+        """The measure of Z + `amount` as a measure of Z, if it is not monetary and that is known."""
+        return None
+
 
 class SpectrumForm(Form):
     """A weighted mean of the quantiles."""
@@ -77,7 +91,14 @@ class SpectrumForm(Form):
 class MixtureForm(SpectrumForm):
     """A finite mixture of CVaRs, which has a threshold for each."""
 
+    risk: FiniteMixture
     is_mixture = True
+
+    def single_tail(self) -> Tail | None:
+        with jax.enable_x64(True):
+            taus, weights = map(np.asarray, self.risk.mixture())
+        used = (taus < 1) & (weights > 0)
+        return Tail(float(taus[used].min(initial=1)), float(weights[used].sum())) if len(set(taus[used])) < 2 else None
 
 
 class MeanForm(MixtureForm):
@@ -147,7 +168,10 @@ class UtilityForm(Form):
     """An expected utility."""
 
     risk: ExpectedUtility
-    is_utility = has_greedy_rule = True
+    has_greedy_rule = True
+
+    def after_adding(self, amount: float) -> RiskMeasure:
+        return ExpectedUtility(lambda returns: self.risk.utility(returns + amount))
 
     def is_monotone(self, low: float, high: float) -> bool:
         """The utility is tried at evenly spaced returns, and at returns of every size."""

@@ -11,9 +11,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax.scipy.special import ndtr, ndtri
 
-from rsjax.core import Array, InputError, Scalar, check_count, check_number, finite_array, is_traced
+from rsjax.core import Array, InputError, Scalar, check_number, finite_array, is_traced
 from rsjax.core.numerics import resize, running_total, total
 from rsjax.risk.base import RiskMeasure, check_tau, percent
+
+_AVERSE_FROM = "{} is the mean, and larger is more averse."
 
 
 class SpectralMeasure(RiskMeasure):
@@ -30,15 +32,6 @@ class SpectralMeasure(RiskMeasure):
         u = jnp.asarray(u, float)
         margin = float(jnp.finfo(u.dtype).eps)
         return jax.jvp(self.distortion, (jnp.clip(u, margin, 1 - margin),), (jnp.ones_like(u),))[1]
-
-    def mixture(self, count: int = 16) -> tuple[jax.Array, jax.Array]:
-        """Taus and weights with ρ ≈ Σ weight·CVaR at tau: `count` of them, or the measure's own if it has any.
-
-        The mixture's distortion equals this one at the taus, which crowd towards 0, and is linear between them.
-        """
-        knots = jnp.asarray(np.linspace(0, 1, check_count("count", count) + 1) ** 2)
-        slopes = jnp.diff(self.distortion(knots)) / jnp.diff(knots)
-        return knots[1:], jnp.maximum(-jnp.diff(slopes, append=0.0), 0) * knots[1:]
 
     def value(self, atoms: jax.Array, probs: jax.Array) -> jax.Array:
         cdf = running_total(probs)
@@ -58,9 +51,7 @@ class PowerSpectral(SpectralMeasure):
     _spec: ClassVar[str] = "power:{exponent}"
 
     def __post_init__(self) -> None:
-        check_number(
-            "exponent", self.exponent, at_least=1, hint="1 is the mean, and larger is more averse.", batch=True
-        )
+        check_number("exponent", self.exponent, at_least=1, hint=_AVERSE_FROM.format(1), batch=True)
 
     def distortion(self, u: Scalar) -> jax.Array:
         return jnp.where(u < 1, -jnp.expm1(self.exponent * jnp.log1p(-jnp.where(u < 1, u, 0.0))), 1.0)
@@ -79,7 +70,7 @@ class ExponentialSpectral(SpectralMeasure):
     _spec: ClassVar[str] = "exponential:{rate}"
 
     def __post_init__(self) -> None:
-        check_number("rate", self.rate, above=0, hint="Near 0 is the mean, and larger is more averse.", batch=True)
+        check_number("rate", self.rate, above=0, hint=_AVERSE_FROM.format("Near 0"), batch=True)
 
     def distortion(self, u: Scalar) -> jax.Array:
         return jnp.expm1(-1.0 * self.rate * u) / jnp.expm1(-1.0 * self.rate)
@@ -101,7 +92,7 @@ class Wang(SpectralMeasure):
     _spec: ClassVar[str] = "wang:{shift}"
 
     def __post_init__(self) -> None:
-        check_number("shift", self.shift, at_least=0, hint="0 is the mean, and larger is more averse.", batch=True)
+        check_number("shift", self.shift, at_least=0, hint=_AVERSE_FROM.format(0), batch=True)
 
     def distortion(self, u: Scalar) -> jax.Array:
         inside = (u > 0) & (u < 1)
@@ -120,7 +111,11 @@ def _mass_before(probs: jax.Array) -> jax.Array:
 
 
 class FiniteMixture(SpectralMeasure):
-    """A spectral measure whose `mixture` of CVaRs is exact."""
+    """A finite mixture of CVaRs. A subclass gives `mixture`."""
+
+    def mixture(self) -> tuple[jax.Array, jax.Array]:
+        """The taus and the weights with ρ = Σ weight·CVaR at tau."""
+        raise NotImplementedError
 
     def distortion(self, u: Scalar) -> jax.Array:
         taus, weights = self.mixture()
@@ -140,7 +135,7 @@ class Mean(FiniteMixture):
     def value(self, atoms: jax.Array, probs: jax.Array) -> jax.Array:
         return total(atoms * probs)
 
-    def mixture(self, count: int = 16) -> tuple[jax.Array, jax.Array]:
+    def mixture(self) -> tuple[jax.Array, jax.Array]:
         return jnp.ones(1), jnp.ones(1)
 
     def utility(self, x: Scalar) -> jax.Array:
@@ -168,7 +163,7 @@ class CVaR(FiniteMixture):
     def value(self, atoms: jax.Array, probs: jax.Array) -> jax.Array:
         return total(atoms * jnp.clip(self.tau - _mass_before(probs), 0, probs)) / self.tau
 
-    def mixture(self, count: int = 16) -> tuple[jax.Array, jax.Array]:
+    def mixture(self) -> tuple[jax.Array, jax.Array]:
         return jnp.asarray([self.tau], float), jnp.ones(1)
 
     def utility(self, x: Scalar) -> jax.Array:
@@ -192,7 +187,7 @@ class MeanCVaR(FiniteMixture):
             "weight", self.weight, at_least=0, at_most=1, hint="It is CVaR's share; the mean has the rest.", batch=True
         )
 
-    def mixture(self, count: int = 16) -> tuple[jax.Array, jax.Array]:
+    def mixture(self) -> tuple[jax.Array, jax.Array]:
         return jnp.asarray([self.tau, 1], float), jnp.asarray([self.weight, 1 - self.weight], float)
 
     def utility(self, x: Scalar) -> jax.Array:
@@ -230,7 +225,7 @@ class CVaRMixture(FiniteMixture):
             )
         vars(self).update(taus=taus, weights=weights if abs(weights.sum() - 1) < 1e-11 else weights / weights.sum())
 
-    def mixture(self, count: int = 16) -> tuple[jax.Array, jax.Array]:
+    def mixture(self) -> tuple[jax.Array, jax.Array]:
         return jnp.asarray(self.taus), jnp.asarray(self.weights)
 
     def _terms(self) -> list[tuple[float, float]]:
@@ -258,14 +253,8 @@ class VaR(RiskMeasure):
     _spec: ClassVar[str] = "var:{tau}"
 
     def __post_init__(self) -> None:
-        check_number(
-            "tau",
-            self.tau,
-            above=0,
-            below=1,
-            hint="It is the mass of the worst outcomes; at 1, VaR is infinite.",
-            batch=True,
-        )
+        hint = "It is the mass of the worst outcomes; at 1, VaR is infinite."
+        check_number("tau", self.tau, above=0, below=1, hint=hint, batch=True)
 
     def _admits(self, mass: jax.Array) -> jax.Array:
         """Whether `mass` is at most tau, up to rounding."""

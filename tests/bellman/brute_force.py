@@ -1,4 +1,4 @@
-"""Random tiny MDPs, and the laws of all their deterministic history-dependent policies, by enumeration."""
+"""Random tiny MDPs, and the distributions of all their deterministic history-dependent policies, by enumeration."""
 
 import functools
 import itertools
@@ -46,10 +46,15 @@ def _outcomes(mdp, step, state, action):
 
 
 def _combine(branches):
-    """Every way to choose one law for each (probability, reward, laws) branch."""
-    choices = np.array(list(itertools.product(*(range(len(laws[0])) for *_, laws in branches)))).T
-    returns = [reward + laws[0][chosen] for (_, reward, laws), chosen in zip(branches, choices, strict=True)]
-    probs = [probability * laws[1][chosen] for (probability, _, laws), chosen in zip(branches, choices, strict=True)]
+    """Every way to choose one distribution for each (probability, reward, distributions) branch."""
+    choices = np.array(list(itertools.product(*(range(len(distributions[0])) for *_, distributions in branches)))).T
+    returns = [
+        reward + distributions[0][chosen] for (_, reward, distributions), chosen in zip(branches, choices, strict=True)
+    ]
+    probs = [
+        probability * distributions[1][chosen]
+        for (probability, _, distributions), chosen in zip(branches, choices, strict=True)
+    ]
     return np.hstack(returns), np.hstack(probs)
 
 
@@ -58,15 +63,17 @@ def all_laws(mdp):
     """Returns and probabilities, [policies, paths], from the unrounded rewards. Each history chooses for itself."""
 
     @functools.cache
-    def laws(step, state):
+    def distributions(step, state):
         if step == mdp.horizon:
             return np.full((1, 1), _last(mdp, state)), np.ones((1, 1))
         options = []
         for action in np.flatnonzero(mdp.allowed[step % len(mdp.allowed), state]):
-            options.append(_combine([(p, r, laws(step + 1, to)) for p, r, to in _outcomes(mdp, step, state, action)]))
+            options.append(
+                _combine([(p, r, distributions(step + 1, to)) for p, r, to in _outcomes(mdp, step, state, action)])
+            )
         return tuple(map(np.vstack, zip(*options, strict=True)))
 
-    return _combine([(mdp.start[state], 0, laws(0, state)) for state in np.flatnonzero(mdp.start)])
+    return _combine([(mdp.start[state], 0, distributions(0, state)) for state in np.flatnonzero(mdp.start)])
 
 
 def true_distribution(mdp, policy):

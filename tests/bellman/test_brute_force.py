@@ -77,11 +77,15 @@ def test_the_tiny_mdps_are_hard_enough_to_tell_planners_apart():
     (_, cvar), (_, three) = MEASURES["cvar"], MEASURES["three-cvars"]
     need_history = conflict = 0
     for mdp in tiny_mdps("exact"):
-        laws = all_laws(mdp)
-        separate = sum(w * definitions.cvar(*laws, tau).max() for tau, w in [(0.05, 0.2), (0.3, 0.3), (0.8, 0.5)])
-        conflict += separate > three(*laws).max() + 1e-3
+        distributions = all_laws(mdp)
+        separate = sum(
+            w * definitions.cvar(*distributions, tau).max() for tau, w in [(0.05, 0.2), (0.3, 0.3), (0.8, 0.5)]
+        )
+        conflict += separate > three(*distributions).max() + 1e-3
         markov = (rsjax.solve(mdp, risk.Entropic(a)).policy for a in (0.0, 0.1, 0.3, 1.0, 3.0))
-        need_history += cvar(*laws).max() > max(cvar(*true_distribution(mdp, policy))[0] for policy in markov) + 1e-3
+        need_history += (
+            cvar(*distributions).max() > max(cvar(*true_distribution(mdp, policy))[0] for policy in markov) + 1e-3
+        )
     assert conflict >= 6
     assert need_history >= 3
 

@@ -137,7 +137,7 @@ def test_an_exponential_tail_below_the_smallest_float_is_scored(loss, gain, aver
         assert (found.value, found.lower, found.upper) == pytest.approx((wanted,) * 3, rel=1e-12)
 
 
-def test_a_users_exponential_utility_is_not_scored_silently_from_an_underflowed_law():
+def test_a_users_exponential_utility_is_not_scored_silently_from_an_underflowed_distribution():
     mdp, measure = one_action(-100, 1e-6, horizon=100), risk.OCE(lambda x: -5 * jax.numpy.expm1(-0.2 * x))
     with pytest.warns(RsjaxWarning, match="too rare"):
         assert bellman.score(mdp, TablePolicy.markov([[0]] * 100), measure).lower is None

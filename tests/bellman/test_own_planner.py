@@ -87,3 +87,11 @@ def test_mistakes_are_named(monkeypatch):
     monkeypatch.setitem(bellman.PLANNERS, MeanShortfall, OnHost)
     with pytest.raises(InputError, match="give an instance of a subclass of Planner"):
         rsjax.solve(mdp, MeanShortfall(1.0))
+
+
+def test_solve_sees_a_change_that_is_too_small_for_float32():
+    k = [1.0]
+    mdp, measure = envs.hidden_arm().mdp, risk.ExpectedUtility(lambda x: k[0] * x)
+    before = rsjax.solve(mdp, measure).value
+    k[0] += 1e-9
+    assert rsjax.solve(mdp, measure).value == pytest.approx(k[0] * before, rel=1e-12)

@@ -27,7 +27,7 @@ def random_policy(mdp, seed, *, randomised):
 
 @once_on_host
 def traced_forward(mdp, policy):
-    """The law by each form of the operator in JAX."""
+    """The distribution by each form of the operator in JAX."""
     with using("jax"):
         forms = None, prepare_push(mdp), Reachable.of(mdp)
         return jax.jit(lambda *given: [forward_push(*given[:2], form) for form in given[2]])(mdp, policy, forms)
@@ -64,19 +64,19 @@ def test_forward_and_backward_recursions_agree_with_following_every_path(randomi
 def test_the_operator_is_definition_5_1():
     mdp = tiny_mdps("exact")[0]
     policy, levels = random_policy(mdp, 0, randomised=True), mdp.lattice.levels
-    laws = bellman.reward_to_go(mdp, policy)
+    distributions = bellman.reward_to_go(mdp, policy)
     rule = policy.blocks[0][2, :, : levels[2]]
-    expected = np.zeros_like(laws[1])
+    expected = np.zeros_like(distributions[1])
     for state, action, outcome in np.argwhere(mdp.probability[1] > 0):
         to, shift, p = (table[1, state, action, outcome] for table in (mdp.next_state, mdp.shift, mdp.probability))
         for level in range(levels[1]):
-            following = rule[to, level + shift] @ laws[2][to, level + shift]
+            following = rule[to, level + shift] @ distributions[2][to, level + shift]
             expected[state, level, action, shift : shift + len(following)] += p * following
-    np.testing.assert_allclose(laws[1], expected, atol=1e-14)
-    np.testing.assert_allclose(bellman.backup(mdp, 1, laws[2], rule), expected, atol=1e-14)
-    np.testing.assert_allclose(bellman.backup(mdp, 2), laws[2], atol=1e-14)
+    np.testing.assert_allclose(distributions[1], expected, atol=1e-14)
+    np.testing.assert_allclose(bellman.backup(mdp, 1, distributions[2], rule), expected, atol=1e-14)
+    np.testing.assert_allclose(bellman.backup(mdp, 2), distributions[2], atol=1e-14)
     with pytest.raises(InputError, match="at step 0 they must be"):
-        bellman.backup(mdp, 0, laws[2], rule)
+        bellman.backup(mdp, 0, distributions[2], rule)
 
 
 def test_unrounded_rewards_count_in_the_mean_after_the_level_has_stopped_moving():

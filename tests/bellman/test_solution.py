@@ -224,7 +224,7 @@ def test_a_new_solver_needs_one_class_and_one_entry(monkeypatch):
         def accepts(self):
             return self.mdp.num_actions == 1
 
-        def attempt(self):
+        def find(self):
             found = self.request.neutral.answer(self.mdp)
             return found.exactly(value_of(self.risk, found.distribution))
 

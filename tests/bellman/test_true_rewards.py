@@ -8,9 +8,10 @@ from scipy.stats import binom
 import rsjax
 from rsjax import InputError, RsjaxWarning, TablePolicy, bellman, io, plot, risk
 from rsjax.bellman.solvers.base import Accuracy, Neutral
-from rsjax.bellman.solvers.shortfall import BudgetGrid, Pass, Tail
+from rsjax.bellman.solvers.shortfall import BudgetGrid, Pass
 from rsjax.mdp import BudgetPolicy, rollout
 from rsjax.operators.host_push import push_points
+from rsjax.risk.forms import Tail
 from tests.bellman import models
 from tests.bellman.brute_force import all_laws, played_law, random_mdp
 from tests.risk.definitions import MEASURES, cvar, mean, only_quick
@@ -42,8 +43,11 @@ def test_the_bounds_hold_on_any_grid_however_coarse_or_misplaced(discount):
         with jax.enable_x64(True):
             recursion = Pass(mdp, Neutral.of(mdp), Tail(tau, weight), grid, 1e-3, Accuracy.of())
             found, other_upper = recursion.bracket(), recursion.interpolated_upper()
-        laws = all_laws(mdp), played_law(mdp, found.policy)
-        optimum, played = (np.max(weight * cvar(*law, tau) + (1 - weight) * mean(*law)) for law in laws)
+        distributions = all_laws(mdp), played_law(mdp, found.policy)
+        optimum, played = (
+            np.max(weight * cvar(*distribution, tau) + (1 - weight) * mean(*distribution))
+            for distribution in distributions
+        )
         assert found.lower - 1e-9 <= played <= optimum + 1e-9 <= min(found.upper, other_upper) + 2e-9, seed
 
 
@@ -54,8 +58,8 @@ def test_default_answers_bracket_the_optimum_and_their_own_policy(discount):
     for seed in range(10):
         mdp, (measure, definition) = irrational(seed, discount), MEASURES[("cvar", "mean-cvar")[seed % 2]]
         solution, neutral = rsjax.solve(mdp, measure), rsjax.solve(mdp, "mean").policy
-        law = played_law(mdp, solution.policy)
-        assert (solution.value, solution.mean) == pytest.approx((definition(*law)[0], mean(*law)[0]))
+        distribution = played_law(mdp, solution.policy)
+        assert (solution.value, solution.mean) == pytest.approx((definition(*distribution)[0], mean(*distribution)[0]))
         assert solution.lower - 1e-9 <= solution.value <= definition(*all_laws(mdp)).max() + 1e-9
         assert definition(*all_laws(mdp)).max() <= solution.upper + 1e-9 <= solution.lower + 0.01
         assert solution.value >= definition(*played_law(mdp, neutral))[0] - 1e-9
@@ -76,13 +80,13 @@ def test_the_bounds_stay_tame_over_a_long_horizon_of_small_steps_and_rare_losses
 def test_merging_points_keeps_the_mean_and_the_variance_over_a_long_horizon():
     rewards, chances = np.array([np.pi, -np.e, 1e5]), np.array([0.6, 0.4 - 1e-9, 1e-9])
     mdp = models.from_rows([(0, 0, 0, *outcome) for outcome in zip(chances, rewards, strict=True)], horizon=300)
-    law = push_points(mdp, TablePolicy.markov(np.zeros((300, 1))), effort=0.01)
-    assert not law.exact
-    assert law.atoms @ law.probs == pytest.approx(300 * chances @ rewards)
-    assert np.cov(law.atoms, aweights=law.probs, bias=True) == pytest.approx(
+    distribution = push_points(mdp, TablePolicy.markov(np.zeros((300, 1))), effort=0.01)
+    assert not distribution.exact
+    assert distribution.atoms @ distribution.probs == pytest.approx(300 * chances @ rewards)
+    assert np.cov(distribution.atoms, aweights=distribution.probs, bias=True) == pytest.approx(
         300 * np.cov(rewards, aweights=chances, bias=True)
     )
-    assert law.probs[law.atoms > 5e4].sum() == pytest.approx(3e-7, rel=1e-3)
+    assert distribution.probs[distribution.atoms > 5e4].sum() == pytest.approx(3e-7, rel=1e-3)
 
 
 def test_an_option_that_pays_once(put):

@@ -1,4 +1,4 @@
-"""Each risk measure from its definition, in NumPy. Each row is one law, as unsorted returns and probabilities."""
+"""Each risk measure from its definition, in NumPy. A row is a distribution: unsorted returns and probabilities."""
 
 import jax.numpy as jnp
 import numpy as np

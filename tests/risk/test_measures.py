@@ -1,3 +1,5 @@
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -19,7 +21,7 @@ THREE = Distribution([1, 2, 3], [0.2, 0.3, 0.5])
 
 
 @pytest.mark.parametrize(
-    ("law", "spec", "expected", "tolerance"),
+    ("distribution", "spec", "expected", "tolerance"),
     [
         # Published in the tests and docstrings of RiskMeasures.jl.
         *[(MIXED, f"cvar:{tau}", value, 1e-12) for tau, value in {0.01: -1, 0.5: -0.2, 0.6: 0, 1: 1.6}.items()],
@@ -41,16 +43,16 @@ THREE = Distribution([1, 2, 3], [0.2, 0.3, 0.5])
         (Distribution([0, 1], [1e-20, 1]), "cvar:1e-19", 0.9, 1e-12),
     ],
 )
-def test_known_values_in_both_precisions(law, spec, expected, tolerance):
+def test_known_values_in_both_precisions(distribution, spec, expected, tolerance):
     measure = risk.parse(spec)
-    assert measure(law) == pytest.approx(expected, abs=tolerance)
-    single = jax.jit(type(measure).value)(measure, np.float32(law.atoms), np.float32(law.probs))
+    assert measure(distribution) == pytest.approx(expected, abs=tolerance)
+    single = jax.jit(type(measure).value)(measure, np.float32(distribution.atoms), np.float32(distribution.probs))
     assert single.dtype == np.float32
     assert single == pytest.approx(expected, abs=tolerance + 1e-6, rel=1e-6)
 
 
-def random_laws(count=40, size=20):
-    """Laws on one set of atoms, with many zeros; the first few are point masses."""
+def random_distributions(count=40, size=20):
+    """Distributions on one set of atoms, with many zeros; the first few are point masses."""
     random = np.random.default_rng(0)
     probs = random.dirichlet(np.full(size, 0.5), count) * (random.random((count, size)) < 0.6)
     probs[:3] = np.eye(size)[[0, 7, -1]]
@@ -60,7 +62,7 @@ def random_laws(count=40, size=20):
 @pytest.mark.parametrize("name", only_quick(MEASURES.keys() - {"oce-kinked", "spectrum"}, MEASURES))
 def test_measure_matches_its_definition_and_its_lipschitz_constant(name):
     measure, definition = MEASURES[name]
-    atoms, probs = random_laws()
+    atoms, probs = random_distributions()
     expected = definition(np.broadcast_to(atoms, probs.shape), probs)
     np.testing.assert_allclose([measure(Distribution(atoms, row)) for row in probs], expected, atol=1e-9)
     np.testing.assert_allclose(BATCHED(measure, np.float32(atoms), np.float32(probs)), expected, atol=2e-5)
@@ -85,7 +87,7 @@ def test_lipschitz_constants_are_the_papers():
     assert risk.Functional(jnp.vdot).lipschitz(-1, 3) is None
 
 
-def test_a_law_of_costs_gives_a_cost_and_its_worst_outcomes_are_the_largest():
+def test_a_distribution_of_costs_gives_a_cost_and_its_worst_outcomes_are_the_largest():
     costs = Distribution([1, 2, 3, 4], [0.25] * 4, "cost")
     assert risk.CVaR(0.5)(costs) == 3.5
     assert risk.VaR(0.25)(costs) == 3
@@ -98,19 +100,16 @@ def test_the_utility_gives_the_measure_as_an_oce(measure):
 
 def test_an_oce_is_right_when_autodiff_gives_no_valid_slope_at_the_kink():
     measure = risk.OCE(lambda x: 0.5 * jax.nn.relu(x) - 2 * jax.nn.relu(-x))
-    law = Distribution([0, 1, 2], [0.36, 0.54, 0.1])
-    assert measure(law) == pytest.approx(0.5 * law.atoms @ law.probs)
+    distribution = Distribution([0, 1, 2], [0.36, 0.54, 0.1])
+    assert measure(distribution) == pytest.approx(0.5 * distribution.atoms @ distribution.probs)
 
 
-def test_a_spectrum_has_a_density_and_a_mixture_of_cvars():
-    measure = risk.PowerSpectral(3.0)
-    np.testing.assert_allclose(measure.density(jnp.array([0, 0.5, 1])), [3, 0.75, 0], atol=1e-5)
-    taus, weights = measure.mixture(64)
-    assert risk.CVaRMixture(taus, weights)(MIXED) == pytest.approx(measure(MIXED), abs=2e-3)
+def test_a_spectrum_has_a_density():
+    np.testing.assert_allclose(risk.PowerSpectral(3.0).density(jnp.array([0, 0.5, 1])), [3, 0.75, 0], atol=1e-5)
 
 
 def test_a_users_spectrum_may_be_unbounded():
-    atoms, probs = random_laws()
+    atoms, probs = random_distributions()
     expected = definitions.distorted(atoms[None], probs[5:6], np.sqrt)
     assert risk.Spectral(lambda u: u**-0.5)(Distribution(atoms, probs[5])) == pytest.approx(expected[0], abs=1e-4)
 
@@ -170,3 +169,44 @@ def test_a_subclass_keeps_its_form_unless_it_overrides_the_value():
 
     assert risk.form_of(Named(0.1)).tail == (0.1, 1)
     assert type(risk.form_of(Changed(0.1))) is risk.Form
+
+
+def test_a_users_measure_is_compiled_once_and_again_when_what_it_captures_changes():
+    weights, traces = np.ones(5), []
+
+    class Weighted(risk.RiskMeasure):
+        def value(self, atoms, probs):
+            traces.append(len(atoms))
+            return jax.jit(lambda x: x @ weights)(atoms * probs)  # It takes only five atoms.
+
+    returns = uniform([1, 2, 3, 4, 5])
+    assert [Weighted()(returns) for _ in range(3)] == pytest.approx([3, 3, 3])
+    assert len(traces) == 3 + 1  # Each call looks at the code, and only the first compiles it.
+    weights[4] = 2
+    assert Weighted()(returns) == pytest.approx(4)
+
+
+@pytest.mark.parametrize(
+    "utility",
+    [
+        lambda k, x: x * k[0],
+        lambda k, x: jax.lax.cond(x[0] > 0, lambda: x * k[0], lambda: x),
+        lambda k, x: x * jax.pure_callback(functools.partial(np.array, k[0], x.dtype), x[0]),
+    ],
+    ids=["number", "branch", "callback"],
+)
+def test_a_change_in_the_last_digits_is_seen_however_numpy_prints(utility):
+    k = [1.0]
+    measure = risk.ExpectedUtility(lambda x: utility(k, x))
+    with np.printoptions(precision=2):
+        assert measure(uniform([1])) == 1
+        k[0] += 1e-12
+        assert measure(uniform([1])) == k[0]
+
+
+def test_a_utility_may_capture_a_random_key():
+    keys = [jax.random.key(0)]
+    measure = risk.ExpectedUtility(lambda x: x + jax.random.key_data(keys[0])[1])
+    assert measure(uniform([1])) == 1
+    keys[0] = jax.random.key(2)
+    assert measure(uniform([1])) == 3

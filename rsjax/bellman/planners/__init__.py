@@ -7,17 +7,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from rsjax.bellman.planners.base import Plan, Planner, batch_size, check_fits, recursion_bytes
+from rsjax import risk as measures
+from rsjax.bellman.planners.base import Plan, Planner, batch_size, check_fits
 from rsjax.bellman.planners.entropic import EntropicPlanner, EVaRPlanner
 from rsjax.bellman.planners.search import GradientPlanner, MixturePlanner, OCEPlanner, SpectralPlanner
-from rsjax.bellman.planners.thresholds import (
-    CVaRPlanner,
-    MeanCVaRPlanner,
-    UtilityPlanner,
-    VaRPlanner,
-    best_cvars,
-    shortfall_penalty,
-)
+from rsjax.bellman.planners.thresholds import CVaRPlanner, MeanCVaRPlanner, UtilityPlanner, VaRPlanner, best_cvars
 from rsjax.core import Array, InputError, check_memory, finite_array, is_traced, memory_budget
 from rsjax.core.numerics import member, once_on_host
 from rsjax.core.user_code import is_built_in
@@ -26,20 +20,21 @@ from rsjax.mdp.model import require_horizon
 from rsjax.mdp.reach import without_penalties
 from rsjax.risk import RiskMeasure, forms, parse
 from rsjax.risk.base import as_it_is_now, check_tau
+from rsjax.risk.spectral import FiniteMixture
 
-_OF_FORM: dict[type[forms.Form], Planner] = {
-    forms.MeanForm: EntropicPlanner(),
-    forms.EntropicForm: EntropicPlanner(),
-    forms.EVaRForm: EVaRPlanner(),
-    forms.CVaRForm: CVaRPlanner(),
-    forms.MeanCVaRForm: MeanCVaRPlanner(),
-    forms.QuantileForm: VaRPlanner(),
-    forms.UtilityForm: UtilityPlanner(),
-    forms.OCEForm: OCEPlanner(),
-    forms.MixtureForm: MixturePlanner(),
-    forms.SpectrumForm: SpectralPlanner(),
+PLANNERS: dict[type[RiskMeasure], Planner] = {
+    measures.Mean: EntropicPlanner(),
+    measures.Entropic: EntropicPlanner(),
+    measures.EVaR: EVaRPlanner(),
+    measures.CVaR: CVaRPlanner(),
+    measures.MeanCVaR: MeanCVaRPlanner(),
+    measures.VaR: VaRPlanner(),
+    measures.ExpectedUtility: UtilityPlanner(),
+    measures.OCE: OCEPlanner(),
+    FiniteMixture: MixturePlanner(),
+    measures.SpectralMeasure: SpectralPlanner(),
+    RiskMeasure: GradientPlanner(),
 }
-PLANNERS = {measure: _OF_FORM.get(form, GradientPlanner()) for measure, form in forms.FORMS.items()}
 """The `Planner` of each class of risk measure. Add an entry to give your own measure its own planner.
 
 A class that is not listed gets that of its nearest listed base class. If that is one of the library's, and the class
@@ -79,7 +74,7 @@ def plan(problem: ProblemLike, risk: RiskMeasure | str) -> Plan:
         mdp = without_penalties(mdp)
     if not is_traced(mdp, risk) and not markov_planner(risk):
         check_fits(mdp, lambda mdp: planner.memory(mdp, risk), memory_budget())
-    with as_it_is_now(risk):
+    with as_it_is_now(risk, mdp.lattice.size):
         return planner.plan(mdp, risk)
 
 
@@ -96,7 +91,7 @@ def plan_stack(models: MDP, risk: RiskMeasure | str) -> Plan:
         working = max(32 * pairs * size * batch_size(models), planner.memory(member(models, 0), risk))
         what = f"the policies of {count:,} models with {size:,} possible returns"
         check_memory(what, count * (table + 160) * size + working, "Use fewer models or a coarser resolution.")
-    with as_it_is_now(risk):
+    with as_it_is_now(risk, size):
         return planner._plan_stack(models, risk)
 
 
@@ -113,7 +108,7 @@ def optimal_cvar(problem: ProblemLike, taus: ArrayLike | Sequence[float]) -> Arr
     check_tau(taus, "taus")
     if not is_traced(mdp):
         mdp = mdp if mdp.lattice.exact else without_penalties(mdp)
-        check_fits(mdp, lambda mdp: recursion_bytes(mdp, shortfall_penalty(), 1), memory_budget())
+        check_fits(mdp, lambda mdp: CVaRPlanner().memory(mdp, measures.CVaR(1.0)), memory_budget())
     return best_cvars(mdp, taus)
 
 

@@ -126,20 +126,18 @@ def check_fits(mdp: MDP, bytes_for: Callable[[MDP], int], memory: int) -> None:
     """Refuse a problem for which `bytes_for` exceeds `memory`, and name a resolution at which it would not."""
     if (needed := bytes_for(mdp)) <= memory:
         return
-    fitting = coarsen_to_fit(mdp, bytes_for, memory)
-    advice = "No resolution would fit: use fewer steps"
-    if fitting is not None:
-        advice = f"Resolution {fitting.lattice.resolution:g} would fit: use that"
+    fitting = fitting_resolution(mdp, bytes_for, memory)
+    advice = f"Resolution {fitting:g} would fit: use that" if fitting else "No resolution would fit: use fewer steps"
     what = f"{mdp.num_states:,} states, {mdp.horizon:,} steps and {mdp.lattice.size:,} possible returns"
     check_memory(f"{what} (resolution {mdp.lattice.step:g})", needed, f"{advice}, or allow more memory.", budget=memory)
 
 
-def coarsen_to_fit(mdp: MDP, bytes_for: Callable[[MDP], int], memory: int) -> MDP | None:
-    """The MDP at the finest round resolution that fits, or None. A step's rewards must stay apart."""
+def fitting_resolution(mdp: MDP, bytes_for: Callable[[MDP], int], memory: int) -> float | None:
+    """The finest round resolution that fits in `memory` and keeps a step's rewards apart, if there is one."""
     resolution, coarsest, needed = mdp.lattice.step, mdp.lattice.step * (mdp.lattice.span - 1), bytes_for(mdp)
     while (resolution := round_up(resolution * max(1.01, math.sqrt(needed / memory) / 2))) <= coarsest:
-        if (needed := bytes_for(coarser := mdp.with_resolution(resolution))) <= memory:
-            return coarser
+        if (needed := bytes_for(mdp.with_resolution(resolution))) <= memory:
+            return resolution
     return None
 
 

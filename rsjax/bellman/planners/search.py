@@ -18,7 +18,7 @@ import heapq
 import itertools
 import operator
 from collections.abc import Generator, Iterable, Iterator
-from typing import Any, Protocol, TypeAlias
+from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -43,6 +43,7 @@ from rsjax.mdp import MDP, Lattice, TablePolicy
 from rsjax.operators import forward_push
 from rsjax.operators.push import prepare_push
 from rsjax.risk import OCE, RiskMeasure, SpectralMeasure
+from rsjax.risk.spectral import FiniteMixture
 
 _NOISE = 1e-12  # Values that differ by this share of the largest return are equal.
 _OCE_GAP = 1e-9  # The share of the range of returns to which an OCE's bracket is narrowed.
@@ -58,18 +59,6 @@ _START_AVERSIONS = (0.0, 30.0, -30.0)
 _Steps: TypeAlias = Generator[list[np.ndarray], list[Response], None]
 _Box: TypeAlias = tuple[np.ndarray, np.ndarray]
 _Blocks: TypeAlias = tuple[jax.Array, ...]
-
-
-class _Cells(Protocol):
-    """A way to cut the thresholds into cells."""
-
-    root: Any
-
-    def tangent(self, cell: Any) -> tuple[np.ndarray, float]:
-        """A penalty and a constant: the cell's bound is the constant less the least expected penalty."""
-
-    def split(self, cell: Any, value: float) -> Iterable[object]:
-        """Smaller cells that hold every point of this one that could beat `value`."""
 
 
 class _Search:
@@ -112,12 +101,16 @@ class _Search:
             penalties = [np.asarray(_linearise(self.risk, self.lattice.atoms, each.probs)[1]) for each in rising]
             reached = [float(response.value) for response in rising]
 
-    def branch_and_bound(self, cells: _Cells, gap: float) -> _Steps:
-        """Split the cells with the highest bounds until none is more than `gap` above the best value."""
+    def branch_and_bound(self, cells: "_Boxes | _Intervals", gap: float) -> _Steps:
+        """Split the cells with the highest bounds until none is more than `gap` above the best value.
+
+        ``cells.tangent`` gives a penalty and a constant, and a cell's bound is the constant less the least expected
+        penalty. ``cells.split`` gives smaller cells, which hold every point that could beat a value.
+        """
         order, settled = itertools.count(), -np.inf
         queue: list[tuple[float, int, Any]] = [(-self.upper, next(order), cells.root)]
         while queue and self.recursions > 0 and -queue[0][0] > self.value + gap:
-            children: list[tuple[object, float, np.ndarray, float]] = []
+            children: list[tuple[Any, float, np.ndarray, float]] = []
             while queue and len(children) < _CELLS_A_ROUND and -queue[0][0] > self.value + gap:
                 ceiling, _, cell = heapq.heappop(queue)
                 children += [(child, -ceiling, *cells.tangent(child)) for child in cells.split(cell, self.value)]
@@ -242,7 +235,7 @@ def _linearise(risk: SpectralMeasure, atoms: jax.Array, probs: jax.Array) -> tup
 class _Boxes:
     """Boxes of the thresholds of a mixture of CVaRs: a pair of vectors, the first and last level of each."""
 
-    def __init__(self, risk: SpectralMeasure, lattice: Lattice, shortfall: np.ndarray) -> None:
+    def __init__(self, risk: FiniteMixture, lattice: Lattice, shortfall: np.ndarray) -> None:
         taus, weights = map(np.asarray, risk.mixture())
         below_one = (taus < 1) & (weights > 0)
         self.taus, merged = np.unique(taus[below_one], return_inverse=True)

@@ -20,7 +20,7 @@ from rsjax.operators.host_push import push_on_host
 from rsjax.operators.induction import maximise_threshold
 from rsjax.operators.push import prepare_push
 from rsjax.risk import ExpectedUtility, MeanCVaR, RiskMeasure, VaR, parse
-from rsjax.risk.base import as_it_is_now
+from rsjax.risk.base import as_it_is_now, current_value
 
 
 class Response(NamedTuple):
@@ -40,7 +40,7 @@ def respond(mdp: MDP, risk: RiskMeasure, penalty: Array) -> tuple[Response, Tabl
         return Response(found.expected[0], traced, risk.value(jnp.asarray(mdp.lattice.atoms), traced)), found.policy
     found = to_host(found)
     probs = push_on_host(mdp, found.policy).probs
-    return Response(found.expected[0], probs, risk(Distribution(mdp.lattice.atoms, probs))), found.policy
+    return Response(found.expected[0], probs, current_value(risk, Distribution(mdp.lattice.atoms, probs))), found.policy
 
 
 def huge_penalty(values: Array) -> float:
@@ -79,7 +79,7 @@ def maximise_utility(mdp: MDP, utility: Array, risk: RiskMeasure | str) -> Plan:
     """
     check_shapes(None, atoms=(mdp.lattice.atoms, "N"), utility=(utility := jnp.asarray(utility, float), "N"))
     huge = huge_penalty(utility)
-    with as_it_is_now(risk := parse(risk)):
+    with as_it_is_now(risk := parse(risk), len(utility)):
         response, policy = respond(mdp, risk, jnp.clip(jnp.where(jnp.isnan(utility), huge, -utility), -huge, huge))
     return Plan(response.value, response.value, np.float64(np.inf), policy)
 
@@ -116,9 +116,7 @@ class MeanCVaRPlanner(CVaRPlanner):
     """The optimum is the maximum over b of b − min_π E[weight·(b − Z)⁺ / tau + (1 − weight)·(b − Z)]."""
 
     def penalty(self, mdp: MDP, risk: MeanCVaR) -> Penalty:
-        share = 1.0 - risk.weight
-        slopes = {"left": -share - risk.weight / risk.tau, "right": -share}
-        return shortfall_penalty().replace(**slopes, scale=share * mdp.lattice.size)
+        return tail_penalty(risk.tau, risk.weight, mdp.lattice)
 
     def _break_ties(self, mdp: MDP, risk: MeanCVaR, found: Plan, probs: Array, weight: float) -> TablePolicy | None:
         return None if risk.weight < 1 - weight else super()._break_ties(mdp, risk, found, probs, weight)
@@ -149,6 +147,12 @@ class VaRPlanner(CVaRPlanner):
 def shortfall_penalty() -> Penalty:
     """The shortfall (b − Z)⁺, in levels."""
     return Penalty(np.zeros(1), left=-1.0, anchored=False)
+
+
+def tail_penalty(tau: Scalar, weight: Scalar, lattice: Lattice) -> Penalty:
+    """weight·(b − Z)⁺ / tau + (1 − weight)·(b − Z), in levels."""
+    share = 1.0 - weight
+    return Penalty(np.zeros(1), -share - weight / tau, -share, share * lattice.size, anchored=False)
 
 
 def best_cvars(mdp: MDP, taus: Array) -> Array:

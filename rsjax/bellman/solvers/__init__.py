@@ -1,18 +1,14 @@
 """The table of solvers, and the choice among them.
 
-An answer flows one way: `Request.of`, then `choose` a solver, whose `solve` attempts and refines, and gives a `Found`.
+An answer flows one way: `Request.of`, then `choose` a solver, whose `solve` gives a `Found`.
 To add a solver, write a subclass of `Solver` and list it in `SOLVERS`.
 """
 
-import math
-
-from rsjax.bellman.solvers.base import Accuracy, Found, Request, Solver
+from rsjax.bellman.solvers.base import Request, Solver
 from rsjax.bellman.solvers.budgets import OnBudgets
 from rsjax.bellman.solvers.lattice import OnLattice
 from rsjax.bellman.solvers.markov import Discounted, Markov, PolicyIteration, TwoReturns, Undiscounted
 from rsjax.core import InputError
-from rsjax.mdp import MDP
-from rsjax.risk import RiskMeasure
 
 SOLVERS: list[type[Solver]] = [Markov, TwoReturns, OnLattice, PolicyIteration, Discounted, Undiscounted, OnBudgets]
 """In the order of preference. `OnLattice` accepts every measure with a horizon, so list a better method before it."""
@@ -27,11 +23,3 @@ def choose(request: Request) -> Solver:
             "entropic or evar."
         )
     return next((solver for solver in able[:-1] if solver.cost() <= 1), able[-1])
-
-
-def bracket_optimum(mdp: MDP, risk: RiskMeasure, accuracy: Accuracy) -> Found:
-    """A bracket on the optimum alone, which is what a regret needs. Some policy reaches its lower end."""
-    found = choose(Request.of(mdp, risk, accuracy)).optimum()
-    found.lower = min(found.lower, found.value) if found.lower > -math.inf else found.value
-    found.upper = max(found.upper, found.value)
-    return found

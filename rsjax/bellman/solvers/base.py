@@ -19,6 +19,7 @@ from rsjax.mdp import MDP, Distribution, EndlessPolicy, Policy, TablePolicy, act
 from rsjax.mdp.reach import own_rewards, without_penalties
 from rsjax.operators.host_push import TrueDistribution, push_points
 from rsjax.risk import RiskMeasure, form_of
+from rsjax.risk.base import current_value
 
 DEFAULT_SHARE, DEFAULT_SECONDS = 0.02, 120.0
 CLOSED = 1e-9  # A bracket this narrow, beside its value, is rounding noise, and the answer is exact.
@@ -152,9 +153,9 @@ class Request:
 
 
 class Solver:
-    """One method of solving, at work on one request. A subclass is listed in `rsjax.bellman.solvers.SOLVERS`.
+    """One method of solving, at work on one request.
 
-    It gives `method`, `accepts` and `attempt`. One that can narrow its bracket with more effort also gives `refine`.
+    A subclass gives `method`, `accepts` and `find`, and is listed in `rsjax.bellman.solvers.SOLVERS`.
     """
 
     method: ClassVar[str]  # How the policy is found, in words.
@@ -171,34 +172,17 @@ class Solver:
         """The share of the affordable time or memory that it needs. Above 1, a later solver is preferred."""
         return 0.0
 
-    def attempt(self) -> Found:
-        """An answer at the present effort."""
+    def find(self) -> Found:
+        """An answer that is as narrow as `accuracy` asks, or whose `limit` says what prevented that."""
         raise NotImplementedError
 
-    def is_done(self, found: Found) -> bool:
-        """Whether more effort is not wanted."""
-        return self.is_narrow(found)
-
-    def refine(self, seconds: float) -> str | None:
-        """Raise the effort after an attempt that took this long, or name what forbids that: see `Found.limit`."""
-        return "method"
-
-    def finish(self, found: Found) -> Found:
-        """The last attempt, improved by any work that is worth doing only once."""
-        return found
-
     def solve(self) -> Found:
-        """Attempt and refine until the bracket is narrow enough, or something runs out."""
-        limit = None
-        while limit is None:
-            began = time.monotonic()
-            if self.is_done(found := self.attempt()):
-                break
-            limit = self.refine(time.monotonic() - began)
-        found = self.finish(found)
+        """The answer of `find`, checked. It keeps its `limit` only if its bracket is too wide."""
+        found = self.find()
         found.check(self.risk)
         found.method = found.method or self.method
-        found.limit = None if self.is_narrow(found) else limit or found.limit
+        if found.upper - found.lower <= self.accuracy.width(found.value, found.distribution):
+            found.limit = None
         return found
 
     def score(self, distribution: TrueDistribution) -> Found:
@@ -208,10 +192,6 @@ class Solver:
     def optimum(self) -> Found:
         """Like `solve`, where only the optimum matters. The bracket then need not hold the policy's own value."""
         return self.solve()
-
-    def is_narrow(self, found: Found) -> bool:
-        """Whether the bracket is as narrow as was asked."""
-        return found.upper - found.lower <= self.accuracy.width(found.value, found.distribution)
 
 
 class Neutral(NamedTuple):
@@ -259,16 +239,11 @@ def _backward(mdp: MDP) -> tuple[jax.Array, jax.Array, jax.Array]:
 
 
 def markov_policy(mdp: MDP, actions: np.ndarray) -> TablePolicy | EndlessPolicy:
-    """The Markov policy with these [steps, S] actions."""
+    """The Markov policy with these [steps, S] actions: an `EndlessPolicy`, or with a horizon a table of one block."""
+    actions = actions.astype(action_dtype(mdp.num_actions))
     if mdp.infinite_horizon:
-        return EndlessPolicy(actions.astype(action_dtype(mdp.num_actions)), mdp.num_actions)
-    return markov_table(mdp, actions)
-
-
-def markov_table(mdp: MDP, actions: np.ndarray) -> TablePolicy:
-    """The same with a horizon, as one block."""
-    block = actions.astype(action_dtype(mdp.num_actions))[:, :, None]
-    return TablePolicy((block,), np.zeros(len(block), np.int32), mdp.num_actions)
+        return EndlessPolicy(actions, mdp.num_actions)
+    return TablePolicy((actions[:, :, None],), np.zeros(len(actions), np.int32), mdp.num_actions)
 
 
 def value_of(risk: RiskMeasure, distribution: TrueDistribution) -> float:
@@ -276,7 +251,8 @@ def value_of(risk: RiskMeasure, distribution: TrueDistribution) -> float:
     atoms, probs = distribution[:2]
     padding = -len(atoms) % (1 << max(len(atoms).bit_length() - 1, 8))  # Few lengths, so few compilations.
     origin = np.clip(0, *atoms[probs > 0][[0, -1]]) * risk.monetary  # A large constant then costs no digits.
-    return float(origin + risk(Distribution(np.pad(atoms - origin, (0, padding), "edge"), np.pad(probs, (0, padding)))))
+    padded = Distribution(np.pad(atoms - origin, (0, padding), "edge"), np.pad(probs, (0, padding)))
+    return float(origin + current_value(risk, padded))
 
 
 def noise_of(value: float, distribution: TrueDistribution, share: float = CLOSED) -> float:

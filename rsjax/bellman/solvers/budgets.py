@@ -1,6 +1,7 @@
 """Solving for CVaR or mean-CVaR on the true rewards: finer and wider grids, until the bracket is narrow enough."""
 
 import math
+import time
 from typing import cast
 
 import jax
@@ -9,6 +10,7 @@ import numpy as np
 from rsjax.bellman.solvers.base import (
     CLOSED,
     Found,
+    Request,
     Solver,
     markov_policy,
     name_of,
@@ -17,13 +19,13 @@ from rsjax.bellman.solvers.base import (
     scale_of,
     value_of,
 )
-from rsjax.bellman.solvers.shortfall import STEP_WORK, Bracket, BudgetGrid, Pass, Tail
+from rsjax.bellman.solvers.shortfall import STEP_WORK, BudgetGrid, Pass
 from rsjax.core import check_memory
 from rsjax.core.numerics import at_step_on_host
 from rsjax.mdp import MDP
 from rsjax.mdp.reach import exact_step
 from rsjax.operators.host_push import TrueDistribution, push_points
-from rsjax.risk import Form
+from rsjax.risk.forms import Tail
 
 # Work is counted in outcomes times grid points. Work that is cheap goes on past the tolerance, down to _FINE.
 _FIRST_WORK, _CHEAP_WORK, _FINE = 1e8, 1.5e9, 1e-3
@@ -39,111 +41,29 @@ _MARGINS = 4  # A bracket that is this many of a pass's `noise_margin` wide is n
 _MOST_SUMS, _MOST_ENTRIES, _MOST_SUM_WORK = 8192, 2 * 10**7, 5e8
 
 
-def tail_of(form: Form) -> Tail | None:
-    """The measure as a weight on one CVaR and the rest on the mean, if it is that. It must not be traced."""
-    if form.is_mean or not form.is_mixture:
-        return Tail(1.0, 0.0) if form.is_mean else None
-    with jax.enable_x64(True):
-        taus, weights = map(np.asarray, form.risk.mixture())  # type: ignore[attr-defined]
-    used = (taus < 1) & (weights > 0)
-    return Tail(float(taus[used].min(initial=1)), float(weights[used].sum())) if len(set(taus[used])) < 2 else None
-
-
 class OnBudgets(Solver):
     """The best policy on any of the grids, or the risk-neutral one if that is as good."""
 
     method = "a recursion over state and budget, on the true rewards"
 
+    def __init__(self, request: Request) -> None:
+        super().__init__(request)
+        self.tail = cast(Tail, self.form.single_tail())
+
     def accepts(self) -> bool:
-        return tail_of(self.form) is not None
+        return self.tail is not None
 
-    def solve(self) -> Found:
-        """The risk-neutral policy gives the first grid, unless it is plainly the best."""
-        mdp, memory, self.neutral = self.mdp, self.accuracy.memory, self.request.neutral
-        self.tail = cast(Tail, tail_of(self.form))
-        self.plain = self.neutral.answer(mdp)
-        self.plain.method = self.method
-        self.plain.distribution = rough = push_points(mdp, self.plain.policy, _ROUGH_EFFORT, self.plain.to_go)
+    def find(self) -> Found:
+        mdp, neutral = self.mdp, self.request.neutral
+        plain = neutral.answer(mdp)
+        plain.distribution = rough = push_points(mdp, plain.policy, _ROUGH_EFFORT, plain.to_go)
         estimate = value_of(self.risk, rough)
-        if not self.tail.weight or (rough.exact and estimate >= self.plain.mean - noise_of(self.plain.mean, rough)):
-            return self.plain
-        self.plain.value, self.scale, self.unit, self.work = (
-            estimate,
-            scale_of(estimate, rough),
-            exact_step(mdp),
-            _work(mdp),
-        )
-        points = int(np.clip(2 ** np.floor(np.log2(_FIRST_WORK / self.work)), _FEWEST_POINTS, _MOST_FIRST_POINTS))
-        while points > _FEWEST_POINTS and _bytes(mdp, points) > memory:
-            points //= 2
-        check_memory("the coarsest grid of budgets", _bytes(mdp, points), "Allow more memory.", budget=memory)
-        self.wanted, self.most_wanted = self.accuracy.width(estimate, rough), math.inf
-        shortfall = rough.atoms, np.append(0, (rough.probs.cumsum()[:-1] * np.diff(rough.atoms)).cumsum())
-        self.low, self.high = _window(mdp, self.tail.tau, rough, shortfall, min(self.wanted, 2 * self.scale / points))
-        self.grid = _grid(self.low, self.high, points, self.unit)
-        self.best: Bracket | None = None
-        self.gap, self.spent, self.stalls, self.widened = math.inf, 0.0, 0, False
-        return super().solve()
-
-    @jax.enable_x64(True)
-    def attempt(self) -> Found:
-        grid, best = self.grid, self.best
-        nudge = CLOSED / 10 if grid.aligned else _NUDGE * min(4 / grid.points, self.wanted / (self.scale or 1))
-        recursion = Pass(self.mdp, self.neutral, self.tail, grid, nudge, self.accuracy)
-        self.last, self.margin = recursion.bracket(), recursion.noise_margin()
-        upper = min(self.last.upper, self.neutral.mean, best.upper if best else math.inf)
-        best = self.last if best is None or self.last.lower >= best.lower else best
-
-        self.spent += self.work * grid.points + STEP_WORK * recursion.steps
-        self.cheap = self.spent + _CHEAP_GROWTH * self.work * grid.points <= _CHEAP_WORK
-        self.wanted = min(self.most_wanted, self.accuracy.width(best.lower, self.plain.distribution))
-        fine = self._closed(best.lower) if grid.aligned else _FINE * min(self.scale, self.high - self.low)
-        self.aim = min(self.wanted, fine) if self.cheap else self.wanted
-        if not grid.aligned and upper - best.lower > max(self.aim, 1.5 * self.margin) and self.margin < self.wanted:
-            upper = min(upper, recursion.interpolated_upper())
-
-        self.best, self.gap, self.gap_before = best._replace(upper=upper), upper - best.lower, self.gap
-        self.stalls = self.stalls + 1 if self.gap > _STALLED * self.gap_before else 0
-        runs = best.policy
-        policy = markov_policy(self.mdp, np.reshape(runs.action, runs.edge.shape)) if runs.is_markov else runs
-        return Found(self.mdp, policy, best.lower, best.lower, upper, to_go=self.plain.to_go)
-
-    def is_done(self, found: Found) -> bool:
-        """The width wanted follows the best policy's spread. That is costly, so the neutral one's is tried first."""
-        if self.gap <= self._closed(found.lower):
-            return True
-        if self.gap > (self.wanted if self.stalls > 1 else self.aim):
-            return False
-        value = np.clip(value_of(self.risk, found.distribution), found.lower, found.upper)
-        self.wanted = self.most_wanted = self.accuracy.width(value, found.distribution)
-        return self.gap <= self.wanted
-
-    def refine(self, seconds: float) -> str | None:
-        """Widen the window if the spacing cannot account for the bracket, or if a finer one gained little."""
-        grid, gap, explained = self.grid, self.gap, _MARGINS * self.margin
-        slow = gap > _LITTLE_GAIN * self.gap_before
-        self.widened = grid.aligned or (not self.widened if slow else explained < min(gap, _MARGINS * self.wanted))
-        only_wider = self.widened and not grid.aligned and explained < gap
-        growth = 1 if only_wider else _CHEAP_GROWTH if self.cheap else _GROWTH
-        limit = self.accuracy.limit(growth * seconds, _bytes(self.mdp, points := growth * grid.points))
-        if limit or self.stalls > _MOST_STALLS or points > _MOST_POINTS:
-            return limit or "method"
-        if grid.aligned:
-            window = np.array([self.low, self.high])
-            self.low, self.high = (points - _SPARE - 1) * grid.spacing * window / (self.high - self.low)
-        elif self.widened:
-            self.low, self.high = 2 * self.low, 2 * self.high
-        elif self.gap_before == math.inf:  # The best policy's tail is often much thinner than the risk-neutral one's.
-            error = min(self.wanted, gap / growth**2)
-            low = _window(self.mdp, self.tail.tau, self.plain.distribution, self.last.shortfall, error)[0]
-            self.low = max(self.low, low)
-        self.grid = _grid(self.low, self.high, points, self.unit)
-        return None
-
-    def finish(self, found: Found) -> Found:
-        mdp, plain, lower, upper = self.mdp, self.plain, found.lower, found.upper
-        found.value = value_of(self.risk, found.distribution)
-        if not plain.distribution.exact and found.value - (upper - lower) < plain.value <= upper:
+        if not self.tail.weight or (rough.exact and estimate >= plain.mean - noise_of(plain.mean, rough)):
+            return plain
+        found, grid = self._narrow(rough, estimate)
+        lower, upper, limit = found.lower, found.upper, found.limit
+        found.value, plain.value = value_of(self.risk, found.distribution), estimate
+        if not rough.exact and found.value - (upper - lower) < plain.value <= upper:
             plain.distribution = push_points(mdp, plain.policy, to_go=plain.to_go)
             plain.value = value_of(self.risk, plain.distribution)
         # An estimate above the optimum is less accurate than the bracket, and so cannot tell the two policies apart.
@@ -151,16 +71,77 @@ class OnBudgets(Solver):
         if trusted and plain.value >= max(found.value, lower) - noise_of(found.value, plain.distribution):
             found = plain
             if not plain.distribution.exact and mdp.allowed.sum(-1).max() > 1:  # The lower bound must be its own.
-                only = mdp._with(allowed=self.neutral.action[..., None] == np.arange(mdp.num_actions))
+                only = mdp._with(allowed=neutral.action[..., None] == np.arange(mdp.num_actions))
                 with jax.enable_x64(True):
-                    lower = Pass(only, self.neutral, self.tail, self.grid, 0.0, self.accuracy).bracket().lower
+                    lower = Pass(only, neutral, self.tail, grid, 0.0, self.accuracy).bracket().lower
         value, lower = (found.value,) * 2 if found.distribution.exact else (min(max(found.value, lower), upper), lower)
-        found.value, found.limit = value, "method"
-        found.lower, found.upper = (value, value) if abs(upper - lower) <= self._closed(value) else (lower, upper)
-        if self.best and found.policy is self.best.policy:  # Its bracket cannot be had from its runs alone.
+        found.value, found.lower, found.upper, found.limit = value, lower, upper, limit or "method"
+        if abs(upper - lower) <= _closed(value, plain.distribution, grid):
+            found.exactly(value)
+        if found.policy._markov_rules() is None:  # A budget policy's bracket cannot be had from its runs alone.
             proof = name_of(self.request.mdp), self.risk.spec, float(found.lower), float(found.upper)
-            found.policy = self.best.policy.replace(certificate=proof)
+            found.policy = found.policy.replace(certificate=proof)
         return found
+
+    @jax.enable_x64(True)
+    def _narrow(self, rough: TrueDistribution, estimate: float) -> tuple[Found, BudgetGrid]:
+        """The best bracket, and the last grid. The risk-neutral policy's return and its value give the first grid."""
+        mdp, neutral, accuracy, tau = self.mdp, self.request.neutral, self.accuracy, self.tail.tau
+        scale, unit, work, points = scale_of(estimate, rough), exact_step(mdp), _work(mdp), self._first_points()
+        wanted, most_wanted = accuracy.width(estimate, rough), math.inf
+        shortfall = rough.atoms, np.append(0, (rough.probs.cumsum()[:-1] * np.diff(rough.atoms)).cumsum())
+        low, high = _window(mdp, tau, rough, shortfall, min(wanted, 2 * scale / points))
+        best, upper, gap, spent, stalls, widened = None, neutral.mean, math.inf, 0.0, 0, False
+        while True:
+            began, grid = time.monotonic(), _grid(low, high, points, unit)
+            nudge = CLOSED / 10 if grid.aligned else _NUDGE * min(4 / grid.points, wanted / (scale or 1))
+            recursion = Pass(mdp, neutral, self.tail, grid, nudge, accuracy)
+            last, margin = recursion.bracket(), recursion.noise_margin()
+            best, upper = last if best is None or last.lower >= best.lower else best, min(last.upper, upper)
+
+            spent += work * grid.points + STEP_WORK * recursion.steps
+            cheap = spent + _CHEAP_GROWTH * work * grid.points <= _CHEAP_WORK
+            wanted, closed = min(most_wanted, accuracy.width(best.lower, rough)), _closed(best.lower, rough, grid)
+            aim = min(wanted, closed if grid.aligned else _FINE * min(scale, high - low)) if cheap else wanted
+            if not grid.aligned and upper - best.lower > max(aim, 1.5 * margin) and margin < wanted:
+                upper = min(upper, recursion.interpolated_upper())
+            gap, before = upper - best.lower, gap
+            stalls = stalls + 1 if gap > _STALLED * before else 0
+
+            runs = best.policy
+            policy = markov_policy(mdp, np.reshape(runs.action, runs.edge.shape)) if runs.is_markov else runs
+            found = Found(mdp, policy, best.lower, best.lower, upper, to_go=neutral.value[0])
+            if closed < gap <= (wanted if stalls > 1 else aim):  # Only now is the policy's own spread worth finding.
+                value = np.clip(value_of(self.risk, found.distribution), found.lower, found.upper)
+                wanted = most_wanted = accuracy.width(value, found.distribution)
+                closed = max(closed, wanted)
+            if gap <= closed:
+                return found, grid
+
+            # Widen the window if the spacing cannot account for the bracket, or if a finer one gained little.
+            explained, slow = _MARGINS * margin, gap > _LITTLE_GAIN * before
+            widened = grid.aligned or (not widened if slow else explained < min(gap, _MARGINS * wanted))
+            only_wider = widened and not grid.aligned and explained < gap
+            growth = 1 if only_wider else _CHEAP_GROWTH if cheap else _GROWTH
+            points = growth * grid.points
+            found.limit = accuracy.limit(growth * (time.monotonic() - began), _bytes(mdp, points))
+            if found.limit or stalls > _MOST_STALLS or points > _MOST_POINTS:
+                return found, grid
+            if grid.aligned:
+                low, high = (points - _SPARE - 1) * grid.spacing * np.array([low, high]) / (high - low)
+            elif widened:
+                low, high = 2 * low, 2 * high
+            elif before == math.inf:  # The best policy's tail is often much thinner than the risk-neutral one's.
+                low = max(low, _window(mdp, tau, rough, last.shortfall, min(wanted, gap / growth**2))[0])
+
+    def _first_points(self) -> int:
+        """The size of the first grid, which takes a moment and fits in memory."""
+        mdp, memory = self.mdp, self.accuracy.memory
+        points = int(np.clip(2 ** np.floor(np.log2(_FIRST_WORK / _work(mdp))), _FEWEST_POINTS, _MOST_FIRST_POINTS))
+        while points > _FEWEST_POINTS and _bytes(mdp, points) > memory:
+            points //= 2
+        check_memory("the coarsest grid of budgets", _bytes(mdp, points), "Allow more memory.", budget=memory)
+        return points
 
     def optimum(self) -> Found:
         found = self.solve()
@@ -168,9 +149,10 @@ class OnBudgets(Solver):
             return found.exactly(exact)
         return found
 
-    def _closed(self, value: float) -> float:
-        """The width at which a bracket counts as exact."""
-        return max(noise_of(value, self.plain.distribution), 10 * CLOSED * self.grid.spacing * self.grid.aligned)
+
+def _closed(value: float, returns: TrueDistribution, grid: BudgetGrid) -> float:
+    """The width at which a bracket counts as exact."""
+    return max(noise_of(value, returns), 10 * CLOSED * grid.spacing * grid.aligned)
 
 
 def _window(
@@ -221,9 +203,8 @@ def _best_on_sums(mdp: MDP, tail: Tail) -> float | None:
     if (sums := every_sum(mdp)) is None:
         return None
     (tau, weight), returns, thresholds = tail, sums[-1][:, None], np.unique(sums[-1])
-    if (
-        size := mdp.probability[0].size * len(returns) * len(thresholds)
-    ) > _MOST_ENTRIES or size * mdp.horizon > _MOST_SUM_WORK:
+    size = mdp.probability[0].size * len(returns) * len(thresholds)
+    if size > _MOST_ENTRIES or size * mdp.horizon > _MOST_SUM_WORK:
         return None
     value = weight * (thresholds - np.maximum(thresholds - returns, 0) / tau) + (1 - weight) * returns
     value = np.broadcast_to(value, (mdp.num_states, *value.shape))
@@ -251,9 +232,8 @@ def every_sum(mdp: MDP) -> np.ndarray | None:
         sums.append(values[new])
         if len(sums[-1]) > most:
             return None
-        pairs = np.unique(
-            (np.cumsum(new) - 1)[index] * mdp.num_states + at_step_on_host(mdp.next_state, step)[state][possible]
-        )
+        to = at_step_on_host(mdp.next_state, step)[state][possible]
+        pairs = np.unique((np.cumsum(new) - 1)[index] * mdp.num_states + to)
         so_far, state = sums[-1][pairs // mdp.num_states], pairs % mdp.num_states
     width = max(2, *map(len, sums))
     width += -width % (1 << max(width.bit_length() - 2, 0))  # Similar problems then share one compiled program.

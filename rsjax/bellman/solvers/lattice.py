@@ -6,12 +6,14 @@ The policy comes from the measure's `Planner`, which may be a user's.
 import dataclasses
 import functools
 import math
+import time
+from typing import cast
 
 import numpy as np
 
 from rsjax.bellman.planners import plan, planner_for
-from rsjax.bellman.planners.base import check_fits, coarsen_to_fit, pass_work
-from rsjax.bellman.solvers.base import Found, Request, Solver, markov_table, noise_of, value_of
+from rsjax.bellman.planners.base import check_fits, fitting_resolution, pass_work
+from rsjax.bellman.solvers.base import Found, Request, Solver, markov_policy, noise_of, value_of
 from rsjax.core import InputError
 from rsjax.core.numerics import once_on_host
 from rsjax.core.user_code import is_built_in, unkeyed
@@ -19,7 +21,7 @@ from rsjax.mdp import MDP, TablePolicy
 from rsjax.mdp.lattice import MOST_ATOMS, round_up
 from rsjax.mdp.reach import exact_step, is_exact, is_resolved, rounding_error
 from rsjax.operators.host_push import TrueDistribution, push_on_host, push_points
-from rsjax.risk import ExpectedUtility, RiskMeasure
+from rsjax.risk import RiskMeasure
 
 _NEUTRAL_METHOD = "the risk-neutral policy, which is at least as good as the planner's"
 _MEAN_WEIGHTS = (1e-7, 1e-10)  # The weights on the mean that are tried, to choose among the policies that tie.
@@ -52,28 +54,45 @@ class OnLattice(Solver):
 
     @functools.cached_property
     def rounded(self) -> MDP:
-        """The MDP on the lattice of the next attempt."""
+        """The MDP on the lattice of the next plan."""
         return on_affordable_lattice(self.request)
 
-    def attempt(self) -> Found:
-        self.plan = once_on_host(self.planner.plan)(self.rounded, self.risk)
-        with unkeyed():
-            self.error = rounding_error(self.rounded)
-        found = self._certify(self.plan.policy, float(self.plan.value))
-        self.wanted = self.accuracy.width(
-            float(self.plan.value) if self.risk.monetary else found.mean, found.distribution
-        )
+    def find(self) -> Found:
+        limit = None
+        while limit is None:
+            began = time.monotonic()
+            self.plan = once_on_host(self.planner.plan)(self.rounded, self.risk)
+            with unkeyed():
+                self.error = rounding_error(self.rounded)
+            found = self._certify(self.plan.policy, value := float(self.plan.value))
+            wanted = self.accuracy.width(value if self.risk.monetary else found.mean, found.distribution)
+            # A finer lattice narrows only the part of the bracket that rounding causes.
+            if not self.rounded.lattice.automatic or self.error[1] - self.error[0] <= wanted:
+                break
+            limit = self._refine(wanted, time.monotonic() - began)
+        if not math.isfinite(value):
+            lattice = self.rounded.lattice
+            raise InputError(
+                f"{self.risk.spec} is {value} for the best policy found. Make the function finite on the "
+                f"returns that can occur, which lie from {lattice.lowest:g} to {lattice.highest:g} in reward units."
+            )
+        best_mean, first = self.request.neutral.mean, found.distribution
+        if found.mean < best_mean - noise_of(found.mean, first) or found.lower != found.upper:
+            found = self._with_a_better_mean(found)
+        if (self.form.is_spectral or self.form.is_oce) and best_mean < found.upper - noise_of(found.value, first):
+            found.upper = max(best_mean, found.value)  # None of these measures exceeds the mean.
+        found.upper, found.limit = found.upper if self.request.complete else math.inf, limit
         return found
 
-    def is_done(self, found: Found) -> bool:
-        """A finer lattice narrows only the part of the bracket that rounding causes."""
-        return not self.rounded.lattice.automatic or self.error[1] - self.error[0] <= self.wanted
+    def _refine(self, width: float, seconds: float) -> str | None:
+        """Take a finer lattice after a plan that took this long, or name what forbids that: see `Found.limit`.
 
-    def refine(self, seconds: float) -> str | None:
-        """Take the affordable lattice nearest to a step that is likely to do, or else to one that is sure to."""
+        It is the affordable one nearest to a step that is likely to bring the rounding within `width`, or else to one
+        that is sure to.
+        """
         mdp, step, unit, limit = self.rounded, self.rounded.lattice.step, exact_step(self.rounded) or 0, None
         seconds = min(seconds, _AIMED_SECONDS * pass_work(mdp) / min(self.planner._aimed_work, _QUICK_WORK))
-        steps = step * self.wanted / (self.error[1] - self.error[0]), self.wanted / mdp.horizon
+        steps = step * width / (self.error[1] - self.error[0]), width / mdp.horizon
         for wanted in (wanted for wanted in steps if mdp.lattice.width < MOST_ATOMS * max(wanted, unit)):
             target = max(round_up(np.clip(wanted / _OVERSHOOT, step / MOST_ATOMS, step / _LEAST_REFINEMENT)), unit)
             while target < step:
@@ -89,31 +108,17 @@ class OnLattice(Solver):
                 target, limit = round_up(1.01 * target), lacking
         return limit or "method"
 
-    def finish(self, found: Found) -> Found:
-        if not math.isfinite(self.plan.value):
-            lattice = self.rounded.lattice
-            raise InputError(
-                f"{self.risk.spec} is {self.plan.value} for the best policy found. Make the function finite on the "
-                f"returns that can occur, which lie from {lattice.lowest:g} to {lattice.highest:g} in reward units."
-            )
-        best_mean, first = self.request.neutral.mean, found.distribution
-        if found.mean < best_mean - noise_of(found.mean, first) or found.lower != found.upper:
-            found = self._with_a_better_mean(found)
-        if (self.form.is_spectral or self.form.is_oce) and best_mean < found.upper - noise_of(found.value, first):
-            found.upper = max(best_mean, found.value)  # None of these measures exceeds the mean.
-        found.upper = found.upper if self.request.complete else math.inf
-        return found
-
     def optimum(self) -> Found:
         """It begins on a coarse lattice. An increasing utility is bounded by moving it by the rounding error."""
         mdp = self.rounded
         if mdp.lattice.size > _FIRST_RETURNS and not is_resolved(mdp):
             self.rounded = _rounded_to(mdp, round_up(mdp.lattice.width / _FIRST_RETURNS))
-        found, form, lattice = self.solve(), self.form, self.rounded.lattice
-        if found.upper == math.inf and form.is_utility and form.is_monotone(lattice.lowest, lattice.highest):
-            moved = (ExpectedUtility(functools.partial(form.payoff, threshold=-error)) for error in self.error)
-            below, above = (float(plan(found.mdp, utility).value) for utility in moved)
-            found.lower, found.upper = max(found.lower, below), above if math.isfinite(above) else math.inf
+        found, lattice = self.solve(), self.rounded.lattice
+        if found.upper == math.inf and self.form.is_monotone(lattice.lowest, lattice.highest):
+            worse, better = map(self.form.after_adding, self.error)
+            if worse and better:
+                below, above = (float(plan(found.mdp, moved).value) for moved in (worse, better))
+                found.lower, found.upper = max(found.lower, below), above if math.isfinite(above) else math.inf
         return found
 
     def _certify(self, policy: TablePolicy, value: float | None = None) -> Found:
@@ -128,8 +133,9 @@ class OnLattice(Solver):
         mdp, risk, resolved = self.rounded, self.risk, is_resolved(self.rounded)
         lean = functools.partial(once_on_host(self.planner._break_ties), mdp, risk, self.plan, best.distribution.probs)
         noise = 1e-12 * (risk.monetary and resolved) * mdp.lattice.step + noise_of(best.value, best.distribution, 1e-12)
+        neutral = cast(TablePolicy, markov_policy(mdp, self.request.neutral.action))
         for weight in (None, *_MEAN_WEIGHTS * resolved):
-            policy = markov_table(mdp, self.request.neutral.action) if weight is None else lean(weight)
+            policy = neutral if weight is None else lean(weight)
             if policy is None:
                 break
             other = self._certify(policy)
@@ -153,10 +159,9 @@ def on_affordable_lattice(request: Request, policies: int = 1) -> MDP:
     if mdp.lattice.automatic:
         if (work := pass_work(mdp)) > (planner._most_work if mdp.lattice.exact else planner._aimed_work):
             factor = min(work / planner._aimed_work, mdp.lattice.span / _FEWEST_STEP_LEVELS)
-            mdp = mdp.with_resolution(round_up(factor * mdp.lattice.step)) if factor > 1 else mdp
-        if not mdp.lattice.exact and bytes_for(mdp) > memory:
-            mdp = coarsen_to_fit(mdp, bytes_for, memory) or mdp
-        mdp = _as_automatic(mdp)
+            mdp = _rounded_to(mdp, round_up(factor * mdp.lattice.step)) if factor > 1 else mdp
+        if not mdp.lattice.exact and bytes_for(mdp) > memory and (step := fitting_resolution(mdp, bytes_for, memory)):
+            mdp = _rounded_to(mdp, step)
     check_fits(mdp, bytes_for, memory)
     return mdp
 
@@ -186,9 +191,6 @@ def allow_for_rounding(
 
 
 def _rounded_to(mdp: MDP, step: float) -> MDP:
-    return _as_automatic(mdp.with_resolution(step))
-
-
-def _as_automatic(mdp: MDP) -> MDP:
-    """The same lattice, marked as the library's own choice."""
-    return mdp if mdp.lattice.automatic else mdp._with(lattice=dataclasses.replace(mdp.lattice, resolution=None))
+    """The MDP on the lattice with this step, which is marked as the library's own choice."""
+    rounded = mdp.with_resolution(step)
+    return rounded._with(lattice=dataclasses.replace(rounded.lattice, resolution=None))

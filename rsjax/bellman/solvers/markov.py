@@ -1,7 +1,7 @@
 """The solvers that find a Markov policy on the true rewards, mainly for the mean, entropic risk and EVaR."""
 
 import math
-from typing import cast
+from typing import TypeAlias, cast
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +11,6 @@ import scipy
 from rsjax.bellman.planners import markov_planner
 from rsjax.bellman.planners.entropic import EntropicPlanner
 from rsjax.bellman.solvers.base import CLOSED, Found, Solver, markov_policy, value_of
-from rsjax.bellman.solvers.budgets import tail_of
 from rsjax.bellman.solvers.chains import free_components, is_certain, matrix_of, reachable, solve_chain, towards_the_end
 from rsjax.bellman.solvers.lattice import on_affordable_lattice, on_lattice
 from rsjax.core import Array, InputError, jit
@@ -27,6 +26,8 @@ _FINE_SHARE, _ENOUGH_SHARE, _FINE_WORK = 1e-8, 0.01, 1e6  # Of the width: the er
 _SWEEP_WORK, _FIRST_SWEEPS, _FEWEST_SWEEPS = 3e8, 16, 2000
 _MOST_AVERSIONS, _EVAR_SHARE = 200, 0.02  # The search for EVaR stops at this share of the width that is wanted.
 
+Rule: TypeAlias = np.ndarray  # [S] actions.
+
 
 class Markov(Solver):
     """The mean, entropic risk or EVaR with a horizon. Only the distribution of the return may be on the lattice."""
@@ -38,14 +39,14 @@ class Markov(Solver):
     def accepts(self) -> bool:
         return not self.mdp.infinite_horizon and markov_planner(self.risk) is not None
 
-    def attempt(self) -> Found:
+    def find(self) -> Found:
         mdp = on_affordable_lattice(self.request) if is_resolved(self.mdp) else self.mdp
         plan = once_on_host(self.planner.plan)(mdp._with(shift=None), self.risk, rounded=False)
-        value, policy = float(plan.value), plan.policy
-        found = (
-            on_lattice(mdp, policy, self.risk, value) if is_resolved(mdp) else Found(mdp, policy, value, value, value)
-        )
-        found.upper, found.method = float(plan.upper), self.planner.method
+        value = float(plan.value)
+        found = Found(mdp, plan.policy, value, value, float(plan.upper), self.planner.method, "method")
+        if is_resolved(mdp):
+            pushed = on_lattice(mdp, plan.policy, self.risk, value)
+            found.having(pushed.distribution, pushed.mean)
         return found
 
     def score(self, distribution: TrueDistribution) -> Found:
@@ -67,11 +68,10 @@ class TwoReturns(Solver):
         worthwhile = mdp.horizon * mdp.probability[0].size > _MANY_OUTCOMES or not is_resolved(mdp)
         if not worthwhile or (step := exact_step(mdp)) is None:
             return False
-        return np.ptp(reachable_returns(mdp)) < 1.5 * step and self.form.is_monotone(
-            mdp.lattice.lowest, mdp.lattice.highest
-        )
+        only_two = np.ptp(reachable_returns(mdp)) < 1.5 * step
+        return only_two and self.form.is_monotone(mdp.lattice.lowest, mdp.lattice.highest)
 
-    def attempt(self) -> Found:
+    def find(self) -> Found:
         found = self.request.neutral.answer(self.mdp)
         return found.exactly(value_of(self.risk, found.distribution))
 
@@ -82,14 +82,14 @@ class PolicyIteration(Solver):
     method = "policy iteration"
 
     def accepts(self) -> bool:
-        if not self.mdp.infinite_horizon or not ((tail := tail_of(self.form)) or self.form.is_exponential):
+        if not self.mdp.infinite_horizon or not ((tail := self.form.single_tail()) or self.form.is_exponential):
             return False
         if self.form.aversion == 0 or self.form.tau == 1 or (tail and not tail.weight):
             return True
         neutral = self.request.neutral
         return bool((self.form.aversion or 0) >= 0) and is_certain(self.mdp, neutral.value[0], neutral.action[0])
 
-    def attempt(self) -> Found:
+    def find(self) -> Found:
         return self.request.neutral.answer(self.mdp)
 
 
@@ -99,29 +99,24 @@ class _Exponential(Markov):
     def accepts(self) -> bool:
         return self.mdp.infinite_horizon and markov_planner(self.risk) is not None
 
-    def attempt(self) -> Found:
+    def find(self) -> Found:
         self.neutral = self.request.neutral
         plain = self.neutral.answer(self.mdp)
-        found = self._plan(self.accuracy.width(plain.mean, plain.distribution) or CLOSED)
-        if np.array_equal(np.asarray(found.policy._markov_rules()), self.neutral.action):
+        actions, *bracket = self._plan(self.accuracy.width(plain.mean, plain.distribution) or CLOSED)
+        found = Found(self.mdp, markov_policy(self.mdp, actions), *bracket, self.planner.method, to_go=plain.to_go)
+        if np.array_equal(actions, self.neutral.action):
             found.having(plain.distribution, plain.mean)
         if found.distribution.exact and found.upper > found.lower:
             found.value = found.lower = value_of(self.risk, found.distribution)
+        found.limit = self.accuracy.limit(0, 0) or "method"
         return found
-
-    def refine(self, seconds: float) -> str | None:
-        return self.accuracy.limit(0, 0) or "method"
 
     def score(self, distribution: TrueDistribution) -> Found:
         return self.solve()
 
-    def _plan(self, width: float) -> Found:
-        """The best policy. `width` is the widest bracket that will do."""
+    def _plan(self, width: float) -> tuple[np.ndarray, float, float, float]:
+        """The best [steps, S] actions, their value and its bracket. `width` is the widest bracket that will do."""
         raise NotImplementedError
-
-    def _found(self, actions: np.ndarray, value: float, lower: float, upper: float) -> Found:
-        policy = markov_policy(self.mdp, actions)
-        return Found(self.mdp, policy, value, lower, upper, self.planner.method, to_go=self.neutral.value[0])
 
 
 class Discounted(_Exponential):
@@ -130,7 +125,7 @@ class Discounted(_Exponential):
     def accepts(self) -> bool:
         return super().accepts() and self.mdp.discount < 1
 
-    def _plan(self, width: float) -> Found:
+    def _plan(self, width: float) -> tuple[np.ndarray, float, float, float]:
         mdp, values, rule = self.mdp, self.neutral.value[0], self.neutral.action[0]
         possible, taken = mdp.probability[0] > 0, (np.arange(mdp.num_states), rule)
         shaped = mdp.reward[0] + mdp.discount * values[mdp.next_state[0]] - values[:, None, None]
@@ -146,7 +141,7 @@ class Discounted(_Exponential):
         actions = np.vstack([plan.policy._markov_rules(), rule])
         last = np.flatnonzero((actions != rule).any(1)).max(initial=-1)
         value, error = float(plan.value), reach * mdp.discount**steps
-        return self._found(actions[: last + 2], value, value - error, float(plan.upper) + error)
+        return actions[: last + 2], value, value - error, float(plan.upper) + error
 
 
 class Undiscounted(_Exponential):
@@ -155,25 +150,25 @@ class Undiscounted(_Exponential):
     def accepts(self) -> bool:
         return super().accepts() and self.mdp.discount == 1
 
-    def _plan(self, width: float) -> Found:
+    def _plan(self, width: float) -> tuple[np.ndarray, float, float, float]:
         mdp, means = self.mdp, self.neutral.value[0]
         self.component, self.inside = free_components(mdp, means)
         self.tables = mdp.next_state[0], mdp.probability[0], mdp.reward[0], mdp.allowed[0] & ~self.inside
         self.most_sweeps = int(np.clip(_SWEEP_WORK / mdp.probability.size, _FEWEST_SWEEPS, MOST_STEPS))
         with jax.enable_x64(True):
             if self.form.tau is not None:
-                found = self._evar(-math.log(self.form.tau), width)
+                rule, value, upper = self._evar(-math.log(self.form.tau), width)
             else:
-                found = self._entropic(float(self.form.aversion or 0), means, -math.inf)[0]
-        if not math.isfinite(found.value):
+                rule, value, upper, _ = self._entropic(float(self.form.aversion or 0), means, -math.inf)
+        if not math.isfinite(value):
             raise InputError(
                 f"with no horizon and no discount, {self.risk.spec} is infinite for every policy found: long episodes "
                 "are too likely for it. Use an aversion nearer to 0, a horizon or a discount."
             )
-        return found
+        return rule[None], value, value, upper
 
-    def _entropic(self, aversion: float, values: np.ndarray, floor: float) -> tuple[Found, np.ndarray]:
-        """The best rule, and the last iterate. It gives up once the optimum is known to be below `floor`."""
+    def _entropic(self, aversion: float, values: np.ndarray, floor: float) -> tuple[Rule, float, float, np.ndarray]:
+        """The best rule, its value, a bound on the optimum and the last iterate. It gives up below `floor`."""
         mdp, sweeps, means = self.mdp, _FIRST_SWEEPS, self.neutral.value[0]
         while True:
             before = values
@@ -192,9 +187,9 @@ class Undiscounted(_Exponential):
             rules = [self.neutral.action[0], *(towards_the_end(mdp, losses <= max(slack, 0)) for slack in slacks)]
             value, rule = max(((self._value(rule, aversion, values), rule) for rule in rules), key=lambda pair: pair[0])
         upper = value if closed else max(upper, value) if aversion > 0 else math.inf
-        return self._found(np.where(rule < 0, mdp.allowed[0].argmax(1), rule)[None], value, value, upper), values
+        return np.where(rule < 0, mdp.allowed[0].argmax(1), rule), value, upper, values
 
-    def _evar(self, divergence: float, width: float) -> Found:
+    def _evar(self, divergence: float, width: float) -> tuple[Rule, float, float]:
         """The maximum over t of (the best entropic risk at aversion 1 / t) − t · divergence.
 
         Entropic risk rises with t up to the mean, so over a cell (s, t] this is at most that risk at t, less
@@ -211,19 +206,16 @@ class Undiscounted(_Exponential):
             if upper - value <= _EVAR_SHARE * width or (self.accuracy.limit(0, 0) and value > -math.inf):
                 break
             cut = max(4 * low, first) if high == math.inf else math.sqrt(low * high) or high / 4
-            found, iterate = self._entropic(1 / cut, values, value)
-            cells += [(low, cut, found.upper, iterate), (cut, high, bound, values)]
-            if found.value - cut * divergence > value:
-                value, best = (
-                    found.value - cut * divergence,
-                    (np.asarray(found.policy._markov_rules())[0], cut, iterate),
-                )
+            rule, entropic, at_most, iterate = self._entropic(1 / cut, values, value)
+            cells += [(low, cut, at_most, iterate), (cut, high, bound, values)]
+            if entropic - cut * divergence > value:
+                value, best = entropic - cut * divergence, (rule, cut, iterate)
         rule, cut, iterate = best
         with np.errstate(invalid="ignore"):
             loss = lambda t: min(t * divergence - self._value(rule, 1 / t, iterate), 1e300)  # noqa: E731
             least = scipy.optimize.minimize_scalar(loss, bounds=(cut / 1.5, 1.5 * cut), options={"xatol": 1e-7 * cut})
         value = max(value, -least.fun)
-        return self._found(rule[None], value, value, max(upper, value))
+        return rule, value, max(upper, value)
 
     def _value(self, rule: np.ndarray, aversion: float, guess: np.ndarray) -> float:
         """The entropic risk of a rule, by one linear solve for exp(−aversion · (V − guess)) − 1."""

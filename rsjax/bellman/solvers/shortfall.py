@@ -35,6 +35,7 @@ from rsjax.core.numerics import add_up, at_step_on_host
 from rsjax.mdp import MDP, BudgetPolicy
 from rsjax.mdp.model import MOST_STEPS
 from rsjax.mdp.policies.true_rewards import Runs
+from rsjax.risk.forms import Tail
 
 STEP_WORK = 1e6  # What a step costs whatever its size, in outcomes times grid points.
 _MUCH_WORK = 2e9  # After this much work, an iteration with no horizon stops at the tolerance.
@@ -222,13 +223,6 @@ class BudgetGrid(NamedTuple):
     aligned: bool  # Whether every reward is a multiple of the spacing, with no discount.
 
 
-class Tail(NamedTuple):
-    """`weight` times the CVaR at `tau`, plus the rest times the mean."""
-
-    tau: float
-    weight: float
-
-
 class Bracket(NamedTuple):
     """A policy, a lower bound on its value, and an upper bound on the optimum."""
 
@@ -245,10 +239,8 @@ class Pass:
         self, mdp: MDP, neutral: Neutral, tail: Tail, grid: BudgetGrid, nudge: float, accuracy: Accuracy
     ) -> None:
         self.mdp, self.neutral, self.tail, self.grid, self.accuracy = mdp, neutral, tail, grid, accuracy
-        self.scaling, self.budgets = (
-            Scaling(mdp.discount, grid.aligned),
-            grid.first + np.arange(grid.points, dtype=float),
-        )
+        self.scaling = Scaling(mdp.discount, grid.aligned)
+        self.budgets = grid.first + np.arange(grid.points, dtype=float)
         price = tail.tau / tail.weight
         self.charges = (1 - tail.weight) * price, (1 - tail.weight + nudge) * price
         self.label, self.steps = f"{grid.points:,} budgets", 0
@@ -257,7 +249,7 @@ class Pass:
     def bracket(self) -> Bracket:
         """Run the recursion for both bounds."""
         with ThreadPoolExecutor(1) as self.beside:
-            return self._for_ever() if self.mdp.infinite_horizon else self._to_the_horizon()
+            return self._with_no_horizon() if self.mdp.infinite_horizon else self._to_the_horizon()
 
     def noise_margin(self) -> float:
         """The most by which interpolation can lower the optimum.
@@ -298,7 +290,7 @@ class Pass:
         upper, cells = jax.block_until_ready(upper_step(self.scaling, self.budgets, upper, moves[1], kept))
         return lowered.result(), upper, cells
 
-    def _for_ever(self) -> Bracket:
+    def _with_no_horizon(self) -> Bracket:
         """Iterate from below and from above. Each iterate is a bound, so this stops when they stop closing in."""
         mdp, rule = self.mdp, self.neutral.action[0]
         moves = [self._move(0, charge) for charge in self.charges]
@@ -346,9 +338,8 @@ class Pass:
 
     def _centre(self, step: int | slice) -> np.ndarray:
         """In cells. Where it can be it is a whole number, so that only a reward can fall between two points."""
-        best = (
-            self.neutral.value[0 if self.mdp.infinite_horizon and isinstance(step, int) else step] / self.grid.spacing
-        )
+        row = 0 if self.mdp.infinite_horizon and isinstance(step, int) else step
+        best = self.neutral.value[row] / self.grid.spacing
         whole = self.grid.aligned or (self.mdp.discount == 1 and not self.mdp.infinite_horizon)
         return np.floor(best + 0.4321) if whole else best  # Not at a half, where equal means could round apart.
 

@@ -17,7 +17,7 @@ from tests.bellman.models import errand, from_rows
 pytestmark = pytest.mark.usefixtures("quick_compile")
 
 
-def random_endless(seed, discount, whole=False):
+def random_infinite_horizon(seed, discount, whole=False):
     """With no discount, state 3 is terminal and every action may lead there."""
     random, (state, action, outcome) = np.random.default_rng(seed), np.indices((3, 2, 3)).reshape(3, -1)
     to = np.where((outcome == 2) & (discount == 1), 3, random.integers(3, size=len(state)))
@@ -31,7 +31,7 @@ def random_endless(seed, discount, whole=False):
 @pytest.mark.slow
 def test_the_bracket_meets_that_of_a_very_long_horizon(spec, discount):
     for seed in range(2):
-        mdp = random_endless(seed, discount, whole=discount == 1)
+        mdp = random_infinite_horizon(seed, discount, whole=discount == 1)
         solution, long = rsjax.solve(mdp, spec), rsjax.solve(mdp.replace(horizon=100), spec)
         assert solution.lower - 1e-6 <= long.upper
         assert long.lower <= solution.upper + 1e-6 <= solution.lower + 0.01
@@ -114,7 +114,7 @@ def test_a_published_machine_with_no_horizon(data):
 
 @pytest.mark.slow
 def test_the_policy_needs_no_step_count(tmp_path):
-    solution = rsjax.solve(mdp := random_endless(1, 0.7), "cvar:0.2")
+    solution = rsjax.solve(mdp := random_infinite_horizon(1, 0.7), "cvar:0.2")
     assert isinstance(solution.policy, BudgetPolicy)
     io.save_policy(tmp_path / "policy.npz", solution.policy, mdp)
     actor, table, random = (
@@ -200,5 +200,5 @@ def test_the_command_line_takes_no_horizon(tmp_path):
 
 @pytest.mark.parametrize("spec", ["entropic:0.3", "mean"])
 def test_a_discounted_infinite_horizon_is_the_limit_of_a_long_one(spec):
-    mdp = random_endless(0, 0.5, whole=False)
+    mdp = random_infinite_horizon(0, 0.5, whole=False)
     assert rsjax.solve(mdp, spec).value == pytest.approx(rsjax.solve(mdp.replace(horizon=40), spec).value, abs=1e-6)
