@@ -6,20 +6,10 @@ from typing import Self
 import jax
 import jax.numpy as jnp
 
-from rsjax.agents.protocol import (
-    Agent,
-    Context,
-    CVaRAgent,
-    Decision,
-    Task,
-    entropic_objective,
-    number,
-    option,
-    resolved,
-)
+from rsjax.agents.protocol import Agent, Context, CVaRAgent, Decision, entropic_objective, number, option, resolved
 from rsjax.core import Array, Index, Scalar, check_choice, check_flag
 from rsjax.core.numerics import at_step, running_total
-from rsjax.mdp import Trajectory
+from rsjax.mdp import Task, Trajectory
 from rsjax.operators import (
     Counts,
     backward_induction,

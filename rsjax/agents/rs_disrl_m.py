@@ -8,7 +8,7 @@ import jax.numpy as jnp
 
 from rsjax.agents.confidence.base import Comparison, ConfidenceAgent
 from rsjax.agents.confidence.models import ModelEstimator, ModelLSR, ModelMLE
-from rsjax.agents.confidence.sets import Ellipsoid, LikelihoodRegion, ListedSet, ModelSet
+from rsjax.agents.confidence.sets import Ellipsoid, LikelihoodRegion, ListedSet
 from rsjax.agents.protocol import Audit, Context, Decision, Task, Truth, resolved
 from rsjax.core import Array, Index, InputError, PyTree, Scalar, jit
 from rsjax.core.numerics import at_step, map_in_batches, member, once_on_host
@@ -43,7 +43,7 @@ class RSDisRLM(ConfidenceAgent):
     """
 
     _estimators: ClassVar = {"mle": ModelMLE, "lsr": ModelLSR}
-    _accepted: ClassVar[tuple[type, ...]] = ModelEstimator, ModelSet
+    _accepted: ClassVar[tuple[type, ...]] = ModelEstimator, Ellipsoid, LikelihoodRegion
     _needs: ClassVar = "models"
 
     def prepare(self, task: Task, risk: RiskMeasure) -> PyTree:
@@ -71,15 +71,15 @@ class RSDisRLM(ConfidenceAgent):
         return self._set.audit(context, state, decision, truth)
 
     @property
-    def _set(self) -> ModelSet:
-        own = isinstance(self.estimator, ModelSet)
+    def _set(self) -> ListedSet | Ellipsoid | LikelihoodRegion:
+        own = isinstance(self.estimator, Ellipsoid | LikelihoodRegion)
         return self.estimator if own else ListedSet(self.estimator, resolved(self.radius))
 
     def _estimator_for(self, task: Task) -> Any:
         estimator, infinite = super()._estimator_for(task), isinstance(task.models, InfiniteModels)
-        if infinite and ModelSet in self._accepted and type(estimator) in _ON_INFINITE_CLASSES:
+        if infinite and _ON_INFINITE_CLASSES.get(type(estimator)) in self._accepted:
             return _ON_INFINITE_CLASSES[type(estimator)]()
-        if infinite != isinstance(estimator, ModelSet):
+        if infinite == isinstance(estimator, ModelEstimator):
             wanted = "a finite" if infinite else "an infinite"
             raise InputError(
                 f"{type(self).__name__} with {type(estimator).__name__} needs {wanted} class, and the problem has "

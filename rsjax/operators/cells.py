@@ -16,7 +16,7 @@ from rsjax.core import Array, Index, Node, PyTree, Scalar, static
 from rsjax.core.numerics import at_step, backward
 from rsjax.mdp import MDP, Policy
 from rsjax.mdp.reach import step_rewards
-from rsjax.native import calls
+from rsjax.native.calls import Shape, call, typed
 from rsjax.risk.entropic import certainty_equivalent
 
 
@@ -120,7 +120,17 @@ def push_cells(mdp: MDP, counter: Counter, rules: Rules) -> Cells:
     mdp = mdp._with(shift=None)
     if native.backend() != "native":
         return Cells(*_definition(mdp, counter, rules))
-    return Cells(*native.dispatch(calls.push_cells, _definition, mdp, counter, rules))
+    return Cells(*native.dispatch(_kernel, _definition, mdp, counter, rules))
+
+
+def _kernel(mdp: MDP, counter: Counter, rules: Rules) -> jax.Array:
+    real, table = jnp.result_type(float), rules.table
+    last = np.zeros(mdp.num_states) if mdp.terminal_reward is None else mdp.discount * mdp.terminal_reward
+    worth = mdp.discount ** np.arange(mdp.horizon, dtype=np.float64)
+    numbers = counter.marks, mdp.probability, mdp.reward, mdp.start, worth, last, rules.origin, rules.density
+    table = table.astype(real if table.ndim == 4 else np.int8 if table.dtype == np.int8 else np.int32)
+    arrays = *typed(real, *numbers), *typed(np.int32, mdp.next_state), table
+    return call("push_cells", arrays, [Shape((5, counter.marks.shape[1]), real)], exact=counter.exact)[0]
 
 
 def _branches(mdp: MDP, counter: Counter, rules: Rules, step: Index, index: Index) -> tuple[PyTree, ...]:

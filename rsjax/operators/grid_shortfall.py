@@ -10,7 +10,6 @@ shortfall at all, which under a discount would let the last steps promise to mak
 
 import functools
 from collections.abc import Callable
-from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -18,10 +17,10 @@ import numpy as np
 
 from rsjax import native
 from rsjax.core import Array, Index, Node, PyTree, Scalar
-from rsjax.core.numerics import at_step, backward, matmul, to_device, total
-from rsjax.mdp import GridPolicy, Task
-from rsjax.native import calls
-from rsjax.operators.induction import Greedy, Induction, greedy_minimum, maximise_threshold, of_action
+from rsjax.core.numerics import at_step, backward, matmul, tie_tolerance, to_device, total
+from rsjax.mdp import GridPolicy, Task, action_dtype
+from rsjax.native.calls import Shape, call, typed
+from rsjax.operators.induction import Greedy, Induction, greedy_minimum, maximise_threshold
 from rsjax.operators.markov import value_iteration
 from rsjax.operators.optimistic_models import with_absorbing_state
 from rsjax.operators.outcomes import OutcomeWeights, RealWeights, by_pair, mean_of, predict, sizes_of, window_of
@@ -85,7 +84,7 @@ def grid_shortfall(task: Task, model: RealWeights, bonus: Scalar | BernsteinBonu
         return GridInduction(expected, policy, 1 - COLUMNS, None, thresholds[-1])
 
     kappa = jnp.sqrt((1 - (tail := _LEAST_TAU if tau is None else tau)) / tail)
-    best = on(first := _grid_for(task, model, added, kappa, _hopeful))
+    best = on(first := _grid_for(task, model, added, kappa, None))
     if tau is None:
         return best
 
@@ -93,60 +92,20 @@ def grid_shortfall(task: Task, model: RealWeights, bonus: Scalar | BernsteinBonu
         other = on(grid)
         return jax.tree.map(functools.partial(jnp.where, other.cvar(tau) > best.cvar(tau)), other, best)
 
-    plain = _grid_for(task, model, added, kappa, functools.partial(_tried_only, 0.0))
-    cautious = _grid_for(task, model, added, kappa, functools.partial(_tried_only, kappa))
+    plain, cautious = (_grid_for(task, model, added, kappa, caution) for caution in (0.0, kappa))
     # The cautious grid may be too narrow to show a slope, so its V stays level to the right.
     for grid, finer in (plain, 1.2), (cautious.replace(steepest=0 * cautious.steepest), 8):
         best = jax.lax.cond(finer * grid.spacing < first.spacing, better, lambda _, best: best, grid, to_device(best))
     return best
 
 
-class _Outlook(NamedTuple):
-    """What a Markov policy expects from each state [S], or from each pair [S, A]."""
+def _grid_for(task: Task, model: RealWeights, bonus: jax.Array, kappa: Scalar, caution: Scalar | None) -> Grid:
+    """The grid around the mean return of a Markov policy.
 
-    centre: jax.Array  # The mean reward to go, with its bonuses.
-    hope: jax.Array  # How much of that is due to the weight that goes to the highest return.
-    variance: jax.Array  # Of the reward to go without its hope.
-    left_out: jax.Array  # 1 where the steps before are to ignore the outcomes that lead here, and otherwise 0.
-
-
-class _Backup(NamedTuple):
-    """One step's means [S, A] over the outcomes that are not left out."""
-
-    kept: jax.Array  # Their total weight.
-    mean: jax.Array  # Their mean reward to go.
-    plain: jax.Array  # The same without its hope.
-    variance: jax.Array
-    deviation: jax.Array  # Its root, in reward units.
-    optimistic: jax.Array  # The capped mean with the bonus, if the rest of the weight goes to the `highest` return.
-    bonus: jax.Array
-    highest: jax.Array
-
-
-def _hopeful(pair: _Backup) -> tuple[jax.Array, _Outlook]:
-    """Rank the actions by their optimistic mean. Its hope raises the mean and leaves the tail where it is."""
-    hope = jnp.maximum(pair.mean - pair.plain + (1 - pair.kept) * (pair.highest - pair.mean), 0)
-    return pair.optimistic, _Outlook(
-        pair.optimistic, jnp.where(pair.kept > 0, hope, 0), pair.variance, jnp.zeros_like(pair.kept)
-    )
-
-
-def _tried_only(caution: Scalar, pair: _Backup) -> tuple[jax.Array, _Outlook]:
-    """Rank the tried actions by their mean less `caution` deviations, and leave out the states that have none."""
-    tried = pair.kept > 0
-    centre = jnp.where(tried, jnp.minimum(pair.mean + pair.bonus, pair.highest), pair.optimistic)
-    rank = jnp.where(tried, centre - caution * pair.deviation, jnp.finfo(centre.dtype).min)
-    return rank, _Outlook(centre, jnp.zeros_like(pair.kept), pair.variance, 1.0 * ~tried)
-
-
-def _grid_for(
-    task: Task,
-    model: RealWeights,
-    bonus: jax.Array,
-    kappa: Scalar,
-    rule: Callable[[_Backup], tuple[jax.Array, _Outlook]],
-) -> Grid:
-    """The grid around the mean return of the Markov policy that takes the action which `rule` ranks highest.
+    With no `caution`, that policy takes the action with the best optimistic mean. The part of that mean which is due to
+    the weight that goes to the highest return is its *hope*: it raises the mean and leaves the tail where it is.
+    Otherwise the policy takes the tried action with the best mean less `caution` standard deviations, and the outcomes
+    that lead to a state with no tried action are left out.
 
     By Cantelli's inequality, a CVaR is at most κ = √((1 − tau) / tau) standard deviations below the mean, and a better
     policy's threshold is no lower. The grid reaches that far down, and further by the hope in the mean.
@@ -155,15 +114,22 @@ def _grid_for(
     unit = 1e-15 * float(np.abs(task.step_range).max()) or 1.0  # In this unit, squares neither overflow nor vanish.
 
     def back_up(following: jax.Array, step: Index, _: range) -> tuple[jax.Array, jax.Array]:
+        """For each state: the mean reward to go, its hope, its variance without the hope, and 1 if it is left out."""
         now, more, top = model._at(step), at_step(bonus, step), highest[step]
         centre, hope, variance, left_out = jnp.moveaxis(following[now.next_state], -1, 0)
         weight = predict(now, jnp.asarray(now.weight)) * (1 - left_out)
         kept, totals = total(weight, -1), now.reward + centre
         optimistic = jnp.minimum(total(weight * totals, -1) + (1 - kept) * top + more, top)
-        share = weight / jnp.maximum(kept, 1e-20)[..., None]
+        share, tried = weight / jnp.maximum(kept, 1e-20)[..., None], kept > 0
         mean, plain = total(share * totals, -1), total(share * (totals - hope), -1)
         variance = jnp.maximum(total(share * (variance + ((totals - hope - plain[..., None]) / unit) ** 2), -1), 0)
-        rank, outlook = rule(_Backup(kept, mean, plain, variance, unit * jnp.sqrt(variance), optimistic, more, top))
+        if caution is None:
+            hope = jnp.where(tried, jnp.maximum(mean - plain + (1 - kept) * (top - mean), 0), 0)
+            rank, outlook = optimistic, (optimistic, hope, variance, jnp.zeros_like(kept))
+        else:
+            centre = jnp.where(tried, jnp.minimum(mean + more, top), optimistic)
+            rank = jnp.where(tried, centre - caution * (unit * jnp.sqrt(variance)), jnp.finfo(centre.dtype).min)
+            outlook = centre, jnp.zeros_like(kept), variance, 1.0 * ~tried
         action = jnp.where(at_step(task.allowed, step), rank, -jnp.inf).argmax(1)
         chosen = jnp.stack(outlook, -1)[jnp.arange(task.num_states), action]
         return chosen, chosen[:, 0]
@@ -240,7 +206,12 @@ def _definition(task: Task, model: RealWeights, bonus: jax.Array, grid: Grid) ->
 
 
 def _kernel(task: Task, model: RealWeights, bonus: jax.Array, grid: Grid) -> tuple[jax.Array, jax.Array]:
-    return calls.grid_shortfall(model, bonus, task.allowed, task.worth, grid, columns=COLUMNS, tangent=_TANGENT)
+    real, shape = bonus.dtype, (task.horizon, task.num_states, COLUMNS)
+    numbers = typed(real, model.reward, task.worth, grid.centre, grid.highest, grid.spacing, grid.bend, grid.steepest)
+    arrays = *model._for_kernel(), bonus, task.allowed, *numbers
+    results = Shape(shape[1:], real), Shape(shape, action_dtype(task.num_actions))
+    value, table = call("grid_shortfall", arrays, results, tangent=np.int32(_TANGENT), tolerance=tie_tolerance(real))
+    return value, table
 
 
 def _markov_bonus(task: Task, model: RealWeights, bonus: BernsteinBonus) -> jax.Array:
@@ -256,16 +227,11 @@ def _markov_bonus(task: Task, model: RealWeights, bonus: BernsteinBonus) -> jax.
 
 
 def _with_bernstein(task: Task, model: RealWeights, bonus: BernsteinBonus, grid: Grid) -> tuple[jax.Array, jax.Array]:
-    """The optimistic shortfall chooses the actions, and a pessimistic one of the same policy is carried beside it."""
     (low, high), least = task.return_range, jnp.asarray(task.to_go[0])
 
     def back_up(step: Index, values: PyTree) -> Greedy:
-        now = model._at(step)
-        optimistic, pessimistic = (_read(value, grid, now.next_state, _moves(grid, step, now)) for value in values)
-        lower, upper, less = bonus._back_up(step, now.weight[..., None], optimistic, pessimistic, high - low)
-        best = greedy_minimum(lower - less, at_step(task.allowed, step), grid.spacing, floor=0)
-        worst = _shortfall_of(grid, step, least[step])
-        upper = jnp.where(at_step(bonus.tried, step)[..., None], jnp.minimum(upper + less, worst), worst)
-        return best._replace(value=(best.value, of_action(upper, best.action)))
+        now, worst = model._at(step), _shortfall_of(grid, step, least[step])
+        following = [_read(value, grid, now.next_state, _moves(grid, step, now)) for value in values]
+        return bonus._minimise(task, step, now.weight, following, worst, high - low, grid.spacing)
 
     return _induction(task, grid, back_up, copies=2)

@@ -8,11 +8,11 @@ import numpy as np
 
 from rsjax import native
 from rsjax.core import Index, InputError, Node, PyTree, Scalar
-from rsjax.core.numerics import at_step, backward, first_maximum, stages
+from rsjax.core.numerics import at_step, backward, first_maximum, stages, tie_tolerance
 from rsjax.core.xla.tuning import materialise
 from rsjax.mdp import MDP, TablePolicy, Task, action_dtype
 from rsjax.mdp.reach import lattice_rewards
-from rsjax.native import calls
+from rsjax.native.calls import Shape, call, typed
 from rsjax.operators.fitted import fitted_values
 from rsjax.operators.induction import Greedy, of_action
 from rsjax.operators.outcomes import OutcomeWeights, by_pair, checked, has_kernel, mean_of, next_values, sizes_of
@@ -64,24 +64,14 @@ def value_iteration(
     bonus = materialise(by_pair(task, "bonus", bonus))
     if not has_kernel(task, model):
         return _definition(task, model, bonus, aversion)
-
-    def kernel(task: Task, model: OutcomeWeights, bonus: jax.Array, aversion: jax.Array | None) -> PyTree:
-        by_step = [task.lattice.step * np.array(task.lattice.low, float), *(bound[:-1] for bound in task.to_go)]
-        value, actions, q = calls.markov(model, bonus, task.allowed, aversion, by_step=by_step, unit=task.lattice.step)
-        return value, actions[:, :, None].astype(action_dtype(task.num_actions)), q
-
-    def in_one_block(*arguments: PyTree) -> PyTree:
-        plan = _definition(*arguments)
-        return plan.value, jnp.concatenate(plan.policy.blocks), plan.q
-
-    value, actions, q = native.dispatch(kernel, in_one_block, sizes_of(task), model, bonus, aversion)
+    value, actions, q = native.dispatch(_kernel, _as_the_kernel_gives_it, sizes_of(task), model, bonus, aversion)
     blocks = tuple(actions[stage.start : stage.stop] for stage in stages(task.horizon))
     return MarkovPlan(TablePolicy(blocks, np.zeros(task.horizon, np.int32), task.num_actions), value, q)
 
 
 def _definition(task: Task, model: OutcomeWeights, bonus: jax.Array, aversion: Scalar | None) -> MarkovPlan:
     def backup(step: Index, value: jax.Array) -> jax.Array:
-        now, more, (low, high) = model.at(step), at_step(bonus, step), to_go(task, step)
+        now, more, (low, high) = model.at(step), at_step(bonus, step), _to_go(task, step)
         targets = targets_of(task, step, now, value)
         if aversion is None:
             return jnp.minimum(mean_of(now, targets if now.features is None else materialise(targets)) + more, high)
@@ -92,11 +82,28 @@ def _definition(task: Task, model: OutcomeWeights, bonus: jax.Array, aversion: S
     return markov_induction(task, lambda step, value: greedy_maximum(task, step, backup(step, value)))
 
 
+def _kernel(task: Task, model: OutcomeWeights, bonus: jax.Array, aversion: Scalar | None) -> PyTree:
+    """V at the first step, the actions [H, S, 1], and Q. That comes from a second call, which XLA drops if unread."""
+    real, shape = bonus.dtype, (task.horizon, task.num_states, task.num_actions)
+    least, (low, high) = task.lattice.step * np.array(task.lattice.low, float), task.to_go
+    arrays = *model._for_kernel(), bonus, task.allowed, *typed(real, least, low[:-1], high[:-1], aversion)
+    attributes = {"span": np.int32(model.span), "unit": float(task.lattice.step), "tolerance": tie_tolerance(real)}
+    results = [Shape(shape[1:2], real), Shape(shape[:2], np.int32)]
+    value, actions = call("markov", arrays, results, **attributes)
+    q = call("markov", arrays, [*results, Shape(shape, real)], **attributes)[-1]
+    return value, actions[:, :, None].astype(action_dtype(task.num_actions)), q
+
+
+def _as_the_kernel_gives_it(*arguments: PyTree) -> PyTree:
+    plan = _definition(*arguments)
+    return plan.value, jnp.concatenate(plan.policy.blocks), plan.q
+
+
 def _with_bernstein(task: Task, model: OutcomeWeights, bonus: BernsteinBonus) -> MarkovPlan:
     """The optimistic value chooses the actions, and a pessimistic one of the same policy is carried beside it."""
 
     def back_up(step: Index, values: PyTree) -> Greedy:
-        now, tried, (low, high) = model.at(step), at_step(bonus.tried, step), to_go(task, step)
+        now, tried, (low, high) = model.at(step), at_step(bonus.tried, step), _to_go(task, step)
         optimistic, pessimistic = (targets_of(task, step, now, value) for value in values)
         upper, lower, more = bonus._back_up(step, now.weight, optimistic, pessimistic, high - low)
         best = greedy_maximum(task, step, jnp.where(tried, jnp.minimum(upper + more, high), high))
@@ -147,7 +154,7 @@ def targets_of(task: Task, step: Index, model: OutcomeWeights, value: jax.Array)
     return next_values(model, value) + rewards
 
 
-def to_go(task: Task, step: Index) -> tuple[jax.Array, jax.Array]:
+def _to_go(task: Task, step: Index) -> tuple[jax.Array, jax.Array]:
     """The lowest and the highest sum of the rewards from `step` on."""
     low, high = task.to_go
     return jnp.asarray(low)[step], jnp.asarray(high)[step]

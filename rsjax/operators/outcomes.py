@@ -1,7 +1,7 @@
 """A model as weights on (next state, reward), expectations under it, and the checks at an operator's entry."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, Self
+from typing import Self
 
 import jax
 import jax.numpy as jnp
@@ -14,6 +14,7 @@ from rsjax.core.numerics.arrays import MOST_UNROLLED_TERMS
 from rsjax.core.xla.tuning import materialise
 from rsjax.mdp import MDP, Lattice, Task, Trajectory
 from rsjax.mdp.unrounded import neighbours
+from rsjax.native.calls import typed
 
 _MOST_SLICED_SHIFTS = 32
 
@@ -70,6 +71,11 @@ class OutcomeWeights(Node):
     def _codes(self) -> Array:
         return np.arange(self.weight.shape[-1]) if self.code is None else jnp.maximum(self.code, 0)
 
+    def _for_kernel(self) -> list[jax.Array]:
+        """The arrays with which the arguments of every planning kernel begin."""
+        weight = self.weight.astype(float if jnp.issubdtype(self.weight.dtype, jnp.floating) else np.int32)
+        return [jnp.asarray(weight), *typed(np.int32, self.code), *typed(float, self.divisor, self.radius)]
+
 
 class RealWeights(OutcomeWeights):
     """A model whose outcomes hold their true `reward`, before the discount. An outcome's code is its next state."""
@@ -78,8 +84,8 @@ class RealWeights(OutcomeWeights):
     discount: float = static(kw_only=True)
 
     @classmethod
-    def _for(cls, task: Task | MDP, weight: Array, next_state: Array, reward: Array, **more: Any) -> Self:
-        return cls(weight, next_state, 1, reward=reward, lattice=task.lattice, discount=task.discount, **more)
+    def _for(cls, task: Task, weight: Array, next_state: Array, reward: Array) -> Self:
+        return cls(weight, next_state, 1, reward=reward, lattice=task.lattice, discount=task.discount)
 
     @property
     def shift(self) -> Array:

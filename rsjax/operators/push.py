@@ -5,25 +5,16 @@ the (state, level) entries that some path reaches. In one step, an occupancy is 
 actions or [S, levels, A] probabilities.
 """
 
+import functools
 from typing import Self
 
-import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from rsjax import native
 from rsjax.core import Array, Index, Node, PyTree, check_shapes, is_traced
-from rsjax.core.numerics import (
-    add_up,
-    at_step,
-    at_step_on_host,
-    matmul,
-    resize,
-    scan_stage,
-    stages,
-    total,
-)
+from rsjax.core.numerics import add_up, at_step, at_step_on_host, matmul, resize, scan_stage, stages, total
 from rsjax.core.numerics.arrays import MOST_UNROLLED_TERMS
 from rsjax.core.xla.tuning import materialise
 from rsjax.mdp import MDP, Policy, TablePolicy, tabulate
@@ -56,13 +47,8 @@ def forward_push(mdp: MDP, policy: Policy, prepared: PyTree = None) -> jax.Array
     compact = table._as_compact()
     if compact is None or not (prepared is None or isinstance(prepared, Reachable)) or not native.serves(mdp):
         return _definition(mdp, table, prepared)
-    return native.dispatch(
-        lambda mdp, _, compact: calls.push(mdp, compact),
-        lambda mdp, table, _: _definition(mdp, table, None),
-        mdp,
-        table,
-        compact,
-    )
+    forms = lambda mdp, _, compact: calls.push(mdp, compact), lambda mdp, table, _: _definition(mdp, table, None)
+    return native.dispatch(*forms, mdp, table, compact)
 
 
 def prepare_push(mdp: MDP) -> PyTree:
@@ -91,32 +77,26 @@ def _dense_transitions(mdp: MDP) -> Array | tuple[np.ndarray, np.ndarray]:
 def _definition(mdp: MDP, table: TablePolicy, prepared: PyTree) -> jax.Array:
     if isinstance(prepared, Reachable):
         return prepared.push(mdp, table)
+
+    def advance(stage: range, occupancy: jax.Array, step: Index) -> tuple[jax.Array, None]:
+        rule, levels = table._rule(stage, step, occupancy.shape[1]), mdp.lattice.levels[stage.stop]
+        if prepared is None:
+            return _push_sparse(mdp, step, rule, occupancy, levels), None
+        now = jax.tree.map(lambda part: at_step(part, step), prepared)
+        push = _push_independent if isinstance(now, tuple) else _push_dense
+        return push(now, _by_pair(rule, occupancy, mdp.num_actions), levels), None
+
     occupancy = jnp.asarray(mdp.start)[:, None]
     for stage in table._stages():
-        occupancy = _cross(mdp, table, prepared, stage, occupancy)
+        occupancy = occupancy if len(stage) == 1 else resize(occupancy, mdp.lattice.levels[stage.stop])
+        occupancy = scan_stage(functools.partial(advance, stage), occupancy, stage)[0]
     return total(occupancy)
 
 
-def _cross(mdp: MDP, table: TablePolicy, transitions: PyTree, stage: range, occupancy: jax.Array) -> jax.Array:
-    levels = mdp.lattice.levels[stage.stop]
-
-    def advance(occupancy: jax.Array, step: Index) -> tuple[jax.Array, None]:
-        rule = table._rule(stage, step, occupancy.shape[1])
-        if isinstance(transitions, tuple):
-            moves, pays = (at_step(part, step) for part in transitions)
-            return _push_independent(moves, pays, rule, occupancy, levels), None
-        if transitions is not None:
-            return _push_dense(at_step(transitions, step), rule, occupancy, levels), None
-        to, shift, chance = (at_step(array, step) for array in (mdp.next_state, mdp.shift, mdp.probability))
-        return _push_sparse(to, shift, chance, rule, occupancy, levels), None
-
-    return scan_stage(advance, occupancy if len(stage) == 1 else resize(occupancy, levels), stage)[0]
-
-
-def _push_dense(transitions: jax.Array, rule: jax.Array, occupancy: jax.Array, levels: int) -> jax.Array:
-    """The next occupancy, from the transitions [S, A, S, M]."""
+def _push_dense(transitions: PyTree, weights: jax.Array, levels: int) -> jax.Array:
+    """The next occupancy, from the transitions [S, A, S, M] and the `weights` of `_by_pair`."""
     states, actions, _, span = transitions.shape
-    weights, flat = _by_pair(rule, occupancy, actions), transitions.reshape(states * actions, states, span)
+    flat = transitions.reshape(states * actions, states, span)
     if len(flat) <= MOST_UNROLLED_TERMS and len(flat) * span <= 2 * MOST_UNROLLED_TERMS:
         windows = enumerate(_shifted(weights, span, levels))
         return materialise(add_up(matmul(flat[:, :, shift].T, window) for shift, window in windows))
@@ -124,19 +104,16 @@ def _push_dense(transitions: jax.Array, rule: jax.Array, occupancy: jax.Array, l
     return add_up(resize(moved[:, shift], levels, before=shift) for shift in range(min(span, levels)))
 
 
-def _push_independent(
-    moves: jax.Array, pays: jax.Array, rule: jax.Array, occupancy: jax.Array, levels: int
-) -> jax.Array:
-    """The next occupancy, from independent distributions of the next state [S, A, S] and of the reward [S, A, M]."""
-    states, actions, span = pays.shape
-    windows = enumerate(_shifted(_by_pair(rule, occupancy, actions), span, levels))
+def _push_independent(transitions: PyTree, weights: jax.Array, levels: int) -> jax.Array:
+    """The same from independent distributions of the next state [S, A, S] and of the reward [S, A, M]."""
+    moves, pays = transitions
+    windows = enumerate(_shifted(weights, pays.shape[-1], levels))
     paid = materialise(add_up(pays[:, :, shift].reshape(-1, 1) * window for shift, window in windows))
-    return materialise(matmul(moves.reshape(-1, states).T, paid))
+    return materialise(matmul(moves.reshape(-1, len(moves)).T, paid))
 
 
 def _by_pair(rule: jax.Array, occupancy: jax.Array, actions: int) -> jax.Array:
     """The occupancy of (state, action, level), as [S·A, levels]."""
-    chex.assert_shape(rule, occupancy.shape if rule.ndim == 2 else (*occupancy.shape, actions))
     chosen = rule[:, None] == jnp.arange(actions)[:, None] if rule.ndim == 2 else jnp.swapaxes(rule, 1, 2)
     return (occupancy[:, None] * chosen).reshape(-1, occupancy.shape[1])
 
@@ -147,12 +124,10 @@ def _shifted(weights: jax.Array, span: int, levels: int) -> list[jax.Array]:
     return [padded[:, span - 1 - shift :][:, :levels] for shift in range(span)]
 
 
-def _push_sparse(
-    next_state: jax.Array, shift: jax.Array, probability: jax.Array, rule: jax.Array, occupancy: jax.Array, levels: int
-) -> jax.Array:
-    """The next occupancy, from [S, A, O] outcomes."""
-    states, actions, outcomes = probability.shape
-    width = occupancy.shape[1]
+def _push_sparse(mdp: MDP, step: Index, rule: jax.Array, occupancy: jax.Array, levels: int) -> jax.Array:
+    """The next occupancy, from the step's [S, A, O] outcomes."""
+    next_state, shift, probability = (at_step(array, step) for array in (mdp.next_state, mdp.shift, mdp.probability))
+    (states, actions, outcomes), width = probability.shape, occupancy.shape[1]
     if rule.ndim == 2 and (actions > _ENTRY_COST or width < _ENTRY_COST * actions):
         state, level = jnp.arange(states)[:, None], jnp.arange(width)
 
@@ -274,8 +249,7 @@ def _onward_by_pushes(mdp: MDP, policy: TablePolicy, state: Array, level: Array,
     rules = every_rule(policy, size)
 
     def advance(step: Index, occupancy: jax.Array) -> jax.Array:
-        to, shift, chance = (at_step(array, step) for array in (mdp.next_state, mdp.shift, mdp.probability))
-        return _push_sparse(to, shift, chance, rules[step], occupancy, size)
+        return _push_sparse(mdp, step, rules[step], occupancy, size)
 
     def push(start: tuple[jax.Array, ...]) -> jax.Array:
         step, state, level, wanted = start

@@ -1,7 +1,6 @@
 """A learner's backward induction on the expected shortfall E[(b − Z)⁺], for every threshold b at once."""
 
 import functools
-from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -9,14 +8,14 @@ import numpy as np
 
 from rsjax import native
 from rsjax.core import Index, PyTree, Scalar
-from rsjax.core.numerics import add_up, at_step, first_minimum_of, stages
+from rsjax.core.numerics import add_up, at_step, first_minimum_of, stages, tie_tolerance
 from rsjax.core.xla.tuning import for_cpu, materialise
 from rsjax.mdp import Task, action_dtype
 from rsjax.mdp.policies.table import CompactPolicy, full_form
-from rsjax.native import calls
+from rsjax.native.calls import Shape, call, typed
 from rsjax.operators.fitted import fitted_shortfall
 from rsjax.operators.grid_shortfall import grid_shortfall
-from rsjax.operators.induction import Greedy, Induction, StageWindows, greedy_minimum, of_action, run_induction
+from rsjax.operators.induction import Greedy, Induction, StageWindows, greedy_minimum, run_induction
 from rsjax.operators.optimistic_models import optimistic_step
 from rsjax.operators.outcomes import (
     OutcomeWeights,
@@ -82,30 +81,16 @@ def backward_induction(
         return grid_shortfall(task, model, bonus, tau)
     if isinstance(bonus, BernsteinBonus):
         return _with_bernstein(task, model, bonus)
-    window, bonus = shortfall_window(task, proper), materialise(by_pair(task, "bonus", bonus) / task.lattice.step)
-    definition = functools.partial(_definition, window, proper)
+    window, bonus = _window(task, proper), materialise(by_pair(task, "bonus", bonus) / task.lattice.step)
     if not has_kernel(task, model):
-        return definition(task, model, bonus)
-
-    def kernel(task: Task, model: OutcomeWeights, bonus: jax.Array) -> PyTree:
-        shapes = [(len(stage), task.num_states, width) for stage, width in window.widths.items()]
-        tables = [jax.ShapeDtypeStruct(shape, action_dtype(task.num_actions)) for shape in shapes]
-        top = np.diff(task.lattice.levels).tolist()
-        expected, *rest = calls.shortfall(model, bonus, task.allowed, task.start, window.first, top, tables, proper)
-        return window.at_start(expected), *rest
-
-    def with_whole_rows(
-        *arguments: PyTree,
-    ) -> PyTree:  # The definition, with its policy as a `CompactPolicy` with no tails.
-        found, rows = definition(*arguments), jnp.zeros((task.horizon, task.num_states), jnp.int32)
-        return found.expected, found.policy.blocks, rows + max(window.widths.values()), rows, found.q
-
-    expected, heads, ends, tails, q = native.dispatch(kernel, with_whole_rows, sizes_of(task), model, bonus)
+        return _definition(window, proper, task, model, bonus)
+    forms = (functools.partial(form, window, proper) for form in (_kernel, _as_the_kernel_gives_it))
+    expected, heads, ends, tails, q = native.dispatch(*forms, sizes_of(task), model, bonus)
     policy = full_form(CompactPolicy(heads, window.offset(), ends, tails), task.num_actions, task.lattice)
     return Induction(expected, policy, window.start, q)
 
 
-def shortfall_window(task: Task, proper: bool = False) -> StageWindows:
+def _window(task: Task, proper: bool) -> StageWindows:
     """The positions at which the shortfall is not known beforehand, and that an episode can reach."""
     (low, high), levels = task.return_levels, np.array(task.lattice.levels)
     remaining = task.lattice.size - levels
@@ -115,24 +100,15 @@ def shortfall_window(task: Task, proper: bool = False) -> StageWindows:
     return StageWindows(tuple(first.tolist()), by_stage, -high, high - low + 1)
 
 
-def shortfall_induction(
-    task: Task,
-    window: StageWindows,
-    back_up: Callable[[Index, PyTree, int], Greedy],
-    *,
-    proper: bool = False,
-    copies: int = 0,
-) -> Induction:
-    """`run_induction` from the shortfall after the last step. With `copies`, the values are a tuple of that many."""
-    width = 1 - window.first[-1]
-    last = jnp.broadcast_to(worst_shortfall(window, -1, width), (task.num_states, width))
-    return run_induction(task, window, (last,) * copies or last, back_up, (-1.0 if proper else None, None))
-
-
-def worst_shortfall(window: StageWindows, step: Index, width: int) -> jax.Array:
+def _worst_shortfall(window: StageWindows, step: Index, width: int) -> jax.Array:
     """The shortfall in each column of a step if every remaining reward is the lowest."""
     first = window.first[step] if isinstance(step, int) else jnp.asarray(window.first)[step]
     return jnp.maximum(-1.0 * first - jnp.arange(width), 0)
+
+
+def _at_horizon(task: Task, window: StageWindows) -> jax.Array:
+    width = 1 - window.first[-1]
+    return jnp.broadcast_to(_worst_shortfall(window, -1, width), (task.num_states, width))
 
 
 def _definition(window: StageWindows, proper: bool, task: Task, model: OutcomeWeights, bonus: jax.Array) -> Induction:
@@ -144,22 +120,44 @@ def _definition(window: StageWindows, proper: bool, task: Task, model: OutcomeWe
             return _state_by_state(now, less, allowed, following, width)
         return greedy_minimum(expectation(now, following, width) - less[..., None], allowed, floor=0)
 
-    return shortfall_induction(task, window, back_up, proper=proper)
+    return run_induction(task, window, _at_horizon(task, window), back_up, (-1.0 if proper else None, None))
+
+
+def _kernel(window: StageWindows, proper: bool, task: Task, model: OutcomeWeights, bonus: jax.Array) -> PyTree:
+    """The shortfall at the start, the heads, ends and tails of a `CompactPolicy`, and Q.
+
+    Q comes from a second call, which skips nothing. XLA drops that call where Q is not read.
+    """
+    real, states, actions = bonus.dtype, task.num_states, task.num_actions
+    tables = [Shape((len(stage), states, width), action_dtype(actions)) for stage, width in window.widths.items()]
+    rows, q = (
+        Shape((task.horizon, states), np.int32),
+        [Shape((*t.shape[:2], actions, t.shape[2]), real) for t in tables],
+    )
+    bounds = typed(np.int32, window.first, np.diff(task.lattice.levels).tolist())
+    arrays = *model._for_kernel(), bonus, task.allowed, task.start.astype(real), *bounds
+    attributes = {"span": np.int32(model.span), "proper": proper, "tolerance": tie_tolerance(real)}
+    results = [Shape(tables[0].shape[2:], real), rows, rows, *tables]
+    expected, ends, tails, *heads = call("shortfall", arrays, results, **attributes)
+    with_q = call("shortfall", arrays, results + q, **attributes)
+    return window.at_start(expected), tuple(heads), ends, tails, tuple(with_q[len(results) :])
+
+
+def _as_the_kernel_gives_it(window: StageWindows, proper: bool, task: Task, *arguments: PyTree) -> PyTree:
+    """The definition, with each row of its policy as a head that has no tail."""
+    found, rows = _definition(window, proper, task, *arguments), jnp.zeros((task.horizon, task.num_states), jnp.int32)
+    return found.expected, found.policy.blocks, rows + max(window.widths.values()), rows, found.q
 
 
 def _with_bernstein(task: Task, model: OutcomeWeights, bonus: BernsteinBonus) -> Induction:
-    """The optimistic shortfall chooses the actions, and a pessimistic one of the same policy is carried beside it."""
-    (low, high), window = task.return_levels, shortfall_window(task)
+    (low, high), window = task.return_levels, _window(task, proper=False)
 
     def back_up(step: Index, values: PyTree, width: int) -> Greedy:
-        now, worst = model.at(step), worst_shortfall(window, step, width)
-        optimistic, pessimistic = materialise([next_columns(now, value, width) for value in values])
-        lower, upper, less = bonus._back_up(step, now.weight[..., None], optimistic, pessimistic, high - low)
-        best = greedy_minimum(lower - less, at_step(task.allowed, step), floor=0)
-        upper = jnp.where(at_step(bonus.tried, step)[..., None], jnp.minimum(upper + less, worst), worst)
-        return best._replace(value=(best.value, of_action(upper, best.action)))
+        now, worst = model.at(step), _worst_shortfall(window, step, width)
+        following = materialise([next_columns(now, value, width) for value in values])
+        return bonus._minimise(task, step, now.weight, following, worst, high - low, 1.0)
 
-    return shortfall_induction(task, window, back_up, copies=2)
+    return run_induction(task, window, (_at_horizon(task, window),) * 2, back_up, (None, None))
 
 
 def _suits_serial_form(model: OutcomeWeights) -> bool:

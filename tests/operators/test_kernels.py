@@ -13,7 +13,7 @@ from rsjax.agents import Task
 from rsjax.core.numerics import new_views, to_device
 from rsjax.mdp import GridPolicy, rollout
 from rsjax.mdp.unrounded import for_learners
-from rsjax.native import calls
+from rsjax.operators import markov
 from rsjax.operators.cells import Counter, Rules, push_cells
 from rsjax.operators.outcomes import RealWeights
 from tests.backends import using
@@ -304,7 +304,7 @@ def test_indices_and_shapes_are_checked():
         ],
         "more outcomes": [lambda: counts.replace(code=0 * counts.code + 41).add(task, one)],
         "allowed has the wrong shape": [
-            lambda: calls.markov(model, counts.visits(), task.allowed[..., :2], None, by_step=[np.ones(10)] * 3, unit=1)
+            lambda: markov._kernel(task.replace(allowed=task.allowed[..., :2]), model, counts.visits(), None)
         ],
     }
     with using("native"):

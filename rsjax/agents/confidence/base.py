@@ -11,18 +11,7 @@ import numpy as np
 from jax.extend.core import get_opaque_trace_state
 
 from rsjax.agents.protocol import Agent, Audit, Context, Decision, Task, Truth, number
-from rsjax.core import (
-    Array,
-    Index,
-    InputError,
-    Node,
-    PyTree,
-    RsjaxWarning,
-    Scalar,
-    check_choice,
-    is_traced,
-    jit,
-)
+from rsjax.core import Array, Index, InputError, Node, PyTree, RsjaxWarning, Scalar, check_choice, is_traced, jit
 from rsjax.core.numerics import once_on_host
 from rsjax.hypotheses.base import SAME
 from rsjax.mdp import Policy, Trajectory

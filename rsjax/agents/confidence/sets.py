@@ -1,4 +1,9 @@
-"""The confidence sets of Algorithm 1: a list from a finite class, an ellipsoid, or a likelihood region."""
+"""The confidence sets Θ̂ of Algorithm 1: a list from a finite class, an ellipsoid, or a likelihood region.
+
+Each has the methods of an agent, and `RSDisRLM` hands its own to them. `plan` makes Θ̂_k from the statistics, and
+chooses the policy of the highest value in any of its members. The set of an infinite class is its own estimator. Its
+radius "tight" grows with the data, and so stays a name.
+"""
 
 import math
 
@@ -27,36 +32,7 @@ _LACKS_TRUTH = (
 )
 
 
-class ModelSet(Node):
-    """A kind of confidence set Θ̂, with the search for its most optimistic model. The methods are those of an agent.
-
-    The set of an infinite class is its own estimator. Its radius "tight" grows with the data, and so stays a name.
-    """
-
-    def prepare(self, task: Task, risk: RiskMeasure) -> PyTree:
-        return None
-
-    def init(self, context: Context) -> PyTree:
-        """The statistics before any data."""
-        raise NotImplementedError
-
-    def plan(self, context: Context, state: PyTree, key: jax.Array, radius: Scalar | str, delta: Scalar) -> Decision:
-        """Make Θ̂_k from the statistics, and choose the policy of the highest value in any of its members."""
-        raise NotImplementedError
-
-    def update(
-        self, context: Context, state: PyTree, decision: Decision, trajectory: Trajectory, key: jax.Array
-    ) -> PyTree:
-        raise NotImplementedError
-
-    def prepare_audit(self, context: Context, truth: Truth) -> PyTree:
-        raise NotImplementedError
-
-    def audit(self, context: Context, state: PyTree, decision: Decision, truth: Truth) -> Audit:
-        raise NotImplementedError
-
-
-class ListedSet(ModelSet):
+class ListedSet(Node):
     """Θ̂ = {θ: the estimator's violation is at most 0}. If that is empty, the models that violate it least serve."""
 
     estimator: ModelEstimator
@@ -100,7 +76,7 @@ class ListedSet(ModelSet):
         return context.prepared.audit(decision, truth, count_members(violation), holds_truth, width)
 
 
-class Ellipsoid(ModelSet):
+class Ellipsoid(Node):
     """M-Est-LSR on a `LinearMixture`, which `RSDisRLM("lsr")` chooses for one.
 
     A target f of the outcome has the expectation θ·x, where x_j is that under base j. So Eq. (1) is the ellipsoid
@@ -171,7 +147,7 @@ class RegionState(Node):
     chosen: jax.Array  # The last optimistic point.
 
 
-class LikelihoodRegion(ModelSet):
+class LikelihoodRegion(Node):
     """M-Est-MLE on an infinite class, which `RSDisRLM("mle")` chooses for one.
 
     With ℓ(θ) = Σ log P_θ(s′, r | s, a) over all the steps seen, the set is Θ̂ = {θ: ℓ(θ) ≥ max ℓ − β}. Line 4 climbs

@@ -11,7 +11,8 @@ from rsjax.core import Array, Index, InputError, Node, PyTree, Scalar, static
 from rsjax.core.numerics import at_step, total
 from rsjax.core.xla.tuning import materialise
 from rsjax.mdp import Lattice, Task, Trajectory
-from rsjax.native import calls
+from rsjax.native.calls import Shape, typed
+from rsjax.operators.induction import Greedy, greedy_minimum, of_action
 from rsjax.operators.outcomes import OutcomeWeights, RealWeights, check_episode
 
 # A gathered element costs about as much as this many multiply-adds in a matrix product.
@@ -66,7 +67,7 @@ class Counts(Node):
         """The counts with one more episode."""
         check_episode(task, trajectory)
         episode = trajectory.observation, trajectory.action, trajectory.shift
-        return native.dispatch(calls.count, Counts._add, self, *episode) if native.serves(task) else self._add(*episode)
+        return native.dispatch(_kernel, Counts._add, self, *episode) if native.serves(task) else self._add(*episode)
 
     def visits(self) -> jax.Array:
         """n(h, s, a), as floats: [T, S, A]."""
@@ -128,6 +129,19 @@ class RealCounts(Counts):
         )
 
 
+def _kernel(counts: Counts, states: Array, actions: Array, shifts: Array) -> Counts:
+    """`Counts._add` in place. The kernel writes over its tables, so each run of a batch needs its own."""
+    tables = {name: table for name in ("count", "code") if (table := getattr(counts, name)) is not None}
+    call = jax.ffi.ffi_call(
+        "rsjax_count",
+        [Shape(table.shape, np.int32) for table in tables.values()],
+        vmap_method="broadcast_all",
+        input_output_aliases={1 + index: index for index in range(len(tables))},
+    )
+    updated = call(*typed(np.int32, actions, counts.count, counts.code, states, shifts), span=np.int32(counts.span))
+    return counts.replace(**dict(zip(tables, updated, strict=True)))
+
+
 def separate_steps(task: Task, pooled: bool) -> int:
     """T: the number of steps that keep their own data."""
     if pooled and not task.stationary:
@@ -185,6 +199,18 @@ class BernsteinBonus(Node):
         gap = jnp.sqrt(total(weight * (optimistic - pessimistic) ** 2, 2))
         bonus = (jnp.sqrt(2 * rate) * (deviation + gap) + extent * rate) * self.scale
         return mean, total(weight * pessimistic, 2), materialise(bonus)
+
+    def _minimise(
+        self, task: Task, step: Index, weight: Array, values: PyTree, worst: Array, extent: Scalar, scale: Scalar
+    ) -> Greedy:
+        """One step of the shortfall recursion, from each outcome's optimistic and pessimistic `values` [S, A, C, Y].
+
+        The first chooses the actions, and the second follows the same policy, up to the `worst` shortfall.
+        """
+        lower, upper, less = self._back_up(step, weight[..., None], values[0], values[1], extent)
+        best = greedy_minimum(lower - less, at_step(task.allowed, step), scale, floor=0)
+        upper = jnp.where(at_step(self.tried, step)[..., None], jnp.minimum(upper + less, worst), worst)
+        return best._replace(value=(best.value, of_action(upper, best.action)))
 
 
 def bernstein_bonus(counts: Counts, scale: Scalar, log_term: Scalar) -> BernsteinBonus:

@@ -97,12 +97,10 @@ class ModelRegression(Node):
     @staticmethod
     def predict(probs: Array, phi: Array) -> jax.Array:
         """The predictions [H, X, models], from the visited pairs' [H, C, models] and X functions [H, C, X]."""
-        check_shapes(None, probs=(probs, "H C models"), phi=(phi, "H C X"))
         return materialise(matmul(jnp.swapaxes(phi, 1, 2), materialise(probs)))
 
     def add(self, probs: jax.Array, trajectory: Trajectory, phi: Array, predicted: jax.Array, target: Array) -> Self:
         """The regression with one more sample a step: φ [H, C], the predictions [H, models] and the target [H]."""
-        check_shapes(None, phi=(phi, "H C"), predicted=(predicted, "H models"), target=(target, "H"))
         steps, losses = jnp.arange(len(phi)), self.losses.add((predicted - target[:, None]) ** 2)
         centre = losses.best
         # A constant added to φ and to the target changes no residual, and this one keeps the sums small.

@@ -138,17 +138,8 @@ class RealRidge(DenseRidge):
     discount: float = static()
 
     def model(self, features: Features) -> RealWeights:
-        return RealWeights(
-            self.weight.total,
-            self.code,
-            1,
-            None,
-            features,
-            None,
-            self.reward,
-            lattice=self.lattice,
-            discount=self.discount,
-        )
+        fit, lattice, discount = self.weight.total, self.lattice, self.discount
+        return RealWeights(fit, self.code, 1, features=features, reward=self.reward, lattice=lattice, discount=discount)
 
     def _outcomes(self, trajectory: Trajectory) -> PyTree:
         return trajectory.observation[1:], jnp.asarray(trajectory.paid, float)
