@@ -219,7 +219,7 @@ class CVaRAgent(Agent):
 def cvar_objective(agent: Agent, risk: RiskMeasure, tau: Scalar | None = None) -> RiskMeasure:
     """The `Agent.objective` of a CVaR learner: at `tau` if given, else `risk` if a CVaR, else the mean (tau = 1)."""
     if tau is None and not form_of(risk).is_cvar:
-        warn_of_mean(agent, risk, "Set its tau to optimise a CVaR." * hasattr(agent, "tau"))
+        warn_of_mean(agent, risk, "Set its tau to optimise a CVaR." if hasattr(agent, "tau") else "")
         tau = 1.0
     return risk if tau is None else CVaR(tau)
 
@@ -227,7 +227,8 @@ def cvar_objective(agent: Agent, risk: RiskMeasure, tau: Scalar | None = None) -
 def entropic_objective(agent: Agent, risk: RiskMeasure, aversion: Scalar | None = None) -> RiskMeasure:
     """The `Agent.objective` of an entropic learner: at `aversion` if given, else `risk` if entropic, else the mean."""
     if aversion is None and (form_of(risk).aversion is None or form_of(risk).is_mean):
-        warn_of_mean(agent, risk, "Set its aversion to optimise an entropic risk." * hasattr(agent, "aversion"))
+        advice = "Set its aversion to optimise an entropic risk." if hasattr(agent, "aversion") else ""
+        warn_of_mean(agent, risk, advice)
         aversion = 0.0
     return risk if aversion is None else Entropic(aversion)
 

@@ -145,9 +145,8 @@ class ListedPairs(Candidates):
         return Decision(self.policies._entry(choice), choice=choice)
 
     def compare(self, context: Context, truth: Truth) -> Comparison:
-        distance, incompleteness, links = _compare(
-            on_its_lattice(truth.mdp), context.task.values, context.task.policies
-        )
+        known = on_its_lattice(truth.mdp), context.task.values, context.task.policies
+        distance, incompleteness, links = _compare(*known)
         values, realizable = truth.menu_values, _is_realizable("some policy", distance, incompleteness)
         regrets = {} if values is None else {"cumulative_class_regret": values.max() - values}
         return Comparison(cdf_errors(self.probs, truth.menu_probs), realizable, links, regrets)
@@ -178,9 +177,8 @@ class GreedyPairs(ListedPairs):
     def decide(self, task: Task, pair: Index, constraints: list[jax.Array]) -> Decision:
         threshold = self.choice(task, pair)
         own = zip(constraints, ValueEstimator.next_rules(task, threshold), strict=True)
-        return Decision(
-            self.policies.policy(threshold, least_violating_chain([step[rule] for step, rule in own], pair))
-        )
+        chain = least_violating_chain([step[rule] for step, rule in own], pair)
+        return Decision(self.policies.policy(threshold, chain))
 
     def compare(self, context: Context, truth: Truth) -> Comparison:
         known = on_its_lattice(truth.mdp), context.task.values, self.policies
@@ -226,8 +224,8 @@ def _best_of_tails(rank: jax.Array, tail_of: jax.Array, tails: int) -> jax.Array
 @jit
 def _beliefs(start: Array, values: ValueClass, policies: PolicyClass, risk: RiskMeasure) -> tuple[Array, Array]:
     """ρ(Z_1) and the distribution of Z_1 for each policy and f_1. The start state is part of the risk."""
-    rules, laws = policies.rules[0][:, :, 0], values.laws[0][:, :, 0]
-    probs = jnp.einsum("s,gsa,jsax->gjx", start, rules, laws, precision="highest")
+    rules, first = policies.rules[0][:, :, 0], values.laws[0][:, :, 0]
+    probs = jnp.einsum("s,gsa,jsax->gjx", start, rules, first, precision="highest")
     atoms = jnp.asarray(values.lattice.atoms)
     scores = jax.vmap(jax.vmap(functools.partial(risk.value, atoms)))(probs)
     return scores[policies.rule_of[0]].ravel(), probs[policies.rule_of[0]].reshape(-1, len(atoms))

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from typing import cast
 
 import jax
 import jax.numpy as jnp
@@ -37,7 +38,7 @@ def fitted_shortfall(task: Task, model: SampledModel, bonus: object) -> FittedIn
     The grid runs from the y of the lowest reward so far under the highest threshold, to the y above which no shortfall
     is possible. Below the grid V rises with slope −1, and above it V stays as it is.
     """
-    unit, (least, most) = _resolution(task), task.return_range
+    unit, (least, most) = cast(float, task.resolution), task.return_range
     low, high = math.floor(least / unit + 1e-6), math.ceil(most / unit - 1e-6)
     first = min(low, 0) - high
     size = 1 - min(low, 0) - first
@@ -64,11 +65,6 @@ def fitted_values(task: Task, model: SampledModel, bonus: object) -> tuple[Linea
     return policy, -start[0]
 
 
-def _resolution(task: Task) -> float:
-    assert task.resolution is not None, "a sampled model has features, and so its task has a grid"
-    return task.resolution
-
-
 def _fit(
     task: Task, model: SampledModel, bonus: object, targets: _Targets, first: int, size: int, floor: Array, least: float
 ) -> tuple[LinearPolicy, jax.Array]:
@@ -84,9 +80,8 @@ def _fit(
     needed = 4 * (horizon * math.prod(shape) + len(history.size) * shape[0] * shape[1] ** (2 - features.one_hot))
     check_memory(f"a policy with {size:,} rewards so far and {shape[1]:,} features", 4 * needed, advice)
     scale, blank = jnp.asarray(getattr(bonus, "scale", 0), float), jnp.zeros(shape)
-    policy = LinearPolicy(
-        features, blank, model.roots(), scale, jnp.asarray(floor, float), jnp.zeros(()), first, _resolution(task)
-    )
+    unit = cast(float, task.resolution)  # A task with features has one.
+    policy = LinearPolicy(features, blank, model.roots(), scale, jnp.asarray(floor, float), jnp.zeros(()), first, unit)
 
     def value_at(step: jax.Array, weight: jax.Array) -> Callable[[jax.Array], tuple[jax.Array, jax.Array]]:
         """From some points to a table of V, and their rows in it."""

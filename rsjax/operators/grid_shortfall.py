@@ -128,7 +128,7 @@ def _grid_for(task: Task, model: RealWeights, bonus: jax.Array, kappa: Scalar, c
             rank, outlook = optimistic, (optimistic, hope, variance, jnp.zeros_like(kept))
         else:
             centre = jnp.where(tried, jnp.minimum(mean + more, top), optimistic)
-            rank = jnp.where(tried, centre - caution * (unit * jnp.sqrt(variance)), jnp.finfo(centre.dtype).min)
+            rank = jnp.where(tried, centre - caution * unit * jnp.sqrt(variance), jnp.finfo(centre.dtype).min)
             outlook = centre, jnp.zeros_like(kept), variance, 1.0 * ~tried
         action = jnp.where(at_step(task.allowed, step), rank, -jnp.inf).argmax(1)
         chosen = jnp.stack(outlook, -1)[jnp.arange(task.num_states), action]

@@ -120,8 +120,13 @@ class ValueLSR(ValueEstimator):
     def update(
         self, context: Context, state: list[TableRegression], trajectory: Trajectory, *, radius: Scalar, **_: object
     ) -> list[TableRegression]:
-        x = _most_uncertain(trajectory, context, state, radius)[1]
-        return [self._regress(context, old, trajectory, step, x[step]) for step, old in enumerate(state)]
+        updated, points = [], _most_uncertain(trajectory, context, state, radius)[1]
+        for step, (old, table, x) in enumerate(zip(state, context.prepared, points, strict=True)):
+            following, at = self.targets(context.task, trajectory, step), x[..., None] - trajectory.shift[step]
+            # The target is F_{h+1}(x − r), which is 0 below its support and 1 above.
+            target = total(following * (jnp.minimum(at, following.shape[2] - 1) == jnp.arange(following.shape[2])), 2)
+            updated.append(old.add(table, (*_visited_cell(table, trajectory, step), x), target))
+        return updated
 
     def violation(self, context: Context, state: list[TableRegression], radius: Scalar) -> list[jax.Array]:
         return [step.distance - radius for step in state]  # Eq. (8)
@@ -133,15 +138,6 @@ class ValueLSR(ValueEstimator):
         widths, _ = _most_uncertain(trajectory, context, state, radius)
         rules = self.next_rules(context.task, choice)
         return add_up(step[rule].max() for step, rule in zip(widths, rules, strict=True))
-
-    def _regress(
-        self, context: Context, old: TableRegression, trajectory: Trajectory, step: int, x: jax.Array
-    ) -> TableRegression:
-        table = context.prepared[step]
-        following, at = self.targets(context.task, trajectory, step), x[..., None] - trajectory.shift[step]
-        # The target is F_{h+1}(x − r), which is 0 below its support and 1 above.
-        target = total(following * (jnp.minimum(at, following.shape[2] - 1) == jnp.arange(following.shape[2])), 2)
-        return old.add(table, (*_visited_cell(table, trajectory, step), x), target)
 
 
 @once_an_episode

@@ -18,19 +18,8 @@ import numpy as np
 
 from rsjax.agents.neural.experience import cell_of
 from rsjax.agents.neural.network import BEFORE_START, REFINEMENT, Architecture, Support
-from rsjax.core import (
-    Array,
-    Index,
-    InputError,
-    RsjaxWarning,
-    Scalar,
-    check_count,
-    check_number,
-    finite_array,
-    is_traced,
-    jit,
-    static,
-)
+from rsjax.core import Array, Index, InputError, RsjaxWarning, Scalar, is_traced, jit, static
+from rsjax.core.checks import check_count, check_number, finite_array
 from rsjax.core.numerics import at_step, cumulate, first_maximum
 from rsjax.mdp import Policy
 from rsjax.mdp.policies.linear import check_index, check_question, likeliest_action
@@ -174,9 +163,8 @@ class NeuralPolicy(Policy):
         table = jnp.asarray(self.utility)
         position = (jnp.asarray(surplus, jnp.float32) + support.atoms) * (REFINEMENT / support.spacing)
         if len(table) == _KINKED:
-            return (
-                probs * (table[1] + position * jnp.where(position < 0, table[1] - table[0], table[2] - table[1]))
-            ).sum(-1)
+            slope = jnp.where(position < 0, table[1] - table[0], table[2] - table[1])
+            return (probs * (table[1] + position * slope)).sum(-1)
         position += len(table) // 2
         index = jnp.clip(jnp.floor(position), 0, len(table) - 2)
         left, right = table[index.astype(jnp.int32)], table[index.astype(jnp.int32) + 1]
