@@ -108,7 +108,7 @@ def played_law(mdp, policy):
         actor.reset()
         for seen, paid in history:
             actor.act(seen), actor.observe(sign * paid)
-        outcomes = _outcomes(mdp, step, state, mdp.labels.action_index(actor.act(name := mdp.labels.states[state])))
+        outcomes = _outcomes(mdp, step, state, mdp.labels.actions.index(actor.act(name := mdp.labels.states[state])))
         onward = [([*history, (name, r / mdp.discount**step)], to, total + r, mass * p) for p, r, to in outcomes if p]
         return [path for branch in onward for path in paths(*branch)]
 

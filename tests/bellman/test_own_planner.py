@@ -95,3 +95,18 @@ def test_solve_sees_a_change_that_is_too_small_for_float32():
     before = rsjax.solve(mdp, measure).value
     k[0] += 1e-9
     assert rsjax.solve(mdp, measure).value == pytest.approx(k[0] * before, rel=1e-12)
+
+
+@pytest.mark.slow
+def test_a_stack_is_planned_with_what_the_planner_captures_now(monkeypatch):
+    sign = [1]
+
+    class Signed(Traceable):
+        def plan(self, mdp, measure):
+            return bellman.maximise_utility(mdp, sign[0] * mdp.lattice.atoms, measure)
+
+    monkeypatch.setitem(bellman.PLANNERS, risk.Mean, Signed())
+    models = envs.hidden_arm(gap=0.4).models.mdps
+    np.testing.assert_allclose(bellman.plan_stack(models, "mean").value, 1.8)
+    sign[0] = -1
+    np.testing.assert_allclose(bellman.plan_stack(models, "mean").value, 1.0)

@@ -11,6 +11,7 @@ from rsjax.bellman.planners.penalties import Penalty, StateWindows, TileLayout, 
 from rsjax.core import Node, Scalar, check_memory, jit
 from rsjax.core.numerics import map_in_batches, member
 from rsjax.core.numerics.loops import BATCH_ENTRIES
+from rsjax.core.user_code import afresh
 from rsjax.mdp import MDP, TablePolicy, action_dtype
 from rsjax.mdp.lattice import round_up
 from rsjax.mdp.policies.table import tabulate_whole
@@ -69,7 +70,8 @@ class Planner(Node):
     def _plan_stack(self, models: MDP, risk: RiskMeasure) -> Plan:
         """`plan` for every model of a stack."""
         if self.traceable:
-            return self._plan_in_batches(models, risk)
+            with afresh(self):  # A user's planner may read a value that has been changed since the last call.
+                return self._plan_in_batches(models, risk)
         plans = []
         for mdp in (member(models, index) for index in range(len(models.start))):
             found = self.plan(mdp, risk)

@@ -133,13 +133,6 @@ class StateWindows:
             bounds = sorted([*bounds, cut])
         return [range(*ends) for ends in pairwise(bounds)]
 
-    def by_stage(self, work: float, origin: int) -> StageWindows:
-        """One window for all the states and steps of each of the `stages`. The penalty's values begin at `origin`."""
-        covers = {stage: self.cover(stage) for stage in self.stages(work)}
-        first = [first for stage, (first, _) in covers.items() for _ in stage]
-        widths = {stage: width for stage, (_, width) in covers.items()}
-        return StageWindows((*first, origin), widths, *self.cover(range(1)))
-
 
 def _areas(first: np.ndarray, last: np.ndarray) -> np.ndarray:
     """The size of the table that serves the first 1, 2, ... steps."""
@@ -170,7 +163,11 @@ def _extremes(mdp: MDP, *, for_mean: bool, guaranteed: bool) -> tuple[np.ndarray
 @jit
 def recurse(mdp: MDP, penalty: Penalty) -> Induction:
     """The recursion that can be traced. The shapes of its result depend only on the sizes and the lattice."""
-    window = StateWindows.of_lattice(mdp.lattice, penalty).by_stage(mdp.probability[0].size, penalty.origin)
+    windows = StateWindows.of_lattice(mdp.lattice, penalty)
+    covers = {stage: windows.cover(stage) for stage in windows.stages(mdp.probability[0].size)}
+    first = [first for stage, (first, _) in covers.items() for _ in stage]
+    widths = {stage: width for stage, (_, width) in covers.items()}
+    window = StageWindows((*first, penalty.origin), widths, *windows.cover(range(1)))
 
     def back_up(step: Index, following: jax.Array, width: int) -> Greedy:
         q = expectation(true_model(mdp, step, following.shape[1] - width + 1), following, width)
