@@ -28,7 +28,7 @@ from rsjax.io.sources import is_named, load
 from rsjax.mdp import Environment, ProblemLike, as_problem
 from rsjax.sweep import Dask, Grid, ProblemGrid, Submitit, driver
 from rsjax.sweep.arguments import INSTANCE, MOST_PROBLEMS, Problems, Request
-from rsjax.sweep.playing import RunOptions
+from rsjax.sweep.driver import RunOptions
 from rsjax.sweep.tuning import Tuning, tune
 
 _SCALARS = (bool, int, float, str, int | None, float | None, str | None)

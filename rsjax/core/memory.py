@@ -65,7 +65,7 @@ def _group_limit(root: Path) -> float:
     groups = re.findall(r"^\d+:([^:]*):(.*)", _text(root / "proc/self/cgroup"), re.M)
     limits = []
     # Version 2 has one hierarchy, which names no controller. A container sees only the part from `top` down.
-    for controller, top, point in usual + [("" if kind == "2" else "memory", *place) for *place, kind in mounts]:
+    for controller, top, point in usual + [("" if kind == "2" else "memory", *where) for *where, kind in mounts]:
         own = [Path(path) for names, path in groups if controller in names.split(",")]
         inside = next((path.relative_to(top) for path in own if path.is_relative_to(top)), Path())
         for folder in (root / point.lstrip("/") / group for group in (inside, *inside.parents)):

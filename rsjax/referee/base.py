@@ -95,6 +95,7 @@ class Referee(Node, Generic[W]):
 
     world: W
     menu: Score | None = None  # The score of each policy of the agent's menu.
+    prepared: PyTree = None  # The answer of `Agent.prepare_audit`.
 
     @staticmethod
     def accepts(world: World) -> bool:
@@ -154,7 +155,7 @@ class Referee(Node, Generic[W]):
     @property
     def own_arrays(self) -> PyTree:
         """What `for_measure` and `for_agent` have added. Runs share a block only if they share this."""
-        return None
+        return self.menu, self.prepared
 
     @property
     def unrolls(self) -> bool:
@@ -195,7 +196,7 @@ class Fault(Node):
         return cls(jnp.zeros(shape, jnp.int32), jnp.zeros(shape, jnp.int32), jnp.zeros(shape))
 
     def then(self, kind: Index, episode: Index, regret: Scalar = 0.0) -> Self:
-        """The first fault once this episode is counted. An error takes the place of a warning."""
+        """The first fault once this episode is counted. An error replaces a warning."""
         first = jnp.where(kind > 0, self.kind <= 0, (kind < 0) & (self.kind == 0))
         new = type(self)(*(jnp.asarray(x) for x in (kind, episode, regret)))
         return jax.tree.map(lambda new, old: jnp.where(first, new.astype(old.dtype), old), new, self)

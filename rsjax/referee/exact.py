@@ -31,8 +31,6 @@ _PROBES = 9
 class ExactReferee(Referee[MDP]):
     """A subclass gives `for_measure`, and the `score` and the `rollout` of one policy."""
 
-    prepared: PyTree = None  # The answer of `Agent.prepare_audit`.
-
     def score(self, risk: RiskMeasure, optimum: Optimum, policy: Policy, last: Score | None = None) -> Score:
         """The regret of `policy`. The score of the run's `last` policy can save work."""
         raise NotImplementedError
@@ -83,10 +81,6 @@ class ExactReferee(Referee[MDP]):
     def stored(self, policy: Policy, world: MDP) -> Policy:
         table = check_policy(world, policy)
         return self._tabulated(policy, table) if kind_of(policy) is None else self.handed_over(policy)
-
-    @property
-    def own_arrays(self) -> PyTree:
-        return self.menu, self.prepared
 
     @property
     def score_entries(self) -> int:

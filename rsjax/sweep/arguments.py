@@ -15,19 +15,9 @@ from jax.extend.core import get_opaque_trace_state
 from rsjax.agents import Agent
 from rsjax.agents.replan import Replan, learner_of
 from rsjax.bellman.planners import single_risk
-from rsjax.core import (
-    InputError,
-    TooLargeError,
-    check_choice,
-    check_count,
-    check_flag,
-    check_memory,
-    check_number,
-    is_traced,
-    unknown,
-)
-from rsjax.core.checks import short_list
-from rsjax.core.memory import tree_bytes
+from rsjax.core import InputError, TooLargeError, check_choice, check_count, check_flag, check_number, unknown
+from rsjax.core.checks import is_traced, short_list
+from rsjax.core.memory import check_memory, tree_bytes
 from rsjax.core.numerics import new_views
 from rsjax.envs.grid import reference_of
 from rsjax.mdp import ProblemLike, as_problem
@@ -102,11 +92,6 @@ class ProblemGrid(Mapping[str, ProblemLike]):
 
     def __repr__(self) -> str:
         return f"ProblemGrid({', '.join(f'{name}={values}' for name, values in self._values.items())})"
-
-    def _variants(self) -> tuple[list[dict[str, object]], int]:
-        """Each problem's parameters apart from the instance's seed, and the number of those seeds."""
-        variants = [{name: own[name] for name in own if name != INSTANCE} for own in self._settings.values()]
-        return variants, len(self._values.get(INSTANCE, ()))
 
 
 Agents = Agent | Grid | Mapping[str, Agent | Grid]
@@ -224,7 +209,7 @@ class Request:
             raise InputError(_NOT_TRACEABLE)
         self.episodes = check_count("episodes", episodes, at_most=MOST_EPISODES)
         self.record = dict(record) if isinstance(record, Mapping) else plain(record)
-        earlier_points(self.record, self.episodes)
+        _earlier_points(self.record, self.episodes)
         self.dtype = getattr(dtype, "__name__", str(dtype))
         check_choice("dtype", self.dtype, ["float32", "float64"])
         self.rollouts = check_count("rollouts", rollouts, at_least=10)
@@ -242,10 +227,10 @@ class Request:
         _check_distinct("agents", [entry.name for entry in self.entries])
         _check_distinct("problems", [str(label) for label in given])
         self.originals = [new_views(as_problem(problem)) for problem in given.values()]  # As the user gave them.
-        self.problems = dict(
-            zip(map(str, given), map(for_learners, self.originals), strict=True)
-        )  # As they are played.
-        self.variants, self.instances = problems._variants() if isinstance(problems, ProblemGrid) else ([], 0)
+        self.problems = {str(label): for_learners(own) for label, own in zip(given, self.originals, strict=True)}
+        swept = list(problems._settings.values()) if isinstance(problems, ProblemGrid) else []
+        self.variants = [{name: own[name] for name in own if name != INSTANCE} for own in swept]
+        self.instances = len({_show(own[INSTANCE]) for own in swept if INSTANCE in own})
         self.given_optima, self.grid_optima = self._given_optima(reference), reference is not False
 
     def varied(self, **changes: object) -> Self:
@@ -256,17 +241,13 @@ class Request:
     @property
     def points(self) -> np.ndarray:
         """The recorded episodes, from 1, ending with the last."""
-        return np.fromiter(itertools.chain(self._earlier_points, [self.episodes]), np.int64, self.num_points)
+        return np.fromiter(itertools.chain(self.earlier_points, [self.episodes]), np.int64)
 
     @property
-    def num_points(self) -> int:
-        """How many episodes are recorded, without listing them."""
-        return len(self._earlier_points) + 1
-
-    @property
-    def _earlier_points(self) -> Sequence[int]:
+    def earlier_points(self) -> Sequence[int]:
+        """Those before the last, in a form that takes no memory if they are many."""
         sampled = any(problem.table is None for problem in self.originals)
-        return earlier_points(self.record, self.episodes, _SAMPLED_POINTS if sampled else _POINTS)
+        return _earlier_points(self.record, self.episodes, _SAMPLED_POINTS if sampled else _POINTS)
 
     def references(self) -> tuple[np.ndarray, np.ndarray]:
         """[problems, risks] each: the best value of a problem with no table or NaN, and "given", "grid" or ""."""
@@ -291,9 +272,7 @@ class Request:
             if (label := str(label)) not in self.problems:
                 raise unknown("problem in reference", label, labels)
             if self.problems[label].table is not None:
-                raise InputError(
-                    f"{label!r} has a table, so its optimum is planned exactly; leave it out of reference."
-                )
+                raise InputError(f"{label!r} has a table, so it is planned exactly; leave it out of reference.")
             if not isinstance(values, Mapping) and len(specs) > 1:
                 raise InputError(
                     f"reference is {values!r}, and the sweep has {len(specs)} risk measures; map each SPEC, such as "
@@ -307,20 +286,18 @@ class Request:
         return optima
 
 
-def earlier_points(record: object, episodes: int, most_by_default: int = _POINTS) -> Sequence[int]:
+def _earlier_points(record: object, episodes: int, most_by_default: int = _POINTS) -> Sequence[int]:
     """The episodes that are recorded before the last.
 
     The automatic choices are nested: a longer sweep's points are among those of a shorter one, as far as that went. A
     finished sweep can therefore be extended to exactly the results of an unbroken one.
 
-    >>> list(earlier_points(4, 10)), earlier_points({"log": 5}, 10)
+    >>> list(_earlier_points(4, 10)), _earlier_points({"log": 5}, 10)
     ([4, 8], [1, 2, 4, 8])
     """
     if isinstance(record, Mapping) and set(record) == {"log"}:
-        if episodes > check_count("record.log", record["log"], at_least=2):
-            return _logarithmic(
-                check_count("record.log", record["log"], at_least=2, at_most=_MOST_LOG_POINTS), episodes
-            )
+        if episodes > (most := check_count("record.log", record["log"], at_least=2)):
+            return _logarithmic(check_count("record.log", most, at_least=2, at_most=_MOST_LOG_POINTS), episodes)
         stride = 1
     elif record is None:
         strides = (digit * 10**power for power in itertools.count() for digit in (1, 5))

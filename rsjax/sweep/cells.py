@@ -26,8 +26,8 @@ from rsjax.risk import RiskMeasure
 from rsjax.sweep import program
 from rsjax.sweep.arguments import AgentEntry, Request
 from rsjax.sweep.devices import Device, on_the_cpu
-from rsjax.sweep.footprint import RunResources
 from rsjax.sweep.loop import PreparedProblem, prepare_problem, set_up
+from rsjax.sweep.program import RunResources
 from rsjax.sweep.results_file import REFERENCE_NAMES
 from rsjax.sweep.trial import check_agent, check_measure
 
@@ -113,6 +113,7 @@ class Block:
     runs: list[Run]
     width: int
     stored: Sequence[Run] = ()  # The runs as the sweep's folder numbers them.
+    done: int = 0  # The episodes that its checkpoint held when the sweep began.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -136,14 +137,10 @@ class Sweep:
     backend: str  # The platform and the back end for which it was traced.
 
     @functools.cached_property
-    def cells(self) -> dict[Position, Cell]:
-        """Every cell of the request, whether or not it is played."""
-        return {position: cell for job in self.families for position, cell in job.cells.items()}
-
-    def cells_of(self, row: int) -> list[Cell]:
-        """The cells of one setting of an agent, by problem and then by measure."""
-        problems, risks = range(len(self.request.problems)), range(len(self.request.risks))
-        return [self.cells[row, problem, risk] for problem in problems for risk in risks]
+    def cells(self) -> np.ndarray:
+        """[settings, problems, risks], every `Cell` of the request, whether or not it is played."""
+        cells = {position: cell for job in self.families for position, cell in job.cells.items()}
+        return np.array([cells[position] for position in sorted(cells)]).reshape(-1, *self.choices.rows.shape[1:])
 
     @functools.cached_property
     def played(self) -> dict[Position, Position]:
@@ -188,9 +185,8 @@ def prepare_sweep(request: Request, device: Device | None = None, memory: int | 
         optima = [builder.add_problem(index, label) for index, label in enumerate(request.problems)]
         families, references = builder.families(), request.references()
     shape = len(request.entries), len(request.problems), len(request.risks)
-    sweep = Sweep(
-        request, families, optima, references, Choices(request.entries, np.indices(shape)[0]), builder.backend
-    )
+    choices = Choices(request.entries, np.indices(shape)[0])
+    sweep = Sweep(request, families, optima, references, choices, builder.backend)
     for name in REFERENCE_NAMES if np.isfinite(references[0]).any() else ():
         if name in sweep.variables:
             raise InputError(f"an agent has a diagnostic {name!r}, a name that the reference needs; rename it.")
@@ -240,7 +236,8 @@ class _Builder:
 
     def _add(self, position: Position, cell: Cell, has_code: bool) -> None:
         shapes = _shapes(cell.parameters), _shapes(cell.shared)
-        arrays = digest(*(np.asarray(leaf).tobytes() for leaf in jax.tree.leaves(cell.shared.own_arrays)))
+        own = jax.tree.leaves([cell.shared.referee.own_arrays, cell.shared.prepared])  # A block's runs share these.
+        arrays = digest(*(np.asarray(leaf).tobytes() for leaf in own))
         if (group := (position[1], shapes, arrays)) not in self.jobs:
             first = dataclasses.replace(cell, shared=_cast(cell.shared, self.request.dtype))
             self.jobs[group] = self._job(shapes, position, first, has_code)

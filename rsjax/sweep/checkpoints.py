@@ -1,12 +1,14 @@
-"""A block's progress on disk, and the locks by which one process at a time holds a block or a sweep's folder.
+"""A sweep's progress on disk: each block's checkpoint, the folder that holds them, and the locks on both.
 
 A block has one state file, and one file of records for each stretch of episodes between saves. Records are written
 before the state that counts them, and every file is replaced atomically. So a crash at any moment leaves a state and
 all the records up to it. The system frees a lock if its process dies.
 """
 
+import contextlib
 import dataclasses
 import errno
+import json
 import shutil
 import warnings
 from collections.abc import Callable, Iterator, Sequence
@@ -16,12 +18,16 @@ from typing import Self
 import filelock
 import jax
 import numpy as np
+import xarray as xr
 
 from rsjax.core import InputError, PyTree, RsjaxWarning
 from rsjax.core.numerics import digest
+from rsjax.core.user_code import user_parts
 from rsjax.io.archive import DamagedFileError, read_archive, write_archive
+from rsjax.sweep import results_file as names
 from rsjax.sweep import upgrade
-from rsjax.sweep.cells import Block, Run
+from rsjax.sweep.cells import Block, Run, Sweep
+from rsjax.sweep.manifest import UNDO, Manifest
 
 Arrays = dict[str, np.ndarray]
 
@@ -43,7 +49,7 @@ class CheckpointHeader:
     @property
     def episode(self) -> int:
         """The number of finished episodes."""
-        return self.ends[-1]
+        return max(self.ends, default=0)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -53,9 +59,9 @@ class Checkpoint:
     folder: Path
 
     @classmethod
-    def of(cls, root: Path, block: Block) -> Self:
-        """The checkpoint of `block` in the sweep's folder `root`."""
-        return cls(root / "checkpoints" / _folder_name(block.stored))
+    def of(cls, root: Path, runs: Sequence[Run]) -> Self:
+        """The checkpoint in the sweep's folder `root` of the block with these runs, as that folder numbers them."""
+        return cls(root / "checkpoints" / digest(repr(list(runs)).encode()))
 
     @classmethod
     def all_in(cls, root: Path) -> list[Self]:
@@ -103,8 +109,9 @@ class Checkpoint:
 
         return header, jax.tree.map_with_path(restore, like)
 
-    def records(self, header: CheckpointHeader) -> Iterator[tuple[np.ndarray, Arrays]]:
+    def records(self) -> Iterator[tuple[np.ndarray, Arrays]]:
         """The recorded episodes and the records of each stretch."""
+        header = self.header()
         for path in (self.folder / f"records-{end}.npz" for end in header.ends):
             if not path.exists():
                 raise DamagedFileError(f"{path} is missing.")
@@ -118,9 +125,9 @@ class Checkpoint:
         header, state = self.read()
         for rows in (np.flatnonzero(~wanted), np.flatnonzero(wanted)):
             runs = [header.runs[row] for row in rows.tolist()]
-            part = type(self)(self.folder.with_name(_folder_name(runs)))
+            part = self.of(self.folder.parents[1], runs)
             part.folder.mkdir(exist_ok=True)
-            for end, (episodes, records) in zip(header.ends, self.records(header), strict=True):
+            for end, (episodes, records) in zip(header.ends, self.records(), strict=True):
                 part._save_records(runs, end, episodes, {name: values[rows] for name, values in records.items()})
             own = {name: array[rows] for name, array in state.items()}
             write_archive(part.folder / "state.npz", _STATE, _VERSION, vars(header) | {"runs": runs}, own)
@@ -162,9 +169,140 @@ def wait_for_lock(path: Path, give_up: Callable[[], bool] = lambda: False) -> fi
     return lock
 
 
-def _folder_name(runs: Sequence[Run]) -> str:
-    return digest(repr(list(runs)).encode())
-
-
 def _name(path: jax.tree_util.KeyPath) -> str:
     return jax.tree_util.keystr(path, simple=True, separator="/")
+
+
+class Store:
+    """A sweep in a folder that this process holds. Making one records the sweep there, or refuses it."""
+
+    def __init__(self, folder: Path, sweep: Sweep, outline: xr.Dataset) -> None:
+        self.folder, self.sweep, request, manifest = folder, sweep, sweep.request, Manifest.read(folder)
+        self.numbers = numbers = manifest.admit(sweep, folder)
+        settings, problems = list(numbers["agent"].items()), [numbers["problem"][label] for label in request.problems]
+        risks = [numbers["risk"][risk.spec] for risk in request.risks]
+        self.numbered = {at: (settings[at[0]][1], problems[at[1]], risks[at[2]]) for at in sweep.played}
+        places = json.dumps(numbers | {"agent": dict(settings[row] for row in np.unique(sweep.choices.rows))})
+        self.outline = outline.assign_attrs(manifest.attributes(numbers["agent"]), places=places)
+        # Whether the folder's results are already those of the sweep.
+        self.finished = (folder / names.RESULTS).exists() and self._has_results()
+        manifest.write(folder)
+
+    def blocks(self) -> list[Block]:
+        """Every block of the sweep, whether or not it has begun. A damaged checkpoint is deleted, to be redone."""
+        request, blocks, covered = self.sweep.request, [], set[Run]()
+        advice = f"Undo the change, or delete {self.folder / 'checkpoints'} to give up that work."
+        points, seeds, positions = request.points, set(request.seeds), {key: at for at, key in self.numbered.items()}
+        # A block that has begun keeps its runs, even if they are of instances that new blocks would keep apart.
+        holders = [{at: job for job in jobs for at in job.cells} for jobs in (self.sweep.jobs, self.sweep.families)]
+        wanted = {}
+        for checkpoint in Checkpoint.all_in(self.folder):
+            with _discarding_if_damaged(checkpoint):  # Runs that are no longer asked for rest in one of their own.
+                if (asked := np.array([run[:3] in positions for run in checkpoint.header().runs])).any():
+                    wanted[checkpoint if asked.all() else checkpoint.split_off(asked)] = True
+        for checkpoint in wanted:
+            with _discarding_if_damaged(checkpoint):
+                header, _ = checkpoint.read()
+                runs = [(*positions[run[:3]], run[3]) for run in header.runs]
+                self._check_covers({run[3] for run in runs} - seeds, header.episode, "a checkpoint holds", advice)
+                recorded = np.concatenate([episodes for episodes, _ in checkpoint.records()])
+                jobs = [own[runs[0][:3]] for own in holders if len({own[run[:3]] for run in runs}) == 1]
+                whole = np.isin(points[points <= header.episode], recorded).all()
+                unique = covered.isdisjoint(runs) and Checkpoint.of(self.folder, header.runs) == checkpoint
+                if not (jobs and whole and unique):
+                    raise DamagedFileError(f"{checkpoint.folder} does not fit this sweep.")
+                blocks.append(Block(jobs[0].for_runs(runs), runs, header.width, header.runs, header.episode))
+                covered.update(runs)
+        for block in self.sweep.new_blocks(covered):
+            blocks.append(dataclasses.replace(block, stored=[(*self.numbered[run[:3]], run[3]) for run in block.runs]))
+        return blocks
+
+    def _has_results(self) -> bool:
+        """Whether the stored results are whole, and are those of the sweep. It is refused if it would lose any."""
+        path, expected, gatherable = self.folder / names.RESULTS, self.outline, bool(Checkpoint.all_in(self.folder))
+        try:
+            with names.open_results(path) as results:
+                if not {*names.RUN_DIMENSIONS, "optimum_lower", "optimum_upper"} <= {*results.indexes, *results}:
+                    raise DamagedFileError(f"{path} has lost a dimension or its optima.")
+                self._check_optima(results)
+                seeds, episodes = results.seed.values.tolist(), int(results.episode[-1])
+                (cells, rest), (our_cells, our_rest) = _summary(results), _summary(expected)
+        except DamagedFileError:
+            message = f"{path} is damaged, or another program has changed it. It will be built again."
+            warnings.warn(message, RsjaxWarning, stacklevel=2)
+            return False
+        self._check_covers(set(seeds) - set(self.sweep.request.seeds), episodes, f"{self.folder} holds", UNDO)
+        if cells != our_cells and not gatherable:
+            raise InputError(
+                f"{self.folder} holds results of other agents, problems or risk measures, and no checkpoints from "
+                "which to gather them again. Run what is new in another folder: summary, plot and export take several."
+            )
+        # Where the results have no checksum, the checkpoints are the better source.
+        return (cells, rest) == (our_cells, our_rest) and (bool(names.seal_of(path)) or not gatherable)
+
+    def _check_covers(self, left_out: set[int], episodes: int, holder: str, advice: str) -> None:
+        """Refuse a request that leaves out seeds or episodes which `holder` has finished."""
+        if left_out:
+            raise InputError(f"{holder} seed {min(left_out)}, which seeds now leaves out. {advice}")
+        if episodes > (wanted := self.sweep.request.episodes):
+            raise InputError(f"{holder} {episodes:,} episodes, and episodes is now {wanted:,}. {advice}")
+
+    def _check_optima(self, results: xr.Dataset) -> None:
+        """If any of these runs are reused, their bounds on each optimum must overlap today's, or one is wrong."""
+        if set(names.folder_numbers(results)["agent"].values()).isdisjoint(self.numbers["agent"].values()):
+            return
+        ends, now = ["optimum_lower", "optimum_upper"], self.outline
+        stored = results[ends].reindex(problem=now.problem.values, risk=now.risk.values)
+        low, high, new_low, new_high = (part[name].values for part in (stored, now) for name in ends)
+        noise = 1e-6 * abs(np.fmax(new_low, new_high)) + 1e-9
+        for problem, risk in np.argwhere((low > new_high + noise) | (new_low > high + noise)):
+            change = (
+                f"the optimum of {now.risk.values[risk]} on {now.problem.values[problem]} was "
+                f"{np.fmin(low, high)[problem, risk]:.7g} and is now {np.fmin(new_low, new_high)[problem, risk]:.7g}"
+            )
+            if user_parts(self.sweep.request.risks[risk]):
+                raise InputError(f"{self.folder} holds a different sweep: {change}. {UNDO}")
+            advice = "The stored regrets may be against a wrong optimum; run the sweep in another folder."
+            warnings.warn(f"in {self.folder}, {change}. {advice}", RsjaxWarning, stacklevel=3)
+
+
+def _summary(results: xr.Dataset) -> tuple[object, object]:
+    """Which cells some results hold, and the rest that a request decides: seeds, episodes, references and trials."""
+    cells = [results[name].values.tolist() for name in names.RUN_DIMENSIONS[:3]]
+    chosen = results[names.CHOSEN].values.tolist() if names.is_tuned(results) else None
+    trials = [name for name in results.variables if chosen and str(name).startswith(names.TUNING)]
+    others = {name: repr(results[name].values.tolist()) for name in ["seed", *trials]}
+    if names.OPTIMUM_SOURCE in results.coords:
+        pairs = zip(results[names.OPTIMUM_SOURCE].values.flat, results[names.OPTIMUM].values.flat, strict=True)
+        others[names.OPTIMUM] = repr([f"{source} {value:.{4 if source == 'grid' else 17}g}" for source, value in pairs])
+    return (cells, chosen, names.folder_numbers(results)), (others, int(results.episode[-1]))
+
+
+@contextlib.contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    """Hold the folder for this process, once all that an earlier one started there has stopped."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        lock = take_lock(folder / ".lock")
+    except OSError as error:
+        raise InputError(f"out is {folder}, which cannot be written: {error.strerror}. Choose another.") from None
+    if lock is None:
+        raise InputError(f"another process is running a sweep in {folder}; wait for it, or choose another.")
+    try:
+        for leftover in folder.glob(".*.partial.*"):
+            leftover.unlink(missing_ok=True)
+        for path in folder.glob("checkpoints/*/lock"):  # A cluster's job can outlive its driver, and may yet save.
+            if held := wait_for_lock(path):
+                held.release()
+        yield
+    finally:
+        lock.release()
+
+
+@contextlib.contextmanager
+def _discarding_if_damaged(checkpoint: Checkpoint) -> Iterator[None]:
+    try:
+        yield
+    except DamagedFileError as error:
+        warnings.warn(f"{error} Its runs will be done again.", RsjaxWarning, stacklevel=2)
+        shutil.rmtree(checkpoint.folder)

@@ -5,7 +5,7 @@ import dataclasses
 import itertools
 import math
 import os
-from typing import Any, Self
+from typing import Self
 
 import jax
 import psutil
@@ -31,9 +31,9 @@ class Device:
     memory: int | None = None
 
     @classmethod
-    def of(cls, device: jax.Device | None = None) -> Self:
-        """One of this process's JAX devices, by default the first."""
-        device = device or jax.local_devices()[0]
+    def of(cls) -> Self:
+        """The first of this process's JAX devices."""
+        device = jax.local_devices()[0]
         return cls(device.platform, device.device_kind, (device.memory_stats() or {}).get("bytes_limit"))
 
 
@@ -79,17 +79,12 @@ class Share:
     of_allocation: int = 1
 
 
-def on_the_cpu() -> contextlib.AbstractContextManager[Any]:
+def on_the_cpu() -> contextlib.AbstractContextManager[object]:
     """A context in which this thread's arrays stay off the accelerators. JAX takes most of a card for its first."""
     try:
         return jax.default_device(jax.local_devices(backend="cpu")[0])
     except RuntimeError:  # JAX has been told to leave the CPU out.
         return contextlib.nullcontext()
-
-
-def this_machine(memory: int | str | None) -> Workers:
-    """This process as the only worker."""
-    return Workers(Device.of(), len(slots()), memory_budget(memory))
 
 
 def this_share(memory: int | str | None, share: Share) -> Workers:

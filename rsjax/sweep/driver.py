@@ -2,27 +2,38 @@
 
 import contextlib
 import dataclasses
+import functools
+import os
+import shutil
+import signal
+import sys
+import tempfile
+import threading
+import time
+import uuid
+import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import xarray as xr
+from tqdm.auto import tqdm
 
 from rsjax import native
 from rsjax.agents import Uniform
 from rsjax.agents.replan import learner_of
-from rsjax.core import check_memory, memory_budget
+from rsjax.core import InputError, RsjaxWarning, check_flag, check_memory, check_number, format_bytes, memory_budget
 from rsjax.mdp import Lattice, as_mdp
 from rsjax.mdp.reach import reachable_returns
 from rsjax.sweep import gather
 from rsjax.sweep.arguments import Agents, Problems, Record, Reference, Request, Risks
-from rsjax.sweep.cells import Sweep, prepare_sweep
-from rsjax.sweep.devices import Workers, on_the_cpu
-from rsjax.sweep.executors import Executor, outline_of, workers_of
-from rsjax.sweep.playing import RunOptions, play
+from rsjax.sweep.cells import Block, Sweep, prepare_sweep
+from rsjax.sweep.checkpoints import Store, locked
+from rsjax.sweep.devices import UNLIMITED, Workers, on_the_cpu
+from rsjax.sweep.executors import Engine, Executor, Order, distribute, workers_of
 from rsjax.sweep.resources import Estimate, fit_to_workers
-from rsjax.sweep.results_file import open_results
-from rsjax.sweep.storage import Store, check_usable
+from rsjax.sweep.results_file import open_results, policy_path
+from rsjax.sweep.worker import Work, play_blocks
 
 _LEAST_LARGE_PAIRS, _LEAST_COSTLY_WORK, _LEAST_REPLANNED_EPISODES = 1000, 1e9, 1000
 
@@ -73,7 +84,7 @@ def run(
         keep_policies: Whether to store each run's last policy in `out`, for `rsjax.sweep.open_policy`.
         progress: Whether to show a progress bar. By default, in a terminal or a notebook.
         same_code: Says that your own code is that which played the runs in `out`, where no hash can tell: if it calls
-            back to Python, or after a change of rsjax, JAX or the back end. Those runs are otherwise played again.
+            back to Python, or after a change of rsjax, JAX or the back end. Such a sweep is otherwise refused.
 
     Returns:
         ``cumulative_regret(agent, problem, risk, seed, episode)``, its `regret_error`, the optima, and the agents'
@@ -95,81 +106,160 @@ def estimate(
 
     With an `executor`, the figures are those of its workers, as far as they are known without submitting anything.
     """
-    request, _ = checked(problems, agents, risks, out=Path(), memory=memory, executor=executor, **options)
-    return plan_sweep(request, memory, workers_of(executor, memory))[1]
+    request, chosen = checked(problems, agents, risks, out=Path(), memory=memory, executor=executor, **options)
+    return plan_sweep(request, memory, chosen.workers)[1]
+
+
+@dataclasses.dataclass(frozen=True)
+class RunOptions:
+    """The arguments of `run` that do not change its numbers."""
+
+    out: str | Path | None
+    memory: int | str | None = None
+    executor: Executor | None = None
+    checkpoint_seconds: float = 30.0
+    keep_policies: bool = False
+    progress: bool | None = None
+
+    def __post_init__(self) -> None:
+        out, executor = self.out, self.executor
+        memory_budget(self.memory)
+        check_flag("keep_policies", self.keep_policies)
+        check_number("checkpoint_seconds", self.checkpoint_seconds, at_least=0)
+        if not isinstance(out, str | os.PathLike | None):
+            raise InputError(f"out is {out!r}; give the path of a folder.")
+        usable = not isinstance(executor, type) and all(hasattr(executor, name) for name in ("map", "units"))
+        if executor is not None and not usable:
+            raise InputError(f"executor is {executor!r}; give rsjax.sweep.Dask(address) or rsjax.sweep.Submitit().")
+        if out is None and (executor is not None or self.keep_policies):
+            raise InputError("executor and keep_policies need a folder to write to; set out.")
+        folder = Path(out or "")
+        if not (nearest := next(filter(os.path.lexists, [folder, *folder.absolute().parents]))).is_dir():
+            fault = "which is a file" if nearest == folder else f"and {nearest} is a file"
+            raise InputError(f"out is {folder}, {fault}; give a folder.")
+
+    @functools.cached_property
+    def workers(self) -> Workers:
+        """Who plays the blocks."""
+        return workers_of(self.executor, self.memory)
+
+    def driving(self) -> contextlib.AbstractContextManager[object]:
+        """The context of the driver's own work. One that only hands out blocks leaves the accelerators alone."""
+        return contextlib.nullcontext() if self.executor is None else on_the_cpu()
 
 
 def checked(problems: Problems, agents: Agents, risks: Risks, **arguments: Any) -> tuple[Request, RunOptions]:
     """The arguments of `run`, in two parts: those that decide its numbers, and those that say where and how it runs."""
     named = [field.name for field in dataclasses.fields(RunOptions) if field.name in arguments]
     options = RunOptions(**{name: arguments.pop(name) for name in named})
-    if options.out is not None:
-        check_usable(Path(options.out))
-    with _driving(options):
+    with options.driving():
         return Request(problems, agents, risks, **arguments), options
 
 
 def execute(request: Request, options: RunOptions, attributes: Mapping[str, object] | None = None) -> xr.Dataset:
     """Prepare and play a checked request. `attributes` are added to those of the results."""
-    workers = workers_of(options.executor, options.memory)
-    return play_sweep(prepare_sweep(request, workers.device, options.memory), options, workers, attributes)
+    return play_sweep(prepare_sweep(request, options.workers.device, options.memory), options, attributes)
 
 
-def play_sweep(
-    sweep: Sweep, options: RunOptions, workers: Workers, attributes: Mapping[str, object] | None
-) -> xr.Dataset:
-    """Play what the folder lacks of a prepared sweep, and gather its results."""
-    with _driving(options), native.pinned():
-        check_playable(sweep, options, workers)
-        with Store.open(None if options.out is None else Path(options.out).absolute(), sweep) as store:
-            if options.keep_policies or not store.finished:
-                found = store.missing()
-                timing = play(found, sweep.request.points, store.folder, options, workers)  # Each block saves itself.
-                blocks = [block for block, _ in found]
-                if not store.finished:
-                    store.gather(blocks, {**timing, **(attributes or {})})
-                if options.keep_policies:
-                    gather.write_policies(store.folder, sweep, blocks)
-            if options.out is not None:
-                return open_results(store.folder)
-            with open_results(store.folder) as results:
-                return results.load()
+def play_sweep(sweep: Sweep, options: RunOptions, attributes: Mapping[str, object] | None) -> xr.Dataset:
+    """Play what the folder lacks of a prepared sweep, and gather its results. With no `out` the folder is temporary."""
+    check_playable(sweep, options)
+    out = tempfile.TemporaryDirectory() if options.out is None else contextlib.nullcontext(options.out)
+    with options.driving(), native.pinned(), out as path, locked(folder := Path(path).absolute()):
+        store = Store(folder, sweep, gather.outline(sweep))
+        if options.keep_policies or not store.finished:
+            timing = _play(blocks := store.blocks(), sweep.request, folder, options)  # Each block saves itself.
+            if not store.finished:
+                gather.write_results(folder, sweep, blocks, store.outline.assign_attrs(timing, **attributes or {}))
+            if options.keep_policies:
+                gather.write_policies(folder, sweep, blocks)
+        if options.out is not None:
+            return open_results(folder)
+        with open_results(folder) as results:
+            return results.load()
 
 
-def check_playable(sweep: Sweep, options: RunOptions, workers: Workers) -> None:
-    """Size the sweep's blocks for `workers`, and refuse it if its blocks, its results or its policies have no room."""
-    needs = _fit(sweep, workers)
+def check_playable(sweep: Sweep, options: RunOptions) -> None:
+    """Size the sweep's blocks for its workers, and refuse it if its blocks, results or policies have no room."""
+    needs = fit_to_workers(sweep, options.workers)
     if options.keep_policies:
-        with _driving(options):
+        with options.driving():
             gather.check_storable(sweep)
     if options.out is None:
         advice = "Set out, so that they stay on disk, or record fewer episodes."
         check_memory("the results", needs.results, advice, budget=memory_budget(options.memory))
 
 
+def _play(blocks: list[Block], request: Request, folder: Path, options: RunOptions) -> dict[str, float]:
+    """Play the episodes that remain, with a progress bar. Returns how many they were and how long they took."""
+    if not (pending := [block for block in blocks if block.done < request.episodes]):
+        return {"played_episodes": 0, "wall_seconds": 0.0, "compile_seconds": 0.0}
+    work, workers = Work(pending, request.points, folder, options.checkpoint_seconds), options.workers
+    needs = work.needs(workers)[1]
+    if not any(block.done for block in blocks):
+        advice = f"That is the free disk of {folder}. Record fewer episodes, or choose another folder."
+        check_memory("this sweep's files", needs.disk, advice, budget=shutil.disk_usage(folder).free)
+    if not options.keep_policies and (folder / "policies").exists():  # They would pass for those of the last episode.
+        for stored in (run for block in pending for run in block.stored):
+            policy_path(folder, stored).unlink(missing_ok=True)
+    total, started, compiling = request.episodes * sum(len(block.runs) for block in blocks), time.monotonic(), 0.0
+    shown = (sys.stderr.isatty() or "ipykernel" in sys.modules) if options.progress is None else options.progress
+    bar = tqdm(total=total, initial=total - work.left, unit=" episodes", unit_scale=True, disable=not shown)
+
+    def advance(played: int) -> None:
+        with bar.get_lock():
+            bar.update(played)
+
+    with bar, exit_on_sigterm():
+        if options.executor is None:
+            compiling = play_blocks(work, workers, functools.partial(warnings.warn, category=RsjaxWarning), advance)
+        else:
+            lease = folder / f".lease-{uuid.uuid4().hex}.partial.txt"
+            order = Order(**vars(work), platform=workers.device.platform, memory=options.memory, lease=lease)
+            distribute(order, needs, options.executor, advance)
+    return {"played_episodes": work.left, "wall_seconds": time.monotonic() - started, "compile_seconds": compiling}
+
+
+@contextlib.contextmanager
+def exit_on_sigterm() -> Iterator[None]:
+    """Turn SIGTERM into an exception, so that blocks save their progress as they do after Ctrl-C."""
+    if threading.current_thread() is not threading.main_thread() or signal.getsignal(signal.SIGTERM) != signal.SIG_DFL:
+        yield
+        return
+
+    def stop(number: int, frame: object) -> None:
+        # `timeout` and schedulers signal the process and then its group. The second must not interrupt the saving.
+        signal.signal(signal.SIGTERM, lambda number, frame: None)
+        sys.exit(128 + number)
+
+    signal.signal(signal.SIGTERM, stop)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+
+
 def plan_sweep(request: Request, memory: int | str | None, workers: Workers | None = None) -> tuple[Sweep, Estimate]:
     """Do the work that comes before the first episode, and size the rest for `workers`, by default this machine."""
     workers = workers or workers_of(None, memory)
     sweep = prepare_sweep(request, workers.device, memory)
-    return sweep, _fit(sweep, workers)
-
-
-def _fit(sweep: Sweep, workers: Workers) -> Estimate:
-    request = sweep.request
-    sizes = {"seeds": len(request.seeds), "episodes": request.episodes, "points": request.num_points}
-    return fit_to_workers(sweep.jobs, workers, block_size=request.block_size, **sizes)
-
-
-def _driving(options: RunOptions) -> contextlib.AbstractContextManager[object]:
-    """A driver that only hands out work leaves the accelerators to its workers."""
-    return contextlib.nullcontext() if options.executor is None else on_the_cpu()
+    return sweep, fit_to_workers(sweep, workers)
 
 
 def dry_run(request: Request, options: RunOptions, *, advise: bool = True) -> str:
     """What the sweep would need, and what would be submitted to a cluster, as text."""
-    sweep, needs = plan_sweep(request, options.memory, workers := workers_of(options.executor, options.memory))
-    cluster = [] if options.executor is None else outline_of(options.executor, workers, sweep.jobs, needs)
-    return "\n".join([str(needs), *cluster, *(f"advice: {line}" for line in (advice(sweep) if advise else ()))])
+    sweep, needs = plan_sweep(request, options.memory, workers := options.workers)
+    lines, device = [str(needs)], workers.device
+    if options.executor is not None:
+        widths = " or ".join(f"{width:,}" for width in sorted({job.width for job in sweep.jobs}))
+        card = f" with {format_bytes(device.memory)}" if device.memory else ""
+        budget = "" if workers.budget == UNLIMITED else f" and a budget of {format_bytes(workers.budget)}"
+        lines.append(f"blocks: {widths} runs each, for workers of {workers.slots} × {device.kind}{card}{budget}")
+    if isinstance(options.executor, Engine):
+        lines.append(f"jobs:   {options.executor._describe(needs)}")
+    if workers.assumed:
+        lines.append(f"assumed: {workers.assumed}")
+    return "\n".join([*lines, *(f"advice: {line}" for line in (advice(sweep) if advise else ()))])
 
 
 def advice(sweep: Sweep) -> Iterator[str]:

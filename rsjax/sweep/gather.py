@@ -139,55 +139,45 @@ def write_results(folder: Path, sweep: Sweep, blocks: list[Block], fixed: xr.Dat
     tiles = -(-sizes // _TILE)
     tile = (1, 1, 1, *(-(-sizes // tiles)).tolist())
     curves = sum(len(job.cells) * (len(job.resources.variables) + 1 + len(gap)) for job in sweep.jobs)
-    players = _players([Checkpoint.of(folder, block) for block in blocks], sweep.request.episodes)
+    fixed = fixed.assign_attrs(_players(folder, blocks, sweep.request.episodes))
     with replacing(folder / names.RESULTS) as scratch:
         _check_room(scratch, curves * int(tiles.prod()) * (8 * math.prod(tile) + 200) + 10**6)
-        fixed.assign_attrs(players).to_netcdf(scratch, engine="h5netcdf")
+        fixed.to_netcdf(scratch, engine="h5netcdf")
         with h5netcdf.File(scratch, "a") as file:
             for name in variables:
                 # What is never written takes no room, and an error that is not written is 0.
                 blank = None if name == names.REGRET_ERROR else np.nan
                 file.create_variable(name, names.RUN_DIMENSIONS, np.float64, fillvalue=blank, chunks=tile)
         with h5py.File(scratch, "a") as file:  # h5netcdf takes a millisecond a write.
-            stored, columns = (
-                {name: file[name] for name in variables},
-                dict(zip(sweep.request.seeds, itertools.count())),
-            )
-            for block in blocks:
-                _copy_records(Checkpoint.of(folder, block), block, sweep, fixed.episode.values, columns, stored)
+            _copy_records(folder, sweep, blocks, {name: file[name] for name in variables})
         names.seal(scratch)
 
 
-def _copy_records(
-    checkpoint: Checkpoint,
-    block: Block,
-    sweep: Sweep,
-    points: np.ndarray,
-    columns: Mapping[int, int],
-    stored: Mapping[str, h5py.Dataset],
-) -> None:
-    """Write one block's records at `points`. Runs of one cell whose seeds have adjacent `columns` go at once."""
-    targets = [(sweep.played[run[:3]], columns[run[3]] - row) for row, run in enumerate(block.runs)]
-    for episodes, records in checkpoint.records(checkpoint.header()):
-        if not (wanted := points[np.searchsorted(points, episodes)] == episodes).any():
-            continue
-        first, row = np.searchsorted(points, episodes[wanted][0]), 0
-        for ((agent, problem, risk), offset), neighbours in itertools.groupby(targets):
-            end = row + len(list(neighbours))
-            own = {name: values[row:end, wanted] for name, values in records.items()}
-            if common := sweep.optima[problem][risk].common_error:
-                own[names.REGRET_ERROR] = own.get(names.REGRET_ERROR, 0) + common * episodes[wanted]
-            if names.GAP in stored and "monte_carlo_value" in own:
-                own[names.GAP] = sweep.references[0][problem, risk] - own["monte_carlo_value"]
-            for name, values in own.items():
-                stored[name][agent, problem, risk, offset + row : offset + end, first : first + wanted.sum()] = values
-            row = end
+def _copy_records(folder: Path, sweep: Sweep, blocks: list[Block], stored: Mapping[str, h5py.Dataset]) -> None:
+    """Write the blocks' records of the sweep's episodes. Runs of one cell whose seeds are neighbours go at once."""
+    points, columns = sweep.request.points, {seed: column for column, seed in enumerate(sweep.request.seeds)}
+    for block in blocks:
+        targets = [(sweep.played[run[:3]], columns[run[3]] - row) for row, run in enumerate(block.runs)]
+        for episodes, records in Checkpoint.of(folder, block.stored).records():
+            if not (wanted := points[np.searchsorted(points, episodes)] == episodes).any():
+                continue
+            first, row = np.searchsorted(points, episodes[wanted][0]), 0
+            for (cell, offset), neighbours in itertools.groupby(targets):
+                end, (_, problem, risk) = row + len(list(neighbours)), cell
+                own = {name: values[row:end, wanted] for name, values in records.items()}
+                if common := sweep.optima[problem][risk].common_error:
+                    own[names.REGRET_ERROR] = own.get(names.REGRET_ERROR, 0) + common * episodes[wanted]
+                if names.GAP in stored and "monte_carlo_value" in own:
+                    own[names.GAP] = sweep.references[0][problem, risk] - own["monte_carlo_value"]
+                for name, values in own.items():
+                    stored[name][*cell, offset + row : offset + end, first : first + wanted.sum()] = values
+                row = end
 
 
-def _players(checkpoints: list[Checkpoint], episodes: int) -> dict[str, str]:
+def _players(folder: Path, blocks: list[Block], episodes: int) -> dict[str, str]:
     """The back ends and the devices that played the blocks, all of which must be finished."""
     backends, devices = set[str](), set[str]()
-    for checkpoint in checkpoints:
+    for checkpoint in (Checkpoint.of(folder, block.stored) for block in blocks):
         if not checkpoint.exists or (header := checkpoint.header()).episode < episodes:
             raise ClusterError(f"the executor has ended, but the block in {checkpoint.folder} is not finished.")
         backends.update(header.backends)
@@ -235,7 +225,7 @@ def _final_policies(folder: Path, block: Block) -> Iterator[Policy]:
     job, width = block.job, min(block.width, _MOST_RUNS_AT_ONCE)
     with job.context():
         like = jax.eval_shape(program.begin, job.shared, job.batch(block.runs[:width], width))
-    header, carry = Checkpoint.of(folder, block).restore(like)
+    header, carry = Checkpoint.of(folder, block.stored).restore(like)
     for first in range(0, len(block.runs), width):
         runs, rows = block.runs[first : first + width], np.arange(first, first + width).clip(max=len(block.runs) - 1)
         part, episode = jax.tree.map(operator.itemgetter(rows), carry), np.int32(header.episode)

@@ -2,10 +2,10 @@
 
 Checkpoints name their runs by the numbers in these lists, which never change, so a request may add to a sweep and
 reorder it. Runs are reused only if they are known to be the same: by their settings, their arrays, and the hash of any
-users' code. Otherwise their agent gets a new number. Its earlier runs stay, and serve again if the change is undone.
+users' code. A changed agent gets a new number, and its earlier runs serve again if the change is undone. Where no hash
+can tell, the sweep is refused unless the user passes `same_code`.
 """
 
-import collections
 import dataclasses
 import importlib.metadata
 import inspect
@@ -36,9 +36,9 @@ _SETTINGS = "record", "dtype", "rollouts", "block_size", "labelled"
 _DEEPEST = 24
 UNDO = "Undo the change to resume it, or choose another folder."
 _DOUBT = (
-    "the code in the runs of agents.{} cannot be compared with the stored one, since it calls back to Python, or "
-    "rsjax, JAX or the back end has changed. Unless you stop this and pass same_code=True (--same-code), it is taken "
-    "as edited"
+    "the code in the runs of agents.{} cannot be compared with that which played them, since it calls back to Python, "
+    "or rsjax, JAX or the back end has changed. If you have not edited it, pass same_code=True (--same-code). If you "
+    "have, give the agent another label, or choose another folder."
 )
 
 
@@ -55,17 +55,15 @@ class StoredAgent:
     superseded: bool = False  # Whether another version has taken its name, so that `same_code` cannot mean this one.
 
     def change_from(self, stored: Self) -> str | None:
-        """In words, how it is known to differ from `stored`."""
-        if change := _changed_fields(f"agents.{self.name}", stored.fields, self.fields):
-            return change
-        edited = self.toolchain == stored.toolchain and not self.hashes_match(stored)
-        return (
-            f"the code in the runs of agents.{self.name}, or something that it reads, has changed" if edited else None
-        )
+        """In words, how it is known to differ from `stored`. Hashes of two toolchains may differ for any code."""
+        change = _changed_fields(f"agents.{self.name}", stored.fields, self.fields)
+        if not change and self.toolchain == stored.toolchain and not stored.code.items() <= self.code.items():
+            return f"the code in the runs of agents.{self.name}, or something that it reads, has changed"
+        return change
 
-    def hashes_match(self, stored: Self) -> bool:
-        """Whether it has the same hash in each cell that `stored` has."""
-        return stored.code.items() <= self.code.items()
+    def is_same(self, stored: Self) -> bool:
+        """Whether it is known to play as `stored` did."""
+        return not self.opaque and stored.code.items() <= self.code.items() and not self.change_from(stored)
 
 
 @dataclasses.dataclass
@@ -117,15 +115,8 @@ class Manifest:
         self.settings, self.problems, self.risks = settings, self.problems | problems, self.risks | risks
         by_problem, by_risk = (dict(zip(held, itertools.count())) for held in (self.problems, self.risks))
         keys = [f"{by_problem[label]},{by_risk[spec]}" for label in problems for spec in risks]
-        agents = self._admit_agents(sweep, keys, folder)
+        agents = self._admit_agents(sweep, _as_stored(sweep, keys), folder)
         return {"agent": agents, "problem": by_problem, "risk": by_risk}
-
-    def supersede(self, played: dict[str, int]) -> bool:
-        """Note that the folder's results are now those of these agents. Returns whether that changes anything."""
-        former = [old for at, old in enumerate(self.agents) if played.get(old.name, at) != at and not old.superseded]
-        for old in former:
-            old.superseded = True
-        return bool(former)
 
     def attributes(self, played: dict[str, int]) -> dict[str, str]:
         """What the results keep of it, so that figures and combined results know an agent that was edited.
@@ -139,10 +130,7 @@ class Manifest:
             for name, agent in agents.items()
             if any(agent.code.values())
         }
-        return {
-            AGENT_ORDER: json.dumps([agent.name for agent in self.agents]),
-            AGENT_CODE: json.dumps(code),
-        }
+        return {AGENT_ORDER: json.dumps([agent.name for agent in self.agents]), AGENT_CODE: json.dumps(code)}
 
     def _changes(self, settings: Fields, problems: dict[str, Fields], risks: dict[str, Fields]) -> Iterator[str | None]:
         if self.settings.get("labelled") == "False" != settings["labelled"]:
@@ -155,49 +143,36 @@ class Manifest:
             yield f"{label!r} {advice}" if advice else _changed_fields(f"problems.{label}", fields, problems[label])
         yield from (_changed_fields(f"risk.{spec}", fields, risks[spec]) for spec, fields in self.risks.items())
 
-    def _admit_agents(self, sweep: Sweep, keys: list[str], folder: Path) -> dict[str, int]:
-        """Each agent takes the number of one that plays as it does, under its own name if possible, or a new number."""
-        request, wanted = sweep.request, _as_stored(sweep, keys)
-        numbers, namesakes, changes = dict[str, int](), collections.defaultdict[str, list[int]](list), dict[str, str]()
-        for number, stored in enumerate(self.agents):
-            namesakes[stored.name].insert(0, number)
-        for row, now in enumerate(wanted):
-            alike = self._alike(sweep, row, now, namesakes[now.name], folder)
-            vouched = [number for number, sure in alike.items() if not sure and not self.agents[number].superseded]
-            if found := vouched * request.same_code or [number for number, sure in alike.items() if sure]:
-                numbers[now.name] = min(found, key=lambda number: self.agents[number].superseded)
-            elif namesakes[now.name]:
-                changes[now.name] = now.change_from(self.agents[(vouched or namesakes[now.name])[0]]) or _DOUBT
-            for number in set(namesakes[now.name]) - set(vouched):
-                self.agents[number].superseded = True
-        free = sorted(set(range(len(self.agents))) - set(numbers.values()))
-        for row, now in enumerate(wanted):
-            if now.name not in numbers:
-                renamed = (number for number, sure in self._alike(sweep, row, now, free, folder).items() if sure)
-                numbers[now.name] = number = next(renamed, len(self.agents))
-                free = [other for other in free if other != number]
-            if numbers[now.name] == len(self.agents):
-                self.agents.append(now)
+    def _admit_agents(self, sweep: Sweep, wanted: list[StoredAgent], folder: Path) -> dict[str, int]:
+        """Each agent keeps its number unless it has changed. It then takes that of any unused equal, or a new one."""
+        by_name, numbers, changes = {now.name: now for now in wanted}, dict[str, int](), dict[str, str]()
+        for number, old in enumerate(self.agents):
+            if not (now := by_name.get(old.name)):
+                continue
+            if old.superseded:
+                changes.setdefault(now.name, f"no stored version of agents.{now.name} is known to be this one")
+            elif change := now.change_from(old):
+                changes[now.name], old.superseded = change, True
+            elif now.is_same(old) or sweep.request.same_code:
+                numbers[now.name] = number
             else:
-                self.agents[numbers[now.name]] = now
-                changes.pop(now.name, None)
-        labels = {entry.name: entry.label for entry in request.entries}
-        for label, name in {labels[name]: name for name in reversed(changes)}.items():
-            change = changes[name].replace("{}", name)
-            message = f"{change}, so {label} is played again. Its earlier runs stay in {folder}, in case you undo that."
-            warnings.warn(message, RsjaxWarning, stacklevel=2)
-        return {now.name: numbers[now.name] for now in wanted}
-
-    def _alike(self, sweep: Sweep, row: int, now: StoredAgent, numbers: list[int], folder: Path) -> dict[int, bool]:
-        """Those of these stored agents that `now` is not known to differ from, each with whether it is the same."""
-        alike = {}
-        for number in numbers:
-            stored = self.agents[number]
-            if stored.episodes != now.episodes and not _changed_fields("", stored.fields, now.fields):
-                _check_extensible(sweep, row, stored.episodes, folder)
-            if not now.change_from(stored):
-                alike[number] = now.hashes_match(stored) and not now.opaque
-        return alike
+                raise InputError(f"in {folder}, {_DOUBT.format(now.name)}")
+        unused, replayed = sorted(set(range(len(self.agents))) - set(numbers.values())), dict[str, str]()
+        for row, (now, entry) in enumerate(zip(wanted, sweep.request.entries, strict=True)):
+            equals = (number for number in unused if now.is_same(self.agents[number]))
+            number = numbers[now.name] if now.name in numbers else next(equals, len(self.agents))
+            if number == len(self.agents):
+                self.agents.append(now)
+                replayed[entry.label] = replayed.get(entry.label) or changes.get(now.name, "")
+            elif now.name not in numbers:
+                unused.remove(number)
+            if (episodes := self.agents[number].episodes) != now.episodes:
+                _check_extensible(sweep, row, episodes, folder)
+            numbers[now.name], self.agents[number] = number, now
+        for label in filter(replayed.get, replayed):
+            kept = f"Its earlier runs stay in {folder}, in case you undo that."
+            warnings.warn(f"{replayed[label]}, so {label} is played again. {kept}", RsjaxWarning, stacklevel=2)
+        return {name: numbers[name] for name in by_name}
 
 
 def _as_stored(sweep: Sweep, keys: list[str]) -> list[StoredAgent]:
@@ -207,16 +182,15 @@ def _as_stored(sweep: Sweep, keys: list[str]) -> list[StoredAgent]:
     def code_of(cell: Cell) -> str:
         """A hash of the cell's program, and of the arrays that users' code may have given on the host."""
         if id(shared := cell.shared) not in arrays:
-            arrays[id(shared)] = _checksum(
-                describe(jax.tree.leaves([shared.task, shared.prepared, shared.referee.menu]))
-            )
+            given = shared.task, shared.prepared, shared.referee.menu, shared.referee.prepared
+            arrays[id(shared)] = _checksum(describe(jax.tree.leaves(given)))
         own = describe(jax.tree.leaves([cell.parameters.agent, cell.parameters.objective, cell.parameters.risk]))
         return _checksum([cell.code.text, arrays[id(shared)], own])
 
     versions = [f"{name} {importlib.metadata.version(name)}" for name in ("jax", "jaxlib", "numpy", "flax", "optax")]
     toolchain = ", ".join([f"rsjax {__version__}", *versions, sweep.backend])
     for row, entry in enumerate(request.entries):
-        cells = sweep.cells_of(row)
+        cells = sweep.cells[row].ravel()
         code = {key: cell.code.text and code_of(cell) for key, cell in zip(keys, cells, strict=True)}
         opaque = any(cell.code.opaque for cell in cells)
         agents.append(StoredAgent(entry.name, describe(entry.agent), request.episodes, toolchain, code, opaque))
@@ -226,7 +200,7 @@ def _as_stored(sweep: Sweep, keys: list[str]) -> list[StoredAgent]:
 def _check_extensible(sweep: Sweep, row: int, episodes: int, folder: Path) -> None:
     """Refuse an agent that would resolve a setting otherwise than it did for this many episodes."""
     request, entry = sweep.request, sweep.request.entries[row]
-    for cell in sweep.cells_of(row):
+    for cell in sweep.cells[row].flat:
         task, objective = cell.shared.task, cell.parameters.objective
         then, now = (describe(entry.agent.resolve(task, objective, count)) for count in (episodes, request.episodes))
         for path in (path for path in then if now.get(path) != then[path]):

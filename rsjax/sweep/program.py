@@ -1,26 +1,41 @@
-"""The compiled program that advances one block of runs.
+"""The compiled program that advances one block of runs, and an upper estimate of its memory.
 
 A block's layout depends on the problem and the agent alone, and no run reads another's arrays. So a run's numbers do
-not depend on the other runs of its block.
+not depend on the other runs of its block. The estimate comes from shapes alone, so it serves for devices that this
+machine lacks. Whether a block fits is decided by the compiler's own figure, in `rsjax.sweep.worker`.
 """
 
+import collections
 import dataclasses
 from collections.abc import Callable
+from typing import Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.extend import core
+from jax.interpreters.partial_eval import dce_jaxpr
 
 from rsjax.core import Array, Index, Node, PyTree, jit
+from rsjax.core.memory import tree_bytes
+from rsjax.core.numerics.loops import MOST_UNROLLED_STEPS
 from rsjax.core.xla.batch_last import vmap_last
+from rsjax.core.xla.tuning import for_cpu
 from rsjax.mdp import Policy
 from rsjax.referee.base import Fault, RunParameters
 from rsjax.referee.monte_carlo import SAMPLED_NAMES
 from rsjax.sweep import loop
+from rsjax.sweep.devices import Device
 from rsjax.sweep.loop import PreparedProblem
+from rsjax.sweep.trial import check_storable_state
 
 STOPS = 256  # The most recorded episodes in one call.
 _MOST_RECORDS = 2**20  # Of one variable in one call, over all the runs. The host copies them after every call.
+_CPU_BLOCK_BYTES, _MOST_CPU_RUNS = 4 * 10**6, 32
+_ACCELERATOR_SHARE, _MOST_ACCELERATOR_RUNS = 2, 2**16  # By the estimate, a block takes up to half of the memory.
+_UNKNOWN_ACCELERATOR_BYTES = 8 * 10**9
+# On a CPU, runs this small are computed with the run axis last, in blocks of this many.
+_TINY_RUN_BYTES, _TINY_AXIS, _TINY_RUNS = 200_000, 48, 64
 
 
 class RunBatch(Node):
@@ -129,7 +144,7 @@ def advance(
         now |= {name: jnp.stack([value, zero]) for name, value in plain.items()}
         return carry, {name: records[name].at[index].set(now[name].reshape(2, width)) for name in records}
 
-    empty = {name: jnp.zeros((len(bounds) - 1, 2, width)) for name in variables(options, carry)}
+    empty = {name: jnp.zeros((len(bounds) - 1, 2, width)) for name in variables(options.rollouts, carry)}
     carry, records = jax.lax.fori_loop(jnp.int32(0), count, leg, (carry, empty))
     left = jax.tree.map(leave, carry)
     return left.replace(fault=None), records, left.fault
@@ -141,9 +156,7 @@ def lower(options: ProgramOptions, shared: PreparedProblem, batch: RunBatch, car
     return advance.lower(options, shared, batch, carry, bounds, np.int32(0), np.int32(0))
 
 
-def _arrangement(
-    options: ProgramOptions, width: int
-) -> tuple[Callable[..., PyTree], Callable[..., PyTree], Callable[..., PyTree]]:
+def _arrangement(options: ProgramOptions, width: int) -> tuple[Callable[..., PyTree], ...]:
     """How an array enters the loop over episodes, how a function is mapped over the runs there, and how it leaves."""
     if options.runs_last:
         return lambda leaf: jnp.moveaxis(leaf, 0, -1), vmap_last, lambda leaf: jnp.moveaxis(leaf, -1, 0)
@@ -152,6 +165,89 @@ def _arrangement(
     return lambda leaf: leaf, _map_first, lambda leaf: leaf
 
 
-def variables(options: ProgramOptions, carry: loop.Carry) -> list[str]:
+def variables(rollouts: int, carry: loop.Carry) -> list[str]:
     """The names that a program records."""
-    return [*carry.summed, *carry.least, *carry.latest, *(SAMPLED_NAMES if options.rollouts else ())]
+    return [*carry.summed, *carry.least, *carry.latest, *(SAMPLED_NAMES if rollouts else ())]
+
+
+@dataclasses.dataclass(frozen=True)
+class RunResources:
+    """The sizes of one kind of run, in bytes, on the platform for which it was traced."""
+
+    shared: int  # The problem and what was prepared for it.
+    state: int  # One run's carry.
+    run: int  # One run at its peak: copies of the carry, and the working arrays of an episode.
+    variables: tuple[str, ...]  # The names that are recorded.
+    tiny: bool  # Whether the run's arrays are too short to vectorise by themselves.
+    straight: bool  # Whether its episode has no loop.
+    own: int  # The part of `run` that is its copy of an instance, in a block of several.
+
+    @classmethod
+    def of(cls, shared: PreparedProblem, one_run: RunBatch, rollouts: int) -> Self:
+        """Trace one run, without computing or allocating anything."""
+        carry = jax.eval_shape(begin_one, shared, one_run)
+        check_storable_state(one_run.parameters.agent, carry.state)
+        common, run = (shared, np.int32(0)), (one_run, carry)
+        steps = [for_one_run(loop.play_episode), *([for_one_run(loop.sampled_score, rollouts)] if rollouts else [])]
+        own = [False] * len(jax.tree.leaves(common)) + [True] * len(jax.tree.leaves(run))
+        traces = [jax.make_jaxpr(step)(common, run).jaxpr for step in steps]
+        traces = [dce_jaxpr(trace, [True] * len(trace.outvars), instantiate=True)[0] for trace in traces]
+        peaks = [_working_bytes(trace, own) for trace in traces]
+        names = tuple(variables(rollouts, carry))
+        state, instance = tree_bytes(carry), tree_bytes(one_run.own)
+        per_run = max(peak[True] for peak in peaks) + 4 * state + 16 * STOPS * len(names) + 2 * instance
+        task = shared.task
+        tiny = (
+            for_cpu()
+            and shared.referee.unrolls
+            and task.horizon <= MOST_UNROLLED_STEPS
+            and per_run <= _TINY_RUN_BYTES
+            and max([task.lattice.size, *(max(leaf.shape, default=0) for leaf in jax.tree.leaves(carry))]) <= _TINY_AXIS
+        )
+        common_bytes = tree_bytes(shared) + max(peak[False] for peak in peaks)
+        return cls(common_bytes, state, per_run, names, tiny, not _has_loop(traces[0]), instance)
+
+    def block_bytes(self, width: int) -> int:
+        """The memory of a block of `width` runs, with the problem."""
+        return self.shared + width * self.run
+
+    def block_size(self, device: Device, preferred: int | None) -> int:
+        """The runs in one block: a power of two, unless the agent prefers a size."""
+        if device.platform != "cpu":
+            room = ((device.memory or _UNKNOWN_ACCELERATOR_BYTES) - self.shared) // _ACCELERATOR_SHARE
+            return _power_of_two(min(room // self.run, _MOST_ACCELERATOR_RUNS))
+        if preferred is not None:
+            return preferred
+        return _TINY_RUNS if self.tiny else _power_of_two(min(_CPU_BLOCK_BYTES // self.run, _MOST_CPU_RUNS))
+
+
+def _power_of_two(limit: int) -> int:
+    return 1 << (max(limit, 1).bit_length() - 1)
+
+
+def _has_loop(jaxpr: core.Jaxpr) -> bool:
+    bodies = (body for equation in jaxpr.eqns for body in core.jaxprs_in_params(equation.params))
+    return any(equation.primitive.name in ("while", "scan") for equation in jaxpr.eqns) or any(map(_has_loop, bodies))
+
+
+def _working_bytes(jaxpr: core.Jaxpr, own: list[bool]) -> collections.Counter[bool]:
+    """The most bytes of intermediate arrays alive at once: of those that depend on an `own` input, and of the rest.
+
+    XLA fuses many of them away, so counting all errs on the safe side.
+    """
+    uses = enumerate([*(equation.invars for equation in jaxpr.eqns), jaxpr.outvars])
+    last_use = {id(variable): index for index, used in uses for variable in used}
+    owned = {id(variable) for variable, flag in zip(jaxpr.invars, own, strict=True) if flag}
+    live, peak = collections.Counter[bool](), collections.Counter[bool]()
+    expiring = collections.defaultdict[int, collections.Counter[bool]](collections.Counter)
+    for index, equation in enumerate(jaxpr.eqns):
+        mine = any(flags := [id(variable) in owned for variable in equation.invars])
+        for variable in equation.outvars:
+            owned.update([id(variable)] * mine)
+            live[mine] += (size := tree_bytes(variable.aval))
+            expiring[last_use.get(id(variable), index)][mine] += size
+        peak |= live
+        for body in core.jaxprs_in_params(equation.params):
+            peak |= live + _working_bytes(body, flags if len(body.invars) == len(flags) else [mine] * len(body.invars))
+        live -= expiring.pop(index, collections.Counter())
+    return peak

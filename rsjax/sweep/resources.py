@@ -4,12 +4,11 @@ import collections
 import dataclasses
 import math
 import warnings
-from collections.abc import Collection, Sequence
-from typing import Self
+from collections.abc import Iterable, Sequence
 
 from rsjax.core import RsjaxWarning, TooLargeError, format_bytes, memory_budget
 from rsjax.core.memory import tree_bytes
-from rsjax.sweep.cells import Block, Job
+from rsjax.sweep.cells import Job, Sweep
 from rsjax.sweep.devices import Workers, budget_within
 
 _RECORD_BUFFER_BYTES = 8 * 10**6
@@ -27,7 +26,6 @@ class Estimate:
         runs: The number of runs.
         episodes: The episodes of each.
         blocks: The number of independent units of work.
-        fitting: How many blocks the memory budget can hold at once.
         concurrency: How many run at once on this machine, or on each of an executor's workers.
         memory: Bytes at the peak, at most, on this machine or on each worker.
         results: Bytes of the results, once loaded.
@@ -39,7 +37,6 @@ class Estimate:
     runs: int
     episodes: int
     blocks: int
-    fitting: int
     concurrency: int
     memory: int
     results: int
@@ -58,19 +55,12 @@ class Estimate:
         )
 
 
-@dataclasses.dataclass(frozen=True)
 class Room:
-    """What one worker's memory holds of a set of jobs whose runs record at `points` episodes."""
+    """What one worker's memory holds of some jobs, whose runs record at `points` episodes."""
 
-    workers: Workers
-    points: int
-    held: int  # The bytes of all the jobs' problems, which stay on the host.
-
-    @classmethod
-    def of(cls, workers: Workers, points: int, jobs: Collection[Job]) -> Self:
-        """The room that is left beside the problems of `jobs`. Each instance counts once, however many jobs join it."""
-        problems = {own for job in set(jobs) for own in job.instances.values() or [job]}
-        return cls(workers, points, sum(tree_bytes(job.shared) for job in problems))
+    def __init__(self, workers: Workers, points: int, jobs: Iterable[Job]) -> None:
+        problems = {own for job in set(jobs) for own in job.instances.values() or [job]}  # Each instance counts once.
+        self.workers, self.points, self.held = workers, points, sum(tree_bytes(job.shared) for job in problems)
 
     def on_host(self, job: Job, width: int, arrays: int | None = None) -> int:
         """The bytes of a running block that count against the budget, if its `arrays` take that many or the estimate.
@@ -125,24 +115,17 @@ class Room:
         )
         on_device = max(job.resources.block_bytes(width) for job, width, _ in groups) if workers.device.memory else 0
         memory, results = self.held + concurrency * each, 8 * runs * self.points * len(names)
-        return Estimate(runs, episodes, blocks, fitting, concurrency, memory, results, disk, on_device, units)
+        return Estimate(runs, episodes, blocks, concurrency, memory, results, disk, on_device, units)
 
 
-def fit_to_workers(
-    jobs: list[Job], workers: Workers, *, seeds: int, episodes: int, points: int, block_size: int | None
-) -> Estimate:
+def fit_to_workers(sweep: Sweep, workers: Workers) -> Estimate:
     """Give each job a block width that suits the workers' cores and memory, and estimate the whole sweep."""
-    room = Room.of(workers, points, jobs)
-    if block_size is None:
+    request, jobs, seeds = sweep.request, sweep.jobs, len(sweep.request.seeds)
+    room = Room(workers, len(request.earlier_points) + 1, jobs)
+    if request.block_size is None:
         _spread_over_cores(jobs, seeds, workers)
         _narrow_to_fit(jobs, room)
-    return room.estimate([(job, job.width, len(job.cells) * seeds) for job in jobs], episodes)
-
-
-def estimate_blocks(blocks: list[Block], points: Sequence[int], workers: Workers) -> tuple[Room, Estimate]:
-    """The room that these blocks have on `workers`, and their needs."""
-    room = Room.of(workers, len(points), [block.job for block in blocks])
-    return room, room.estimate([(block.job, block.width, len(block.runs)) for block in blocks], int(points[-1]))
+    return room.estimate([(job, job.width, len(job.cells) * seeds) for job in jobs], request.episodes)
 
 
 def _spread_over_cores(jobs: list[Job], seeds: int, workers: Workers) -> None:

@@ -1,23 +1,38 @@
-"""What a job asks of Slurm, and which jobs have ended.
+"""Units as Slurm jobs, or as processes on this machine: what a job asks for, and which jobs have ended.
 
 submitit asks `sacct`, which a cluster need not have, and takes any state that it does not know for an end. Here a job
 has ended when it has written its result, or `squeue` gives one of the final states or no longer lists it.
 """
 
+import contextlib
 import dataclasses
+import functools
+import io
+import json
 import math
 import os
 import re
+import shutil
+import signal
 import subprocess
+import sys
 import time
 import warnings
-from collections.abc import Collection, Mapping
-from typing import Any
+from collections.abc import Callable, Collection, Generator, Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
-from rsjax.core import InputError, RsjaxWarning, check_count, check_number
-from rsjax.sweep.devices import PROCESS_BYTES
+from rsjax.core import InputError, RsjaxWarning, check_choice, check_count, check_number, memory_budget
+from rsjax.errors import ClusterError
+from rsjax.sweep.devices import PROCESS_BYTES, UNLIMITED, Device, Share, Workers, budget_within, own_cores
+from rsjax.sweep.executors import Engine, UnitFunction, Units, library, within
 from rsjax.sweep.resources import Estimate
 
+if TYPE_CHECKING:
+    from submitit import Job
+
+_CARD_BYTES = 12 * 10**9  # JAX may use three quarters of a card of 16 GB.
+_SECONDS_AFTER_A_REFUSAL = 30.0
 _MINUTES = 60  # A job that runs out of time is sent again, and short jobs fit most partitions and start sooner.
 _GPU_PROCESS_BYTES = 4 * 10**9  # CUDA's libraries are loaded on the host too.
 _GIB = 2**30
@@ -105,14 +120,11 @@ class JobParameters:
         # submitit has a job warned 90 s before its limit, which would be at once for a short one.
         if isinstance(limit := self.value("time", "timeout_min"), int) and 0 < limit < 6:
             added |= {} if "signal_delay_s" in settings else {"slurm_signal_delay_s": 15 * limit}
-        return added | self._passed
-
-    def for_local(self) -> dict[str, Any]:
-        """The parameters for processes on this machine, which submitit would end after two minutes."""
-        return {"timeout_min": 24 * 60} | self._passed
+        return added | self.passed
 
     @property
-    def _passed(self) -> dict[str, Any]:
+    def passed(self) -> dict[str, Any]:
+        """The parameters, without those that False leaves out."""
         left_out = [name for name in ("cpus_per_task", "mem_gb") if self.given.get(name) is False]
         return {name: value for name, value in self.given.items() if name not in left_out}
 
@@ -185,3 +197,137 @@ class SlurmQueue(LocalQueue):
         if subject not in self._said:
             self._said.add(subject)
             warnings.warn(text, RsjaxWarning, stacklevel=2)
+
+
+@dataclasses.dataclass(frozen=True)
+class Submitit(Engine):
+    """One Slurm job for each unit, through submitit.
+
+    Attributes:
+        cluster: "slurm", or "local" for processes on this machine.
+        units: The most jobs.
+        retries: How often in a row a job is sent again after it failed, or was stopped before it had saved any work.
+            One that was stopped after saving some, as by its time limit, is always sent again.
+        parameters: For submitit's ``update_parameters``, such as `timeout_min`, `cpus_per_task` or `slurm_partition`.
+            By default a job asks for an hour, one CPU and the memory that its blocks need.
+    """
+
+    cluster: str = "slurm"
+    units: int = 16
+    retries: int = 2
+    parameters: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        check_choice("cluster", self.cluster, ["slurm", "local"])
+        check_count("units", self.units)
+        check_count("retries", self.retries, at_least=0)
+        JobParameters(self.parameters)
+
+    def _asks(self, needs: Estimate | None) -> dict[str, Any]:
+        given = JobParameters(self.parameters)  # submitit would end a process on this machine after two minutes.
+        return given.for_slurm(needs) if self.cluster == "slurm" else {"timeout_min": 24 * 60} | given.passed
+
+    def _describe(self, needs: Estimate) -> str:
+        if self.cluster == "local":
+            return f"{needs.units} on this machine, which divide its cores and the budget between them"
+        asks = ", ".join(f"{name} = {json.dumps(value, default=str)}" for name, value in self._asks(needs).items())
+        return f"{needs.units} for Slurm, each with {asks}"
+
+    def _workers(self, memory: int | str | None) -> Workers:
+        given, local = JobParameters(self.parameters), self.cluster == "local"
+        if gpus := given.gpus if not local or "gpus_per_node" in self.parameters else 0:
+            device, slots = Device("gpu", "GPU", memory_budget(memory or _CARD_BYTES)), gpus
+            assumed = "" if memory else "each GPU has 16 GB. For larger blocks, set memory to 75% of a card's."
+        else:
+            device, slots = Device(), own_cores() if local else given.cpus or 1
+            assumed = "the jobs have no GPU, since the parameters ask for none."
+            if not local and given.cpus is None:
+                assumed += " Blocks are cut for one CPU in each, and cpus_per_task would say how many there are."
+        if local:  # submitit gives every process the same GPUs, so one process takes them all.
+            return Workers(device, slots, memory_budget(memory), 1, 1 if gpus else self.units, True, assumed)
+        if given.limit is not None:
+            budget = budget_within(given.limit, memory)
+        else:  # A job that asks for what its blocks need is not held to the memory of the login node.
+            budget = UNLIMITED if memory is None and given.leaves_memory_open else memory_budget(memory)
+        return Workers(device, slots, budget, self.units, self.units, False, assumed)
+
+    def map(self, function: UnitFunction, units: Sequence[bytes], folder: Path) -> Generator[int, None, None]:
+        """Submit the units as one job array. Its logs are kept only if it fails."""
+        units = Units.of(units)
+        asks = self._asks(units.needs)
+        logs, asked = folder / "submitit", JobParameters(asks)
+        if self.cluster == "slurm":
+            queue: LocalQueue = SlurmQueue(asked.value("clusters"))
+            share = Share(asked.cpus, asked.limit)
+        else:
+            queue, share = LocalQueue(), Share(of_machine=len(units), of_allocation=len(units))
+        submit = self._submitter(logs, asks, functools.partial(_in_a_job, share, function))
+        jobs = dict(enumerate(submit(units)))
+        failures, due = dict.fromkeys(jobs, 0), dict[int, float]()
+        try:
+            while jobs or due:
+                time.sleep(0.1)
+                ended = queue.ended(jobs.values())
+                for index in [index for index, job in jobs.items() if job.job_id in ended]:
+                    job = jobs.pop(index)
+                    # A job that is stopped leaves no result. One that raises does, and would raise again.
+                    if (returned := job.paths.result_pickle.exists()) and job.task(0).exception() is None:
+                        yield index
+                        continue
+                    failures[index] = 0 if units.advanced(index) and not returned else failures[index] + 1
+                    if failures[index] > self.retries:
+                        raise ClusterError(_obituary(job, ended[job.job_id], returned, failures[index], logs))
+                    due[index] = time.monotonic()
+                for index in [index for index, moment in due.items() if moment <= time.monotonic()]:
+                    try:
+                        (jobs[index],) = submit([units[index]])
+                        del due[index]
+                    except InputError as refusal:  # The same job was accepted before, so this may pass.
+                        failures[index] += 1
+                        due[index] = time.monotonic() + _SECONDS_AFTER_A_REFUSAL * failures[index]
+                        if failures[index] > self.retries:
+                            raise ClusterError(str(refusal)) from None
+                        warnings.warn(f"{refusal} It will be sent again.", RsjaxWarning, stacklevel=2)
+        finally:
+            queue.cancel(jobs.values())
+        shutil.rmtree(logs, ignore_errors=True)
+
+    def _submitter(self, logs: Path, asks: dict[str, Any], call: UnitFunction) -> Callable[..., list[Any]]:
+        """A function that submits `call` for each of some units."""
+        submitit, unlimited = library("submitit", "slurm"), {f"{self.cluster}_max_pickle_size_gb": math.inf}
+        try:
+            engine = submitit.AutoExecutor(logs, cluster=self.cluster, **unlimited)
+            engine.update_parameters(**asks)
+        except (RuntimeError, NameError, ValueError, AssertionError, TypeError) as error:
+            raise InputError(f"submitit cannot use cluster {self.cluster!r} as configured: {error}") from None
+
+        def submit(units: Sequence[bytes]) -> list[Any]:
+            try:
+                with contextlib.redirect_stderr(io.StringIO()):  # submitit prints a refusal as well as raising it.
+                    return list(engine.map_array(call, units))
+            except (submitit.core.utils.FailedJobError, submitit.core.utils.FailedSubmissionError) as error:
+                reason = " ".join(str(error).split()).rstrip(".")
+                raise InputError(f"Slurm refused a job with the executor's parameters {asks}: {reason}.") from None
+
+        return submit
+
+
+def _obituary(job: "Job[None]", state: str, raised: bool, times: int, logs: Path) -> str:
+    """Why a job will not be sent again."""
+    what = "failed" if raised else f"stopped ({state}) before it had saved any work"
+    advice = "" if raised else " If it lacks time or memory, raise timeout_min or mem_gb."
+    last_lines = (job.stderr() or job.stdout() or "").strip().splitlines()[-8:]
+    ending = "".join([", and end:", *(f"\n  {line}" for line in last_lines)]) if last_lines else "."
+    tries = "its only try" if times == 1 else f"the last of {times} tries"
+    return f"job {job.job_id} {what}, on {tries}.{advice} Its logs are in {logs}{ending}"
+
+
+def _in_a_job(share: Share, function: UnitFunction, unit: bytes) -> None:
+    """Run a unit so that it saves and exits when it is cancelled or its time is nearly up.
+
+    submitit would ignore the first, and take the second for an error.
+    """
+    warning = signal.Signals[f"SIG{library('submitit', 'slurm').JobEnvironment.USR_SIG}"]
+    signal.signal(warning, lambda *_: sys.exit("The job was told that its time is nearly up."))
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit("The job was told to stop."))
+    within(share, function, unit)

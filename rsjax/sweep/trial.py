@@ -16,18 +16,9 @@ import numpy as np
 from rsjax.agents import Agent, Audit
 from rsjax.agents.uniform import UniformPolicy
 from rsjax.bellman.planners import single_risk
-from rsjax.core import InputError, Node, PyTree, RsjaxWarning, is_traced, jit
+from rsjax.core import InputError, Node, PyTree, RsjaxWarning, is_traced, jit, user_code
 from rsjax.core.numerics import new_views
-from rsjax.core.user_code import (
-    afresh,
-    check_methods,
-    check_returned,
-    current_code,
-    is_array,
-    is_built_in,
-    outline,
-    own_frames,
-)
+from rsjax.core.user_code import afresh, current_code, is_array, is_built_in, outline, own_frames
 from rsjax.core.xla.compiling import BRIEF_OPTIONS
 from rsjax.features.pairs import PairFeatures, check_values
 from rsjax.mdp import Environment, Problem, Trajectory, as_problem
@@ -50,7 +41,7 @@ def check_agent(agent: Agent) -> None:
         if isinstance(inner := getattr(agent, field.name), Agent):
             check_agent(inner)
     if not is_built_in(type(agent)) or type(agent) is Agent:
-        check_methods(agent, Agent, _REQUIRED, [name for name in _OPTIONAL if name not in _REQUIRED])
+        user_code.check_methods(agent, Agent, _REQUIRED, [name for name in _OPTIONAL if name not in _REQUIRED])
         _check_fields(agent)
     for owner in filter(is_built_in, type(agent).__mro__):
         for name in inspect.get_annotations(owner):
@@ -66,7 +57,7 @@ def check_measure(risk: RiskMeasure, world: World, rollouts: int = 10) -> None:
     single_risk(risk)
     if is_built_in(type(risk)) and not hasattr(risk, "function"):
         return
-    check_methods(risk, RiskMeasure, ["value"], ["lipschitz"])
+    user_code.check_methods(risk, RiskMeasure, ["value"], ["lipschitz"])
     _check_fields(risk)
 
     def call(probs: jax.Array) -> None:
@@ -131,7 +122,7 @@ def _layout(name: str, tree: PyTree) -> str:
 def check_audit(agent: Agent, audit: Audit) -> None:
     """Require each diagnostic to be one number, under a name of its own."""
     title, taken = f"{type(agent).__name__}.audit", set(_RESERVED)
-    check_returned(title, audit, Audit, 'return Audit(latest={"name": value}).')
+    user_code.check_returned(title, audit, Audit, 'return Audit(latest={"name": value}).')
     for group in (group for group in (audit.latest, audit.summed, audit.least) if group is not None):
         if not hasattr(group, "items"):
             raise InputError(f'{title} gives {outline(group)} as a group of diagnostics; give {{"name": value}}.')
@@ -158,34 +149,28 @@ def check_environment(env: Environment | Problem) -> Trajectory:
     if problem.table is not None:
         raise InputError("this problem has a table, which was checked when it was built; give an Environment.")
     played = _play(problem.mdp)
-    if not is_traced(played) and (fault := _not_finite(problem.mdp, played) or _out_of_range(problem.mdp, played)):
-        raise InputError(fault)
+    if not is_traced(played):
+        _report(_not_finite(problem.mdp, played) or _out_of_range(problem.mdp, played), error=True)
     _check_features(problem, played)
     return played
 
 
-def try_environment(problem: Problem, own_agent: bool, pooled: bool = False) -> Trajectory | None:
-    """`check_environment` before a run, which refuses only what the run depends on. It gives None under a trace.
+def try_environment(problem: Problem, own_agent: bool, pooled: bool = False) -> None:
+    """`check_environment` before a run, which refuses only what the run depends on. Under a trace it checks shapes.
 
     An agent of the user's own may avoid what random actions meet, so with one a number that is not finite is a warning.
     So is a reward outside `reward_range`, where nothing reads that attribute: it may mean something else.
     A `pooled` agent also needs the features of the observation after the last step.
     """
-    env = problem.mdp
-    if is_traced(env):
+    if is_traced(env := problem.mdp):
         _check_shapes(env)
-        return None
-    if is_traced(played := _play(env)):
-        return None
-    if fault := _not_finite(env, played):
-        _report(fault, error=not own_agent)
-    no_returns = (problem.return_range or getattr(env, "return_range", None)) is None
-    read = no_returns or problem.features is not None or is_built_in(type(env))
-    with contextlib.nullcontext() if read else contextlib.suppress(InputError):
-        if fault := _out_of_range(env, played):
-            _report(fault, error=read)
-    _check_features(problem, played, pooled)
-    return played
+    elif not is_traced(played := _play(env)):
+        _report(_not_finite(env, played), error=not own_agent)
+        no_returns = (problem.return_range or getattr(env, "return_range", None)) is None
+        read = no_returns or problem.features is not None or is_built_in(type(env))
+        with contextlib.nullcontext() if read else contextlib.suppress(InputError):
+            _report(_out_of_range(env, played), error=read)
+        _check_features(problem, played, pooled)
 
 
 def _check_features(problem: Problem, played: Trajectory, last: bool = False) -> None:
@@ -195,10 +180,11 @@ def _check_features(problem: Problem, played: Trajectory, last: bool = False) ->
             check_values(new_views(PairFeatures.of(problem.features, problem.mdp.num_actions, seen[0])), seen)
 
 
-def _report(fault: str, error: bool) -> None:
-    if error:
+def _report(fault: str | None, error: bool) -> None:
+    if fault and error:
         raise InputError(fault)
-    warnings.warn(fault, RsjaxWarning, stacklevel=3)
+    if fault:
+        warnings.warn(fault, RsjaxWarning, stacklevel=3)
 
 
 def _play(env: Environment) -> Trajectory:
@@ -279,7 +265,7 @@ def _traceable(method: str) -> Iterator[None]:
 def _check_shapes(env: Environment) -> jax.ShapeDtypeStruct:
     """Require `reset` and `step` to return what `Environment` describes, and give the shape of an observation."""
     name = type(env).__name__
-    check_methods(env, Environment, ["reset", "step"])
+    user_code.check_methods(env, Environment, ["reset", "step"])
     _check_fields(env)
 
     def unpack(method: str, values: object, *parts: str) -> PyTree:
@@ -303,19 +289,14 @@ def _check_shapes(env: Environment) -> jax.ShapeDtypeStruct:
             )
         for part, old, new in zip(("observation", "state"), first, after, strict=True):
             both = f"{name}.reset gives {_layout(part, old)}, and step gives {_layout(part, new)}"
-            if _structure(old) != _structure(new) or not jax.tree.all(jax.tree.map(_fits, old, new)):
+            pairs = list(zip(jax.tree.leaves(old), jax.tree.leaves(new), strict=False))
+            if _structure(old) != _structure(new) or any(b.shape not in ((), a.shape) for a, b in pairs):
                 raise InputError(f"{both}; give both the same shapes.")
-            if any(jax.tree.leaves(jax.tree.map(_is_cut, old, new))):
+            if any(
+                jnp.issubdtype(b.dtype, jnp.floating) and not jnp.issubdtype(a.dtype, jnp.floating) for a, b in pairs
+            ):
                 advice = "In reset, write 0.0 for a number that does not stay whole."
                 warnings.warn(f"{both}, which is cut to the type of reset. {advice}", RsjaxWarning, stacklevel=2)
         return first[0]
 
     return jax.eval_shape(call, jax.random.key(0))
-
-
-def _fits(old: jax.Array, new: jax.Array) -> bool:
-    return new.shape in ((), old.shape)
-
-
-def _is_cut(old: jax.Array, new: jax.Array) -> bool:
-    return jnp.issubdtype(new.dtype, jnp.floating) and not jnp.issubdtype(old.dtype, jnp.floating)

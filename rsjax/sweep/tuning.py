@@ -13,23 +13,12 @@ import xarray as xr
 
 from rsjax.agents import Replan
 from rsjax.core import InputError, RsjaxWarning, check_choice, check_count
-from rsjax.sweep import driver
-from rsjax.sweep.arguments import (
-    MOST_EPISODES,
-    AgentEntry,
-    Agents,
-    Problems,
-    Record,
-    Reference,
-    Request,
-    Risks,
-    checked_seeds,
-    show_settings,
-)
+from rsjax.sweep import arguments, driver
+from rsjax.sweep.arguments import AgentEntry, Agents, Problems, Record, Reference, Request, Risks, show_settings
 from rsjax.sweep.cells import Choices, prepare_sweep
-from rsjax.sweep.executors import Executor, workers_of
+from rsjax.sweep.driver import RunOptions
+from rsjax.sweep.executors import Executor
 from rsjax.sweep.manifest import Manifest
-from rsjax.sweep.playing import RunOptions
 from rsjax.sweep.results_file import CHOSEN, RUN_DIMENSIONS, TUNING_FOLDER, reserved_by_tuning, tuning_record
 
 FIRST_TUNING_SEED = 10**9
@@ -76,9 +65,9 @@ def tune(
         Results like those of `rsjax.run`, with one agent for each label. ``chosen(agent, problem, risk)`` holds the
         settings, and `rsjax.sweep.tuning_runs` gives the scores from which they were chosen.
     """
-    arguments = dict(locals())
-    own = [arguments.pop(name) for name in ("tuning_seeds", "tuning_episodes", "over")]
-    request, options = driver.checked(**arguments)
+    given = dict(locals())
+    own = [given.pop(name) for name in ("tuning_seeds", "tuning_episodes", "over")]
+    request, options = driver.checked(**given)
     return Tuning.of(request, *own).execute(options)
 
 
@@ -101,11 +90,11 @@ class Tuning:
                 "or rsjax.Grid(agent, bonus=[0.1, 1])."
             )
         cells = len(entries) * len(request.problems) * len(request.risks)
-        listed = checked_seeds(seeds, cells, "the tuning seeds", FIRST_TUNING_SEED)
+        listed = arguments.checked_seeds(seeds, cells, "the tuning seeds", FIRST_TUNING_SEED)
         for seed in sorted(set(request.seeds).intersection(listed)):
             raise InputError(f"seed {seed} would both choose a setting and report on it; give other tuning seeds.")
         episodes = request.episodes if episodes is None else episodes
-        episodes = check_count("the tuning episodes", episodes, at_most=MOST_EPISODES)
+        episodes = check_count("the tuning episodes", episodes, at_most=arguments.MOST_EPISODES)
         groups: dict[object, list[int]] = {}
         for index in range(len(request.problems)):
             variant = show_settings(request.variants[index]) if request.variants else ""
@@ -113,34 +102,25 @@ class Tuning:
         trials = request.varied(entries=entries, seeds=listed, episodes=episodes, grid_optima=False)
         return cls(request, trials, list(groups.values()))
 
-    @property
-    def report(self) -> Request:
-        """A request of the report's size: each agent's first setting stands for the one that will be chosen."""
-        return self.request.varied(
-            entries=[self.request.entries[rows[0]] for rows in _rows_by_label(self.request).values()]
-        )
-
     def dry_run(self, options: RunOptions) -> str:
-        """What the two sweeps would need, as text."""
-        trials, report = driver.dry_run(self.trials, options, advise=False), driver.dry_run(self.report, options)
-        return f"tuning\n{trials}\n\nreport\n{report}"
+        """What the two sweeps would need, as text. Each agent's first setting stands for the one that is chosen."""
+        report = self.request.varied(entries=[self.request.entries[row] for row in self._first_rows()[:, 0, 0]])
+        trials = driver.dry_run(self.trials, options, advise=False)
+        return f"tuning\n{trials}\n\nreport\n{driver.dry_run(report, options)}"
 
     def execute(self, options: RunOptions, attributes: Mapping[str, object] | None = None) -> xr.Dataset:
         """Play the trials, choose, and play the report. A mistake in the report is found before any trial."""
-        workers, out = workers_of(options.executor, options.memory), options.out
-        report = prepare_sweep(self.request, workers.device, options.memory)
+        report, out = prepare_sweep(self.request, options.workers.device, options.memory), options.out
         for name in filter(reserved_by_tuning, report.variables):
             raise InputError(f"an agent has a diagnostic {name!r}, a name that tuning needs; rename it.")
         with warnings.catch_warnings(action="ignore"):  # The report gives them when it is played.
-            driver.check_playable(
-                dataclasses.replace(report, choices=self._choices(self._first_rows())), options, workers
-            )
+            driver.check_playable(dataclasses.replace(report, choices=self._choices(self._first_rows())), options)
             if out is not None:
                 Manifest.read(Path(out)).admit(report, Path(out))
         options_of_trials = dataclasses.replace(options, out=out and Path(out) / TUNING_FOLDER, keep_policies=False)
         with driver.execute(self.trials, options_of_trials, attributes) as trials:
             choices = self._choices(self._best_rows(trials), tuning_record(trials))
-        return driver.play_sweep(dataclasses.replace(report, choices=choices), options, workers, attributes)
+        return driver.play_sweep(dataclasses.replace(report, choices=choices), options, attributes)
 
     def _choices(self, rows: np.ndarray, record: xr.Dataset | None = None) -> Choices:
         """The report has one agent for each label. Its name shows `Replan`'s rule if all its settings share that."""
@@ -168,10 +148,8 @@ class Tuning:
         errors = last.get("regret_error", xr.zeros_like(last.cumulative_regret)).values
         errors = np.nan_to_num(errors, posinf=0).mean(-1)  # An error with no bound is common to all settings.
         for index, (label, own) in enumerate(_rows_by_label(request).items()):
-            entries = [request.entries[row] for row in own]
-            for group, (column, risk) in itertools.product(
-                self.groups if label in tried else (), enumerate(request.risks)
-            ):
+            entries, groups = [request.entries[row] for row in own], self.groups if label in tried else []
+            for group, (column, risk) in itertools.product(groups, enumerate(request.risks)):
                 means, bounds = (each[tried[label]][:, group, column].mean(1) for each in (losses, errors))
                 shared = len(group) > 1 and request.variants
                 problem = show_settings(request.variants[group[0]]) if shared else trials.problem.values[group[0]]

@@ -99,9 +99,7 @@ def complete(results: xr.Dataset) -> None:
     if {"regret_error", "rounding_step"} & set(results.variables) or not needed <= set(results):
         return
     described = json.loads(results.attrs.get("configuration", "{}")).get("problems", {})
-    steps = (
-        re.search(r"Lattice\(.*? by ([^,]+),", described.get(name, "")) for name in results.problem.values.tolist()
-    )
+    steps = (re.search(r"Lattice\(.*? by ([^,]+),", described.get(name, "")) for name in results.problem.values)
     rounded = results.rounding_error.where(results.rounding_error > 0) * 0
     results["rounding_step"] = rounded + [float(step[1]) if step else np.nan for step in steps]
     known = results.optimum_lower.notnull() | results.optimum_upper.notnull()

@@ -16,13 +16,12 @@ import numpy as np
 from rsjax import native
 from rsjax.core.numerics import member
 from rsjax.core.xla.compiling import STRAIGHT_OPTIONS, compile_for
-from rsjax.referee.base import Fault
 from rsjax.sweep import program
 from rsjax.sweep.cells import Block, Job
 from rsjax.sweep.checkpoints import Checkpoint, CheckpointHeader, wait_for_lock
 from rsjax.sweep.devices import Workers, on_the_cpu
 from rsjax.sweep.loop import PreparedProblem
-from rsjax.sweep.resources import Room, estimate_blocks, record_buffer_bytes
+from rsjax.sweep.resources import Estimate, Room, record_buffer_bytes
 
 _CHUNK_SECONDS = 0.25
 _CALLS_IN_A_CHUNK = 8  # A call copies the runs' state, so a chunk lasts at least as long as this many empty calls.
@@ -37,6 +36,16 @@ class Work:
     points: np.ndarray
     folder: Path
     checkpoint_seconds: float
+
+    @property
+    def left(self) -> int:
+        """The episodes that remained over all the runs when the sweep began."""
+        return sum(len(block.runs) * (int(self.points[-1]) - block.done) for block in self.blocks)
+
+    def needs(self, workers: Workers) -> tuple[Room, Estimate]:
+        """The room that the blocks have on `workers`, and what they need there."""
+        room = Room(workers, len(self.points), (block.job for block in self.blocks))
+        return room, room.estimate([(one.job, one.width, len(one.runs)) for one in self.blocks], int(self.points[-1]))
 
 
 def play_blocks(
@@ -54,7 +63,7 @@ def play_blocks(
     If this is interrupted, or one block fails, the others save their progress first. So do all once `wanted`, which
     is asked between chunks, is false.
     """
-    room, needs = estimate_blocks(work.blocks, work.points, here)
+    room, needs = work.needs(here)
     player = _Player(work, room, progress, wanted)
     for device in itertools.islice(itertools.cycle(jax.local_devices()), needs.concurrency):
         player.free.put(device)
@@ -94,12 +103,6 @@ class Program:
         begin = compile_for(program.begin.lower(shared, batch), platform, **more)
         return cls(begin, compile_for(program.lower(job.options, shared, batch, begin.out_info), platform, **more))
 
-    @property
-    def bytes(self) -> int:
-        """The memory of a call, by the compiler's account."""
-        sizes = self.advance.memory_analysis()
-        return sizes.argument_size_in_bytes + sizes.output_size_in_bytes + sizes.temp_size_in_bytes if sizes else 0
-
 
 class _Player:
     """What the threads share."""
@@ -117,7 +120,7 @@ class _Player:
         """Play one block on a free device."""
         if self._stopping():
             return
-        checkpoint = Checkpoint.of(self.work.folder, block)
+        checkpoint = Checkpoint.of(self.work.folder, block.stored)
         checkpoint.folder.mkdir(parents=True, exist_ok=True)
         with contextlib.ExitStack() as stack:
             stack.callback(self.free.put, device := self.free.get())
@@ -141,23 +144,26 @@ class _Player:
             if key not in self.programs:
                 started, compiled = time.monotonic(), Program.of(job, shared, batch, device.platform)
                 self.compile_seconds += time.monotonic() - started
-                self.room.check(job, block.width, compiled.bytes)
+                if sizes := compiled.advance.memory_analysis():
+                    needed = sizes.argument_size_in_bytes + sizes.output_size_in_bytes + sizes.temp_size_in_bytes
+                    self.room.check(job, block.width, needed)
                 self.programs[key] = compiled
         compiled = self.programs[key]
         if checkpoint.exists:
             header, carry = checkpoint.restore(compiled.begin.out_info)
-            ends, backends, kinds, carry = header.ends, header.backends, header.devices, jax.device_put(carry, device)
         else:
-            ends, backends, kinds, carry = [], [], [], compiled.begin(shared, batch)
-        backends, kinds = sorted({*backends, native.backend()}), sorted({*kinds, device.device_kind})
-        episode, last_save = ends[-1] if ends else 0, time.monotonic()
+            header, carry = CheckpointHeader(block.stored, block.width, [], [], []), compiled.begin(shared, batch)
+        episode, last_save, carry = header.episode, time.monotonic(), jax.device_put(carry, device)
+        backends, kinds = sorted({*header.backends, native.backend()}), sorted({*header.devices, device.device_kind})
         stops: list[np.ndarray] = []
         rows: list[dict[str, np.ndarray]] = []
         while episode < points[-1] and (stops or not self._stopping()):
             started, chunk = time.monotonic(), compiled.chunk
             reached, bounds, count = _next_bounds(points, episode, chunk, program.stops(block.width))
             carry, records, faults = compiled.advance(shared, batch, carry, bounds, *np.int32([count, len(reached)]))
-            self._report(block, jax.device_get(faults))
+            if (row := (faults := jax.device_get(faults)).earliest()) is not None:
+                run = block.runs[min(row, runs - 1)]  # A spare row repeats the last run.
+                self.warnings.setdefault((run[0], run[2]), member(faults, row).report(job.name(run)))
             parts = {name: np.asarray(part)[: len(reached), :, :runs].astype(float) for name, part in records.items()}
             stops.append(reached)
             rows.append({name: (part[:, 0] - part[:, 1]).T for name, part in parts.items()})
@@ -171,16 +177,10 @@ class _Player:
             self.progress(played * runs)
             full = 8 * runs * len(parts) * sum(map(len, stops)) >= record_buffer_bytes(job, block.width)
             if episode == points[-1] or full or self._stopping() or now - last_save >= self.work.checkpoint_seconds:
-                ends = [*ends, episode]
                 joined = {name: np.concatenate([row[name] for row in rows], 1) for name in parts}
-                header = CheckpointHeader(block.stored, block.width, ends, backends, kinds)
+                header = CheckpointHeader(block.stored, block.width, [*header.ends, episode], backends, kinds)
                 checkpoint.save(header, carry, np.concatenate(stops), joined)
                 stops, rows, last_save = [], [], time.monotonic()
-
-    def _report(self, block: Block, faults: Fault) -> None:
-        if (row := faults.earliest()) is not None:  # A spare row repeats the last run, which comes before it.
-            run = block.runs[min(row, len(block.runs) - 1)]
-            self.warnings.setdefault((run[0], run[2]), member(faults, row).report(block.job.name(run)))
 
 
 def _next_bounds(points: np.ndarray, episode: int, chunk: int, stops: int) -> tuple[np.ndarray, np.ndarray, int]:

@@ -20,13 +20,13 @@ import numpy as np
 import rsjax
 from rsjax import agents, io
 from rsjax.mdp import as_problem
-from rsjax.sweep import playing
+from rsjax.sweep import driver
 from tests.release import policies, second_sweeps, shown
 from tests.release.sweeps import CVAR, EPISODES, FINISHED, INTERRUPTED
 
 
 def write_sweep(name, target):
-    play_blocks = playing.play_blocks
+    play_blocks = driver.play_blocks
 
     def interrupted(work, *arguments):
         play_blocks(dataclasses.replace(work, points=work.points[work.points <= INTERRUPTED]), *arguments)
@@ -41,7 +41,7 @@ def write_sweep(name, target):
         folder, unbroken = Path(scratch, "sweep"), Path(scratch, "unbroken")
         second_sweeps.run(name, EPISODES, problem, out=unbroken).close()
         second_sweeps.run(name, FINISHED, problem, out=folder, keep_policies=True).close()
-        with mock.patch.object(playing, "play_blocks", interrupted), contextlib.suppress(KeyboardInterrupt):
+        with mock.patch.object(driver, "play_blocks", interrupted), contextlib.suppress(KeyboardInterrupt):
             second_sweeps.run(name, EPISODES, problem, out=folder, keep_policies=True)
         archive.add(folder, "sweep", filter=anonymous)
         archive.add(unbroken / "results.nc", "unbroken.nc", filter=anonymous)

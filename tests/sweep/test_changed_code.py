@@ -19,10 +19,10 @@ from rsjax.mdp import Distribution
 from tests.sweep.toys import Greedy, bandit
 
 pytestmark = pytest.mark.usefixtures("quick_compile")
-LAW = Distribution([0, 1], [0.3, 0.7])
+COIN = Distribution([0, 1], [0.3, 0.7])
 
 # Each defines u(x) = -exp(-kx) with k = 1, and then a statement that makes k 2 and leaves u the same object.
-HIDING_PLACES = {
+HIDEOUTS = {
     "attribute": ("s = types.SimpleNamespace(k=1.0)\nu = lambda x: -jnp.exp(-s.k * x)", "s.k = 2.0"),
     "callable": ("class U:\n def __call__(s, x): return -jnp.exp(-s.k * x)\nu = U(); u.k = 1.0", "u.k = 2.0"),
     "owner": ("class O:\n def u(s, x): return -jnp.exp(-s.k * x)\no = O(); o.k = 1.0; u = o.u", "o.k = 2.0"),
@@ -80,19 +80,19 @@ def final(results):
 CHANGED, IN_DOUBT = r"the code in the runs of .* has changed, so .* is played again", "pass same_code=True"
 
 
-@pytest.mark.parametrize("hiding_place", HIDING_PLACES)
-def test_a_changed_constant_is_seen_in_the_same_process_wherever_it_hides(hiding_place):
-    definition, change = HIDING_PLACES[hiding_place]
+@pytest.mark.parametrize("hideout", HIDEOUTS)
+def test_a_changed_constant_is_seen_in_the_same_process_wherever_it_hides(hideout):
+    definition, change = HIDEOUTS[hideout]
     namespace = script(definition)
     measure = risk.ExpectedUtility(namespace["u"])
 
     def hashed():
         return ProgramHash.of(measure.value, np.arange(2.0), np.ones(2) / 2)
 
-    assert measure(LAW) == pytest.approx(-0.3 - 0.7 * np.exp(-1))
+    assert measure(COIN) == pytest.approx(-0.3 - 0.7 * np.exp(-1))
     assert (before := hashed()) == hashed()
     exec(change, namespace)
-    assert measure(LAW) == pytest.approx(-0.3 - 0.7 * np.exp(-2))
+    assert measure(COIN) == pytest.approx(-0.3 - 0.7 * np.exp(-2))
     assert hashed() != before
 
 
@@ -112,7 +112,7 @@ def test_built_in_parts_are_not_hashed(tmp_path, monkeypatch):
 
 @pytest.mark.slow
 def test_a_changed_measure_is_played_again_and_its_earlier_runs_stay(tmp_path):
-    namespace = script(HIDING_PLACES["attribute"][0])
+    namespace = script(HIDEOUTS["attribute"][0])
     measure = risk.ExpectedUtility(namespace["u"])
     before = sweep(tmp_path, risks=measure)
     namespace["s"].k = 2.0
@@ -146,35 +146,49 @@ def test_a_small_entry_of_a_captured_array_that_is_edited_in_place_is_seen(tmp_p
         assert final(sweep(tmp_path, agents=agent)) == pytest.approx(4 * 0.3 * 0.2, rel=1e-5)
 
 
-def test_code_behind_a_callback_is_played_again_unless_it_is_said_to_be_the_same(tmp_path):
+def test_code_behind_a_callback_goes_on_only_if_it_is_said_to_be_the_same(tmp_path):
     number, one = [20], jax.ShapeDtypeStruct((), np.float32)
     agent = leaning(lambda: jax.pure_callback(lambda: np.float32(number[0] / 100), one))
     assert final(sweep(tmp_path, agents=agent)) == pytest.approx(4 * 0.3 * 0.8, rel=1e-5)
     number[0] = 50
-    with pytest.warns(RsjaxWarning, match=IN_DOUBT):
-        assert final(sweep(tmp_path, agents=agent)) == pytest.approx(4 * 0.3 * 0.5, rel=1e-5)
+    with pytest.raises(InputError, match=IN_DOUBT):
+        sweep(tmp_path, agents=agent)
+    assert final(sweep(tmp_path, agents={"edited": agent})) == pytest.approx(4 * 0.3 * 0.5, rel=1e-5)
+    number[0] = 20
     longer = sweep(tmp_path, agents=agent, episodes=6, same_code=True)
-    assert (longer.played_episodes, final(longer)) == (2, pytest.approx(6 * 0.3 * 0.5, rel=1e-5))
+    assert (longer.played_episodes, final(longer)) == (2, pytest.approx(6 * 0.3 * 0.8, rel=1e-5))
 
 
 @pytest.mark.slow
 def test_after_an_upgrade_the_user_can_vouch_for_the_version_that_played_last(tmp_path, monkeypatch):
-    def interrupt(*arguments):
-        raise KeyboardInterrupt
-
     first, second = leaning(lambda: 0.2), leaning(lambda: 0.5)
     sweep(tmp_path, agents=first)
     with pytest.warns(RsjaxWarning, match=CHANGED):
         sweep(tmp_path, agents=second)
     sweep(tmp_path, agents=first)
     upgrade(monkeypatch)
-    with monkeypatch.context() as patch:  # The user reads the warning, and stops the sweep.
-        patch.setattr("rsjax.sweep.playing.play_blocks", interrupt)
-        with pytest.raises(KeyboardInterrupt), pytest.warns(RsjaxWarning, match=IN_DOUBT):
-            sweep(tmp_path, agents=first, episodes=6)
+    with pytest.raises(InputError, match=IN_DOUBT):
+        sweep(tmp_path, agents=first, episodes=6)
     longer = sweep(tmp_path, agents=first, episodes=6, same_code=True)
     assert (longer.played_episodes, final(longer)) == (2, pytest.approx(6 * 0.3 * 0.8, rel=1e-5))
     assert sweep(tmp_path, agents=first, episodes=7).played_episodes == 1
+
+
+@pytest.mark.slow
+def test_an_edit_of_what_an_audit_prepares_is_seen(tmp_path):
+    class Audited(agents.Uniform):
+        level = 1.0
+
+        def prepare_audit(self, context, truth):
+            return np.full(3, self.level)
+
+        def audit(self, context, state, decision, truth):
+            return agents.Audit(latest={"level": truth.prepared[0]})
+
+    sweep(tmp_path, agents=Audited())
+    Audited.level = 2.0
+    with pytest.warns(RsjaxWarning, match=CHANGED):
+        assert sweep(tmp_path, agents=Audited()).level[..., -1] == 2
 
 
 def test_a_built_in_agent_is_not_taken_for_a_users_class_of_the_same_name(tmp_path):
@@ -204,9 +218,9 @@ def test_a_measure_that_captures_an_array_runs_and_resumes_whatever_was_traced_b
 def test_a_changed_spectrum_is_integrated_again():
     power = [1]
     measure = risk.Spectral(lambda u: (1 - u) ** power[0])
-    assert measure(LAW) == pytest.approx(0.7**2)
+    assert measure(COIN) == pytest.approx(0.7**2)
     power[0] = 2
-    assert measure(LAW) == pytest.approx(0.7**3)
+    assert measure(COIN) == pytest.approx(0.7**3)
 
 
 AGENT = """
@@ -278,7 +292,7 @@ def test_a_hypothesis_class_is_known_by_what_it_computes(tmp_path):
 
 @pytest.mark.slow
 def test_a_sweep_that_stored_only_the_source_goes_on_if_vouched_for_unless_its_optimum_has_moved(tmp_path):
-    namespace = script(HIDING_PLACES["attribute"][0])
+    namespace = script(HIDEOUTS["attribute"][0])
     measure = risk.ExpectedUtility(namespace["u"])
     sweep(tmp_path, risks=measure)
     inputs = {
@@ -289,7 +303,7 @@ def test_a_sweep_that_stored_only_the_source_goes_on_if_vouched_for_unless_its_o
         f"risk.{measure.spec}.function.defaults": "None",
     }
     (tmp_path / "sweep.json").write_text(json.dumps({"version": 1, "episodes": 4, "inputs": inputs}))
-    with pytest.raises(RsjaxWarning, match=IN_DOUBT):
+    with pytest.raises(InputError, match=IN_DOUBT):
         sweep(tmp_path, risks=measure)
     namespace["s"].k = 2.0
     with pytest.raises(InputError, match=r"the optimum of utility:lambda on problem was -0\.5575"):

@@ -146,7 +146,7 @@ def test_instances_with_large_classes_share_a_gpus_block_only_if_their_copies_ar
         for seeds in (64, 8192)
     )
     assert (len(few.jobs), len(many.jobs)) == (1, 2)
-    needs = fit_to_workers(few.jobs, Workers(card(), 1, 10**10), seeds=64, episodes=9, points=9, block_size=None)
+    needs = fit_to_workers(few, Workers(card(), 1, 10**10))
     (block,) = few.new_blocks()
     assert needs.memory > tree_bytes(block.job.batch(block.runs, block.width)) > 10**6
 
@@ -163,7 +163,7 @@ def test_a_sweep_of_a_users_agent_can_move_from_cpus_to_gpus(tmp_path):
     on_cpu, on_gpu = (prepare_sweep(request, device) for device in (Device(), card()))
     assert (on_cpu.jobs[0].shared.referee.push is None) != (on_gpu.jobs[0].shared.referee.push is None)
     rsjax.run(problem, Mine(), "mean", episodes=2, seeds=1, out=tmp_path)
-    assert Manifest.read(tmp_path).admit(on_gpu, tmp_path)["agent"] == [0]  # A changed agent would get a new number.
+    assert Manifest.read(tmp_path).admit(on_gpu, tmp_path)["agent"] == {"Mine": 0}
 
 
 @pytest.mark.slow

@@ -66,7 +66,7 @@ def test_results_of_an_agent_that_has_changed_are_not_taken_for_finished_after_a
 
     sweep(tmp_path, agents=Greedy())
     with monkeypatch.context() as patch:
-        patch.setattr("rsjax.sweep.playing.play_blocks", interrupt)
+        patch.setattr("rsjax.sweep.driver.play_blocks", interrupt)
         with pytest.raises(KeyboardInterrupt), pytest.warns(RsjaxWarning):
             sweep(tmp_path, agents=Greedy(0.1))
     xr.testing.assert_equal(sweep(tmp_path, agents=Greedy(0.1)), sweep(None, agents=Greedy(0.1)))

@@ -5,6 +5,7 @@ import shutil
 import signal
 import time
 import types
+import warnings
 from pathlib import Path
 
 import pytest
@@ -12,8 +13,8 @@ import xarray as xr
 
 import rsjax
 from rsjax import InputError, agents, envs
-from rsjax.sweep.playing import exit_on_sigterm
-from rsjax.sweep.storage import locked
+from rsjax.sweep.checkpoints import locked, take_lock
+from rsjax.sweep.driver import exit_on_sigterm
 from tests.sweep.commands import saves, start, wait_for, write_sweep
 from tests.sweep.toys import Greedy, bandit
 
@@ -153,7 +154,7 @@ def test_an_abandoned_extension_does_not_lock_the_folder(tmp_path, monkeypatch):
 
     def abandon(**changes):
         with monkeypatch.context() as patch:
-            patch.setattr("rsjax.sweep.playing.play_blocks", interrupt)
+            patch.setattr("rsjax.sweep.driver.play_blocks", interrupt)
             with pytest.raises(KeyboardInterrupt):
                 sweep(tmp_path, **changes)
 
@@ -173,6 +174,32 @@ def test_a_sweep_is_extended_past_a_damaged_checkpoint_and_refuses_another_probl
     assert longer.cumulative_regret.values[..., -1].ravel() == pytest.approx([6 * 0.15] * 2, rel=1e-5)
     with pytest.raises(InputError, match=r"mdp\.probability was"):
         sweep(tmp_path, **small, episodes=6, problems=bandit(0.71))
+
+
+@pytest.mark.slow
+def test_the_first_save_of_a_job_that_outlived_its_driver_is_not_taken_for_another_agents(tmp_path):
+    sweep(tmp_path, agents=Greedy(), seeds=1)
+    (tmp_path / "results.nc").unlink()
+    state = next(tmp_path.glob("checkpoints/*/state.npz"))
+    unsaved, lock = state.rename(tmp_path / "unsaved"), take_lock(state.with_name("lock"))
+
+    def save_and_let_go(message, *details):
+        if "waiting" in str(message):
+            unsaved.rename(state)
+            lock.release()
+
+    with warnings.catch_warnings(action="always"):
+        warnings.showwarning = save_and_let_go
+        edited = sweep(tmp_path, agents=Greedy(0.1), seeds=1)
+    assert edited.played_episodes == 400
+
+
+@pytest.mark.slow
+def test_the_policies_of_a_shorter_sweep_do_not_pass_for_those_of_a_longer_one(tmp_path):
+    sweep(tmp_path, seeds=1, keep_policies=True)
+    sweep(tmp_path, seeds=1, episodes=500)
+    with pytest.raises(InputError, match="holds no policy"):
+        rsjax.sweep.open_policy(tmp_path)
 
 
 def test_foreign_results_are_not_overwritten(tmp_path):

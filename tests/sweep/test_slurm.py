@@ -17,7 +17,7 @@ import rsjax
 from rsjax import InputError, RsjaxWarning
 from rsjax.core import memory_budget
 from rsjax.errors import ClusterError
-from rsjax.sweep import Submitit, submitit_jobs
+from rsjax.sweep import Submitit
 from rsjax.sweep import slurm as job_queue
 from rsjax.sweep.executors import Units
 from rsjax.sweep.slurm import JobParameters
@@ -54,7 +54,7 @@ def slurm(tmp_path, monkeypatch):
     monkeypatch.setattr(job_queue, "_LEAST_SECONDS", 0)
     monkeypatch.setattr(job_queue, "_MOST_SECONDS", 0)
     monkeypatch.setattr(job_queue, "_PATIENT_SECONDS", math.inf)
-    monkeypatch.setattr(submitit_jobs, "_SECONDS_AFTER_A_REFUSAL", 0)
+    monkeypatch.setattr(job_queue, "_SECONDS_AFTER_A_REFUSAL", 0)
     return Slurm(tmp_path / "slurm")
 
 
@@ -193,7 +193,7 @@ def test_a_bad_request_is_named_at_once(given):
 @pytest.mark.slow
 def test_a_login_node_sizes_blocks_for_cards_of_16_gb_unless_memory_says_otherwise(slurm, tmp_path, monkeypatch):
     def widths(self, function, units, folder):
-        raise LookupError([[block.width for block in pickle.loads(unit).work.blocks] for unit in units])
+        raise LookupError([[block.width for block in pickle.loads(unit).blocks] for unit in units])
 
     executor = Submitit(units=2, parameters={"gpus_per_node": 1})
     monkeypatch.setattr(Submitit, "map", widths)

@@ -22,7 +22,7 @@ from rsjax import InputError, RsjaxWarning, TooLargeError
 from rsjax.core import memory_budget
 from rsjax.errors import ClusterError
 from rsjax.io.archive import read_archive, write_archive
-from rsjax.sweep import Dask, Submitit, devices, driver, resources, submitit_jobs, worker
+from rsjax.sweep import Dask, Submitit, devices, driver, slurm, worker
 from rsjax.sweep.arguments import Request
 from rsjax.sweep.checkpoints import Checkpoint, take_lock
 from rsjax.sweep.devices import Device, Share, Workers
@@ -152,7 +152,7 @@ def test_a_worker_that_waits_for_a_block_gives_up_with_its_driver(tmp_path):
     held = []
 
     def hold(order):
-        (folder := Checkpoint.of(tmp_path, order.work.blocks[0]).folder).mkdir(parents=True)
+        (folder := Checkpoint.of(tmp_path, order.blocks[0].stored).folder).mkdir(parents=True)
         held.append(take_lock(folder / "lock"))
         warnings.showwarning = lambda *warning: order.lease.unlink()
 
@@ -206,7 +206,7 @@ def test_a_folder_that_cannot_be_locked_is_named(tmp_path, monkeypatch, number, 
 
 @pytest.mark.slow
 def test_local_jobs_divide_the_machine_between_them(monkeypatch):
-    monkeypatch.setattr(submitit_jobs, "own_cores", lambda: 16)
+    monkeypatch.setattr(slurm, "own_cores", lambda: 16)
     one = plan(Workers(Device(), 1, 10**9), seeds=64)[1].memory
     for blocks, jobs in [(100, 16), (5.5, 5), (1, 1)]:
         _, needs = plan(workers_of(Submitit("local", 64), int(blocks * one)), seeds=6400, block_size=64)
@@ -281,7 +281,7 @@ def test_a_cards_own_memory_stands_in_for_the_budget():
     prepared, roomy = plan(Workers(H100, 1, 10**9), seeds=4096, block_size=4096)
     (job,) = prepared.jobs
     assert roomy.device_memory == job.resources.block_bytes(4096)
-    assert plan(Workers(H100, 1, roomy.memory), seeds=4096, block_size=4096)[1] == dataclasses.replace(roomy, fitting=1)
+    assert plan(Workers(H100, 1, roomy.memory), seeds=4096, block_size=4096)[1] == roomy
     with pytest.raises(TooLargeError, match="JAX may use on the NVIDIA H100 is"):
         plan(
             Workers(dataclasses.replace(H100, memory=4096 * job.resources.state), 1, 10**9), seeds=4096, block_size=4096
@@ -311,7 +311,7 @@ def test_instances_that_share_blocks_are_counted_once_and_travel_to_workers(tmp_
     request, workers = Request(problems, Greedy(), "cvar:0.9", **options), Workers(Device(), 2, 10**9)
     prepared, needs = driver.plan_sweep(request, None, workers)
     assert (len(prepared.jobs), needs.blocks) == (1, 2)
-    assert resources.estimate_blocks(prepared.new_blocks(), request.points, workers)[1].memory == needs.memory
+    assert worker.Work(prepared.new_blocks(), request.points, tmp_path, 0).needs(workers)[1].memory == needs.memory
     sent = rsjax.run(problems, Greedy(), "cvar:0.9", **options, out=tmp_path, executor=Own())
     xr.testing.assert_equal(sent, rsjax.run(problems, Greedy(), "cvar:0.9", **options))
 
