@@ -15,7 +15,7 @@ from rsjax.mdp.reach import lattice_rewards
 from rsjax.native.calls import Shape, call, typed
 from rsjax.operators.fitted import fitted_values
 from rsjax.operators.induction import Greedy, of_action
-from rsjax.operators.outcomes import OutcomeWeights, by_pair, checked, has_kernel, mean_of, next_values, sizes_of
+from rsjax.operators.outcomes import OutcomeWeights, by_pair, checked, has_kernel, mean_of, sizes_of
 from rsjax.operators.statistics.counts import BernsteinBonus
 from rsjax.operators.statistics.history import SampledModel
 from rsjax.risk.entropic import certainty_equivalent
@@ -151,7 +151,7 @@ def greedy_maximum(task: Task, step: Index, q: jax.Array) -> Greedy:
 def targets_of(task: Task, step: Index, model: OutcomeWeights, value: jax.Array) -> jax.Array:
     """r + V(s′) for each outcome of one step's model."""
     rewards = lattice_rewards(task.lattice, step, model.shift) if model.reward is None else model.reward
-    return next_values(model, value) + rewards
+    return (jnp.repeat(value, model.span) if model.code is None else value[model.next_state]) + rewards
 
 
 def _to_go(task: Task, step: Index) -> tuple[jax.Array, jax.Array]:

@@ -157,11 +157,6 @@ def predict(model: OutcomeWeights, sums: jax.Array) -> jax.Array:
     return sums if model.features is None else matmul(model.features, materialise(sums))
 
 
-def next_values(model: OutcomeWeights, value: jax.Array) -> jax.Array:
-    """``value[next_state]`` for each outcome of one step's model, from a vector over states."""
-    return jnp.repeat(value, model.span) if model.code is None else value[model.next_state]
-
-
 def next_columns(model: OutcomeWeights, value: jax.Array, width: int) -> jax.Array:
     """``value[next_state, u + shift]`` for each outcome of one step's model, and each u below `width`."""
     padded = resize(value, width + model.span - 1)

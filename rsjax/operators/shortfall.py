@@ -116,7 +116,8 @@ def _definition(window: StageWindows, proper: bool, task: Task, model: OutcomeWe
         now, less, allowed = model.at(step), at_step(bonus, step), at_step(task.allowed, step)
         if now.radius is not None:
             now, following = optimistic_step(task, window, step, now, following)
-        if width >= _LEAST_SERIAL_WIDTH and _suits_serial_form(now):
+        few_terms = np.ndim(now.code) == 3 and now.weight[0].size <= _MOST_SERIAL_TERMS
+        if width >= _LEAST_SERIAL_WIDTH and few_terms and for_cpu():
             return _state_by_state(now, less, allowed, following, width)
         return greedy_minimum(expectation(now, following, width) - less[..., None], allowed, floor=0)
 
@@ -158,11 +159,6 @@ def _with_bernstein(task: Task, model: OutcomeWeights, bonus: BernsteinBonus) ->
         return bonus._minimise(task, step, now.weight, following, worst, high - low, 1.0)
 
     return run_induction(task, window, (_at_horizon(task, window),) * 2, back_up, (None, None))
-
-
-def _suits_serial_form(model: OutcomeWeights) -> bool:
-    few_terms = np.ndim(model.next_state) == 3 and model.weight[0].size <= _MOST_SERIAL_TERMS
-    return few_terms and for_cpu()
 
 
 def _state_by_state(

@@ -92,7 +92,7 @@ def test_posterior_draws_have_the_dirichlet_marginals():
 
 
 @pytest.mark.slow
-def test_a_long_vector_of_gamma_draws_has_each_entrys_law():
+def test_a_long_vector_of_gamma_draws_has_each_entrys_distribution():
     shapes = np.array([0.004, 0.5, 3.0, 400.0])
     draws = np.asarray(jax.jit(log_gamma)(jax.random.key(0), np.tile(shapes, 50_000))).reshape(-1, 4)
     for shape, column in zip(shapes, draws.T, strict=True):

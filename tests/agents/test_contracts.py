@@ -35,7 +35,7 @@ TABLE = {
     "uniform": (agents.Uniform(), CVAR),
     "neural-disrl": (agents.NeuralDisRL(members=2, width=16, atoms=7, batch_size=16, capacity=500), CVAR),
 }
-QUICK = "rs-disrl-low-rank", "rs-disrl-v lsr", "posterior-sampling models"  # Those with a menu.
+QUICK = "rs-disrl-low-rank", "posterior-sampling models"
 
 
 @functools.cache

@@ -66,7 +66,7 @@ def test_it_plans_when_a_count_has_doubled(pooled):
         return collections.Counter((step * (not pooled), pair) for episode in history for step, pair in episode)
 
     def doubled(now, then):
-        return any(count >= 2 * then[place] for place, count in now.items())
+        return any(count >= 2 * then[pair] for pair, count in now.items())
 
     problem, agent = awkward(states=4, outcomes=3), agents.LinearCVaR(bonus=0.5, pooled=pooled)
     assert_follows(problem, agent, {"rule": "doubling"}, visits, doubled)

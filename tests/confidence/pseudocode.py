@@ -1,6 +1,6 @@
 """Algorithms 4, 5, 6, 8 and 9 as the paper prints them, in NumPy: every set is rebuilt from the whole history.
 
-Nothing here comes from rsjax. A kernel is [S, A, S, M], the joint law of the next state and the reward 0 to M − 1. A
+Nothing here comes from rsjax. A kernel is [S, A, S, M], the chance of each next state and reward 0 to M − 1. A
 policy is a list of [S, levels, A] probabilities. A trajectory is a list of (s, y, a, r, s').
 """
 
@@ -21,7 +21,7 @@ def log(probability):
 
 
 def cvar(probs, tau):
-    """Of a law on 0, 1, 2, ..."""
+    """Of a distribution on 0, 1, 2, ..."""
     returns = np.arange(len(probs))
     return max(b - probs @ np.maximum(b - returns, 0) / tau for b in returns)
 
@@ -54,10 +54,10 @@ def model_mle(classes, trajectories, beta):
 
 
 class ModelLSR:
-    """Algorithm 4. With `reward_law` [S, A, S, M] the target is mixed over it; without, it is F at the outcome seen."""
+    """Algorithm 4. The target is mixed over `reward_distribution` [S, A, S, M], or else is F at the outcome seen."""
 
-    def __init__(self, classes, beta, reward_law):
-        self.classes, self.beta, self.reward_law = classes, beta, reward_law
+    def __init__(self, classes, beta, reward_distribution):
+        self.classes, self.beta, self.reward_distribution = classes, beta, reward_distribution
         self.history = [[] for _ in classes]
 
     def step_set(self, h):
@@ -81,43 +81,49 @@ class ModelLSR:
             inside = predicted[:, self.step_set(h)]
             x = first_best(inside.max(1) - inside.min(1))  # Eq. (2)
             width += max(abs(one - other).max() for one, other in itertools.product(inside.T, repeat=2))
-            law = np.eye(span)[r] if self.reward_law is None else self.reward_law[s, a, to]
-            self.history[h].append((sum(p * cdf(h + 1, x - m, to, y + m) for m, p in enumerate(law)), predicted[x]))
+            distribution = np.eye(span)[r] if self.reward_distribution is None else self.reward_distribution[s, a, to]
+            self.history[h].append(
+                (sum(p * cdf(h + 1, x - m, to, y + m) for m, p in enumerate(distribution)), predicted[x])
+            )
         return width
 
 
 class VersionSpace:
-    """What Algorithms 8 and 9 share, for one policy. ``laws[h]`` is [J, S, levels, A, X].
+    """What Algorithms 8 and 9 share, for one policy. ``distributions[h]`` is [J, S, levels, A, X].
 
-    In greedy play `policy` is a function, which gives the action from a candidate's laws [A, X] and the reward so far.
+    In greedy play `policy` is a function, from a candidate's distributions [A, X] and the reward so far to an action.
     """
 
-    def __init__(self, laws, policy, gamma):
-        self.laws, self.policy, self.gamma = laws, policy, gamma
-        self.targets = [len(step) for step in laws[1:]] + [1]
+    def __init__(self, distributions, policy, gamma):
+        self.distributions, self.policy, self.gamma = distributions, policy, gamma
+        self.targets = [len(step) for step in distributions[1:]] + [1]
         self.history = [[[] for _ in range(count)] for count in self.targets]
 
     def at(self, h, s, y):
-        return self.laws[h][:, s, min(y, self.laws[h].shape[2] - 1)]
+        return self.distributions[h][:, s, min(y, self.distributions[h].shape[2] - 1)]
 
     def following(self, h, target, s, y):
-        """The law of the reward-to-go from step h + 1 under the policy."""
-        if h + 1 == len(self.laws):
+        """The distribution of the reward-to-go from step h + 1 under the policy."""
+        if h + 1 == len(self.distributions):
             return np.ones(1)
-        laws = self.at(h + 1, s, y)[target]
-        return laws[self.policy(laws, y)] if callable(self.policy) else rule(self.policy, h + 1, s, y) @ laws
+        distributions = self.at(h + 1, s, y)[target]
+        return (
+            distributions[self.policy(distributions, y)]
+            if callable(self.policy)
+            else rule(self.policy, h + 1, s, y) @ distributions
+        )
 
     def chains(self):
         sets = [[self.step_set(h, target) for target in range(count)] for h, count in enumerate(self.targets)]
-        every = itertools.product(*(range(len(step)) for step in self.laws), [0])
-        return {f[:-1] for f in every if all(sets[h][f[h + 1]][f[h]] for h in range(len(self.laws)))}
+        every = itertools.product(*(range(len(step)) for step in self.distributions), [0])
+        return {f[:-1] for f in every if all(sets[h][f[h + 1]][f[h]] for h in range(len(self.distributions)))}
 
 
 class ValueMLE(VersionSpace):
     """Algorithm 9."""
 
     def step_set(self, h, target):
-        likelihood = sum(self.history[h][target], np.zeros(len(self.laws[h])))
+        likelihood = sum(self.history[h][target], np.zeros(len(self.distributions[h])))
         return likelihood >= likelihood.max() - self.gamma
 
     def add(self, trajectory, draws):
@@ -132,7 +138,7 @@ class ValueLSR(VersionSpace):
     """Algorithm 8."""
 
     def step_set(self, h, target):
-        past, zero = self.history[h][target], np.zeros(len(self.laws[h]))
+        past, zero = self.history[h][target], np.zeros(len(self.distributions[h]))
         centre = first_best(-sum(((cdfs - sample) ** 2 for sample, cdfs in past), zero))
         return sum(((cdfs - cdfs[centre]) ** 2 for _, cdfs in past), zero) <= self.gamma  # Eq. (8)
 

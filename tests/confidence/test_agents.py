@@ -123,8 +123,8 @@ def test_low_rank_records_the_regret_of_what_it_played():
 def test_regression_targets_of_a_randomised_policy_are_those_of_the_bellman_operator():
     mdp = envs.hidden_arm(gap=0.3, horizon=3).mdp
     policy = TablePolicy.from_levels(np.random.default_rng(0).dirichlet([1, 1], (3, 2, 3)), mdp.lattice)
-    laws = rsjax.bellman.reward_to_go(mdp, policy)[1]
-    expected = np.einsum("sya,syax->syx", policy.blocks[0][1, :, :2], laws).cumsum(-1)
+    distributions = rsjax.bellman.reward_to_go(mdp, policy)[1]
+    expected = np.einsum("sya,syax->syx", policy.blocks[0][1, :, :2], distributions).cumsum(-1)
     np.testing.assert_allclose(jax.jit(next_cdfs)(mdp, policy)[0, :, :2, 1:4], expected, atol=1e-6)
 
 

@@ -85,9 +85,15 @@ def test_policies_and_values_are_built_from_what_comes_before(folder):
     tables = {"values": {"kind": "closure"}, "policies": {"kind": "all", "markov": True}}
     problem = attach_classes(truth(folder), tables | {"models": {"kind": "file", "path": "both.csv"}}, folder)
     assert (len(problem.policies), problem.values.counts[-1]) == (8, 2)
-    np.savez(folder / "laws.npz", **{f"step_{h}": laws[:, :, 0] for h, laws in enumerate(problem.values.laws)})
+    np.savez(
+        folder / "distributions.npz",
+        **{f"step_{h}": distributions[:, :, 0] for h, distributions in enumerate(problem.values.laws)},
+    )
     io.save_policy(folder / "policy.npz", problem.policies[3])
-    tables = {"values": {"kind": "file", "path": "laws.npz"}, "policies": {"kind": "list", "paths": ["policy.npz"]}}
+    tables = {
+        "values": {"kind": "file", "path": "distributions.npz"},
+        "policies": {"kind": "list", "paths": ["policy.npz"]},
+    }
     stored = attach_classes(truth(folder), tables, folder)
     assert (len(stored.policies), stored.values.counts) == (1, problem.values.counts)
     assert attach_classes(stored, {"policies": {"kind": "softmax", "path": "soft.npz"}}, folder).policies.randomised

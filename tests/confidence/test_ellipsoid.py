@@ -155,7 +155,7 @@ def test_an_oce_whose_best_threshold_is_a_kink_between_the_returns():
 
 
 def test_rounding_does_not_cost_a_strong_seeker_of_risk_its_optimism():
-    bases = [from_arrays([[[1.0]]], [0, 1, 2], reward_probs=[[law]], horizon=1) for law in np.eye(3)]
+    bases = [from_arrays([[[1.0]]], [0, 1, 2], reward_probs=[[distribution]], horizon=1) for distribution in np.eye(3)]
     fit = MixtureFit.empty(1, 3)
     fit = fit.replace(weight=fit.weight.add(jnp.array([0, 1, 0])[None, :, None] - 1 / 3))
     problem = rsjax.Problem(bases[1], models=hypotheses.linear_mixture(bases))

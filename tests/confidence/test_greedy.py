@@ -27,17 +27,17 @@ def models():
     return hypotheses.ModelClass.of(map(mdp_of, KERNELS[:2]))
 
 
-def greedy(threshold, laws, so_far):
+def greedy(threshold, distributions, so_far):
     """The action with the least mean shortfall."""
-    return pseudocode.first_best(-laws @ np.maximum(threshold - so_far - np.arange(laws.shape[1]), 0))
+    return pseudocode.first_best(-distributions @ np.maximum(threshold - so_far - np.arange(distributions.shape[1]), 0))
 
 
 def believed(first):
     """The best CVaR of a first-step candidate [S, A, X], and the largest threshold that has it."""
     values = []
     for b in range(H + 1):
-        law = sum(START[s] * first[s, greedy(b, first[s], 0)] for s in range(S))
-        values.append(b - law @ np.maximum(b - np.arange(H + 1), 0) / CVAR.tau)
+        distribution = sum(START[s] * first[s, greedy(b, first[s], 0)] for s in range(S))
+        values.append(b - distribution @ np.maximum(b - np.arange(H + 1), 0) / CVAR.tau)
     return max(values), H - pseudocode.first_best(values[::-1])
 
 
@@ -47,9 +47,9 @@ def believed(first):
 )
 def test_it_plays_greedily_on_the_most_optimistic_chain_of_the_literal_version_spaces(models, name, literal, radius):
     problem = Problem(models[0], values=hypotheses.greedy_closure(models, CVAR))
-    laws, counts = problem.values.laws, problem.values.counts
-    values, own = zip(*map(believed, laws[0][:, :, 0]), strict=True)
-    spaces = {b: literal(laws, functools.partial(greedy, b), radius) for b in sorted(set(own))}
+    distributions, counts = problem.values.laws, problem.values.counts
+    values, own = zip(*map(believed, distributions[0][:, :, 0]), strict=True)
+    spaces = {b: literal(distributions, functools.partial(greedy, b), radius) for b in sorted(set(own))}
     shapes = [(len(spaces), counts[1]), (len(spaces), counts[2]), (1, 1)]
     agent, task = agents.RSDisRLV(name, radius), Task.of(problem)
     np.testing.assert_allclose(agent.resolve(task, CVAR, 25).prepare(task, CVAR).values, values)
@@ -80,8 +80,8 @@ def test_it_plays_greedily_on_the_most_optimistic_chain_of_the_literal_version_s
 
 
 @pytest.fixture(scope="module")
-def every_law():
-    """The return law of each of the 4,096 deterministic policies of the state and the reward so far, in model 0."""
+def every_distribution():
+    """Model 0's return distribution under each of the 4,096 deterministic policies of the state and reward so far."""
     occupancy = np.zeros((1, S, H + 1))
     occupancy[0, :, 0] = START
     for h in range(H):
@@ -98,22 +98,22 @@ def kinked(returns):
 
 
 MEASURES = {
-    "entropic": (risk.Entropic(1.5), lambda laws, z: -np.log(laws @ np.exp(-1.5 * z)) / 1.5),
-    "var": (risk.VaR(0.3), lambda laws, z: (laws.cumsum(1) < 0.3).sum(1)),
-    "oce": (risk.OCE(kinked), lambda laws, z: (z + laws @ np.asarray(kinked(z[:, None] - z))).max(1)),
-    "utility": (risk.ExpectedUtility(jax.numpy.sqrt), lambda laws, z: laws @ np.sqrt(z)),
+    "entropic": (risk.Entropic(1.5), lambda distributions, z: -np.log(distributions @ np.exp(-1.5 * z)) / 1.5),
+    "var": (risk.VaR(0.3), lambda distributions, z: (distributions.cumsum(1) < 0.3).sum(1)),
+    "oce": (risk.OCE(kinked), lambda distributions, z: (z + distributions @ np.asarray(kinked(z[:, None] - z))).max(1)),
+    "utility": (risk.ExpectedUtility(jax.numpy.sqrt), lambda distributions, z: distributions @ np.sqrt(z)),
 }
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", MEASURES)
-def test_the_optimal_values_of_the_truth_promise_and_reach_the_best_of_all_policies(every_law, name):
+def test_the_optimal_values_of_the_truth_promise_and_reach_the_best_of_all_policies(every_distribution, name):
     (measure, definition), mdp = MEASURES[name], mdp_of(KERNELS[0])
     task = Task.of(Problem(mdp, values=hypotheses.optimal_values(hypotheses.ModelClass.of([mdp]), measure)))
     prepared, returns = agents.RSDisRLV().resolve(task, measure, 1).prepare(task, measure), np.arange(H + 1.0)
     cdf = pseudocode.cdf_to_go([KERNELS[0]] * H, step_rules(mdp, prepared.policies.policy(0, [0] * H)))
     played = np.diff([START @ [cdf(0, x, s, 0) for s in range(S)] for x in range(-1, H + 1)])
-    best = definition(every_law, returns).max()
+    best = definition(every_distribution, returns).max()
     np.testing.assert_allclose([prepared.values[0], definition(played[None], returns)[0]], best, rtol=1e-6)
 
 

@@ -62,14 +62,14 @@ def mdp_of(kernel):
 
 
 def product_class(rewards):
-    """Per-step kernels, their problem and the shared reward law. The first candidates rule some outcomes out."""
+    """Per-step kernels, their problem and the shared reward distribution. The first kernels rule some outcomes out."""
     rng = np.random.default_rng(3)
     shape = {"independent": (1, 1, S, A, 1), "dependent": (1, 1, S, A, S), "unknown": (H, 3, S, A, S)}[rewards]
-    law, arrival = rng.dirichlet(np.ones(M), shape), rng.dirichlet(np.ones(S), (H, 3, S, A))
+    distribution, arrival = rng.dirichlet(np.ones(M), shape), rng.dirichlet(np.ones(S), (H, 3, S, A))
     arrival[:, 0, 0, 0] = [1, 0]
-    classes = arrival[..., None] * law
+    classes = arrival[..., None] * distribution
     models = hypotheses.product_models([[mdp_of(kernel) for kernel in step] for step in classes])
-    shared = None if rewards == "unknown" else np.broadcast_to(law[0, 0], (S, A, S, M))
+    shared = None if rewards == "unknown" else np.broadcast_to(distribution[0, 0], (S, A, S, M))
     return classes, Problem(models[14], models=models), shared
 
 
@@ -102,8 +102,11 @@ def test_likelihood_sets(agent):
 def test_algorithm_4(rewards, measure, radius, stored, monkeypatch):
     if not stored:
         monkeypatch.setattr(distributional, "MOST_STORED_ENTRIES", 0)
-    classes, problem, law = product_class(rewards)
-    plans, literal = hypotheses.optimal_plans(problem.models, measure), pseudocode.ModelLSR(classes, radius, law)
+    classes, problem, distribution = product_class(rewards)
+    plans, literal = (
+        hypotheses.optimal_plans(problem.models, measure),
+        pseudocode.ModelLSR(classes, radius, distribution),
+    )
     thetas, sizes = list(itertools.product(*classes)), set()
     assert (agents.ModelLSR().prepare(Task.of(problem), measure).cdfs.table is not None) == stored
     for violation, choice, seen, *_, width in record(problem, agents.RSDisRLM("lsr", radius), measure, 80):
@@ -133,15 +136,18 @@ def value_problem():
 )
 def test_version_spaces(value_problem, name, literal, radius):
     problem, classes = value_problem, value_problem.policies
-    laws, shapes = problem.values.laws, agents.ValueEstimator.shapes(Task.of(problem))
-    spaces = [literal(laws, step_rules(problem.mdp, policy), radius) for policy in classes]
-    first = [np.einsum("s,sa,jsax->jx", problem.mdp.start, space.policy[0][:, 0], laws[0][:, :, 0]) for space in spaces]
-    values = [pseudocode.cvar(law, 0.4) for law in np.concatenate(first)]
-    every, sizes = np.array(list(itertools.product(*(range(len(step)) for step in laws), [0]))), set()
+    distributions, shapes = problem.values.laws, agents.ValueEstimator.shapes(Task.of(problem))
+    spaces = [literal(distributions, step_rules(problem.mdp, policy), radius) for policy in classes]
+    first = [
+        np.einsum("s,sa,jsax->jx", problem.mdp.start, space.policy[0][:, 0], distributions[0][:, :, 0])
+        for space in spaces
+    ]
+    values = [pseudocode.cvar(distribution, 0.4) for distribution in np.concatenate(first)]
+    every, sizes = np.array(list(itertools.product(*(range(len(step)) for step in distributions), [0]))), set()
     for violation, choice, seen, key, starts, _, width in record(problem, agents.RSDisRLV(name, radius), CVAR, 30):
         counts = [rules * targets for rules, targets, _ in shapes]
         draws = np.split(np.asarray(jax.random.uniform(key, (sum(counts),))), np.cumsum(counts)[:-1])
-        members = np.zeros((len(classes), len(laws[0])), bool)
+        members = np.zeros((len(classes), len(distributions[0])), bool)
         for index, space in enumerate(spaces):
             tail = classes.rest_of[0][index]
             rules = [classes.rule_of[1][tail], classes.rule_of[2][classes.rest_of[1][tail]], 0]
@@ -150,8 +156,8 @@ def test_version_spaces(value_problem, name, literal, radius):
             assert set(map(tuple, every[kept, :-1].tolist())) == chains
             members[index, [chain[0] for chain in chains]] = True
             own = space.add(steps(seen), [draws[h].reshape(shapes[h][:2])[rules[h]] for h in range(H)])
-            assert index != choice // len(laws[0]) or width == pytest.approx(own)
+            assert index != choice // len(distributions[0]) or width == pytest.approx(own)
             sizes.add(len(chains))
-        np.testing.assert_array_equal(starts.reshape(-1, len(laws[0]))[classes.rest_of[0]] <= 0, members)
+        np.testing.assert_array_equal(starts.reshape(-1, len(distributions[0]))[classes.rest_of[0]] <= 0, members)
         assert_optimistic(choice, members.ravel(), values)
     assert len(sizes) > 10

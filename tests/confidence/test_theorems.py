@@ -88,8 +88,8 @@ def random_pair(seed):
     rng = np.random.default_rng(seed)
     kernels = rng.dirichlet(np.ones(S * M), (2, H, S, A)).reshape(2, H, S, A, S, M)
     kernels[0] = (nearness := rng.random()) * kernels[1] + (1 - nearness) * kernels[0]
-    laws = kernels / kernels.sum(-1, keepdims=True)
-    mdps = [from_arrays(kernels[i].sum(-1), range(M), reward_probs=laws[i], horizon=H) for i in range(2)]
+    distributions = kernels / kernels.sum(-1, keepdims=True)
+    mdps = [from_arrays(kernels[i].sum(-1), range(M), reward_probs=distributions[i], horizon=H) for i in range(2)]
     return kernels, mdps, rng.dirichlet(np.ones(A), (H, S, H))
 
 
@@ -125,12 +125,12 @@ def test_lemma_f2(seed):
     policy, rng = TablePolicy.from_levels(table, mdp.lattice), np.random.default_rng(seed)
     noise = 0.2 * rng.random()
     chain = [
-        (1 - noise) * laws + noise * rng.dirichlet(np.ones(laws.shape[-1]), laws.shape[:-1])
-        for laws in bellman.reward_to_go(near, policy)
+        (1 - noise) * distributions + noise * rng.dirichlet(np.ones(distributions.shape[-1]), distributions.shape[:-1])
+        for distributions in bellman.reward_to_go(near, policy)
     ]
     images = [bellman.backup(mdp, h, chain[h + 1], table[h + 1, :, : h + 2]) for h in range(H - 1)]
     pairs = zip(chain, [*images, bellman.backup(mdp, H - 1)], strict=True)
-    errors = [np.abs((laws - image).cumsum(-1)).max(-1) for laws, image in pairs]
+    errors = [np.abs((distributions - image).cumsum(-1)).max(-1) for distributions, image in pairs]
     expected = sum(
         p * errors[h][cell] for p, visits in trajectories(kernels[1], table) for h, cell in enumerate(visits)
     )

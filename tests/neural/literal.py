@@ -1,4 +1,4 @@
-"""A NeuralPolicy's laws and choices in plain NumPy, from its stored arrays."""
+"""A NeuralPolicy's distributions and choices in plain NumPy, from its stored arrays."""
 
 import numpy as np
 from scipy.special import softmax
@@ -21,8 +21,8 @@ def _network(weights, policy, width, outputs, step, observation, surplus, action
     return np.maximum(np.maximum(first, 0) @ kernel2 + bias2, 0) @ kernel3 + bias3
 
 
-def law(policy, *inputs):
-    """The mean of the members' laws at (step, observation, surplus, action)."""
+def distribution(policy, *inputs):
+    """The mean of the members' distributions at (step, observation, surplus, action)."""
     size = policy.support[2]
     logits = [
         _network(fitted, policy, policy.width, size, *inputs)
@@ -37,17 +37,17 @@ def least_shortfall(policy, step, observation, surplus, discounts=None):
     shortfall = np.maximum(-surplus - atoms_of(policy), 0)
     exists = [a for a in range(policy.num_actions) if policy.allowed is None or policy.allowed[0, observation, a]]
     discounts = np.zeros(policy.num_actions) if discounts is None else discounts
-    return min(exists, key=lambda a: law(policy, step, observation, surplus, a) @ shortfall - discounts[a])
+    return min(exists, key=lambda a: distribution(policy, step, observation, surplus, a) @ shortfall - discounts[a])
 
 
 def project(atoms, values, probs):
     """The categorical projection of Bellemare, Dabney and Munos (2017), one value at a time."""
     projected = np.zeros(len(atoms))
     for value, mass in zip(values, probs, strict=True):
-        place = (np.clip(value, atoms[0], atoms[-1]) - atoms[0]) / (atoms[1] - atoms[0])
-        below = min(int(place), len(atoms) - 2)
-        projected[below] += mass * (below + 1 - place)
-        projected[below + 1] += mass * (place - below)
+        position = (np.clip(value, atoms[0], atoms[-1]) - atoms[0]) / (atoms[1] - atoms[0])
+        below = min(int(position), len(atoms) - 2)
+        projected[below] += mass * (below + 1 - position)
+        projected[below + 1] += mass * (position - below)
     return projected
 
 

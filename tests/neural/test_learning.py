@@ -107,7 +107,7 @@ def test_termination_ends_the_reward_to_go_under_entropic_risk_in_float64():
     neutral, averse = (jax.tree.map(lambda leaf, i=i: np.asarray(leaf)[i], policies) for i in range(2))
     assert [int(neutral(step, [1.0], 0.0)) for step in range(3)] == [1, 1, 0]
     assert int(averse(0, [1.0], 0.0)) == 0
-    assert literal.law(neutral, 1, [1.0], 0.0, 0) @ literal.atoms_of(neutral) == pytest.approx(2, abs=0.1)
+    assert literal.distribution(neutral, 1, [1.0], 0.0, 0) @ literal.atoms_of(neutral) == pytest.approx(2, abs=0.1)
 
 
 @pytest.mark.slow

@@ -50,15 +50,15 @@ def test_the_bellman_target_matches_a_literal_computation(policy):
         else:
             there = step[i] + 1, following[i], surplus[i] + reward[i]
             chosen.add(action := literal.least_shortfall(policy, *there))
-            expected = literal.project(atoms, reward[i] + atoms, literal.law(policy, *there, action))
+            expected = literal.project(atoms, reward[i] + atoms, literal.distribution(policy, *there, action))
         np.testing.assert_allclose(target, expected.cumsum(), atol=1e-5)
     assert chosen == {0, 1, 2}
 
 
-def test_the_threshold_is_chosen_from_the_law_before_the_start_state(policy):
+def test_the_threshold_is_chosen_from_the_distribution_before_the_start_state(policy):
     atoms = literal.atoms_of(policy)
     candidates = np.arange(atoms[0], atoms[-1] + 0.1, 0.25)
-    values = [b - literal.law(policy, -1, 0, -b, 0) @ np.maximum(b - atoms, 0) / 0.3 for b in candidates]
+    values = [b - literal.distribution(policy, -1, 0, -b, 0) @ np.maximum(b - atoms, 0) / 0.3 for b in candidates]
     assert policy.threshold == candidates[np.argmax(values)]
 
 
@@ -88,16 +88,18 @@ def test_the_losses_are_cross_entropy_and_squared_cdf_error():
 def test_a_spectral_utility_bounds_the_measure_from_below_and_touches_it(measure):
     """ρ(Z′) − ρ(Z) ≥ E u(Z′) − E u(Z) for every Z′, with equality to first order."""
     support, rng = Support(0.5, -3, 9), np.random.default_rng(0)
-    law, *others = rng.dirichlet(np.ones(9), 20)
-    table = jax.jit(spectral_utility, static_argnums=1)(measure, support, law)
-    value = measure(Distribution(support.atoms, law))
+    distribution, *others = rng.dirichlet(np.ones(9), 20)
+    table = jax.jit(spectral_utility, static_argnums=1)(measure, support, distribution)
+    value = measure(Distribution(support.atoms, distribution))
     utilities = np.interp(support.atoms - value, support.surpluses, table)
     # Where the slope changes, the table is off by at most half a cell.
     slack = np.abs(np.diff(table, 2)).sum() / 2
     for other in others:
-        assert measure(Distribution(support.atoms, other)) - value >= (other - law) @ utilities - slack
-        change = (measure(Distribution(support.atoms, law + 1e-6 * (other - law))) - value) / 1e-6
-        assert change == pytest.approx((other - law) @ utilities, abs=slack * np.abs(other - law).max())
+        assert measure(Distribution(support.atoms, other)) - value >= (other - distribution) @ utilities - slack
+        change = (measure(Distribution(support.atoms, distribution + 1e-6 * (other - distribution))) - value) / 1e-6
+        assert change == pytest.approx(
+            (other - distribution) @ utilities, abs=slack * np.abs(other - distribution).max()
+        )
 
 
 def test_the_buffer_keeps_the_latest_live_steps_and_members_see_different_halves():

@@ -110,6 +110,7 @@ def test_backward_induction_within_a_return_range(proper):
             assert_same_induction(*induce(counts), True)
 
 
+@pytest.mark.slow
 def test_backward_induction_skips_nothing_that_negative_weights_or_bonuses_would_change():
     with jax.enable_x64(True):
         task, (*_, counts) = learners_data("ragged", True)

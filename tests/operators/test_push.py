@@ -29,16 +29,16 @@ def test_evaluation_and_rollouts_agree_with_numpy(name, randomised, backend):
     table = weights / weights.sum(-1, keepdims=True) if randomised else weights.argmax(-1)
     offset = 1 - np.array(mdp.lattice.levels[:-1]) // 2
     policy = TablePolicy((table if randomised else table.astype(np.int8),), offset, mdp.num_actions, mdp.lattice)
-    law, prepared = rsjax.evaluate(mdp, policy), prepare_push(mdp)
+    distribution, prepared = rsjax.evaluate(mdp, policy), prepare_push(mdp)
     assert isinstance(prepared, tuple) == name.startswith("independent")
     assert isinstance(prepared, Reachable if backend == "jax" else type(None)) == name.startswith("sparse")
     for form in [prepared, *[None] * isinstance(prepared, Reachable)]:
-        np.testing.assert_allclose(jax.jit(forward_push)(mdp, policy, form), law.probs, atol=1e-6)
+        np.testing.assert_allclose(jax.jit(forward_push)(mdp, policy, form), distribution.probs, atol=1e-6)
     if name in ("joint, unrolled", "sparse, discounted"):
         played = rollouts(mdp, policy, jax.random.split(jax.random.key(0), 40_000))
         sampled = np.bincount(played.level[:, -1], minlength=mdp.lattice.size) / 40_000
-        assert np.abs(sampled.cumsum() - law.cdf()).max() < 1.95 / 200  # Kolmogorov's bound at 0.1%.
-        np.testing.assert_allclose(played.reward.sum(1), law.atoms[played.level[:, -1]], atol=1e-4)
+        assert np.abs(sampled.cumsum() - distribution.cdf()).max() < 1.95 / 200  # Kolmogorov's bound at 0.1%.
+        np.testing.assert_allclose(played.reward.sum(1), distribution.atoms[played.level[:, -1]], atol=1e-4)
 
 
 @pytest.mark.slow
