@@ -78,7 +78,7 @@ def run(
             agents, settings, problems or risk measures plays only what is new. An agent is played again if it has
             changed, or if code of yours in its runs has. Any other change is refused.
         memory: The budget for arrays, such as "2GB". By default, half of the memory of the machine, or of each
-            worker. Arrays on a GPU have the card's memory instead.
+            worker. Arrays on a GPU have the card's memory instead, which for a Slurm job is taken to be this.
         executor: A `Submitit` or `Dask` to run on, which needs `out`. By default, all of this machine.
         checkpoint_seconds: The most work that a crash can lose.
         keep_policies: Whether to store each run's last policy in `out`, for `rsjax.sweep.open_policy`.
@@ -133,10 +133,9 @@ class RunOptions:
             raise InputError(f"executor is {executor!r}; give rsjax.sweep.Dask(address) or rsjax.sweep.Submitit().")
         if out is None and (executor is not None or self.keep_policies):
             raise InputError("executor and keep_policies need a folder to write to; set out.")
-        folder = Path(out or "")
-        if not (nearest := next(filter(os.path.lexists, [folder, *folder.absolute().parents]))).is_dir():
-            fault = "which is a file" if nearest == folder else f"and {nearest} is a file"
-            raise InputError(f"out is {folder}, {fault}; give a folder.")
+        if out and not (nearest := next(filter(os.path.lexists, [Path(out), *Path(out).absolute().parents]))).is_dir():
+            fault = "which is a file" if nearest == Path(out) else f"and {nearest} is a file"
+            raise InputError(f"out is {out}, {fault}; give a folder.")
 
     @functools.cached_property
     def workers(self) -> Workers:
@@ -163,7 +162,8 @@ def execute(request: Request, options: RunOptions, attributes: Mapping[str, obje
 
 def play_sweep(sweep: Sweep, options: RunOptions, attributes: Mapping[str, object] | None) -> xr.Dataset:
     """Play what the folder lacks of a prepared sweep, and gather its results. With no `out` the folder is temporary."""
-    check_playable(sweep, options)
+    with native.pinned():
+        check_playable(sweep, options)
     out = tempfile.TemporaryDirectory() if options.out is None else contextlib.nullcontext(options.out)
     with options.driving(), native.pinned(), out as path, locked(folder := Path(path).absolute()):
         store = Store(folder, sweep, gather.outline(sweep))
