@@ -9,7 +9,6 @@ import reprlib
 from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any
 
-import chex
 import jax
 import numpy as np
 
@@ -146,10 +145,9 @@ def check_shapes(problem: Any, **arrays: tuple[Any, str]) -> None:
     for name, (array, shape) in arrays.items():
         if array is None:
             continue
-        axes = shape.split()
-        try:
-            chex.assert_shape(array, [sizes.get(axis) for axis in axes])
-        except AssertionError:
+        axes, found = shape.split(), np.shape(array)
+        wanted = ((length, sizes.get(axis, length)) for axis, length in zip(axes, found, strict=True))
+        if len(found) != len(axes) or not all(n in size if isinstance(size, set) else n == size for n, size in wanted):
             known = "".join(f", {axis} = {sizes[axis]}" for axis in axes if axis in sizes)
-            raise InputError(f"{name} has shape {np.shape(array)}; it must be [{', '.join(axes)}]{known}.") from None
-        sizes = dict(zip(axes, array.shape, strict=True)) | sizes
+            raise InputError(f"{name} has shape {found}; it must be [{', '.join(axes)}]{known}.")
+        sizes = dict(zip(axes, found, strict=True)) | sizes
