@@ -11,7 +11,7 @@ from click.testing import CliRunner
 import rsjax
 from rsjax import agents, envs, hypotheses, risk
 from rsjax.analysis import regret_bound, regret_rate
-from rsjax.cli import figures
+from rsjax.cli import reports
 from rsjax.core import InputError
 from tests.plot.studies import entries
 
@@ -228,8 +228,8 @@ def test_the_command_line_draws_the_theorems_of_a_configuration(mixture_sweep, t
     )
     words = [str(mixture_sweep), "--out", str(tmp_path / "bound.svg"), "--theorems", str(config)]
     with plt.rc_context({"svg.fonttype": "none"}):
-        CliRunner().invoke(figures.plot, words, catch_exceptions=False)
+        CliRunner().invoke(reports.plot, words, catch_exceptions=False)
     picture = (tmp_path / "bound.svg").read_text(encoding="utf-8")
     assert "m[delta=0.5]: Theorem 6.5 is vacuous up to" in picture
     assert "L × set widths" in picture
-    assert "leave out --variable" in CliRunner().invoke(figures.plot, [*words, "--over", "seed"]).output
+    assert "leave out --variable" in CliRunner().invoke(reports.plot, [*words, "--over", "seed"]).output

@@ -6,7 +6,7 @@ import pytest
 
 import rsjax
 from rsjax import InputError, agents, analysis, envs
-from rsjax.cli.reports import describe
+from rsjax.analysis.reports import describe
 from rsjax.sweep.arguments import Request
 
 PUT = envs.american_put()
