@@ -19,7 +19,6 @@ class Folder:
     """The folder of a configuration file, from which its paths start."""
 
     path: Path
-    memory: int | str | None = None  # OLD: it is not used.
 
     def locate(self, name: str) -> Path:
         """The file called `name`."""

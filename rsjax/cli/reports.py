@@ -178,10 +178,3 @@ def _sweep_of(path: Path | None) -> dict[str, Any]:
         return {}
     request = sweep_of(read_config(path)[0].model_copy(update={"executor": None, "tune": None}), path, out=Path())[0]
     return {"problem": request.problems, "agents": {entry.name: entry.agent for entry in request.entries}}
-
-
-def describe(results: "Dataset") -> str:  # OLD: use rsjax.analysis.reports.describe
-    """The summary."""
-    from rsjax.analysis import reports
-
-    return reports.describe(results)
