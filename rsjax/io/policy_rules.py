@@ -299,7 +299,7 @@ def _rows_of_rules(policy: EndlessPolicy, mdp: MDP) -> _Rows:
     policy._check_before_push(mdp)
     rules = policy._markov_rules()
     chances = rules if policy.randomised else rules[..., None] == np.arange(mdp.num_actions)
-    live = reachable(mdp, (chances > 0).any(0)) & ~mdp.terminal
+    live = reachable(mdp, chances.max(0) > 0) & ~mdp.terminal
     step, state, action = np.nonzero(chances * live[:, None])
     rows = ({} if policy.stationary else {"step": step}) | {"state": state, "action": action}
     return rows | ({"action_probability": chances[step, state, action]} if policy.randomised else {})

@@ -33,20 +33,12 @@ class Labels:
 
     def state_index(self, state: Id) -> int:
         """The index of the state with this id. The id may be given as text."""
-        return _index("state", state, self.states)
-
-    def action_index(self, action: Id) -> int:
-        """The index of the action with this id. The id may be given as text."""
-        return _index("action", action, self.actions)
-
-
-def _index(what: str, wanted: Id, ids: tuple[Id, ...]) -> int:
-    if wanted in ids:
-        return ids.index(wanted)
-    for index, candidate in enumerate(ids):
-        if str(candidate) == str(wanted).strip():
-            return index
-    raise unknown(what, wanted, ids)
+        if state in self.states:
+            return self.states.index(state)
+        for index, candidate in enumerate(self.states):
+            if str(candidate) == str(state).strip():
+                return index
+        raise unknown("state", state, self.states)
 
 
 class MDP(Node):

@@ -188,7 +188,7 @@ class TablePolicy(TabularPolicy):
         level = 0 if self.lattice is None else np.rint(so_far / self.lattice.step) - self.lattice.base[step]
         return self._choose_by_level(step, state, level)
 
-    def _choose_by_level(self, step: int, state: np.ndarray, level: Scalar) -> np.ndarray:
+    def _choose_by_level(self, step: int, state: Index, level: Scalar) -> np.ndarray:
         table = self._tables[step]
         column = np.minimum(np.maximum(level + int(np.asarray(self.offset)[step]), 0), table.shape[1] - 1)
         return table[state, column.astype(np.intp)]
