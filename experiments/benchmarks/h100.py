@@ -115,15 +115,8 @@ def row(kind, name, width, sharding):
         if depth == 1 and loop.kind == "While" and any(loop is inner for inner, *_ in legs.loops())
     )
     within = list(episode.loops(in_graph))
-    waits, estimate = sum(not in_graph for _, in_graph, _ in within), job.resources.block_bytes(width)
-    figures = [
-        f"{width:,}",
-        episode.kernels(),
-        len(within) - 1,
-        waits,
-        format_bytes(memory),
-        f"{estimate / memory:.2f}",
-    ]
+    waits = sum(not in_graph for _, in_graph, _ in within)
+    figures = [f"{width:,}", episode.kernels(), len(within) - 1, waits, format_bytes(memory)]
     return " | ".join(map(str, [f"| `{kind}`", name, *figures])) + " |"
 
 
@@ -134,8 +127,8 @@ def main():
     parser.add_argument("--runs", type=int, help="the runs in a block, in place of the default for the card")
     given, sharding = parser.parse_args(), card()
     print(f"jax {jax.__version__}, compiled for an {NAME} and not run\n")
-    print("| agent | problem | runs | kernels | inner loops | host waits | memory | estimate over memory |")
-    print("|---" * 8 + "|")
+    print("| agent | problem | runs | kernels | inner loops | host waits | memory |")
+    print("|---" * 7 + "|")
     for kind, name in cases(given.problem or PROBLEMS, given.kinds):
         print(row(kind, name, given.runs, sharding), flush=True)
 
