@@ -113,7 +113,8 @@ class _Search:
             children: list[tuple[Any, float, np.ndarray, float]] = []
             while queue and len(children) < _CELLS_A_ROUND and -queue[0][0] > self.value + gap:
                 ceiling, _, cell = heapq.heappop(queue)
-                children += [(child, -ceiling, *cells.tangent(child)) for child in cells.split(cell, self.value)]
+                parts: Iterable[Any] = cells.split(cell, self.value)
+                children += [(child, -ceiling, *cells.tangent(child)) for child in parts]
             responses = (yield from self.ask([child[2] for child in children])) if children else []
             for (cell, ceiling, _, constant), response in zip(children, responses, strict=True):
                 bound = min(ceiling, constant - float(response.expected))

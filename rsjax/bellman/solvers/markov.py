@@ -102,8 +102,9 @@ class _Exponential(Markov):
     def find(self) -> Found:
         self.neutral = self.request.neutral
         plain = self.neutral.answer(self.mdp)
-        actions, *bracket = self._plan(self.accuracy.width(plain.mean, plain.distribution) or CLOSED)
-        found = Found(self.mdp, markov_policy(self.mdp, actions), *bracket, self.planner.method, to_go=plain.to_go)
+        actions, value, lower, upper = self._plan(self.accuracy.width(plain.mean, plain.distribution) or CLOSED)
+        policy = markov_policy(self.mdp, actions)
+        found = Found(self.mdp, policy, value, lower, upper, self.planner.method, to_go=plain.to_go)
         if np.array_equal(actions, self.neutral.action):
             found.having(plain.distribution, plain.mean)
         if found.distribution.exact and found.upper > found.lower:
