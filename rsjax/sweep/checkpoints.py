@@ -225,6 +225,7 @@ class Store:
                 if not {*names.RUN_DIMENSIONS, "optimum_lower", "optimum_upper"} <= {*results.indexes, *results}:
                     raise DamagedFileError(f"{path} has lost a dimension or its optima.")
                 self._check_optima(results)
+                complete = bool(names.seal_of(path)) and set(self.sweep.variables) <= set(results)
                 seeds, episodes = results.seed.values.tolist(), int(results.episode[-1])
                 (cells, rest), (our_cells, our_rest) = _summary(results), _summary(expected)
         except DamagedFileError:
@@ -237,8 +238,8 @@ class Store:
                 f"{self.folder} holds results of other agents, problems or risk measures, and no checkpoints from "
                 "which to gather them again. Run what is new in another folder: summary, plot and export take several."
             )
-        # Where the results have no checksum, the checkpoints are the better source.
-        return (cells, rest) == (our_cells, our_rest) and (bool(names.seal_of(path)) or not gatherable)
+        # Where the results lack their checksum or a variable, the checkpoints are the better source.
+        return (cells, rest) == (our_cells, our_rest) and (complete or not gatherable)
 
     def _check_covers(self, left_out: set[int], episodes: int, holder: str, advice: str) -> None:
         """Refuse a request that leaves out seeds or episodes which `holder` has finished."""
