@@ -8,6 +8,7 @@ all the records up to it. The system frees a lock if its process dies.
 import contextlib
 import dataclasses
 import errno
+import functools
 import json
 import shutil
 import warnings
@@ -34,6 +35,7 @@ Arrays = dict[str, np.ndarray]
 _STATE, _RECORDS, _VERSION = "rsjax checkpoint", "rsjax records", 1
 _UNWRITABLE = errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOSPC, errno.EDQUOT
 _SECONDS_BETWEEN_TRIES = 0.2
+_name = functools.partial(jax.tree_util.keystr, simple=True, separator="/")  # Of an array, from its path in a state.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -169,16 +171,12 @@ def wait_for_lock(path: Path, give_up: Callable[[], bool] = lambda: False) -> fi
     return lock
 
 
-def _name(path: jax.tree_util.KeyPath) -> str:
-    return jax.tree_util.keystr(path, simple=True, separator="/")
-
-
 class Store:
     """A sweep in a folder that this process holds. Making one records the sweep there, or refuses it."""
 
     def __init__(self, folder: Path, sweep: Sweep, outline: xr.Dataset) -> None:
         self.folder, self.sweep, request, manifest = folder, sweep, sweep.request, Manifest.read(folder)
-        self.numbers = numbers = manifest.admit(sweep, folder)
+        self.manifest, self.numbers = manifest, (numbers := manifest.admit(sweep, folder))
         settings, problems = list(numbers["agent"].items()), [numbers["problem"][label] for label in request.problems]
         risks = [numbers["risk"][risk.spec] for risk in request.risks]
         self.numbered = {at: (settings[at[0]][1], problems[at[1]], risks[at[2]]) for at in sweep.played}

@@ -84,7 +84,7 @@ def run(
         keep_policies: Whether to store each run's last policy in `out`, for `rsjax.sweep.open_policy`.
         progress: Whether to show a progress bar. By default, in a terminal or a notebook.
         same_code: Says that your own code is that which played the runs in `out`, where no hash can tell: if it calls
-            back to Python, or after a change of rsjax, JAX or the back end. Such a sweep is otherwise refused.
+            back to Python, or after a change of rsjax, JAX or the back end. Those runs are otherwise played again.
 
     Returns:
         ``cumulative_regret(agent, problem, risk, seed, episode)``, its `regret_error`, the optima, and the agents'
@@ -171,6 +171,7 @@ def play_sweep(sweep: Sweep, options: RunOptions, attributes: Mapping[str, objec
             timing = _play(blocks := store.blocks(), sweep.request, folder, options)  # Each block saves itself.
             if not store.finished:
                 gather.write_results(folder, sweep, blocks, store.outline.assign_attrs(timing, **attributes or {}))
+                store.manifest.supersede(store.numbers["agent"], folder)
             if options.keep_policies:
                 gather.write_policies(folder, sweep, blocks)
         if options.out is not None:

@@ -127,11 +127,6 @@ class Order(Work):
         """Where the worker leaves its faults."""
         return self.lease.with_suffix(f".{Checkpoint.of(self.folder, self.blocks[0].stored).folder.name}.json")
 
-    def saved(self) -> int:
-        """The sum of its blocks' finished episodes."""
-        checkpoints = (Checkpoint.of(self.folder, block.stored) for block in self.blocks)
-        return sum(checkpoint.header().episode for checkpoint in checkpoints if checkpoint.exists)
-
     def stands(self) -> bool:
         """Whether the driver still wants the work. NFS may answer `stat` from its cache, but not `open`."""
         try:
@@ -152,10 +147,11 @@ def distribute(order: Order, needs: Estimate, executor: Executor, progress: Call
             cloudpickle.register_pickle_by_value(module)
     cuts = itertools.pairwise(len(order.blocks) * index // needs.units for index in range(needs.units + 1))
     parts = [dataclasses.replace(order, blocks=order.blocks[first:end]) for first, end in cuts]
-    saved = [part.saved() for part in parts]
+    saved = [sum(block.done for block in part.blocks) for part in parts]
 
     def advanced(index: int) -> bool:
-        before, saved[index] = saved[index], parts[index].saved()
+        checkpoints = (Checkpoint.of(order.folder, block.stored) for block in parts[index].blocks)
+        before, saved[index] = saved[index], sum(own.header().episode for own in checkpoints if own.exists)
         return saved[index] > before
 
     units = Units(map(cloudpickle.dumps, parts), needs, advanced)

@@ -2,8 +2,7 @@
 
 Checkpoints name their runs by the numbers in these lists, which never change, so a request may add to a sweep and
 reorder it. Runs are reused only if they are known to be the same: by their settings, their arrays, and the hash of any
-users' code. A changed agent gets a new number, and its earlier runs serve again if the change is undone. Where no hash
-can tell, the sweep is refused unless the user passes `same_code`.
+users' code. Otherwise their agent gets a new number. Its earlier runs stay, and serve again if the change is undone.
 """
 
 import dataclasses
@@ -36,9 +35,9 @@ _SETTINGS = "record", "dtype", "rollouts", "block_size", "labelled"
 _DEEPEST = 24
 UNDO = "Undo the change to resume it, or choose another folder."
 _DOUBT = (
-    "the code in the runs of agents.{} cannot be compared with that which played them, since it calls back to Python, "
-    "or rsjax, JAX or the back end has changed. If you have not edited it, pass same_code=True (--same-code). If you "
-    "have, give the agent another label, or choose another folder."
+    "the code in the runs of agents.{} cannot be compared with the stored one, since it calls back to Python, or "
+    "rsjax, JAX or the back end has changed. Unless you stop this and pass same_code=True (--same-code), it is taken "
+    "as edited"
 )
 
 
@@ -118,6 +117,12 @@ class Manifest:
         agents = self._admit_agents(sweep, _as_stored(sweep, keys), folder)
         return {"agent": agents, "problem": by_problem, "risk": by_risk}
 
+    def supersede(self, played: dict[str, int], folder: Path) -> None:
+        """Store that the results are now those of these agents, so that `same_code` means no other version of them."""
+        for number, old in enumerate(self.agents):
+            old.superseded |= played.get(old.name, number) != number
+        self.write(folder)
+
     def attributes(self, played: dict[str, int]) -> dict[str, str]:
         """What the results keep of it, so that figures and combined results know an agent that was edited.
 
@@ -153,10 +158,12 @@ class Manifest:
                 changes.setdefault(now.name, f"no stored version of agents.{now.name} is known to be this one")
             elif change := now.change_from(old):
                 changes[now.name], old.superseded = change, True
-            elif now.is_same(old) or sweep.request.same_code:
+            elif now.is_same(old):
+                numbers.setdefault(now.name, number)
+            elif sweep.request.same_code:  # It means the newest version in doubt, even if its replay has begun.
                 numbers[now.name] = number
             else:
-                raise InputError(f"in {folder}, {_DOUBT.format(now.name)}")
+                changes[now.name] = _DOUBT.format(now.name)
         unused, replayed = sorted(set(range(len(self.agents))) - set(numbers.values())), dict[str, str]()
         for row, (now, entry) in enumerate(zip(wanted, sweep.request.entries, strict=True)):
             equals = (number for number in unused if now.is_same(self.agents[number]))

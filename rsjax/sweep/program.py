@@ -213,16 +213,13 @@ class RunResources:
 
     def block_size(self, device: Device, preferred: int | None) -> int:
         """The runs in one block: a power of two, unless the agent prefers a size."""
+        most = _TINY_RUNS if self.tiny else min(_CPU_BLOCK_BYTES // self.run, _MOST_CPU_RUNS)
         if device.platform != "cpu":
             room = ((device.memory or _UNKNOWN_ACCELERATOR_BYTES) - self.shared) // _ACCELERATOR_SHARE
-            return _power_of_two(min(room // self.run, _MOST_ACCELERATOR_RUNS))
-        if preferred is not None:
+            most = min(room // self.run, _MOST_ACCELERATOR_RUNS)
+        elif preferred is not None:
             return preferred
-        return _TINY_RUNS if self.tiny else _power_of_two(min(_CPU_BLOCK_BYTES // self.run, _MOST_CPU_RUNS))
-
-
-def _power_of_two(limit: int) -> int:
-    return 1 << (max(limit, 1).bit_length() - 1)
+        return 1 << (max(most, 1).bit_length() - 1)
 
 
 def _has_loop(jaxpr: core.Jaxpr) -> bool:

@@ -94,7 +94,7 @@ def test_a_sweep_of_the_second_release_opens_whole_and_goes_on_as_the_release_wo
 def test_released_runs_that_may_differ_from_todays_are_not_reused(archive, run, message, tmp_path):
     with tarfile.open(archive) as opened:
         opened.extractall(tmp_path, filter="data")
-    with pytest.raises((rsjax.InputError, rsjax.RsjaxWarning), match=message):  # The tests turn warnings into errors.
+    with pytest.raises(rsjax.RsjaxWarning, match=message):  # The tests turn the warning into an error.
         run(tmp_path / "sweep")
 
 

@@ -146,29 +146,32 @@ def test_a_small_entry_of_a_captured_array_that_is_edited_in_place_is_seen(tmp_p
         assert final(sweep(tmp_path, agents=agent)) == pytest.approx(4 * 0.3 * 0.2, rel=1e-5)
 
 
-def test_code_behind_a_callback_goes_on_only_if_it_is_said_to_be_the_same(tmp_path):
+def test_code_behind_a_callback_is_played_again_unless_it_is_said_to_be_the_same(tmp_path):
     number, one = [20], jax.ShapeDtypeStruct((), np.float32)
     agent = leaning(lambda: jax.pure_callback(lambda: np.float32(number[0] / 100), one))
     assert final(sweep(tmp_path, agents=agent)) == pytest.approx(4 * 0.3 * 0.8, rel=1e-5)
     number[0] = 50
-    with pytest.raises(InputError, match=IN_DOUBT):
-        sweep(tmp_path, agents=agent)
-    assert final(sweep(tmp_path, agents={"edited": agent})) == pytest.approx(4 * 0.3 * 0.5, rel=1e-5)
-    number[0] = 20
+    with pytest.warns(RsjaxWarning, match=IN_DOUBT):
+        assert final(sweep(tmp_path, agents=agent)) == pytest.approx(4 * 0.3 * 0.5, rel=1e-5)
     longer = sweep(tmp_path, agents=agent, episodes=6, same_code=True)
-    assert (longer.played_episodes, final(longer)) == (2, pytest.approx(6 * 0.3 * 0.8, rel=1e-5))
+    assert (longer.played_episodes, final(longer)) == (2, pytest.approx(6 * 0.3 * 0.5, rel=1e-5))
 
 
 @pytest.mark.slow
 def test_after_an_upgrade_the_user_can_vouch_for_the_version_that_played_last(tmp_path, monkeypatch):
+    def interrupt(*arguments):
+        raise KeyboardInterrupt
+
     first, second = leaning(lambda: 0.2), leaning(lambda: 0.5)
     sweep(tmp_path, agents=first)
     with pytest.warns(RsjaxWarning, match=CHANGED):
         sweep(tmp_path, agents=second)
     sweep(tmp_path, agents=first)
     upgrade(monkeypatch)
-    with pytest.raises(InputError, match=IN_DOUBT):
-        sweep(tmp_path, agents=first, episodes=6)
+    with monkeypatch.context() as patch:  # The user reads the warning, and stops the sweep.
+        patch.setattr("rsjax.sweep.driver.play_blocks", interrupt)
+        with pytest.raises(KeyboardInterrupt), pytest.warns(RsjaxWarning, match=IN_DOUBT):
+            sweep(tmp_path, agents=first, episodes=6)
     longer = sweep(tmp_path, agents=first, episodes=6, same_code=True)
     assert (longer.played_episodes, final(longer)) == (2, pytest.approx(6 * 0.3 * 0.8, rel=1e-5))
     assert sweep(tmp_path, agents=first, episodes=7).played_episodes == 1
@@ -303,7 +306,7 @@ def test_a_sweep_that_stored_only_the_source_goes_on_if_vouched_for_unless_its_o
         f"risk.{measure.spec}.function.defaults": "None",
     }
     (tmp_path / "sweep.json").write_text(json.dumps({"version": 1, "episodes": 4, "inputs": inputs}))
-    with pytest.raises(InputError, match=IN_DOUBT):
+    with pytest.raises(RsjaxWarning, match=IN_DOUBT):
         sweep(tmp_path, risks=measure)
     namespace["s"].k = 2.0
     with pytest.raises(InputError, match=r"the optimum of utility:lambda on problem was -0\.5575"):
