@@ -88,7 +88,7 @@ def test_a_huge_cost_makes_no_array_larger():
     estimates = [rsjax.sweep.estimate(m, agents.UCBVI(), "mean", episodes=100, seeds=1) for m in (small, huge, larger)]
     assert estimates[2].memory <= estimates[1].memory <= 1.1 * estimates[0].memory
     jobs = [prepare_sweep(Request(mdp, agents.UCBVI(), "mean", 100, 1)).jobs[0] for mdp in (small, huge)]
-    assert jobs[1].resources.state <= jobs[0].resources.state
+    assert jobs[1].resources.shared <= jobs[0].resources.shared  # The arrays of the problem and its referee.
     regret = rsjax.run(huge, agents.UCBVI(bonus=1e-9), "mean", episodes=9, seeds=1).cumulative_regret.squeeze()
     np.testing.assert_allclose(regret[[0, -1]], [0, 5 * (10**6 - 1)])  # It tries each action once at each step.
 
