@@ -160,7 +160,9 @@ class _Player:
         while episode < points[-1] and (stops or not self._stopping()):
             started, chunk = time.monotonic(), compiled.chunk
             reached, bounds, count = _next_bounds(points, episode, chunk, program.stops(block.width))
-            carry, records, faults = compiled.advance(shared, batch, carry, bounds, *np.int32([count, len(reached)]))
+            carry, records, faults = compiled.advance(
+                shared, batch, carry, bounds, *map(np.int32, (count, len(reached)))
+            )
             if (row := (faults := jax.device_get(faults)).earliest()) is not None:
                 run = block.runs[min(row, runs - 1)]  # A spare row repeats the last run.
                 self.warnings.setdefault((run[0], run[2]), member(faults, row).report(job.name(run)))

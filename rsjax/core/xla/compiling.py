@@ -32,7 +32,7 @@ _GPU_OPTIONS: dict[str, Any] = {
 }
 
 
-def compile_for(lowered: jax.stages.Lowered, platform: str, **more: str | int) -> jax.stages.Compiled:
+def compile_for(lowered: jax.stages.Lowered, platform: str, **more: Any) -> jax.stages.Compiled:
     """Compile a lowered program, with `more` options. On a GPU, those that the user has set in XLA_FLAGS hold.
 
     On a CPU, jaxlib 0.10 drops the barriers of `materialise` before it fuses, which costs up to four times the time.
