@@ -106,7 +106,7 @@ class Replan(Agent):
     def plan(self, context: Context, state: ReplanState, key: jax.Array) -> Decision:
         if state.evidence is None:
             growth, last = 2.0 if self.rule == "doubling" else self.growth, state.plan.episode
-            due = context.episode - last >= (growth - 1) * (1 - 1e-6) * last  # Rounding must not delay a plan.
+            due = jnp.asarray(context.episode - last >= (growth - 1) * (1 - 1e-6) * last)  # Rounding must not delay it.
         else:
             due = jnp.asarray(state.doubled) | (context.episode == 0)
         plan = replace_if(due, lambda: self._new_plan(context, state.learned, state.evidence, key), state.plan)

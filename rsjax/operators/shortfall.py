@@ -116,7 +116,7 @@ def _definition(window: StageWindows, proper: bool, task: Task, model: OutcomeWe
         now, less, allowed = model.at(step), at_step(bonus, step), at_step(task.allowed, step)
         if now.radius is not None:
             now, following = optimistic_step(task, window, step, now, following)
-        few_terms = np.ndim(now.code) == 3 and now.weight[0].size <= _MOST_SERIAL_TERMS
+        few_terms = now.code is not None and now.code.ndim == 3 and now.weight[0].size <= _MOST_SERIAL_TERMS
         if width >= _LEAST_SERIAL_WIDTH and few_terms and for_cpu():
             return _state_by_state(now, less, allowed, following, width)
         return greedy_minimum(expectation(now, following, width) - less[..., None], allowed, floor=0)

@@ -129,7 +129,7 @@ class RealCounts(Counts):
         )
 
 
-def _kernel(counts: Counts, states: Array, actions: Array, shifts: Array) -> Counts:
+def _kernel(counts: PyTree, states: Array, actions: Array, shifts: Array) -> PyTree:
     """`Counts._add` in place. The kernel writes over its tables, so each run of a batch needs its own."""
     tables = {name: table for name in ("count", "code") if (table := getattr(counts, name)) is not None}
     call = jax.ffi.ffi_call(
