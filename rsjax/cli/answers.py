@@ -111,7 +111,7 @@ def describe(found: Answer) -> str:
     """An answer in words."""
     solution, lattice, sense = found.solution, found.solution.mdp.lattice, found.solution.sense
     limit = f"; wider than was asked, for lack of {_LIMITS[solution.limit]}" if solution.limit else ""
-    markov = solution.policy.is_markov  # type: ignore[attr-defined]  # Every policy that `solve` gives has it.
+    markov = solution.policy.is_markov
     lines = [
         f"{found.data['risk']}: {solution.risk.describe()}",
         _line("value", _bounded(found.data, "the optimum and this policy's true value lie") + limit),

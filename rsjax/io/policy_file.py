@@ -209,7 +209,7 @@ def _check_same(policy: Policy, stored: PolicyContext, wanted: PolicyContext) ->
                 f"the policy is for the {what} {shorten(', '.join(map(str, saved)))}, and the problem has "
                 f"{shorten(', '.join(map(str, given)))}; load the problem that it was made for."
             )
-    if stored.discount != wanted.discount and policy._markov_rules() is None:
+    if stored.discount != wanted.discount and not policy.is_markov:
         raise InputError(
             f"the policy acts on rewards discounted by {stored.discount:g}, and the problem's discount is "
             f"{wanted.discount:g}; give the same discount."

@@ -38,3 +38,34 @@ def test_a_new_kind_is_saved_loaded_played_scored_and_exported(kind, tmp_path, m
     np.testing.assert_array_equal(played.action[:, 1], jnp.less(played.reward[:, 0], 0))
     assert rsjax.bellman.score(HISTORY, policy, "cvar:0.1").value == pytest.approx(best.value)
     assert io.policy_table(HISTORY, policy).equals(io.policy_table(HISTORY, best.policy))
+
+
+class OpenLoop(rsjax.Policy):
+    actions: jax.Array
+
+    is_markov = True
+    horizon = property(lambda self: len(self.actions))
+
+    def action_probs(self, step, observation, so_far):
+        return jax.nn.one_hot(jnp.asarray(self.actions)[step], 2)
+
+
+def test_a_markov_kind_is_scored_exactly_and_exported_without_the_reward_so_far():
+    mdp = rsjax.mdp.from_outcomes([0, 0], [0, 1], [0, 0], [1, 1], [1, np.pi], horizon=3, discount=0.9)
+    score = rsjax.bellman.score(mdp, plan := OpenLoop(np.array([1, 0, 1])), "cvar:0.5")
+    assert score.lower == score.upper == pytest.approx(np.pi + 0.9 + 0.81 * np.pi, rel=1e-12)
+    assert list(io.policy_table(mdp, plan)) == ["step", "state", "action", "visit_probability"]
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda *given: rsjax.bellman.score(*given, "mean"),
+        rsjax.evaluate,
+        io.policy_table,
+        lambda *given: rsjax.mdp.rollout(*given, jax.random.key(0)),
+    ],
+)
+def test_a_kind_for_another_horizon_is_refused(use):
+    with pytest.raises(rsjax.InputError, match="horizon 1, and the problem has 2"):
+        use(HISTORY, OpenLoop(np.array([1])))

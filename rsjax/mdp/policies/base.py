@@ -1,8 +1,9 @@
 """What every policy can do, and what makes one valid: wherever it can get to, it must choose among actions that exist.
 
 To add a kind of policy, subclass `Policy` and write `action_probs`. It can then be played, scored and exported. To
-save and load it too, list it in `KINDS` of `rsjax.io.policy_file`. It needs none of the private methods: they have
-defaults, which a stored kind overrides where it can answer faster or more exactly.
+save and load it too, list it in `KINDS` of `rsjax.io.policy_file`. Only the library's own kinds serve an infinite
+horizon. A new kind needs none of the private methods: they have defaults, which a stored kind overrides where it
+can answer faster or more exactly.
 """
 
 import itertools
@@ -58,7 +59,17 @@ class Policy(Node):
     """A policy of the augmented MDP (Section 5): π_h(a | observation, reward so far).
 
     A subclass is a pytree that gives `action_probs`. A threshold that it acts on is one of its own fields.
+    If it has a whole number `horizon`, it is refused on a problem with another. If it sets ``is_markov = True``, to say
+    that it ignores the reward so far, it is scored and exported without one.
     """
+
+    if TYPE_CHECKING:
+
+        @property
+        def is_markov(self) -> bool: ...
+
+    else:
+        is_markov = False
 
     def action_probs(self, step: Index, observation: Index, so_far: Scalar) -> jax.Array:
         """The A probabilities at `step` (from 0).
@@ -125,7 +136,7 @@ class Policy(Node):
 
     def _check_sizes(self, wanted: Sizes) -> None:
         """Refuse a problem of other sizes."""
-        if (horizon := getattr(self, "horizon", None)) not in (wanted.horizon, math.inf, None):
+        if isinstance(horizon := getattr(self, "horizon", None), int) and horizon != wanted.horizon:
             raise InputError(
                 f"the policy is for horizon {horizon}, and the problem has {wanted.horizon}; use one horizon."
             )
@@ -138,7 +149,10 @@ class Policy(Node):
 
 
 class TabularPolicy(Policy):
-    """A policy that looks up its choice by the state's index. A subclass writes `_choose`, which also takes scalars."""
+    """A policy that looks up its choice by the state's index. It is the base of the library's stored kinds.
+
+    Beside `action_probs`, a subclass writes `_choose`, which also takes scalars, and has the four sizes below.
+    """
 
     if TYPE_CHECKING:  # A subclass gives each of these as a field, a property or a class attribute.
 
@@ -188,6 +202,7 @@ def check_form(world: World, given: object) -> None:
     if isinstance(policy, TabularPolicy):
         policy._check_sizes(wanted)
         return
+    Policy._check_sizes(policy, wanted)
     check_methods(policy, Policy, ["action_probs"])
 
     def ask(seen: jax.Array) -> None:

@@ -380,11 +380,11 @@ def tabulate(mdp: MDP, policy: Policy) -> TablePolicy:
 
 
 def tabulate_whole(mdp: MDP, policy: Policy) -> TablePolicy:
-    """The action probabilities of `policy` at every step, state and level."""
+    """The action probabilities of `policy` at every step and state, and at every level unless it is Markov."""
     lattice = mdp.lattice
 
     def block(stage: range) -> jax.Array:
-        levels = np.arange(lattice.levels[stage[-1]])
+        levels = np.arange(1 if policy.is_markov else lattice.levels[stage[-1]])
         so_far = lattice.step * (np.asarray(lattice.base[stage.start : stage.stop], np.float64)[:, None] + levels)
         over_levels = jax.vmap(policy.action_probs, (None, None, 0))
         over_states = jax.vmap(over_levels, (None, 0, None))
