@@ -20,7 +20,7 @@ from rsjax.core import format_bytes
 from rsjax.core.xla.compiling import compile_for
 from rsjax.core.xla.tuning import targeting
 from rsjax.sweep import program
-from rsjax.sweep.arguments import Request
+from rsjax.sweep.arguments import SweepRequest
 from rsjax.sweep.benchmark import PROBLEMS, case, cases
 from rsjax.sweep.cells import prepare_sweep
 from rsjax.sweep.devices import Device
@@ -103,7 +103,7 @@ def compiled(job, width, sharding):
 
 
 def row(kind, name, width, sharding):
-    request = Request(*case(kind, name), episodes=1000, seeds=1, reference=False)
+    request = SweepRequest(*case(kind, name), episodes=1000, seeds=1, reference=False)
     job = prepare_sweep(request, H100).jobs[0]
     width = width or job.width
     launches, memory = compiled(job, width, sharding)

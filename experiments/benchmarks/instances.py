@@ -5,7 +5,7 @@ import time
 
 import rsjax
 from rsjax import agents, envs
-from rsjax.sweep.arguments import Request
+from rsjax.sweep.arguments import SweepRequest
 from rsjax.sweep.cells import prepare_sweep
 from rsjax.sweep.devices import Device
 
@@ -27,7 +27,7 @@ def seconds(problems, seeds, episodes):
 def set_up(runs):
     """The seconds from a request to the arguments of its first block on a GPU."""
     started = time.perf_counter()
-    request = Request(envs.zero_mean(), agents.LinearCVaR(), "cvar:0.2", episodes=10_000, seeds=runs)
+    request = SweepRequest(envs.zero_mean(), agents.LinearCVaR(), "cvar:0.2", episodes=10_000, seeds=runs)
     block = prepare_sweep(request, Device("gpu")).new_blocks()[0]
     block.job.batch(block.runs, block.width)
     return time.perf_counter() - started

@@ -25,7 +25,7 @@ from rsjax.mdp.unrounded import problem_on_its_lattice
 from rsjax.operators.statistics.ridge import MixtureFit
 from rsjax.referee import referee_for
 from rsjax.risk import RiskMeasure, parse
-from rsjax.sweep.arguments import Agents, Problems, Request, Risks
+from rsjax.sweep.arguments import Agents, Problems, Risks, SweepRequest
 from rsjax.sweep.results_file import configuration_of, played_as
 
 Episodes = int | Sequence[int] | np.ndarray
@@ -247,7 +247,7 @@ class SweepTheorems:
         if not isinstance(problems, Mapping) and len(labels) > 1:
             raise InputError(f"the sweep had {len(labels)} problems; give them as a mapping from their labels.")
         specs = values_at(results.risk) if risks is None else risks
-        request = Request(problems, agents, specs, self._stored["episodes"], seeds=1, name=labels[0])
+        request = SweepRequest(problems, agents, specs, self._stored["episodes"], seeds=1, name=labels[0])
         self._originals = dict(zip(request.problems, request.originals, strict=True))
         # An agent's name is its label with the settings that were swept. Either may have been given as the label.
         self._agents = {name: entry.agent for entry in request.entries for name in (entry.label, entry.name)}

@@ -128,6 +128,8 @@ def score(problem: ProblemLike, policy: Policy, risk: RiskMeasure | str) -> Scor
     risk, accuracy = single_risk(risk), Accuracy.of()
     check_form(single(problem), policy)
     with on_host("score", problem, risk, policy) as mdp, current_policy(policy):
+        if policy.is_markov and policy._markov_rules() is None and not policy._true_rewards:
+            policy = check_policy(mdp, policy)
         rules, unrounded = policy._markov_rules(), policy._needs_true_rewards(mdp)
         if rules is not None and (markov_planner(risk) or (unrounded and form_of(risk).single_tail())):
             found = _score_markov(mdp, policy, rules, risk, accuracy)

@@ -7,7 +7,6 @@ import dataclasses
 import functools
 import inspect
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 import pydantic
@@ -144,12 +143,12 @@ class _Values(_Table):
 TABLES = {"models": _Models, "policies": _Policies, "values": _Values}
 
 
-def attach_classes(problem: ProblemLike, tables: Mapping[str, Any], folder: Path | str) -> Problem:
+def attach_classes(problem: ProblemLike, tables: Mapping[str, Any], folder: Folder) -> Problem:
     """`problem` with the classes that `tables` describe, in place of any that it had. Paths start from `folder`."""
     problem = as_problem(problem)
     for name in (name for name in TABLES if tables.get(name) is not None):
         try:
-            problem = problem.replace(**{name: TABLES[name](problem, Folder(Path(folder))).build(tables[name])})
+            problem = problem.replace(**{name: TABLES[name](problem, folder).build(tables[name])})
         except InputError as error:
             raise type(error)(f"[env.{name}]: {error}") from None
     return problem

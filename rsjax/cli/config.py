@@ -27,7 +27,7 @@ from rsjax.io.files import decode, read_bytes
 from rsjax.io.sources import is_named, load
 from rsjax.mdp import Environment, ProblemLike, as_problem
 from rsjax.sweep import Dask, Grid, ProblemGrid, Submitit, driver
-from rsjax.sweep.arguments import INSTANCE, MOST_PROBLEMS, Problems, Request
+from rsjax.sweep.arguments import INSTANCE, MOST_PROBLEMS, Problems, SweepRequest
 from rsjax.sweep.driver import RunOptions
 from rsjax.sweep.tuning import Tuning, tune
 
@@ -132,11 +132,11 @@ def _explain(error: Mapping[str, Any]) -> str:
     return f"{where} is {error['input']!r}; it {wanted}."
 
 
-def sweep_of(config: Config, path: Path, **given: object) -> tuple[Request, RunOptions, Tuning | None]:
+def sweep_of(config: Config, path: Path, **given: object) -> tuple[SweepRequest, RunOptions, Tuning | None]:
     """The sweep that the file at `path` describes. Arguments of `run` that are `given` go before the file's."""
     arguments = {key: getattr(config, key) for key in _RunArguments.model_fields}
     arguments |= {key: value for key, value in given.items() if value is not None}
-    folder, learners = Folder(path.parent), {}
+    folder, learners = Folder(path.parent, arguments["memory"]), {}
     if config.executor is not None:
         with _within("executor"):
             check_choice("kind", config.executor.kind, _EXECUTORS)
@@ -256,7 +256,7 @@ def _problem(env: Env, params: dict[str, Any], folder: Folder) -> ProblemLike:
     if (env.models, env.policies, env.values) != (None, None, None):
         from rsjax.cli.classes import attach_classes
 
-        problem = attach_classes(problem, dict(env), folder.path)
+        problem = attach_classes(problem, dict(env), folder)
     return problem if env.return_range is None else as_problem(problem).replace(return_range=env.return_range)
 
 

@@ -1,14 +1,16 @@
 """The files that a configuration names: data, and users' own classes and functions. Loading those runs their code."""
 
+import contextlib
 import dataclasses
 import importlib
 import os
 import sys
 import types
+import zipfile
 from pathlib import Path
 from typing import Any
 
-from rsjax.core import InputError, unknown
+from rsjax.core import InputError, check_memory, memory_budget, unknown
 from rsjax.core.numerics import digest
 from rsjax.core.user_code import own_frames
 from rsjax.sweep.executors import PLUGIN_PREFIX
@@ -16,15 +18,24 @@ from rsjax.sweep.executors import PLUGIN_PREFIX
 
 @dataclasses.dataclass(frozen=True)
 class Folder:
-    """The folder of a configuration file, from which its paths start."""
+    """The folder of a configuration file, from which its paths start, and the memory that its data may take."""
 
     path: Path
+    memory: int | str | None = None
 
     def locate(self, name: str) -> Path:
-        """The file called `name`."""
+        """The file called `name`. An .npz file is refused, from its directory alone, if its arrays would not fit."""
         if "\0" in name:
             raise InputError(f"the path {name!r} holds a null character; remove it.")
-        return self.path / os.path.expanduser(name)  # noqa: PTH111 (Path.expanduser raises for an unknown user)
+        path = self.path / os.path.expanduser(name)  # noqa: PTH111 (Path.expanduser raises for an unknown user)
+        # Whatever else is wrong with the file, its reader will say.
+        with contextlib.suppress(zipfile.BadZipFile, OSError, UnicodeError, NotImplementedError):
+            if path.is_file():
+                with zipfile.ZipFile(path) as archive:
+                    size = sum(entry.file_size for entry in archive.infolist())
+                advice = "Use smaller arrays, or give more memory."
+                check_memory(f"to unpack, {path}", size, advice, budget=memory_budget(self.memory))
+        return path
 
     def load(self, reference: str, base: type | None = None) -> Any:
         """The subclass of `base`, or else the function, that "file.py:name" or "package.module:name" names."""

@@ -14,7 +14,7 @@ from rsjax.core.numerics import at_step, look_up, scan_stage, stages, total
 from rsjax.core.xla.tuning import in_any_run
 from rsjax.mdp.lattice import Lattice
 from rsjax.mdp.model import MDP, require_horizon
-from rsjax.mdp.policies.base import Policy, flaws_of
+from rsjax.mdp.policies.base import Policy, Sizes, flaws_of
 from rsjax.mdp.policies.table import TablePolicy
 from rsjax.mdp.problem import Environment, World, table_of
 from rsjax.mdp.reach import lattice_rewards, own_rewards, step_rewards
@@ -56,6 +56,7 @@ def rollout(world: World, policy: Policy, key: jax.Array) -> Trajectory:
 
     The world's draws depend on `key` alone, so that two policies given one key meet the same luck.
     """
+    Policy._check_sizes(policy, Sizes(world.horizon))
     if (mdp := table_of(world)) is None:
         return play_environment(cast(Environment, world), policy, key)[0]
     if not pays_true_rewards(require_horizon(mdp)) and not policy._true_rewards:

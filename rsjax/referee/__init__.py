@@ -4,12 +4,12 @@ To add a kind of problem, write a subclass of `Referee` and list it in `REFEREES
 """
 
 from rsjax.mdp.problem import World
-from rsjax.referee.base import Optimum, Referee, RunParameters, Score
+from rsjax.referee.base import EpisodeScore, Optimum, Referee, RunParameters
 from rsjax.referee.exact import LatticeReferee
 from rsjax.referee.monte_carlo import MonteCarloReferee
 from rsjax.referee.true_rewards import TrueRewardReferee
 
-__all__ = ["Optimum", "Referee", "RunParameters", "Score", "referee_for"]
+__all__ = ["EpisodeScore", "Optimum", "Referee", "RunParameters", "referee_for"]
 
 REFEREES: tuple[type[Referee], ...] = (MonteCarloReferee, TrueRewardReferee, LatticeReferee)
 

@@ -56,7 +56,7 @@ class Optimum(Node):
     common_error: Scalar = np.nan  # What each episode adds to `regret_error`, beside the `error` of its score.
 
 
-class Score(NamedTuple):
+class EpisodeScore(NamedTuple):
     """One policy's regret. It is NaN if the policy takes an action that does not exist."""
 
     probs: Array | None  # [N], the distribution of the sum of its shifts, if that was wanted.
@@ -74,7 +74,7 @@ class Episode(NamedTuple):
     trajectory: Trajectory  # With `Decision.executed`, a stack of them.
     fault: jax.Array  # The kind of any fault, or 0.
     audit: Audit = Audit()  # The agent's own diagnostics, for which it was shown the truth.
-    score: Score | None = None
+    score: EpisodeScore | None = None
 
 
 class RunParameters(Node):
@@ -94,7 +94,7 @@ class Referee(Node, Generic[W]):
     """
 
     world: W
-    menu: Score | None = None  # The score of each policy of the agent's menu.
+    menu: EpisodeScore | None = None  # The score of each policy of the agent's menu.
     prepared: PyTree = None  # The answer of `Agent.prepare_audit`.
 
     @staticmethod
@@ -121,7 +121,7 @@ class Referee(Node, Generic[W]):
         context: Context,
         state: PyTree,
         decision: Decision,
-        last: Score | None,
+        last: EpisodeScore | None,
         key: jax.Array,
     ) -> Episode:
         """Play and score the decision that the agent made in `state`. `last` is the previous score, if it was kept."""

@@ -20,7 +20,7 @@ from rsjax.mdp import MDP, Lattice, Policy, TablePolicy, Trajectory, check_polic
 from rsjax.mdp.problem import World, table_of
 from rsjax.operators.push import forward_push, prepare_push
 from rsjax.referee import base
-from rsjax.referee.base import Episode, Optimum, Referee, RunParameters, Score, first_of, has_own_plan, keys_for
+from rsjax.referee.base import Episode, EpisodeScore, Optimum, Referee, RunParameters, first_of, has_own_plan, keys_for
 from rsjax.risk import RiskMeasure, form_of
 
 NOISE_PER_STEP = 4e-6  # About 32 roundings in float32, relative to the size of the values.
@@ -31,11 +31,13 @@ _PROBES = 9
 class ExactReferee(Referee[MDP]):
     """A subclass gives `for_measure`, and the `score` and the `rollout` of one policy."""
 
-    def score(self, risk: RiskMeasure, optimum: Optimum, policy: Policy, last: Score | None = None) -> Score:
+    def score(
+        self, risk: RiskMeasure, optimum: Optimum, policy: Policy, last: EpisodeScore | None = None
+    ) -> EpisodeScore:
         """The regret of `policy`. The score of the run's `last` policy can save work."""
         raise NotImplementedError
 
-    def rollout(self, policy: Policy, score: Score, key: jax.Array, anew: bool = False) -> Trajectory:
+    def rollout(self, policy: Policy, score: EpisodeScore, key: jax.Array, anew: bool = False) -> Trajectory:
         """One episode of a policy that has this score. `anew` says that it is scored in every episode."""
         raise NotImplementedError
 
@@ -58,7 +60,7 @@ class ExactReferee(Referee[MDP]):
         context: Context,
         state: PyTree,
         decision: Decision,
-        last: Score | None,
+        last: EpisodeScore | None,
         key: jax.Array,
     ) -> Episode:
         score = self._score_of(run, decision, last)
@@ -99,7 +101,7 @@ class ExactReferee(Referee[MDP]):
         """A policy of a class that no file can hold, as a table. `table` is its table on the lattice."""
         return table
 
-    def _score_of(self, run: RunParameters, decision: Decision, last: Score | None) -> Score:
+    def _score_of(self, run: RunParameters, decision: Decision, last: EpisodeScore | None) -> EpisodeScore:
         """A policy of the menu, or one that is repeated, has been scored already."""
         if decision.choice is not None and self.menu is not None:
             return member(to_device(self.menu), decision.choice)
@@ -138,17 +140,17 @@ def _regret_of(referee: ExactReferee, risk: RiskMeasure, optimum: Optimum, polic
 
 
 @jit(static_argnums=4)
-def _score_menu(referee: ExactReferee, risk: RiskMeasure, optimum: Optimum, menu: Policy, search: bool) -> Score:
+def _score_menu(referee: ExactReferee, risk: RiskMeasure, optimum: Optimum, menu: Policy, search: bool) -> EpisodeScore:
     """The score of each policy of a stack. With `search`, one that meets a flaw gets the regret NaN."""
 
-    def one(policy: Policy) -> Score:
+    def one(policy: Policy) -> EpisodeScore:
         score = referee.score(risk, optimum, policy)
         return score._replace(regret=jnp.where(referee.flaw(policy) > 0, jnp.nan, score.regret)) if search else score
 
     return map_in_batches(one, (menu,), referee.score_entries)
 
 
-def _score_fault(score: Score, optimum: Optimum) -> jax.Array:
+def _score_fault(score: EpisodeScore, optimum: Optimum) -> jax.Array:
     """The kind of fault in an episode's score. A distribution whose mass is not 1 has the regret NaN."""
     kind = (score.regret < optimum.least_regret) * jnp.where(optimum.above < jnp.inf, base.BELOW_ZERO, base.BEATEN)
     kind = jnp.where(jnp.isfinite(score.regret), kind, base.NOT_FINITE)
@@ -174,7 +176,9 @@ class LatticeReferee(ExactReferee):
         least = _least_regret(lattice, risk, plan.value, plan.upper)
         return self, Optimum(plan.value, 0.0, above, target, least, common_error=above)
 
-    def score(self, risk: RiskMeasure, optimum: Optimum, policy: Policy, last: Score | None = None) -> Score:
+    def score(
+        self, risk: RiskMeasure, optimum: Optimum, policy: Policy, last: EpisodeScore | None = None
+    ) -> EpisodeScore:
         mdp, target, form = self.world, optimum.target, form_of(risk)
         table, reference = tabulate(mdp, policy), _reference_return(mdp.lattice, risk)
         probs, atoms = forward_push(mdp, table, self.push), jnp.asarray(mdp.lattice.atoms - reference)
@@ -191,9 +195,11 @@ class LatticeReferee(ExactReferee):
 
             value, size = replace_if(hinges_on_underflow(mdp, table, risk, atoms, probs), in_log_space, (value, size))
         gap = target - value
-        return Score(probs, jnp.where(is_whole(mdp, mass), jnp.where(jnp.abs(gap) <= noise_of(size), 0, gap), jnp.nan))
+        return EpisodeScore(
+            probs, jnp.where(is_whole(mdp, mass), jnp.where(jnp.abs(gap) <= noise_of(size), 0, gap), jnp.nan)
+        )
 
-    def rollout(self, policy: Policy, score: Score, key: jax.Array, anew: bool = False) -> Trajectory:
+    def rollout(self, policy: Policy, score: EpisodeScore, key: jax.Array, anew: bool = False) -> Trajectory:
         # Scoring tabulates the policy anyway, and a table is faster to play.
         return rollout(self.world, tabulate(self.world, policy) if anew else policy, key)
 

@@ -11,7 +11,7 @@ from rsjax.mdp import Environment, Policy
 from rsjax.mdp.problem import World, table_of
 from rsjax.mdp.rollout import play_environment
 from rsjax.referee import base
-from rsjax.referee.base import Episode, Referee, RunParameters, Score, first_of, keys_for
+from rsjax.referee.base import Episode, EpisodeScore, Referee, RunParameters, first_of, keys_for
 from rsjax.risk import RiskMeasure
 
 SAMPLED_NAMES = ("monte_carlo_value", "monte_carlo_lower", "monte_carlo_upper")
@@ -32,7 +32,7 @@ class MonteCarloReferee(Referee[Environment]):
         context: Context,
         state: PyTree,
         decision: Decision,
-        last: Score | None,
+        last: EpisodeScore | None,
         key: jax.Array,
     ) -> Episode:
         if (stack := decision.executed) is None:  # A user's agent may learn from the actions that follow termination.

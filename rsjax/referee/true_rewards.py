@@ -30,7 +30,7 @@ from rsjax.mdp.rollout import Outcome, play_true_rewards
 from rsjax.mdp.unrounded import on_its_lattice, pays_true_rewards, reward_bounds
 from rsjax.operators import forward_push
 from rsjax.operators.cells import Counter, Rules, entropic_on_counter, probs_at, push_cells
-from rsjax.referee.base import Optimum, Score
+from rsjax.referee.base import EpisodeScore, Optimum
 from rsjax.referee.brackets import PILOTS, Bracket, Moments, bracket_for, in_stochastic_order, own_marks, spaced_marks
 from rsjax.referee.exact import NOISE_PER_STEP, ExactReferee, is_whole, noise_of
 from rsjax.referee.optimum import SHARE, solve_for_regret
@@ -103,7 +103,9 @@ class TrueRewardReferee(ExactReferee, kw_only=True):
     def _for_audits(self) -> Self:
         return self.replace(seen=on_its_lattice(self.world))
 
-    def score(self, risk: RiskMeasure, optimum: Optimum, policy: Policy, last: Score | None = None) -> Score:
+    def score(
+        self, risk: RiskMeasure, optimum: Optimum, policy: Policy, last: EpisodeScore | None = None
+    ) -> EpisodeScore:
         bounded = optimum.above < jnp.inf
         above = jnp.where(bounded, optimum.above, 0)
 
@@ -131,7 +133,7 @@ class TrueRewardReferee(ExactReferee, kw_only=True):
         error = jnp.maximum(most - regret, regret - least)
         regret, error = jnp.where(jnp.abs(regret) <= noise, 0, regret), jnp.where(error > noise, error, 0)
         probs = None if self.seen is None else forward_push(self.seen, policy)
-        return Score(
+        return EpisodeScore(
             probs,
             regret,
             error,
@@ -141,7 +143,7 @@ class TrueRewardReferee(ExactReferee, kw_only=True):
             jnp.where(excess(found) < 0.25, 2 * stride, stride),
         )
 
-    def rollout(self, policy: Policy, score: Score, key: jax.Array, anew: bool = False) -> Trajectory:
+    def rollout(self, policy: Policy, score: EpisodeScore, key: jax.Array, anew: bool = False) -> Trajectory:
         tell = functools.partial(self.counter.draw, stride=score.stride, extra=score.marks)
         return self._episode(self.world, policy, key, tell)
 

@@ -1,4 +1,4 @@
-"""The arguments that decide a sweep's numbers: grids of settings and of problems, and the checked `Request`."""
+"""The arguments that decide a sweep's numbers: grids of settings and of problems, and the checked `SweepRequest`."""
 
 import copy
 import dataclasses
@@ -185,7 +185,7 @@ def _checked_values(values: Mapping[str, Iterable[object]], most: int, what: str
     return lists
 
 
-class Request:
+class SweepRequest:
     """The arguments of `rsjax.run` that decide its numbers. `name` labels a problem that is given alone."""
 
     def __init__(

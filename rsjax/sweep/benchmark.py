@@ -22,7 +22,7 @@ from rsjax.core.numerics import digest
 from rsjax.features import Tiles
 from rsjax.mdp import Problem, ProblemLike
 from rsjax.sweep import program
-from rsjax.sweep.arguments import Request
+from rsjax.sweep.arguments import SweepRequest
 from rsjax.sweep.cells import prepare_sweep
 from rsjax.sweep.driver import run
 from rsjax.sweep.worker import Program
@@ -87,7 +87,7 @@ class Timing(NamedTuple):
 
 def time_block(kind: str, name: str) -> Timing:
     """Time one full block of a case. The best of three counts, in CPU time on a CPU."""
-    request = Request(*case(kind, name), episodes=1000, seeds=1, reference=False)
+    request = SweepRequest(*case(kind, name), episodes=1000, seeds=1, reference=False)
     job, platform = prepare_sweep(request).jobs[0], jax.default_backend()
     clock, width = time.process_time if platform == "cpu" else time.perf_counter, job.width
     shared, batch = jax.device_put((job.shared, job.batch([(0, 0, 0, seed) for seed in range(width)], width)))

@@ -24,7 +24,7 @@ from rsjax.core.xla.tuning import targeting
 from rsjax.referee import Optimum, RunParameters
 from rsjax.risk import RiskMeasure
 from rsjax.sweep import program
-from rsjax.sweep.arguments import AgentEntry, Request
+from rsjax.sweep.arguments import AgentEntry, SweepRequest
 from rsjax.sweep.devices import Device, on_the_cpu
 from rsjax.sweep.loop import PreparedProblem, prepare_problem, set_up
 from rsjax.sweep.program import RunResources
@@ -129,10 +129,10 @@ class Choices:
 class Sweep:
     """A request, with all that is worked out for it before any episode."""
 
-    request: Request
+    request: SweepRequest
     families: list[Job]  # Each cell is in one. Where problems are instances of one shape, it joins them.
     optima: list[list[Optimum]]  # By problem and risk measure, in float64.
-    references: tuple[np.ndarray, np.ndarray]  # As `Request.references` gives them.
+    references: tuple[np.ndarray, np.ndarray]  # As `SweepRequest.references` gives them.
     choices: Choices
     backend: str  # The platform and the back end for which it was traced.
 
@@ -178,7 +178,7 @@ class Sweep:
         return blocks
 
 
-def prepare_sweep(request: Request, device: Device | None = None, memory: int | str | None = None) -> Sweep:
+def prepare_sweep(request: SweepRequest, device: Device | None = None, memory: int | str | None = None) -> Sweep:
     """Plan every problem, prepare every agent, and group the cells into jobs for `device`, by default this one."""
     builder = _Builder(request, device or Device.of(), memory_budget(memory))
     with on_the_cpu(), native.pinned():  # The set-up is many small steps in float64, and a GPU might not repeat them.
@@ -196,7 +196,7 @@ def prepare_sweep(request: Request, device: Device | None = None, memory: int | 
 class _Builder:
     """The jobs of a sweep so far. Each kind is traced once to size its runs, and once more if it has users' code."""
 
-    def __init__(self, request: Request, device: Device, memory: int) -> None:
+    def __init__(self, request: SweepRequest, device: Device, memory: int) -> None:
         self.request, self.device, self.memory = request, device, memory
         self.jobs: dict[Hashable, Job] = {}
         self.kinds: dict[Hashable, Job] = {}

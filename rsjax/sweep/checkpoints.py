@@ -11,6 +11,7 @@ import errno
 import functools
 import json
 import shutil
+import tempfile
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -187,7 +188,7 @@ class Store:
         manifest.write(folder)
 
     def blocks(self) -> list[Block]:
-        """Every block of the sweep, whether or not it has begun. A damaged checkpoint is deleted, to be redone."""
+        """Every block of the sweep, whether or not it has begun. A damaged checkpoint is set aside and redone."""
         request, blocks, covered = self.sweep.request, [], set[Run]()
         advice = f"Undo the change, or delete {self.folder / 'checkpoints'} to give up that work."
         points, seeds, positions = request.points, set(request.seeds), {key: at for at, key in self.numbered.items()}
@@ -195,11 +196,11 @@ class Store:
         holders = [{at: job for job in jobs for at in job.cells} for jobs in (self.sweep.jobs, self.sweep.families)]
         wanted = {}
         for checkpoint in Checkpoint.all_in(self.folder):
-            with _discarding_if_damaged(checkpoint):  # Runs that are no longer asked for rest in one of their own.
+            with _set_aside_if_damaged(checkpoint):  # Runs that are no longer asked for rest in one of their own.
                 if (asked := np.array([run[:3] in positions for run in checkpoint.header().runs])).any():
                     wanted[checkpoint if asked.all() else checkpoint.split_off(asked)] = True
         for checkpoint in wanted:
-            with _discarding_if_damaged(checkpoint):
+            with _set_aside_if_damaged(checkpoint):
                 header, _ = checkpoint.read()
                 runs = [(*positions[run[:3]], run[3]) for run in header.runs]
                 self._check_covers({run[3] for run in runs} - seeds, header.episode, "a checkpoint holds", advice)
@@ -299,9 +300,10 @@ def locked(folder: Path) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _discarding_if_damaged(checkpoint: Checkpoint) -> Iterator[None]:
+def _set_aside_if_damaged(checkpoint: Checkpoint) -> Iterator[None]:
     try:
         yield
     except DamagedFileError as error:
-        warnings.warn(f"{error} Its runs will be done again.", RsjaxWarning, stacklevel=2)
-        shutil.rmtree(checkpoint.folder)
+        aside = tempfile.mkdtemp(prefix="set-aside-", dir=checkpoint.folder.parents[1])
+        warnings.warn(f"{error} Its runs will be done again, and its files go to {aside}.", RsjaxWarning, stacklevel=2)
+        shutil.move(checkpoint.folder, aside)

@@ -26,7 +26,7 @@ from rsjax.core import InputError, RsjaxWarning, check_flag, check_memory, check
 from rsjax.mdp import Lattice, as_mdp
 from rsjax.mdp.reach import reachable_returns
 from rsjax.sweep import gather
-from rsjax.sweep.arguments import Agents, Problems, Record, Reference, Request, Risks
+from rsjax.sweep.arguments import Agents, Problems, Record, Reference, Risks, SweepRequest
 from rsjax.sweep.cells import Block, Sweep, prepare_sweep
 from rsjax.sweep.checkpoints import Store, locked
 from rsjax.sweep.devices import UNLIMITED, Workers, on_the_cpu
@@ -147,15 +147,15 @@ class RunOptions:
         return contextlib.nullcontext() if self.executor is None else on_the_cpu()
 
 
-def checked(problems: Problems, agents: Agents, risks: Risks, **arguments: Any) -> tuple[Request, RunOptions]:
+def checked(problems: Problems, agents: Agents, risks: Risks, **arguments: Any) -> tuple[SweepRequest, RunOptions]:
     """The arguments of `run`, in two parts: those that decide its numbers, and those that say where and how it runs."""
     named = [field.name for field in dataclasses.fields(RunOptions) if field.name in arguments]
     options = RunOptions(**{name: arguments.pop(name) for name in named})
     with options.driving():
-        return Request(problems, agents, risks, **arguments), options
+        return SweepRequest(problems, agents, risks, **arguments), options
 
 
-def execute(request: Request, options: RunOptions, attributes: Mapping[str, object] | None = None) -> xr.Dataset:
+def execute(request: SweepRequest, options: RunOptions, attributes: Mapping[str, object] | None = None) -> xr.Dataset:
     """Prepare and play a checked request. `attributes` are added to those of the results."""
     return play_sweep(prepare_sweep(request, options.workers.device, options.memory), options, attributes)
 
@@ -163,7 +163,7 @@ def execute(request: Request, options: RunOptions, attributes: Mapping[str, obje
 def play_sweep(sweep: Sweep, options: RunOptions, attributes: Mapping[str, object] | None) -> xr.Dataset:
     """Play what the folder lacks of a prepared sweep, and gather its results. With no `out` the folder is temporary."""
     with native.pinned():
-        check_playable(sweep, options)
+        size_and_check(sweep, options)
     out = tempfile.TemporaryDirectory() if options.out is None else contextlib.nullcontext(options.out)
     with options.driving(), native.pinned(), out as path, locked(folder := Path(path).absolute()):
         store = Store(folder, sweep, gather.outline(sweep))
@@ -180,7 +180,7 @@ def play_sweep(sweep: Sweep, options: RunOptions, attributes: Mapping[str, objec
             return results.load()
 
 
-def check_playable(sweep: Sweep, options: RunOptions) -> None:
+def size_and_check(sweep: Sweep, options: RunOptions) -> None:
     """Size the sweep's blocks for its workers, and refuse it if its blocks, results or policies have no room."""
     needs = fit_to_workers(sweep, options.workers)
     if options.keep_policies:
@@ -191,7 +191,7 @@ def check_playable(sweep: Sweep, options: RunOptions) -> None:
         check_memory("the results", needs.results, advice, budget=memory_budget(options.memory))
 
 
-def _play(blocks: list[Block], request: Request, folder: Path, options: RunOptions) -> dict[str, float]:
+def _play(blocks: list[Block], request: SweepRequest, folder: Path, options: RunOptions) -> dict[str, float]:
     """Play the episodes that remain, with a progress bar. Returns how many they were and how long they took."""
     if not (pending := [block for block in blocks if block.done < request.episodes]):
         return {"played_episodes": 0, "wall_seconds": 0.0, "compile_seconds": 0.0}
@@ -240,14 +240,16 @@ def exit_on_sigterm() -> Iterator[None]:
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
 
 
-def plan_sweep(request: Request, memory: int | str | None, workers: Workers | None = None) -> tuple[Sweep, Estimate]:
+def plan_sweep(
+    request: SweepRequest, memory: int | str | None, workers: Workers | None = None
+) -> tuple[Sweep, Estimate]:
     """Do the work that comes before the first episode, and size the rest for `workers`, by default this machine."""
     workers = workers or workers_of(None, memory)
     sweep = prepare_sweep(request, workers.device, memory)
     return sweep, fit_to_workers(sweep, workers)
 
 
-def dry_run(request: Request, options: RunOptions, *, advise: bool = True) -> str:
+def dry_run(request: SweepRequest, options: RunOptions, *, advise: bool = True) -> str:
     """What the sweep would need, and what would be submitted to a cluster, as text."""
     sweep, needs = plan_sweep(request, options.memory, workers := options.workers)
     lines, device = [str(needs)], workers.device

@@ -25,7 +25,7 @@ from rsjax.core.user_code import afresh, attributed, check_returned, current_cod
 from rsjax.mdp import Policy, Problem, ProblemLike, Task, as_problem, check_form
 from rsjax.mdp.unrounded import for_learners
 from rsjax.operators.statistics.history import dropped_transitions
-from rsjax.referee import Optimum, Referee, RunParameters, Score, referee_for
+from rsjax.referee import EpisodeScore, Optimum, Referee, RunParameters, referee_for
 from rsjax.referee.base import FINAL, HISTORY_FULL, Fault, first_of, has_own_plan
 from rsjax.risk import RiskMeasure, parse
 from rsjax.risk.base import as_it_is_now
@@ -57,7 +57,7 @@ class Carry(Node):
     least: dict[str, jax.Array]
     latest: dict[str, jax.Array]
     scored: tuple[PyTree, ...] | None = None
-    """The fields of the last episode's `Score`, for an agent whose policies are `repeated`."""
+    """The fields of the last episode's `EpisodeScore`, for an agent whose policies are `repeated`."""
     fault: Fault | None = None
     """The first fault. Whoever will report it sets it before playing, and takes it off again: it is never stored."""
 
@@ -153,7 +153,7 @@ def _play(
         decision = checked_decision(agent, context, state, stream(key, _PLAN, episode))  # Line 4: plan.
         if has_own_plan(agent):
             referee.check(decision)
-        last, luck = scored and Score(*scored), stream(key, WORLD_STREAM, episode)
+        last, luck = scored and EpisodeScore(*scored), stream(key, WORLD_STREAM, episode)
         trajectory, kind, audit, score = referee.play(run, context, state, decision, last, luck)  # Line 5: play.
         trial.check_audit(agent, audit)
         after = agent.update(context, state, decision, trajectory, stream(key, _UPDATE, episode))  # Line 6: learn.

@@ -14,7 +14,7 @@ import xarray as xr
 from rsjax.agents import Replan
 from rsjax.core import InputError, RsjaxWarning, check_choice, check_count
 from rsjax.sweep import arguments, driver
-from rsjax.sweep.arguments import AgentEntry, Agents, Problems, Record, Reference, Request, Risks, show_settings
+from rsjax.sweep.arguments import AgentEntry, Agents, Problems, Record, Reference, Risks, SweepRequest, show_settings
 from rsjax.sweep.cells import Choices, prepare_sweep
 from rsjax.sweep.driver import RunOptions
 from rsjax.sweep.executors import Executor
@@ -75,12 +75,12 @@ def tune(
 class Tuning:
     """The two sweeps of a tuned study: the trials of the settings, and the report on those that are chosen."""
 
-    request: Request  # Every setting, on the reported seeds.
-    trials: Request
+    request: SweepRequest  # Every setting, on the reported seeds.
+    trials: SweepRequest
     groups: list[list[int]]  # The problems that share one choice.
 
     @classmethod
-    def of(cls, request: Request, seeds: int | Iterable[int], episodes: int | None, over: str | None) -> Self:
+    def of(cls, request: SweepRequest, seeds: int | Iterable[int], episodes: int | None, over: str | None) -> Self:
         """Check the arguments of `tune`."""
         check_choice("over", over := over or ("problem" if request.instances else "seed"), ["seed", "problem"])
         entries = [request.entries[row] for rows in _rows_by_label(request).values() if len(rows) > 1 for row in rows]
@@ -114,7 +114,7 @@ class Tuning:
         for name in filter(reserved_by_tuning, report.variables):
             raise InputError(f"an agent has a diagnostic {name!r}, a name that tuning needs; rename it.")
         with warnings.catch_warnings(action="ignore"):  # The report gives them when it is played.
-            driver.check_playable(dataclasses.replace(report, choices=self._choices(self._first_rows())), options)
+            driver.size_and_check(dataclasses.replace(report, choices=self._choices(self._first_rows())), options)
             if out is not None:
                 Manifest.read(Path(out)).admit(report, Path(out))
         options_of_trials = dataclasses.replace(options, out=out and Path(out) / TUNING_FOLDER, keep_policies=False)
@@ -175,7 +175,7 @@ class Tuning:
         return rows
 
 
-def _rows_by_label(request: Request) -> dict[str, list[int]]:
+def _rows_by_label(request: SweepRequest) -> dict[str, list[int]]:
     """The indices in `entries` of each agent's settings."""
     rows: dict[str, list[int]] = {}
     for row, entry in enumerate(request.entries):

@@ -11,7 +11,7 @@ import rsjax
 from rsjax import agents, envs, hypotheses, risk
 from rsjax.agents import KINDS
 from rsjax.sweep import program
-from rsjax.sweep.arguments import Request
+from rsjax.sweep.arguments import SweepRequest
 from rsjax.sweep.cells import prepare_sweep
 from tests.agents.replay import awkward
 from tests.backends import using
@@ -70,7 +70,7 @@ def test_regret_is_finite_and_never_negative_and_learners_learn(name):
 
 
 def lowered_for(platform, agent, measure):
-    job = prepare_sweep(Request(problem(), agent, measure, episodes=10, seeds=2)).jobs[0]
+    job = prepare_sweep(SweepRequest(problem(), agent, measure, episodes=10, seeds=2)).jobs[0]
     batch = job.batch([(0, 0, 0, 0)], 2)
     arguments = job.shared, batch, jax.eval_shape(program.begin, job.shared, batch)
     bounds = np.zeros(program.STOPS + 1, np.int32), np.int32(0), np.int32(0)

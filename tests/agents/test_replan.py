@@ -14,7 +14,7 @@ from rsjax.core.numerics import to_device
 from rsjax.core.xla.compiling import compile_for
 from rsjax.mdp import rollout
 from rsjax.sweep import loop, program
-from rsjax.sweep.arguments import Request
+from rsjax.sweep.arguments import SweepRequest
 from rsjax.sweep.cells import prepare_sweep
 from tests.agents import test_contracts
 from tests.agents.replay import awkward
@@ -125,7 +125,7 @@ def computations_with(text, marker):
 def test_the_compiler_leaves_planning_and_scoring_out_of_the_ordinary_episode(width, runs_last):
     problem = random_problem(0, **SIZES["wide"])
     with using("native"):
-        job = prepare_sweep(Request(problem, Replan(agents.UCBVI()), "mean", episodes=9, seeds=1)).jobs[0]
+        job = prepare_sweep(SweepRequest(problem, Replan(agents.UCBVI()), "mean", episodes=9, seeds=1)).jobs[0]
         batch = job.batch([(0, 0, 0, 0)], width)
         arguments = job.shared, batch, jax.eval_shape(program.begin, job.shared, batch)
         text = compile_for(program.lower(program.ProgramOptions(runs_last, 0), *arguments), "cpu").as_text()

@@ -12,7 +12,7 @@ import rsjax
 from rsjax import agents, analysis, envs
 from rsjax.analysis import combining
 from rsjax.cli import main
-from rsjax.sweep.arguments import Request
+from rsjax.sweep.arguments import SweepRequest
 from rsjax.sweep.results_file import tuning_record, tuning_runs
 from rsjax.sweep.tuning import Tuning
 from tests.analysis.made import made, rounded, with_error
@@ -172,7 +172,7 @@ def test_the_tuning_runs_keep_their_errors_when_joined():
 )
 def test_tuning_calls_no_setting_the_best_within_the_error(error, warning, recwarn):
     grid = rsjax.Grid(agents.UCBVI(), bonus=[1, 2, 3])
-    request = Request(envs.zero_mean(), grid, "cvar:0.1", 10, 2, None, "float32", 10, None)
+    request = SweepRequest(envs.zero_mean(), grid, "cvar:0.1", 10, 2, None, "float32", 10, None)
     assert Tuning.of(request, 8, None, None)._best_rows(with_error(THREE, error)).item() == 0
     said = pd.Series([str(each.message) for each in recwarn], dtype=str)
     assert said.str.match(warning or "").tolist() == [True] * bool(warning)

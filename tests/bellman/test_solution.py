@@ -12,7 +12,7 @@ import rsjax
 from rsjax import InputError, TablePolicy, TooLargeError, bellman, risk
 from rsjax.bellman import solvers
 from rsjax.bellman.planners import planner_for
-from rsjax.bellman.solvers.base import Accuracy, Request, value_of
+from rsjax.bellman.solvers.base import Accuracy, Request
 from rsjax.bellman.solvers.lattice import on_affordable_lattice
 from rsjax.mdp import from_arrays, from_outcomes, stack
 from tests.bellman.brute_force import random_mdp, tiny_mdps, true_distribution
@@ -225,8 +225,7 @@ def test_a_new_solver_needs_one_class_and_one_entry(monkeypatch):
             return self.mdp.num_actions == 1
 
         def find(self):
-            found = self.request.neutral.answer(self.mdp)
-            return found.exactly(value_of(self.risk, found.distribution))
+            return Found.exact(self.mdp, self.request.neutral.answer(self.mdp).policy, self.risk)
 
     monkeypatch.setattr(solvers, "SOLVERS", [NoChoice, *solvers.SOLVERS])
     coin = from_arrays([[[1.0]]], [0, 1], reward_probs=[[[0.5, 0.5]]], horizon=2)

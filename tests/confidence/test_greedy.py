@@ -11,6 +11,7 @@ import rsjax
 from rsjax import InputError, Problem, TooLargeError, agents, envs, hypotheses, risk
 from rsjax.agents import Task
 from rsjax.cli.classes import attach_classes
+from rsjax.cli.plugins import Folder
 from rsjax.hypotheses.policy_class import step_rules
 from tests.bellman.models import lava
 from tests.confidence import pseudocode
@@ -127,7 +128,7 @@ def test_the_greedy_closure_is_complete_and_the_optimal_values_are_not(models):
 @pytest.mark.slow
 def test_a_run_from_a_toml_table_is_optimistic_within_its_bound_and_hands_over_the_optimal_policy(tmp_path):
     tables, measure = {"values": {"kind": "optimal", "risk": "cvar:0.5"}}, risk.CVaR(0.5)
-    problem = attach_classes(envs.hidden_arm(gap=0.4, horizon=1), tables, tmp_path)
+    problem = attach_classes(envs.hidden_arm(gap=0.4, horizon=1), tables, Folder(tmp_path))
     run = rsjax.simulate(problem, agents.RSDisRLV("lsr"), measure, jax.random.key(0), episodes=200)
     seen, wrong = run.diagnostics, np.cumsum(run.diagnostics["set_size"] == 2)
     assert seen["truth_in_set"].all()

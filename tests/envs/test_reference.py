@@ -7,13 +7,13 @@ import pytest
 import rsjax
 from rsjax import InputError, agents, analysis, envs
 from rsjax.analysis.reports import describe
-from rsjax.sweep.arguments import Request
+from rsjax.sweep.arguments import SweepRequest
 
 PUT = envs.american_put()
 
 
 def found(problems, risks, reference=None):
-    optima, sources = Request(problems, agents.Uniform(), risks, 1, 1, reference=reference).references()
+    optima, sources = SweepRequest(problems, agents.Uniform(), risks, 1, 1, reference=reference).references()
     return optima.round(3).tolist(), sources.tolist()
 
 

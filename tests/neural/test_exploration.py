@@ -11,7 +11,7 @@ from rsjax.agents.neural.agent import affordable_period, is_due
 from rsjax.agents.neural.experience import Novelty, cell_of
 from rsjax.mdp import Trajectory
 from rsjax.sweep import program
-from rsjax.sweep.arguments import Request
+from rsjax.sweep.arguments import SweepRequest
 from rsjax.sweep.cells import prepare_sweep
 from tests.neural import literal
 from tests.neural.test_parts import ALLOWED, CONTEXT, MDP
@@ -61,7 +61,7 @@ def test_a_larger_table_is_scored_less_often():
 
 def test_regret_is_that_of_the_policy_played_which_changes_only_on_schedule():
     mdp, measure, agent = envs.history_matters(), risk.Mean(), TINY.replace(refresh_every=5, exploration=0.5)
-    job = prepare_sweep(Request(mdp, agent, measure, episodes=16, seeds=1)).jobs[0]
+    job = prepare_sweep(SweepRequest(mdp, agent, measure, episodes=16, seeds=1)).jobs[0]
     batch, one = job.batch([(0, 0, 0, 0)], 1), np.int32(1)
     carry, best = program.begin(job.shared, batch), rsjax.bellman.plan(mdp, measure).value
     gaps = []

@@ -13,7 +13,7 @@ from rsjax.mdp import GridPolicy
 from rsjax.mdp.unrounded import for_learners
 from rsjax.operators.outcomes import RealWeights
 from rsjax.sweep import program
-from rsjax.sweep.arguments import Request
+from rsjax.sweep.arguments import SweepRequest
 from rsjax.sweep.cells import prepare_sweep
 from tests.agents.test_contracts import TABLE
 from tests.bellman import models
@@ -208,7 +208,7 @@ def test_a_sweep_on_true_rewards_resumes_to_the_numbers_of_an_unbroken_one(tmp_p
 @pytest.mark.slow
 def test_it_lowers_for_cuda_on_true_rewards(name):
     problem = with_classes(0) if name.startswith("rs-") or name.endswith("models") else stationary(0, horizon=12)
-    job = prepare_sweep(Request(problem, *TABLE[name], episodes=10, seeds=2)).jobs[0]
+    job = prepare_sweep(SweepRequest(problem, *TABLE[name], episodes=10, seeds=2)).jobs[0]
     batch, bounds = job.batch([(0, 0, 0, 0)], 2), (np.zeros(program.STOPS + 1, np.int32), np.int32(0), np.int32(0))
     traced = program.advance.trace(
         job.options, job.shared, batch, jax.eval_shape(program.begin, job.shared, batch), *bounds

@@ -7,7 +7,7 @@ import pytest
 import rsjax
 from rsjax import agents, risk
 from rsjax.core import InputError, TooLargeError
-from rsjax.sweep.arguments import Request
+from rsjax.sweep.arguments import SweepRequest
 from rsjax.sweep.cells import prepare_sweep
 from tests.bellman import models
 from tests.referee.problems import one_state, plant, stationary, with_classes
@@ -87,7 +87,7 @@ def test_a_huge_cost_makes_no_array_larger():
     small, huge, larger = (one_state([(1, 1)], [(1, cost)], horizon=5) for cost in (100, 10**6, 10**9))
     estimates = [rsjax.sweep.estimate(m, agents.UCBVI(), "mean", episodes=100, seeds=1) for m in (small, huge, larger)]
     assert estimates[2].memory <= estimates[1].memory <= 1.1 * estimates[0].memory
-    jobs = [prepare_sweep(Request(mdp, agents.UCBVI(), "mean", 100, 1)).jobs[0] for mdp in (small, huge)]
+    jobs = [prepare_sweep(SweepRequest(mdp, agents.UCBVI(), "mean", 100, 1)).jobs[0] for mdp in (small, huge)]
     assert jobs[1].resources.shared <= jobs[0].resources.shared  # The arrays of the problem and its referee.
     regret = rsjax.run(huge, agents.UCBVI(bonus=1e-9), "mean", episodes=9, seeds=1).cumulative_regret.squeeze()
     np.testing.assert_allclose(regret[[0, -1]], [0, 5 * (10**6 - 1)])  # It tries each action once at each step.

@@ -13,7 +13,7 @@ import rsjax
 import rsjax.native
 from rsjax import agents, envs
 from rsjax.cli import main
-from rsjax.sweep.arguments import Request
+from rsjax.sweep.arguments import SweepRequest
 from rsjax.sweep.driver import plan_sweep
 from tests.backends import using
 from tests.sweep.commands import saves, start, wait_for
@@ -93,7 +93,7 @@ def test_missing_kernels_are_mentioned_once_and_only_where_they_would_help(monke
 )
 def test_blocks_are_narrowed_to_use_every_core_and_leave_few_lanes_spare(monkeypatch, cores, seeds, width, at_once):
     monkeypatch.setattr("rsjax.sweep.devices.slots", lambda: [None] * cores)
-    request = Request(envs.riverswim(states=3, horizon=9), agents.UCBVI(), "mean", episodes=5, seeds=seeds)
+    request = SweepRequest(envs.riverswim(states=3, horizon=9), agents.UCBVI(), "mean", episodes=5, seeds=seeds)
     sweep, estimate = plan_sweep(request, None)
     assert (sweep.jobs[0].width, estimate.concurrency) == (width, at_once)
 

@@ -12,7 +12,7 @@ from rsjax.core.memory import tree_bytes
 from rsjax.core.xla.compiling import compile_for
 from rsjax.core.xla.tuning import targeting
 from rsjax.sweep import Grid, benchmark, program
-from rsjax.sweep.arguments import Request
+from rsjax.sweep.arguments import SweepRequest
 from rsjax.sweep.cells import prepare_sweep
 from rsjax.sweep.devices import Device, Workers
 from rsjax.sweep.manifest import Manifest
@@ -26,7 +26,7 @@ def card(memory=60 * 10**9):
 
 
 def job_on(device, *case, **options):
-    return prepare_sweep(Request(*case, episodes=30, seeds=1, **options), device).jobs[0]
+    return prepare_sweep(SweepRequest(*case, episodes=30, seeds=1, **options), device).jobs[0]
 
 
 def regret_on(device, *case):
@@ -87,7 +87,7 @@ def test_the_width_of_a_block_follows_the_memory_of_the_device():
 @pytest.mark.slow
 def test_a_wide_block_gives_each_run_its_own_settings_and_keeps_few_records_on_the_device():
     grid = Grid(agents.LinearCVaR(), bonus=[0.5, 1.0, 2.0])
-    request = Request({"a": envs.zero_mean()}, grid, ["cvar:0.2", "cvar:0.7"], episodes=9, seeds=10_000)
+    request = SweepRequest({"a": envs.zero_mean()}, grid, ["cvar:0.2", "cvar:0.7"], episodes=9, seeds=10_000)
     (block,) = prepare_sweep(request, card()).new_blocks()
     batch = block.job.batch(block.runs, block.width)
     for place in (0, 9_999, 10_000, 34_567, 59_999, 65_535):
@@ -142,7 +142,7 @@ def test_a_device_on_which_an_agent_learns_nothing_fails(monkeypatch):
 def test_instances_with_large_classes_share_a_gpus_block_only_if_their_copies_are_few_and_counted():
     problems = {str(seed): envs.random_models(seed=seed, horizon=3) for seed in range(2)}
     few, many = (
-        prepare_sweep(Request(problems, agents.RSDisRLM(), "mean", episodes=9, seeds=seeds), card())
+        prepare_sweep(SweepRequest(problems, agents.RSDisRLM(), "mean", episodes=9, seeds=seeds), card())
         for seeds in (64, 8192)
     )
     assert (len(few.jobs), len(many.jobs)) == (1, 2)
@@ -159,7 +159,7 @@ def test_a_sweep_of_a_users_agent_can_move_from_cpus_to_gpus(tmp_path):
             return super().init(context, key)
 
     problem = envs.betting_game(horizon=3)
-    request = Request(problem, Mine(), "mean", episodes=2, seeds=1, same_code=True)
+    request = SweepRequest(problem, Mine(), "mean", episodes=2, seeds=1, same_code=True)
     on_cpu, on_gpu = (prepare_sweep(request, device) for device in (Device(), card()))
     assert (on_cpu.jobs[0].shared.referee.push is None) != (on_gpu.jobs[0].shared.referee.push is None)
     rsjax.run(problem, Mine(), "mean", episodes=2, seeds=1, out=tmp_path)

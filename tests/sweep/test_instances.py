@@ -6,7 +6,7 @@ import xarray as xr
 
 import rsjax
 from rsjax import agents, envs
-from rsjax.sweep.arguments import Request
+from rsjax.sweep.arguments import SweepRequest
 from rsjax.sweep.cells import prepare_sweep
 from tests.sweep.toys import Greedy, bandit
 
@@ -15,7 +15,7 @@ BANDITS = {f"p={p}": bandit(p) for p in (0.1, 0.3, 0.6, 0.7, 0.9)}
 
 
 def problems_in_blocks(problems, agent=None, risks="mean", **options):
-    sweep = prepare_sweep(Request(problems, agent or Greedy(), risks, episodes=1, **options))
+    sweep = prepare_sweep(SweepRequest(problems, agent or Greedy(), risks, episodes=1, **options))
     return [sorted({run[1] for run in block.runs}) for block in sweep.new_blocks()]
 
 
@@ -33,7 +33,7 @@ def test_a_problem_of_another_shape_has_blocks_of_its_own():
 
 
 def test_a_block_holds_only_the_arrays_in_which_its_instances_differ():
-    (block,) = prepare_sweep(Request(BANDITS, Greedy(), "mean", episodes=1, seeds=1)).new_blocks()
+    (block,) = prepare_sweep(SweepRequest(BANDITS, Greedy(), "mean", episodes=1, seeds=1)).new_blocks()
     own = [leaf for leaf in block.job.batch(block.runs, 6).own if leaf is not None]
     assert own
     assert all(len(leaf) == 6 and (leaf[0] != leaf[1]).any() and (leaf[4] == leaf[5]).all() for leaf in own)

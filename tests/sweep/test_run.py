@@ -9,7 +9,7 @@ import xarray as xr
 import rsjax
 from rsjax import InputError, TablePolicy, agents, envs, risk
 from rsjax.mdp import from_arrays
-from rsjax.sweep.arguments import Request
+from rsjax.sweep.arguments import SweepRequest
 from rsjax.sweep.cells import prepare_sweep
 from tests.sweep.toys import Greedy, bandit
 
@@ -206,7 +206,7 @@ def test_memory_does_not_grow_with_the_episodes():
 @pytest.mark.parametrize("record", [None, 7, "all", {"log": 30}], ids=str)
 def test_a_longer_sweeps_records_are_among_a_shorter_ones(record):
     def recorded_episodes(record, episodes):
-        return Request(bandit(), Greedy(), "mean", episodes, 1, record).points
+        return SweepRequest(bandit(), Greedy(), "mean", episodes, 1, record).points
 
     lengths = [1, 29, 31, 200, 201, 777, 1000, 1001, 54_321]
     for short in lengths:
@@ -306,7 +306,7 @@ def test_a_short_discounted_horizon_gets_an_affordable_lattice():
 
 
 def test_whole_numbers_and_floats_share_a_program():
-    request = Request(
+    request = SweepRequest(
         bandit(), rsjax.Grid(Greedy(), noise=[3 * 10**9, 0.5]), [risk.CVaR(1), "cvar:0.5"], episodes=1, seeds=1
     )
     (job,) = prepare_sweep(request).jobs

@@ -23,7 +23,7 @@ from rsjax.core import memory_budget
 from rsjax.errors import ClusterError
 from rsjax.io.archive import read_archive, write_archive
 from rsjax.sweep import Dask, Submitit, devices, driver, slurm, worker
-from rsjax.sweep.arguments import Request
+from rsjax.sweep.arguments import SweepRequest
 from rsjax.sweep.checkpoints import Checkpoint, take_lock
 from rsjax.sweep.devices import Device, Share, Workers
 from rsjax.sweep.executors import SHARE, Units, within, workers_of
@@ -39,7 +39,7 @@ def sweep(out, **changes):
 
 
 def plan(workers, **options):
-    return driver.plan_sweep(Request(bandit(), Greedy(), "cvar:0.9", episodes=5, **options), None, workers)
+    return driver.plan_sweep(SweepRequest(bandit(), Greedy(), "cvar:0.9", episodes=5, **options), None, workers)
 
 
 @dataclasses.dataclass
@@ -308,7 +308,7 @@ def test_blocks_are_spread_over_the_workers_cores_but_leave_no_card_nearly_empty
 @pytest.mark.slow
 def test_instances_that_share_blocks_are_counted_once_and_travel_to_workers(tmp_path):
     problems, options = {str(p): bandit(p) for p in (0.5, 0.6, 0.7, 0.8)}, {"episodes": 50, "seeds": 4}
-    request, workers = Request(problems, Greedy(), "cvar:0.9", **options), Workers(Device(), 2, 10**9)
+    request, workers = SweepRequest(problems, Greedy(), "cvar:0.9", **options), Workers(Device(), 2, 10**9)
     prepared, needs = driver.plan_sweep(request, None, workers)
     assert (len(prepared.jobs), needs.blocks) == (1, 2)
     assert worker.Work(prepared.new_blocks(), request.points, tmp_path, 0).needs(workers)[1].memory == needs.memory

@@ -99,6 +99,12 @@ class Found:
             self.mean = mean
         return self
 
+    @classmethod
+    def exact(cls, mdp: MDP, policy: Policy, risk: RiskMeasure) -> Self:
+        """The answer for a policy that is known to be optimal, and whose returns are few enough to list."""
+        found = cls(mdp, policy, np.nan, np.nan, np.nan)
+        return found.exactly(value_of(risk, found.distribution))
+
     def exactly(self, value: float) -> Self:
         """This answer, once its bracket has been closed at `value`."""
         self.value = self.lower = self.upper = value
@@ -155,7 +161,13 @@ class Request:
 class Solver:
     """One method of solving, at work on one request.
 
-    A subclass gives `method`, `accepts` and `find`, and is listed in `rsjax.bellman.solvers.SOLVERS`.
+    A subclass gives `method`, `accepts` and `find`, and is listed in `rsjax.bellman.solvers.SOLVERS`. `TwoReturns` is
+    a short example. `score` and a sweep's referee ask the solvers too.
+
+    Attributes:
+        mdp: The request's, without any actions that may never end. If ``mdp.lattice.automatic`` is false, the user has
+            set a resolution, and a method that works on the true rewards must not accept. Under `score` it has one
+            action in each state, and no `shift`.
     """
 
     method: ClassVar[str]  # How the policy is found, in words.
@@ -217,7 +229,7 @@ class Neutral(NamedTuple):
 
     def answer(self, mdp: MDP) -> Found:
         """The answer for a measure whose optimum is the best mean."""
-        found = Found(mdp, markov_policy(mdp, self.action), self.mean, self.mean, self.mean, to_go=self.value[0])
+        found = Found(mdp, policy_of(mdp, self.action), self.mean, self.mean, self.mean, to_go=self.value[0])
         found.mean = self.mean
         return found
 
@@ -238,7 +250,7 @@ def _backward(mdp: MDP) -> tuple[jax.Array, jax.Array, jax.Array]:
     return backward(back_up, (jnp.zeros(mdp.num_states),) * 2, [range(mdp.horizon)])[1][0]
 
 
-def markov_policy(mdp: MDP, actions: np.ndarray) -> TablePolicy | EndlessPolicy:
+def policy_of(mdp: MDP, actions: np.ndarray) -> TablePolicy | EndlessPolicy:
     """The Markov policy with these [steps, S] actions: an `EndlessPolicy`, or with a horizon a table of one block."""
     actions = actions.astype(action_dtype(mdp.num_actions))
     if mdp.infinite_horizon:

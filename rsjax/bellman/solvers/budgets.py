@@ -12,9 +12,9 @@ from rsjax.bellman.solvers.base import (
     Found,
     Request,
     Solver,
-    markov_policy,
     name_of,
     noise_of,
+    policy_of,
     quantile,
     scale_of,
     value_of,
@@ -109,7 +109,7 @@ class OnBudgets(Solver):
             stalls = stalls + 1 if gap > _STALLED * before else 0
 
             runs = best.policy
-            policy = markov_policy(mdp, np.reshape(runs.action, runs.edge.shape)) if runs.is_markov else runs
+            policy = policy_of(mdp, np.reshape(runs.action, runs.edge.shape)) if runs.is_markov else runs
             found = Found(mdp, policy, best.lower, best.lower, upper, to_go=neutral.value[0])
             if closed < gap <= (wanted if stalls > 1 else aim):  # Only now is the policy's own spread worth finding.
                 value = np.clip(value_of(self.risk, found.distribution), found.lower, found.upper)

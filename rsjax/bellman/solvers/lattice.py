@@ -13,7 +13,7 @@ import numpy as np
 
 from rsjax.bellman.planners import plan, planner_for
 from rsjax.bellman.planners.base import check_fits, fitting_resolution, pass_work
-from rsjax.bellman.solvers.base import Found, Request, Solver, markov_policy, noise_of, value_of
+from rsjax.bellman.solvers.base import Found, Request, Solver, noise_of, policy_of, value_of
 from rsjax.core import InputError
 from rsjax.core.numerics import once_on_host
 from rsjax.core.user_code import is_built_in, unkeyed
@@ -133,7 +133,7 @@ class OnLattice(Solver):
         mdp, risk, resolved = self.rounded, self.risk, is_resolved(self.rounded)
         lean = functools.partial(once_on_host(self.planner._break_ties), mdp, risk, self.plan, best.distribution.probs)
         noise = 1e-12 * (risk.monetary and resolved) * mdp.lattice.step + noise_of(best.value, best.distribution, 1e-12)
-        neutral = cast(TablePolicy, markov_policy(mdp, self.request.neutral.action))
+        neutral = cast(TablePolicy, policy_of(mdp, self.request.neutral.action))
         for weight in (None, *_MEAN_WEIGHTS * resolved):
             policy = neutral if weight is None else lean(weight)
             if policy is None:

@@ -10,7 +10,7 @@ import scipy
 
 from rsjax.bellman.planners import markov_planner
 from rsjax.bellman.planners.entropic import EntropicPlanner
-from rsjax.bellman.solvers.base import CLOSED, Found, Solver, markov_policy, value_of
+from rsjax.bellman.solvers.base import CLOSED, Found, Solver, policy_of, value_of
 from rsjax.bellman.solvers.chains import free_components, is_certain, matrix_of, reachable, solve_chain, towards_the_end
 from rsjax.bellman.solvers.lattice import on_affordable_lattice, on_lattice
 from rsjax.core import Array, InputError, jit
@@ -103,7 +103,7 @@ class _Exponential(Markov):
         self.neutral = self.request.neutral
         plain = self.neutral.answer(self.mdp)
         actions, value, lower, upper = self._plan(self.accuracy.width(plain.mean, plain.distribution) or CLOSED)
-        policy = markov_policy(self.mdp, actions)
+        policy = policy_of(self.mdp, actions)
         found = Found(self.mdp, policy, value, lower, upper, self.planner.method, to_go=plain.to_go)
         if np.array_equal(actions, self.neutral.action):
             found.having(plain.distribution, plain.mean)
