@@ -67,7 +67,7 @@ def members(cls, public):
                 yield markdown("\n".join(["\nAttributes:", *inherited]))
         for name, member in vars(owner).items():
             doc = getattr(member, "__doc__", None)
-            if not doc or name.startswith("_") or name in listed:
+            if not doc or name.startswith("_") or name in listed or not hasattr(owner, name):
                 continue
             listed.add(name)
             if inspect.isroutine(member) or isinstance(member, property):

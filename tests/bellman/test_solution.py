@@ -12,7 +12,7 @@ import rsjax
 from rsjax import InputError, TablePolicy, TooLargeError, bellman, risk
 from rsjax.bellman import solvers
 from rsjax.bellman.planners import planner_for
-from rsjax.bellman.solvers.base import Accuracy, Request
+from rsjax.bellman.solvers.base import Accuracy, Found, Request
 from rsjax.bellman.solvers.lattice import on_affordable_lattice
 from rsjax.mdp import from_arrays, from_outcomes, stack
 from tests.bellman.brute_force import random_mdp, tiny_mdps, true_distribution

@@ -8,6 +8,7 @@ import xarray as xr
 import rsjax
 from rsjax import InputError, envs, io
 from rsjax.cli.classes import attach_classes
+from rsjax.cli.plugins import Folder
 from rsjax.hypotheses.model_class import probabilities_at
 from rsjax.plot.curves import bound, set_size
 
@@ -56,7 +57,7 @@ def truth(folder):
     ],
 )
 def test_model_classes_take_the_problem_s_options_and_hold_its_truth(folder, table, count):
-    problem = attach_classes(truth(folder), {"models": table}, folder)
+    problem = attach_classes(truth(folder), {"models": table}, Folder(folder))
     assert len(problem.models) == count
     assert (problem.models.distance(problem.mdp) < 1e-12).sum() == 1
 
@@ -70,20 +71,20 @@ def test_model_classes_take_the_problem_s_options_and_hold_its_truth(folder, tab
     ],
 )
 def test_infinite_classes_hold_the_truth(folder, table, point):
-    problem = attach_classes(truth(folder), {"models": table}, folder)
+    problem = attach_classes(truth(folder), {"models": table}, Folder(folder))
     expected = probabilities_at(problem.models.listed.outcomes, problem.mdp)
     assert np.abs(problem.models.probabilities(np.array(point)) - expected).max() < 1e-6
 
 
 def test_a_grid_over_a_built_in_problem(folder):
     table = {"kind": "grid", "source": "gamblers-ruin", "grid": {"win": [0.4, 0.6, 0.8]}}
-    problem = attach_classes(envs.gamblers_ruin(horizon=3, win=0.6), {"models": table}, folder)
+    problem = attach_classes(envs.gamblers_ruin(horizon=3, win=0.6), {"models": table}, Folder(folder))
     np.testing.assert_allclose(problem.models.distance(problem.mdp), [0.2, 0, 0.2], atol=1e-12)
 
 
 def test_policies_and_values_are_built_from_what_comes_before(folder):
     tables = {"values": {"kind": "closure"}, "policies": {"kind": "all", "markov": True}}
-    problem = attach_classes(truth(folder), tables | {"models": {"kind": "file", "path": "both.csv"}}, folder)
+    problem = attach_classes(truth(folder), tables | {"models": {"kind": "file", "path": "both.csv"}}, Folder(folder))
     assert (len(problem.policies), problem.values.counts[-1]) == (8, 2)
     np.savez(
         folder / "distributions.npz",
@@ -94,9 +95,11 @@ def test_policies_and_values_are_built_from_what_comes_before(folder):
         "values": {"kind": "file", "path": "distributions.npz"},
         "policies": {"kind": "list", "paths": ["policy.npz"]},
     }
-    stored = attach_classes(truth(folder), tables, folder)
+    stored = attach_classes(truth(folder), tables, Folder(folder))
     assert (len(stored.policies), stored.values.counts) == (1, problem.values.counts)
-    assert attach_classes(stored, {"policies": {"kind": "softmax", "path": "soft.npz"}}, folder).policies.randomised
+    assert attach_classes(
+        stored, {"policies": {"kind": "softmax", "path": "soft.npz"}}, Folder(folder)
+    ).policies.randomised
 
 
 @pytest.mark.parametrize(
@@ -118,7 +121,7 @@ def test_policies_and_values_are_built_from_what_comes_before(folder):
 )
 def test_bad_tables(folder, tables, message):
     with pytest.raises(InputError, match=message):
-        attach_classes(truth(folder), tables, folder)
+        attach_classes(truth(folder), tables, Folder(folder))
 
 
 @pytest.fixture

@@ -52,7 +52,7 @@ class OpenLoop(rsjax.Policy):
 
 def test_a_markov_kind_is_scored_exactly_and_exported_without_the_reward_so_far():
     mdp = rsjax.mdp.from_outcomes([0, 0], [0, 1], [0, 0], [1, 1], [1, np.pi], horizon=3, discount=0.9)
-    score = rsjax.bellman.score(mdp, plan := OpenLoop(np.array([1, 0, 1])), "cvar:0.5")
+    score = rsjax.bellman.score(mdp, plan := OpenLoop(np.array([1, 0, 1])), "entropic:1")
     assert score.lower == score.upper == pytest.approx(np.pi + 0.9 + 0.81 * np.pi, rel=1e-12)
     assert list(io.policy_table(mdp, plan)) == ["step", "state", "action", "visit_probability"]
 
