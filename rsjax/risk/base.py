@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import ClosedJaxpr, Jaxpr, Literal
 
-from rsjax.core import Array, InputError, Node, Scalar, check_number, is_traced, jit
+from rsjax.core import Array, InputError, Node, Scalar, check_number, has_few_bytes, is_traced, jit
 from rsjax.core.numerics import digest, float64_on_host, new_views
 from rsjax.core.user_code import fresh_key, is_built_in, keyed_on, user_parts
 from rsjax.mdp import Distribution
@@ -62,7 +62,7 @@ class RiskMeasure(Node):
         return self.value(atoms, probs)
 
 
-@jit
+@jit(brief=has_few_bytes)
 def _value(risk: RiskMeasure, atoms: jax.Array, probs: jax.Array) -> jax.Array:
     return risk.value(atoms, probs)
 

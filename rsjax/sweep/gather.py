@@ -142,8 +142,8 @@ def write_results(folder: Path, sweep: Sweep, blocks: list[Block], fixed: xr.Dat
     fixed = fixed.assign_attrs(_players(folder, blocks, sweep.request.episodes))
     with replacing(folder / names.RESULTS) as scratch:
         _check_room(scratch, curves * int(tiles.prod()) * (8 * math.prod(tile) + 200) + 10**6)
-        fixed.to_netcdf(scratch, engine="h5netcdf")
-        with h5netcdf.File(scratch, "a") as file:
+        with h5netcdf.File(scratch, "w") as file:
+            fixed.dump_to_store(xr.backends.H5NetCDFStore(file, mode="w"))  # `to_netcdf` would import all of Dask.
             for name in variables:
                 # What is never written takes no room, and an error that is not written is 0.
                 blank = None if name == names.REGRET_ERROR else np.nan

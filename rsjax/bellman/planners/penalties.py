@@ -19,7 +19,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from rsjax.core import Array, Index, Node, Scalar, is_traced, jit, static
+from rsjax.core import BRIEF_WORK, Array, Index, Node, Scalar, is_traced, jit, static
 from rsjax.core.numerics import at_step, at_step_on_host, tie_tolerance
 from rsjax.core.user_code import unkeyed
 from rsjax.mdp import MDP, Lattice, TablePolicy, action_dtype
@@ -160,7 +160,7 @@ def _extremes(mdp: MDP, *, for_mean: bool, guaranteed: bool) -> tuple[np.ndarray
     return least, most
 
 
-@jit
+@jit(brief=lambda mdp, _: mdp.probability[0].size * mdp.horizon * mdp.lattice.size <= BRIEF_WORK)
 def recurse(mdp: MDP, penalty: Penalty) -> Induction:
     """The recursion that can be traced. The shapes of its result depend only on the sizes and the lattice."""
     windows = StateWindows.of_lattice(mdp.lattice, penalty)

@@ -12,7 +12,7 @@ import numpy as np
 
 from rsjax.bellman.planners.base import Plan, Planner, recursion_bytes
 from rsjax.bellman.planners.penalties import Penalty, minimise
-from rsjax.core import Array, Index, Scalar, check_shapes, is_traced, jit
+from rsjax.core import Array, Index, Scalar, check_shapes, has_few_bytes, is_traced, jit
 from rsjax.core.numerics import once_on_host, to_host
 from rsjax.mdp import MDP, Distribution, Lattice, TablePolicy
 from rsjax.operators import forward_push
@@ -107,7 +107,7 @@ class CVaRPlanner(Planner):
         """The function of Z − b whose expectation the policy minimises."""
         return shortfall_penalty()
 
-    @jit
+    @jit(brief=has_few_bytes)
     def _best_threshold(self, risk: Any, expected: jax.Array, first: Index) -> tuple[jax.Array, jax.Array]:
         return maximise_threshold(expected, first, risk.tau)
 
@@ -121,7 +121,7 @@ class MeanCVaRPlanner(CVaRPlanner):
     def _break_ties(self, mdp: MDP, risk: MeanCVaR, found: Plan, probs: Array, weight: float) -> TablePolicy | None:
         return None if risk.weight < 1 - weight else super()._break_ties(mdp, risk, found, probs, weight)
 
-    @jit
+    @jit(brief=has_few_bytes)
     def _best_threshold(self, risk: MeanCVaR, expected: jax.Array, first: Index) -> tuple[jax.Array, jax.Array]:
         return maximise_threshold(expected, first, 1.0)
 
@@ -137,7 +137,7 @@ class VaRPlanner(CVaRPlanner):
         penalty = Penalty(np.array([1 + slope, 0.0]), -slope, -slope, weight, origin=-1, anchored=False)
         return minimise(mdp, penalty).greedy(round((float(found.value) - mdp.lattice.lowest) / mdp.lattice.step))
 
-    @jit
+    @jit(brief=has_few_bytes)
     def _best_threshold(self, risk: VaR, expected: jax.Array, first: Index) -> tuple[jax.Array, jax.Array]:
         thresholds = -first - jnp.arange(len(expected))
         threshold = jnp.where(risk._admits(expected), thresholds, thresholds[-1]).max()

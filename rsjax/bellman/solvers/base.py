@@ -12,7 +12,7 @@ import numpy as np
 from tqdm.auto import tqdm
 
 from rsjax.bellman.solvers.chains import iterate_policies, surely_ending
-from rsjax.core import Index, InputError, check_number, jit, memory_budget
+from rsjax.core import BRIEF_WORK, Index, InputError, check_number, jit, memory_budget
 from rsjax.core.numerics import at_step, backward, digest, first_maximum, once_on_host
 from rsjax.core.user_code import unkeyed
 from rsjax.mdp import MDP, Distribution, EndlessPolicy, Policy, TablePolicy, action_dtype
@@ -234,7 +234,7 @@ class Neutral(NamedTuple):
         return found
 
 
-@jit
+@jit(brief=lambda mdp: mdp.probability[0].size * mdp.horizon <= BRIEF_WORK)
 def _backward(mdp: MDP) -> tuple[jax.Array, jax.Array, jax.Array]:
     def back_up(later: tuple[jax.Array, jax.Array], step: Index, _: range) -> tuple[tuple, tuple]:
         to, probs = at_step(mdp.next_state, step), at_step(mdp.probability, step)

@@ -8,7 +8,11 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+from jax.extend.core import get_opaque_trace_state
 
+from rsjax.core.memory import tree_bytes
+
+BRIEF_WORK = 50_000  # Unoptimised code does this many operations in well under a millisecond.
 BRIEF_OPTIONS: dict[str, int] = {"xla_backend_optimization_level": 0}
 """The compiler's options for a program that runs for a moment. The older code generator takes a third of the time."""
 STRAIGHT_OPTIONS: dict[str, int] = {}
@@ -16,6 +20,9 @@ STRAIGHT_OPTIONS: dict[str, int] = {}
 if jax.__version_info__ < (0, 11):
     BRIEF_OPTIONS["xla_cpu_use_fusion_emitters"] = STRAIGHT_OPTIONS["xla_cpu_use_fusion_emitters"] = False
     STRAIGHT_OPTIONS |= {"xla_backend_optimization_level": 2, "xla_cpu_parallel_codegen_split_count": 4}
+
+with jax.core.eval_context():
+    _UNTRACED = get_opaque_trace_state()
 
 _MOST_TRACES = 200
 _TRACES, _JITTED = itertools.count(1), weakref.WeakSet[Any]()
@@ -50,14 +57,16 @@ def compile_for(lowered: jax.stages.Lowered, platform: str, **more: Any) -> jax.
     return lowered.compile(more)
 
 
-def jit(function: Callable[..., Any] | None = None, **options: Any) -> Any:
+def jit(function: Callable[..., Any] | None = None, *, brief: Callable[..., bool] | None = None, **options: Any) -> Any:
     """`jax.jit` for the library's own functions, which all forget their programs after every 200 traces.
 
     JAX would keep them for good. Each takes memory mappings, up to several hundred, and at Linux's limit on those,
     usually 65,530, the compiler ends the process with a segmentation fault.
+
+    `brief` says of the arguments whether the work is too small to be worth optimising. It is asked outside traces only.
     """
     if function is None:
-        return functools.partial(jit, **options)
+        return functools.partial(jit, brief=brief, **options)
 
     @functools.wraps(function)
     def counted(*arguments: object, **named: object) -> object:
@@ -67,4 +76,17 @@ def jit(function: Callable[..., Any] | None = None, **options: Any) -> Any:
         return function(*arguments, **named)
 
     _JITTED.add(jitted := jax.jit(counted, **options))
-    return jitted
+    if brief is None:
+        return jitted
+    unoptimised = jit(function, compiler_options=BRIEF_OPTIONS, **options)
+
+    @functools.wraps(function)
+    def either(*arguments: object) -> object:
+        return (unoptimised if get_opaque_trace_state() == _UNTRACED and brief(*arguments) else jitted)(*arguments)
+
+    return either
+
+
+def has_few_bytes(*arguments: object) -> bool:
+    """`brief` for a function whose work is a few passes over its arguments."""
+    return tree_bytes(arguments) <= BRIEF_WORK
