@@ -18,7 +18,7 @@ from rsjax.risk.spectral import (
 )
 
 __all__ = [
-    "OCE", "SPECS", "CVaR", "CVaRMixture", "EVaR", "Entropic", "ExpectedUtility", "ExponentialSpectral", "Form",
+    "OCE", "SPECS", "CVaR", "CVaRMixture", "EVaR", "Entropic", "ExpectedUtility", "ExponentialSpectral",
     "Functional", "Mean", "MeanCVaR", "PowerSpectral", "RiskMeasure", "Spectral", "SpectralMeasure", "VaR", "Wang",
-    "form_of", "parse",
+    "parse",
 ]  # fmt: skip

@@ -35,9 +35,12 @@ _SETTINGS = "record", "dtype", "rollouts", "block_size", "labelled"
 _DEEPEST = 24
 UNDO = "Undo the change to resume it, or choose another folder."
 _DOUBT = (
-    "the code in the runs of agents.{} cannot be compared with the stored one, since it calls back to Python, or "
-    "rsjax, JAX or the back end has changed. Unless you stop this and pass same_code=True (--same-code), it is taken "
-    "as edited"
+    "the code in the runs of agents.{} cannot be compared with the stored one, since rsjax, JAX or the back end has "
+    "changed. Unless you stop this and pass same_code=True (--same-code), it is taken as edited"
+)
+_CALLBACK = (
+    "the code in the runs of agents.{} cannot be compared with the stored one, since it calls back to Python. Each "
+    "call without same_code=True (--same-code) takes it as edited"
 )
 
 
@@ -163,7 +166,7 @@ class Manifest:
             elif sweep.request.same_code:  # It means the newest version in doubt, even if its replay has begun.
                 numbers[now.name] = number
             else:
-                changes[now.name] = _DOUBT.format(now.name)
+                changes[now.name] = (_CALLBACK if now.opaque else _DOUBT).format(now.name)
         unused, replayed = sorted(set(range(len(self.agents))) - set(numbers.values())), dict[str, str]()
         for row, (now, entry) in enumerate(zip(wanted, sweep.request.entries, strict=True)):
             equals = (number for number in unused if now.is_same(self.agents[number]))

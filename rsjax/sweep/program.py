@@ -22,6 +22,7 @@ from rsjax.core.numerics.loops import MOST_UNROLLED_STEPS
 from rsjax.core.xla.batch_last import vmap_last
 from rsjax.core.xla.tuning import for_cpu
 from rsjax.mdp import Policy
+from rsjax.operators import Ridge
 from rsjax.referee.base import Fault, RunParameters
 from rsjax.referee.monte_carlo import SAMPLED_NAMES
 from rsjax.sweep import loop
@@ -179,7 +180,7 @@ class RunResources:
     run: int  # One run at its peak: copies of the carry, and the working arrays of an episode.
     variables: tuple[str, ...]  # The names that are recorded.
     tiny: bool  # Whether the run's arrays are too short to vectorise by themselves.
-    straight: bool  # Whether its episode has no loop.
+    straight: bool  # Whether it is tiny, keeps a regression and has no loop, which is what `STRAIGHT_OPTIONS` suit.
     own: int  # The part of `run` that is its copy of an instance, in a block of several.
 
     @classmethod
@@ -204,8 +205,10 @@ class RunResources:
             and per_run <= _TINY_RUN_BYTES
             and max([task.lattice.size, *(max(leaf.shape, default=0) for leaf in jax.tree.leaves(carry))]) <= _TINY_AXIS
         )
+        parts = jax.tree.leaves(carry.state, lambda part: isinstance(part, Ridge))
+        straight = tiny and any(isinstance(part, Ridge) for part in parts) and not _has_loop(traces[0])
         common_bytes = tree_bytes(shared) + max(peak[False] for peak in peaks)
-        return cls(common_bytes, state, per_run, names, tiny, not _has_loop(traces[0]), instance)
+        return cls(common_bytes, state, per_run, names, tiny, straight, instance)
 
     def block_bytes(self, width: int) -> int:
         """The memory of a block of `width` runs, with the problem."""

@@ -99,7 +99,7 @@ class Program:
     @classmethod
     def of(cls, job: Job, shared: PreparedProblem, batch: program.RunBatch, platform: str) -> "Program":
         """Compile for arguments of these shapes."""
-        more = STRAIGHT_OPTIONS if job.resources.tiny and job.resources.straight else {}
+        more = STRAIGHT_OPTIONS if job.resources.straight else {}
         begin = compile_for(program.begin.lower(shared, batch), platform, **more)
         return cls(begin, compile_for(program.lower(job.options, shared, batch, begin.out_info), platform, **more))
 

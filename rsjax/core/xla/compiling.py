@@ -16,7 +16,10 @@ BRIEF_WORK = 50_000  # Unoptimised code does this many operations in well under 
 BRIEF_OPTIONS: dict[str, int] = {"xla_backend_optimization_level": 0}
 """The compiler's options for a program that runs for a moment. The older code generator takes a third of the time."""
 STRAIGHT_OPTIONS: dict[str, int] = {}
-"""Those for vectorised code with no inner loop, which they compile in half the time and leave as fast."""
+"""Those for the vectorised arithmetic of a tiny regression. They compile it in half the time and leave as fast.
+
+An episode with an inner loop would run up to 2.5 times slower, and one that keeps counts up to 1.25 times.
+"""
 if jax.__version_info__ < (0, 11):
     BRIEF_OPTIONS["xla_cpu_use_fusion_emitters"] = STRAIGHT_OPTIONS["xla_cpu_use_fusion_emitters"] = False
     STRAIGHT_OPTIONS |= {"xla_backend_optimization_level": 2, "xla_cpu_parallel_codegen_split_count": 4}
