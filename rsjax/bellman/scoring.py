@@ -231,7 +231,10 @@ def on_host(name: str, problem: ProblemLike, risk: RiskMeasure, policy: Policy |
 
 def current_policy(policy: Policy) -> contextlib.AbstractContextManager[object]:
     """A context in which a user's policy runs as it is now, even if a value that it captures has been changed."""
-    return current_code(policy, lambda policy: policy.action_probs(*_first_step()), policy)
+    try:  # With its fields as arguments, policies that differ only in those share their programs.
+        return current_code(policy, lambda policy: policy.action_probs(*_first_step()), policy)
+    except TypeError:  # It has a field that cannot be traced, or branches on one.
+        return current_code(policy, lambda: new_views(policy).action_probs(*_first_step()))
 
 
 def _reads_tracers(policy: Policy | None) -> bool:

@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from rsjax.bellman.scoring import current_policy
 from rsjax.bellman.solvers.chains import reachable
 from rsjax.core import Array, InputError, TooLargeError, check_memory, check_number, unknown
 from rsjax.core.numerics import at_step_on_host, to_host
@@ -23,7 +24,7 @@ from rsjax.io.transitions import COLUMNS as TRANSITION_COLUMNS
 from rsjax.io.transitions import read_steps
 from rsjax.mdp import MDP, BudgetPolicy, EndlessPolicy, GridPolicy, Id, Policy, ProblemLike, TablePolicy, as_mdp
 from rsjax.mdp.inputs import probability_array
-from rsjax.mdp.policies.base import Sizes, as_policy, walk
+from rsjax.mdp.policies.base import Sizes, as_policy, check_form, walk
 from rsjax.mdp.policies.table import check_policy
 from rsjax.operators.host_push import Push, push_one_step
 
@@ -264,7 +265,9 @@ def _range(mdp: MDP, name: str, low: np.ndarray, high: np.ndarray) -> _Rows:
 
 def _rows_of_levels(policy: Policy, mdp: MDP) -> _Rows:
     """The rows of any policy, from its table on the lattice."""
-    table = check_policy(mdp := policy._as_planned(mdp), policy)
+    check_form(mdp, policy)
+    with current_policy(policy):
+        table = check_policy(mdp := policy._as_planned(mdp), policy)
     runs, lattice = list(itertools.islice(_runs_of_levels(mdp, table), MOST_ROWS + 1)), mdp.lattice
     _check_length(len(runs), f"a coarser resolution than {lattice.step:g}, or a shorter horizon")
     *indices, chance, visits = np.array(runs, np.float64).reshape(-1, 7).T

@@ -30,7 +30,9 @@ class Distribution(Node):
         atoms, probs = _numbers("atoms", self.atoms), _numbers("probs", self.probs)
         if atoms.ndim != 1 or atoms.shape != probs.shape:
             raise InputError(f"atoms has shape {atoms.shape} and probs {probs.shape}; give two vectors of one length.")
-        valid = (probs >= -1e-9).all() & (abs(probs.sum() - 1) <= PROBABILITY_TOLERANCE)
+        valid = (probs >= (-1e-9 if probs.dtype == np.float64 else -1e-6)).all() & (
+            abs(probs.sum() - 1) <= PROBABILITY_TOLERANCE
+        )
         probs, total = probs * (probs >= 0), probs.sum()
         if is_traced(probs):
             probs = jnp.where(valid, probs / jax.lax.stop_gradient(probs.sum()), jnp.nan)

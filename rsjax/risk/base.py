@@ -57,6 +57,11 @@ class RiskMeasure(Node):
         """The measure in words, such as "the mean of the worst 10%"."""
         return self.spec
 
+    @property
+    def _sees_all_atoms(self) -> bool:
+        """Whether a user's code gets the whole distribution, and not one number at a time."""
+        return not is_built_in(type(self).value)
+
     def _run_users_code(self, atoms: jax.Array, probs: jax.Array) -> Array:
         """For one of the library's classes, the least computation that calls the user's function in it."""
         return self.value(atoms, probs)
@@ -73,21 +78,28 @@ def current_value(risk: RiskMeasure, returns: Distribution) -> Array:
     return _value(risk, returns.atoms, returns.probs)
 
 
-def as_it_is_now(risk: RiskMeasure, atoms: int = 3) -> contextlib.AbstractContextManager[object]:
-    """A context in which a user's measure runs as it is now, even if a value that it captures has been changed.
+def as_it_is_now(risk: RiskMeasure, atoms: int | None = None) -> contextlib.AbstractContextManager[object]:
+    """A context in which a user's measure runs as it is now, even if a value that it captures has been changed."""
+    return keyed_on(key_of(risk, atoms))
 
-    The user's code is traced afresh for this many atoms, and only programs that were compiled for an equal trace serve.
+
+def key_of(risk: RiskMeasure, atoms: int | None = None) -> str:
+    """The key of the programs that serve a measure on this many atoms: a hash of a fresh trace of any users' code.
+
+    What a function of the whole distribution computes may depend on its length. Unless that is given, none serve.
     """
     if not user_parts(risk):
-        return contextlib.nullcontext()
+        return ""
+    if atoms is None and risk._sees_all_atoms:
+        return fresh_key()
     code = type(risk)._run_users_code if is_built_in(type(risk)) else type(risk).value
-    vector = jax.ShapeDtypeStruct((atoms,), jnp.result_type(float))
+    vector = jax.ShapeDtypeStruct((atoms or 3,), jnp.result_type(float))
     with keyed_on(fresh := fresh_key()):
         trace = jax.make_jaxpr(code)(new_views(risk), vector, vector)
     text, constants = str(trace), list(_constants(trace))
     if is_traced(constants) or "callback" in text:  # The trace does not show what these will compute.
-        return keyed_on(fresh)
-    return keyed_on(digest(text.encode(), *map(_bytes_of, constants)))
+        return fresh
+    return digest(text.encode(), *map(_bytes_of, constants))
 
 
 def _constants(trace: Jaxpr | ClosedJaxpr) -> Iterator[Array]:

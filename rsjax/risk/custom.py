@@ -235,6 +235,7 @@ class Functional(_FromFunction):
 
     kind: ClassVar[str] = "function"
     meaning: ClassVar[str] = "the function"
+    _sees_all_atoms: ClassVar[bool] = True
 
     constant: float | None = static(default=None, kw_only=True)
 

@@ -22,7 +22,7 @@ from rsjax.core.numerics import digest, to_host
 from rsjax.core.user_code import ProgramHash, attributed, fresh_key, keyed_on, user_parts
 from rsjax.core.xla.tuning import targeting
 from rsjax.referee import Optimum, RunParameters
-from rsjax.risk import RiskMeasure
+from rsjax.risk.base import key_of
 from rsjax.sweep import program
 from rsjax.sweep.arguments import AgentEntry, SweepRequest
 from rsjax.sweep.devices import Device, on_the_cpu
@@ -221,7 +221,7 @@ class _Builder:
             with jax.enable_x64(True), attributed(where := f"problem {label!r}, risk {risk.spec!r}"):
                 check_measure(risk, problem.mdp, request.rollouts)
                 if index == 0:
-                    self.measures.append(ProgramHash.of(_measure, risk).key if user_parts(risk) else "")
+                    self.measures.append(key_of(risk))
                 with keyed_on(measure := self.measures[column]):
                     referee, optimum = common.referee.for_measure(risk, request.originals[index].mdp, self.memory)
             optima.append(to_host(optimum))
@@ -282,14 +282,11 @@ class _Builder:
 
 
 def _all_code(rollouts: int, shared: PreparedProblem, run: program.RunBatch, bounds: jax.Array) -> PyTree:
-    """The whole program of one run, and its measure, which a referee may have read on the host instead."""
+    """The whole program of one run, and any utility or spectrum, which a referee may have read on the host."""
     batch, options = jax.tree.map(lambda leaf: leaf[None], run), program.ProgramOptions(False, rollouts)
     played = program.advance(options, shared, batch, program.begin(shared, batch), bounds, bounds[0], bounds[1])
-    return played, _measure(run.parameters.risk)
-
-
-def _measure(risk: RiskMeasure) -> jax.Array:
-    return risk.value(jnp.arange(3.0), jnp.full(3, 1 / 3))
+    risk = run.parameters.risk
+    return played, None if risk._sees_all_atoms else risk.value(jnp.arange(3.0), jnp.full(3, 1 / 3))
 
 
 def _own_leaves(shared: PreparedProblem, differing: tuple[bool, ...]) -> tuple[np.ndarray | None, ...]:

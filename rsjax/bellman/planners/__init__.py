@@ -44,8 +44,8 @@ overrides its `value`, it is planned by gradient ascent.
 
 def planner_for(risk: RiskMeasure) -> Planner:
     """The planner that `PLANNERS` gives the measure."""
-    added = (base for base in type(risk).__mro__ if base in PLANNERS and base not in forms.FORMS)
-    family = next(added, forms.family_of(risk))
+    listed, own = (base for base in type(risk).__mro__ if base in PLANNERS), forms.family_of(risk)
+    family = next(base for base in listed if base not in forms.FORMS or issubclass(own, base))
     if not isinstance(planner := PLANNERS[family], Planner):
         raise InputError(f"PLANNERS[{family.__name__}] is {planner!r}; give an instance of a subclass of Planner.")
     return planner

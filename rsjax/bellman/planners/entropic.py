@@ -14,7 +14,7 @@ from rsjax.mdp import MDP, TablePolicy
 from rsjax.mdp.reach import return_bounds, step_rewards
 from rsjax.operators.induction import Greedy
 from rsjax.operators.markov import markov_induction
-from rsjax.risk import EVaR, RiskMeasure, form_of
+from rsjax.risk import EVaR, RiskMeasure
 from rsjax.risk.entropic import certainty_equivalent
 
 _MOST_AVERSIONS, _SECTIONS = 512, 38
@@ -47,8 +47,9 @@ class EntropicPlanner(Planner):
         return evaluation_bytes(mdp)
 
 
-def _aversion(risk: Any) -> Scalar | None:
-    return None if form_of(risk).is_mean else risk.aversion
+def _aversion(risk: RiskMeasure) -> Scalar | None:
+    """None for the mean. A user's measure that is listed for this planner has no form to ask."""
+    return getattr(risk, "aversion", None)
 
 
 def optimal_entropic(mdp: MDP, aversion: Scalar | None, rounded: bool) -> tuple[jax.Array, TablePolicy]:

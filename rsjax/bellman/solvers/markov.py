@@ -1,7 +1,7 @@
 """The solvers that find a Markov policy on the true rewards, mainly for the mean, entropic risk and EVaR."""
 
 import math
-from typing import TypeAlias, cast
+from typing import TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -9,7 +9,7 @@ import numpy as np
 import scipy
 
 from rsjax.bellman.planners import markov_planner
-from rsjax.bellman.planners.entropic import EntropicPlanner
+from rsjax.bellman.planners.entropic import EntropicPlanner, EVaRPlanner
 from rsjax.bellman.solvers.base import CLOSED, Found, Solver, policy_of, value_of
 from rsjax.bellman.solvers.chains import free_components, is_certain, matrix_of, reachable, solve_chain, towards_the_end
 from rsjax.bellman.solvers.lattice import on_affordable_lattice, on_lattice
@@ -34,7 +34,7 @@ class Markov(Solver):
 
     @property
     def planner(self) -> EntropicPlanner:
-        return cast(EntropicPlanner, markov_planner(self.risk))
+        return markov_planner(self.risk) or (EntropicPlanner() if self.form.tau is None else EVaRPlanner())
 
     def accepts(self) -> bool:
         return not self.mdp.infinite_horizon and markov_planner(self.risk) is not None
@@ -97,7 +97,8 @@ class _Exponential(Markov):
     """Entropic risk or EVaR with no horizon. A subclass finds a policy whose last rule serves for ever."""
 
     def accepts(self) -> bool:
-        return self.mdp.infinite_horizon and markov_planner(self.risk) is not None
+        listed = self.mdp.discount < 1 and markov_planner(self.risk) is not None  # `Discounted` needs no more.
+        return self.mdp.infinite_horizon and (self.form.is_exponential or listed)
 
     def find(self) -> Found:
         self.neutral = self.request.neutral
