@@ -1,4 +1,5 @@
 import gc
+import itertools
 import os
 from pathlib import Path
 
@@ -8,12 +9,14 @@ import matplotlib
 import pytest
 
 from rsjax import native
+from rsjax.core.xla import compiling as xla_compiling
 from tests import compiling
 from tests.backends import using
 
 matplotlib.use("Agg")
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=15)
 hypothesis.settings.load_profile("seeded")
+_TESTS, _MAPPINGS = itertools.count(), Path("/proc/self/maps")
 
 
 @pytest.fixture(scope="session")
@@ -39,8 +42,9 @@ def pytest_collection_finish():
 
 
 def pytest_runtest_setup():
-    """The tests' own programs would use up the memory mappings that Linux allows a process."""
-    if len(jax.devices()[0].client.live_executables()) > 2000:
+    """Release programs between tests and not within one, before they use up the memory mappings that Linux allows."""
+    xla_compiling._TRACES = itertools.count(1)
+    if next(_TESTS) % 10 == 0 and _MAPPINGS.exists() and _MAPPINGS.read_bytes().count(b"\n") > 25_000:
         jax.clear_caches()
         gc.collect()
 

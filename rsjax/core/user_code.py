@@ -19,11 +19,12 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
-import jax.extend.core
 import numpy as np
 from jax._src import dtypes
+from jax.extend.core import ClosedJaxpr, Jaxpr, Literal, jaxpr_as_fun
 
 from rsjax.core.checks import is_traced
+from rsjax.core.node import Array
 from rsjax.core.numerics import digest, new_views
 from rsjax.errors import OWN_CODE, InputError
 
@@ -34,6 +35,8 @@ LIBRARIES = {
 """The packages that are not the user's own code."""
 _PLAIN_DATA = types.NoneType, numbers.Number, str, bytes, range, np.generic, np.ndarray, jax.Array
 _KEYS = jax.make_user_context(frozenset())
+_RECENT: dict[str, tuple[str, dict[int, tuple[np.ndarray, str]]]] = {}
+_MOST_RECENT, _MOST_HELD = 32, 1000
 
 
 def is_built_in(code: object) -> bool:
@@ -59,25 +62,62 @@ class ProgramHash(NamedTuple):
     """What a function computes. The empty hash stands for a function with no users' code."""
 
     text: str = ""
-    key: str = ""  # For `keyed_on`. It is the text, unless the program is opaque and nothing earlier may serve it.
+    key: str = ""  # For `keyed_on`.
+    opaque: bool = False  # Whether the program reads what no hash can cover, as a callback to Python does.
 
     @classmethod
     def of(cls, function: Callable[..., object], *arguments: object) -> "ProgramHash":
         """Hash the lowered program, with every constant that it captures and the names of its results."""
-        with keyed_on(
-            fresh := fresh_key()
-        ):  # No earlier trace serves, not even of a function that the user has jitted.
+        # No earlier trace serves, not even of a function that the user has jitted.
+        with keyed_on(fresh := fresh_key()):
             traced, results = jax.make_jaxpr(function, return_shape=True)(*new_views(arguments))
-            if is_traced(traced.consts):
-                return cls("traced", fresh)
-            program = jax.jit(jax.extend.core.jaxpr_as_fun(traced), keep_unused=True).lower(*traced.in_avals).as_text()
+            if is_traced(arrays := [constant for constant in constants_of(traced) if np.ndim(constant)], traced.consts):
+                return cls("traced", fresh, True)
+            program = jax.jit(jaxpr_as_fun(traced), keep_unused=True).lower(*traced.in_avals).as_text()
         names = "".join(jax.tree_util.keystr(path) for path, _ in jax.tree.leaves_with_path(results))
-        return cls(text := digest(program.encode(), names.encode()), fresh if "xla_ffi_python" in program else text)
+        text = digest(program.encode(), names.encode(), *map(bytes_of, arrays))
+        return cls(text, fresh, True) if "xla_ffi_python" in program else cls(text, key_for(text, arrays))
 
-    @property
-    def opaque(self) -> bool:
-        """Whether the program reads what no hash can cover, as a callback to Python does."""
-        return self.key != self.text
+
+def constants_of(trace: Jaxpr | ClosedJaxpr) -> Iterator[Array]:
+    """The numbers and arrays that a trace holds, at any depth. Its text leaves them out, or may round them."""
+    if isinstance(trace, ClosedJaxpr):
+        yield from trace.consts
+        trace = trace.jaxpr
+    for part in jax.tree.leaves([trace.outvars, [(equation.invars, equation.params) for equation in trace.eqns]]):
+        if isinstance(part, Literal):
+            yield part.val
+        elif isinstance(part, Jaxpr | ClosedJaxpr):
+            yield from constants_of(part)
+
+
+def bytes_of(constant: Array) -> bytes:
+    """The value of a constant, which may be a random key."""
+    is_key = jax.dtypes.issubdtype(jax.typeof(constant).dtype, jax.dtypes.prng_key)
+    return np.asarray(jax.random.key_data(constant) if is_key else constant).tobytes()
+
+
+def key_for(text: str, constants: Sequence[Array]) -> str:
+    """The key under which programs with this hash are kept.
+
+    A trace refers to the NumPy arrays that it captured. Once one of them has been edited in place, that trace no longer
+    computes what its hash says, even if the code later comes back to the same hash with another array.
+    """
+    key, held = _RECENT.pop(text, ("", {}))
+    if not key or len(held) > _MOST_HELD or any(digest(array.tobytes()) != was for array, was in held.values()):
+        key, held = uuid.uuid4().hex, {}
+    held |= {id(array): (array, digest(array.tobytes())) for array in map(_source, constants) if array is not None}
+    _RECENT[text] = key, held
+    if len(_RECENT) > _MOST_RECENT:
+        del _RECENT[next(iter(_RECENT))]
+    return key
+
+
+def _source(constant: object) -> np.ndarray | None:
+    """The NumPy array that owns a constant's memory. JAX's own arrays and single numbers cannot be edited."""
+    while isinstance(base := getattr(constant, "base", None), np.ndarray):
+        constant = base
+    return constant if isinstance(constant, np.ndarray) and constant.ndim else None
 
 
 def fresh_key() -> str:

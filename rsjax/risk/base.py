@@ -2,17 +2,14 @@
 
 import contextlib
 import re
-from collections.abc import Iterator
 from typing import ClassVar
 
 import jax
 import jax.numpy as jnp
-import numpy as np
-from jax.extend.core import ClosedJaxpr, Jaxpr, Literal
 
 from rsjax.core import Array, InputError, Node, Scalar, check_number, has_few_bytes, is_traced, jit
 from rsjax.core.numerics import digest, float64_on_host, new_views
-from rsjax.core.user_code import fresh_key, is_built_in, keyed_on, user_parts
+from rsjax.core.user_code import bytes_of, constants_of, fresh_key, is_built_in, key_for, keyed_on, user_parts
 from rsjax.mdp import Distribution
 
 
@@ -96,27 +93,10 @@ def key_of(risk: RiskMeasure, atoms: int | None = None) -> str:
     vector = jax.ShapeDtypeStruct((atoms or 3,), jnp.result_type(float))
     with keyed_on(fresh := fresh_key()):
         trace = jax.make_jaxpr(code)(new_views(risk), vector, vector)
-    text, constants = str(trace), list(_constants(trace))
+    text, constants = str(trace), list(constants_of(trace))
     if is_traced(constants) or "callback" in text:  # The trace does not show what these will compute.
         return fresh
-    return digest(text.encode(), *map(_bytes_of, constants))
-
-
-def _constants(trace: Jaxpr | ClosedJaxpr) -> Iterator[Array]:
-    """The numbers and arrays that a trace holds, at any depth. Its text leaves them out, or may round them."""
-    if isinstance(trace, ClosedJaxpr):
-        yield from trace.consts
-        trace = trace.jaxpr
-    for part in jax.tree.leaves([trace.outvars, [(equation.invars, equation.params) for equation in trace.eqns]]):
-        if isinstance(part, Literal):
-            yield part.val
-        elif isinstance(part, Jaxpr | ClosedJaxpr):
-            yield from _constants(part)
-
-
-def _bytes_of(constant: Array) -> bytes:
-    is_key = jnp.issubdtype(jax.typeof(constant).dtype, jax.dtypes.prng_key)
-    return np.asarray(jax.random.key_data(constant) if is_key else constant).tobytes()
+    return key_for(digest(text.encode(), *map(bytes_of, constants)), constants)
 
 
 def check_tau(tau: Scalar, name: str = "tau") -> None:

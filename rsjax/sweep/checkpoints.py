@@ -221,7 +221,10 @@ class Store:
         path, expected, gatherable = self.folder / names.RESULTS, self.outline, bool(Checkpoint.all_in(self.folder))
         try:
             with names.open_results(path) as results:
-                if not {*names.RUN_DIMENSIONS, "optimum_lower", "optimum_upper"} <= {*results.indexes, *results}:
+                if not {*names.RUN_DIMENSIONS, "optimum_lower", "optimum_upper", "lipschitz"} <= {
+                    *results.indexes,
+                    *results,
+                }:
                     raise DamagedFileError(f"{path} has lost a dimension or its optima.")
                 self._check_optima(results)
                 complete = bool(names.seal_of(path)) and set(self.sweep.variables) <= set(results)
@@ -267,11 +270,12 @@ class Store:
 
 
 def _summary(results: xr.Dataset) -> tuple[object, object]:
-    """Which cells some results hold, and the rest that a request decides: seeds, episodes, references and trials."""
+    """Which cells some results hold, and the rest that a request decides: seeds, episodes, constants and trials."""
     cells = [results[name].values.tolist() for name in names.RUN_DIMENSIONS[:3]]
     chosen = results[names.CHOSEN].values.tolist() if names.is_tuned(results) else None
     trials = [name for name in results.variables if chosen and str(name).startswith(names.TUNING)]
     others = {name: repr(results[name].values.tolist()) for name in ["seed", *trials]}
+    others["lipschitz"] = repr([f"{value:.6g}" for value in results.lipschitz.values.flat])
     if names.OPTIMUM_SOURCE in results.coords:
         pairs = zip(results[names.OPTIMUM_SOURCE].values.flat, results[names.OPTIMUM].values.flat, strict=True)
         others[names.OPTIMUM] = repr([f"{source} {value:.{4 if source == 'grid' else 17}g}" for source, value in pairs])

@@ -165,13 +165,13 @@ def play_sweep(sweep: Sweep, options: RunOptions, attributes: Mapping[str, objec
     with native.pinned():
         size_and_check(sweep, options)
     out = tempfile.TemporaryDirectory() if options.out is None else contextlib.nullcontext(options.out)
-    with options.driving(), native.pinned(), out as path, locked(folder := Path(path).absolute()):
+    with exit_on_sigterm(), options.driving(), native.pinned(), out as path, locked(folder := Path(path).absolute()):
         store = Store(folder, sweep, gather.outline(sweep))
         if options.keep_policies or not store.finished:
             timing = _play(blocks := store.blocks(), sweep.request, folder, options)  # Each block saves itself.
             if not store.finished:
                 gather.write_results(folder, sweep, blocks, store.outline.assign_attrs(timing, **attributes or {}))
-                store.manifest.supersede(store.numbers["agent"], folder)
+                store.manifest.supersede(store.numbers["agent"], sweep.request.same_code, folder)
             if options.keep_policies:
                 gather.write_policies(folder, sweep, blocks)
         if options.out is not None:
@@ -211,7 +211,7 @@ def _play(blocks: list[Block], request: SweepRequest, folder: Path, options: Run
         with bar.get_lock():
             bar.update(played)
 
-    with bar, exit_on_sigterm():
+    with bar:
         if options.executor is None:
             compiling = play_blocks(work, workers, functools.partial(warnings.warn, category=RsjaxWarning), advance)
         else:

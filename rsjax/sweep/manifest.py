@@ -18,8 +18,10 @@ from typing import Self
 import jax
 import numpy as np
 
+from rsjax.bellman.planners import planner_for
 from rsjax.core import InputError, RsjaxWarning
 from rsjax.core.numerics import digest
+from rsjax.core.user_code import is_built_in
 from rsjax.io.archive import DamagedFileError, check_version
 from rsjax.io.files import read_bytes, replacing
 from rsjax.sweep import upgrade
@@ -120,10 +122,14 @@ class Manifest:
         agents = self._admit_agents(sweep, _as_stored(sweep, keys), folder)
         return {"agent": agents, "problem": by_problem, "risk": by_risk}
 
-    def supersede(self, played: dict[str, int], folder: Path) -> None:
-        """Store that the results are now those of these agents, so that `same_code` means no other version of them."""
+    def supersede(self, played: dict[str, int], same_code: bool, folder: Path) -> None:
+        """Store that the results are now those of these agents, so that `same_code` means no other version of them.
+
+        If the user has said that the code is the same, that still holds for the agents' other settings.
+        """
         for number, old in enumerate(self.agents):
-            old.superseded |= played.get(old.name, number) != number
+            if (now := played.get(old.name, number)) != number:
+                old.superseded |= not (same_code and _changed_fields("", old.fields, self.agents[now].fields))
         self.write(folder)
 
     def attributes(self, played: dict[str, int]) -> dict[str, str]:
@@ -157,10 +163,17 @@ class Manifest:
         for number, old in enumerate(self.agents):
             if not (now := by_name.get(old.name)):
                 continue
+            other_settings = _changed_fields(f"agents.{now.name}", old.fields, now.fields)
+            if old.episodes != now.episodes and not (old.superseded or other_settings):
+                _check_extensible(sweep, wanted.index(now), old.episodes, folder)
             if old.superseded:
                 changes.setdefault(now.name, f"no stored version of agents.{now.name} is known to be this one")
+            elif other_settings:
+                changes[now.name] = other_settings
             elif change := now.change_from(old):
-                changes[now.name], old.superseded = change, True
+                changes[now.name] = change
+                for version in (version for version in self.agents if version.name == now.name):
+                    version.superseded = True
             elif now.is_same(old):
                 numbers.setdefault(now.name, number)
             elif sweep.request.same_code:  # It means the newest version in doubt, even if its replay has begun.
@@ -176,7 +189,7 @@ class Manifest:
                 replayed[entry.label] = replayed.get(entry.label) or changes.get(now.name, "")
             elif now.name not in numbers:
                 unused.remove(number)
-            if (episodes := self.agents[number].episodes) != now.episodes:
+            if now.name not in numbers and (episodes := self.agents[number].episodes) != now.episodes:
                 _check_extensible(sweep, row, episodes, folder)
             numbers[now.name], self.agents[number] = number, now
         for label in filter(replayed.get, replayed):
@@ -192,19 +205,29 @@ def _as_stored(sweep: Sweep, keys: list[str]) -> list[StoredAgent]:
     def code_of(cell: Cell) -> str:
         """A hash of the cell's program, and of the arrays that users' code may have given on the host."""
         if id(shared := cell.shared) not in arrays:
-            given = shared.task, shared.prepared, shared.referee.menu, shared.referee.prepared
+            given = shared.task, shared.prepared, shared.referee.menu, shared.referee.prepared, shared.referee.world
             arrays[id(shared)] = _checksum(describe(jax.tree.leaves(given)))
         own = describe(jax.tree.leaves([cell.parameters.agent, cell.parameters.objective, cell.parameters.risk]))
         return _checksum([cell.code.text, arrays[id(shared)], own])
 
-    versions = [f"{name} {importlib.metadata.version(name)}" for name in ("jax", "jaxlib", "numpy", "flax", "optax")]
+    used = {"jax", "jaxlib", "numpy", "flax", "optax", "gymnax"}
+    installed = (found for name in sorted(used) for found in importlib.metadata.distributions(name=name))
+    versions = dict.fromkeys(f"{found.name} {found.version}" for found in installed)
     toolchain = ", ".join([f"rsjax {__version__}", *versions, sweep.backend])
     for row, entry in enumerate(request.entries):
         cells = sweep.cells[row].ravel()
-        code = {key: cell.code.text and code_of(cell) for key, cell in zip(keys, cells, strict=True)}
+        code = {
+            key: (cell.code.text and code_of(cell)) + _own_optimum(cell) for key, cell in zip(keys, cells, strict=True)
+        }
         opaque = any(cell.code.opaque for cell in cells)
         agents.append(StoredAgent(entry.name, describe(entry.agent), request.episodes, toolchain, code, opaque))
     return agents
+
+
+def _own_optimum(cell: Cell) -> str:
+    """A hash of the cell's optimum, if a user's planner found it."""
+    built_in = is_built_in(type(planner_for(cell.parameters.risk)))
+    return "" if built_in else _checksum(describe(jax.tree.leaves(cell.parameters.optimum)))
 
 
 def _check_extensible(sweep: Sweep, row: int, episodes: int, folder: Path) -> None:

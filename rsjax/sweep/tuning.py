@@ -117,7 +117,9 @@ class Tuning:
             driver.size_and_check(dataclasses.replace(report, choices=self._choices(self._first_rows())), options)
             if out is not None:
                 Manifest.read(Path(out)).admit(report, Path(out))
-        options_of_trials = dataclasses.replace(options, out=out and Path(out) / TUNING_FOLDER, keep_policies=False)
+        options_of_trials = dataclasses.replace(
+            options, out=None if out is None else Path(out) / TUNING_FOLDER, keep_policies=False
+        )
         with driver.execute(self.trials, options_of_trials, attributes) as trials:
             choices = self._choices(self._best_rows(trials), tuning_record(trials))
         return driver.play_sweep(dataclasses.replace(report, choices=choices), options, attributes)

@@ -151,7 +151,7 @@ def test_code_behind_a_callback_is_played_again_unless_it_is_said_to_be_the_same
     agent = leaning(lambda: jax.pure_callback(lambda: np.float32(number[0] / 100), one))
     assert final(sweep(tmp_path, agents=agent)) == pytest.approx(4 * 0.3 * 0.8, rel=1e-5)
     number[0] = 50
-    with pytest.warns(RsjaxWarning, match=IN_DOUBT):
+    with pytest.warns(RsjaxWarning, match="calls back to Python.*same_code=True.*is played again"):
         assert final(sweep(tmp_path, agents=agent)) == pytest.approx(4 * 0.3 * 0.5, rel=1e-5)
     longer = sweep(tmp_path, agents=agent, episodes=6, same_code=True)
     assert (longer.played_episodes, final(longer)) == (2, pytest.approx(6 * 0.3 * 0.5, rel=1e-5))
