@@ -14,9 +14,9 @@ from rsjax.core.numerics import at_step, look_up, scan_stage, stages, total
 from rsjax.core.xla.tuning import in_any_run
 from rsjax.mdp.lattice import Lattice
 from rsjax.mdp.model import MDP, require_horizon
-from rsjax.mdp.policies.base import Policy, Sizes, flaws_of
+from rsjax.mdp.policies.base import Policy, check_form, flaws_of
 from rsjax.mdp.policies.table import TablePolicy
-from rsjax.mdp.problem import Environment, World, table_of
+from rsjax.mdp.problem import Environment, ProblemLike, as_problem, table_of
 from rsjax.mdp.reach import lattice_rewards, own_rewards, step_rewards
 from rsjax.mdp.unrounded import neighbours, pays_true_rewards
 from rsjax.native import calls
@@ -51,15 +51,18 @@ class Trajectory(Node):
     paid: Array | None = None
 
 
-def rollout(world: World, policy: Policy, key: jax.Array) -> Trajectory:
+def rollout(world: ProblemLike, policy: Policy, key: jax.Array) -> Trajectory:
     """Play `policy` for one episode.
 
-    The world's draws depend on `key` alone, so that two policies given one key meet the same luck.
+    The world's draws depend on `key` alone, so that two policies given one key meet the same luck. Only the shapes
+    of the policy's answers are checked: `rsjax.evaluate` also checks their values.
     """
-    Policy._check_sizes(policy, Sizes(world.horizon))
-    if (mdp := table_of(world)) is None:
+    if (mdp := table_of(world := as_problem(world).mdp)) is not None:
+        require_horizon(mdp)
+    check_form(world, policy)
+    if mdp is None:
         return play_environment(cast(Environment, world), policy, key)[0]
-    if not pays_true_rewards(require_horizon(mdp)) and not policy._true_rewards:
+    if not pays_true_rewards(mdp) and not policy._true_rewards:
         return _play_lattice(mdp, policy, key)
 
     def remember(step: Index, so_far: jax.Array, outcome: Outcome, draw: jax.Array) -> jax.Array:

@@ -232,3 +232,18 @@ def test_a_new_solver_needs_one_class_and_one_entry(monkeypatch):
     solution = rsjax.solve(coin, "power:2")
     assert (solution.method, solution.exact, solution.value) == ("the only policy", True, pytest.approx(0.625))
     assert rsjax.solve(gamble(), "mean").method == "a recursion over states"
+
+
+def test_no_solver_certifies_an_optimum_once_an_action_that_the_measure_may_need_is_removed(monkeypatch):
+    class Sure(solvers.Solver):
+        method = "a guess"
+
+        def accepts(self):
+            return True
+
+        def find(self):
+            return Found.exact(self.mdp, self.request.neutral.answer(self.mdp).policy, self.risk)
+
+    monkeypatch.setattr(solvers, "SOLVERS", [Sure])
+    mdp = from_outcomes([0] * 3, [0, 1, 2], [0] * 3, [1] * 3, [1.13, np.pi, -1e12], horizon=1)
+    assert rsjax.solve(mdp, risk.ExpectedUtility(lambda z: z**2)).upper is None

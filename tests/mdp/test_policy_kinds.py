@@ -69,3 +69,14 @@ def test_a_markov_kind_is_scored_exactly_and_exported_without_the_reward_so_far(
 def test_a_kind_for_another_horizon_is_refused(use):
     with pytest.raises(rsjax.InputError, match="horizon 1, and the problem has 2"):
         use(HISTORY, OpenLoop(np.array([1])))
+
+
+def test_a_rollout_takes_a_problem_and_refuses_a_policy_with_too_many_actions():
+    class Three(rsjax.Policy):
+        def action_probs(self, step, observation, so_far):
+            return jnp.ones(3) / 3
+
+    problem, key = rsjax.Problem(HISTORY), jax.random.key(0)
+    assert rsjax.mdp.rollout(problem, OpenLoop(np.array([0, 1])), key).action.tolist() == [0, 1]
+    with pytest.raises(rsjax.InputError, match="an array of 2 probabilities"):
+        rsjax.mdp.rollout(problem, Three(), key)

@@ -191,6 +191,8 @@ class Solver:
     def solve(self) -> Found:
         """The answer of `find`, checked. It keeps its `limit` only if its bracket is too wide."""
         found = self.find()
+        if not self.request.complete:  # A removed action may be better.
+            found.upper = np.inf
         found.check(self.risk)
         found.method = found.method or self.method
         if found.upper - found.lower <= self.accuracy.width(found.value, found.distribution):

@@ -81,7 +81,7 @@ class OnLattice(Solver):
             found = self._with_a_better_mean(found)
         if (self.form.is_spectral or self.form.is_oce) and best_mean < found.upper - noise_of(found.value, first):
             found.upper = max(best_mean, found.value)  # None of these measures exceeds the mean.
-        found.upper, found.limit = found.upper if self.request.complete else math.inf, limit
+        found.limit = limit
         return found
 
     def _refine(self, width: float, seconds: float) -> str | None:

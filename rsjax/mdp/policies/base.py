@@ -136,7 +136,7 @@ class Policy(Node):
 
     def _check_sizes(self, wanted: Sizes) -> None:
         """Refuse a problem of other sizes."""
-        if isinstance(horizon := getattr(self, "horizon", None), int) and horizon != wanted.horizon:
+        if isinstance(horizon := getattr(self, "horizon", None), int | np.integer) and horizon != wanted.horizon:
             raise InputError(
                 f"the policy is for horizon {horizon}, and the problem has {wanted.horizon}; use one horizon."
             )
@@ -210,7 +210,10 @@ def check_form(world: World, given: object) -> None:
 
     jax.eval_shape(ask, wanted.observation)
     if world.horizon == math.inf:
-        raise InputError(f"with no horizon a {type(policy).__name__} cannot be evaluated exactly; give a horizon.")
+        raise InputError(
+            f"with no horizon a {type(policy).__name__} cannot be evaluated exactly; give a horizon. If it has one "
+            "action for each state, make it with rsjax.io.markov_policy."
+        )
 
 
 def check_answer(policy: Policy, probs: Array, num_actions: int) -> None:
