@@ -9,6 +9,7 @@ import matplotlib
 import pytest
 
 from rsjax import native
+from rsjax.core.user_code import cache_of_copies
 from rsjax.core.xla import compiling as xla_compiling
 from tests import compiling
 from tests.backends import using
@@ -38,6 +39,7 @@ def pytest_configure(config):
 
 
 def pytest_collection_finish():
+    cache_of_copies()
     gc.freeze()
 
 

@@ -7,6 +7,7 @@ users' code is traced afresh, and its compiled programs are kept under a hash of
 
 import contextlib
 import dataclasses
+import functools
 import gc
 import inspect
 import numbers
@@ -126,12 +127,26 @@ def fresh_key() -> str:
     JAX also reuses its float32 copy of a NumPy array for as long as any trace holds it. Those copies are brought up to
     date, so that a new trace sees an array that was edited in place. JAX has no public way to reach them.
     """
-    narrow = getattr(dtypes, "canonicalize_value_handlers", {}).get(np.ndarray, np.asarray)
-    for array in (held() for held in gc.get_referents(narrow) if isinstance(held, weakref.ref)):
-        if type(array) is np.ndarray and (copy := np.asarray(narrow(array))).dtype != array.dtype:
-            with np.errstate(over="ignore"), contextlib.suppress(ValueError):  # The array may have been resized.
-                copy[...] = array
+    if (cache := cache_of_copies()) is None:
+        jax.clear_caches()  # The copies then go with the traces that hold them.
+    with jax.enable_x64(False), np.errstate(over="ignore"):
+        for array in (held() for held in gc.get_referents(cache) if isinstance(held, weakref.ref)):
+            if (
+                type(array) is np.ndarray
+                and (copy := np.asarray(dtypes.canonicalize_value(array))).dtype != array.dtype
+            ):
+                with contextlib.suppress(ValueError):  # The array may have been resized.
+                    copy[...] = array
     return uuid.uuid4().hex
+
+
+@functools.cache
+def cache_of_copies() -> object | None:
+    """JAX's cache of those copies, found as the holder of a weak reference to an array. `gc.freeze` hides it."""
+    with jax.enable_x64(False):
+        _copy = dtypes.canonicalize_value(probe := np.zeros(1))  # The entry lasts as long as the copy.
+    holders = gc.get_referrers(*weakref.getweakrefs(probe))
+    return next((holder for holder in holders if "Cache" in type(holder).__name__), None)
 
 
 def keyed_on(*keys: Hashable) -> contextlib.AbstractContextManager[object]:

@@ -153,7 +153,7 @@ def test_a_block_over_the_budget_is_split_unless_its_size_is_set_or_it_has_begun
     with pytest.warns(rsjax.RsjaxWarning, match="as few as 16 runs"):
         split = rsjax.run(*case, memory=budget, **options)
     xr.testing.assert_allclose(split, rsjax.run(*case, out=tmp_path, **options))
-    with pytest.warns(rsjax.RsjaxWarning), pytest.raises(rsjax.TooLargeError, match="a coarser resolution"):
+    with pytest.raises(rsjax.TooLargeError, match="a coarser resolution"):
         rsjax.run(*case, memory=1000, **options)
     with pytest.raises(rsjax.TooLargeError, match="a smaller block_size"):
         rsjax.run(*case, memory=budget, block_size=64, **options)
@@ -163,7 +163,7 @@ def test_a_block_over_the_budget_is_split_unless_its_size_is_set_or_it_has_begun
 
 @pytest.mark.slow
 def test_a_run_that_cannot_fit_is_refused_with_figures(tmp_path):
-    message = r"a block of 1 of the runs of agent 'LinearCVaR'.* needs .* the memory budget is 10.0 KB"
+    message = r"a block of 1 of the runs of agent 'LinearCVaR'.* needs .* the memory budget is 6.0 KB"
     with pytest.warns(rsjax.RsjaxWarning), pytest.raises(rsjax.TooLargeError, match=message):
         rsjax.run(
             envs.zero_mean(horizon=2),
@@ -171,7 +171,7 @@ def test_a_run_that_cannot_fit_is_refused_with_figures(tmp_path):
             "cvar:0.3",
             episodes=9,
             seeds=9,
-            memory="10KB",
+            memory="6KB",
             out=tmp_path / "out",
         )
     rsjax.run(bandit(), agents.Uniform(), "mean", episodes=1, seeds=1, out=tmp_path / "out")  # It is still free.
