@@ -36,6 +36,7 @@ MANIFEST, _VERSION = "sweep.json", 3
 _SETTINGS = "record", "dtype", "rollouts", "block_size", "labelled"
 _DEEPEST = 24
 UNDO = "Undo the change to resume it, or choose another folder."
+_EDITED = "the code in the runs of agents.{}, or something that it reads, has changed"
 _DOUBT = (
     "the code in the runs of agents.{} cannot be compared with the stored one, since rsjax, JAX or the back end has "
     "changed. Unless you stop this and pass same_code=True (--same-code), it is taken as edited"
@@ -58,16 +59,13 @@ class StoredAgent:
     opaque: bool = False  # Whether those hashes leave out a part of the code.
     superseded: bool = False  # Whether another version has taken its name, so that `same_code` cannot mean this one.
 
-    def change_from(self, stored: Self) -> str | None:
-        """In words, how it is known to differ from `stored`. Hashes of two toolchains may differ for any code."""
-        change = _changed_fields(f"agents.{self.name}", stored.fields, self.fields)
-        if not change and self.toolchain == stored.toolchain and not stored.code.items() <= self.code.items():
-            return f"the code in the runs of agents.{self.name}, or something that it reads, has changed"
-        return change
+    def has_code_of(self, stored: Self) -> bool:
+        """Whether it has the same hash in each cell that `stored` has."""
+        return stored.code.items() <= self.code.items()
 
     def is_same(self, stored: Self) -> bool:
         """Whether it is known to play as `stored` did."""
-        return not self.opaque and stored.code.items() <= self.code.items() and not self.change_from(stored)
+        return not self.opaque and self.has_code_of(stored) and not _changed_fields("", stored.fields, self.fields)
 
 
 @dataclasses.dataclass
@@ -170,8 +168,8 @@ class Manifest:
                 changes.setdefault(now.name, f"no stored version of agents.{now.name} is known to be this one")
             elif other_settings:
                 changes[now.name] = other_settings
-            elif change := now.change_from(old):
-                changes[now.name] = change
+            elif now.toolchain == old.toolchain and not now.has_code_of(old):  # Two toolchains may hash any code apart.
+                changes[now.name] = _EDITED.format(now.name)
                 for version in (version for version in self.agents if version.name == now.name):
                     version.superseded = True
             elif now.is_same(old):
