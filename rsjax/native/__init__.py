@@ -7,6 +7,7 @@ import contextlib
 import ctypes
 import functools
 import os
+import re
 import sys
 import warnings
 from collections.abc import Callable
@@ -18,11 +19,10 @@ import jax
 from rsjax.core import PyTree, RsjaxWarning
 from rsjax.core.numerics.loops import MOST_UNROLLED_STEPS
 from rsjax.core.xla.tuning import for_cpu
-from rsjax.native.build import library_name
+from rsjax.native.build import library_name, source
 
 T = TypeVar("T")
 
-KERNELS = ("shortfall", "markov", "push", "rollout", "count", "grid_shortfall", "push_cells")
 FOLDER = Path(__file__).parent
 _MOST_TINY_ENTRIES = 10_000
 _PINNED = jax.make_user_context()
@@ -36,9 +36,8 @@ def load() -> ctypes.CDLL | str:
         return "they were not compiled when rsjax was installed"
     try:
         library = ctypes.CDLL(str(path))
-        for name in KERNELS:
-            handler = jax.ffi.pycapsule(getattr(library, f"rsjax_{name}"))
-            jax.ffi.register_ffi_target(f"rsjax_{name}", handler, platform="cpu")
+        for name in re.findall(r"XLA_FFI_DEFINE_HANDLER_SYMBOL\(\s*(\w+)", source()):
+            jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(getattr(library, name)), platform="cpu")
     except (OSError, RuntimeError) as error:
         return f"they were compiled for another system or another jaxlib ({error})"
     return library

@@ -23,10 +23,14 @@ class BuildError(Exception):
     """The kernels could not be compiled."""
 
 
+def source() -> str:
+    """The text of all the C++ files."""
+    return "".join(path.read_text("utf-8") for path in sorted([*SOURCES.glob("*.h"), *SOURCES.glob("*.cc")]))
+
+
 def library_name() -> str:
     """The file name of the compiled kernels. It holds a hash of their source, so a stale build is never loaded."""
-    source = b"".join(path.read_bytes() for path in sorted([*SOURCES.glob("*.h"), *SOURCES.glob("*.cc")]))
-    return f"kernels-{hashlib.sha256(source).hexdigest()[:12]}.so"
+    return f"kernels-{hashlib.sha256(source().encode()).hexdigest()[:12]}.so"
 
 
 def compiler() -> list[str] | None:

@@ -10,7 +10,8 @@ from rsjax.operators.markov import value_iteration
 from rsjax.operators.outcomes import OutcomeWeights, expectation
 from rsjax.operators.push import forward_push
 from rsjax.operators.shortfall import backward_induction
-from rsjax.operators.statistics.counts import BernsteinBonus, Counts, bernstein_bonus, hoeffding_bonus, sample_dirichlet
+from rsjax.operators.statistics.counts import BernsteinBonus, Counts, bernstein_bonus, hoeffding_bonus
+from rsjax.operators.statistics.dirichlet import sample_dirichlet
 from rsjax.operators.statistics.finite import Ranking, most_optimistic
 from rsjax.operators.statistics.ridge import Ridge
 

@@ -10,7 +10,7 @@ from rsjax import agents, bellman, hypotheses, risk
 from rsjax.core.numerics import to_device
 from rsjax.mdp import from_arrays
 from rsjax.operators import Counts
-from rsjax.operators.statistics.counts import log_gamma
+from rsjax.operators.statistics.dirichlet import log_gamma
 from tests.agents import literal
 from tests.agents.replay import assert_same_q, awkward, explore, history_of, learner, sizes_of
 

@@ -343,3 +343,7 @@ extern "C" int rsjax_use_instructions(int index) {
 }
 
 #pragma GCC visibility pop
+
+// These kernels gain nothing from wide vectors, so each is compiled once, and has its own handlers.
+#include "layers.h"
+#include "leap.h"
