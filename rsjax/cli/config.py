@@ -33,6 +33,7 @@ from rsjax.sweep.tuning import Tuning, tune
 
 _SCALARS = (bool, int, float, str, int | None, float | None, str | None)
 _EXECUTORS = {"submitit": Submitit, "dask": Dask}
+_REPLAN_KEYS = {"replan": None, "leap": True}  # Any agent may have these, which are for `Replan`.
 _REPLAN_HINT = 'Give the factor by which the episodes grow between plans, such as 1.01, or "doubling".'
 
 
@@ -90,12 +91,13 @@ class Tune(_Table):
     """The [tune] table."""
 
     seeds: Any = inspect.signature(tune).parameters["tuning_seeds"].default
-    episodes: int | None = None
+    episodes: Any = None
 
 
 class Config(_RunArguments):
     """A whole file."""
 
+    episodes: Any  # It may be typed as 1e12.
     risk: Any
     env: Env
     agents: dict[str, Kind]
@@ -143,7 +145,7 @@ def sweep_of(config: Config, path: Path, **given: object) -> tuple[SweepRequest,
             arguments["executor"] = _construct(_EXECUTORS[config.executor.kind], config.executor.model_extra or {})
     for label, table in config.agents.items():
         with _within(f"agents.{label}"):
-            learners[label] = _agent(table, folder)
+            learners[label] = _agent(table, folder, bool(config.preset))
     with _within("env"):
         problems = _problems(config.env, folder, name := config.env.source.rpartition("/")[2])
     request, options = driver.checked(problems, learners, config.risk, name=name, **arguments)
@@ -168,7 +170,7 @@ def _construct(maker: Callable[..., Any], parameters: dict[str, Any], also: Sequ
     return maker(**parameters)
 
 
-def _agent(table: Kind, folder: Folder) -> Grid:
+def _agent(table: Kind, folder: Folder, preset: bool) -> Grid:
     if ":" in table.kind:
         maker = folder.load(table.kind, agents.Agent)
     elif table.kind in KINDS:
@@ -180,12 +182,14 @@ def _agent(table: Kind, folder: Folder) -> Grid:
         if isinstance(value, dict):
             swept[name] = [_value(maker, name, choice, folder) for choice in _swept(name, value)]
         first[name] = swept[name][0] if name in swept else _value(maker, name, value, folder)
-    if "replan" not in first or "replan" in maker.__dataclass_fields__:
-        return Grid(_construct(maker, first, also=["replan"]), **swept)
-    for rule in swept.get("replan", [first["replan"]]):
-        check_number("replan", rule, at_least=1, names=["doubling"], hint=_REPLAN_HINT)
-    rule = first.pop("replan")
-    return Grid(agents.Replan(_construct(maker, first, also=["replan"])).replace(replan=rule), **swept)
+    rule = {key: first.pop(key) for key in _REPLAN_KEYS if key in first and key not in maker.__dataclass_fields__}
+    learner = _construct(maker, first, also=list(_REPLAN_KEYS))
+    if "replan" in rule:
+        for choice in swept.get("replan", [rule["replan"]]):
+            check_number("replan", choice, at_least=1, names=["doubling"], hint=_REPLAN_HINT)
+    elif rule and not preset:
+        raise InputError("leap says how the episodes between two plans are played; add replan = 1.01.")
+    return Grid(agents.Replan(learner).replace(**rule) if rule else learner, **swept)
 
 
 def _value(maker: type, name: str, value: object, folder: Folder) -> object:
@@ -194,7 +198,7 @@ def _value(maker: type, name: str, value: object, folder: Folder) -> object:
         return _construct(folder.load(value, Node), {})
     if not isinstance(value, list):
         return value
-    default = ({"replan": None} | {field.name: field.default for field in dataclasses.fields(maker)}).get(name, ())
+    default = (_REPLAN_KEYS | {field.name: field.default for field in dataclasses.fields(maker)}).get(name, ())
     if default is None or isinstance(default, int | float | str):
         raise InputError(f"{name} is {value}; to try each value, write {name} = {{sweep = {value}}}.")
     return tuple(value)

@@ -21,7 +21,8 @@ _progress = click.option("--progress/--no-progress", default=None, help="Show a 
 @click.command()
 @click.argument("config", type=click.Path(dir_okay=False, path_type=Path))
 @click.option("--out", metavar="DIR", type=Path, help="The folder for results and checkpoints.")
-@click.option("--dry-run", is_flag=True, help="Print the runs, memory, disk and jobs needed, with advice, and stop.")
+@click.option("--dry-run", is_flag=True, help="Print the runs, time, memory, disk and jobs needed, and stop.")
+@click.option("--episodes", type=float, metavar="COUNT", help="The episodes, such as 1e12, in place of the file's.")
 @click.option("--memory", metavar="SIZE", help="The budget for arrays, such as 2GB. [default: half the machine's]")
 @click.option("--same-code", is_flag=True, help="Keep stored runs where rsjax cannot tell that your code is unchanged.")
 @_progress

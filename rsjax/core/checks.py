@@ -14,6 +14,8 @@ import numpy as np
 
 from rsjax.errors import InputError, TooLargeError, unknown
 
+MOST_EPISODES = 10**15  # Counts are floats, which are exact up to 9e15.
+
 
 def is_traced(*trees: object) -> bool:
     """Whether any leaf is a tracer, whose value cannot be looked at."""
@@ -64,6 +66,12 @@ def check_count(name: str, value: object, *, at_least: int = 1, at_most: int = 2
     if isinstance(value, bool) or not isinstance(value, numbers.Integral) or not at_least <= int(value) <= at_most:
         raise InputError(f"{name} is {value!r}; it must be a whole number from {at_least} to {at_most:,}.")
     return int(value)
+
+
+def check_episodes(name: str, value: object) -> int:
+    """Require a number of episodes, which may be typed as 1e12, and return it as a Python int."""
+    whole = isinstance(value, float | np.float64) and value.is_integer() and value <= 1e3 * MOST_EPISODES
+    return check_count(name, int(value) if whole else value, at_most=MOST_EPISODES)  # type: ignore[call-overload]
 
 
 def short_list(name: str, items: Iterable[Any], most: int, advice: str) -> list[Any]:

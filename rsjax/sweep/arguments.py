@@ -16,20 +16,21 @@ from rsjax.agents import Agent
 from rsjax.agents.replan import Replan, learner_of
 from rsjax.bellman.planners import single_risk
 from rsjax.core import InputError, TooLargeError, check_choice, check_count, check_flag, check_number, unknown
-from rsjax.core.checks import is_traced, short_list
+from rsjax.core.checks import check_episodes, is_traced, short_list
 from rsjax.core.memory import check_memory, tree_bytes
 from rsjax.core.numerics import new_views
 from rsjax.envs.grid import reference_of
-from rsjax.mdp import ProblemLike, as_problem
+from rsjax.mdp import ProblemLike, Task, as_problem
 from rsjax.mdp.unrounded import for_learners
 from rsjax.risk import RiskMeasure, parse
+from rsjax.sweep import preset as presets
 
 Problems = ProblemLike | Mapping[str, ProblemLike]
 Risks = RiskMeasure | str | Sequence[RiskMeasure | str]
-Record: TypeAlias = int | str | Mapping[str, int] | None
+Record: TypeAlias = float | str | Mapping[str, int] | None
 Reference = float | bool | Mapping[str, float] | Mapping[str, Mapping[str, float]] | None
 
-MOST_EPISODES, _MOST_RUNS, _MOST_POINTS, _MOST_LOG_POINTS = 10**9, 10**7, 10**8, 10**6
+_MOST_RUNS, _MOST_POINTS, _MOST_LOG_POINTS = 10**7, 10**8, 10**6
 _SPLIT = "Split the sweep by seeds."
 _POINTS, _SAMPLED_POINTS = 200, 20  # The default numbers of records. With no table, each costs a Monte Carlo score.
 MOST_SETTINGS, MOST_PROBLEMS = 10**6, 100_000
@@ -104,6 +105,11 @@ class AgentEntry:
     label: str
     swept: dict[str, object]
     agent: Agent
+    pooled_by_preset: bool = False
+
+    def on(self, task: Task) -> Agent:
+        """The agent that plays this task. A preset pools only on those of a sweep's problems that allow it."""
+        return self.agent.replace(pooled=False) if self.pooled_by_preset and not presets.may_pool(task) else self.agent
 
     @property
     def name(self) -> str:
@@ -123,14 +129,18 @@ def _agent_grids(agents: Agents) -> list[tuple[str, Grid]]:
     return [(type(learner_of(grid.agent)).__name__, grid)]
 
 
-def _entries_of(label: str, grid: Grid) -> Iterator[AgentEntry]:
-    """One entry for each setting of the grid."""
+def _entries_of(label: str, grid: Grid, preset: bool, pooled: bool) -> Iterator[AgentEntry]:
+    """One entry for each setting of the grid. Where that leaves it open, the agent is `pooled` or not."""
     for swept in _combinations(grid.values):
         agent = grid.agent.replace(**swept)
-        if isinstance(agent, Replan):  # It is another algorithm, so its name always shows the rule.
-            swept = {name: value for name, value in swept.items() if name not in ("growth", "rule")}
-            swept["replan"] = agent.growth if agent.rule == "growth" else agent.rule
-        yield AgentEntry(label, swept, new_views(agent))
+        if is_open := "pooled" not in swept and presets.leaves_pooling_open(agent):
+            agent = agent.replace(pooled=pooled)
+        if isinstance(agent, Replan):  # It is another algorithm, so its name shows any rule but a preset's.
+            rule = agent.growth if agent.rule == "growth" else agent.rule
+            if not preset or rule != presets.GROWTH or not {"growth", "rule", "replan"}.isdisjoint(swept):
+                swept = {name: swept[name] for name in swept if name not in ("growth", "rule")} | {"replan": rule}
+        agent = presets.practical_agent(agent) if preset else agent
+        yield AgentEntry(label, swept, new_views(agent), is_open and pooled)
 
 
 def with_settings(label: str, settings: Mapping[str, object]) -> str:
@@ -193,7 +203,7 @@ class SweepRequest:
         problems: Problems,
         agents: Agents,
         risks: Risks,
-        episodes: int,
+        episodes: float,
         seeds: int | Iterable[int],
         record: Record = None,
         dtype: object = "float32",
@@ -202,13 +212,19 @@ class SweepRequest:
         reference: Reference = None,
         same_code: bool = False,
         name: str = "problem",
+        preset: str | None = None,
     ) -> None:
         with jax.core.eval_context():
             outside = get_opaque_trace_state()
         if get_opaque_trace_state() != outside:
             raise InputError(_NOT_TRACEABLE)
-        self.episodes = check_count("episodes", episodes, at_most=MOST_EPISODES)
+        self.episodes = check_episodes("episodes", episodes)
         self.record = dict(record) if isinstance(record, Mapping) else plain(record)
+        if isinstance(self.record, int | float):
+            self.record = check_episodes("record", self.record)
+        if preset is not None:
+            check_choice("preset", preset, presets.PRESETS)
+        self.preset = preset
         _earlier_points(self.record, self.episodes)
         self.dtype = getattr(dtype, "__name__", str(dtype))
         check_choice("dtype", self.dtype, ["float32", "float64"])
@@ -222,12 +238,15 @@ class SweepRequest:
         given, grids = problems if isinstance(problems, Mapping) else {name: problems}, _agent_grids(agents)
         settings = sum(math.prod(map(len, grid.values.values())) for _, grid in grids)
         self.seeds = checked_seeds(seeds, cells=len(given) * settings * len(self.risks))
-        self.entries = [entry for label, grid in grids for entry in _entries_of(label, grid)]
         _check_distinct("risk", [risk.spec for risk in self.risks])
-        _check_distinct("agents", [entry.name for entry in self.entries])
         _check_distinct("problems", [str(label) for label in given])
         self.originals = [new_views(as_problem(problem)) for problem in given.values()]  # As the user gave them.
-        self.problems = {str(label): for_learners(own) for label, own in zip(given, self.originals, strict=True)}
+        known = map(presets.practical_problem, self.originals) if preset else self.originals
+        self.problems = {str(label): for_learners(own) for label, own in zip(given, known, strict=True)}
+        tables = (problem for problem in self.problems.values() if preset and problem.table is not None)
+        pooled = any(presets.may_pool(Task.of(problem)) for problem in tables)
+        self.entries = [entry for label, grid in grids for entry in _entries_of(label, grid, bool(preset), pooled)]
+        _check_distinct("agents", [entry.name for entry in self.entries])
         swept = list(problems._settings.values()) if isinstance(problems, ProblemGrid) else []
         self.variants = [{name: own[name] for name in own if name != INSTANCE} for own in swept]
         self.instances = len({_show(own[INSTANCE]) for own in swept if INSTANCE in own})
@@ -307,7 +326,7 @@ def _earlier_points(record: object, episodes: int, most_by_default: int = _POINT
     elif np.iterable(record):
         raise InputError(f'record is {record!r}; give a stride, "all", or a number of points as {{log = 200}}.')
     else:
-        stride = check_count("record", record)
+        stride = check_episodes("record", record)
     if len(points := range(stride, episodes, stride)) >= _MOST_POINTS:
         raise TooLargeError(
             f"record is {record!r}, which records {len(points) + 1:,} episodes of each run, and the limit is "

@@ -20,11 +20,7 @@ import xarray as xr
 from tqdm.auto import tqdm
 
 from rsjax import native
-from rsjax.agents import Uniform
-from rsjax.agents.replan import learner_of
 from rsjax.core import InputError, RsjaxWarning, check_flag, check_memory, check_number, format_bytes, memory_budget
-from rsjax.mdp import Lattice, as_mdp
-from rsjax.mdp.reach import reachable_returns
 from rsjax.sweep import gather
 from rsjax.sweep.arguments import Agents, Problems, Record, Reference, Risks, SweepRequest
 from rsjax.sweep.cells import Block, Sweep, prepare_sweep
@@ -35,16 +31,15 @@ from rsjax.sweep.resources import Estimate, fit_to_workers
 from rsjax.sweep.results_file import open_results, policy_path
 from rsjax.sweep.worker import Work, play_blocks
 
-_LEAST_LARGE_PAIRS, _LEAST_COSTLY_WORK, _LEAST_REPLANNED_EPISODES = 1000, 1e9, 1000
-
 
 def run(
     problems: Problems,
     agents: Agents,
     risks: Risks,
     *,
-    episodes: int,
+    episodes: float,
     seeds: int | Iterable[int],
+    preset: str | None = None,
     record: Record = None,
     dtype: str = "float32",
     rollouts: int = 1000,
@@ -64,8 +59,10 @@ def run(
         problems: A problem, a `ProblemGrid`, or a mapping from labels to problems.
         agents: An agent or a `Grid`, or a mapping from labels to those.
         risks: Risk measures, or their SPECs.
-        episodes: The episodes of each run.
+        episodes: The episodes of each run, up to 1e15. More than 2³¹ need `Replan` with a growth, so that runs leap.
         seeds: A count, or the seeds themselves.
+        preset: "practical" turns on `Replan`, `pooled` and `return_range` for every agent and problem to which they
+            apply, unless you have set them. The results name it in their attribute `preset`.
         record: A stride, "all" or ``{"log": points}``. By default, at most 200 evenly spaced episodes.
         dtype: "float32" or "float64". Optima are always planned in float64.
         rollouts: The episodes of each Monte Carlo score, for problems with no table.
@@ -249,7 +246,7 @@ def plan_sweep(
     return sweep, fit_to_workers(sweep, workers)
 
 
-def dry_run(request: SweepRequest, options: RunOptions, *, advise: bool = True) -> str:
+def dry_run(request: SweepRequest, options: RunOptions) -> str:
     """What the sweep would need, and what would be submitted to a cluster, as text."""
     sweep, needs = plan_sweep(request, options.memory, workers := options.workers)
     lines, device = [str(needs)], workers.device
@@ -262,36 +259,4 @@ def dry_run(request: SweepRequest, options: RunOptions, *, advise: bool = True) 
         lines.append(f"jobs:   {options.executor._describe(needs)}")
     if workers.assumed:
         lines.append(f"assumed: {workers.assumed}")
-    return "\n".join([*lines, *(f"advice: {line}" for line in (advice(sweep) if advise else ()))])
-
-
-def advice(sweep: Sweep) -> Iterator[str]:
-    """One sentence for each setting that is off and would help. Each changes the algorithm, so none is a default."""
-    request, labels = sweep.request, list(sweep.request.problems)
-    replan, pool, large = dict[str, None](), dict[str, int](), dict[str, Lattice]()
-    for job in sweep.jobs:
-        for (row, index, _), cell in job.cells.items():
-            entry, task, learner = request.entries[row], cell.shared.task, learner_of(request.entries[row].agent)
-            # With a menu a plan is a look-up, and a uniform agent has nothing to learn.
-            learns_table = task.tabular and cell.shared.referee.menu is None and not isinstance(learner, Uniform)
-            pairs = task.horizon * task.num_states * task.num_actions if learns_table else 0
-            costly = pairs and pairs * task.lattice.size * request.episodes >= _LEAST_COSTLY_WORK
-            keeps_history = "dropped_transitions" in job.resources.variables  # A plan then reads all of it.
-            if (costly or keeps_history) and learner is entry.agent and request.episodes >= _LEAST_REPLANNED_EPISODES:
-                replan[f"[agents.{entry.label}]"] = None
-            if pairs >= _LEAST_LARGE_PAIRS and task.stationary and getattr(learner, "pooled", None) is False:
-                pool[f"[agents.{entry.label}]"] = task.horizon
-            if pairs >= _LEAST_LARGE_PAIRS and request.problems[labels[index]].return_range is None:
-                large[labels[index]] = task.lattice
-    if replan:
-        yield f"replan = 1.01 in {', '.join(replan)} would plan only when the episodes have grown by 1%."
-    if pool:
-        yield f"pooled = true in {', '.join(pool)} would give each estimate the data of all {max(pool.values())} steps."
-    for label, lattice in large.items():
-        low, high = reachable_returns(as_mdp(request.problems[label]))
-        if (share := (round((high - low) / lattice.step) + 1) / lattice.size) <= 2 / 3:
-            yield (
-                f'return_range = "reachable" in [env] would tell the learners that the returns of {label} span only '
-                f"{share:.0%} of the range that they assume."
-            )
-            break
+    return "\n".join(lines)

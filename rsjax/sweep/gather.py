@@ -72,6 +72,7 @@ def outline(sweep: Sweep) -> xr.Dataset:
             "rsjax_version": __version__,
             **{f"{name}_version": importlib.metadata.version(name) for name in ("jax", "jaxlib", "numpy")},
             "dtype": request.dtype,
+            **({"preset": request.preset} if request.preset else {}),
             "instances": request.instances,
             "configuration": _configuration(sweep),
         },

@@ -12,7 +12,8 @@ import numpy as np
 import xarray as xr
 
 from rsjax.agents import Replan
-from rsjax.core import InputError, RsjaxWarning, check_choice, check_count
+from rsjax.core import InputError, RsjaxWarning, check_choice
+from rsjax.core.checks import check_episodes
 from rsjax.sweep import arguments, driver
 from rsjax.sweep.arguments import AgentEntry, Agents, Problems, Record, Reference, Risks, SweepRequest, show_settings
 from rsjax.sweep.cells import Choices, prepare_sweep
@@ -30,11 +31,12 @@ def tune(
     agents: Agents,
     risks: Risks,
     *,
-    episodes: int,
+    episodes: float,
     seeds: int | Iterable[int],
     tuning_seeds: int | Iterable[int] = 16,
-    tuning_episodes: int | None = None,
+    tuning_episodes: float | None = None,
     over: str | None = None,
+    preset: str | None = None,
     record: Record = None,
     dtype: str = "float32",
     rollouts: int = 1000,
@@ -80,7 +82,7 @@ class Tuning:
     groups: list[list[int]]  # The problems that share one choice.
 
     @classmethod
-    def of(cls, request: SweepRequest, seeds: int | Iterable[int], episodes: int | None, over: str | None) -> Self:
+    def of(cls, request: SweepRequest, seeds: int | Iterable[int], episodes: float | None, over: str | None) -> Self:
         """Check the arguments of `tune`."""
         check_choice("over", over := over or ("problem" if request.instances else "seed"), ["seed", "problem"])
         entries = [request.entries[row] for rows in _rows_by_label(request).values() if len(rows) > 1 for row in rows]
@@ -93,8 +95,7 @@ class Tuning:
         listed = arguments.checked_seeds(seeds, cells, "the tuning seeds", FIRST_TUNING_SEED)
         for seed in sorted(set(request.seeds).intersection(listed)):
             raise InputError(f"seed {seed} would both choose a setting and report on it; give other tuning seeds.")
-        episodes = request.episodes if episodes is None else episodes
-        episodes = check_count("the tuning episodes", episodes, at_most=arguments.MOST_EPISODES)
+        episodes = request.episodes if episodes is None else check_episodes("the tuning episodes", episodes)
         groups: dict[object, list[int]] = {}
         for index in range(len(request.problems)):
             variant = show_settings(request.variants[index]) if request.variants else ""
@@ -105,8 +106,7 @@ class Tuning:
     def dry_run(self, options: RunOptions) -> str:
         """What the two sweeps would need, as text. Each agent's first setting stands for the one that is chosen."""
         report = self.request.varied(entries=[self.request.entries[row] for row in self._first_rows()[:, 0, 0]])
-        trials = driver.dry_run(self.trials, options, advise=False)
-        return f"tuning\n{trials}\n\nreport\n{driver.dry_run(report, options)}"
+        return f"tuning\n{driver.dry_run(self.trials, options)}\n\nreport\n{driver.dry_run(report, options)}"
 
     def execute(self, options: RunOptions, attributes: Mapping[str, object] | None = None) -> xr.Dataset:
         """Play the trials, choose, and play the report. A mistake in the report is found before any trial."""
@@ -129,7 +129,7 @@ class Tuning:
         agents, settings = [], []
         for own in _rows_by_label(self.request).values():
             entries = [self.request.entries[row] for row in own]
-            rules = {entry.swept["replan"] if isinstance(entry.agent, Replan) else None for entry in entries}
+            rules = {entry.swept.get("replan") if isinstance(entry.agent, Replan) else None for entry in entries}
             shown = {"replan": rules.pop()} if len(rules) == 1 and None not in rules else {}
             agents.append(dataclasses.replace(entries[0], swept=shown))
             settings += [show_settings({k: v for k, v in entry.swept.items() if k not in shown}) for entry in entries]

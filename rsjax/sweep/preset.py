@@ -1,0 +1,30 @@
+"""The preset "practical": `replan`, `pooled` and `return_range` wherever they apply and the user has not set them."""
+
+from rsjax.agents import Agent, Replan
+from rsjax.agents.replan import learner_of
+from rsjax.mdp import Problem, Task
+
+PRESETS = ("practical",)
+GROWTH = Replan.growth
+
+
+def practical_problem(problem: Problem) -> Problem:
+    """`problem`, whose learners know the returns that can occur, if it has a table and states no range."""
+    applies = problem.table is not None and problem.return_range is None
+    return problem.replace(return_range="reachable") if applies else problem
+
+
+def practical_agent(agent: Agent) -> Agent:
+    """`agent` under `Replan`, unless it has a rule already."""
+    return agent if isinstance(agent, Replan) else Replan(agent)
+
+
+def may_pool(task: Task) -> bool:
+    """Whether every step is known to have the same outcomes. With no table, only the user can know that."""
+    return task.tabular and task.stationary
+
+
+def leaves_pooling_open(agent: Agent) -> bool:
+    """Whether the learner has the setting `pooled`, and that is off only by default."""
+    field = (learner := learner_of(agent)).__dataclass_fields__.get("pooled")
+    return field is not None and vars(learner)["pooled"] is field.default and field.default in (None, False)
