@@ -9,8 +9,8 @@ from typing import Any, ClassVar, Generic, Self, TypeVar
 import jax
 
 from rsjax.core import Array, Index, InputError, Node, PyTree, RsjaxWarning, Scalar, check_number
-from rsjax.core.user_code import check_returned
-from rsjax.mdp import MDP, Policy, Task, Trajectory
+from rsjax.core.user_code import check_returned, keeps_up
+from rsjax.mdp import MDP, Policy, Task, Trajectory, Visits
 from rsjax.risk import CVaR, Entropic, RiskMeasure, form_of
 
 Risk = TypeVar("Risk", bound=RiskMeasure)
@@ -64,7 +64,8 @@ class Truth(Node):
         prepared: The answer of `Agent.prepare_audit`.
         probs: [N], the distribution of the last `Trajectory.level` under `Decision.policy`. None in `prepare_audit`.
         value: Its true value. None in `prepare_audit`.
-        trajectory: What was played in this episode. None in `prepare_audit`.
+        trajectory: What was played in this episode. In a run that leaps, one more episode of the plan stands for all.
+            None in `prepare_audit`.
         regret_of: From any policy to its regret in one episode.
     """
 
@@ -154,6 +155,25 @@ class Agent(Node):
     ) -> PyTree:
         """The state after an episode. With ``decision.executed``, the trajectory has the same leading axis."""
         raise NotImplementedError
+
+    def update_many(
+        self, context: Context, state: PyTree, decision: Decision, visits: Visits, key: jax.Array
+    ) -> PyTree:
+        """The state after many episodes of one decision, as `update` on each in turn would leave it.
+
+        With it, `Replan` draws the episodes between two plans at once. `Counts.add` and `Ridge.add` take `visits` too,
+        so an agent that only calls those writes ``update_many = update``. ``context.episode`` is that of the plan.
+        """
+        raise NotImplementedError
+
+    def needs_levels(self, context: Context) -> bool:
+        """Whether `update_many` reads `Visits.by_level`, which costs more to draw."""
+        return False
+
+    @property
+    def can_leap(self) -> bool:
+        """Whether it has `update_many`. One that it inherits does not count if it has another `update`."""
+        return keeps_up(self, "update_many", "update")
 
     def information_gain(self, context: Context, state: PyTree, trajectory: Trajectory) -> jax.Array | None:
         """By how much `update` would raise log det Λ of each of the agent's regressions, for `Replan`'s doubling rule.

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from rsjax.agents.protocol import Agent, Audit, Context, Decision, Task, Truth, checked_decision
-from rsjax.core import Array, Index, InputError, Node, PyTree, check_choice, check_number, is_traced, static
+from rsjax.core import Array, Index, InputError, Node, PyTree, check_choice, check_flag, check_number, is_traced, static
 from rsjax.core.user_code import check_returned
 from rsjax.core.xla.tuning import replace_if
 from rsjax.mdp import Policy, Trajectory
@@ -38,8 +38,9 @@ class ReplanState(Node):
 class Replan(Agent):
     """An agent that keeps its policy until it has much more data. It learns from every episode all the same.
 
-    The episodes between two plans cost only their rollout and update, since they share one score. This is another
-    algorithm than the agent alone, so the results' labels show the rule. The diagnostic `plans` counts the plans.
+    This is another algorithm than the agent alone, so the results show the rule. The diagnostic `plans` counts the
+    plans. Under a growth, on a table, a run of an agent that has `update_many` *leaps*: the episodes between two plans
+    are drawn at once. Otherwise they are played one by one, and share one score.
 
     Attributes:
         agent: The learner.
@@ -48,16 +49,19 @@ class Replan(Agent):
         rule: "growth", or "doubling": plan when the visits to some (step, state, action) have doubled since the last
             plan. An agent with features waits instead until some det Λ has doubled, and one on a problem with no table
             until the number of episodes has.
+        leap: False plays every episode. The regret has the same distribution either way, but a seed has other draws.
     """
 
     agent: Agent
     growth: float = static(default=_DEFAULT_GROWTH)
     rule: str = static(default="growth")
+    leap: bool = static(default=True)
 
     def __post_init__(self) -> None:
         if not isinstance(self.agent, Agent) or isinstance(self.agent, Replan):
             raise InputError(f"Replan's agent is {self.agent!r}; give a learner such as agents.LinearCVaR().")
         check_choice("rule", self.rule, ["growth", "doubling"])
+        check_flag("leap", self.leap)
         if is_traced(self.growth) or np.ndim(self.growth):
             raise InputError("growth must be one plain number; sweep it with a Grid.")
         check_number("growth", self.growth, at_least=1, hint="The episodes grow by this factor between plans.")
@@ -85,6 +89,21 @@ class Replan(Agent):
         own = {name: changes.pop(name) for name in list(changes) if name in self.__dataclass_fields__}
         return super().replace(**own | {"agent": own.get("agent", self.agent).replace(**changes)} if changes else own)
 
+    def next_plan(self, last: Index) -> jax.Array:
+        """Under a growth, the number of finished episodes at the plan that follows the one at `last`."""
+        growth, last = 2.0 if self.rule == "doubling" else self.growth, jnp.asarray(last)
+        more = jnp.ceil((growth - 1) * (1 - 1e-6) * last)  # Rounding must not delay it.
+        return last + jnp.minimum(
+            more.clip(1, jnp.iinfo(last.dtype).max // 2).astype(last.dtype), jnp.iinfo(last.dtype).max - last
+        )
+
+    def plans(self, episodes: int) -> int:
+        """About how many plans that many episodes take under a growth. The episodes of each are rounded up."""
+        rate = self.growth - 1
+        if rate * episodes <= 1:
+            return episodes
+        return round(1 / rate + math.log((rate * episodes + 0.5) / 1.5) / math.log1p(rate))
+
     def objective(self, risk: RiskMeasure) -> RiskMeasure:
         return self.agent.objective(risk)
 
@@ -105,10 +124,10 @@ class Replan(Agent):
 
     def plan(self, context: Context, state: ReplanState, key: jax.Array) -> Decision:
         if state.evidence is None:
-            growth, last = 2.0 if self.rule == "doubling" else self.growth, state.plan.episode
-            due = jnp.asarray(context.episode - last >= (growth - 1) * (1 - 1e-6) * last)  # Rounding must not delay it.
+            due = context.episode >= self.next_plan(state.plan.episode)
         else:
-            due = jnp.asarray(state.doubled) | (context.episode == 0)
+            due = jnp.asarray(state.doubled)
+        due |= context.episode == 0
         plan = replace_if(due, lambda: self._new_plan(context, state.learned, state.evidence, key), state.plan)
         return plan.decision.replace(note=plan, repeated=~due)
 
@@ -154,6 +173,21 @@ class Replan(Agent):
             return jnp.zeros(gain.size)
         pooled = getattr(self.agent, "pooled", False)
         return jnp.zeros((1 if pooled else task.horizon, task.num_states, task.num_actions), jnp.int32)
+
+
+def obstacle_to_leaping(agent: Agent, task: Task) -> str | None:
+    """Why the agent's episodes on this task are played one by one, or None if they are drawn many at once."""
+    if not task.tabular:
+        return "its problem has no table"
+    if not (learner := learner_of(agent)).can_leap:
+        return f"{type(learner).__name__} has no update_many to go with its update"
+    if not isinstance(agent, Replan) or agent.growth == 1:
+        return "it plans in every episode, which replan = 1.01 would change"
+    if agent.rule == "doubling":
+        return 'the rule "doubling" plans at random episodes, and a growth such as replan = 1.01 does not'
+    if type(agent) is not Replan:
+        return f"{type(agent).__name__} may have a rule of its own"
+    return None if agent.leap else "leap is false"
 
 
 def learner_of(agent: Agent) -> Agent:

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from rsjax.agents.protocol import Agent, Context, Decision
 from rsjax.core import Index, Scalar, static
 from rsjax.core.numerics.loops import as_stack
-from rsjax.mdp import Policy, TablePolicy, Trajectory
+from rsjax.mdp import Policy, TablePolicy, Trajectory, Visits
 
 
 class Uniform(Agent):
@@ -31,8 +31,12 @@ class Uniform(Agent):
         """On true rewards a score is costly, so its one policy is scored once."""
         return as_stack(self.plan(context, None, jax.random.key(0)).policy) if context.task.true_rewards else None
 
-    def update(self, context: Context, state: None, decision: Decision, trajectory: Trajectory, key: jax.Array) -> None:
+    def update(
+        self, context: Context, state: None, decision: Decision, trajectory: Trajectory | Visits, key: jax.Array
+    ) -> None:
         return None
+
+    update_many = update
 
 
 class UniformPolicy(Policy):

@@ -45,6 +45,11 @@ def is_built_in(code: object) -> bool:
     return str(getattr(code, "__module__", "")).partition(".")[0] == "rsjax"
 
 
+def keeps_up(part: object, method: str, twin: str) -> bool:
+    """Whether `method` was written with the `twin` that `part` has: in the same class, or in a subclass."""
+    return next(method in vars(owner) for owner in type(part).__mro__ if {method, twin} & vars(owner).keys())
+
+
 def user_parts(value: object) -> list[object]:
     """The classes, functions and other objects in `value` that are neither rsjax's own nor plain data."""
     if isinstance(value, _PLAIN_DATA):

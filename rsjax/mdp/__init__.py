@@ -12,9 +12,10 @@ from rsjax.mdp.policies.true_rewards import BudgetPolicy, EndlessPolicy, GridPol
 from rsjax.mdp.problem import Environment, Problem, ProblemLike, as_mdp, as_problem
 from rsjax.mdp.rollout import Trajectory, rollout
 from rsjax.mdp.task import Task
+from rsjax.mdp.visits import Visits
 
 __all__ = [
     "MDP", "BudgetPolicy", "Distribution", "EndlessPolicy", "Environment", "GridPolicy", "Labels", "Lattice",
-    "LinearPolicy", "Policy", "Problem", "TablePolicy", "Trajectory", "from_arrays", "from_linear", "from_outcomes",
-    "rollout", "stack",
+    "LinearPolicy", "Policy", "Problem", "TablePolicy", "Trajectory", "Visits", "from_arrays", "from_linear",
+    "from_outcomes", "rollout", "stack",
 ]  # fmt: skip

@@ -23,7 +23,7 @@ from rsjax.native import calls
 
 Outcome: TypeAlias = tuple[Index, Index, Index]  # An index into one step's tables: state, action and outcome.
 _LEAST_DRAWS = 32
-_NO_TABLE: Any = None
+NO_TABLE: Any = None
 
 
 class Trajectory(Node):
@@ -46,8 +46,8 @@ class Trajectory(Node):
     reward: Array
     so_far: Array
     terminated: Array
-    shift: Array = _NO_TABLE
-    level: Array = _NO_TABLE
+    shift: Array = NO_TABLE
+    level: Array = NO_TABLE
     paid: Array | None = None
 
 

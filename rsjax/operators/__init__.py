@@ -5,6 +5,7 @@ On a CPU, those that can skip work use a native kernel.
 """
 
 from rsjax.native import backend
+from rsjax.operators.binomial import binomial, multinomial
 from rsjax.operators.induction import Induction, best_threshold
 from rsjax.operators.markov import value_iteration
 from rsjax.operators.outcomes import OutcomeWeights, expectation
@@ -17,6 +18,6 @@ from rsjax.operators.statistics.ridge import Ridge
 
 __all__ = [
     "BernsteinBonus", "Counts", "Induction", "OutcomeWeights", "Ranking", "Ridge", "backend",
-    "backward_induction", "bernstein_bonus", "best_threshold", "expectation", "forward_push", "hoeffding_bonus",
-    "most_optimistic", "sample_dirichlet", "value_iteration",
+    "backward_induction", "bernstein_bonus", "best_threshold", "binomial", "expectation", "forward_push",
+    "hoeffding_bonus", "most_optimistic", "multinomial", "sample_dirichlet", "value_iteration",
 ]  # fmt: skip

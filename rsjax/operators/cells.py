@@ -32,8 +32,11 @@ class Counter(Node):
         below = _below(marks, step + 1, (before := marks[step, mark]) + reward)
         return below, *self._split(before, reward, marks[step + 1, below], marks[step + 1, below + 1])
 
-    def with_marks(self, stride: int, extra: Array | None) -> Self:
-        """The counter with every `stride`-th mark, and with the ascending `extra` ones [H + 1, N]."""
+    def with_marks(self, stride: Index, extra: Array | None) -> Self:
+        """The counter with every `stride`-th mark, and with the ascending `extra` ones [H + 1, N].
+
+        A traced stride keeps the number of marks, by repeating the last.
+        """
 
         def merge(marks: jax.Array, more: Array) -> jax.Array:
             indices = jnp.searchsorted(marks, more) + jnp.arange(len(more))
@@ -41,7 +44,10 @@ class Counter(Node):
             count = added.cumsum()
             return jnp.where(added, jnp.asarray(more)[count - 1], marks[jnp.arange(len(added)) - count])
 
-        marks = jnp.asarray(self.marks)[:, ::stride]
+        marks, last = jnp.asarray(self.marks), self.marks.shape[1] - 1
+        marks = (
+            marks[:, ::stride] if isinstance(stride, int) else marks[:, (np.arange(last + 1) * stride).clip(max=last)]
+        )
         return self.replace(marks=marks if extra is None else jax.vmap(merge)(marks, extra))
 
     def draw(

@@ -14,7 +14,7 @@ from rsjax.agents.replan import learner_of
 from rsjax.core import Array, Index, InputError, Node, PyTree, Scalar
 from rsjax.core.numerics import member
 from rsjax.core.user_code import is_array, is_built_in, outline
-from rsjax.mdp import Policy, Trajectory
+from rsjax.mdp import Policy, Trajectory, Visits
 from rsjax.mdp.policies.base import FLAWS, check_form
 from rsjax.mdp.problem import World
 from rsjax.risk import RiskMeasure
@@ -127,6 +127,12 @@ class Referee(Node, Generic[W]):
         """Play and score the decision that the agent made in `state`. `last` is the previous score, if it was kept."""
         raise NotImplementedError
 
+    def play_many(
+        self, decision: Decision, score: EpisodeScore, episodes: Scalar, key: jax.Array, by_level: bool
+    ) -> Visits:
+        """Many episodes of a decision to which `play` has given this score. Only a problem with a table has them."""
+        raise NotImplementedError
+
     def rollouts(self, wanted: int) -> int:
         """The episodes of one Monte Carlo score, if this many are `wanted`. It is 0 where regret is exact."""
         return 0
@@ -193,7 +199,7 @@ class Fault(Node):
     @classmethod
     def none(cls, shape: tuple[int, ...] = ()) -> Self:
         """No fault so far."""
-        return cls(jnp.zeros(shape, jnp.int32), jnp.zeros(shape, jnp.int32), jnp.zeros(shape))
+        return cls(jnp.zeros(shape, jnp.int32), jnp.zeros(shape, int), jnp.zeros(shape))
 
     def then(self, kind: Index, episode: Index, regret: Scalar = 0.0) -> Self:
         """The first fault once this episode is counted. An error replaces a warning."""

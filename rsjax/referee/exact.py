@@ -16,8 +16,20 @@ from rsjax.core import Array, Index, InputError, PyTree, Scalar, is_traced, jit
 from rsjax.core.numerics import map_in_batches, member, to_device, total
 from rsjax.core.xla.tuning import materialise, replace_if
 from rsjax.io.policy_file import kind_of
-from rsjax.mdp import MDP, Lattice, Policy, TablePolicy, Trajectory, check_policy, reached_flaw, rollout, tabulate
+from rsjax.mdp import (
+    MDP,
+    Lattice,
+    Policy,
+    TablePolicy,
+    Trajectory,
+    Visits,
+    check_policy,
+    reached_flaw,
+    rollout,
+    tabulate,
+)
 from rsjax.mdp.problem import World, table_of
+from rsjax.operators.leap import leap
 from rsjax.operators.push import forward_push, prepare_push
 from rsjax.referee import base
 from rsjax.referee.base import Episode, EpisodeScore, Optimum, Referee, RunParameters, first_of, has_own_plan, keys_for
@@ -29,7 +41,7 @@ _PROBES = 9
 
 
 class ExactReferee(Referee[MDP]):
-    """A subclass gives `for_measure`, and the `score` and the `rollout` of one policy."""
+    """A subclass gives `for_measure`, and the `score`, the `rollout` and the `leap` of one policy."""
 
     def score(
         self, risk: RiskMeasure, optimum: Optimum, policy: Policy, last: EpisodeScore | None = None
@@ -41,8 +53,15 @@ class ExactReferee(Referee[MDP]):
         """One episode of a policy that has this score. `anew` says that it is scored in every episode."""
         raise NotImplementedError
 
+    def leap(self, policy: Policy, score: EpisodeScore, episodes: Scalar, key: jax.Array, by_level: bool) -> Visits:
+        """Many episodes of a policy that has this score, as `rollout` would play them."""
+        raise NotImplementedError
+
     def for_agent(self, run: RunParameters, context: Context) -> Self:
-        referee = self if type(learner_of(run.agent)).audit is Agent.audit else self._for_audits()
+        learner = learner_of(run.agent)
+        referee = (
+            self if type(learner).audit is Agent.audit and not learner.needs_levels(context) else self._with_levels()
+        )
         if (menu := run.agent.menu(context)) is not None:
             if own := has_own_plan(run.agent):
                 self._check_stack(menu, f"the answer of {type(run.agent).__name__}.menu")
@@ -77,6 +96,15 @@ class ExactReferee(Referee[MDP]):
             fault = first_of(self._decision_fault(decision, context.episode), fault)
         return Episode(trajectory, fault, audit, score)
 
+    def play_many(
+        self, decision: Decision, score: EpisodeScore, episodes: Scalar, key: jax.Array, by_level: bool
+    ) -> Visits:
+        def draw(policy: Policy, key: jax.Array) -> Visits:
+            return self.leap(policy._detached(), score, episodes, key, by_level)
+
+        stack = decision.executed
+        return draw(decision.policy, key) if stack is None else jax.vmap(draw)(stack, keys_for(stack, key))
+
     def flaw(self, policy: Policy, key: jax.Array | None = None) -> jax.Array:
         return reached_flaw(self.world, policy)
 
@@ -89,8 +117,8 @@ class ExactReferee(Referee[MDP]):
         """About how many numbers one score works on."""
         return self.world.num_states * self.world.num_actions * self.world.lattice.size
 
-    def _for_audits(self) -> Self:
-        """The referee whose scores have `probs`."""
+    def _with_levels(self) -> Self:
+        """The referee whose scores have `probs`, and whose visits can be `by_level`."""
         return self
 
     def _for_menus(self) -> Self:
@@ -106,7 +134,11 @@ class ExactReferee(Referee[MDP]):
         if decision.choice is not None and self.menu is not None:
             return member(to_device(self.menu), decision.choice)
         anew = functools.partial(self.score, run.risk, run.optimum, decision.policy, last)
-        return anew() if last is None else replace_if(~jnp.asarray(decision.repeated, bool), anew, last)
+        return (
+            anew()
+            if last is None or decision.repeated is None
+            else replace_if(~jnp.asarray(decision.repeated, bool), anew, last)
+        )
 
     def _truth(self, run: RunParameters) -> Truth:
         """What every audit may see."""
@@ -203,12 +235,24 @@ class LatticeReferee(ExactReferee):
         # Scoring tabulates the policy anyway, and a table is faster to play.
         return rollout(self.world, tabulate(self.world, policy) if anew else policy, key)
 
+    def leap(self, policy: Policy, score: EpisodeScore, episodes: Scalar, key: jax.Array, by_level: bool) -> Visits:
+        counts = leap(mdp := self.world, tabulate(mdp, policy), episodes, key, by_level)
+        return visits_of(episodes, counts, by_level, next_state=mdp.next_state, shift=mdp.shift)
+
     @property
     def unrolls(self) -> bool:
         return self.menu is None
 
     def _for_menus(self) -> Self:
         return self.replace(push=None)  # The sparse form of the push compiles faster.
+
+
+def visits_of(episodes: Scalar, counts: jax.Array, by_level: bool, **tables: Array) -> Visits:
+    """The answer of `leap` with its tables of outcomes. The learner gets only the entries that it has seen."""
+    count = counts.sum(-1)
+    seen = {len(count): count > 0, 1: count.sum(0, keepdims=True) > 0}
+    shown = {name: jnp.where(seen[len(table)], table, 0) for name, table in tables.items()}
+    return Visits(episodes, count, by_level=counts if by_level else None, **shown)
 
 
 def noise_of(size: jax.Array) -> jax.Array:

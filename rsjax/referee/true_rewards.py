@@ -23,16 +23,17 @@ from rsjax.core import Array, Index, InputError, PyTree, RsjaxWarning, Scalar, i
 from rsjax.core.numerics import once_on_host
 from rsjax.core.user_code import user_parts
 from rsjax.core.xla.tuning import replace_if
-from rsjax.mdp import MDP, GridPolicy, Policy, TablePolicy, Trajectory
+from rsjax.mdp import MDP, GridPolicy, Policy, TablePolicy, Trajectory, Visits
 from rsjax.mdp.problem import World, table_of
-from rsjax.mdp.reach import step_rewards
+from rsjax.mdp.reach import own_rewards, step_rewards
 from rsjax.mdp.rollout import Outcome, play_true_rewards
-from rsjax.mdp.unrounded import on_its_lattice, pays_true_rewards, reward_bounds
-from rsjax.operators import forward_push
+from rsjax.mdp.unrounded import neighbours, on_its_lattice, pays_true_rewards, reward_bounds
+from rsjax.operators import binomial, forward_push
 from rsjax.operators.cells import Counter, Rules, entropic_on_counter, probs_at, push_cells
+from rsjax.operators.leap import leap, leap_on_counter
 from rsjax.referee.base import EpisodeScore, Optimum
 from rsjax.referee.brackets import PILOTS, Bracket, Moments, bracket_for, in_stochastic_order, own_marks, spaced_marks
-from rsjax.referee.exact import NOISE_PER_STEP, ExactReferee, is_whole, noise_of
+from rsjax.referee.exact import NOISE_PER_STEP, ExactReferee, is_whole, noise_of, visits_of
 from rsjax.referee.optimum import SHARE, solve_for_regret
 from rsjax.risk import RiskMeasure, form_of
 
@@ -57,7 +58,7 @@ class TrueRewardReferee(ExactReferee, kw_only=True):
     base: Array  # [H + 1], the discounted sum of the constants before each step.
     cumulative: Array  # [T, S, A, O], the running sum of the outcomes' probabilities.
     counter: Any = None
-    seen: MDP | None = None  # `on_its_lattice` of the world, if scores are to have `probs`.
+    seen: MDP | None = None  # `on_its_lattice` of the world, for an agent that reads levels or has an audit.
     strides: tuple[int, ...] = static(default=(1,))
     between: int = static(default=0)  # As in `own_marks`. It is 0 if the counter holds every sum.
     bracket: Bracket | None = static(default=None)
@@ -100,7 +101,7 @@ class TrueRewardReferee(ExactReferee, kw_only=True):
         unbounded = (jnp if is_traced(above) else np).where(above < np.inf, 0.0, np.inf)
         return referee, Optimum(value, value - solved.lower, above, target, -noise, solved.slack, unbounded)
 
-    def _for_audits(self) -> Self:
+    def _with_levels(self) -> Self:
         return self.replace(seen=on_its_lattice(self.world))
 
     def score(
@@ -146,6 +147,30 @@ class TrueRewardReferee(ExactReferee, kw_only=True):
     def rollout(self, policy: Policy, score: EpisodeScore, key: jax.Array, anew: bool = False) -> Trajectory:
         tell = functools.partial(self.counter.draw, stride=score.stride, extra=score.marks)
         return self._episode(self.world, policy, key, tell)
+
+    def leap(self, policy: Policy, score: EpisodeScore, episodes: Scalar, key: jax.Array, by_level: bool) -> Visits:
+        mdp, world, steps = self._mdp, self.world, jnp.arange(self.world.horizon)
+        rewards = jax.vmap(functools.partial(own_rewards, world))(steps)
+        tables = {"paid": world.reward if world.terminal_reward is None else rewards}
+        if by_level and (seen := self.seen) is not None:  # The level follows the rounding, which is part of an outcome.
+            split = functools.partial(jnp.tile, reps=seen.num_outcomes // world.num_outcomes)
+            tables = {"paid": split(tables["paid"]), "shift": seen.shift}
+            mdp = mdp._with(
+                next_state=seen.next_state, probability=seen.probability, shift=seen.shift, reward=split(mdp.reward)
+            )
+        if (grid := policy._as_grid(mdp.discount)) and grid.is_markov:
+            table = TablePolicy((grid.table,), np.zeros(mdp.horizon, np.int32), mdp.num_actions)
+            counts = leap(mdp, table, episodes, key, by_level)
+        else:
+            counter = self.counter.with_marks(1 if self.strides == (1,) else score.stride, score.marks)
+            rules = Rules.of(grid or policy, counter, mdp.num_states, self.base)
+            counts = leap_on_counter(mdp, counter, rules, episodes, key, by_level)
+        visits = visits_of(episodes, counts, by_level, next_state=mdp.next_state, **tables)
+        if by_level:
+            return visits
+        below, chance = jax.vmap(lambda h: neighbours(world.lattice, h, step_rewards(world, h, False)))(steps)
+        raised = binomial(jax.random.fold_in(key, 1), visits.count, chance)
+        return visits.replace(rounding=(below * (visits.count > 0), raised))
 
     def flaw(self, policy: Policy, key: jax.Array | None = None) -> jax.Array:
         """A grid comes from the operators, and has no flaw that its score would not show."""

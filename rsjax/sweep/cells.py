@@ -10,6 +10,7 @@ import dataclasses
 import functools
 import zlib
 from collections.abc import Collection, Hashable, Iterator, Sequence
+from typing import cast
 
 import jax
 import jax.numpy as jnp
@@ -17,6 +18,7 @@ import numpy as np
 import xarray as xr
 
 from rsjax import native
+from rsjax.agents import Agent, Replan
 from rsjax.core import InputError, PyTree, jit, memory_budget
 from rsjax.core.numerics import digest, to_host
 from rsjax.core.user_code import ProgramHash, attributed, fresh_key, keyed_on, user_parts
@@ -39,7 +41,7 @@ _MOST_COPIED_BYTES = 10**8  # A GPU reads this much in about the time that it ta
 
 @dataclasses.dataclass(frozen=True)
 class Cell:
-    """All that a run needs but its seed. The arrays are NumPy, in the sweep's precision."""
+    """All that a run needs but its seed. The arrays are NumPy, in its precision."""
 
     name: str  # How messages name it.
     shared: PreparedProblem  # The referee, the task, and what the agent has prepared.
@@ -47,6 +49,7 @@ class Cell:
     objective: str  # The SPEC of the measure that the agent optimises.
     salt: int | None  # What is folded into each seed's key, for a labelled problem.
     code: ProgramHash  # That of its program, if it holds users' code.
+    dtype: str  # The sweep's, or float64 if it leaps: a rounding error counts once for each of up to 10¹⁵ episodes.
 
 
 @dataclasses.dataclass(eq=False)
@@ -67,6 +70,12 @@ class Job:
     width: int  # The runs in each new block.
     instances: dict[Position, "Job"] = dataclasses.field(default_factory=dict)  # In a joined job, each cell's own job.
     differing: tuple[bool, ...] = ()  # In a joined job, whether the instances differ in each leaf of `shared`.
+
+    @property
+    def replan(self) -> Replan:
+        """The rule by which its loop advances. Unless it leaps, that is a growth of 1: one episode in each turn."""
+        agent = next(iter(self.cells.values())).parameters.agent
+        return cast(Replan, agent) if self.options.leaps else Replan(Agent(), 1.0)
 
     def name(self, run: Run) -> str:
         """How messages name a run."""
@@ -230,7 +239,8 @@ class _Builder:
                 with jax.enable_x64(True), attributed(name), keyed_on(measure, own and self.fresh):
                     ready = set_up(common.replace(referee=referee), entry.agent, risk, optimum, request.episodes)
                 shared, wide = to_host(ready)
-                cell = Cell(name, shared, _cast(wide, request.dtype), wide.objective.spec, salt, ProgramHash())
+                dtype = "float64" if shared.leaps(wide) else request.dtype
+                cell = Cell(name, shared, _cast(wide, dtype), wide.objective.spec, salt, ProgramHash(), dtype)
                 self._add((row, index, column), cell, own or bool(measure))
         return optima
 
@@ -239,7 +249,7 @@ class _Builder:
         own = jax.tree.leaves([cell.shared.referee.own_arrays, cell.shared.prepared])  # A block's runs share these.
         arrays = digest(*(np.asarray(leaf).tobytes() for leaf in own))
         if (group := (position[1], shapes, arrays)) not in self.jobs:
-            first = dataclasses.replace(cell, shared=_cast(cell.shared, self.request.dtype))
+            first = dataclasses.replace(cell, shared=_cast(cell.shared, cell.dtype))
             self.jobs[group] = self._job(shapes, position, first, has_code)
         job = self.jobs[group]
         job.cells[position] = dataclasses.replace(cell, shared=job.shared, code=job.code)
@@ -251,15 +261,15 @@ class _Builder:
         request, rollouts, code = self.request, cell.shared.referee.rollouts(self.request.rollouts), cell.code
         if shapes not in self.kinds:
             run = program.RunBatch(cell.parameters, np.zeros(2, np.uint32), _own_leaves(cell.shared, differing))
-            precision, owner = jax.enable_x64(request.dtype == "float64"), f"{cell.name}, every seed, episode 1"
+            precision, owner = jax.enable_x64(cell.dtype == "float64"), f"{cell.name}, every seed, episode 1"
             with precision, attributed(owner), targeting(self.device.platform):
                 if has_code:
-                    bounds = np.zeros(2, np.int32)
+                    bounds = np.zeros(2, np.int64)
                     code = ProgramHash.of(functools.partial(_all_code, rollouts), cell.shared, run, bounds)
                 with keyed_on(code.key):
                     sizes = RunResources.of(cell.shared, run, rollouts)
-            options = program.ProgramOptions(sizes.tiny, rollouts)
-            self.kinds[shapes] = Job({}, cell.shared, code, len(self.kinds), sizes, options, request.dtype, 0)
+            options = program.ProgramOptions(sizes.tiny, rollouts, cell.shared.leaps(cell.parameters))
+            self.kinds[shapes] = Job({}, cell.shared, code, len(self.kinds), sizes, options, cell.dtype, 0)
         like, preferred = self.kinds[shapes], request.entries[position[0]].agent.block_size
         width = request.block_size or like.resources.block_size(self.device, preferred)
         return dataclasses.replace(like, cells={}, shared=cell.shared, width=width, instances={}, differing=differing)
@@ -302,9 +312,9 @@ def _salted(keys: jax.Array, salts: jax.Array) -> jax.Array:
 
 
 def _cast(tree: PyTree, dtype: str) -> PyTree:
-    """NumPy leaves of the sweep's precision."""
+    """NumPy leaves of this precision."""
 
-    def cast(leaf: object) -> np.ndarray:
+    def one(leaf: object) -> np.ndarray:
         array = np.asarray(leaf)
         if array.dtype.kind == "f":
             return array.astype(dtype, copy=False)
@@ -312,7 +322,7 @@ def _cast(tree: PyTree, dtype: str) -> PyTree:
             raise InputError(f"the whole number {np.abs(array).max():,} does not fit in 32 bits; give it as a float.")
         return array.astype(np.int32) if array.dtype == np.int64 else array
 
-    return jax.tree.map(cast, tree)
+    return jax.tree.map(one, tree)
 
 
 def _shapes(tree: PyTree) -> Hashable:

@@ -7,8 +7,8 @@ import contextlib
 import dataclasses
 import functools
 import warnings
-from collections.abc import Sequence
-from typing import TypeVar
+from collections.abc import Callable, Sequence
+from typing import TypeVar, cast
 
 import jax
 import jax.numpy as jnp
@@ -17,13 +17,14 @@ import numpy as np
 from rsjax import native
 from rsjax.agents import Agent, Audit, Context, Replan
 from rsjax.agents.protocol import checked_decision
-from rsjax.agents.replan import learner_of
+from rsjax.agents.replan import learner_of, obstacle_to_leaping
 from rsjax.core import Array, Index, InputError, Node, PyTree, RsjaxWarning, Scalar, check_count, is_traced, jit
 from rsjax.core.memory import check_memory, memory_budget
 from rsjax.core.numerics import Sum, member, new_views, to_device
 from rsjax.core.user_code import afresh, attributed, check_returned, current_code, outline
 from rsjax.mdp import Policy, Problem, ProblemLike, Task, as_problem, check_form
 from rsjax.mdp.unrounded import for_learners
+from rsjax.operators import Counts
 from rsjax.operators.statistics.history import dropped_transitions
 from rsjax.referee import EpisodeScore, Optimum, Referee, RunParameters, referee_for
 from rsjax.referee.base import FINAL, HISTORY_FULL, Fault, first_of, has_own_plan
@@ -34,7 +35,7 @@ from rsjax.sweep.results_file import REGRET_ERROR
 
 Settings = TypeVar("Settings", Agent, RiskMeasure)
 # Each draw comes from (run, stream, episode), never from a position in a batch or a chunk.
-WORLD_STREAM, _INIT, _PLAN, _UPDATE, _SCORE = range(5)
+WORLD_STREAM, _INIT, _PLAN, _UPDATE, _SCORE, _LEAP = range(6)
 
 
 class PreparedProblem(Node):
@@ -46,7 +47,29 @@ class PreparedProblem(Node):
 
     def context(self, run: RunParameters, episode: Index) -> Context:
         """What the agent is given after this many episodes."""
-        return Context(self.task, run.objective, self.prepared, jnp.asarray(episode, jnp.int32))
+        counted = jnp.asarray(episode, int if self.leaps(run) else jnp.int32)
+        return Context(self.task, run.objective, self.prepared, counted)
+
+    def leaps(self, run: RunParameters) -> bool:
+        """Whether the episodes between two plans are drawn at once. Its state is then that of the learner alone."""
+        return obstacle_to_leaping(run.agent, self.task) is None
+
+    def player(self, run: RunParameters) -> Agent:
+        """The agent whose methods are called."""
+        return learner_of(run.agent) if self.leaps(run) else run.agent
+
+
+class Period(Node):
+    """The episodes of one plan, from `start` to before `end`, in a run that leaps.
+
+    They are drawn whole when the plan is made, wherever the run stops or records. So its numbers depend on neither.
+    """
+
+    start: jax.Array
+    end: jax.Array
+    rates: dict[str, jax.Array]  # What each of them adds to the summed tallies.
+    state: PyTree  # The carry's before them.
+    scored: tuple[PyTree, ...] | None  # Likewise.
 
 
 class Carry(Node):
@@ -57,9 +80,18 @@ class Carry(Node):
     least: dict[str, jax.Array]
     latest: dict[str, jax.Array]
     scored: tuple[PyTree, ...] | None = None
-    """The fields of the last episode's `EpisodeScore`, for an agent whose policies are `repeated`."""
+    """The fields of the last episode's `EpisodeScore`, for an agent that leaps or whose policies are `repeated`."""
+    period: Period | None = None
+    """In a run that leaps, the last period. `summed` is then that of its start, and `state` that of its end."""
     fault: Fault | None = None
     """The first fault. Whoever will report it sets it before playing, and takes it off again: it is never stored."""
+
+    def sums(self, episode: Index) -> dict[str, Sum]:
+        """The summed tallies after this many episodes, which have been played."""
+        if (period := self.period) is None:
+            return self.summed
+        added = {name: self.summed[name].add((episode - period.start) * rate) for name, rate in period.rates.items()}
+        return self.summed | added
 
 
 def prepare_problem(problem: Problem, agents: Sequence[Agent] = (), dtype: str | None = None) -> PreparedProblem:
@@ -116,47 +148,106 @@ def stream(key: jax.Array, name: int, episode: Index) -> jax.Array:
 def begin(shared: PreparedProblem, run: RunParameters, key: jax.Array) -> Carry:
     """The carry before the first episode."""
     with jax.default_matmul_precision("highest"):
-        state = run.agent.init(shared.context(run, 0), stream(key, _INIT, 0))
+        state = shared.player(run).init(shared.context(run, 0), stream(key, _INIT, 0))
     trial.check_first_state(run.agent, state)
     state = jax.tree.map(lambda leaf: jnp.asarray(leaf).astype(jnp.result_type(leaf)), state)
-    _, audit, scored, _ = jax.eval_shape(_play, shared, run, state, None, key, jnp.int32(0))
+    if leaps := shared.leaps(run):  # `_widened` would do this too, at the price of a second trace.
+        state = jax.tree.map(_float_counts, state, is_leaf=lambda part: isinstance(part, Counts))
+    zero = jnp.zeros((), int)
+    after, audit, scored, _ = jax.eval_shape(_play, shared, run, state, None, key, zero, zero if leaps else None)
+    state, scored = _widened(state, after), jax.tree.map(jnp.zeros_like, scored)
+    rates = dict.fromkeys(audit.summed or {}, jnp.zeros(()))
     return Carry(
         state,
-        {name: Sum.of(0.0) for name in audit.summed or {}},
+        {name: Sum.of(0.0) for name in [*rates, *["plans"] * leaps]},
         {name: jnp.asarray(jnp.inf, float) for name in audit.least or {}},
         {name: jnp.asarray(jnp.nan, float) for name in audit.latest or {}},
-        jax.tree.map(jnp.zeros_like, scored),
+        scored,
+        Period(zero, zero, rates, state, scored) if leaps else None,
     )
 
 
-def play_episode(shared: PreparedProblem, run: RunParameters, carry: Carry, key: jax.Array, episode: Index) -> Carry:
-    """Plan, play, score and learn. `episode` counts from 0."""
-    state, audit, scored, kind = _play(shared, run, carry.state, carry.scored, key, episode)
-    regret = (audit.summed or {}).get("cumulative_regret", 0.0)
+def _float_counts(part: PyTree) -> PyTree:
+    return part.replace(count=part.count.astype(float)) if isinstance(part, Counts) else part
+
+
+def _widened(state: PyTree, after: PyTree) -> PyTree:
+    """`state`, with each whole number in the type that `update_many` has given it. Visits are floats."""
+    if jax.tree.structure(state) != jax.tree.structure(after):  # type: ignore[operator]
+        return state
+    return jax.tree.map(
+        lambda old, new: old.astype(jnp.result_type(new)) if old.dtype == jnp.int32 else old, state, after
+    )
+
+
+def play_until(play: Callable[[jax.Array, Carry], Carry], carry: Carry, first: Index, end: Index) -> Carry:
+    """Call `play`, which is `play_episode` for one run or a block, for each episode or period in a range."""
+    if carry.period is None:
+        return jax.lax.fori_loop(first, end, play, carry)
+
+    def upcoming(carry: PyTree) -> jax.Array:
+        return carry.period.end.ravel()[0]  # The runs of a block have the same periods.
+
+    return jax.lax.while_loop(lambda carry: upcoming(carry) < end, lambda carry: play(upcoming(carry), carry), carry)
+
+
+def play_episode(
+    shared: PreparedProblem, run: RunParameters, carry: Carry, key: jax.Array, episode: Index, last: Index | None = None
+) -> Carry:
+    """Plan, play, score and learn. `episode` counts from 0.
+
+    A run that leaps plays the whole period that begins there, or its part up to the run's `last` episode.
+    """
+    count = None
+    if carry.period is not None:
+        end = cast(Replan, run.agent).next_plan(episode := jnp.asarray(episode, int))
+        count = (end if last is None else jnp.minimum(end, last)) - episode
+    state, audit, scored, kind = _play(shared, run, carry.state, carry.scored, key, episode, count)
+    rates = {name: jnp.asarray(value, float) for name, value in (audit.summed or {}).items()}
+    summed, terms = carry.sums(episode), rates if count is None else {"plans": 1.0}
     return Carry(
         state,
-        {name: carry.summed[name].add(value) for name, value in (audit.summed or {}).items()},
+        summed | {name: summed[name].add(term) for name, term in terms.items()},
         {name: jnp.minimum(carry.least[name], value) for name, value in (audit.least or {}).items()},
         {name: jnp.asarray(value, float) for name, value in (audit.latest or {}).items()},
         scored,
-        carry.fault and carry.fault.then(kind, episode + 1, regret),
+        carry.period and Period(jnp.asarray(episode), end, rates, carry.state, carry.scored),
+        carry.fault and carry.fault.then(kind, episode + 1, rates.get("cumulative_regret", 0.0)),
     )
 
 
 @jit  # Traced once, however often its shapes are asked for.
 def _play(
-    shared: PreparedProblem, run: RunParameters, state: PyTree, scored: PyTree, key: jax.Array, episode: Index
+    shared: PreparedProblem,
+    run: RunParameters,
+    state: PyTree,
+    scored: PyTree,
+    key: jax.Array,
+    episode: jax.Array,
+    count: jax.Array | None,
 ) -> tuple[PyTree, Audit, PyTree, jax.Array]:
-    """One turn of the loop over k. The line numbers are those of the paper's Algorithms 1 and 2."""
-    agent, referee, context = run.agent, shared.referee, shared.context(run, episode)
+    """One turn of the loop over k, or `count` turns with one plan. The lines are those of Algorithms 1 and 2."""
+    agent, referee, context = shared.player(run), shared.referee, shared.context(run, episode)
+    key = key if count is None else jax.random.fold_in(key, episode >> 16 >> 16)  # A stream reads only 32 bits.
     with jax.default_matmul_precision("highest"):
         decision = checked_decision(agent, context, state, stream(key, _PLAN, episode))  # Line 4: plan.
+        decision = decision if count is None else decision.replace(repeated=None)
         if has_own_plan(agent):
             referee.check(decision)
-        last, luck = scored and EpisodeScore(*scored), stream(key, WORLD_STREAM, episode)
-        trajectory, kind, audit, score = referee.play(run, context, state, decision, last, luck)  # Line 5: play.
+        last, luck, own = (
+            scored and EpisodeScore(*scored),
+            stream(key, WORLD_STREAM, episode),
+            stream(key, _UPDATE, episode),
+        )
+        played = referee.play(run.replace(agent=agent), context, state, decision, last, luck)  # Line 5: play.
+        trajectory, kind, audit, score = played
         trial.check_audit(agent, audit)
-        after = agent.update(context, state, decision, trajectory, stream(key, _UPDATE, episode))  # Line 6: learn.
+        if count is None or score is None:
+            after = agent.update(context, state, decision, trajectory, own)  # Line 6: learn.
+        else:
+            luck = stream(key, _LEAP, episode)
+            visits = referee.play_many(decision, score, count.astype(float), luck, agent.needs_levels(context))
+            state = _widened(state, after := agent.update_many(context, state, decision, visits, own))
     trial.check_next_state(agent, state, after)
     if score is not None:
         error = {} if score.error is None else {REGRET_ERROR: score.error}
@@ -164,13 +255,24 @@ def _play(
     if (dropped := dropped_transitions(after)) is not None:
         audit = audit.replace(latest={"dropped_transitions": dropped})
         kind = first_of(kind, HISTORY_FULL * (dropped != dropped_transitions(state)))
-    return after, audit, None if decision.repeated is None or score is None else tuple(score), kind
+    kept = score is not None and (decision.repeated is not None or count is not None)
+    return after, audit, tuple(score or ()) if kept else None, kind
 
 
 def final_policy(shared: PreparedProblem, run: RunParameters, carry: Carry, key: jax.Array, episodes: Index) -> Policy:
     """The policy that the agent would hand over after this many episodes."""
+    if (period := carry.period) is not None:  # The period goes beyond them, so it is played again up to there.
+        carry = play_episode(
+            shared, run, carry.replace(state=period.state, scored=period.scored), key, period.start, episodes
+        )
+    return _final_policy(shared, run, carry.state, key, episodes)
+
+
+def _final_policy(
+    shared: PreparedProblem, run: RunParameters, state: PyTree, key: jax.Array, episodes: Index
+) -> Policy:
     with jax.default_matmul_precision("highest"):
-        policy = run.agent.final_policy(shared.context(run, episodes), carry.state, stream(key, _PLAN, episodes))
+        policy = shared.player(run).final_policy(shared.context(run, episodes), state, stream(key, _PLAN, episodes))
     if has_own_plan(run.agent):
         with attributed(f"in {type(run.agent).__name__}.final_policy"):
             check_form(shared.referee.world, policy)
@@ -193,7 +295,7 @@ class Simulation(Node):
         cumulative_regret: [episodes]. NaN for a problem with no table.
         optimum: The reference for regret, in reward units.
         diagnostics: The agent's diagnostics by name, each [episodes].
-        state: The agent's last state.
+        state: The agent's last state. Where `Replan` leaps, it is that of the learner within.
         policy: The policy that it would hand over.
         regret_error: [episodes], the most by which `cumulative_regret` can be off. 0 where it is exact.
     """
@@ -266,13 +368,18 @@ def _report(name: str, fault: Fault, words: Array) -> np.ndarray:
 def _simulate(
     shared: PreparedProblem, parameters: RunParameters, key: jax.Array, episodes: int
 ) -> tuple[Simulation, Fault]:
-    def advance(carry: Carry, episode: jax.Array) -> tuple[Carry, dict[str, jax.Array]]:
-        carry = play_episode(shared, parameters, carry, key, episode)
-        return carry, {name: tally.total for name, tally in carry.summed.items()} | carry.least | carry.latest
+    def play(episode: jax.Array, carry: Carry) -> Carry:
+        return play_episode(shared, parameters, carry, key, episode, episodes)
 
-    first, numbers = begin(shared, parameters, key), jnp.arange(episodes, dtype=jnp.int32)
+    def advance(carry: Carry, episode: jax.Array) -> tuple[Carry, dict[str, jax.Array]]:
+        carry = play(episode, carry) if carry.period is None else play_until(play, carry, episode, episode + 1)
+        return carry, {
+            name: tally.total for name, tally in carry.sums(episode + 1).items()
+        } | carry.least | carry.latest
+
+    first, numbers = begin(shared, parameters, key), jnp.arange(episodes)
     carry, record = jax.lax.scan(advance, first.replace(fault=Fault.none()), numbers)
-    policy = final_policy(shared, parameters, carry, key, episodes)
+    policy = _final_policy(shared, parameters, carry.state, key, episodes)
     fault = carry.fault
     assert fault is not None
     regret = record.pop("cumulative_regret", jnp.full(episodes, jnp.nan))

@@ -62,6 +62,7 @@ class ProgramOptions:
 
     runs_last: bool  # Whether to compute with the run axis last. Arguments and results always have it first.
     rollouts: int  # The episodes of one Monte Carlo score, or 0 where regret is exact.
+    leaps: bool = False  # Whether the episodes between two plans are drawn at once.
 
 
 def stops(width: int) -> int:
@@ -131,7 +132,7 @@ def advance(
 
     def leg(index: jax.Array, progress: tuple[loop.Carry, PyTree]) -> tuple[loop.Carry, PyTree]:
         carry, records = progress
-        carry = jax.lax.fori_loop(bounds[index], bounds[index + 1], play, carry)
+        carry = loop.play_until(play, carry, bounds[index], bounds[index + 1])
         plain = carry.least | carry.latest
         if options.rollouts:
             score = for_one_run(loop.sampled_score, options.rollouts)
@@ -141,7 +142,7 @@ def advance(
                 lambda: (dict.fromkeys(SAMPLED_NAMES, zero), carry.fault),
             )
             plain, carry = plain | sampled, carry.replace(fault=fault)
-        now = {name: jnp.stack([tally.total, tally.excess]) for name, tally in carry.summed.items()}
+        now = {name: jnp.stack([tally.total, tally.excess]) for name, tally in carry.sums(bounds[index + 1]).items()}
         now |= {name: jnp.stack([value, zero]) for name, value in plain.items()}
         return carry, {name: records[name].at[index].set(now[name].reshape(2, width)) for name in records}
 
@@ -153,7 +154,7 @@ def advance(
 
 def lower(options: ProgramOptions, shared: PreparedProblem, batch: RunBatch, carry: loop.Carry) -> jax.stages.Lowered:
     """`advance`, ready to be compiled for arguments of these shapes."""
-    bounds = np.zeros(stops(len(batch.key)) + 1, np.int32)
+    bounds = np.zeros(stops(len(batch.key)) + 1, np.int64)
     return advance.lower(options, shared, batch, carry, bounds, np.int32(0), np.int32(0))
 
 
@@ -188,7 +189,7 @@ class RunResources:
         """Trace one run, without computing or allocating anything."""
         carry = jax.eval_shape(begin_one, shared, one_run)
         check_storable_state(one_run.parameters.agent, carry.state)
-        common, run = (shared, np.int32(0)), (one_run, carry)
+        common, run = (shared, np.int64(0)), (one_run, carry)
         steps = [for_one_run(loop.play_episode), *([for_one_run(loop.sampled_score, rollouts)] if rollouts else [])]
         own = [False] * len(jax.tree.leaves(common)) + [True] * len(jax.tree.leaves(run))
         traces = [jax.make_jaxpr(step)(common, run).jaxpr for step in steps]

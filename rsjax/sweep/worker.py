@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import itertools
+import math
 import queue
 import threading
 import time
@@ -93,7 +94,7 @@ class Program:
 
     begin: jax.stages.Compiled
     advance: jax.stages.Compiled
-    chunk: int = 1  # The episodes of the next call.
+    chunk: int = 1  # The episodes of the next call or, where the runs leap, about how many plans it makes.
     empty_call: float = 0.0  # The seconds of a call that plays nothing. It is measured once a chunk has been slow.
 
     @classmethod
@@ -138,7 +139,7 @@ class _Player:
         return self.stop.is_set()
 
     def _advance(self, block: Block, device: jax.Device, checkpoint: Checkpoint) -> None:
-        job, points, runs = block.job, self.work.points, len(block.runs)
+        job, points, runs, rule = block.job, self.work.points, len(block.runs), block.job.replan
         shared, batch = jax.device_put((job.shared, job.batch(block.runs, block.width)), device)
         with self._compiling.setdefault(key := (job.kind, block.width, device), threading.Lock()):
             if key not in self.programs:
@@ -159,7 +160,8 @@ class _Player:
         rows: list[dict[str, np.ndarray]] = []
         while episode < points[-1] and (stops or not self._stopping()):
             started, chunk = time.monotonic(), compiled.chunk
-            reached, bounds, count = _next_bounds(points, episode, chunk, program.stops(block.width))
+            wanted = max(chunk, int(episode * math.expm1(min(chunk * math.log(rule.growth), 40))))
+            reached, bounds, count = _next_bounds(points, episode, wanted, program.stops(block.width))
             carry, records, faults = compiled.advance(
                 shared, batch, carry, bounds, *map(np.int32, (count, len(reached)))
             )
@@ -174,7 +176,8 @@ class _Player:
                 jax.block_until_ready(compiled.advance(shared, batch, carry, bounds, np.int32(0), np.int32(0)))
                 compiled.empty_call = time.monotonic() - now
             seconds = max(_CHUNK_SECONDS, _CALLS_IN_A_CHUNK * compiled.empty_call)
-            compiled.chunk = max(1, min(8 * chunk, int(played * seconds / (now - started + 1e-6)), 10**8))
+            turns = rule.plans(episode + played) - rule.plans(episode)
+            compiled.chunk = max(1, min(8 * chunk, int(turns * seconds / (now - started + 1e-6)), 10**8))
             episode += played
             self.progress(played * runs)
             full = 8 * runs * len(parts) * sum(map(len, stops)) >= record_buffer_bytes(job, block.width)
@@ -187,9 +190,10 @@ class _Player:
 
 def _next_bounds(points: np.ndarray, episode: int, chunk: int, stops: int) -> tuple[np.ndarray, np.ndarray, int]:
     """The recorded episodes within the next chunk, the bounds for `program.advance`, and how many legs they make."""
+    chunk = min(chunk, int(points[-1]) - episode)
     first, end = np.searchsorted(points, [episode, episode + chunk], side="right")
     reached = points[first : min(end, first + stops)]
     legs = reached if len(reached) else [episode + chunk]
-    bounds = np.zeros(stops + 1, np.int32)
+    bounds = np.zeros(stops + 1, np.int64)
     bounds[: len(legs) + 1] = [episode, *legs]
     return reached, bounds, len(legs)

@@ -7,11 +7,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from rsjax import native
-from rsjax.core import Array, Index, InputError, Node, PyTree, Scalar, static
+from rsjax.core import Array, Index, InputError, Node, PyTree, Scalar, check_shapes, static
 from rsjax.core.numerics import at_step, total
 from rsjax.core.xla.tuning import materialise
-from rsjax.mdp import Lattice, Task, Trajectory
-from rsjax.native.calls import Shape, typed
+from rsjax.mdp import Lattice, Task, Trajectory, Visits
+from rsjax.native.calls import Shape, call, typed
 from rsjax.operators.induction import Greedy, greedy_minimum, of_action
 from rsjax.operators.outcomes import OutcomeWeights, RealWeights, check_episode
 
@@ -28,7 +28,7 @@ class Counts(Node):
     reward, so the counts depend on no lattice and no discount.
 
     Attributes:
-        count: [T, S, A, C] integers. T is 1 where the steps are pooled.
+        count: [T, S, A, C] integers, or floats in a run that leaps. T is 1 where the steps are pooled.
         code: [T, S, A, C], as in `OutcomeWeights`, with -1 in a free slot. None with a slot for every outcome.
         span: M.
 
@@ -62,11 +62,13 @@ class Counts(Node):
             return cls(jnp.zeros((*shape, task.num_states * span), jnp.int32), None, span)
         return cls(empty, empty - 1, span)
 
-    def add(self, task: Task, trajectory: Trajectory) -> Self:
-        """The counts with one more episode."""
+    def add(self, task: Task, trajectory: Trajectory | Visits) -> Self:
+        """The counts with one more episode, or with the `Visits` of many."""
+        if isinstance(trajectory, Visits):
+            check_shapes(task, count=(trajectory.count, "H S A C"))
+            return self._add_visits(trajectory)
         check_episode(task, trajectory)
-        episode = trajectory.observation, trajectory.action, trajectory.shift
-        return native.dispatch(_kernel, Counts._add, self, *episode) if native.serves(task) else self._add(*episode)
+        return self._add_episode(task, trajectory)
 
     def visits(self) -> jax.Array:
         """n(h, s, a), as floats: [T, S, A]."""
@@ -75,6 +77,16 @@ class Counts(Node):
     def model(self) -> OutcomeWeights:
         """The empirical model: the counts over n. A pair that was never tried has no weight at all."""
         return OutcomeWeights(self.count, self.code, self.span, jnp.maximum(self.visits(), 1))
+
+    def _add_episode(self, task: Task, trajectory: Trajectory) -> Self:
+        episode = trajectory.observation, trajectory.action, trajectory.shift
+        kernel = native.serves(task) and self.count.dtype == jnp.int32
+        return native.dispatch(_kernel, Counts._add, self, *episode) if kernel else self._add(*episode)
+
+    def _add_visits(self, visits: Visits) -> Self:
+        visits = visits.on_lattice()
+        sums, code, _ = tally(self.count.shape, self.code, None, visits, visits.next_state * self.span + visits.shift)
+        return self.replace(count=self.count + sums, code=code)
 
     def _add(self, states: Array, actions: Array, shifts: Array) -> Self:
         horizon, pooled = len(actions), len(self.count) < len(actions)
@@ -109,8 +121,11 @@ class RealCounts(Counts):
     lattice: Lattice = static()
     discount: float = static()
 
-    def add(self, task: Task, trajectory: Trajectory) -> Self:
-        check_episode(task, trajectory)
+    def _add_visits(self, visits: Visits) -> Self:
+        sums, code, reward = tally(self.count.shape, self.code, self.reward, visits, visits.next_state)
+        return self.replace(count=self.count + sums, code=code, reward=reward)
+
+    def _add_episode(self, task: Task, trajectory: Trajectory) -> Self:
         states, steps = jnp.asarray(trajectory.observation), jnp.arange(task.horizon, dtype=jnp.int32)
         pair = steps % len(self.count), states[:-1], trajectory.action
         return self._record_steps(pair, (states[1:], jnp.asarray(trajectory.paid, float)))
@@ -154,6 +169,50 @@ def separate_steps(task: Task, pooled: bool) -> int:
 def slot_of(codes: Array, code: Array, fits: Array | bool = True) -> jax.Array:
     """The slot of `codes` [..., C] that holds `code` [...] and `fits`, else the first free one. Free slots hold -1."""
     return jnp.argmax(((codes == code[..., None]) & fits) | (codes < 0), -1).astype(jnp.int32)
+
+
+def tally(shape: tuple[int, ...], code: Array | None, reward: Array | None, visits: Visits, outcome: Array) -> PyTree:
+    """The visits in a table of this `shape` [T, S, A, C], and its `code` and `reward` with a slot for each new outcome.
+
+    `outcome` is the code of each column of `visits`. The table's codes are [T, S, A, C], or [T, C] where all the pairs
+    share their slots, or None if outcome c has slot c.
+    """
+    count = visits.count.sum(0, keepdims=True) if shape[0] == len(outcome) == 1 else visits.count
+    if code is None:
+        step, state, action, _ = np.indices(count.shape, sparse=True)
+        return jnp.zeros(shape).at[step % shape[0], state, action, outcome].add(count), None, None
+    rows = code.size // shape[-1]
+
+    def by_row(table: Array | None) -> jax.Array | None:
+        return None if table is None else jnp.broadcast_to(table, count.shape).reshape(rows, -1, count.shape[-1])
+
+    slots = jax.tree.map(lambda table: jnp.reshape(table, (rows, -1)), (code, reward))
+    given = by_row(count), *slots, by_row(None if reward is None else visits.paid), by_row(outcome)
+    sums, *slots = native.dispatch(_tally_kernel, _tally, *given) if native.backend() == "native" else _tally(*given)
+    return sums.reshape(shape), *jax.tree.map(lambda table: table.reshape(code.shape), slots)
+
+
+def _tally(amount: jax.Array, code: jax.Array, reward: PyTree, paid: PyTree, outcome: jax.Array) -> PyTree:
+    """Sums [R, G, C] of amounts [R, G, E], and the slots [R, C]. A free slot takes the first outcome that has none."""
+
+    def fill(left: jax.Array, slot: PyTree) -> PyTree:
+        waiting = left.reshape(len(left), -1) > 0
+        first, free = (np.arange(len(left)), waiting.argmax(1)), (slot[0] < 0) & waiting.any(1)
+        slot = jax.tree.map(
+            lambda old, new: jnp.where(free, new.reshape(len(left), -1)[first], old), slot, (outcome, paid)
+        )
+        fits = (outcome == slot[0][:, None, None]) & (paid is None or paid == slot[1][:, None, None])
+        return left * ~fits, ((left * fits).sum(-1), *slot)
+
+    filled = jax.lax.scan(fill, amount, jax.tree.map(jnp.transpose, (code, reward)))[1]
+    return jax.tree.map(lambda table: jnp.moveaxis(table, 0, -1), filled)
+
+
+def _tally_kernel(amount: jax.Array, code: jax.Array, reward: PyTree, paid: PyTree, outcome: jax.Array) -> PyTree:
+    slots = (Shape(table.shape, table.dtype) for table in (code, reward) if table is not None)
+    results = [Shape((*amount.shape[:2], code.shape[1]), amount.dtype), *slots]
+    arrays = amount, code, *typed(float, reward, paid), *typed(np.int32, outcome)
+    return (*call("tally", arrays, results), None)[:3]
 
 
 def hoeffding_bonus(counts: Counts, scale: Scalar, log_term: Scalar) -> jax.Array:

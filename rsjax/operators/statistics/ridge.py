@@ -12,12 +12,13 @@ from rsjax.core import Array, Index, InputError, Node, PyTree, Scalar, check_cou
 from rsjax.core.numerics import Sum, at_step, matmul, total
 from rsjax.core.xla.tuning import for_each_matrix, materialise
 from rsjax.features.pairs import PairFeatures
-from rsjax.mdp import Lattice, Task, Trajectory
+from rsjax.mdp import Lattice, Task, Trajectory, Visits
 from rsjax.operators.outcomes import OutcomeWeights, RealWeights, check_episode
-from rsjax.operators.statistics.counts import Counts, separate_steps, slot_of
+from rsjax.operators.statistics.counts import Counts, separate_steps, slot_of, tally
 from rsjax.operators.statistics.history import FeatureNorm, History, SampledModel
 
 Features: TypeAlias = Any  # [S, A, D], None for one-hot features, or `PairFeatures` for a problem with no table.
+_MOST_UNROLLED_COLUMNS = 6
 
 
 class Ridge(Node):
@@ -58,8 +59,8 @@ class Ridge(Node):
             return RealRidge(root, weight, code, 1, jnp.zeros(code.shape), task.lattice, task.discount)
         return DenseRidge(root, weight, code if sparse else None, span)
 
-    def add(self, task: Task, features: Features, trajectory: Trajectory) -> Self:
-        """The fit with one more episode."""
+    def add(self, task: Task, features: Features, trajectory: Trajectory | Visits) -> Self:
+        """The fit with one more episode or, on a table, with the `Visits` of many."""
         raise NotImplementedError
 
     def norm(self, features: Features) -> jax.Array:
@@ -88,7 +89,14 @@ class DenseRidge(Ridge):
     code: jax.Array | None
     span: int = static()  # M.
 
-    def add(self, task: Task, features: Features, trajectory: Trajectory) -> Self:
+    def add(self, task: Task, features: Features, trajectory: Trajectory | Visits) -> Self:
+        if isinstance(trajectory, Visits):
+            check_shapes(task, count=(trajectory.count, "H S A C"))
+            steps, size, columns = self.weight.total.shape
+            fit, sums = self._tally((steps, *features.shape[:2], columns), trajectory)
+            sums, pairs = sums.reshape(steps, -1, columns), jnp.reshape(features, (1, -1, size))
+            root, weight, _ = _add_groups(self.root, self.weight, pairs, total(sums, -1), sums)
+            return fit.replace(root=root, weight=weight)
         check_episode(task, trajectory)
         return _add_steps(self, self._visited(features, trajectory), self._outcomes(trajectory))
 
@@ -120,6 +128,11 @@ class DenseRidge(Ridge):
         column = slot_of(self.code, outcome)
         return self.replace(code=self.code.at[jnp.arange(len(self.code)), column].set(outcome)), column
 
+    def _tally(self, shape: tuple[int, ...], visits: Visits) -> tuple[Self, jax.Array]:
+        """The fit with a column for each outcome that was seen, and how often each column followed each pair."""
+        sums, code, _ = tally(shape, self.code, None, visits, visits.next_state * self.span + visits.shift)
+        return self.replace(code=code), sums
+
     def _update(self, visited: Array, outcome: PyTree) -> Self:
         """The fit with one more sample in each regression: features [T, 1, D], and outcomes [T]."""
         fit, column = self._column(outcome)
@@ -149,6 +162,10 @@ class RealRidge(DenseRidge):
         where = jnp.arange(len(self.code)), slot_of(self.code, state, self.reward == paid[:, None])
         return self.replace(code=self.code.at[where].set(state), reward=self.reward.at[where].set(paid)), where[1]
 
+    def _tally(self, shape: tuple[int, ...], visits: Visits) -> tuple[Self, jax.Array]:
+        sums, code, reward = tally(shape, self.code, self.reward, visits, visits.next_state)
+        return self.replace(code=code, reward=reward), sums
+
 
 def _add_steps(fit: PyTree, features: jax.Array, targets: PyTree) -> PyTree:
     """The fit with a sample for each step: all at once if each step has its own regression, or else one by one."""
@@ -175,13 +192,40 @@ def _add_sample(
     return root.add(-gain * damped), weight.add(gain * surprise), leverage[:, 0]
 
 
+def _add_groups(root: Sum, weight: Sum, features: Array, count: Array, sums: Array) -> tuple[Sum, Sum, jax.Array]:
+    """The same update for P groups of samples: their features [T, P, D], number [T, P] and summed targets [T, P, C].
+
+    With X = √count · features · root, it factors [X; I] = [Q₁; Q₂]R. Then the new root is root·Q₂, and log det Λ rises
+    by log det RᵀR, which is the third result. Forming XᵀX would lose all digits once a count passes 10¹⁵.
+    """
+    scale, identity = jnp.sqrt(count)[..., None], jnp.broadcast_to(jnp.eye(features.shape[-1]), root.total.shape)
+    factor = _orthonormal_columns(jnp.concatenate([scale * matmul(features, root.total), identity], 1))
+    upper, lower = jnp.split(materialise(factor), [count.shape[1]], 1)
+    surprise = materialise(sums / jnp.where(scale > 0, scale, 1) - scale * matmul(features, weight.total))
+    new = materialise(matmul(root.total, lower))
+    step = matmul(new, materialise(matmul(jnp.swapaxes(upper, 1, 2), surprise)))
+    return Sum.of(new), weight.add(step), -2 * jnp.log(jnp.abs(jnp.diagonal(lower, 0, 1, 2))).sum(1)
+
+
+def _orthonormal_columns(matrices: jax.Array) -> jax.Array:
+    """The Q of each matrix's QR factorisation. For a few columns, Gram and Schmidt's method vectorises across runs."""
+    if matrices.shape[-1] > _MOST_UNROLLED_COLUMNS:
+        return for_each_matrix(lambda matrix: jnp.linalg.qr(matrix)[0], matrices)
+    done, left = [], matrices
+    while left.shape[-1]:
+        products = materialise(total(left[..., :1] * left, 1))[:, None]
+        done.append(left[..., :1] / jnp.sqrt(products[..., :1]))
+        left = materialise(left[..., 1:] - left[..., :1] * (products[..., 1:] / products[..., :1]))
+    return jnp.concatenate(done, -1)
+
+
 class DiagonalRidge(Ridge):
     """The same fit for one-hot features, where Λ is diagonal: n + λ."""
 
     counts: Counts
     regulariser: Scalar
 
-    def add(self, task: Task, features: Features, trajectory: Trajectory) -> Self:
+    def add(self, task: Task, features: Features, trajectory: Trajectory | Visits) -> Self:
         return self.replace(counts=self.counts.add(task, trajectory))
 
     def norm(self, features: Features) -> jax.Array:
@@ -197,7 +241,7 @@ class SampledRidge(Ridge):
     history: History
     regulariser: Scalar
 
-    def add(self, task: Task, features: Features, trajectory: Trajectory) -> Self:
+    def add(self, task: Task, features: Features, trajectory: Trajectory) -> Self:  # type: ignore[override]
         return self.replace(history=self.history.add(features, trajectory))
 
     def norm(self, features: Features) -> Any:
@@ -245,6 +289,13 @@ class MixtureFit(Node):
         """The fit with one more episode: the predictions [H, d] and the targets [H]."""
         mean = x.mean(1, keepdims=True)
         return _add_steps(self, (x - mean)[:, None], (y[:, None] - mean)[:, None])
+
+    def add_many(self, x: jax.Array, count: jax.Array, y_sum: jax.Array) -> Self:
+        """The fit with P groups at each step: their predictions [H, P, d], their sizes [H, P] and summed targets."""
+        mean, steps = x.mean(2, keepdims=True), len(self.root.total)
+        groups = x - mean, count, (y_sum[..., None] - count[..., None] * mean)
+        root, weight, gain = _add_groups(self.root, self.weight, *(a.reshape(steps, -1, *a.shape[2:]) for a in groups))
+        return type(self)(root, weight, self.log_det.add(gain))
 
     def tight_radius(self, delta: Scalar) -> jax.Array:
         """[T]: a β that keeps the true θ within every ellipsoid at all times, with probability 1 − `delta`.
