@@ -147,7 +147,7 @@ def advance(
         return carry, {name: records[name].at[index].set(now[name].reshape(2, width)) for name in records}
 
     empty = {name: jnp.zeros((len(bounds) - 1, 2, width)) for name in variables(options.rollouts, carry)}
-    carry, records = jax.lax.fori_loop(jnp.int32(0), count, leg, (carry, empty))
+    carry, records = jax.lax.fori_loop(0, count, leg, (carry, empty))
     left = jax.tree.map(leave, carry)
     return left.replace(fault=None), records, left.fault
 
