@@ -1,13 +1,13 @@
 """The tabular baselines. They share their settings and their counts, so each is only a `plan`."""
 
 import math
-from typing import Self
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
 
 from rsjax.agents.protocol import Agent, Context, CVaRAgent, Decision, entropic_objective, number, option, resolved
-from rsjax.core import Array, Index, Scalar, check_choice, check_flag
+from rsjax.core import Array, Index, InputError, Scalar, check_choice, check_flag
 from rsjax.core.numerics import at_step, running_total
 from rsjax.mdp import Task, Trajectory
 from rsjax.operators import (
@@ -28,36 +28,60 @@ class CountingAgent(Agent):
     """A tabular learner that knows neither the transitions nor the rewards.
 
     Attributes:
-        bonus: The scale of the bonus. At 1, or "theory", the agent is optimistic with probability 1 − δ.
+        bonus: The scale of the bonus. At "theory", which is 1, the agent is optimistic with probability 1 − δ. The
+            default is far smaller, and follows from the problem's ranges and the risk measure.
         delta: δ.
-        log_term: L, the logarithm in the bonus. By default it follows from the sizes, δ and the number of episodes;
-            set it to be able to extend a sweep.
-        pooled: Whether the steps share their counts, which needs a stationary problem.
+        log_term: L, the logarithm in the bonus. "theory" is the agent's formula for K episodes, and comes with the
+            bonus "theory". The default is that formula at K = 1, so that a sweep can be extended.
+        pooled: Whether the steps share their counts, which needs a stationary problem. By default not, unless the
+            sweep has a preset.
+        warm_up: Adds warm_up / n to bonus·√(L/n), so that a small bonus does not give up an action after a few unlucky
+            visits. By default the term is there only with the default bonus.
     """
 
-    bonus: Scalar | str = number(1.0, at_least=0, names=["theory"])
+    bonus: Scalar | str | None = number(None, at_least=0, names=["theory"])
     delta: Scalar = number(0.05, above=0, below=1)
-    log_term: Scalar | None = number(None, above=0)
-    pooled: bool = option(False, check_flag)
+    log_term: Scalar | str | None = number(None, above=0, names=["theory"])
+    pooled: bool | None = option(None, check_flag)
+    warm_up: Scalar | None = number(None, at_least=0, kw_only=True)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.warm_up is not None and getattr(self, "bound", None) == "bernstein":
+            raise InputError('the bound "bernstein" has its own term in 1 / n, so it takes no warm_up.')
 
     def _events(self, task: Task) -> int:
         """The events of one episode in the union bound."""
         return task.horizon * task.num_states * task.num_actions
 
+    def _defaults(self, task: Task, risk: Any) -> tuple[Scalar, Scalar | None]:
+        """The default bonus·√L and warm_up. `experiments/defaults.py` chooses their constants."""
+        raise NotImplementedError
+
     def resolve(self, task: Task, risk: RiskMeasure, episodes: int) -> Self:
-        union = math.log(self._events(task) * episodes) - jnp.log(self.delta)
-        return self.replace(
-            bonus=1.0 if isinstance(self.bonus, str) else self.bonus,
-            log_term=union if self.log_term is None else self.log_term,
-        )
+        bonus, log_term, warm_up = self.bonus, self.log_term, self.warm_up
+        if log_term is None or isinstance(log_term, str):
+            theory = isinstance(bonus, str) or isinstance(log_term, str)
+            log_term = math.log(self._events(task) * (episodes if theory else 1)) - jnp.log(self.delta)
+        if bonus is None:
+            width, early = self._defaults(task, risk)
+            bonus, warm_up = width / jnp.sqrt(log_term), early if warm_up is None else warm_up
+        return self.replace(bonus=1.0 if isinstance(bonus, str) else bonus, log_term=log_term, warm_up=warm_up)
 
     def init(self, context: Context, key: jax.Array) -> Counts:
-        return Counts.empty(context.task, pooled=self.pooled)
+        return Counts.empty(context.task, pooled=bool(self.pooled))
 
     def update(
         self, context: Context, state: Counts, decision: Decision, trajectory: Trajectory, key: jax.Array
     ) -> Counts:
         return state.add(context.task, trajectory)
+
+    update_many = update
+
+    def _width(self, counts: Counts, events: float = 1.0) -> jax.Array:
+        """bonus·√(events·L / n) + warm_up / n, as [T, S, A]."""
+        width = hoeffding_bonus(counts, resolved(self.bonus), events * resolved(self.log_term))
+        return width if self.warm_up is None else width + self.warm_up / jnp.maximum(counts.visits(), 1)
 
 
 class CountingEntropicAgent(CountingAgent):
@@ -89,9 +113,12 @@ class UCBVI(CountingAgent):
     def objective(self, risk: RiskMeasure) -> RiskMeasure:
         return Mean()
 
+    def _defaults(self, task: Task, risk: RiskMeasure) -> tuple[Scalar, Scalar | None]:
+        return (0.25 * _one_step(task), 1.0 * _one_step(task) ** 0.5) if self.bound == "hoeffding" else (0.25, None)
+
     def plan(self, context: Context, state: Counts, key: jax.Array) -> Decision:
         task, scale, log_term = context.task, resolved(self.bonus), resolved(self.log_term)
-        hoeffding = jnp.where(state.visits() > 0, hoeffding_bonus(state, scale * task.range_to_go, log_term), jnp.inf)
+        hoeffding = jnp.where(state.visits() > 0, task.range_to_go * self._width(state), jnp.inf)
         bonus = hoeffding if self.bound == "hoeffding" else bernstein_bonus(state, scale, log_term)
         return Decision(value_iteration(task, state.model(), bonus).policy)
 
@@ -103,16 +130,21 @@ class CVaRUCBVI(CVaRAgent, CountingAgent):
     over the n visits. The threshold b maximises b − V_1(s_1, −b) / tau.
 
     Attributes:
-        bound: With L = log(HSAK/δ) and R the range of the returns, "hoeffding" is the bonus R√(L/n). "bernstein" is
-            that of `rsjax.operators.BernsteinBonus`.
+        bound: With L = log(HSAK/δ) and R the range of the returns, or under a discount of the rewards that remain,
+            "hoeffding" is the bonus R√(L/n). "bernstein" is that of `rsjax.operators.BernsteinBonus`.
     """
 
     bound: str = option("hoeffding", check_choice, choices=["hoeffding", "bernstein"])
 
+    def _defaults(self, task: Task, risk: CVaR) -> tuple[Scalar, Scalar | None]:
+        if self.bound == "bernstein":
+            return 0.25, None
+        return 0.25 * risk.tau**0.5 * _one_step(task), 1.0 * _one_step(task) ** 0.5
+
     def plan(self, context: Context[CVaR], state: Counts, key: jax.Array) -> Decision:
         task, scale, log_term = context.task, resolved(self.bonus), resolved(self.log_term)
         (low, high), tau = task.return_range, context.risk.tau
-        hoeffding = hoeffding_bonus(state, scale * (high - low), log_term)
+        hoeffding = (high - low if task.discount == 1 else task.range_to_go) * self._width(state)
         bonus = hoeffding if self.bound == "hoeffding" else bernstein_bonus(state, scale, log_term)
         shortfall = backward_induction(task, state.model(), bonus, tau=tau)
         return Decision(shortfall.greedy(best_threshold(shortfall, tau)))
@@ -129,8 +161,11 @@ class OptimisticMDP(CVaRAgent, CountingAgent):
     def _events(self, task: Task) -> int:
         return 6 * task.num_states * task.num_actions
 
+    def _defaults(self, task: Task, risk: CVaR) -> tuple[Scalar, Scalar | None]:
+        return 0.25 * risk.tau**0.5, 1.0
+
     def plan(self, context: Context[CVaR], state: Counts, key: jax.Array) -> Decision:
-        epsilon = hoeffding_bonus(state, resolved(self.bonus), resolved(self.log_term) / 2)
+        epsilon = self._width(state, 1 / 2)
         shortfall = backward_induction(context.task, state.model().replace(radius=epsilon), tau=context.risk.tau)
         return Decision(shortfall.greedy(best_threshold(shortfall, context.risk.tau)))
 
@@ -142,13 +177,18 @@ class RSVI2(CountingEntropicAgent):
 
         exp(βQ_h(s, a)) = Ê[exp(β(r + V_{h+1}(s′)))] + bonus·(exp(βR) − 1)·√(SL/n),    L = log(HSAK/δ).
 
-    Q is clipped at R, and a pair that was never tried gets that value.
+    Q is clipped at R, and a pair gets that value until it has had more than `warm_up` visits. On this scale a term
+    warm_up / n would outweigh the mean for about exp(|β|R) visits.
     """
+
+    def _defaults(self, task: Task, risk: Entropic) -> tuple[Scalar, Scalar | None]:
+        least_mean = jnp.exp(-jnp.abs(risk.aversion) * task.range_to_go[0, 0, 0])
+        return 0.25 * least_mean * _one_step(task) / math.sqrt(task.num_states), 8.0
 
     def plan(self, context: Context[Entropic], state: Counts, key: jax.Array) -> Decision:
         task, scale, log_term = context.task, resolved(self.bonus), resolved(self.log_term)
         bonus = hoeffding_bonus(state, scale * task.range_to_go, task.num_states * log_term)
-        bonus = jnp.where(state.visits() > 0, bonus, jnp.inf)
+        bonus = jnp.where(state.visits() > (0 if self.warm_up is None else self.warm_up), bonus, jnp.inf)
         return Decision(value_iteration(task, state.model(), bonus, aversion=context.risk.aversion).policy)
 
 
@@ -159,10 +199,12 @@ class RODI(CountingEntropicAgent):
     learned too, so outcomes are ordered by r + V(s′), and the best is the highest reward followed by the best state.
     """
 
+    def _defaults(self, task: Task, risk: RiskMeasure) -> tuple[Scalar, Scalar | None]:
+        return 0.25 / math.sqrt(task.num_states), 1.0
+
     def plan(self, context: Context[Entropic], state: Counts, key: jax.Array) -> Decision:
         task, model = context.task, state.model()
-        c = hoeffding_bonus(state, resolved(self.bonus), 2 * task.num_states * resolved(self.log_term))
-        mass = jnp.where(state.visits() > 0, jnp.minimum(c / 2, 1), 1)
+        mass = jnp.where(state.visits() > 0, jnp.minimum(self._width(state, task.num_states / 2), 1), 1)
         highest_reward = jnp.asarray(task.step_range[1])
 
         def back_up(step: Index, value: jax.Array) -> Greedy:
@@ -171,6 +213,11 @@ class RODI(CountingEntropicAgent):
             return greedy_maximum(task, step, certainty_equivalent(*moved, context.risk.aversion))
 
         return Decision(markov_induction(task, back_up).policy)
+
+
+def _one_step(task: Task) -> float:
+    """The range of one reward, as a share of the return's."""
+    return min(task.reward_width / (task.return_range[1] - task.return_range[0] or math.inf), 1.0)
 
 
 def _move_mass(outcome: jax.Array, probs: Array, mass: jax.Array, best: jax.Array) -> tuple[jax.Array, jax.Array]:

@@ -1,7 +1,7 @@
 """Least-squares value iteration on features: RSRL-Linear-CVaR (Algorithm 10), and the risk-neutral LSVI-UCB."""
 
 import math
-from typing import TYPE_CHECKING, ClassVar, Self
+from typing import TYPE_CHECKING, ClassVar, Self, cast
 
 import jax
 import jax.numpy as jnp
@@ -16,25 +16,35 @@ from rsjax.operators import Ridge, backward_induction, best_threshold, value_ite
 from rsjax.operators.statistics.ridge import Features, informative_features
 from rsjax.risk import CVaR, Mean, RiskMeasure, form_of
 
+_CAPACITY = 1_000_000
+
 
 class RidgeAgent(Agent):
     """A learner whose state is a ridge regression on the features that its `prepare` gives.
 
     Attributes:
-        regulariser: λ.
+        regulariser: λ. By default 1 if `bonus` is given, and otherwise the value that goes with the default bonus.
         pooled: Whether one regression serves all the steps, which needs a stationary problem. Each episode
-            then gives it H samples.
-        capacity: On a problem with no table, the most transitions that are kept. By default, all of the run's. Such a
-            problem must have features.
+            then gives it H samples. By default not, unless the sweep has a preset.
+        capacity: On a problem with no table, the most transitions that are kept: by default a million. With "all"
+            every one is kept, and a sweep cannot be extended. Such a problem must have features.
     """
 
     needs_table: ClassVar[bool] = False
 
     bonus: Scalar | str | None = number(None, at_least=0, names=["theory"])
-    regulariser: Scalar = number(1.0, above=0)
+    regulariser: Scalar | None = number(None, above=0)
     if TYPE_CHECKING:  # Each agent declares these last, since a user's subclass may have fields of the same names.
-        pooled: bool = False
-        capacity: int | None = None
+        pooled: bool | None = None
+        capacity: int | str = _CAPACITY
+
+    def _theory(self, task: Task, episodes: int) -> Scalar:
+        """The β of the agent's theorem."""
+        raise NotImplementedError
+
+    def _defaults(self, task: Task, risk: RiskMeasure) -> tuple[Scalar, Scalar]:
+        """The default β and λ. `experiments/defaults.py` chooses their constants."""
+        raise NotImplementedError
 
     def resolve(self, task: Task, risk: RiskMeasure, episodes: int) -> Self:
         if not task.tabular and task.features is None:
@@ -42,21 +52,29 @@ class RidgeAgent(Agent):
                 f"{type(self).__name__} needs a tabular MDP or features, and this problem has neither. Give it as "
                 "Problem(environment, features=...), or add an [env.features] table."
             )
-        if task.tabular or self.capacity is not None:
-            return self
+        beta, regulariser = self._defaults(task, risk) if self.bonus is None else (self.bonus, 1.0)
+        agent = self.replace(
+            bonus=self._theory(task, episodes) if isinstance(beta, str) else beta,
+            regulariser=regulariser if self.regulariser is None else self.regulariser,
+        )
+        if task.tabular or self.capacity != "all":
+            return agent
         if episodes * task.horizon >= 2**31:
-            raise TooLargeError(f"{episodes:,} episodes have too many transitions to keep; give the agent a capacity.")
-        return self.replace(capacity=episodes * task.horizon)
+            raise TooLargeError(f"{episodes:,} episodes have too many transitions to keep; give capacity a number.")
+        return agent.replace(capacity=episodes * task.horizon)
 
     def init(self, context: Context, key: jax.Array) -> Ridge:
         """Before any data, Λ_h = λI and w_h = 0."""
-        return Ridge.empty(context.task, context.prepared, self.regulariser, pooled=self.pooled, capacity=self.capacity)
+        pooled, capacity = bool(self.pooled), cast(int, self.capacity)
+        return Ridge.empty(context.task, context.prepared, resolved(self.regulariser), pooled=pooled, capacity=capacity)
 
     def update(
         self, context: Context, state: Ridge, decision: Decision, trajectory: Trajectory, key: jax.Array
     ) -> Ridge:
         """Add the episode to Λ_h, and to the matrix W_h that gives w_h = W_h V_{h+1} for every V."""
         return state.add(context.task, context.prepared, trajectory)
+
+    update_many = update
 
     def information_gain(self, context: Context, state: Ridge, trajectory: Trajectory) -> jax.Array | None:
         return state.information_gain(context.prepared, trajectory)
@@ -75,8 +93,7 @@ class LinearCVaR(CVaRAgent, RidgeAgent):
 
     Attributes:
         bonus: β, in reward units, and discounted like a reward. "theory" is d²H√(M log(d²MK/δ)), which is for rewards
-            in [0, 1] and too large to learn with. The default is a twentieth of the range of one reward.
-            On a table's true rewards it is tau times that, since a shortfall counts 1 / tau times in the CVaR.
+            in [0, 1] and learns only after millions of episodes. The default follows √tau times one reward's range.
         delta: δ, for the "theory" bonus.
 
     >>> import rsjax
@@ -87,18 +104,16 @@ class LinearCVaR(CVaRAgent, RidgeAgent):
     """
 
     delta: Scalar = number(0.05, above=0, below=1)
-    pooled: bool = option(False, check_flag, kw_only=True)
-    capacity: int | None = static(default=None, kw_only=True)
+    pooled: bool | None = option(None, check_flag, kw_only=True)
+    capacity: int | str = static(default=_CAPACITY, kw_only=True)
 
-    def resolve(self, task: Task, risk: RiskMeasure, episodes: int) -> Self:
-        """The input β."""
-        agent = super().resolve(task, risk, episodes)
-        if isinstance(self.bonus, str):
-            span, size = task.reward_span, task.num_features**2
-            confidence = math.log(size * span * episodes) - jnp.log(self.delta)
-            return agent.replace(bonus=size * task.horizon * jnp.sqrt(span * confidence))
-        share = tau if task.true_rewards and (tau := form_of(risk).tau) is not None else 1.0
-        return agent.replace(bonus=share * task.reward_width / 20) if self.bonus is None else agent
+    def _theory(self, task: Task, episodes: int) -> Scalar:
+        span, size = task.reward_span, task.num_features**2
+        return size * task.horizon * jnp.sqrt(span * (math.log(size * span * episodes) - jnp.log(self.delta)))
+
+    def _defaults(self, task: Task, risk: RiskMeasure) -> tuple[Scalar, Scalar]:
+        tau = 1.0 if (tail := form_of(risk).tau) is None else tail
+        return 0.25 * tau**0.5 * task.reward_width, 1.0 / tau
 
     def prepare(self, task: Task, risk: RiskMeasure) -> Features:
         """The input ψ, or None for one-hot features."""
@@ -122,23 +137,23 @@ class LSVIUCB(RidgeAgent):
 
     Attributes:
         bonus: β, in reward units, and discounted like a reward. "theory" is dH√log(2dHK/δ), which is for rewards in
-            [0, 1]. The default is the range of one reward.
+            [0, 1]. The default follows the range of one reward.
         delta: δ, for the "theory" bonus.
     """
 
     delta: Scalar = number(0.05, above=0, below=1)
-    pooled: bool = option(False, check_flag, kw_only=True)
-    capacity: int | None = static(default=None, kw_only=True)
+    pooled: bool | None = option(None, check_flag, kw_only=True)
+    capacity: int | str = static(default=_CAPACITY, kw_only=True)
 
     def objective(self, risk: RiskMeasure) -> RiskMeasure:
         return Mean()
 
-    def resolve(self, task: Task, risk: RiskMeasure, episodes: int) -> Self:
-        agent = super().resolve(task, risk, episodes)
-        if isinstance(self.bonus, str):
-            size = task.num_features * task.horizon
-            return agent.replace(bonus=size * jnp.sqrt(math.log(2 * size * episodes) - jnp.log(self.delta)))
-        return agent.replace(bonus=task.reward_width) if self.bonus is None else agent
+    def _theory(self, task: Task, episodes: int) -> Scalar:
+        size = task.num_features * task.horizon
+        return size * jnp.sqrt(math.log(2 * size * episodes) - jnp.log(self.delta))
+
+    def _defaults(self, task: Task, risk: RiskMeasure) -> tuple[Scalar, Scalar]:
+        return 1.0 * task.reward_width, 1.0
 
     def prepare(self, task: Task, risk: RiskMeasure) -> Features:
         return informative_features(task)

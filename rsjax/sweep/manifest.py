@@ -27,9 +27,9 @@ from rsjax.io.files import read_bytes, replacing
 from rsjax.sweep import upgrade
 from rsjax.sweep.cells import Cell, Sweep
 from rsjax.sweep.results_file import AGENT_CODE, AGENT_ORDER, RESULTS
+from rsjax.sweep.upgrade import Fields
 from rsjax.version import __version__
 
-Fields = dict[str, str]  # Text for each part of an agent, a problem or a measure, by its path within that.
 Numbers = dict[str, dict[str, int]]  # For "agent", "problem" and "risk", the folder's number for each name.
 
 MANIFEST, _VERSION = "sweep.json", 3
@@ -114,6 +114,10 @@ class Manifest:
         risks = {risk.spec: describe(risk) for risk in request.risks}
         for change in filter(None, self._changes(settings, problems, risks)):
             raise InputError(f"{folder} holds a different sweep: {change}. {UNDO}")
+        held = (cell for label, cell in zip(problems, sweep.cells[0, :, 0], strict=True) if label in self.problems)
+        widths = {cell.shared.task.reward_width for cell in held}
+        for agent in self.agents:
+            agent.fields = upgrade.with_bonus(agent.fields, widths)
         self.settings, self.problems, self.risks = settings, self.problems | problems, self.risks | risks
         by_problem, by_risk = (dict(zip(held, itertools.count())) for held in (self.problems, self.risks))
         keys = [f"{by_problem[label]},{by_risk[spec]}" for label in problems for spec in risks]
@@ -217,8 +221,8 @@ def _as_stored(sweep: Sweep, keys: list[str]) -> list[StoredAgent]:
         code = {
             key: (cell.code.text and code_of(cell)) + _own_optimum(cell) for key, cell in zip(keys, cells, strict=True)
         }
-        opaque = any(cell.code.opaque for cell in cells)
-        agents.append(StoredAgent(entry.name, describe(entry.agent), request.episodes, toolchain, code, opaque))
+        fields, opaque = upgrade.spelled_out(describe(entry.agent)), any(cell.code.opaque for cell in cells)
+        agents.append(StoredAgent(entry.name, fields, request.episodes, toolchain, code, opaque))
     return agents
 
 

@@ -8,13 +8,13 @@ import ast
 import collections
 import json
 import re
-from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 import xarray as xr
 
 Json = dict[str, Any]
+Fields = dict[str, str]  # Text for each part of an agent, a problem or a measure, by its path within that.
 
 CHECKPOINT_HEADER = {"backends": ["jax"], "devices": ["unrecorded"]}
 """What a checkpoint's header means if it lacks these entries."""
@@ -22,9 +22,11 @@ CHECKPOINT_ARRAYS = {"summed/cumulative_width/": np.nan, "state/novelty/": 0}
 """What a checkpoint means if it lacks the arrays under these paths: an unknown sum, and no visits counted."""
 
 # The values with which today's settings do what a release did before it had them.
-_AGENT_FIELDS = {".pooled": "False", ".capacity": "None"}
+_AGENT_FIELDS = {".pooled": "False", ".capacity": "None", ".warm_up": "None"}
 _NEURAL_FIELDS = {".bonus": "0", ".refresh_every": "1"}
 _PROBLEM_FIELDS = {".return_range": "None"}
+# The default bonuses of Linear-CVaR and LSVI-UCB, in words, and by what each divided the range of one reward.
+_BONUSES = {"a twentieth of one reward's range": 20, "one reward's range": 1}
 _LISTS = {"agents": "the list of agents", "problems": "the list of problems", "risk": "risk"}
 
 
@@ -33,10 +35,11 @@ def manifest(stored: Json) -> Json:
     settings, members = _version_1(stored) if stored["version"] == 1 else (stored["settings"], stored["members"])
     cells = [f"{problem},{risk}" for problem in range(len(members["problems"])) for risk in range(len(members["risk"]))]
     copies = collections.Counter(repr([agent["name"], agent["inputs"]]) for agent in members["agents"])
+    problems = {problem["name"]: _PROBLEM_FIELDS | problem["inputs"] for problem in members["problems"]}
     agents = [
         {
             "name": agent["name"],
-            "fields": _AGENT_FIELDS | (_NEURAL_FIELDS if ".prior_scale" in agent["inputs"] else {}) | agent["inputs"],
+            "fields": _agent_fields(agent["inputs"], list(problems.values())),
             "episodes": agent["episodes"],
             "toolchain": "an earlier release",
             "code": dict.fromkeys(cells, "unknown" if agent["computed"] else ""),
@@ -44,9 +47,52 @@ def manifest(stored: Json) -> Json:
         }
         for agent in members["agents"]
     ]
-    problems = {problem["name"]: _PROBLEM_FIELDS | problem["inputs"] for problem in members["problems"]}
     risks = {risk["name"]: risk["inputs"] for risk in members["risk"]}
     return {"settings": settings, "agents": agents, "problems": problems, "risks": risks}
+
+
+def _agent_fields(stored: Fields, problems: list[Fields]) -> Fields:
+    """The settings with which an agent plays today as it did. A default that has changed is spelled out."""
+    inside = ".agent" if stored.get("") == "Replan" else ""
+    own = {path.removeprefix(inside): text for path, text in stored.items() if path.startswith(inside)}
+    own, tables = _AGENT_FIELDS | own, [".mdp.lattice" in problem for problem in problems]
+    if ".prior_scale" in own:
+        own = _NEURAL_FIELDS | own
+    if own.get(".log_term") == "None" and ".delta" in own:
+        own[".log_term"] = "'theory'"
+    if ".regulariser" in own and ".delta" in own:
+        if own.get(".bonus") == "None":
+            own[".bonus"] = list(_BONUSES)[".tau" not in own]
+        if own[".capacity"] == "None":
+            own[".capacity"] = "'all'"
+        if all(tables):  # There it has no effect.
+            del own[".capacity"]
+    if not inside:
+        return spelled_out(own)
+    listed = any(problem.get(".models") == "ModelClass" for problem in problems)
+    if ".radius" in own and (own[""] == "RSDisRLV" or listed):
+        own[".planned_set"] = "False"
+    could_leap = any(tables) and stored[".rule"] == "'growth'" and stored[".growth"] != "1"
+    rule = {path: stored[path] for path in ("", ".growth", ".rule")} | ({".leap": "False"} if could_leap else {})
+    return spelled_out(rule | {inside + path: text for path, text in own.items()})
+
+
+def spelled_out(fields: Fields) -> Fields:
+    """An agent's fields with the settings that a given bonus implies, which the releases stored as they are."""
+    fields = dict(fields)
+    for owner in (path.removesuffix(".bonus") for path in list(fields) if path.endswith(".bonus")):
+        bonus, regulariser, log_term = (f"{owner}.{name}" for name in ("bonus", "regulariser", "log_term"))
+        if fields[bonus] != "None" and fields.get(regulariser) == "None" and f"{owner}.capacity" in fields:
+            fields[regulariser] = "1"
+        if fields[bonus] == "'theory'" and f"{owner}.warm_up" in fields and log_term in fields:
+            fields |= {bonus: "1", log_term: fields[log_term].replace("None", "'theory'")}
+    return fields
+
+
+def with_bonus(fields: Fields, widths: set[float]) -> Fields:
+    """`fields` with a released default bonus as a number, if its problems have one range of a reward, in `widths`."""
+    known = {words: f"{width / share:.11g}" for words, share in _BONUSES.items() for width in widths}
+    return {path: known.get(text, text) for path, text in fields.items()} if len(widths) == 1 else fields
 
 
 def _version_1(stored: Json) -> tuple[Json, Json]:
@@ -74,7 +120,7 @@ def _version_1(stored: Json) -> tuple[Json, Json]:
     return settings, {kind: list(listed.values()) for kind, listed in members.items()}
 
 
-def rounding_advice(stored: Mapping[str, str], now: Mapping[str, str]) -> str | None:
+def rounding_advice(stored: Fields, now: Fields) -> str | None:
     """If a problem with the `stored` fields paid multiples of a step, and one with those of `now` does not, why."""
     exact = {".mdp.discount": "1", ".mdp.lattice.error.1": "0"}.items()
     if ".mdp.lattice.step" not in now or exact <= now.items() or not exact <= stored.items():

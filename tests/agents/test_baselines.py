@@ -47,7 +47,7 @@ def test_each_baseline_is_its_rule(name, states, outcomes, pooled):
     (agent, measure, rule), problem = RULES[name], awkward(states=states, outcomes=outcomes)
     played = explore(problem, 40)
     with jax.enable_x64(True):
-        agent, estimate = learner(problem, agent.replace(bonus=0.05, pooled=pooled), measure, 40)
+        agent, estimate = learner(problem, agent.replace(bonus=0.05, log_term="theory", pooled=pooled), measure, 40)
         events = (6 if name == "optimistic-mdp" else 3) * states * 2
         expected = rule(sizes_of(problem, pooled), history_of(played), 0.05, np.log(events * 40 / 0.05))
         assert_same_q(jax.jit(estimate)(played), expected, 1e-9, slope=-(name == "optimistic-mdp"))
@@ -59,7 +59,7 @@ def test_optimism_holds_at_the_theoretical_bonus_and_fails_without_one(name):
     linear = {"linear-cvar": (agents.LinearCVaR(), risk.CVaR(0.3)), "lsvi-ucb": (agents.LSVIUCB(), risk.Mean())}
     (agent, measure, *_), problem = (RULES | linear)[name], awkward(states=3, outcomes=4, horizon=2, seed=3)
     optimum, played = bellman.plan(problem, measure).value, explore(problem, 40, 3000)
-    theory = learner(problem, agent.replace(bonus="theory"), measure, 3000)[0].bonus
+    agent = learner(problem, agent.replace(bonus="theory"), measure, 3000)[0]
 
     def value(bonus, played):
         found = learner(problem, agent.replace(bonus=bonus), measure, 3000)[1](played)
@@ -68,7 +68,7 @@ def test_optimism_holds_at_the_theoretical_bonus_and_fails_without_one(name):
         )
 
     values = jax.jit(jax.vmap(value, (None, 0)))
-    assert values(np.float32(theory), played).min() >= optimum
+    assert values(np.float32(agent.bonus), played).min() >= optimum
     assert values(np.float32(0), played).min() < optimum
 
 
@@ -144,7 +144,7 @@ def test_settings_are_checked_even_in_a_subclass_with_other_defaults():
     class Careful(agents.CVaRUCBVI):
         bonus: float = 0.1
 
-    for settings in ({"bonus": -1}, {"bonus": None}, {"tau": 2}, {"bound": "chernoff"}, {"pooled": 1}):
+    for settings in ({"bonus": -1}, {"warm_up": -1}, {"tau": 2}, {"bound": "chernoff"}, {"pooled": 1}):
         with pytest.raises(rsjax.InputError, match=next(iter(settings))):
             Careful(**settings)
 

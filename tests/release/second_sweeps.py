@@ -1,7 +1,8 @@
 """The sweeps that release 0.2.0 (commit fbd2ff6) stored in `tests/fixtures/fbd2ff6`. They use public names only.
 
 Each was finished at `FINISHED` episodes with its policies, and then interrupted at `INTERRUPTED` on the way to
-`EPISODES`. Beside it lies `unbroken.nc`, the release's own result at `EPISODES`.
+`EPISODES`. Beside it lies `unbroken.nc`, the release's own result at `EPISODES`. Those of `DEFAULTS` were only
+interrupted, since that release could not extend them.
 """
 
 import jax
@@ -11,7 +12,7 @@ import numpy as np
 import rsjax
 from rsjax import agents, envs, features, operators
 from rsjax.mdp import from_outcomes
-from tests.release.sweeps import COUNTING, CVAR, DENSE, FINISHED, model
+from tests.release.sweeps import COUNTING, CVAR, DENSE, EPISODES, FINISHED, model
 
 CHOSEN_RESOLUTION = 0.02
 """What the release rounded `discounted` to, when it was given no resolution."""
@@ -76,11 +77,21 @@ PROBLEMS = {
     "rounded": lambda: discounted(CHOSEN_RESOLUTION),
     "no-table": put,
 }
+# The agents as that release was given them, and the settings that make them play alike today.
+DEFAULTS = {
+    "defaults": {
+        "linear-cvar": (agents.LinearCVaR(), {"bonus": 3 / 20}),
+        "lsvi-ucb": (agents.LSVIUCB(), {"bonus": 3}),
+        "cvar-ucbvi": (agents.CVaRUCBVI(), {"bonus": "theory"}),
+        "optimistic-mdp": (agents.Replan(agents.OptimisticMDP(bonus=0.1), 1.2), {"log_term": "theory", "leap": False}),
+    },
+    "defaults-no-table": {"linear-cvar": (agents.LinearCVaR(bonus=0.05), {"capacity": "all"})},
+}
 AGENTS = {
     "plain": lambda: {"linear-cvar": agents.LinearCVaR(bonus=0.3), "ucbvi": agents.UCBVI(**COUNTING)},
     "tuned": lambda: {"ucbvi": rsjax.Grid(agents.UCBVI(**COUNTING), bonus=[0.0, 0.05, 5.0])},
     "replan": lambda: {
-        "growth": agents.Replan(agents.CVaRUCBVI(**COUNTING), growth=1.5),
+        "growth": agents.Replan(agents.CVaRUCBVI(**COUNTING), growth=1.5, leap=False),
         "doubling visits": agents.Replan(agents.UCBVI(**COUNTING, pooled=True), rule="doubling"),
         "doubling determinant": agents.Replan(agents.LinearCVaR(bonus=0.3), rule="doubling"),
     },
@@ -93,8 +104,14 @@ AGENTS = {
 }
 
 
-def run(name, episodes, problem=None, **options):
-    problem, learners = problem or PROBLEMS[name](), AGENTS[name]()
+def run_defaults(name, spelled_out, **options):
+    given = DEFAULTS[name].items()
+    learners = {label: agent.replace(**settings) if spelled_out else agent for label, (agent, settings) in given}
+    return run("no-table" if name.endswith("no-table") else "plain", EPISODES, learners=learners, **options)
+
+
+def run(name, episodes, problem=None, learners=None, **options):
+    problem, learners = problem or PROBLEMS[name](), learners or AGENTS[name]()
     options |= {"episodes": episodes, "seeds": 2, "record": 3}
     if name == "tuned":
         return rsjax.tune(problem, learners, CVAR, tuning_seeds=2, tuning_episodes=FINISHED, **options)

@@ -13,6 +13,7 @@ from rsjax.mdp import from_outcomes
 FINISHED, INTERRUPTED, EPISODES = 12, 18, 30
 CVAR = "cvar:0.6"
 COUNTING = {"bonus": 0.05, "log_term": 5.0}
+BAYES = {"bonus": 1.0, "concentration": 1.0}
 NO_COUNTS = {"bonus": 0.0, "refresh_every": 1}  # With these, the neural agent learns as it did in that release.
 
 
@@ -46,17 +47,17 @@ def every_agent():
         "linear-cvar": agents.LinearCVaR(bonus=0.3),
         "lsvi-ucb": agents.LSVIUCB(bonus=0.5),
         "optimistic-mdp": agents.OptimisticMDP(**COUNTING),
-        "rs-disrl-m": agents.RSDisRLM(),
+        "rs-disrl-m": agents.RSDisRLM(radius="tight"),
         "rs-disrl-m lsr": agents.RSDisRLM(estimator="lsr", radius=1.0),
-        "rs-disrl-low-rank": agents.RSDisRLLowRank(),
-        "rs-disrl-v": agents.RSDisRLV(),
+        "rs-disrl-low-rank": agents.RSDisRLLowRank(radius="tight"),
+        "rs-disrl-v": agents.RSDisRLV(radius="tight"),
         "rs-disrl-v lsr": agents.RSDisRLV(estimator="lsr", radius=1.0),
         "ucbvi": agents.UCBVI(**COUNTING),
         "cvar-ucbvi": agents.CVaRUCBVI(**COUNTING),
         "rsvi2": agents.RSVI2(**COUNTING, aversion=0.2),
         "rodi": agents.RODI(**COUNTING, aversion=0.2),
-        "posterior-sampling": agents.PosteriorSampling(),
-        "posterior-sampling models": agents.PosteriorSampling(prior="models"),
+        "posterior-sampling": agents.PosteriorSampling(**BAYES),
+        "posterior-sampling models": agents.PosteriorSampling(prior="models", **BAYES),
         "uniform": agents.Uniform(),
         "neural-disrl": agents.NeuralDisRL(members=2, width=4, atoms=5, batch_size=4, capacity=64, **NO_COUNTS),
     }

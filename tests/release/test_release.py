@@ -1,8 +1,10 @@
 """What a release stored still opens, and its unfinished sweeps go on."""
 
 import json
+import re
 import tarfile
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -10,6 +12,7 @@ import xarray as xr
 
 import rsjax
 from rsjax import io
+from rsjax.sweep import driver
 from tests.release import policies, second_sweeps, sweeps
 
 FIXTURES = Path(__file__).parents[1] / "fixtures" / "0.1.0"
@@ -96,6 +99,29 @@ def test_released_runs_that_may_differ_from_todays_are_not_reused(archive, run, 
         opened.extractall(tmp_path, filter="data")
     with pytest.raises(rsjax.RsjaxWarning, match=message):  # The tests turn the warning into an error.
         run(tmp_path / "sweep")
+
+
+@pytest.mark.parametrize(
+    ("name", "changes"),
+    [
+        ("defaults", ["bonus was 0.15 and", "bonus was 3 and", "bonus was 1 and", "leap was False.*was 'theory' and"]),
+        ("defaults-no-table", ["capacity was 'all' and"]),
+    ],
+)
+@pytest.mark.usefixtures("quick_compile")
+@pytest.mark.slow
+def test_a_sweep_under_the_released_defaults_goes_on_only_once_they_are_spelled_out(name, changes, tmp_path):
+    with tarfile.open(SECOND / f"{name}.tar.xz") as archive:
+        archive.extractall(tmp_path, filter="data")
+    folder, unbroken = tmp_path / "sweep", xr.load_dataset(tmp_path / "unbroken.nc", engine="h5netcdf")
+    unplayed = mock.patch.object(driver, "_play", side_effect=KeyboardInterrupt)
+    with pytest.warns(rsjax.RsjaxWarning, match="played again") as caught, unplayed, pytest.raises(KeyboardInterrupt):
+        second_sweeps.run_defaults(name, spelled_out=False, out=folder)
+    for warning, change in zip(caught, changes, strict=True):
+        assert re.search(change, str(warning.message))
+    with second_sweeps.run_defaults(name, spelled_out=True, out=folder) as resumed:
+        assert resumed.played_episodes == resumed.agent.size * 2 * (sweeps.EPISODES - sweeps.INTERRUPTED)
+        assert_holds(resumed, unbroken, tolerance=1e-4)
 
 
 def with_todays_neural_defaults(out):

@@ -7,6 +7,7 @@ Copy `tests/release` into a checkout of the release, and run there:
 
 import contextlib
 import dataclasses
+import functools
 import json
 import sys
 import tarfile
@@ -39,10 +40,14 @@ def write_sweep(name, target):
     problem = second_sweeps.discounted() if name == "rounded" else None
     with tempfile.TemporaryDirectory() as scratch, tarfile.open(target, "x:xz") as archive:
         folder, unbroken = Path(scratch, "sweep"), Path(scratch, "unbroken")
-        second_sweeps.run(name, EPISODES, problem, out=unbroken).close()
-        second_sweeps.run(name, FINISHED, problem, out=folder, keep_policies=True).close()
+        if name in second_sweeps.DEFAULTS:
+            run = functools.partial(second_sweeps.run_defaults, name, spelled_out=False)
+        else:
+            run = functools.partial(second_sweeps.run, name, EPISODES, problem)
+            second_sweeps.run(name, FINISHED, problem, out=folder, keep_policies=True).close()
+        run(out=unbroken).close()
         with mock.patch.object(driver, "play_blocks", interrupted), contextlib.suppress(KeyboardInterrupt):
-            second_sweeps.run(name, EPISODES, problem, out=folder, keep_policies=True)
+            run(out=folder, keep_policies=True)
         archive.add(folder, "sweep", filter=anonymous)
         archive.add(unbroken / "results.nc", "unbroken.nc", filter=anonymous)
 
@@ -110,5 +115,5 @@ if __name__ == "__main__":
     write_interface(out, earlier)
     answers = {name: write_policy(name, out / "policies" / f"{name}.npz") for name in policies.PROBLEMS}
     write_json(out / "policies" / "answers.json", answers)
-    for name in second_sweeps.PROBLEMS:
+    for name in [*second_sweeps.PROBLEMS, *second_sweeps.DEFAULTS]:
         write_sweep(name, out / f"{name}.tar.xz")
