@@ -6,14 +6,14 @@ from typing import Any, ClassVar, Self
 import jax
 import jax.numpy as jnp
 
-from rsjax.agents.confidence.base import Comparison, ConfidenceAgent
+from rsjax.agents.confidence.base import Comparison, ConfidenceAgent, update_for
 from rsjax.agents.confidence.models import ModelEstimator, ModelLSR, ModelMLE
 from rsjax.agents.confidence.sets import Ellipsoid, LikelihoodRegion, ListedSet
 from rsjax.agents.protocol import Audit, Context, Decision, Task, Truth, resolved
 from rsjax.core import Array, Index, InputError, PyTree, Scalar, jit
 from rsjax.core.numerics import at_step, map_in_batches, member, once_on_host
 from rsjax.hypotheses.infinite import InfiniteModels
-from rsjax.mdp import MDP, Policy, TablePolicy, Trajectory
+from rsjax.mdp import MDP, Policy, TablePolicy, Trajectory, Visits
 from rsjax.risk import RiskMeasure
 
 _ON_INFINITE_CLASSES = {ModelLSR: Ellipsoid, ModelMLE: LikelihoodRegion}
@@ -58,10 +58,15 @@ class RSDisRLM(ConfidenceAgent):
         return self._set.plan(context, state, key, self.radius, self.delta)
 
     def update(
-        self, context: Context, state: PyTree, decision: Decision, trajectory: Trajectory, key: jax.Array
+        self, context: Context, state: PyTree, decision: Decision, trajectory: Trajectory | Visits, key: jax.Array
     ) -> PyTree:
         """Line 6: add the episode to the estimator's statistics, from which `plan` reads the next set."""
-        return self._set.update(context, state, decision, trajectory, key)
+        return update_for(self._set, trajectory)(context, state, decision, trajectory, key)
+
+    update_many = update
+
+    def needs_levels(self, context: Context) -> bool:
+        return self._set.needs_levels(context)
 
     def prepare_audit(self, context: Context, truth: Truth) -> PyTree:
         return self._set.prepare_audit(context, truth)
@@ -73,7 +78,7 @@ class RSDisRLM(ConfidenceAgent):
     @property
     def _set(self) -> ListedSet | Ellipsoid | LikelihoodRegion:
         own = isinstance(self.estimator, Ellipsoid | LikelihoodRegion)
-        return self.estimator if own else ListedSet(self.estimator, resolved(self.radius))
+        return self.estimator if own else ListedSet(self.estimator, resolved(self.radius), self._adds_counts)
 
     def _estimator_for(self, task: Task) -> Any:
         estimator, infinite = super()._estimator_for(task), isinstance(task.models, InfiniteModels)
@@ -115,14 +120,16 @@ class RSDisRLLowRank(RSDisRLM):
         return decision.replace(executed=explorations(policy, context.task.allowed))
 
     def update(
-        self, context: Context, state: PyTree, decision: Decision, trajectory: Trajectory, key: jax.Array
+        self, context: Context, state: PyTree, decision: Decision, trajectory: Trajectory | Visits, key: jax.Array
     ) -> PyTree:
         """Add the H trajectories to the likelihoods from which the next confidence set is made."""
 
-        def take(state: PyTree, data: tuple[Trajectory, jax.Array]) -> tuple[PyTree, None]:
+        def take(state: PyTree, data: tuple[Trajectory | Visits, jax.Array]) -> tuple[PyTree, None]:
             return RSDisRLM.update(self, context, state, decision, *data), None
 
         return jax.lax.scan(take, state, (trajectory, jax.random.split(key, context.task.horizon)))[0]
+
+    update_many = update
 
     def prepare_audit(self, context: Context, truth: Truth) -> Comparison:
         gaps = _executed_regret(truth.mdp, truth.regret_of, context.prepared.policies)

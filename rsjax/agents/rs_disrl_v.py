@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from rsjax.agents.confidence.base import Candidates, Comparison, ConfidenceAgent, cdf_errors, is_negligible
+from rsjax.agents.confidence.base import Candidates, Comparison, ConfidenceAgent, cdf_errors, is_negligible, update_for
 from rsjax.agents.confidence.values import ValueEstimator, ValueLSR, ValueMLE
 from rsjax.agents.protocol import Audit, Context, Decision, Task, Truth, resolved
 from rsjax.core import Array, Index, InputError, PyTree, check_memory, is_traced, jit
@@ -16,15 +16,17 @@ from rsjax.hypotheses import PolicyClass, ValueClass
 from rsjax.hypotheses.base import MEMORY_SHARE
 from rsjax.hypotheses.greedy import GreedyPolicies, optimal_chain, under
 from rsjax.hypotheses.value_class import greedy_completeness, measure_completeness, nearest, reachable, tail_laws
-from rsjax.mdp import MDP, Policy, Trajectory
+from rsjax.mdp import MDP, Policy, Trajectory, Visits
 from rsjax.mdp.unrounded import on_its_lattice
 from rsjax.operators import Ranking, most_optimistic
 from rsjax.operators.statistics.finite import (
     MOST_COUNTED,
     count_chains,
+    guides,
     least_violating_chain,
     least_violations,
     version_spaces,
+    with_guides,
 )
 from rsjax.risk import RiskMeasure
 
@@ -77,24 +79,32 @@ class RSDisRLV(ConfidenceAgent):
         self._check_constraints(inner.task, constraints)
         violation = pairs.by_first(least_violations(inner.task.policies, constraints))  # ≤ 0 for each f_1 of Ẑ_{k,π}
         pair = most_optimistic(pairs.ranking, violation)  # (π^k, Z^k_1)
-        return pairs.decide(inner.task, pair, constraints).replace(note=(pair, constraints))
+        note = pair, constraints, guides(state) if self._adds_counts else None
+        return pairs.decide(inner.task, pair, constraints).replace(note=note)
 
     def update(
-        self, context: Context, state: PyTree, decision: Decision, trajectory: Trajectory, key: jax.Array
+        self, context: Context, state: PyTree, decision: Decision, trajectory: Trajectory | Visits, key: jax.Array
     ) -> PyTree:
         """Line 6: add the episode to the estimator's statistics, from which `plan` reads the next version spaces."""
-        inner, choice = context.prepared.for_estimator(context), context.prepared.choice(context.task, decision.note[0])
-        return self.estimator.update(inner, state, trajectory, choice=choice, radius=self.radius, key=key)
+        inner, (pair, _, held) = context.prepared.for_estimator(context), decision.note
+        update, choice = update_for(self.estimator, trajectory), context.prepared.choice(context.task, pair)
+        return update(inner, with_guides(state, held), trajectory, choice=choice, radius=self.radius, key=key)
+
+    update_many = update
+
+    def needs_levels(self, context: Context) -> bool:
+        return self.estimator.needs_levels(context.prepared.for_estimator(context))
 
     def prepare_audit(self, context: Context, truth: Truth) -> Comparison:
         return context.prepared.compare(context, truth)
 
     def audit(self, context: Context, state: PyTree, decision: Decision, truth: Truth) -> Audit:
         """The number of pairs of a policy and a chain of its version space, and Conditions 7.2 and 7.3."""
-        pairs, inner, (pair, constraints) = context.prepared, context.prepared.for_estimator(context), decision.note
+        pairs, (pair, constraints, held) = context.prepared, decision.note
+        inner = pairs.for_estimator(context)
         choice, holds = pairs.choice(context.task, pair), [step <= 0 for step in constraints]
         kept = [step.ravel()[links].all() for step, links in zip(holds, truth.prepared.true_index, strict=True)]
-        width = self.estimator._width(inner, state, truth, choice, resolved(self.radius))
+        width = self.estimator._width(inner, with_guides(state, held), truth, choice, resolved(self.radius))
         size = pairs.count(inner.task.policies, count_chains(inner.task.policies, holds))
         return pairs.audit(decision, truth, jnp.minimum(size, MOST_COUNTED), jnp.stack(kept).all(), width)
 

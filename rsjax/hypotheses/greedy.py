@@ -87,9 +87,12 @@ class GreedyPolicies(Node):
         """As in a `PolicyClass`, with a batch for each threshold whose rules are new. It cannot be traced."""
         return (under(candidates, np.moveaxis(rules, -1, 0)) for rules in distinct(np.asarray(self.rules[step]))[0])
 
-    def _cdfs_under(self, rules: jax.Array, candidates: jax.Array) -> jax.Array:
+    def _under(self, rules: jax.Array, candidates: jax.Array) -> jax.Array:
         """As in a `PolicyClass`, where the rules are the actions [G, J]."""
-        return running_total(candidates[jnp.arange(len(candidates)), rules])
+        return candidates[jnp.arange(len(candidates)), rules]
+
+    def _cdfs_under(self, rules: jax.Array, candidates: jax.Array) -> jax.Array:
+        return running_total(self._under(rules, candidates))
 
 
 def greedy_form(risk: RiskMeasure) -> Form:

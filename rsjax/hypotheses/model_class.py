@@ -8,17 +8,20 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from rsjax.core import Array, InputError, Node, Scalar, check_memory, jit
+from rsjax.core import Array, Index, InputError, Node, Scalar, check_memory, jit
 from rsjax.core.numerics import member, once_on_host, total
 from rsjax.core.xla.tuning import materialise
 from rsjax.hypotheses import eluder
 from rsjax.hypotheses.base import MEMORY_SHARE, HypothesisClass, check_size, check_table, list_of, shared_lattice
 from rsjax.hypotheses.covers import Bounds, Cover
-from rsjax.mdp import MDP, Lattice, Trajectory, stack
+from rsjax.mdp import MDP, Lattice, Trajectory, Visits, stack
 from rsjax.mdp.unrounded import on_its_lattice, pays_true_rewards
+from rsjax.operators.statistics.finite import repeated
+from rsjax.operators.statistics.transitions import Transitions
 
 BY_OUTCOME = ("next_state", "probability", "reward", "shift")  # The tables [T, S, A, O] of an MDP.
 _MOST_UNROLLED_ROWS = 8
+_LEAST_LOG = -1e18  # It stands for log 0 in a product of matrices.
 
 
 class Models(HypothesisClass):
@@ -80,12 +83,12 @@ class TrueOutcomes(Node):
     outcomes: Array
     log_probs: Array
 
-    def locate(self, trajectory: Trajectory, within: float) -> tuple[tuple[Array, ...], Array]:
+    def locate(self, seen: Transitions, within: float) -> tuple[tuple[Index, ...], Array]:
         """As in a `ModelClass`, by the nearest reward. An outcome with none `within` reach is not listed."""
-        rewards, paid = jnp.asarray(self.rewards), jnp.asarray(trajectory.paid)
+        rewards, paid = jnp.asarray(self.rewards), jnp.asarray(seen.paid)
         index = jnp.searchsorted((rewards[1:] + rewards[:-1]) / 2, paid).astype(jnp.int32)
-        codes = trajectory.observation[1:] * len(rewards) + index
-        return _locate(self.outcomes, trajectory, jnp.where(jnp.abs(rewards[index] - paid) <= within, codes, -2))
+        codes = seen.next_state * len(rewards) + index
+        return _locate(self.outcomes, seen, jnp.where(jnp.abs(rewards[index] - paid) <= within, codes, -2))
 
 
 class ModelClass(Models):
@@ -157,25 +160,35 @@ class ModelClass(Models):
     def _on_lattice(self, lattice: Lattice) -> Self:
         return self if self._fits(lattice) else self._of_stack(self._given, lattice)
 
-    def _locate(self, trajectory: Trajectory) -> tuple[tuple[Array, ...], Array]:
-        """Each step's (row, state, action) in `outcomes`, and the index of its outcome there: U if it is not listed."""
-        return _locate(self.outcomes, trajectory, trajectory.observation[1:] * self.lattice.span + trajectory.shift)
+    def _locate(self, seen: Transitions) -> tuple[tuple[Index, ...], Array]:
+        """Each cell's (row, state, action) in `outcomes`, and the indices of its outcomes there: U if not listed."""
+        return _locate(self.outcomes, seen, seen.next_state * self.lattice.span + seen.shift)
 
-    def log_likelihood(self, trajectory: Trajectory, *, floor: Scalar | None = None) -> jax.Array:
+    def log_likelihood(self, trajectory: Trajectory | Visits, *, floor: Scalar | None = None) -> jax.Array:
         """[N]: the sum over the steps of log P_θ(s', r | s, a), which is -inf for a model that rules one out.
 
-        With a `floor`, no step counts for less than that. It can be traced.
+        With a `floor`, no step counts for less than that. For the `Visits` of many episodes, the likeliest model's sum
+        is taken from each, term by term, so that the differences keep their digits. It can be traced.
         """
-        if (true := self.true_outcomes) is None or trajectory.paid is None:
-            table, (cell, outcome) = jnp.asarray(self.log_probs), self._locate(materialise(trajectory))
+        seen = Transitions.of(materialise(trajectory))
+        if (true := self.true_outcomes) is None or seen.paid is None:
+            table, (cell, outcome) = jnp.asarray(self.log_probs), self._locate(seen)
         else:
-            table, (cell, outcome) = jnp.asarray(true.log_probs), true.locate(trajectory, self.lattice.step / 2)
-        rows = materialise(jnp.ravel_multi_index((*cell, outcome), table.shape[:-1], mode="clip"))
+            table, (cell, outcome) = jnp.asarray(true.log_probs), true.locate(seen, self.lattice.step / 2)
+        rows = jnp.ravel_multi_index(cell, table.shape[:3], mode="clip")[..., None] * table.shape[3] + outcome
+        table = table.reshape(-1, len(self))
+
+        def floored(terms: jax.Array) -> jax.Array:
+            return terms if floor is None else jnp.where(terms < floor, floor, terms)
 
         def read(index: jax.Array) -> jax.Array:
-            found = table.reshape(-1, len(self)).at[index].get(mode="promise_in_bounds", wrap_negative_indices=False)
-            return found if floor is None else jnp.where(found < floor, floor, found)
+            return floored(table.at[index].get(mode="promise_in_bounds", wrap_negative_indices=False))
 
+        if isinstance(trajectory, Visits):
+            count = jnp.zeros(len(table)).at[jnp.broadcast_to(rows, seen.count.shape)].add(seen.count)
+            likeliest = (count @ jnp.maximum(table, _LEAST_LOG)).argmax()
+            return repeated(count, floored(table), likeliest).sum(0)
+        rows = materialise(rows[:, 0])
         if len(rows) > _MOST_UNROLLED_ROWS:
             return read(rows).sum(0)
         return sum((read(row) for row in rows[1:]), read(rows[0]))
@@ -206,11 +219,11 @@ class ModelClass(Models):
         return eluder.of_models(self._kernels(), epsilon, eluder.lower_of_list, eluder.upper_of_list)
 
 
-def _locate(outcomes: Array, trajectory: Trajectory, seen: Array) -> tuple[tuple[Array, ...], Array]:
+def _locate(outcomes: Array, seen: Transitions, codes: Array) -> tuple[tuple[Index, ...], Array]:
     rows, _, _, count = outcomes.shape
-    cell = jnp.arange(len(seen), dtype=jnp.int32) * (rows > 1), trajectory.observation[:-1], trajectory.action
-    matches = jnp.asarray(outcomes)[cell] == seen[:, None]
-    return cell, count + total(matches * (jnp.arange(count, dtype=jnp.int32) - count), 1)
+    cell = seen.step if rows > 1 else 0, seen.state, seen.action
+    matches = jnp.asarray(outcomes)[cell][..., None, :] == codes[..., None]
+    return cell, count + total(matches * (jnp.arange(count, dtype=jnp.int32) - count), -1)
 
 
 @once_on_host

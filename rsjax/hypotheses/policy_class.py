@@ -129,10 +129,12 @@ class PolicyClass(HypothesisClass):
         mixed = under_rules(candidates, self.rules[step][:, None])
         yield mixed.reshape(-1, *mixed.shape[2:])
 
+    def _under(self, rules: jax.Array, candidates: jax.Array) -> jax.Array:
+        """[G, J, X]: at one state and level, each of the candidates [J, A, X] under each rule [G, A]."""
+        return jnp.swapaxes(matmul(rules[None], candidates), 0, 1)
+
     def _cdfs_under(self, rules: jax.Array, candidates: jax.Array) -> jax.Array:
-        """[G, J, X]: at one state and level, the CDF of each of the candidates [J, A, X] under each rule [G, A]."""
-        cdfs = matmul(candidates, jnp.tri(candidates.shape[-1], dtype=candidates.dtype).T)
-        return jnp.swapaxes(matmul(rules[None], cdfs), 0, 1)
+        return self._under(rules, matmul(candidates, jnp.tri(candidates.shape[-1], dtype=candidates.dtype).T))
 
     def _cover(self, cover: Cover) -> Bounds:
         check_table(f"the rules of {len(self):,} policies", len(self) * sum(rules[0].size for rules in self.rules))

@@ -36,7 +36,7 @@ def record(problem, agent, measure, episodes):
                 seen = rollout(world, decision.policy, playing)
             else:
                 seen = jax.vmap(rollout, (None, 0, 0))(world, decision.executed, jax.random.split(playing, H))
-            choice, violation = decision.note
+            choice, violation, _ = decision.note
             starts = least_violations(context.task.policies, violation) if task.policies else violation
             inner, index, unlisted = context.prepared.for_estimator(context), decision.choice, None
             if index is None:  # Greedy play.

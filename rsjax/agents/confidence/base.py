@@ -10,12 +10,26 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import get_opaque_trace_state
 
-from rsjax.agents.protocol import Agent, Audit, Context, Decision, Task, Truth, number
-from rsjax.core import Array, Index, InputError, Node, PyTree, RsjaxWarning, Scalar, check_choice, is_traced, jit
+from rsjax.agents.protocol import Agent, Audit, Context, Decision, Task, Truth, number, option
+from rsjax.core import (
+    Array,
+    Index,
+    InputError,
+    Node,
+    PyTree,
+    RsjaxWarning,
+    Scalar,
+    check_choice,
+    check_flag,
+    is_traced,
+    jit,
+)
 from rsjax.core.numerics import once_on_host
+from rsjax.core.user_code import keeps_up
 from rsjax.hypotheses.base import SAME
-from rsjax.mdp import Policy, Trajectory
+from rsjax.mdp import Policy, Trajectory, Visits
 from rsjax.operators import Ranking
+from rsjax.operators.statistics.transitions import Transitions
 from rsjax.risk import RiskMeasure
 
 T = TypeVar("T")
@@ -45,6 +59,19 @@ class Estimator(Node):
     ) -> Any:
         """The statistics after one more trajectory. `choice` is the index of the optimistic model or policy."""
         raise NotImplementedError
+
+    def update_many(
+        self, context: Context, state: PyTree, visits: Visits, *, choice: Index, radius: Scalar, key: jax.Array
+    ) -> Any:
+        """The statistics after all the episodes of one plan. Without it, `Replan` plays them one by one.
+
+        A subclass that changes `update` does not inherit it.
+        """
+        raise NotImplementedError
+
+    def needs_levels(self, context: Context) -> bool:
+        """Whether `update_many` reads `Visits.by_level`."""
+        return False
 
     def violation(self, context: Context, state: PyTree, radius: Scalar) -> PyTree:
         """How far outside the confidence set each candidate is: at most 0 for its members."""
@@ -108,11 +135,14 @@ class ConfidenceAgent(Agent):
 
     Attributes:
         delta: The probability with which a named radius may lose the truth.
+        planned_set: Under `Replan` on a finite class, whether least squares seeks its most uncertain x in the set from
+            which the last plan was made. If false it takes the latest set, and cannot leap.
     """
 
     estimator: Any = "mle"
     radius: Scalar | str = number("tight", at_least=0, names=["tight", "theory"])
     delta: Scalar = number(0.05, above=0, at_most=1)
+    planned_set: bool = option(True, check_flag, kw_only=True)
 
     _estimators: ClassVar[Mapping[str, type[Estimator]]]  # Those that have a name.
     _accepted: ClassVar[tuple[type, ...]]  # The base classes of the others.
@@ -147,8 +177,24 @@ class ConfidenceAgent(Agent):
     def menu(self, context: Context) -> Policy | None:
         return None if context.prepared is None else context.prepared.policies
 
+    @property
+    def can_leap(self) -> bool:
+        return super().can_leap and self._adds_counts
+
+    @property
+    def _adds_counts(self) -> bool:
+        """Whether the episodes of one plan matter only through their counts."""
+        return self.planned_set and (
+            isinstance(self.estimator, str) or keeps_up(self.estimator, "update_many", "update")
+        )
+
     def _estimator_for(self, task: Task) -> Any:
         return self._estimators[self.estimator]() if isinstance(self.estimator, str) else self.estimator
+
+
+def update_for(part: PyTree, data: Trajectory | Visits) -> Callable[..., PyTree]:
+    """The method of an estimator or a set that takes this `data`."""
+    return part.update_many if isinstance(data, Visits) else part.update
 
 
 def in_own_units(value: Array, truth: Truth) -> Array:
@@ -184,7 +230,7 @@ def once_an_episode(function: Callable[..., T]) -> Callable[..., T]:
     """
 
     @functools.wraps(function)
-    def wrapped(trajectory: Trajectory, *arguments: PyTree) -> T:
+    def wrapped(trajectory: Trajectory | Transitions, *arguments: PyTree) -> T:
         if not is_traced(trajectory):
             return function(trajectory, *arguments)
         leaves, structure = jax.tree.flatten(arguments)

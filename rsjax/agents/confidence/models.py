@@ -12,8 +12,9 @@ from rsjax.core import Array, Index, Node, PyTree, Scalar, check_memory, jit
 from rsjax.core.numerics import once_on_host, total
 from rsjax.hypotheses import ModelClass, optimal_plans
 from rsjax.hypotheses.base import MEMORY_SHARE
-from rsjax.mdp import Trajectory
+from rsjax.mdp import Trajectory, Visits
 from rsjax.operators.statistics.finite import Losses, ModelRegression, most_uncertain
+from rsjax.operators.statistics.transitions import Transitions, sum_over
 from rsjax.risk import RiskMeasure
 
 _SAME_REWARDS = 1e-6  # Models agree on a reward's probability if they differ by no more.
@@ -37,8 +38,10 @@ class ModelMLE(ModelEstimator):
     def init(self, context: Context) -> Losses:
         return Losses.zeros(len(context.task.models))
 
-    def update(self, context: Context, state: Losses, trajectory: Trajectory, **_: object) -> Losses:
+    def update(self, context: Context, state: Losses, trajectory: Trajectory | Visits, **_: object) -> Losses:
         return state.add(-context.task.models.log_likelihood(trajectory, floor=state.log_floor))
+
+    update_many = update
 
     def violation(self, context: Context, state: Losses, radius: Scalar) -> jax.Array:
         return state.violation(radius)
@@ -83,7 +86,17 @@ class ModelLSR(ModelEstimator):
         self, context: Context, state: PyTree, trajectory: Trajectory, *, choice: Index, radius: Scalar, **_: object
     ) -> ModelRegression:
         sample = _sample(trajectory, context, state, choice, radius)[0]
-        return state.add(context.prepared.probs, trajectory, *sample)
+        return state.add(context.prepared.probs, Transitions.of(trajectory), *sample)
+
+    def update_many(
+        self, context: Context, state: PyTree, visits: Visits, *, choice: Index, radius: Scalar, **_: object
+    ) -> ModelRegression:
+        sums = sum_over(visits, lambda seen, _: state.terms(seen, *_sample(seen, context, state, choice, radius)[0]))
+        return state.add_terms(context.prepared.probs, *sums)
+
+    def needs_levels(self, context: Context) -> bool:
+        cdfs = context.prepared.cdfs
+        return cdfs.table.shape[-2] > 1 if cdfs.policies is None else not cdfs.policies.is_markov
 
     def violation(self, context: Context, state: ModelRegression, radius: Scalar) -> jax.Array:
         return state.distance.max(0) - radius  # Eq. (1), at every step
@@ -102,27 +115,27 @@ def lsr_radius(horizon: int, log_count: Scalar, delta: Scalar, episodes: int) ->
 
 @once_an_episode
 def _sample(
-    trajectory: Trajectory, context: Context, state: ModelRegression, choice: Index, radius: Scalar
+    data: Trajectory | Transitions, context: Context, state: ModelRegression, choice: Index, radius: Scalar
 ) -> tuple[tuple[Array, jax.Array, Array], jax.Array]:
-    """Each step's regressor, predictions and target at the most uncertain x, and the set's width there."""
-    tables, models = context.prepared, context.task.models
-    cdfs, targets = _regressors(models, tables, trajectory, choice)  # F̂ of Section 6.1, for every x
-    predictions = state.predict(tables.probs[models._locate(trajectory)[0]], cdfs)
+    """Each step's regressor, predictions and mean target at the most uncertain x, and the set's width there."""
+    tables, models, seen = context.prepared, context.task.models, Transitions.of(data)
+    cdfs, targets = _regressors(models, tables, seen, choice)  # F̂ of Section 6.1, for every x
+    predictions = state.predict(tables.probs[models._locate(seen)[0]], cdfs)
     steps, (widths, x) = jnp.arange(len(cdfs)), most_uncertain(predictions, state.distance, radius)  # Eq. (2)
     return (cdfs[steps, :, x], predictions[steps, x], targets[steps, x]), widths
 
 
-def _regressors(models: ModelClass, tables: _Tables, trajectory: Trajectory, choice: Index) -> tuple[Array, Array]:
-    """F_{h+1}(x − r | s', y + r) at each listed outcome, [H, C, X], and the target F̂ of Section 6.1, [H, X]."""
-    pair, outcome = models._locate(trajectory)
+def _regressors(models: ModelClass, tables: _Tables, seen: Transitions, choice: Index) -> tuple[Array, Array]:
+    """F_{h+1}(x − r | s', y + r) at each listed outcome, [H, U, X], and the mean target F̂ of Section 6.1, [H, X]."""
+    pair, outcome = models._locate(seen)
     listed = jnp.divmod(jnp.maximum(codes := models.outcomes[pair], 0), models.lattice.span)
-    seen = (trajectory.observation[1:], trajectory.shift)
-    state, shift = (jnp.concatenate([each, one[:, None]], 1) for each, one in zip(listed, seen, strict=True))
-    weights = jnp.where(state[:, :-1] == state[:, -1:], tables.mixing[pair], 0)
-    shared = (total(weights, 1) > 0) & (outcome < weights.shape[1])
-    wanted = jnp.concatenate([codes >= 0, ~shared[:, None]], 1)
-    cdfs = tables.cdfs.at(models.mdps, choice, trajectory.level[:-1], state, shift, wanted)
-    return cdfs[:, :-1], jnp.where(shared[:, None], total(weights[..., None] * cdfs[:, :-1], 1), cdfs[:, -1])
+    state, shift = (jnp.concatenate(each, 1) for each in zip(listed, (seen.next_state, seen.shift), strict=True))
+    weights = jnp.where(listed[0][:, None] == seen.next_state[..., None], tables.mixing[pair][:, None], 0)
+    shared = (total(weights, 2) > 0) & (outcome < codes.shape[1])
+    wanted = jnp.concatenate([codes >= 0, ~shared & (seen.count > 0)], 1)
+    cdfs, own = jnp.split(tables.cdfs.at(models.mdps, choice, seen.level, state, shift, wanted), [codes.shape[1]], 1)
+    targets = jnp.where(shared[..., None], total(weights[..., None] * cdfs[:, None], 2), own)
+    return cdfs, total(seen.share[..., None] * targets, 1)
 
 
 @once_on_host

@@ -10,20 +10,29 @@ import math
 import jax
 import jax.numpy as jnp
 
-from rsjax.agents.confidence.base import Candidates, Comparison, cdf_errors, in_own_units, is_negligible, log
+from rsjax.agents.confidence.base import (
+    Candidates,
+    Comparison,
+    cdf_errors,
+    in_own_units,
+    is_negligible,
+    log,
+    update_for,
+)
 from rsjax.agents.confidence.models import ModelEstimator, lsr_radius
 from rsjax.agents.protocol import Audit, Context, Decision, Task, Truth
 from rsjax.bellman.extended import check_extended, extended_plan
 from rsjax.core import Array, InputError, Node, PyTree, Scalar, check_count, static
 from rsjax.core.numerics import total
 from rsjax.hypotheses import optimal_plans
-from rsjax.mdp import TablePolicy, Trajectory
+from rsjax.mdp import TablePolicy, Trajectory, Visits
 from rsjax.mdp.unrounded import on_its_lattice
 from rsjax.operators import Ranking, forward_push, most_optimistic
-from rsjax.operators.statistics.finite import count_members
+from rsjax.operators.statistics.finite import count_members, guides, with_guides
 from rsjax.operators.statistics.likelihood import Likelihood, climb, log_likelihood
 from rsjax.operators.statistics.ridge import MixtureFit, rescaled
-from rsjax.risk import RiskMeasure
+from rsjax.operators.statistics.transitions import Transitions, map_cells
+from rsjax.risk import RiskMeasure, form_of
 
 _TRIED_POINTS = 16  # A region's fit starts from the last one, and from the likeliest of this many random points.
 _LACKS_TRUTH = (
@@ -37,6 +46,7 @@ class ListedSet(Node):
 
     estimator: ModelEstimator
     radius: Scalar
+    holds_guides: bool = static()  # Whether the episodes of a plan are read as they would have been at the plan.
 
     def prepare(self, task: Task, risk: RiskMeasure) -> Candidates:
         """Line 4's argmax over policies, for every model. It does not depend on the data, so it is done once."""
@@ -56,13 +66,20 @@ class ListedSet(Node):
                 f"number for each of the {count} models, at most 0 for those in the set."
             )
         theta = most_optimistic(context.prepared.ranking, violation)  # θ_k
-        return Decision(context.prepared.policies._entry(theta), choice=theta, note=(theta, violation))
+        note = theta, violation, guides(state) if self.holds_guides else None
+        return Decision(context.prepared.policies._entry(theta), choice=theta, note=note)
 
     def update(
-        self, context: Context, state: PyTree, decision: Decision, trajectory: Trajectory, key: jax.Array
+        self, context: Context, state: PyTree, decision: Decision, data: Trajectory | Visits, key: jax.Array
     ) -> PyTree:
-        inner, theta = context.prepared.for_estimator(context), decision.note[0]
-        return self.estimator.update(inner, state, trajectory, choice=theta, radius=self.radius, key=key)
+        inner, (theta, _, held) = context.prepared.for_estimator(context), decision.note
+        update = update_for(self.estimator, data)
+        return update(inner, with_guides(state, held), data, choice=theta, radius=self.radius, key=key)
+
+    update_many = update
+
+    def needs_levels(self, context: Context) -> bool:
+        return self.estimator.needs_levels(context.prepared.for_estimator(context))
 
     def prepare_audit(self, context: Context, truth: Truth) -> Comparison:
         distances = context.task.models.distance(truth.mdp)
@@ -70,9 +87,9 @@ class ListedSet(Node):
         return Comparison(errors, is_negligible(distances.min(), _LACKS_TRUTH), distances.argmin(), {})
 
     def audit(self, context: Context, state: PyTree, decision: Decision, truth: Truth) -> Audit:
-        theta, violation = decision.note
+        inner, (theta, violation, held) = context.prepared.for_estimator(context), decision.note
         holds_truth = violation[truth.prepared.true_index] <= 0
-        width = self.estimator._width(context.prepared.for_estimator(context), state, truth, theta, self.radius)
+        width = self.estimator._width(inner, with_guides(state, held), truth, theta, self.radius)
         return context.prepared.audit(decision, truth, count_members(violation), holds_truth, width)
 
 
@@ -111,7 +128,17 @@ class Ellipsoid(Node):
     def update(
         self, context: Context, state: MixtureFit, decision: Decision, trajectory: Trajectory, key: jax.Array
     ) -> MixtureFit:
-        return state.add(*_samples(context, decision, trajectory))
+        return state.add(*_samples(context, decision, Transitions.of(trajectory)))
+
+    def update_many(
+        self, context: Context, state: MixtureFit, decision: Decision, visits: Visits, key: jax.Array
+    ) -> MixtureFit:
+        entries = context.task.horizon * context.task.models.kernels[0, :, 0, 0].size
+        x, y, count = map_cells(visits, lambda seen: (*_samples(context, decision, seen), seen.size), entries)
+        return state.add_many(x, count, count * y)
+
+    def needs_levels(self, context: Context) -> bool:
+        return form_of(context.risk).aversion is None
 
     def prepare_audit(self, context: Context, truth: Truth) -> tuple[Array, Array]:
         theta, distance = context.task.models._nearest(on_its_lattice(truth.mdp))
@@ -120,23 +147,23 @@ class Ellipsoid(Node):
     def audit(self, context: Context, state: PyTree, decision: Decision, truth: Truth) -> Audit:
         (plan, (fit, beta)), (theta, realizable) = decision.note, truth.prepared
         assert truth.trajectory is not None
-        x = _samples(context, decision, truth.trajectory)[0]
+        x = _samples(context, decision, Transitions.of(truth.trajectory))[0]
         lower, upper = jax.vmap(fit.extremes, (0, 0, None))(jnp.arange(len(x)), x, beta)
         holds_truth = (fit.distance(theta) <= beta).all() & realizable
         return _optimism_audit(truth, plan.value, holds_truth, cumulative_width=total(upper - lower))
 
 
-def _samples(context: Context, decision: Decision, trajectory: Trajectory) -> tuple[jax.Array, jax.Array]:
-    """Each base's prediction [H, d] of each step's target, and the target [H] at the outcome that was seen."""
+def _samples(context: Context, decision: Decision, seen: Transitions) -> tuple[jax.Array, jax.Array]:
+    """Each base's prediction [H, d] of each step's target, and its mean [H] over the outcomes that were seen."""
     task, mixture = context.task, context.task.models
-    row, state, action = pair = mixture.listed._locate(trajectory)[0]
+    row, state, action = pair = mixture.listed._locate(seen)[0]
     listed = jnp.asarray(mixture.listed.outcomes)[pair]
-    seen = trajectory.observation[1:] * task.lattice.span + trajectory.shift
-    codes = jnp.concatenate([jnp.where(listed < 0, listed[:, :1], listed), seen[:, None]], 1)
-    f = decision.note[0].penalties(task, context.risk, trajectory.level[:-1], codes)
+    codes = jnp.where(listed < 0, listed[:, :1], listed), seen.next_state * task.lattice.span + seen.shift
+    penalties = decision.note[0].penalties(task, context.risk, seen.level, jnp.concatenate(codes, 1))
     # The range is over the outcomes that the bases allow, so it is known before the outcome is.
-    f = rescaled(f, f[:, :-1].min(1, keepdims=True), f[:, :-1].max(1, keepdims=True))
-    return total(jnp.asarray(mixture.kernels)[row, :, state, action] * f[:, None, :-1], 2), f[:, -1]
+    parts = jnp.split(penalties, [listed.shape[1]], 1)
+    f, targets = (rescaled(part, parts[0].min(1, keepdims=True), parts[0].max(1, keepdims=True)) for part in parts)
+    return total(jnp.asarray(mixture.kernels)[row, :, state, action] * f[:, None], 2), total(seen.share * targets, 1)
 
 
 class RegionState(Node):
@@ -202,12 +229,19 @@ class LikelihoodRegion(Node):
         return Decision(policy, note=(value, believed, state.replace(estimate=estimate, chosen=point), floor))
 
     def update(
-        self, context: Context, state: RegionState, decision: Decision, trajectory: Trajectory, key: jax.Array
+        self, context: Context, state: RegionState, decision: Decision, data: Trajectory | Visits, key: jax.Array
     ) -> RegionState:
         """An outcome that no model allows says nothing of θ, and is not counted."""
-        (_, *pair), outcome = context.task.models.listed._locate(trajectory)
-        rows = jnp.arange(len(outcome)) % len(state.counts)
-        return decision.note[2].replace(counts=state.counts.at[rows, *pair, outcome].add(1, mode="drop"))
+        seen = Transitions.of(data)
+        cell = (part[..., None] for part in (seen.step % len(state.counts), seen.state, seen.action))
+        counts = state.counts.astype(jnp.result_type(state.counts, seen.count))
+        where = counts.at[*cell, context.task.models.listed._locate(seen)[1]]
+        return decision.note[2].replace(counts=where.add(seen.count.astype(counts.dtype), mode="drop"))
+
+    update_many = update
+
+    def needs_levels(self, context: Context) -> bool:
+        return False
 
     def prepare_audit(self, context: Context, truth: Truth) -> tuple[Array, Array]:
         probs, distance = context.task.models._likeliest(on_its_lattice(truth.mdp))

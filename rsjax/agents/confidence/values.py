@@ -1,6 +1,7 @@
 """V-Est on a finite class of values: by likelihood (Algorithm 9), and by least squares (Algorithm 8)."""
 
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Iterator
 
 import jax
 import jax.numpy as jnp
@@ -11,9 +12,10 @@ from rsjax.agents.protocol import Context, Task
 from rsjax.core import Array, Index, Scalar, check_memory, is_traced
 from rsjax.core.numerics import add_up, once_on_host, take_rows, total
 from rsjax.hypotheses.base import MEMORY_SHARE
-from rsjax.mdp import Trajectory
+from rsjax.mdp import Trajectory, Visits
 from rsjax.mdp.rollout import inverse_cdf
-from rsjax.operators.statistics.finite import Losses, TableRegression, most_uncertain
+from rsjax.operators.statistics.finite import Losses, TableRegression, most_uncertain, repeated
+from rsjax.operators.statistics.transitions import Transitions, sum_over, sum_over_draws
 from rsjax.risk import RiskMeasure
 
 
@@ -42,18 +44,12 @@ class ValueEstimator(Estimator):
         return [*rules, 0]
 
     @staticmethod
-    def visited(table: Array, trajectory: Trajectory, step: int) -> jax.Array:
-        """The entries [members, ...] of a table [members, S, levels, ...] at the trajectory's state and level."""
-        level = trajectory.level[step] if table.shape[2] > 1 else 0
-        return jnp.asarray(table)[:, trajectory.observation[step], level]
-
-    @classmethod
-    def targets(cls, task: Task, trajectory: Trajectory, step: int) -> jax.Array:
+    def targets(task: Task, trajectory: Trajectory | Transitions, step: int) -> jax.Array:
         """[G, J', X']: the CDF of the reward-to-go after `step`, from where the trajectory went next."""
-        if step == task.horizon - 1:
-            return jnp.ones((1, 1, 1))
-        rules = cls.visited(task.policies.rules[step + 1], trajectory, step + 1)
-        return task.policies._cdfs_under(rules, cls.visited(task.values.laws[step + 1], trajectory, step + 1))
+        return _following(task, Transitions.of(trajectory), step, task.policies._cdfs_under)
+
+    def needs_levels(self, context: Context) -> bool:
+        return any(table.shape[2] > 1 for table in (*context.task.values.laws, *context.task.policies.rules))
 
 
 class ValueMLE(ValueEstimator):
@@ -81,13 +77,27 @@ class ValueMLE(ValueEstimator):
     ) -> list[Losses]:
         sizes = [rules * targets for rules, targets, _ in self.shapes(context.task)]
         draws = jnp.split(jax.random.uniform(key, (sum(sizes),), jnp.float32), np.cumsum(sizes[:-1], dtype=int))
-        updated = []
+        updated, seen = [], Transitions.of(trajectory)
         for step, (losses, table, draw) in enumerate(zip(state, context.prepared, draws, strict=True)):
-            cdfs = jnp.moveaxis(self.targets(context.task, trajectory, step), -1, 0)
-            z = trajectory.shift[step] + inverse_cdf(cdfs, draw.reshape(cdfs.shape[1:]))
-            terms = take_rows(table, *_visited_cell(table, trajectory, step), z)  # log f(z | s, y, a)
-            updated.append(losses.add(-jnp.maximum(terms, losses.log_floor[..., None])))
+            cdfs = jnp.moveaxis(self.targets(context.task, seen, step), -1, 0)
+            updated.append(
+                losses.add(_log_loss(losses, table, seen, step, inverse_cdf(cdfs, draw.reshape(cdfs.shape[1:]))))
+            )
         return updated
+
+    def update_many(
+        self, context: Context, state: list[Losses], visits: Visits, *, key: jax.Array, **_: object
+    ) -> list[Losses]:
+        task, best = context.task, [losses.best for losses in state]
+
+        def terms(seen: Transitions, turn: Index) -> list[jax.Array]:
+            def term(step: int, drawn: jax.Array, copies: jax.Array) -> jax.Array:
+                return repeated(copies, _log_loss(state[step], context.prepared[step], seen, step, drawn), best[step])
+
+            probs = [_following(task, seen, step, task.policies._under) for step in range(task.horizon)]
+            return sum_over_draws(jax.random.fold_in(key, turn), probs, seen.size, term)
+
+        return list(map(Losses.add, state, sum_over(visits, terms, by_outcome=True)))
 
     def violation(self, context: Context, state: list[Losses], radius: Scalar) -> list[jax.Array]:
         return [losses.violation(radius) for losses in state]
@@ -120,13 +130,17 @@ class ValueLSR(ValueEstimator):
     def update(
         self, context: Context, state: list[TableRegression], trajectory: Trajectory, *, radius: Scalar, **_: object
     ) -> list[TableRegression]:
-        updated, points = [], _most_uncertain(trajectory, context, state, radius)[1]
-        for step, (old, table, x) in enumerate(zip(state, context.prepared, points, strict=True)):
-            following, at = self.targets(context.task, trajectory, step), x[..., None] - trajectory.shift[step]
-            # The target is F_{h+1}(x − r), which is 0 below its support and 1 above.
-            target = total(following * (jnp.minimum(at, following.shape[2] - 1) == jnp.arange(following.shape[2])), 2)
-            updated.append(old.add(table, (*_visited_cell(table, trajectory, step), x), target))
-        return updated
+        samples = _samples(trajectory, context, state, radius)
+        return [old.add(*sample) for old, sample in zip(state, samples, strict=True)]
+
+    def update_many(
+        self, context: Context, state: list[TableRegression], visits: Visits, *, radius: Scalar, **_: object
+    ) -> list[TableRegression]:
+        def terms(seen: Transitions, _: Index) -> list[list[jax.Array]]:
+            steps = zip(state, _samples(seen, context, state, radius), seen.size, strict=True)
+            return [old.terms(*sample, count) for old, sample, count in steps]
+
+        return list(map(TableRegression.add_terms, state, context.prepared, sum_over(visits, terms)))
 
     def violation(self, context: Context, state: list[TableRegression], radius: Scalar) -> list[jax.Array]:
         return [step.distance - radius for step in state]  # Eq. (8)
@@ -140,13 +154,44 @@ class ValueLSR(ValueEstimator):
         return add_up(step[rule].max() for step, rule in zip(widths, rules, strict=True))
 
 
+def _following(task: Task, seen: Transitions, step: int, under: Callable[..., jax.Array]) -> jax.Array:
+    """[G, J', X']: the next step's candidates `under` its rules, where the one outcome of `step` led."""
+    if step == task.horizon - 1:
+        return jnp.ones((1, 1, 1))
+    state, level = seen.next_state[step, 0], seen.level[step] + seen.shift[step, 0]
+    tables = task.policies.rules[step + 1], task.values.laws[step + 1]
+    return under(*(jnp.asarray(table)[:, state, level if table.shape[2] > 1 else 0] for table in tables))
+
+
+def _log_loss(losses: Losses, table: jax.Array, seen: Transitions, step: int, drawn: jax.Array) -> jax.Array:
+    """[G, J', J]: −log f(z | s, y, a), where z is the step's reward plus the z′ that was `drawn`."""
+    terms = take_rows(table, *_visited_cell(table, seen, step), seen.shift[step, 0] + drawn)
+    return -jnp.maximum(terms, losses.log_floor[..., None])
+
+
+def _samples(
+    data: Trajectory | Transitions, context: Context, state: list[TableRegression], radius: Scalar
+) -> Iterator[tuple[jax.Array, tuple[Index, ...], jax.Array]]:
+    """Each step's table, its input (s, y, a, x) at the most uncertain x, and the mean target there."""
+    seen, points = Transitions.of(data), _most_uncertain(data, context, state, radius)[1]
+
+    def target(step: int, one: Transitions) -> jax.Array:
+        """F_{h+1}(x − r), which is 0 below its support and 1 above."""
+        cdfs, at = ValueEstimator.targets(context.task, one, step), points[step][..., None] - one.shift[step, 0]
+        return total(cdfs * (jnp.minimum(at, cdfs.shape[2] - 1) == jnp.arange(cdfs.shape[2])), 2)
+
+    for step, table in enumerate(context.prepared):
+        inputs = *_visited_cell(table, seen, step), points[step]
+        yield table, inputs, seen.mean(step, functools.partial(target, step))
+
+
 @once_an_episode
 def _most_uncertain(
-    trajectory: Trajectory, context: Context, state: list[TableRegression], radius: Scalar
+    data: Trajectory | Transitions, context: Context, state: list[TableRegression], radius: Scalar
 ) -> tuple[tuple[jax.Array, ...], ...]:
     """Eq. (9) at each step: the set's width and the x that has it, for each rule and candidate of the next step."""
     found = (
-        most_uncertain(table[_visited_cell(table, trajectory, step)], old.distance, radius)
+        most_uncertain(table[_visited_cell(table, Transitions.of(data), step)], old.distance, radius)
         for step, (table, old) in enumerate(zip(context.prepared, state, strict=True))
     )
     return tuple(zip(*found, strict=True))
@@ -159,10 +204,9 @@ def _tables(steps: tuple[Array, ...], entries: Callable[[Array], Array]) -> list
         return [(jnp if is_traced(step) else np).moveaxis(entries(step), 0, -1).copy() for step in steps]
 
 
-def _visited_cell(table: jax.Array, trajectory: Trajectory, step: int) -> tuple[Index, ...]:
+def _visited_cell(table: jax.Array, seen: Transitions, step: int) -> tuple[Index, ...]:
     """The (state, level, action) of a step, as an index into a table [S, levels, A, ...]."""
-    level = trajectory.level[step] if table.shape[1] > 1 else 0
-    return trajectory.observation[step], level, trajectory.action[step]
+    return seen.state[step], seen.level[step] if table.shape[1] > 1 else 0, seen.action[step]
 
 
 def _log_constraints(task: Task) -> float:

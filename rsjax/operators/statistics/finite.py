@@ -6,22 +6,70 @@ Eqs. (1) and (8). The cost of an update grows with neither the episode nor the s
 """
 
 from collections.abc import Callable, Sequence
-from typing import Self
+from typing import ClassVar, Self
 
 import jax
 import jax.numpy as jnp
 
 from rsjax.core import Array, Index, Node, PyTree, Scalar, check_shapes, jit
-from rsjax.core.numerics import Sum, first_maximum, first_minimum, matmul, once_on_host, take_rows, tie_tolerance, total
+from rsjax.core.numerics import (
+    Sum,
+    first_maximum,
+    first_minimum,
+    map_in_batches,
+    matmul,
+    once_on_host,
+    take_rows,
+    tie_tolerance,
+    total,
+)
 from rsjax.core.xla.tuning import greatest, least, materialise, summed
-from rsjax.mdp import Trajectory
+from rsjax.operators.statistics.transitions import Transitions
 
 _LOG_FLOOR = -30.0
 _TINY_VIOLATION = 1e-30
 MOST_COUNTED = 1e30
 
 
-class Losses(Node):
+class Statistic(Node):
+    """Sums over the data, with one field, `guide`, that decides how the next transition is read.
+
+    A guide changes at random episodes. If it is held at its value at the last plan, then the order of the episodes
+    since then does not matter, and their counts are all that an update needs.
+    """
+
+    guide: ClassVar[str] = "distance"
+
+
+def guides(state: PyTree) -> list[jax.Array]:
+    """The guide of each `Statistic` in `state`."""
+    return [getattr(part, part.guide) for part in jax.tree.leaves(state, _is_statistic) if _is_statistic(part)]
+
+
+def with_guides(state: PyTree, held: list[jax.Array] | None) -> PyTree:
+    """`state` with the `guides` of an earlier one, if any are held."""
+    if not (rest := list(held or ())):
+        return state
+    parts, layout = jax.tree.flatten(state, _is_statistic)
+    return layout.unflatten(
+        part.replace(**{part.guide: rest.pop(0)}) if _is_statistic(part) else part for part in parts
+    )
+
+
+def _is_statistic(part: object) -> bool:
+    return isinstance(part, Statistic)
+
+
+def repeated(count: Array, terms: jax.Array, reference: Index) -> jax.Array:
+    """`count` [...] times the `terms` [..., candidates], less those of the candidate `reference` if they are finite.
+
+    A sum of 10¹⁵ terms has no digits left for a radius, and the sum of their differences has.
+    """
+    own = jnp.take_along_axis(terms, jnp.broadcast_to(reference, terms.shape[:-1])[..., None], -1)
+    return jnp.where(count[..., None] > 0, count[..., None] * (terms - jnp.where(jnp.isinf(own), 0, own)), 0)
+
+
+class Losses(Statistic):
     """Running totals of the losses of candidates, which lie along the last axis.
 
     Only differences matter, so the least total is taken off at every update. The totals that decide membership then
@@ -30,6 +78,8 @@ class Losses(Node):
     Once every candidate has an infinite loss, the data have refuted the class and its confidence set is empty for good.
     The totals then start again with a cap on each term, so that an agent can still tell which candidate is least wrong.
     """
+
+    guide: ClassVar[str] = "refuted"
 
     totals: jax.Array
     lowest: jax.Array
@@ -43,7 +93,8 @@ class Losses(Node):
     @property
     def excess(self) -> jax.Array:
         """Each total less the least."""
-        return jnp.where(jnp.isinf(self.lowest)[..., None], 0, self.totals - self.lowest[..., None])
+        ruled_out = jnp.where(self.refuted, 0, self.lowest)[..., None]
+        return jnp.where(jnp.isinf(self.lowest)[..., None], ruled_out, self.totals - self.lowest[..., None])
 
     @property
     def best(self) -> jax.Array:
@@ -64,6 +115,11 @@ class Losses(Node):
         lowest = least(totals)
         return type(self)(totals, lowest, self.refuted | jnp.isinf(lowest))
 
+    def squared_errors(self, count: Array, predicted: jax.Array, target: Array) -> jax.Array:
+        """The terms of `count` samples with this mean `target`, less those of the best candidate."""
+        own = jnp.take_along_axis(predicted, self.best[..., None], -1)
+        return count[..., None] * (predicted - own) * (predicted + own - 2 * target[..., None])
+
     def violation(self, radius: Scalar) -> jax.Array:
         """The excess beyond `radius`. It is positive for every candidate of a refuted class."""
         return jnp.maximum(self.excess - radius, jnp.where(self.refuted, _TINY_VIOLATION, -jnp.inf)[..., None])
@@ -80,7 +136,7 @@ def most_uncertain(predictions: jax.Array, distance: jax.Array, radius: Scalar) 
     return materialise(first_maximum(highest - lowest, axis=highest.ndim - 1))
 
 
-class ModelRegression(Node):
+class ModelRegression(Statistic):
     """A regression for each step, in which model θ predicts ⟨P_θ(· | s, a), φ⟩ for a function φ of the C outcomes."""
 
     losses: Losses  # The squared errors, [H, models].
@@ -99,26 +155,43 @@ class ModelRegression(Node):
         """The predictions [H, X, models], from the visited pairs' [H, C, models] and X functions [H, C, X]."""
         return materialise(matmul(jnp.swapaxes(phi, 1, 2), materialise(probs)))
 
-    def add(self, probs: jax.Array, trajectory: Trajectory, phi: Array, predicted: jax.Array, target: Array) -> Self:
+    def add(self, probs: jax.Array, seen: Transitions, phi: Array, predicted: jax.Array, target: Array) -> Self:
         """The regression with one more sample a step: φ [H, C], the predictions [H, models] and the target [H]."""
-        steps, losses = jnp.arange(len(phi)), self.losses.add((predicted - target[:, None]) ** 2)
+        losses, cell = self.losses.add((predicted - target[:, None]) ** 2), (seen.step, seen.state, seen.action)
         centre = losses.best
-        # A constant added to φ and to the target changes no residual, and this one keeps the sums small.
-        row = jnp.concatenate([phi, target[:, None]], 1) - predicted[steps, centre, None]
-        cell = steps, trajectory.observation[:-1], trajectory.action
-        added = jax.tree.map(lambda sums: sums[cell], self.gram).add(row[:, :-1, None] * row[:, None])
+        added = jax.tree.map(lambda sums: sums[cell], self.gram).add(_products(phi, predicted, target, centre))
         gram = jax.tree.map(lambda sums, new: sums.at[cell].set(new, unique_indices=True), self.gram, added)
+        return self._fitted(probs, losses, gram, centre)
 
+    def terms(self, seen: Transitions, phi: Array, predicted: jax.Array, target: Array) -> tuple[jax.Array, jax.Array]:
+        """What many samples a step, with this mean target, add to the losses and to `gram`."""
+        products = seen.size[:, None, None] * _products(phi, predicted, target, self.losses.best)
+        gram = jnp.zeros_like(self.gram.total).at[seen.step, seen.state, seen.action].set(products, unique_indices=True)
+        return self.losses.squared_errors(seen.size, predicted, target), gram
+
+    def add_terms(self, probs: jax.Array, errors: jax.Array, gram: jax.Array) -> Self:
+        """The regression with a sum of `terms`."""
+        return self._fitted(probs, losses := self.losses.add(errors), self.gram.add(gram), losses.best)
+
+    @classmethod
+    def _fitted(cls, probs: jax.Array, losses: Losses, gram: Sum, centre: jax.Array) -> Self:
         # With c the best model and e = Σ (target − c's prediction)·φ: distance = loss(θ) − loss(c) + 2⟨P_θ − P_c, e⟩.
+        steps = jnp.arange(len(centre))
         fitted = materialise(probs[steps % len(probs), ..., centre])
         residual = (gram.total[..., -1] - total(gram.total[..., :-1] * fitted[..., None], 3)).reshape(len(steps), -1)
         flat = probs.reshape(len(probs), -1, probs.shape[-1])
         pull = residual @ flat[0] if len(probs) == 1 else jnp.einsum("hu,hun->hn", residual, flat)
         shifted = materialise(losses.excess + 2 * pull)
-        return type(self)(losses, gram, shifted - shifted[steps, centre, None])
+        return cls(losses, gram, shifted - shifted[steps, centre, None])
 
 
-class TableRegression(Node):
+def _products(phi: Array, predicted: jax.Array, target: Array, centre: jax.Array) -> jax.Array:
+    """One sample's part of `gram`. A constant taken from φ and the target changes no residual, and keeps it small."""
+    row = jnp.concatenate([phi, target[:, None]], 1) - predicted[jnp.arange(len(phi)), centre, None]
+    return row[:, :-1, None] * row[:, None]
+
+
+class TableRegression(Statistic):
     """Regressions over candidates that are tables of predictions, [inputs..., candidates], with any leading axes."""
 
     losses: Losses  # The squared errors, [..., candidates].
@@ -132,14 +205,34 @@ class TableRegression(Node):
 
     def add(self, table: jax.Array, inputs: tuple[Index, ...], target: jax.Array) -> Self:
         """The regressions with one more sample each: an index for each input axis of `table`, and the target."""
-        flat, point = table.reshape(-1, table.shape[-1]), jnp.ravel_multi_index(inputs, table.shape[:-1], mode="clip")
-        losses = self.losses.add((take_rows(flat, point) - materialise(target)[..., None]) ** 2)
-        counts = self.counts + (point[..., None] == jnp.arange(len(flat)))
+        flat, predicted, sampled = _read(table, inputs)
+        losses, counts = self.losses.add((predicted - materialise(target)[..., None]) ** 2), self.counts + sampled
 
         # The square in the distance is expanded into products of matrices. Centring the table keeps their terms small.
         flat, centre, weights = flat - flat.mean(1, keepdims=True), losses.best, counts.astype(flat.dtype)
         shifted = materialise(weights @ flat**2 - 2 * (weights * take_rows(flat.T, centre)) @ flat)
         return type(self)(losses, counts, shifted - jnp.take_along_axis(shifted, centre[..., None], -1))
+
+    def terms(self, table: jax.Array, inputs: tuple[Index, ...], target: jax.Array, count: Array) -> list[jax.Array]:
+        """What `count` samples with this mean target add to the losses and to `counts`."""
+        _, predicted, sampled = _read(table, inputs)
+        return [self.losses.squared_errors(count, predicted, materialise(target)), count * sampled]
+
+    def add_terms(self, table: jax.Array, terms: list[jax.Array]) -> Self:
+        """The regressions with a sum of `terms`. At such counts an expanded square would lose the distance."""
+        flat, losses, counts = table.reshape(-1, table.shape[-1]), self.losses.add(terms[0]), self.counts + terms[1]
+
+        def distance(weights: jax.Array, centre: jax.Array) -> jax.Array:
+            return total(weights[:, None] * (flat - flat[:, centre, None]) ** 2)
+
+        found = map_in_batches(distance, (counts.reshape(-1, len(flat)), losses.best.ravel()), flat.size)
+        return type(self)(losses, counts, found.reshape(self.distance.shape))
+
+
+def _read(table: jax.Array, inputs: tuple[Index, ...]) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """The table as [inputs, candidates], its rows at these inputs, and a mask of those."""
+    flat, point = table.reshape(-1, table.shape[-1]), jnp.ravel_multi_index(inputs, table.shape[:-1], mode="clip")
+    return flat, take_rows(flat, point), point[..., None] == jnp.arange(len(flat))
 
 
 class Ranking(Node):
