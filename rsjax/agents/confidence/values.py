@@ -80,9 +80,8 @@ class ValueMLE(ValueEstimator):
         updated, seen = [], Transitions.of(trajectory)
         for step, (losses, table, draw) in enumerate(zip(state, context.prepared, draws, strict=True)):
             cdfs = jnp.moveaxis(self.targets(context.task, seen, step), -1, 0)
-            updated.append(
-                losses.add(_log_loss(losses, table, seen, step, inverse_cdf(cdfs, draw.reshape(cdfs.shape[1:]))))
-            )
+            drawn = inverse_cdf(cdfs, draw.reshape(cdfs.shape[1:]))
+            updated.append(losses.add(_log_loss(losses, table, seen, step, drawn)))
         return updated
 
     def update_many(
