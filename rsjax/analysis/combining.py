@@ -257,9 +257,9 @@ def _united(name: str, parts: Parts, indexes: Indexes) -> xr.Variable:
             error = np.nan_to_num(part[REGRET_ERROR].transpose(*dims).values, posinf=0)
         slack = _ATOL + error + np.nan_to_num(errors[target], posinf=0)
         differs = known & (owner[target] != "") & (old != new if text else ~np.isclose(old, new, _RTOL, slack, True))
-        if name == "optimised":  # Tuning may have chosen another objective on another problem.
+        if name in ("optimised", results_file.RUN_DTYPE):  # Another problem or seed may have had another.
             new[differs] = [EITHER.join(dict.fromkeys(both.split(EITHER))) for both in (old + EITHER + new)[differs]]
-        elif differs.any():
+        elif differs.any() and name not in results_file.REMARKS:
             at = tuple(np.argwhere(differs)[0])
             where = ", ".join(f"{dim} {part[dim].item(i)!r}" for dim, i in zip(dims, at, strict=True))
             ours, theirs = (repr(value[at]) if text else f"{value[at]:.7g}" for value in (old, new))

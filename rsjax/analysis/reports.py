@@ -12,6 +12,7 @@ from rsjax.analysis.results import (
     VALUE,
     at_most,
     check_whole,
+    first_few,
     is_bracketed,
     quantity,
     reference_of,
@@ -19,7 +20,7 @@ from rsjax.analysis.results import (
     values_at,
 )
 from rsjax.analysis.samples import Runs
-from rsjax.analysis.statistics import EXPONENT_ERROR
+from rsjax.analysis.statistics import ADVICE, EXPONENT_ERROR, NO_BETTER
 from rsjax.sweep.results_file import CHOSEN, GAP, REGRET_ERROR, ROUNDING_STEP
 
 _FEW_SAMPLES = 8  # A 95% percentile interval misses a normal mean one time in 8 with 7 samples, and one in 5 with 4.
@@ -31,6 +32,7 @@ def describe(
     over: str | None = None,
     compare: Sequence[str] | None = None,
     exponent: bool = False,
+    quarters: bool = False,
     scaling: str | None = None,
 ) -> str:
     """The statistics that are asked for, or else the summary, with whatever a reader must know to read them rightly."""
@@ -48,6 +50,9 @@ def describe(
     if exponent:
         frame = statistics.exponent(results, over=over)
         add(f"{REGRET} in the episode: the exponent", frame, Runs.of(results, REGRET, over))
+    if quarters:
+        subject = f"regret in the first and the last quarter of {runs.episodes[-1]:,} episodes: the last's mean"
+        add(subject, statistics.quarters(results, over=over), Runs.of(results, REGRET, over))
     if scaling:
         add(f"{final}: its exponent in {scaling}", statistics.scaling(results, scaling, variable=variable, over=over))
     if not tables:
@@ -55,14 +60,25 @@ def describe(
         if runs.name in (VALUE, GAP) and any(found := [reference_of(results, row) for row in frame.to_dict("records")]):
             frame["optimum"] = ["{:.5g} ({})".format(*reference) if reference else "" for reference in found]
         add(f"{final}: the mean", frame)
+        notes.extend(_advice(frame))
     return "\nnote: ".join(["\n\n".join(tables), *dict.fromkeys(notes)])
+
+
+def _advice(frame: pd.DataFrame) -> Iterator[str]:
+    """A sentence for each piece of advice in a summary. It names the agents, and their cells unless it is all."""
+    for advice in filter(None, frame[ADVICE].unique() if ADVICE in frame else ()):
+        agents = []
+        for agent, own in frame[frame[ADVICE] == advice].groupby("agent", sort=False):
+            cells = own[[name for name in ("problem", "risk") if frame[name].nunique() > 1]].apply(" ".join, axis=1)
+            agents.append(f"{agent} ({first_few(list(cells), 3)})" if len(own) < sum(frame.agent == agent) else agent)
+        yield f"{first_few(agents, 6)} did no better than the uniform policy. Try {advice.removeprefix(NO_BETTER)}."
 
 
 def _text(frame: pd.DataFrame) -> str:
     """A frame without the columns that would say nothing, or that its heading or a note puts in words."""
     idle = [name for name in (CHOSEN, "note") if name in frame and not frame[name].any()]
     idle += [name for name in ("problem", "samples") if frame[name].nunique() == 1]
-    shown = frame.drop(columns=[*idle, ROUNDING_STEP], errors="ignore")
+    shown = frame.drop(columns=[*idle, ROUNDING_STEP, ADVICE], errors="ignore")
     for name in shown.columns.intersection([REGRET_ERROR, EXPONENT_ERROR]):
         shown[name] = ["unknown" if math.isnan(error) else at_most(error) for error in frame[name]]
     text = shown.to_string(index=False, float_format=lambda x: f"{x:.0f}" if 1e4 <= abs(x) < 1e12 else f"{x:.5g}")
@@ -80,6 +96,8 @@ def spread(frame: pd.DataFrame, unit: str) -> str:
 def caveats(frame: pd.DataFrame, runs: Runs) -> Iterator[str]:
     """The sentences that qualify a frame of `statistics` about these runs."""
     results = runs.results
+    if preset := results.attrs.get("preset"):
+        yield f'the sweep has the preset "{preset}": rare plans and, where they apply, pooled steps and a known range.'
     if frame.samples.between(2, _FEW_SAMPLES - 1).any():
         yield f"with fewer than {_FEW_SAMPLES} samples, a bootstrap interval is too narrow."
     if REGRET_ERROR in frame:

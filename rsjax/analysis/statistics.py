@@ -17,12 +17,12 @@ import pandas as pd
 import xarray as xr
 from numpy.typing import ArrayLike
 
-from rsjax.analysis.results import REGRET, UNKNOWN, first_few, mismatch, named, resolutions, texts, values_at
+from rsjax.analysis.results import REGRET, UNKNOWN, VALUE, first_few, mismatch, named, resolutions, texts, values_at
 from rsjax.analysis.samples import NONE_PLAYED, Cell, Runs, Series, bootstrap, series
 from rsjax.core import InputError
-from rsjax.sweep.results_file import CHOSEN, REGRET_ERROR, ROUNDING_STEP, is_tuned
+from rsjax.sweep.results_file import CHOSEN, GAP, NOTHING, OPTIMUM, REGRET_ERROR, ROUNDING_STEP, UNIFORM_VALUE, is_tuned
 
-EXPONENT_ERROR = "exponent_error"
+EXPONENT_ERROR, ADVICE, NO_BETTER = "exponent_error", "advice", "no better than uniform; try "
 TIE = 1e-12  # Relative to the values, a difference this small is rounding.
 _MOST_FITTED_POINTS = 50
 
@@ -36,7 +36,8 @@ def summary(
 
     With no table the default is `monte_carlo_gap` where there is a reference, and otherwise `monte_carlo_value`. For
     one seed, their interval is over its rollouts. `note` says what the agent optimised, if not the row's measure, and
-    tuned results also give the settings `chosen`. Missing runs are left out with a warning.
+    tuned results also give the settings `chosen`. Missing runs are left out with a warning. If an agent did no better
+    than the uniform policy, a column `advice` says so, and what to try.
     """
     runs, rows = Runs.of(results, variable, over).final(), []
     for cell in runs.cells():
@@ -46,7 +47,55 @@ def summary(
         if is_tuned(results):
             chosen = texts(results, CHOSEN, agent=cell.agent, problem=cell.problems, risk=cell.risk)
             row[CHOSEN] = "varies by problem" if len(chosen) > 1 else "".join(chosen)
-        rows.append(row | {"note": cell.note})
+        rows.append(row | {"note": cell.note, ADVICE: _advice(runs, cell, mean, low, high)})
+    frame = _frame(rows)
+    return frame if frame[ADVICE].any() else frame.drop(columns=ADVICE)
+
+
+def _advice(runs: Runs, cell: Cell, *figures: float) -> str:
+    """What to try, if a mean or an end of its interval is no better than the uniform policy's figure, to within 1%."""
+    results = runs.results
+    if UNIFORM_VALUE not in results or runs.name not in (REGRET, VALUE, GAP) or cell.note == f"optimises {NOTHING}":
+        return ""
+
+    def mean_of(name: str) -> float:
+        return float(np.mean(values_at(results[name], problem=cell.problems, risk=cell.risk)))
+
+    uniform = mean_of(UNIFORM_VALUE)
+    if runs.name == REGRET:  # A regret is positive, for costs too.
+        losses, uniform = np.divide(figures, runs.episodes[-1]), abs((best := mean_of("optimum_lower")) - uniform)
+        uniform = uniform if uniform > 1e-6 * abs(best) + TIE else np.nan  # Else it is itself optimal.
+    else:
+        losses, uniform = (
+            (np.array(figures), mean_of(OPTIMUM) - uniform) if runs.name == GAP else (-np.array(figures), -uniform)
+        )
+    if not (losses >= uniform - 0.01 * abs(uniform)).any():
+        return ""
+    tries = ["an agent for this measure"] if cell.note not in ("", UNKNOWN) else []
+    tries += ['preset = "practical"'] if runs.name == REGRET and not results.attrs.get("preset") else []
+    tries += ["a smaller bonus"] if runs.name == REGRET else ["other settings"]
+    return f"{NO_BETTER}{', '.join(tries)} or more episodes"
+
+
+def quarters(results: xr.Dataset, *, over: str | None = None, seed: int = 0) -> pd.DataFrame:
+    """The mean regret of the `first` quarter of the episodes, that of the `last` with its interval, and their `ratio`.
+
+    The ratio is near 1 for an agent that does not learn, and 0 for one that has ended at an optimal policy. Where a
+    quarter ends between two recorded episodes, the regret is read from the straight line between them.
+    """
+    runs, rows = Runs.of(results, REGRET, over), []
+    recorded = np.append(0, runs.episodes)
+    after = np.searchsorted(recorded, ends := recorded[-1] * np.array([0.25, 0.75, 1]))
+    if ((recorded[after] - recorded[after - 1] > ends[0]) & (recorded[after] != ends)).any():
+        raise InputError("too few episodes were recorded to tell the quarters apart; run with the default record.")
+    near = np.setdiff1d([after - 1, after], 0)
+    at_ends = np.array([np.interp(ends, np.append(0, recorded[near]), row) for row in np.eye(len(near) + 1)[1:]])
+    weights = at_ends @ [[1, 0], [0, -1], [0, 1]]  # From the regret at the episodes `near` to that of the two quarters.
+    for cell in runs.with_data(runs.data.isel(episode=near - 1)).cells():
+        (first, last), (_, low), (_, high) = bootstrap(cell.samples @ weights, seed=seed)
+        figures = {"first": first, "last": last, "low": low, "high": high, "ratio": last / (first or np.nan)}
+        error = (cell.errors.mean(0) @ weights).max()
+        rows.append(_row(results, cell, **figures, regret_error=error, samples=len(cell.samples)) | {"note": cell.note})
     return _frame(rows)
 
 

@@ -46,6 +46,7 @@ def _opened(folders: Sequence[Path], **filters: Sequence[str]) -> Iterator["Data
 @click.command()
 @click.option("--compare", nargs=2, metavar="FIRST SECOND", help="The paired difference of two agents.")
 @click.option("--exponent", is_flag=True, help="The fitted exponent of regret in the number of episodes.")
+@click.option("--quarters", is_flag=True, help="The regret of the first quarter of the episodes, and of the last.")
 @click.option("--scaling", metavar="COORDINATE", help="The fitted exponent of the final value in a swept number.")
 @click.option("--latex", is_flag=True, help="Print only a LaTeX table of agents by risks, with the best marked.")
 @click.option("--markdown", is_flag=True, help="Print that table in Markdown.")
@@ -59,7 +60,7 @@ def _opened(folders: Sequence[Path], **filters: Sequence[str]) -> Iterator["Data
 @_over_option
 def summary(results: Sequence[Path], latex: bool, markdown: bool, better: str | None, **options: Any) -> None:
     """Summarise the RESULTS in one folder or in several, with 95% bootstrap intervals."""
-    asked = {name: options.pop(name) for name in ("compare", "exponent", "scaling")}
+    asked = {name: options.pop(name) for name in ("compare", "exponent", "quarters", "scaling")}
     statistic = {name: options.pop(name) for name in ("variable", "over")}
     if latex + markdown + any(asked.values()) > 1:
         raise click.UsageError("--latex and --markdown each print one table alone; leave out the other reports.")

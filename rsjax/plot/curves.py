@@ -13,7 +13,7 @@ from rsjax.core import InputError
 from rsjax.plot.layout import AnyAxes, logarithmic
 from rsjax.plot.look import Keywords, look_of
 from rsjax.plot.sheet import Sheet
-from rsjax.sweep.arguments import Agents, Problems, Risks
+from rsjax.sweep.arguments import LONG_RUN, Agents, Problems, Risks
 from rsjax.sweep.results_file import GAP
 
 # In `bound` an agent has a colour and a marker, and each of these curves has its dashes.
@@ -35,6 +35,7 @@ def regret(
 
     The legend marks an agent that did not optimise a panel's measure, and says what it optimised. A `regret_error`
     that is not 0 is an outline, and the panel's title gives its size. The title also says if rewards were rounded.
+    Beyond a million episodes the axes are logarithmic by default.
 
     Args:
         results: What `rsjax.run` or `rsjax.tune` returned, or a selection of it.
@@ -48,7 +49,8 @@ def regret(
         The axes, as a flat array.
     """
     results, options = look_of(results, look)
-    runs, log, rollouts = _thinned(results, variable, over), options.log or "", False
+    runs, rollouts = _thinned(results, variable, over), False
+    log = options.log or ("" if runs.episodes[-1] <= LONG_RUN else "xy" if runs.name.endswith("regret") else "x")
     sheet = Sheet(runs, axes, options)
     for panel, cell in sheet.cells():
         if np.isfinite(cell.samples).any():
@@ -124,7 +126,9 @@ def bound(
     dashes = {curve: Line2D([], [], color="0.4", **style) for curve, style in _CURVES.items() if curve in drawn}
     sheet.more = dashes | sheet.more
     for key, panel in sheet.panels.items():
-        top = _scale_from_zero(panel.ax, options.log or ("y" if theorems is None else "xy"), 1)
+        top = _scale_from_zero(
+            panel.ax, options.log or ("y" if theorems is None and episodes[-1] <= LONG_RUN else "xy"), 1
+        )
         if key in trivial:
             panel.ax.fill_between(episodes, trivial[key], np.maximum(trivial[key], top), **_SHADE)
             sheet.more["above K × range"] = Patch(**_SHADE)

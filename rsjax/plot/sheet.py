@@ -17,13 +17,23 @@ from matplotlib.lines import Line2D
 from matplotlib.patches import Patch
 from numpy.typing import ArrayLike
 
-from rsjax.analysis.results import REGRET, UNKNOWN, at_most, first_few, is_bracketed, quantity, rounding, values_at
+from rsjax.analysis.results import (
+    REGRET,
+    UNKNOWN,
+    at_most,
+    first_few,
+    is_bracketed,
+    quantity,
+    rounding,
+    texts,
+    values_at,
+)
 from rsjax.analysis.samples import Cell, Runs, Series, bootstrap
 from rsjax.core import InputError, RsjaxWarning
 from rsjax.plot.layout import AnyAxes, Key, inches, lay_out, logarithmic, new_figure, uncrowd_x, wrap
 from rsjax.plot.look import Keywords, Look, agent_styles, listed
 from rsjax.sweep.arguments import bare
-from rsjax.sweep.results_file import GAP
+from rsjax.sweep.results_file import GAP, RUN_DTYPE
 
 _MOST_PANELS, _MOST_LISTED, _MOST_SPELT_OUT = 36, 60, 10
 _SMALL = 0.9  # The size of ticks, notes and the legend, relative to that of titles.
@@ -152,18 +162,20 @@ class Sheet:
         """Say something of an agent under a panel, where it hides no curve."""
         panel.notes.append(f"{self.renamed(agent)}: {self._plain(words)}")
 
-    def noise(self) -> np.ndarray:
-        """At each episode, the cumulative regret that rounding alone can give an optimal policy. Else it is 0."""
+    def noise(self, agent: str = "") -> np.ndarray:
+        """At each episode, the regret that rounding alone can give an optimal policy of this agent, or of any."""
         results, regret = self.runs.results, self.runs.name in (REGRET, "cumulative_class_regret")
         ends = np.concatenate([np.ravel(results.get(name, 0)) for name in ("optimum_lower", "optimum_upper")])
-        precision = float(np.finfo(results.attrs.get("dtype", "float64")).eps)
+        dtypes = texts(results, RUN_DTYPE, **{"agent": agent} if agent in values_at(results.agent) else {})
+        precision = float(np.finfo("float32" if "float32" in str(dtypes or results.attrs.get("dtype")) else float).eps)
         return 4 * precision * (np.nanmax(np.abs([0, *ends])) or 1) * self.runs.episodes * regret
 
     def scale_y(self, panel: Panel, log: bool, *, noted: bool = True) -> None:
         """Scale the vertical axis so that noise never fills it. If `noted`, name the agents that it cannot show."""
         ax, noise = panel.ax, self.noise()
         heights = {line: np.asarray(line.get_ydata(), float) for line in ax.lines}
-        floors = {line: noise if noise.shape == y.shape else noise.max() for line, y in heights.items()}
+        floors = {line: self.noise(panel.lines[line][0]) if line in panel.lines else noise for line in heights}
+        floors = {line: own if own.shape == heights[line].shape else own.max() for line, own in floors.items()}
         seen = np.concatenate([[], *(y[y > floors[line]] for line, y in heights.items())])
         if not log or not len(seen):
             if noise.any() and not any((abs(y) > floors[line]).any() for line, y in heights.items()):
@@ -219,6 +231,7 @@ class Sheet:
 
     def finish(self, unit: str | None = None, remark: str = "") -> np.ndarray:
         """Fit the text to the panels, add the legend, and return the axes. `unit` is another word for one sample."""
+        remark += f'; preset "{preset}"' if (preset := self.runs.results.attrs.get("preset")) else ""
         key, signs = self._key(self._caption(unit or self.runs.unit) + remark)
         grid = [panel.ax for panel in self.panels.values()]
         figure = grid[0].figure.figure  # The axes may lie in a subfigure.

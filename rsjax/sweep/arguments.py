@@ -33,6 +33,10 @@ Reference = float | bool | Mapping[str, float] | Mapping[str, Mapping[str, float
 _MOST_RUNS, _MOST_POINTS, _MOST_LOG_POINTS = 10**7, 10**8, 10**6
 _SPLIT = "Split the sweep by seeds."
 _POINTS, _SAMPLED_POINTS = 200, 20  # The default numbers of records. With no table, each costs a Monte Carlo score.
+LONG_RUN = 10**6  # A run of more episodes than this is recorded and drawn on a logarithmic scale.
+# In hundredths, its records in each decade. They hold the quarters of a run of 1, 2, 3, 4, 5, 6 or 8 times 10ⁿ.
+_DECADE = 100, 125, 150, 175, 200, 225, 250, 300, 375, 400, 450, 500, 600, 750, 800, 900
+_LOG_SPACED = [each * 10**power // 100 for power in range(15) for each in _DECADE if each * 10**power % 100 == 0]
 MOST_SETTINGS, MOST_PROBLEMS = 10**6, 100_000
 INSTANCE = "seed"
 _NOT_TRACEABLE = "A sweep cannot run inside jax.jit, jax.vmap or jax.grad; call rsjax.simulate there, for one run."
@@ -265,8 +269,19 @@ class SweepRequest:
     @property
     def earlier_points(self) -> Sequence[int]:
         """Those before the last, in a form that takes no memory if they are many."""
-        sampled = any(problem.table is None for problem in self.originals)
-        return _earlier_points(self.record, self.episodes, _SAMPLED_POINTS if sampled else _POINTS)
+        if self.log_spaced and self.episodes > LONG_RUN:
+            return self.log_spaced
+        return _earlier_points(self.record, self.episodes, _SAMPLED_POINTS if self._sampled else _POINTS)
+
+    @property
+    def log_spaced(self) -> list[int]:
+        """The earlier points of a long run by default. A shorter one's checkpoints keep them too, so that it can grow."""
+        by_default = self.record is None and not self._sampled
+        return [point for point in _LOG_SPACED if by_default and point < self.episodes]
+
+    @property
+    def _sampled(self) -> bool:
+        return any(problem.table is None for problem in self.originals)
 
     def references(self) -> tuple[np.ndarray, np.ndarray]:
         """[problems, risks] each: the best value of a problem with no table or NaN, and "given", "grid" or ""."""

@@ -206,12 +206,15 @@ class Store:
                 self._check_covers({run[3] for run in runs} - seeds, header.episode, "a checkpoint holds", advice)
                 recorded = np.concatenate([episodes for episodes, _ in checkpoint.records()])
                 jobs = [own[runs[0][:3]] for own in holders if len({own[run[:3]] for run in runs}) == 1]
-                whole = np.isin(points[points <= header.episode], recorded).all()
+                lacking = np.setdiff1d(points[points <= header.episode], recorded)
+                whole = np.isin(lacking, request.log_spaced).all()  # Releases up to 0.2.0 did not record these.
                 unique = covered.isdisjoint(runs) and Checkpoint.of(self.folder, header.runs) == checkpoint
                 if not (jobs and whole and unique):
                     raise DamagedFileError(f"{checkpoint.folder} does not fit this sweep.")
                 blocks.append(Block(jobs[0].for_runs(runs), runs, header.width, header.runs, header.episode))
                 covered.update(runs)
+                if len(lacking):
+                    self.outline = self.outline.drop_sel(episode=lacking, errors="ignore")
         for block in self.sweep.new_blocks(covered):
             blocks.append(dataclasses.replace(block, stored=[(*self.numbered[run[:3]], run[3]) for run in block.runs]))
         return blocks

@@ -16,6 +16,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import xarray as xr
 from tqdm.auto import tqdm
 
@@ -63,7 +64,8 @@ def run(
         seeds: A count, or the seeds themselves.
         preset: "practical" turns on `Replan`, `pooled` and `return_range` for every agent and problem to which they
             apply, unless you have set them. The results name it in their attribute `preset`.
-        record: A stride, "all" or ``{"log": points}``. By default, at most 200 evenly spaced episodes.
+        record: A stride, "all" or ``{"log": points}``. By default, at most 200 evenly spaced episodes, or beyond
+            a million episodes, 16 in each decade.
         dtype: "float32" or "float64". Optima are always planned in float64.
         rollouts: The episodes of each Monte Carlo score, for problems with no table.
         block_size: The runs that are batched together. By default it follows from the size of one run, and is
@@ -192,7 +194,8 @@ def _play(blocks: list[Block], request: SweepRequest, folder: Path, options: Run
     """Play the episodes that remain, with a progress bar. Returns how many they were and how long they took."""
     if not (pending := [block for block in blocks if block.done < request.episodes]):
         return {"played_episodes": 0, "wall_seconds": 0.0, "compile_seconds": 0.0}
-    work, workers = Work(pending, request.points, folder, options.checkpoint_seconds), options.workers
+    points = np.union1d(request.points, np.array(request.log_spaced, np.int64))
+    work, workers = Work(pending, points, folder, options.checkpoint_seconds), options.workers
     needs = work.needs(workers)[1]
     if not any(block.done for block in blocks):
         advice = f"That is the free disk of {folder}. Record fewer episodes, or choose another folder."

@@ -21,20 +21,27 @@ import xarray as xr
 from rsjax import io
 from rsjax.agents import Agent, Uniform
 from rsjax.agents.replan import learner_of
-from rsjax.core import format_bytes
+from rsjax.agents.uniform import UniformPolicy
+from rsjax.bellman.solvers.base import value_of
+from rsjax.core import format_bytes, jit
 from rsjax.core.user_code import afresh, attributed
 from rsjax.errors import ClusterError
 from rsjax.io.files import replacing
-from rsjax.mdp import MDP, Policy
+from rsjax.mdp import MDP, Policy, TablePolicy
 from rsjax.mdp.reach import largest_rounding_error
+from rsjax.operators.host_push import push_points
+from rsjax.risk import RiskMeasure
 from rsjax.sweep import program
 from rsjax.sweep import results_file as names
 from rsjax.sweep.arguments import show_settings
 from rsjax.sweep.cells import Block, Sweep
 from rsjax.sweep.checkpoints import Checkpoint
+from rsjax.sweep.devices import on_the_cpu
+from rsjax.sweep.loop import PreparedProblem
 from rsjax.version import __version__
 
 _TILE = 32, 1024  # The most seeds and episodes in one chunk of the file.
+_ROUGH_EFFORT = 0.02
 _MOST_RUNS_AT_ONCE = 64  # A block may have been sized for a GPU that the driver does not have.
 
 
@@ -141,6 +148,7 @@ def write_results(folder: Path, sweep: Sweep, blocks: list[Block], fixed: xr.Dat
     tile = (1, 1, 1, *(-(-sizes // tiles)).tolist())
     curves = sum(len(job.cells) * (len(job.resources.variables) + 1 + len(gap)) for job in sweep.jobs)
     fixed = fixed.assign_attrs(_players(folder, blocks, sweep.request.episodes))
+    fixed[names.UNIFORM_VALUE] = ("problem", "risk"), _uniform_values(sweep)
     with replacing(folder / names.RESULTS) as scratch:
         _check_room(scratch, curves * int(tiles.prod()) * (8 * math.prod(tile) + 200) + 10**6)
         with h5netcdf.File(scratch, "w") as file:
@@ -150,13 +158,41 @@ def write_results(folder: Path, sweep: Sweep, blocks: list[Block], fixed: xr.Dat
                 blank = None if name == names.REGRET_ERROR else np.nan
                 file.create_variable(name, names.RUN_DIMENSIONS, np.float64, fillvalue=blank, chunks=tile)
         with h5py.File(scratch, "a") as file:  # h5netcdf takes a millisecond a write.
-            _copy_records(folder, sweep, blocks, {name: file[name] for name in variables})
+            _copy_records(folder, sweep, blocks, fixed.episode.values, {name: file[name] for name in variables})
         names.seal(scratch)
 
 
-def _copy_records(folder: Path, sweep: Sweep, blocks: list[Block], stored: Mapping[str, h5py.Dataset]) -> None:
-    """Write the blocks' records of the sweep's episodes. Runs of one cell whose seeds are neighbours go at once."""
-    points, columns = sweep.request.points, {seed: column for column, seed in enumerate(sweep.request.seeds)}
+def _uniform_values(sweep: Sweep) -> np.ndarray:
+    """[problems, risks], a quick estimate of the uniform policy's risk, in each problem's own units."""
+    request, values = sweep.request, []
+    with afresh(request.problems, request.risks), on_the_cpu():
+        for problem, cells in zip(request.problems.values(), sweep.cells[0], strict=True):
+            if (mdp := problem.table) is None:
+                with jax.enable_x64(request.dtype == "float64"):
+                    values.append([_sampled_uniform(c.shared, c.parameters.risk, request.rollouts) for c in cells])
+                continue
+            chances = np.broadcast_to(
+                mdp.allowed / mdp.allowed.sum(-1, keepdims=True), (mdp.horizon, *mdp.allowed.shape[1:])
+            )
+            with jax.enable_x64(True):
+                returns = push_points(mdp, TablePolicy.markov(chances), _ROUGH_EFFORT)
+                values.append(
+                    [value_of(risk, returns) * (-1 if problem.sense == "cost" else 1) for risk in request.risks]
+                )
+    return np.array(values, float)
+
+
+@jit(static_argnums=2)
+def _sampled_uniform(shared: PreparedProblem, risk: RiskMeasure, rollouts: int) -> jax.Array:
+    policy = UniformPolicy(shared.task.num_actions)
+    return shared.referee.sample(risk, policy, jax.random.key(0), rollouts)[0]["monte_carlo_value"]
+
+
+def _copy_records(
+    folder: Path, sweep: Sweep, blocks: list[Block], points: np.ndarray, stored: Mapping[str, h5py.Dataset]
+) -> None:
+    """Write the blocks' records of the episodes `points`. Runs of one cell whose seeds are neighbours go at once."""
+    columns = {seed: column for column, seed in enumerate(sweep.request.seeds)}
     for block in blocks:
         targets = [(sweep.played[run[:3]], columns[run[3]] - row) for row, run in enumerate(block.runs)]
         for episodes, records in Checkpoint.of(folder, block.stored).records():

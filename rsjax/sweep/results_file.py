@@ -28,7 +28,11 @@ CHOSEN, TUNING, TUNING_FOLDER = "chosen", "tuning_", "tuning"
 """In tuned results: the settings that were chosen, the prefix of the tuning runs' names, and their folder."""
 VARIANT = "variant"
 """The coordinate that holds a problem's swept parameters as text. Instances of one problem share it."""
-OUTLINE_VARIABLES = ("optimum_lower", "optimum_upper", "lipschitz", "rounding_error", "sense", "optimised", CHOSEN)
+RUN_DTYPE, LEAPT, UNIFORM_VALUE = REMARKS = ("run_dtype", "leapt", "uniform_value")
+"""How each cell was played, and the uniform policy's risk. Results of earlier releases lack them."""
+OUTLINE_VARIABLES = (
+    "optimum_lower", "optimum_upper", "lipschitz", "rounding_error", "sense", "optimised", CHOSEN, *REMARKS
+)  # fmt: skip
 """The variables that do not belong to single runs."""
 GAP, OPTIMUM, OPTIMUM_SOURCE = REFERENCE_NAMES = ("monte_carlo_gap", "optimum", "optimum_source")
 """The variable and the two coordinates that results have only where a problem with no table has a reference."""
