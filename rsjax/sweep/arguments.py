@@ -275,7 +275,7 @@ class SweepRequest:
 
     @property
     def log_spaced(self) -> list[int]:
-        """The earlier points of a long run by default. A shorter one's checkpoints keep them too, so that it can grow."""
+        """A long run's earlier points by default. A shorter one's checkpoints keep them too, so that it can grow."""
         by_default = self.record is None and not self._sampled
         return [point for point in _LOG_SPACED if by_default and point < self.episodes]
 
