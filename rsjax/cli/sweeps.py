@@ -15,7 +15,9 @@ DEMO = Path(__file__).with_name("demo.toml")
 _USUAL_PROBLEMS = ("zero-mean", "small", "betting-game", "random-mixture", "american-put", "trading")
 _SWEEP_SECONDS = 5
 
-_progress = click.option("--progress/--no-progress", default=None, help="Show a progress bar. [default: in a terminal]")
+_progress = click.option(
+    "--progress/--no-progress", default=None, help="Show a bar, or in a file write lines. [default: yes]"
+)
 
 
 @click.command()

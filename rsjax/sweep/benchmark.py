@@ -95,7 +95,7 @@ def time_block(kind: str, name: str) -> Timing:
     carry, advance = compiled.begin(shared, batch), compiled.advance
 
     def play(episodes: int) -> tuple[float, str]:
-        bounds, started = np.array([0] + [episodes] * program.stops(width), np.int32), clock()
+        bounds, started = np.array([0] + [episodes] * program.stops(width)), clock()
         result = jax.block_until_ready(advance(shared, batch, carry, bounds, np.int32(1), np.int32(0)))
         return clock() - started, digest(*(np.asarray(leaf).tobytes() for leaf in jax.tree.leaves(result)))
 

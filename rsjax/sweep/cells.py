@@ -4,13 +4,13 @@ A *cell* is one setting of an agent on one problem under one risk measure, and a
 holds the cells whose runs can share a compiled program and its arrays. A *block* is some of those runs.
 """
 
+import bisect
 import collections
 import contextlib
 import dataclasses
 import functools
 import zlib
 from collections.abc import Collection, Hashable, Iterator, Sequence
-from typing import cast
 
 import jax
 import jax.numpy as jnp
@@ -18,8 +18,9 @@ import numpy as np
 import xarray as xr
 
 from rsjax import native
-from rsjax.agents import Agent, Replan
+from rsjax.agents import Replan
 from rsjax.core import InputError, PyTree, jit, memory_budget
+from rsjax.core.checks import MOST_EPISODES
 from rsjax.core.numerics import digest, to_host
 from rsjax.core.user_code import ProgramHash, attributed, fresh_key, keyed_on, user_parts
 from rsjax.core.xla.tuning import targeting
@@ -36,6 +37,7 @@ from rsjax.sweep.trial import check_agent, check_measure
 Position = tuple[int, int, int]  # The indices of a cell's agent, problem and risk measure in the request.
 Run = tuple[int, int, int, int]  # A position and a seed.
 
+_STEP_BYTES = 100  # Playing one step and learning from it takes about as long as planning on this many.
 _MOST_COPIED_BYTES = 10**8  # A GPU reads this much in about the time that it takes to launch a dozen kernels.
 
 
@@ -71,11 +73,34 @@ class Job:
     instances: dict[Position, "Job"] = dataclasses.field(default_factory=dict)  # In a joined job, each cell's own job.
     differing: tuple[bool, ...] = ()  # In a joined job, whether the instances differ in each leaf of `shared`.
 
-    @property
-    def replan(self) -> Replan:
-        """The rule by which its loop advances. Unless it leaps, that is a growth of 1: one episode in each turn."""
+    @functools.cached_property
+    def rule(self) -> Replan | None:
+        """The agent, if it does not plan in every episode."""
         agent = next(iter(self.cells.values())).parameters.agent
-        return cast(Replan, agent) if self.options.leaps else Replan(Agent(), 1.0)
+        return agent if isinstance(agent, Replan) and agent.growth > 1 else None
+
+    def plans(self, episodes: int) -> int:
+        """About how many times a block plans in that many episodes."""
+        if (rule := self.rule) is None or rule.rule == "growth":
+            return episodes if rule is None else rule.plans(episodes)
+        task = self.shared.task  # While the episodes double, so may the visits to each pair in each run.
+        pairs = self.width * task.num_states * task.num_actions if task.tabular else 1
+        return rule.replace(replan=2 ** (1 / pairs)).plans(episodes)
+
+    def turns(self, episodes: int) -> int:
+        """The turns of its loop in that many episodes. A turn is one episode or, where the runs leap, one plan."""
+        return self.plans(episodes) if self.options.leaps else episodes
+
+    def after(self, episode: int, turns: int) -> int:
+        """About where that many turns lead from `episode`."""
+        if not self.options.leaps or self.rule is None:
+            return episode + turns
+        return bisect.bisect_left(range(MOST_EPISODES), self.turns(episode) + turns, episode + turns, key=self.turns)
+
+    def work(self, episodes: int) -> float:
+        """A rough measure of a run's time, by which jobs are weighed: the bytes that its plans and its steps handle."""
+        steps = 0 if self.options.leaps else episodes * self.shared.task.horizon
+        return float(self.plans(episodes) * self.resources.run + steps * _STEP_BYTES)
 
     def name(self, run: Run) -> str:
         """How messages name a run."""
@@ -237,7 +262,9 @@ class _Builder:
             for row, entry in enumerate(request.entries):
                 name, own = f"agent {entry.name!r}, {where}", own_problem or bool(user_parts(entry.agent))
                 with jax.enable_x64(True), attributed(name), keyed_on(measure, own and self.fresh):
-                    ready = set_up(common.replace(referee=referee), entry.agent, risk, optimum, request.episodes)
+                    ready = set_up(
+                        common.replace(referee=referee), entry.on(common.task), risk, optimum, request.episodes
+                    )
                 shared, wide = to_host(ready)
                 dtype = "float64" if shared.leaps(wide) else request.dtype
                 cell = Cell(name, shared, _cast(wide, dtype), wide.objective.spec, salt, ProgramHash(), dtype)

@@ -18,7 +18,6 @@ from typing import Any
 
 import numpy as np
 import xarray as xr
-from tqdm.auto import tqdm
 
 from rsjax import native
 from rsjax.core import InputError, RsjaxWarning, check_flag, check_memory, check_number, format_bytes, memory_budget
@@ -30,7 +29,10 @@ from rsjax.sweep.devices import UNLIMITED, Workers, on_the_cpu
 from rsjax.sweep.executors import Engine, Executor, Order, distribute, workers_of
 from rsjax.sweep.resources import Estimate, fit_to_workers
 from rsjax.sweep.results_file import open_results, policy_path
+from rsjax.sweep.timing import MOST_ONE_BY_ONE, check_duration, forecast, obstacle_in, showing_progress
 from rsjax.sweep.worker import Work, play_blocks
+
+_HOUR = 3600
 
 
 def run(
@@ -81,7 +83,8 @@ def run(
         executor: A `Submitit` or `Dask` to run on, which needs `out`. By default, all of this machine.
         checkpoint_seconds: The most work that a crash can lose.
         keep_policies: Whether to store each run's last policy in `out`, for `rsjax.sweep.open_policy`.
-        progress: Whether to show a progress bar. By default, in a terminal or a notebook.
+        progress: Whether to show progress: a bar in a terminal or a notebook, and otherwise lines on standard error.
+            By default it is shown, but a sweep of a few seconds writes no lines.
         same_code: Says that your own code is that which played the runs in `out`, where no hash can tell: if it calls
             back to Python, or after a change of rsjax, JAX or the back end. Those runs are otherwise played again.
 
@@ -101,7 +104,7 @@ def estimate(
     executor: Executor | None = None,
     **options: Any,
 ) -> Estimate:
-    """The runs, memory and disk that `run` would need. `options` are its arguments from `episodes` to `reference`.
+    """The runs, time, memory and disk that `run` needs. `options` are its arguments from `episodes` to `reference`.
 
     With an `executor`, the figures are those of its workers, as far as they are known without submitting anything.
     """
@@ -167,7 +170,7 @@ def play_sweep(sweep: Sweep, options: RunOptions, attributes: Mapping[str, objec
     with exit_on_sigterm(), options.driving(), native.pinned(), out as path, locked(folder := Path(path).absolute()):
         store = Store(folder, sweep, gather.outline(sweep))
         if options.keep_policies or not store.finished:
-            timing = _play(blocks := store.blocks(), sweep.request, folder, options)  # Each block saves itself.
+            timing = _play(blocks := store.blocks(), sweep, folder, options)  # Each block saves itself.
             if not store.finished:
                 gather.write_results(folder, sweep, blocks, store.outline.assign_attrs(timing, **attributes or {}))
                 store.manifest.supersede(store.numbers["agent"], sweep.request.same_code, folder)
@@ -181,7 +184,7 @@ def play_sweep(sweep: Sweep, options: RunOptions, attributes: Mapping[str, objec
 
 def size_and_check(sweep: Sweep, options: RunOptions) -> None:
     """Size the sweep's blocks for its workers, and refuse it if its blocks, results or policies have no room."""
-    needs = fit_to_workers(sweep, options.workers)
+    needs = _sized(sweep, options.workers)
     if options.keep_policies:
         with options.driving():
             gather.check_storable(sweep)
@@ -190,8 +193,16 @@ def size_and_check(sweep: Sweep, options: RunOptions) -> None:
         check_memory("the results", needs.results, advice, budget=memory_budget(options.memory))
 
 
-def _play(blocks: list[Block], request: SweepRequest, folder: Path, options: RunOptions) -> dict[str, float]:
-    """Play the episodes that remain, with a progress bar. Returns how many they were and how long they took."""
+def _sized(sweep: Sweep, workers: Workers) -> Estimate:
+    needs = fit_to_workers(sweep, workers)
+    if sweep.request.episodes > MOST_ONE_BY_ONE:
+        check_duration(sweep, workers)
+    return needs
+
+
+def _play(blocks: list[Block], sweep: Sweep, folder: Path, options: RunOptions) -> dict[str, float]:
+    """Play the episodes that remain, showing progress. Returns how many they were and how long they took."""
+    request = sweep.request
     if not (pending := [block for block in blocks if block.done < request.episodes]):
         return {"played_episodes": 0, "wall_seconds": 0.0, "compile_seconds": 0.0}
     points = np.union1d(request.points, np.array(request.log_spaced, np.int64))
@@ -203,22 +214,19 @@ def _play(blocks: list[Block], request: SweepRequest, folder: Path, options: Run
     if not options.keep_policies and (folder / "policies").exists():  # They would pass for those of the last episode.
         for stored in (run for block in pending for run in block.stored):
             policy_path(folder, stored).unlink(missing_ok=True)
-    total, started, compiling = request.episodes * sum(len(block.runs) for block in blocks), time.monotonic(), 0.0
-    shown = (sys.stderr.isatty() or "ipykernel" in sys.modules) if options.progress is None else options.progress
-    bar = tqdm(total=total, initial=total - work.left, unit=" episodes", unit_scale=True, disable=not shown)
-
-    def advance(played: int) -> None:
-        with bar.get_lock():
-            bar.update(played)
-
-    with bar:
+    total = sum(len(block.runs) * block.job.work(request.episodes) for block in blocks)
+    check_duration(sweep, workers, work.left / total)
+    started, compiling = time.monotonic(), 0.0
+    with showing_progress(total - work.left, total, options.progress) as advance:
         if options.executor is None:
             compiling = play_blocks(work, workers, functools.partial(warnings.warn, category=RsjaxWarning), advance)
         else:
             lease = folder / f".lease-{uuid.uuid4().hex}.partial.txt"
             order = Order(**vars(work), platform=workers.device.platform, memory=options.memory, lease=lease)
             distribute(order, needs, options.executor, advance)
-    return {"played_episodes": work.left, "wall_seconds": time.monotonic() - started, "compile_seconds": compiling}
+    played: float = sum(len(block.runs) * (request.episodes - block.done) for block in pending)
+    played = played if played < 2**63 else float(played)  # A file's whole numbers have 64 bits.
+    return {"played_episodes": played, "wall_seconds": time.monotonic() - started, "compile_seconds": compiling}
 
 
 @contextlib.contextmanager
@@ -244,15 +252,18 @@ def plan_sweep(
     request: SweepRequest, memory: int | str | None, workers: Workers | None = None
 ) -> tuple[Sweep, Estimate]:
     """Do the work that comes before the first episode, and size the rest for `workers`, by default this machine."""
-    workers = workers or workers_of(None, memory)
+    workers, started = workers or workers_of(None, memory), time.monotonic()
     sweep = prepare_sweep(request, workers.device, memory)
-    return sweep, fit_to_workers(sweep, workers)
+    needs, preparing = _sized(sweep, workers), time.monotonic() - started
+    return sweep, dataclasses.replace(needs, _time=lambda: preparing + forecast(sweep, workers))
 
 
 def dry_run(request: SweepRequest, options: RunOptions) -> str:
     """What the sweep would need, and what would be submitted to a cluster, as text."""
     sweep, needs = plan_sweep(request, options.memory, workers := options.workers)
     lines, device = [str(needs)], workers.device
+    if needs.seconds > _HOUR and (obstacle := obstacle_in(sweep)):
+        lines.append(f"note:   {obstacle}")
     if options.executor is not None:
         widths = " or ".join(f"{width:,}" for width in sorted({job.width for job in sweep.jobs}))
         card = f" with {format_bytes(device.memory)}" if device.memory else ""

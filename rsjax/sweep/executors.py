@@ -138,8 +138,8 @@ class Order(Work):
         return True
 
 
-def distribute(order: Order, needs: Estimate, executor: Executor, progress: Callable[[int], object]) -> None:
-    """Cut the blocks into units of neighbours, and run those. As each ends, `progress` gets the episodes it played."""
+def distribute(order: Order, needs: Estimate, executor: Executor, progress: Callable[[float], object]) -> None:
+    """Cut the blocks into units of neighbours, and run those. As each ends, `progress` gets its `Work.left`."""
     import cloudpickle
 
     for name, module in list(sys.modules.items()):

@@ -56,6 +56,9 @@ def outline(sweep: Sweep) -> xr.Dataset:
     lipschitz = {ends: [risk.lipschitz(*ends) for risk in request.risks] for ends in set(ranges)}
     rounding, step = np.transpose([_rounding(problem.table) for problem in request.originals])
     optimised = [[_optimised(sweep, rows, risk) for risk, rows in enumerate(agent.T)] for agent in sweep.choices.rows]
+    played = np.take_along_axis(sweep.cells, sweep.choices.rows, 0)
+    dtypes = np.vectorize(lambda cell: cell.dtype)(played)
+    leapt = np.vectorize(lambda cell: cell.shared.leaps(cell.parameters))(played)
     dataset = xr.Dataset(
         {
             "optimum_lower": (cell, bounds[..., 0]),
@@ -65,6 +68,8 @@ def outline(sweep: Sweep) -> xr.Dataset:
             names.ROUNDING_STEP: ("problem", step),
             "sense": ("problem", senses),
             "optimised": (("agent", "risk"), optimised),
+            names.RUN_DTYPE: (("agent", *cell), dtypes),
+            names.LEAPT: (("agent", *cell), leapt),
         },
         {
             "agent": [entry.name for entry in agents],
@@ -78,7 +83,7 @@ def outline(sweep: Sweep) -> xr.Dataset:
             "format_version": names.FORMAT_VERSION,
             "rsjax_version": __version__,
             **{f"{name}_version": importlib.metadata.version(name) for name in ("jax", "jaxlib", "numpy")},
-            "dtype": request.dtype,
+            "dtype": min(dtypes.flat).item(),  # The least precise.
             **({"preset": request.preset} if request.preset else {}),
             "instances": request.instances,
             "configuration": _configuration(sweep),
@@ -242,7 +247,7 @@ def check_storable(sweep: Sweep) -> None:
         batch = job.batch([(*position, 0)], 1)
         with job.context(), afresh(cell.parameters), attributed(cell.name):
             carry = jax.eval_shape(program.begin, job.shared, batch)
-            policies = jax.eval_shape(program.final_policies, job.shared, batch, carry, np.int32(0))
+            policies = jax.eval_shape(program.final_policies, job.shared, batch, carry, np.int64(0))
             job.shared.referee.check_storable(policies)
 
 
@@ -265,7 +270,7 @@ def _final_policies(folder: Path, block: Block) -> Iterator[Policy]:
     header, carry = Checkpoint.of(folder, block.stored).restore(like)
     for first in range(0, len(block.runs), width):
         runs, rows = block.runs[first : first + width], np.arange(first, first + width).clip(max=len(block.runs) - 1)
-        part, episode = jax.tree.map(operator.itemgetter(rows), carry), np.int32(header.episode)
+        part, episode = jax.tree.map(operator.itemgetter(rows), carry), np.int64(header.episode)
         with job.context():
             policies = jax.device_get(program.final_policies(job.shared, job.batch(runs, width), part, episode))
         yield from (jax.tree.map(operator.itemgetter(row), policies) for row in range(len(runs)))

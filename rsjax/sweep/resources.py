@@ -2,9 +2,10 @@
 
 import collections
 import dataclasses
+import functools
 import math
 import warnings
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 from rsjax.core import RsjaxWarning, TooLargeError, format_bytes, memory_budget
 from rsjax.core.memory import tree_bytes
@@ -16,6 +17,8 @@ _RECORD_BUFFER_BYTES = 8 * 10**6
 _FILLING_RUNS, _FILLING_BYTES = 4096, 10**9
 _LEAST_VECTOR = 4  # With the run axis last, fewer runs than this cost as much as this many.
 _FEW_SEEDS = 32
+DAY = 86_400
+_UNITS = {"years": 365 * DAY, "days": DAY, "hours": 3600, "minutes": 60}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,16 +46,37 @@ class Estimate:
     disk: int
     device_memory: int = 0
     units: int = 1
+    _time: Callable[[], float] = dataclasses.field(default=lambda: math.nan, repr=False, compare=False)
+
+    @functools.cached_property
+    def seconds(self) -> float:
+        """The time to prepare, compile and play the sweep, or NaN if the workers' device cannot be tried from here.
+
+        It is measured when first read, by compiling each program and playing about a second of it.
+        """
+        return self._time()
 
     def __str__(self) -> str:
         each = " in each unit" if self.units > 1 else ""
         on_device = f", {format_bytes(self.device_memory)} on each accelerator" if self.device_memory else ""
+        time = f"about {duration(self.seconds)}" if self.seconds > 0 else "unknown, since a block cannot be tried here"
         return (
             f"runs:   {self.runs:,} of {self.episodes:,} episodes, "
             f"in {self.blocks:,} blocks, {self.concurrency} at once{each}\n"
+            f"time:   {time}\n"
             f"memory: {format_bytes(self.memory)} for arrays{each}{on_device}, and about 1 GB for Python and JAX\n"
             f"disk:   {format_bytes(self.disk)}"
         )
+
+
+def duration(seconds: float) -> str:
+    """A time in words, to two significant digits.
+
+    >>> duration(41.7), duration(4e5)
+    ('42 seconds', '4.6 days')
+    """
+    unit, length = next(((unit, length) for unit, length in _UNITS.items() if seconds >= 2 * length), ("seconds", 1))
+    return f"{float(f'{max(seconds / length, 0.1):.2g}'):,.12g} {unit}"
 
 
 class Room:

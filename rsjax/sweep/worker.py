@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import itertools
-import math
 import queue
 import threading
 import time
@@ -39,9 +38,10 @@ class Work:
     checkpoint_seconds: float
 
     @property
-    def left(self) -> int:
-        """The episodes that remained over all the runs when the sweep began."""
-        return sum(len(block.runs) * (int(self.points[-1]) - block.done) for block in self.blocks)
+    def left(self) -> float:
+        """The `Job.work` that remained over all the runs when the sweep began."""
+        last = int(self.points[-1])
+        return sum(len(block.runs) * (block.job.work(last) - block.job.work(block.done)) for block in self.blocks)
 
     def needs(self, workers: Workers) -> tuple[Room, Estimate]:
         """The room that the blocks have on `workers`, and what they need there."""
@@ -53,13 +53,13 @@ def play_blocks(
     work: Work,
     here: Workers,
     warn: Callable[[str], object],
-    progress: Callable[[int], object] = int,
+    progress: Callable[[float], object] = float,
     wanted: Callable[[], bool] = lambda: True,
 ) -> float:
     """Play the blocks, as many at once as `here` has room for. Returns the seconds spent compiling.
 
     A fault in a run is an `InputError`, and none of its episodes from then on is stored. `warn` gets the text of a
-    warning, at most once for each agent and risk measure, and `progress` gets the number of episodes played.
+    warning, at most once for each agent and risk measure, and `progress` gets the `Job.work` of each chunk.
 
     If this is interrupted, or one block fails, the others save their progress first. So do all once `wanted`, which
     is asked between chunks, is false.
@@ -108,7 +108,7 @@ class Program:
 class _Player:
     """What the threads share."""
 
-    def __init__(self, work: Work, room: Room, progress: Callable[[int], object], wanted: Callable[[], bool]) -> None:
+    def __init__(self, work: Work, room: Room, progress: Callable[[float], object], wanted: Callable[[], bool]) -> None:
         self.work, self.room, self.progress, self.wanted = work, room, progress, wanted
         self.free: queue.SimpleQueue[jax.Device] = queue.SimpleQueue()
         self.stop = threading.Event()
@@ -139,7 +139,7 @@ class _Player:
         return self.stop.is_set()
 
     def _advance(self, block: Block, device: jax.Device, checkpoint: Checkpoint) -> None:
-        job, points, runs, rule = block.job, self.work.points, len(block.runs), block.job.replan
+        job, points, runs = block.job, self.work.points, len(block.runs)
         shared, batch = jax.device_put((job.shared, job.batch(block.runs, block.width)), device)
         with self._compiling.setdefault(key := (job.kind, block.width, device), threading.Lock()):
             if key not in self.programs:
@@ -160,8 +160,9 @@ class _Player:
         rows: list[dict[str, np.ndarray]] = []
         while episode < points[-1] and (stops or not self._stopping()):
             started, chunk = time.monotonic(), compiled.chunk
-            wanted = max(chunk, int(episode * math.expm1(min(chunk * math.log(rule.growth), 40))))
-            reached, bounds, count = _next_bounds(points, episode, wanted, program.stops(block.width))
+            reached, bounds, count = _next_bounds(
+                points, episode, job.after(episode, chunk), program.stops(block.width)
+            )
             carry, records, faults = compiled.advance(
                 shared, batch, carry, bounds, *map(np.int32, (count, len(reached)))
             )
@@ -176,10 +177,10 @@ class _Player:
                 jax.block_until_ready(compiled.advance(shared, batch, carry, bounds, np.int32(0), np.int32(0)))
                 compiled.empty_call = time.monotonic() - now
             seconds = max(_CHUNK_SECONDS, _CALLS_IN_A_CHUNK * compiled.empty_call)
-            turns = rule.plans(episode + played) - rule.plans(episode)
+            turns = job.turns(episode + played) - job.turns(episode)
             compiled.chunk = max(1, min(8 * chunk, int(turns * seconds / (now - started + 1e-6)), 10**8))
+            self.progress(runs * (job.work(episode + played) - job.work(episode)))
             episode += played
-            self.progress(played * runs)
             full = 8 * runs * len(parts) * sum(map(len, stops)) >= record_buffer_bytes(job, block.width)
             if episode == points[-1] or full or self._stopping() or now - last_save >= self.work.checkpoint_seconds:
                 joined = {name: np.concatenate([row[name] for row in rows], 1) for name in parts}
@@ -188,12 +189,11 @@ class _Player:
                 stops, rows, last_save = [], [], time.monotonic()
 
 
-def _next_bounds(points: np.ndarray, episode: int, chunk: int, stops: int) -> tuple[np.ndarray, np.ndarray, int]:
-    """The recorded episodes within the next chunk, the bounds for `program.advance`, and how many legs they make."""
-    chunk = min(chunk, int(points[-1]) - episode)
-    first, end = np.searchsorted(points, [episode, episode + chunk], side="right")
+def _next_bounds(points: np.ndarray, episode: int, until: int, stops: int) -> tuple[np.ndarray, np.ndarray, int]:
+    """The recorded episodes up to `until`, the bounds for `program.advance`, and how many legs they make."""
+    first, end = np.searchsorted(points, [episode, until], side="right")
     reached = points[first : min(end, first + stops)]
-    legs = reached if len(reached) else [episode + chunk]
+    legs = reached if len(reached) else [until]
     bounds = np.zeros(stops + 1, np.int64)
     bounds[: len(legs) + 1] = [episode, *legs]
     return reached, bounds, len(legs)
