@@ -24,7 +24,7 @@ from rsjax.sweep.resources import DAY, duration
 from rsjax.sweep.worker import Program
 
 MOST_ONE_BY_ONE = 2**31 - 1  # A run that does not leap counts its episodes in 32 bits.
-_SAMPLE_SECONDS, _STATIONS, _MOST_KINDS = 1.0, 8, 12
+_SAMPLE_SECONDS, _STRETCHES, _MOST_KINDS = 1.0, 8, 12
 _MOST_SECONDS_PER_WORK = 1e-8  # Several times as slow as any agent that was measured.
 _SECONDS_BETWEEN_LINES = 5, 600
 
@@ -45,61 +45,66 @@ def forecast(sweep: Sweep, workers: Workers, jobs: Sequence[Job] = ()) -> float:
         return math.nan
     if platform == "cpu" and max(job.resources.block_bytes(job.width) for job in tried) > memory_budget():
         return math.nan
-    with on_the_cpu() if platform == "cpu" else contextlib.nullcontext():
-        compiling, playing = np.transpose([_time_block(job, sweep, platform) for job in tried])
+    compiling, playing = np.transpose([_time_block(job, sweep, platform) for job in tried])
     total = sum(seconds * blocks[job.kind] / job.width for job, seconds in zip(tried, playing, strict=True))
     total *= sum(work.values()) / sum(work[job.kind] for job in tried)
     at_once = workers.slots * workers.count
     return float(max(total / at_once, playing.max()) + compiling.mean() * math.ceil(len(kinds) / workers.slots))
 
 
-def _time_block(job: Job, sweep: Sweep, platform: str) -> tuple[float, float]:
-    """The seconds that a block of the job takes to compile, and to play. On a CPU they are those of one core."""
-    clock, episodes = time.process_time if platform == "cpu" else time.perf_counter, sweep.request.episodes
-    with job.context(), native.pinned():
-        started, seeds = time.perf_counter(), sweep.request.seeds[: job.width]
-        runs = [(*cell, seed) for cell in list(job.cells)[: job.width] for seed in seeds][: job.width]
-        shared, batch = jax.device_put((job.shared, job.batch(runs, job.width)))
-        compiled = Program.of(job, shared, batch, platform)
-        carry, compiling, reached = compiled.begin(shared, batch), time.perf_counter() - started, 0
+class _Sample:
+    """One block of a job, which plays a few stretches of a run so that they can be timed. Nothing of it is kept."""
 
-        def play(end: int, scored: int = 0) -> float:
-            nonlocal carry, reached
-            if (period := carry.period) is not None:  # The next plan is made here, wherever the last one ended.
-                carry = carry.replace(period=period.replace(end=np.full(period.end.shape, reached)))
-            bounds, started = np.array([reached] + [end] * program.stops(job.width)), clock()
-            carry = jax.block_until_ready(
-                compiled.advance(shared, batch, carry, bounds, np.int32(1), np.int32(scored))
-            )[0]
-            reached = end
-            return clock() - started
+    def __init__(self, job: Job, seeds: list[int], platform: str) -> None:
+        self.job, self.reached, started = job, 0, time.perf_counter()
+        self.clock = time.process_time if platform == "cpu" else time.perf_counter  # Other blocks use the other cores.
+        runs = [(*cell, seed) for seed, cell in itertools.islice(itertools.product(seeds, job.cells), job.width)]
+        self.inputs = jax.device_put((job.shared, job.batch(runs, job.width)))
+        self.compiled = Program.of(job, *self.inputs, platform)
+        self.carry = self.compiled.begin(*self.inputs)
+        self.compiling, self.empty = time.perf_counter() - started, min(self._play(0), self._play(0))
 
-        def each_turn(seconds: float, last: int) -> float:
-            """The time of one turn of the loop, from ever longer calls that take about `seconds` and stop at `last`."""
-            turns, first = 1, reached
-            while (spent := play(min(job.after(first, turns), last))) < seconds / 2 and reached < last:
-                turns, first = 3 * turns, reached
-            return max(spent - empty, spent / 10) / max(job.turns(reached) - job.turns(first), 1)
-
-        empty, plans = min(play(0), play(0)), job.plans(episodes)
-        if job.options.leaps:  # A plan costs more as the data grow, so the sample is spread over the whole run.
-            stations = sorted(
-                {0, *(min(job.after(0, plans * n // _STATIONS), episodes) for n in range(_STATIONS)), episodes}
+    def seconds(self, episodes: int, points: int) -> float:
+        """The time that the block would take for this many episodes, with this many records."""
+        job, plans, last = self.job, self.job.plans(episodes), min(episodes, MOST_ONE_BY_ONE)
+        if job.options.leaps:  # A plan costs more as the data grow, so the stretches are spread over the whole run.
+            starts = sorted({job.after(0, plans * part // _STRETCHES) for part in range(_STRETCHES)})
+            return sum(
+                (job.turns(end) - job.turns(first)) * self._each_turn(first, end, _SAMPLE_SECONDS / _STRETCHES)
+                for first, end in itertools.pairwise([*starts, episodes])
             )
-            total = 0.0
-            for first, last in itertools.pairwise(stations):
-                reached = first
-                total += each_turn(_SAMPLE_SECONDS / _STATIONS, last) * (job.turns(last) - job.turns(first))
-            return compiling, total
-        last = min(episodes, MOST_ONE_BY_ONE)
-        if (rule := job.rule) is None or rule.rule == "doubling":
-            total = each_turn(_SAMPLE_SECONDS, last) * job.work(episodes) / job.work(1)
+        if job.rule is None or job.rule.rule == "doubling":
+            total = self._each_turn(0, last, _SAMPLE_SECONDS) * job.work(episodes) / job.work(1)
         else:  # Each of the first episodes has a plan, and those that follow a late plan have none.
-            total = plans * each_turn(_SAMPLE_SECONDS / 2, min(last, max(int(1 / (rule.growth - 1)), 1)))
-            reached = max(reached, int(last / rule.growth))
-            play(reached + 1)
-            total += (episodes - plans) * each_turn(_SAMPLE_SECONDS / 2, max(last, reached + 1))
-        return compiling, total + (play(reached, 1) * len(sweep.request.points) if job.options.rollouts else 0)
+            total = plans * self._each_turn(0, min(last, math.ceil(1 / (job.rule.growth - 1))), _SAMPLE_SECONDS / 2)
+            self.reached = late = max(self.reached, int(last / job.rule.growth))
+            self._play(late + 1)
+            total += (episodes - plans) * self._each_turn(late + 1, max(last, late + 1), _SAMPLE_SECONDS / 2)
+        return total + (points * self._play(self.reached, scored=True) if job.options.rollouts else 0)
+
+    def _each_turn(self, first: int, end: int, seconds: float) -> float:
+        """The time of one turn of the loop, from ever longer calls that take about `seconds` in all or reach `end`."""
+        self.reached, spent, turns = first, 0.0, 0
+        while spent < seconds / 2 and self.reached < end:
+            spent += max(self._play(min(self.job.after(self.reached, 2 * turns + 1), end)) - self.empty, 0)
+            turns = self.job.turns(self.reached) - self.job.turns(first)
+        return spent / max(turns, 1)
+
+    def _play(self, end: int, scored: bool = False) -> float:
+        """The time of one call, from the episode `reached`. A run that leaps makes its next plan there."""
+        if (period := self.carry.period) is not None:
+            self.carry = self.carry.replace(period=period.replace(end=np.full(period.end.shape, self.reached)))
+        bounds, started = np.array([self.reached] + [end] * program.stops(self.job.width)), self.clock()
+        played = self.compiled.advance(*self.inputs, self.carry, bounds, np.int32(1), np.int32(scored))
+        self.carry, self.reached = jax.block_until_ready(played)[0], end
+        return self.clock() - started
+
+
+def _time_block(job: Job, sweep: Sweep, platform: str) -> tuple[float, float]:
+    """The seconds that a block of the job takes to compile, and to play."""
+    with job.context(), native.pinned(), on_the_cpu() if platform == "cpu" else contextlib.nullcontext():
+        sample = _Sample(job, sweep.request.seeds, platform)
+        return sample.compiling, sample.seconds(sweep.request.episodes, len(sweep.request.earlier_points) + 1)
 
 
 def _one_by_one(sweep: Sweep) -> dict[Job, float]:
