@@ -37,7 +37,7 @@ from rsjax.sweep.trial import check_agent, check_measure
 Position = tuple[int, int, int]  # The indices of a cell's agent, problem and risk measure in the request.
 Run = tuple[int, int, int, int]  # A position and a seed.
 
-_STEP_BYTES = 100  # Playing one step and learning from it takes about as long as planning on this many.
+_STEP_BYTES = 1000  # Playing one step and learning from it takes about as long as planning on this many.
 _MOST_COPIED_BYTES = 10**8  # A GPU reads this much in about the time that it takes to launch a dozen kernels.
 
 

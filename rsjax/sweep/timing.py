@@ -25,7 +25,7 @@ from rsjax.sweep.worker import Program
 
 MOST_ONE_BY_ONE = 2**31 - 1  # A run that does not leap counts its episodes in 32 bits.
 _SAMPLE_SECONDS, _STRETCHES, _MOST_KINDS = 1.0, 8, 12
-_MOST_SECONDS_PER_WORK = 1e-8  # Several times as slow as any agent that was measured.
+_MOST_SECONDS_PER_WORK = 1e-7  # The built-in agents take from about 1e-11 to 1e-8.
 _SECONDS_BETWEEN_LINES = 5, 600
 
 
@@ -59,7 +59,7 @@ class _Sample:
         self.job, self.reached, started = job, 0, time.perf_counter()
         self.clock = time.process_time if platform == "cpu" else time.perf_counter  # Other blocks use the other cores.
         runs = [(*cell, seed) for seed, cell in itertools.islice(itertools.product(seeds, job.cells), job.width)]
-        self.inputs = jax.device_put((job.shared, job.batch(runs, job.width)))
+        self.inputs = jax.device_put((job.shared, job.batch(runs, job.width)), jax.local_devices(backend=platform)[0])
         self.compiled = Program.of(job, *self.inputs, platform)
         self.carry = self.compiled.begin(*self.inputs)
         self.compiling, self.empty = time.perf_counter() - started, min(self._play(0), self._play(0))
@@ -74,7 +74,8 @@ class _Sample:
                 for first, end in itertools.pairwise([*starts, episodes])
             )
         if job.rule is None or job.rule.rule == "doubling":
-            total = self._each_turn(0, last, _SAMPLE_SECONDS) * job.work(episodes) / job.work(1)
+            each = self._each_turn(0, last, _SAMPLE_SECONDS)
+            total = each * self.reached * job.work(episodes) / job.work(self.reached)
         else:  # Each of the first episodes has a plan, and those that follow a late plan have none.
             total = plans * self._each_turn(0, min(last, math.ceil(1 / (job.rule.growth - 1))), _SAMPLE_SECONDS / 2)
             self.reached = late = max(self.reached, int(last / job.rule.growth))
