@@ -19,7 +19,12 @@ import pathlib, sys, pytest
 from rsjax import native
 native.FOLDER = pathlib.Path(sys.argv[1])
 assert not isinstance(native.load(), str), native.load()
-sys.exit(pytest.main(["-q", "--capture=sys", "tests/operators/test_kernels.py", *sys.argv[2:]]))
+leaps = [f"tests/operators/test_leap.py::{name}" for name in (
+    "test_both_back_ends_make_the_same_draws_and_those_follow_the_occupancy[ragged-False-False]",
+    "test_on_true_rewards_a_leap_has_the_frequencies_of_single_episodes[native-3-True-True]",
+    "test_adding_visits_is_adding_their_episodes[native-features and true rewards]",
+)]
+sys.exit(pytest.main(["-q", "--capture=sys", "tests/operators/test_kernels.py", *leaps, *sys.argv[2:]]))
 """
 
 
