@@ -117,13 +117,19 @@ def _by_inversion(n: jax.Array, p: jax.Array, u: jax.Array) -> jax.Array:
     return jax.lax.while_loop(lambda progress: in_any_run(short(progress).any()), count_on, first)[0]
 
 
-def _by_rejection(n: jax.Array, p: jax.Array, u: jax.Array, v: jax.Array) -> jax.Array:
-    """One attempt of Hörmann's (1993) transformed rejection, for p ≤ 1/2 and a mean of 10 or more. -1 if it fails."""
+def _by_rejection(n: jax.Array, p: jax.Array, v: jax.Array, other: jax.Array) -> jax.Array:
+    """One attempt of Hörmann's (1993) method BTRD, for p ≤ 1/2 and a mean of 10 or more. It gives -1 if it fails.
+
+    A point (u, v) under a transformed hat is accepted at once in a central box, where one uniform number serves.
+    """
     deviation = jnp.sqrt(n * p * (1 - p))
     b = 1.15 + 2.53 * deviation
-    a, margin, mode = -0.0873 + 0.0248 * b + 0.01 * p, 0.5 - jnp.abs(u - 0.5), jnp.floor((n + 1) * p)
+    a, sure, mode = -0.0873 + 0.0248 * b + 0.01 * p, 0.92 - 4.2 / b, jnp.floor((n + 1) * p)
+    central, edge = v <= 0.86 * sure, v / sure - 0.93
+    u = jnp.select([central, v >= sure], [v / sure - 0.43, other - 0.5], jnp.copysign(0.5, edge) - edge)
+    v, margin = jnp.where(v >= sure, v, other * sure), 0.5 - jnp.abs(u)
     # The distance d from the mode is rounded by itself, since the mean may leave few digits for a fraction.
-    d = jnp.floor((2 * a / margin + b) * (u - 0.5) + (n * p - mode + 0.5))
+    d = jnp.floor((2 * a / margin + b) * u + (n * p - mode + 0.5))
     k = mode + d
     log_ratio = (  # log P(k) / P(mode), in terms no larger than d.
         (n - mode + 0.5) * jnp.log1p(d / (n - k + 1))
@@ -131,9 +137,8 @@ def _by_rejection(n: jax.Array, p: jax.Array, u: jax.Array, v: jax.Array) -> jax
         + d * jnp.log(p / (1 - p) * (n - k + 1) / (k + 1))
         + (_stirling(mode) + _stirling(n - mode) - _stirling(k) - _stirling(n - k))
     )
-    sure = (margin >= 0.07) & (v <= 0.92 - 4.2 / b)
     under = jnp.log(v * (2.83 + 5.1 / b) * deviation / (a / margin**2 + b)) <= log_ratio
-    return jnp.where((k >= 0) & (k <= n) & (sure | under), k, -1)
+    return jnp.where((k >= 0) & (k <= n) & (central | under), k, -1)
 
 
 def _stirling(k: jax.Array) -> jax.Array:

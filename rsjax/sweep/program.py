@@ -181,7 +181,7 @@ class RunResources:
     run: int  # One run at its peak: copies of the carry, and the working arrays of an episode.
     variables: tuple[str, ...]  # The names that are recorded.
     tiny: bool  # Whether the run's arrays are too short to vectorise by themselves.
-    straight: bool  # Whether it is tiny, keeps a regression and has no loop, which is what `STRAIGHT_OPTIONS` suit.
+    straight: bool  # Whether it is tiny, keeps a regression, and leaps or has no loop. `STRAIGHT_OPTIONS` suit that.
     own: int  # The part of `run` that is its copy of an instance, in a block of several.
 
     @classmethod
@@ -207,7 +207,8 @@ class RunResources:
             and max([task.lattice.size, *(max(leaf.shape, default=0) for leaf in jax.tree.leaves(carry))]) <= _TINY_AXIS
         )
         parts = jax.tree.leaves(carry.state, lambda part: isinstance(part, Ridge))
-        straight = tiny and any(isinstance(part, Ridge) for part in parts) and not _has_loop(traces[0])
+        leaps = carry.period is not None  # Most of its time is then in the kernel.
+        straight = tiny and any(isinstance(part, Ridge) for part in parts) and (leaps or not _has_loop(traces[0]))
         common_bytes = tree_bytes(shared) + max(peak[False] for peak in peaks)
         return cls(common_bytes, state, per_run, names, tiny, straight, instance)
 

@@ -47,7 +47,7 @@ def plain_loop(problem, agent, episodes, summary, grown):
 def assert_follows(problem, agent, rule, summary, grown, episodes=120):
     with jax.enable_x64(True):
         regret, planned = plain_loop(problem, agent, episodes, summary, grown)
-        run = rsjax.simulate(problem, Replan(agent, **rule), CVAR, KEY, episodes=episodes)
+        run = rsjax.simulate(problem, Replan(agent, **rule, leap=False), CVAR, KEY, episodes=episodes)
     np.testing.assert_array_equal(run.diagnostics["plans"], planned.cumsum())
     np.testing.assert_allclose(run.cumulative_regret, regret.cumsum(), atol=1e-9)
     assert len(set(regret.round(6))) > 2
@@ -125,7 +125,9 @@ def computations_with(text, marker):
 def test_the_compiler_leaves_planning_and_scoring_out_of_the_ordinary_episode(width, runs_last):
     problem = random_problem(0, **SIZES["wide"])
     with using("native"):
-        job = prepare_sweep(SweepRequest(problem, Replan(agents.UCBVI()), "mean", episodes=9, seeds=1)).jobs[0]
+        job = prepare_sweep(
+            SweepRequest(problem, Replan(agents.UCBVI(), leap=False), "mean", episodes=9, seeds=1)
+        ).jobs[0]
         batch = job.batch([(0, 0, 0, 0)], width)
         arguments = job.shared, batch, jax.eval_shape(program.begin, job.shared, batch)
         text = compile_for(program.lower(program.ProgramOptions(runs_last, 0), *arguments), "cpu").as_text()

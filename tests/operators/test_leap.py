@@ -112,16 +112,16 @@ def assert_near(counts, n, chances):
 def test_both_back_ends_make_the_same_draws_and_those_follow_the_occupancy(size, randomised, by_level):
     mdp = random_problem(0, **SIZES[size]).mdp
     policy = random_policy(mdp, 1, randomised=randomised)
-    episodes, counts = np.array([1, 7, 300, 1e15]), {}
+    episodes, counts = np.array([1, 7, 300, 1e4, 1e6, 1e15]), {}
     for backend in ("jax", "native"):
         with using(backend):
             draw = jax.jit(jax.vmap(lambda n, key: leap(mdp, policy, n, key, by_level)))
-            counts[backend] = np.asarray(draw(episodes, jax.random.split(KEY, 4)))
-    np.testing.assert_array_equal(counts["jax"][:3], counts["native"][:3])
+            counts[backend] = np.asarray(draw(episodes, jax.random.split(KEY, 6)))
+    np.testing.assert_array_equal(counts["jax"][:5], counts["native"][:5])
     assert (counts["native"].sum((2, 3, 4, 5)) == episodes[:, None]).all()
     chances = occupancy(mdp, policy)
     for drawn in counts.values():
-        assert_near(drawn[3], 1e15, chances if by_level else chances.sum(-1, keepdims=True))
+        assert_near(drawn[5], 1e15, chances if by_level else chances.sum(-1, keepdims=True))
 
 
 @pytest.mark.usefixtures("quick_compile")

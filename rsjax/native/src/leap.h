@@ -13,7 +13,7 @@ struct Words {
   uint32_t first, second;
 };
 
-inline Words hashed(Words key, uint32_t x, uint32_t y) {
+[[gnu::always_inline]] inline Words hashed(Words key, uint32_t x, uint32_t y) {
   constexpr int kTurns[8] = {13, 15, 26, 6, 17, 29, 16, 24};
   const uint32_t keys[3] = {key.first, key.second, key.first ^ key.second ^ 0x1BD11BDA};
   x += keys[0], y += keys[1];
@@ -52,17 +52,31 @@ struct Draws {
   }
 
   double by_rejection(double n, double p, uint32_t boundary) const {
-    const double deviation = sqrt(n * p * (1 - p)), b = 1.15 + 2.53 * deviation;
-    const double a = -0.0873 + 0.0248 * b + 0.01 * p, mode = int64_t((n + 1) * p);
+    const double variance = n * p * (1 - p), deviation = sqrt(variance), b = 1.15 + 2.53 * deviation;
+    const double a = -0.0873 + 0.0248 * b + 0.01 * p, sure = 0.92 - 4.2 / b, mode = int64_t((n + 1) * p);
     for (int turn = 0; turn < 127; turn++) {
-      const double u = uniform(boundary, 2 * turn), v = uniform(boundary, 2 * turn + 1), margin = 0.5 - fabs(u - 0.5);
-      const double d = floor((2 * a / margin + b) * (u - 0.5) + (n * p - mode + 0.5)), k = mode + d;
-      if (k < 0 || k > n) continue;
-      if (margin >= 0.07 && v <= 0.92 - 4.2 / b) return k;
+      double v = uniform(boundary, 2 * turn), u = v / sure - 0.43;
+      if (v > 0.86 * sure) {
+        const double other = uniform(boundary, 2 * turn + 1), edge = v / sure - 0.93;
+        u = v >= sure ? other - 0.5 : copysign(0.5, edge) - edge, v = v >= sure ? v : other * sure;
+      } else {
+        v = 0;
+      }
+      const double margin = 0.5 - fabs(u), d = floor((2 * a / margin + b) * u + (n * p - mode + 0.5)), k = mode + d;
+      if (!(k >= 0 && k <= n)) continue;
+      if (v == 0) return k;
+      const double height = log(v * (2.83 + 5.1 / b) * deviation / (a / (margin * margin) + b));
+      // The logarithm of the ratio is within `slack` of the normal distribution's, which mostly decides.
+      const double far = fabs(d) / variance, gap = height + fabs(d) * far / 2;
+      const double slack = far * (((fabs(d) / 3 + 0.625) * fabs(d) + 1. / 6) / variance + 0.5);
+      if (fabs(d) > 20 && fabs(d) < variance / 2 - 1 && fabs(gap) > slack) {
+        if (gap < 0) return k;
+        continue;
+      }
       const double log_ratio = (n - mode + 0.5) * log1p(d / (n - k + 1)) - (mode + 0.5) * log1p(d / (mode + 1)) +
                                d * log(p / (1 - p) * (n - k + 1) / (k + 1)) +
                                (stirling(mode) + stirling(n - mode) - stirling(k) - stirling(n - k));
-      if (log(v * (2.83 + 5.1 / b) * deviation / (a / (margin * margin) + b)) <= log_ratio) return k;
+      if (height <= log_ratio) return k;
     }
     return mode;
   }

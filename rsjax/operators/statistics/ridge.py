@@ -18,7 +18,7 @@ from rsjax.operators.statistics.counts import Counts, separate_steps, slot_of, t
 from rsjax.operators.statistics.history import FeatureNorm, History, SampledModel
 
 Features: TypeAlias = Any  # [S, A, D], None for one-hot features, or `PairFeatures` for a problem with no table.
-_MOST_UNROLLED_COLUMNS = 6
+_FEW_COLUMNS = 6
 
 
 class Ridge(Node):
@@ -198,25 +198,31 @@ def _add_groups(root: Sum, weight: Sum, features: Array, count: Array, sums: Arr
     With X = √count · features · root, it factors [X; I] = [Q₁; Q₂]R. Then the new root is root·Q₂, and log det Λ rises
     by log det RᵀR, which is the third result. Forming XᵀX would lose all digits once a count passes 10¹⁵.
     """
-    scale, identity = jnp.sqrt(count)[..., None], jnp.broadcast_to(jnp.eye(features.shape[-1]), root.total.shape)
-    factor = _orthonormal_columns(jnp.concatenate([scale * matmul(features, root.total), identity], 1))
-    upper, lower = jnp.split(materialise(factor), [count.shape[1]], 1)
-    surprise = materialise(sums / jnp.where(scale > 0, scale, 1) - scale * matmul(features, weight.total))
-    new = materialise(matmul(root.total, lower))
-    step = matmul(new, materialise(matmul(jnp.swapaxes(upper, 1, 2), surprise)))
-    return Sum.of(new), weight.add(step), -2 * jnp.log(jnp.abs(jnp.diagonal(lower, 0, 1, 2))).sum(1)
+    scale, (steps, size, _) = jnp.sqrt(count)[..., None], root.total.shape
+    stacked = jnp.concatenate([scale * matmul(features, root.total), jnp.tile(jnp.eye(size), (steps, 1, 1))], 1)
+    surprise = sums / jnp.where(scale > 0, scale, 1) - scale * matmul(features, weight.total)
+    factor, fitted = _factor(stacked, jnp.pad(surprise, [(0, 0), (0, size), (0, 0)]))
+    new = materialise(matmul(root.total, lower := factor[:, -size:]))
+    return Sum.of(new), weight.add(matmul(new, fitted)), -2 * jnp.log(jnp.abs(jnp.diagonal(lower, 0, 1, 2))).sum(1)
 
 
-def _orthonormal_columns(matrices: jax.Array) -> jax.Array:
-    """The Q of each matrix's QR factorisation. For a few columns, Gram and Schmidt's method vectorises across runs."""
-    if matrices.shape[-1] > _MOST_UNROLLED_COLUMNS:
-        return for_each_matrix(lambda matrix: jnp.linalg.qr(matrix)[0], matrices)
-    done, left = [], matrices
-    while left.shape[-1]:
-        products = materialise(total(left[..., :1] * left, 1))[:, None]
-        done.append(left[..., :1] / jnp.sqrt(products[..., :1]))
-        left = materialise(left[..., 1:] - left[..., :1] * (products[..., 1:] / products[..., :1]))
-    return jnp.concatenate(done, -1)
+def _factor(matrices: jax.Array, targets: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """The Q of each matrix's QR factorisation, and Qᵀ·targets.
+
+    For a few columns, Gram and Schmidt's method is faster than a call of LAPACK. It is stable if it reduces the targets.
+    """
+    if (size := matrices.shape[-1]) > _FEW_COLUMNS:
+        factor = for_each_matrix(lambda matrix: jnp.linalg.qr(matrix)[0], matrices)
+        return factor, matmul(jnp.swapaxes(factor, 1, 2), targets)
+
+    def reduce(left: jax.Array, column: jax.Array) -> PyTree:
+        pivot = jax.lax.dynamic_index_in_dim(left, column, 2)
+        unit = pivot / jnp.linalg.norm(pivot, axis=1, keepdims=True)
+        along = (unit * left).sum(1, keepdims=True)
+        return left - unit * along, (unit[..., 0], along[:, 0, size:])
+
+    units, fitted = jax.lax.scan(reduce, jnp.concatenate([matrices, targets], -1), jnp.arange(size))[1]
+    return jnp.moveaxis(units, 0, -1), jnp.moveaxis(fitted, 0, 1)
 
 
 class DiagonalRidge(Ridge):
