@@ -87,8 +87,8 @@ class InfiniteModels(Models):
 
     @once_on_host
     @jit
-    def _likeliest(self, mdp: MDP) -> tuple[jax.Array, jax.Array]:
-        """The probabilities of the member that makes `mdp`'s outcomes likeliest, and their distance from its own."""
+    def _compared_with(self, mdp: MDP) -> tuple[jax.Array, jax.Array]:
+        """`mdp`'s own `probabilities`, and their distance from those of the member that makes its outcomes likeliest."""
         true = probabilities_at(self.listed.outcomes, mdp)
         points = jax.random.uniform(jax.random.key(0), (128, self.dimension))
         shape = jnp.broadcast_shapes(true.shape, jax.eval_shape(self.probabilities, points[0]).shape)
@@ -96,10 +96,10 @@ class InfiniteModels(Models):
         likelihood = Likelihood(lambda point: jnp.broadcast_to(self.probabilities(point), shape), counts)
         best = points[jnp.argsort(-jax.lax.map(likelihood, points))[:4]]
         probs = self.probabilities(likelihood.maximise(best, least_gain=1e-9)[0])
-        return probs, jnp.maximum(probs - true, 0).sum(-1).max()
+        return true[: len(probs)], jnp.maximum(probs - true, 0).sum(-1).max()
 
     def _misfit(self, mdp: MDP) -> float:
-        return float(self._likeliest(mdp)[1])
+        return float(self._compared_with(mdp)[1])
 
     def _some_members(self, most: int) -> ModelClass:
         return self._members_at(self._spread_points(most))

@@ -184,9 +184,8 @@ class ConfidenceAgent(Agent):
     @property
     def _adds_counts(self) -> bool:
         """Whether the episodes of one plan matter only through their counts."""
-        return self.planned_set and (
-            isinstance(self.estimator, str) or keeps_up(self.estimator, "update_many", "update")
-        )
+        named = isinstance(self.estimator, str)
+        return self.planned_set and (named or keeps_up(self.estimator, "update_many", "update"))
 
     def _estimator_for(self, task: Task) -> Any:
         return self._estimators[self.estimator]() if isinstance(self.estimator, str) else self.estimator

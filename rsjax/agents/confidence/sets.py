@@ -244,7 +244,7 @@ class LikelihoodRegion(Node):
         return False
 
     def prepare_audit(self, context: Context, truth: Truth) -> tuple[Array, Array]:
-        probs, distance = context.task.models._likeliest(on_its_lattice(truth.mdp))
+        probs, distance = context.task.models._compared_with(on_its_lattice(truth.mdp))
         return probs, is_negligible(distance, _LACKS_TRUTH)
 
     def audit(self, context: Context, state: PyTree, decision: Decision, truth: Truth) -> Audit:

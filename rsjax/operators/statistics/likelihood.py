@@ -14,8 +14,8 @@ _LEAST_PROBABILITY = 1e-30
 _LEAST_EXPECTED = 0.01  # Scoring treats an outcome as expected at least this many times, so that its steps stay finite.
 _STEP_LENGTHS = np.array([4, 2, 1, 1 / 2, 1 / 4, 1 / 16, 1 / 64, 1 / 512])
 _MOST_ITERATIONS, _LEAST_GAIN = 50, 1e-3
-_GRIDS = 24
-_AT_BOUND = 1e-7
+_GRIDS = {32: 24, 64: 32}  # By the bits of a float. The finest grid must resolve what 10¹⁵ episodes can.
+_AT_BOUND = {32: 1e-7, 64: 1e-15}
 _FIRST_STEP, _DECAY = 4.0, 0.5  # In radii of the region. A long step lands where a linear value would be highest.
 _EXPLORING = 0.5
 _BISECTIONS = 14
@@ -81,7 +81,7 @@ class Likelihood:
         The prior gives 1/((m + 1)(m + 2)) to the grid with 2^m + 1 points along each axis, for m = 0, 1, …, and shares
         that evenly. The mean is at least any one term: here the best of the grids' points that are nearest to `point`.
         """
-        m = np.arange(_GRIDS)
+        m = np.arange(_GRIDS[jnp.finfo(point.dtype).bits])
         costs = len(point) * np.log(2.0**m + 1) + np.log((m + 1) * (m + 2))
         return (jax.lax.map(lambda cells: self(jnp.round(point * cells) / cells), jnp.asarray(2.0**m)) - costs).max()
 
@@ -90,7 +90,8 @@ def ascent(metric: jax.Array, gradient: jax.Array, point: jax.Array) -> jax.Arra
     """metric⁻¹·gradient, among the coordinates that it does not push out of the unit cube."""
 
     def leaves(direction: jax.Array) -> jax.Array:
-        return jnp.where(direction < 0, point <= _AT_BOUND, point >= 1 - _AT_BOUND)
+        near = _AT_BOUND[jnp.finfo(point.dtype).bits]
+        return jnp.where(direction < 0, point <= near, point >= 1 - near)
 
     def solve(free: jax.Array) -> jax.Array:
         inner = jnp.where(free[:, None] & free, metric, 0) + jnp.diag(jnp.where(free, ridge, 1))
