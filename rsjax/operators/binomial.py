@@ -20,9 +20,7 @@ Words = tuple[jax.Array, jax.Array]  # A key of Threefry, as two 32-bit words.
 
 MOST_CATEGORIES = 2**24  # A boundary shares one word with the attempt.
 _LEAST_REJECTED_MEAN, _MOST_ATTEMPTS = 10, 127
-_STIRLING = (
-    np.array([math.lgamma(k + 1) - (k + 0.5) * math.log(k + 1) + k + 1 for k in range(10)]) - math.log(math.tau) / 2
-)
+_STIRLING = [math.lgamma(k + 1) - (k + 0.5) * math.log(k + 1) + k + 1 - math.log(math.tau) / 2 for k in range(10)]
 
 
 @jit
