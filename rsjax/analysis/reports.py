@@ -20,7 +20,7 @@ from rsjax.analysis.results import (
     values_at,
 )
 from rsjax.analysis.samples import Runs
-from rsjax.analysis.statistics import ADVICE, EXPONENT_ERROR, NO_BETTER
+from rsjax.analysis.statistics import ADVICE, EXPONENT_ERROR, TRY
 from rsjax.sweep.results_file import CHOSEN, GAP, REGRET_ERROR, ROUNDING_STEP
 
 _FEW_SAMPLES = 8  # A 95% percentile interval misses a normal mean one time in 8 with 7 samples, and one in 5 with 4.
@@ -71,7 +71,8 @@ def _advice(frame: pd.DataFrame) -> Iterator[str]:
         for agent, own in frame[frame[ADVICE] == advice].groupby("agent", sort=False):
             cells = own[[name for name in ("problem", "risk") if frame[name].nunique() > 1]].apply(" ".join, axis=1)
             agents.append(f"{agent} ({first_few(list(cells), 3)})" if len(own) < sum(frame.agent == agent) else agent)
-        yield f"{first_few(agents, 6)} did no better than the uniform policy. Try {advice.removeprefix(NO_BETTER)}."
+        verdict, tries = advice.split(TRY)
+        yield f"{first_few(agents, 6)} did {verdict.replace('uniform', 'the uniform policy')}. Try {tries}."
 
 
 def _text(frame: pd.DataFrame) -> str:
@@ -81,7 +82,7 @@ def _text(frame: pd.DataFrame) -> str:
     shown = frame.drop(columns=[*idle, ROUNDING_STEP, ADVICE], errors="ignore")
     for name in shown.columns.intersection([REGRET_ERROR, EXPONENT_ERROR]):
         shown[name] = ["unknown" if math.isnan(error) else at_most(error) for error in frame[name]]
-    text = shown.to_string(index=False, float_format=lambda x: f"{x:.0f}" if 1e4 <= abs(x) < 1e12 else f"{x:.5g}")
+    text = shown.to_string(index=False, float_format=lambda x: f"{x:.0f}" if 1e4 <= abs(x) < 1e9 else f"{x:.5g}")
     return "\n".join(map(str.rstrip, text.splitlines()))
 
 

@@ -22,7 +22,7 @@ from rsjax.analysis.samples import NONE_PLAYED, Cell, Runs, Series, bootstrap, s
 from rsjax.core import InputError
 from rsjax.sweep.results_file import CHOSEN, GAP, NOTHING, OPTIMUM, REGRET_ERROR, ROUNDING_STEP, UNIFORM_VALUE, is_tuned
 
-EXPONENT_ERROR, ADVICE, NO_BETTER = "exponent_error", "advice", "no better than uniform; try "
+EXPONENT_ERROR, ADVICE, TRY = "exponent_error", "advice", "; try "
 TIE = 1e-12  # Relative to the values, a difference this small is rounding.
 _MOST_FITTED_POINTS = 50
 
@@ -37,7 +37,7 @@ def summary(
     With no table the default is `monte_carlo_gap` where there is a reference, and otherwise `monte_carlo_value`. For
     one seed, their interval is over its rollouts. `note` says what the agent optimised, if not the row's measure, and
     tuned results also give the settings `chosen`. Missing runs are left out with a warning. If an agent did no better
-    than the uniform policy, a column `advice` says so, and what to try.
+    than the uniform policy, or hardly, a column `advice` says so, and what to try.
     """
     runs, rows = Runs.of(results, variable, over).final(), []
     for cell in runs.cells():
@@ -47,13 +47,13 @@ def summary(
         if is_tuned(results):
             chosen = texts(results, CHOSEN, agent=cell.agent, problem=cell.problems, risk=cell.risk)
             row[CHOSEN] = "varies by problem" if len(chosen) > 1 else "".join(chosen)
-        rows.append(row | {"note": cell.note, ADVICE: _advice(runs, cell, mean, low, high)})
+        rows.append(row | {"note": cell.note, ADVICE: _advice(runs, cell, mean)})
     frame = _frame(rows)
     return frame if frame[ADVICE].any() else frame.drop(columns=ADVICE)
 
 
-def _advice(runs: Runs, cell: Cell, *figures: float) -> str:
-    """What to try, if a mean or an end of its interval is no better than the uniform policy's figure, to within 1%."""
+def _advice(runs: Runs, cell: Cell, mean: float) -> str:
+    """What to try, if a cell's mean is no better than the uniform policy's figure, or better by under a tenth."""
     results = runs.results
     if UNIFORM_VALUE not in results or runs.name not in (REGRET, VALUE, GAP) or cell.note == f"optimises {NOTHING}":
         return ""
@@ -61,20 +61,18 @@ def _advice(runs: Runs, cell: Cell, *figures: float) -> str:
     def mean_of(name: str) -> float:
         return float(np.mean(values_at(results[name], problem=cell.problems, risk=cell.risk)))
 
-    uniform = mean_of(UNIFORM_VALUE)
-    if runs.name == REGRET:  # A regret is positive, for costs too.
-        losses, uniform = np.divide(figures, runs.episodes[-1]), abs((best := mean_of("optimum_lower")) - uniform)
-        uniform = uniform if uniform > 1e-6 * abs(best) + TIE else np.nan  # Else it is itself optimal.
-    else:
-        losses, uniform = (
-            (np.array(figures), mean_of(OPTIMUM) - uniform) if runs.name == GAP else (-np.array(figures), -uniform)
-        )
-    if not (losses >= uniform - 0.01 * abs(uniform)).any():
-        return ""
+    if runs.name == VALUE:
+        share = float(mean <= mean_of(UNIFORM_VALUE))
+    else:  # The distance from the optimum is positive, for costs too.
+        best = mean_of("optimum_lower" if runs.name == REGRET else OPTIMUM)
+        if not (gap := abs(best - mean_of(UNIFORM_VALUE))) > 1e-6 * abs(best) + TIE:  # It is itself optimal.
+            return ""
+        share = mean / gap / (runs.episodes[-1] if runs.name == REGRET else 1)
     tries = ["an agent for this measure"] if cell.note not in ("", UNKNOWN) else []
     tries += ['preset = "practical"'] if runs.name == REGRET and not results.attrs.get("preset") else []
     tries += ["a smaller bonus"] if runs.name == REGRET else ["other settings"]
-    return f"{NO_BETTER}{', '.join(tries)} or more episodes"
+    verdict = "no" if share >= 0.99 else "hardly"
+    return f"{verdict} better than uniform{TRY}{', '.join(tries)} or more episodes" if share >= 0.9 else ""
 
 
 def quarters(results: xr.Dataset, *, over: str | None = None, seed: int = 0) -> pd.DataFrame:
@@ -200,7 +198,8 @@ def _power_law(x: ArrayLike, groups: list[np.ndarray], errors: ArrayLike, seed: 
     centred = np.log(x) - np.log(x).mean()
 
     def slope(means: np.ndarray) -> np.ndarray:
-        return np.log(np.where(means > 0, means, np.nan)) @ centred / (centred @ centred)
+        logs = np.log(np.where(means > 0, means, np.nan))
+        return (logs - logs[..., :1]) @ centred / (centred @ centred)  # Equal means then give exactly 0.
 
     means, tilt = np.concatenate([rows.mean(0) for rows in groups]), errors * np.sign(centred)
     fitted, *extremes = slope(np.array([means, means + tilt, means - tilt]))

@@ -12,7 +12,7 @@ from rsjax.errors import ClusterError, InputError, RsjaxWarning
 from rsjax.version import __version__
 
 DEMO = Path(__file__).with_name("demo.toml")
-_USUAL_PROBLEMS = ("zero-mean", "small", "betting-game", "random-mixture", "american-put", "trading")
+_USUAL_PROBLEMS = ("zero-mean", "small", "betting-game", "random-mixture", "american-put", "trading", "leaping")
 _SWEEP_SECONDS = 5
 
 _progress = click.option(
@@ -117,7 +117,7 @@ def check_device(agents: tuple[str, ...], problems: tuple[str, ...]) -> None:
         raise InputError("none of these agents is tried on these problems; every agent is tried on small.")
     warnings.simplefilter("ignore", RsjaxWarning)  # The classes of the cases need not meet the theorems' terms.
     click.echo(_machine())
-    click.echo(f"\nEach check is {benchmark.SEEDS} runs of {benchmark.EPISODES} episodes.\n")
+    click.echo(f"\nEach check is {benchmark.SEEDS} runs of {benchmark.EPISODES} episodes, or of 1e12 if they leap.\n")
     click.echo("| agent | problem | runs equal to the CPU's | repeats | runs in a block | episodes/s | check |")
     click.echo("|---" * 7 + "|")
     failed, timings = 0, {}

@@ -7,7 +7,6 @@ import json
 import os
 import subprocess
 import sys
-import time
 import warnings
 from collections.abc import Collection
 from typing import Any, NamedTuple
@@ -21,11 +20,10 @@ from rsjax.core import RsjaxWarning, check_choice
 from rsjax.core.numerics import digest
 from rsjax.features import Tiles
 from rsjax.mdp import Problem, ProblemLike
-from rsjax.sweep import program
 from rsjax.sweep.arguments import SweepRequest
 from rsjax.sweep.cells import prepare_sweep
 from rsjax.sweep.driver import run
-from rsjax.sweep.worker import Program
+from rsjax.sweep.timing import Sample
 
 SIZES: dict[str, dict[str, Any]] = {
     "small": {"states": 3, "actions": 2, "dimension": 2, "horizon": 6, "rewards": 3},
@@ -39,10 +37,11 @@ PROBLEMS = {
     "random-mixture": ["rs-disrl-m"],
     "american-put": ["linear-cvar"],
     "trading": ["neural-disrl"],
+    "leaping": ["linear-cvar", "cvar-ucbvi"],
 }
-"""The agents that are tried on each problem. The last four are sparse, have an infinite class, or have no table."""
+"""The agents that are tried on each problem. The last five are sparse, have an infinite class or no table, or leap."""
 _SECONDS = 0.25
-SEEDS, EPISODES = 16, 60
+SEEDS, EPISODES, LEAPT_EPISODES = 16, 60, 10**12
 _TOLERANCE, _STANDARD_ERRORS = 1e-3, 5
 # In so few episodes, the default bonuses of these agents would hide all that they learn.
 _SLOW_TO_LEARN, _BONUS = ("ucbvi", "rsvi2", "rodi"), 0.001
@@ -60,6 +59,8 @@ def case(kind: str, name: str) -> tuple[ProblemLike, agents.Agent, str]:
     """The problem, agent and risk measure of a case. A key of `SIZES` stands for a random linear MDP."""
     if name == "american-put":
         return Problem(envs.american_put(), Tiles(-4, 2, bins=96)), agents.Replan(agents.LinearCVaR()), "cvar:0.2"
+    if name == "leaping":  # At the theorem's bonus it learns late, so its regret depends on the draws of large counts.
+        return envs.zero_mean(), agents.Replan(getattr(agents, KINDS[kind])(bonus="theory"), 1.1), "cvar:0.2"
     problem = _random_linear(kind, SIZES[name]) if name in SIZES else envs.PROBLEMS[name]()
     return problem, getattr(agents, KINDS[kind])(), "entropic:1" if kind in ("rsvi2", "rodi") else "cvar:0.2"
 
@@ -82,39 +83,36 @@ class Timing(NamedTuple):
 
     rate: float  # Episodes a second.
     width: int
-    repeats: bool  # Whether equal calls gave equal states and records.
+    repeats: bool  # Whether equal calls gave equal states and tallies.
 
 
 def time_block(kind: str, name: str) -> Timing:
     """Time one full block of a case. The best of three counts, in CPU time on a CPU."""
     request = SweepRequest(*case(kind, name), episodes=1000, seeds=1, reference=False)
-    job, platform = prepare_sweep(request).jobs[0], jax.default_backend()
-    clock, width = time.process_time if platform == "cpu" else time.perf_counter, job.width
-    shared, batch = jax.device_put((job.shared, job.batch([(0, 0, 0, seed) for seed in range(width)], width)))
-    compiled = Program.of(job, shared, batch, platform)
-    carry, advance = compiled.begin(shared, batch), compiled.advance
+    job = prepare_sweep(request).jobs[0]
 
     def play(episodes: int) -> tuple[float, str]:
-        bounds, started = np.array([0] + [episodes] * program.stops(width)), clock()
-        result = jax.block_until_ready(advance(shared, batch, carry, bounds, np.int32(1), np.int32(0)))
-        return clock() - started, digest(*(np.asarray(leaf).tobytes() for leaf in jax.tree.leaves(result)))
+        sample.carry, sample.reached = first_carry, 0
+        return sample.play(episodes), digest(*(np.asarray(leaf).tobytes() for leaf in jax.tree.leaves(sample.carry)))
 
-    play(1)
     # These two change their policies often at first, and later only once in hundreds of episodes.
-    episodes = 1000 if kind == "neural-disrl" or name == "american-put" else 1
-    while (first := play(episodes))[0] < _SECONDS:
-        episodes *= 3
-    turns = [first, play(episodes), play(episodes)]
-    return Timing(width * episodes / min(turns)[0], width, len({result for _, result in turns}) == 1)
+    episodes = 1000 if kind == "neural-disrl" or name == "american-put" else LEAPT_EPISODES if name == "leaping" else 1
+    with job.context():
+        first_carry = (sample := Sample(job, range(job.width), jax.default_backend())).carry
+        while (first := play(episodes))[0] < _SECONDS and episodes < LEAPT_EPISODES:
+            episodes *= 3
+        turns = [first, play(episodes), play(episodes)]
+    return Timing(job.width * episodes / min(turns)[0], job.width, len({result for _, result in turns}) == 1)
 
 
 def outcomes(kind: str, name: str) -> np.ndarray:
     """Each seed's regret, or else its Monte Carlo value, after a short sweep on this process's device."""
     problem, agent, risk = case(kind, name)
+    episodes = LEAPT_EPISODES if name == "leaping" else EPISODES
     if kind in _SLOW_TO_LEARN:
         agent = agent.replace(bonus=_BONUS)
     results = run(
-        problem, agent, risk, episodes=EPISODES, seeds=SEEDS, record=EPISODES, reference=False, progress=False
+        problem, agent, risk, episodes=episodes, seeds=SEEDS, record=episodes, reference=False, progress=False
     )
     return results.get("monte_carlo_value", results.cumulative_regret).values.ravel()
 

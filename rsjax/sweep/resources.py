@@ -145,7 +145,8 @@ class Room:
 def fit_to_workers(sweep: Sweep, workers: Workers) -> Estimate:
     """Give each job a block width that suits the workers' cores and memory, and estimate the whole sweep."""
     request, jobs, seeds = sweep.request, sweep.jobs, len(sweep.request.seeds)
-    room = Room(workers, len(request.earlier_points) + 1, jobs)
+    earlier = request.earlier_points
+    room = Room(workers, len(earlier) + 1 + sum(point not in earlier for point in request.log_spaced), jobs)
     if request.block_size is None:
         _spread_over_cores(jobs, seeds, workers)
         _narrow_to_fit(jobs, room)

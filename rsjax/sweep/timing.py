@@ -52,17 +52,17 @@ def forecast(sweep: Sweep, workers: Workers, jobs: Sequence[Job] = ()) -> float:
     return float(max(total / at_once, playing.max()) + compiling.mean() * math.ceil(len(kinds) / workers.slots))
 
 
-class _Sample:
+class Sample:
     """One block of a job, which plays a few stretches of a run so that they can be timed. Nothing of it is kept."""
 
-    def __init__(self, job: Job, seeds: list[int], platform: str) -> None:
+    def __init__(self, job: Job, seeds: Sequence[int], platform: str) -> None:
         self.job, self.reached, started = job, 0, time.perf_counter()
         self.clock = time.process_time if platform == "cpu" else time.perf_counter  # Other blocks use the other cores.
         runs = [(*cell, seed) for seed, cell in itertools.islice(itertools.product(seeds, job.cells), job.width)]
         self.inputs = jax.device_put((job.shared, job.batch(runs, job.width)), jax.local_devices(backend=platform)[0])
         self.compiled = Program.of(job, *self.inputs, platform)
         self.carry = self.compiled.begin(*self.inputs)
-        self.compiling, self.empty = time.perf_counter() - started, min(self._play(0), self._play(0))
+        self.compiling, self.empty = time.perf_counter() - started, min(self.play(0), self.play(0))
 
     def seconds(self, episodes: int, points: int) -> float:
         """The time that the block would take for this many episodes, with this many records."""
@@ -79,19 +79,19 @@ class _Sample:
         else:  # Each of the first episodes has a plan, and those that follow a late plan have none.
             total = plans * self._each_turn(0, min(last, math.ceil(1 / (job.rule.growth - 1))), _SAMPLE_SECONDS / 2)
             self.reached = late = max(self.reached, int(last / job.rule.growth))
-            self._play(late + 1)
+            self.play(late + 1)
             total += (episodes - plans) * self._each_turn(late + 1, max(last, late + 1), _SAMPLE_SECONDS / 2)
-        return total + (points * self._play(self.reached, scored=True) if job.options.rollouts else 0)
+        return total + (points * self.play(self.reached, scored=True) if job.options.rollouts else 0)
 
     def _each_turn(self, first: int, end: int, seconds: float) -> float:
         """The time of one turn of the loop, from ever longer calls that take about `seconds` in all or reach `end`."""
         self.reached, spent, turns = first, 0.0, 0
         while spent < seconds / 2 and self.reached < end:
-            spent += max(self._play(min(self.job.after(self.reached, 2 * turns + 1), end)) - self.empty, 0)
+            spent += max(self.play(min(self.job.after(self.reached, 2 * turns + 1), end)) - self.empty, 0)
             turns = self.job.turns(self.reached) - self.job.turns(first)
         return spent / max(turns, 1)
 
-    def _play(self, end: int, scored: bool = False) -> float:
+    def play(self, end: int, scored: bool = False) -> float:
         """The time of one call, from the episode `reached`. A run that leaps makes its next plan there."""
         if (period := self.carry.period) is not None:
             self.carry = self.carry.replace(period=period.replace(end=np.full(period.end.shape, self.reached)))
@@ -104,7 +104,7 @@ class _Sample:
 def _time_block(job: Job, sweep: Sweep, platform: str) -> tuple[float, float]:
     """The seconds that a block of the job takes to compile, and to play."""
     with job.context(), native.pinned(), on_the_cpu() if platform == "cpu" else contextlib.nullcontext():
-        sample = _Sample(job, sweep.request.seeds, platform)
+        sample = Sample(job, sweep.request.seeds, platform)
         return sample.compiling, sample.seconds(sweep.request.episodes, len(sweep.request.earlier_points) + 1)
 
 
@@ -167,7 +167,7 @@ def showing_progress(done: float, total: float, wanted: bool | None) -> Iterator
             bar.update(work := min(work, total - done))
             done, elapsed = done + work, time.monotonic() - started
             first = first or (elapsed, done)  # The time until then was mostly that of compiling.
-            if elapsed >= due and first[1] < done < total * (1 - 1e-9):
+            if elapsed >= max(due, first[0] + 2) and first[1] < done < total * (1 - 1e-9):
                 write(f", about {duration((total - done) * (elapsed - first[0]) / (done - first[1]))} left")
                 due = elapsed + min(max(least, elapsed / 4), most)
 

@@ -83,7 +83,7 @@ def test_a_changed_plug_in_is_played_again_and_a_changed_problem_is_refused(fold
 def test_a_dry_run_prints_the_needs_and_writes_nothing(folder):
     lines = run(folder, SHORT, "--dry-run").stdout.splitlines()
     assert lines[0].startswith("runs:   256 of 40 episodes")
-    assert [line.split(":")[0] for line in lines] == ["runs", "memory", "disk"]
+    assert [line.split(":")[0] for line in lines] == ["runs", "time", "memory", "disk"]
     assert not (folder / "out").exists()
 
 

@@ -142,9 +142,9 @@ def test_a_changed_sweep_is_refused_by_name_and_nothing_is_lost(tmp_path, change
 
 @pytest.mark.slow
 def test_a_radius_that_depends_on_the_episodes_cannot_be_extended(tmp_path):
-    sweep(tmp_path, agents=agents.UCBVI())
+    sweep(tmp_path, agents=agents.UCBVI(bonus="theory"))
     with pytest.raises(InputError, match="log_term depends on that number"):
-        sweep(tmp_path, agents=agents.UCBVI(), episodes=500)
+        sweep(tmp_path, agents=agents.UCBVI(bonus="theory"), episodes=500)
 
 
 @pytest.mark.slow

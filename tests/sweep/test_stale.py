@@ -115,6 +115,6 @@ def test_a_setting_that_depends_on_the_episodes_is_named_though_the_code_is_the_
     class Mine(agents.UCBVI):
         pass
 
-    rsjax.run(ARMS, Mine(), "mean", episodes=4, seeds=1, out=tmp_path)
+    rsjax.run(ARMS, Mine(bonus="theory"), "mean", episodes=4, seeds=1, out=tmp_path)
     with pytest.raises(InputError, match="log_term depends on that number"):
-        rsjax.run(ARMS, Mine(), "mean", episodes=8, seeds=1, out=tmp_path)
+        rsjax.run(ARMS, Mine(bonus="theory"), "mean", episodes=8, seeds=1, out=tmp_path)
