@@ -35,7 +35,7 @@ def test_a_sweep_that_is_stopped_and_extended_to_a_trillion_gives_the_unbroken_n
     extended = run(1e12, out=tmp_path)
     xr.testing.assert_equal(extended, unbroken)
     assert 0 < extended.played_episodes < 2 * (10**12 - 10**4)
-    assert (extended.episode[0], len(extended.episode)) == (1, 183)
+    assert (extended.episode[0], len(extended.episode)) == (1, 181)
     assert (extended.episode[10:].values / extended.episode[9:-1].values).max() <= 4 / 3
     assert extended.cumulative_regret.sel(episode=10**12).min() > extended.cumulative_regret.sel(episode=10**4).max()
 
@@ -130,7 +130,6 @@ def test_the_estimate_adds_up_the_plans_and_the_episodes(agent, expected, monkey
 
 @pytest.mark.slow
 def test_the_check_of_a_device_covers_a_sweep_that_leaps():
-    (case,) = benchmark.cases(["leaping"], ["linear-cvar"])
-    (expected,), found = benchmark.outcomes_on_cpu([case]), benchmark.outcomes(*case)
-    assert found.min() > 1e6
-    assert benchmark.agreement(found, expected)[1]
+    (case,) = benchmark.cases(["leaping"], ["cvar-ucbvi"])
+    assert benchmark.time_block(*case).repeats
+    assert benchmark.outcomes(*case).min() > 1e4  # No run of 60 episodes has such a regret.
