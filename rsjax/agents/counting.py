@@ -1,7 +1,7 @@
 """The tabular baselines. They share their settings and their counts, so each is only a `plan`."""
 
 import math
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import jax
 import jax.numpy as jnp
@@ -45,6 +45,10 @@ class CountingAgent(Agent):
     pooled: bool | None = option(None, check_flag)
     warm_up: Scalar | None = number(None, at_least=0, kw_only=True)
 
+    # experiments/defaults.py chooses these: the multiples of `_units`, and the default scale of a Bernstein bonus.
+    _constants: ClassVar[tuple[float, float]]
+    _bernstein: ClassVar[float]
+
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.warm_up is not None and getattr(self, "bound", None) == "bernstein":
@@ -54,18 +58,22 @@ class CountingAgent(Agent):
         """The events of one episode in the union bound."""
         return task.horizon * task.num_states * task.num_actions
 
-    def _defaults(self, task: Task, risk: Any) -> tuple[Scalar, Scalar | None]:
-        """The default bonus·√L and warm_up. `experiments/defaults.py` chooses their constants."""
-        raise NotImplementedError
+    def _units(self, task: Task, risk: Any) -> tuple[Scalar, Scalar]:
+        """How the default bonus·√L and warm_up follow from the problem and the objective."""
+        return _one_step(task), _one_step(task)
 
     def resolve(self, task: Task, risk: RiskMeasure, episodes: int) -> Self:
         bonus, log_term, warm_up = self.bonus, self.log_term, self.warm_up
         if log_term is None or isinstance(log_term, str):
             theory = isinstance(bonus, str) or isinstance(log_term, str)
             log_term = math.log(self._events(task) * (episodes if theory else 1)) - jnp.log(self.delta)
-        if bonus is None:
-            width, early = self._defaults(task, risk)
-            bonus, warm_up = width / jnp.sqrt(log_term), early if warm_up is None else warm_up
+        if bonus is None and getattr(self, "bound", None) == "bernstein":
+            bonus = self._bernstein
+        elif bonus is None:
+            width, visits = (one * unit for one, unit in zip(self._constants, self._units(task, risk), strict=True))
+            bonus = width / jnp.sqrt(log_term)
+            # Pooled steps have H times the data, and repeat a mistake at every step, so they warm up for longer.
+            warm_up = visits * math.sqrt(task.horizon if self.pooled else 1) if warm_up is None else warm_up
         return self.replace(bonus=1.0 if isinstance(bonus, str) else bonus, log_term=log_term, warm_up=warm_up)
 
     def init(self, context: Context, key: jax.Array) -> Counts:
@@ -110,11 +118,11 @@ class UCBVI(CountingAgent):
 
     bound: str = option("hoeffding", check_choice, choices=["hoeffding", "bernstein"])
 
+    _constants: ClassVar = 1 / 8, 1.0
+    _bernstein: ClassVar = 1 / 16
+
     def objective(self, risk: RiskMeasure) -> RiskMeasure:
         return Mean()
-
-    def _defaults(self, task: Task, risk: RiskMeasure) -> tuple[Scalar, Scalar | None]:
-        return (0.25 * _one_step(task), 1.0 * _one_step(task) ** 0.5) if self.bound == "hoeffding" else (0.25, None)
 
     def plan(self, context: Context, state: Counts, key: jax.Array) -> Decision:
         task, scale, log_term = context.task, resolved(self.bonus), resolved(self.log_term)
@@ -136,10 +144,11 @@ class CVaRUCBVI(CVaRAgent, CountingAgent):
 
     bound: str = option("hoeffding", check_choice, choices=["hoeffding", "bernstein"])
 
-    def _defaults(self, task: Task, risk: CVaR) -> tuple[Scalar, Scalar | None]:
-        if self.bound == "bernstein":
-            return 0.25, None
-        return 0.25 * risk.tau**0.5 * _one_step(task), 1.0 * _one_step(task) ** 0.5
+    _constants: ClassVar = 1 / 8, 1.0
+    _bernstein: ClassVar = 1 / 16
+
+    def _units(self, task: Task, risk: CVaR) -> tuple[Scalar, Scalar]:
+        return risk.tau**0.5 * _one_step(task), _one_step(task)
 
     def plan(self, context: Context[CVaR], state: Counts, key: jax.Array) -> Decision:
         task, scale, log_term = context.task, resolved(self.bonus), resolved(self.log_term)
@@ -158,11 +167,13 @@ class OptimisticMDP(CVaRAgent, CountingAgent):
     reward. Next state and reward stay coupled as they were observed.
     """
 
+    _constants: ClassVar = 1 / 8, 1.0
+
     def _events(self, task: Task) -> int:
         return 6 * task.num_states * task.num_actions
 
-    def _defaults(self, task: Task, risk: CVaR) -> tuple[Scalar, Scalar | None]:
-        return 0.25 * risk.tau**0.5, 1.0
+    def _units(self, task: Task, risk: CVaR) -> tuple[Scalar, Scalar]:
+        return risk.tau**0.5, 1.0
 
     def plan(self, context: Context[CVaR], state: Counts, key: jax.Array) -> Decision:
         epsilon = self._width(state, 1 / 2)
@@ -181,9 +192,11 @@ class RSVI2(CountingEntropicAgent):
     warm_up / n would outweigh the mean for about exp(|β|R) visits.
     """
 
-    def _defaults(self, task: Task, risk: Entropic) -> tuple[Scalar, Scalar | None]:
+    _constants: ClassVar = 1 / 4, 4.0
+
+    def _units(self, task: Task, risk: Entropic) -> tuple[Scalar, Scalar]:
         least_mean = jnp.exp(-jnp.abs(risk.aversion) * task.range_to_go[0, 0, 0])
-        return 0.25 * least_mean * _one_step(task) / math.sqrt(task.num_states), 8.0
+        return least_mean * _one_step(task) / math.sqrt(task.num_states), 1.0
 
     def plan(self, context: Context[Entropic], state: Counts, key: jax.Array) -> Decision:
         task, scale, log_term = context.task, resolved(self.bonus), resolved(self.log_term)
@@ -199,8 +212,10 @@ class RODI(CountingEntropicAgent):
     learned too, so outcomes are ordered by r + V(s′), and the best is the highest reward followed by the best state.
     """
 
-    def _defaults(self, task: Task, risk: RiskMeasure) -> tuple[Scalar, Scalar | None]:
-        return 0.25 / math.sqrt(task.num_states), 1.0
+    _constants: ClassVar = 1 / 8, 1.0
+
+    def _units(self, task: Task, risk: Entropic) -> tuple[Scalar, Scalar]:
+        return 1 / math.sqrt(task.num_states), 1.0
 
     def plan(self, context: Context[Entropic], state: Counts, key: jax.Array) -> Decision:
         task, model = context.task, state.model()

@@ -31,6 +31,7 @@ class RidgeAgent(Agent):
     """
 
     needs_table: ClassVar[bool] = False
+    _constants: ClassVar[tuple[float, float]]  # Those of `_defaults`, which experiments/defaults.py chooses.
 
     bonus: Scalar | str | None = number(None, at_least=0, names=["theory"])
     regulariser: Scalar | None = number(None, above=0)
@@ -43,7 +44,7 @@ class RidgeAgent(Agent):
         raise NotImplementedError
 
     def _defaults(self, task: Task, risk: RiskMeasure) -> tuple[Scalar, Scalar]:
-        """The default β and λ. `experiments/defaults.py` chooses their constants."""
+        """The default β and λ."""
         raise NotImplementedError
 
     def resolve(self, task: Task, risk: RiskMeasure, episodes: int) -> Self:
@@ -107,13 +108,19 @@ class LinearCVaR(CVaRAgent, RidgeAgent):
     pooled: bool | None = option(None, check_flag, kw_only=True)
     capacity: int | str = static(default=_CAPACITY, kw_only=True)
 
+    _constants: ClassVar = 1 / 8, 1.0
+
     def _theory(self, task: Task, episodes: int) -> Scalar:
         span, size = task.reward_span, task.num_features**2
         return size * task.horizon * jnp.sqrt(span * (math.log(size * span * episodes) - jnp.log(self.delta)))
 
     def _defaults(self, task: Task, risk: RiskMeasure) -> tuple[Scalar, Scalar]:
+        """λ adds visits with no shortfall, and 1 / tau of those keep one unlucky visit out of the tail."""
+        if not task.tabular:
+            return task.reward_width / 20, 1.0
         tau = 1.0 if (tail := form_of(risk).tau) is None else tail
-        return 0.25 * tau**0.5 * task.reward_width, 1.0 / tau
+        visits = self._constants[1] / tau * math.sqrt(task.horizon if self.pooled else 1)
+        return self._constants[0] * tau**0.5 * task.reward_width, visits * _mean_norm(task, 4)
 
     def prepare(self, task: Task, risk: RiskMeasure) -> Features:
         """The input ψ, or None for one-hot features."""
@@ -145,6 +152,8 @@ class LSVIUCB(RidgeAgent):
     pooled: bool | None = option(None, check_flag, kw_only=True)
     capacity: int | str = static(default=_CAPACITY, kw_only=True)
 
+    _constants: ClassVar = 1.0, 1 / 4
+
     def objective(self, risk: RiskMeasure) -> RiskMeasure:
         return Mean()
 
@@ -153,7 +162,11 @@ class LSVIUCB(RidgeAgent):
         return size * jnp.sqrt(math.log(2 * size * episodes) - jnp.log(self.delta))
 
     def _defaults(self, task: Task, risk: RiskMeasure) -> tuple[Scalar, Scalar]:
-        return 1.0 * task.reward_width, 1.0
+        """An untried action is worth β / √λ, so λ is small enough to keep that near the highest return."""
+        if not task.tabular or not (width := task.reward_width):
+            return task.reward_width, 1.0
+        share = width / max(width, task.to_go[1].max())
+        return self._constants[0] * width, self._constants[1] * share**2 * _mean_norm(task, 2)
 
     def prepare(self, task: Task, risk: RiskMeasure) -> Features:
         return informative_features(task)
@@ -162,6 +175,11 @@ class LSVIUCB(RidgeAgent):
         phi = context.prepared
         bonus = context.task.discounted(resolved(self.bonus) * state.norm(phi))  # β‖φ(s, a)‖ in the Λ_h⁻¹ norm
         return Decision(value_iteration(context.task, state.model(phi), bonus).policy)  # Q_h = φᵀw_h + bonus
+
+
+def _mean_norm(task: Task, power: int) -> Scalar:
+    """The mean of this power of ‖φ‖. With λ in proportion, a regression does not depend on the scale of φ."""
+    return 1.0 if task.features is None else ((task.features**2).sum(-1) ** (power // 2)).mean()
 
 
 def _square_features(features: Features) -> Features:

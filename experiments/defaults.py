@@ -1,0 +1,131 @@
+"""Choose the constants of every agent's default settings, and then try the defaults on other problems and seeds.
+
+Each candidate plays each of `PROBLEMS` in a short plain run, and in a long one with the preset, where locking on to a
+bad policy costs most. Its score is the geometric mean of its regrets. Of the candidates within `MARGIN` of the least
+score, the one that explores most is chosen, since a problem that is not in the set may need that.
+"""
+
+import functools
+import itertools
+
+import numpy as np
+import pandas as pd
+from report import options, print_table
+
+import rsjax
+from rsjax import agents, envs, risk
+from rsjax.mdp import as_problem
+
+PROBLEMS = {  # With their tail masses.
+    "history-matters": (envs.history_matters, [0.1, 0.6]),
+    "rare-breakdown": (lambda: envs.machine_replacement(horizon=8, states=4, failure=0.08, breakdown=20), [0.1, 0.6]),
+    "riverswim": (lambda: envs.riverswim(horizon=10, states=4, large=3), [0.3]),
+    "random-linear": (lambda: envs.random_linear(seed=1, states=5, actions=2, horizon=4), [0.3]),
+    "small-lake": (lambda: rsjax.load("gym:FrozenLake-v1", params={"desc": ["SFF", "FHF", "FFG"]}, horizon=20), [0.8]),
+}
+STYLES = {
+    "plain": {"episodes": 2000, "seeds": range(1000, 1002)},
+    "practical": {"episodes": 10**6, "seeds": range(1000, 1008), "preset": "practical"},
+}
+MARGIN = 1.1
+OTHERS, OTHER_TAU = ["zero-mean", "machine-replacement"], 0.3
+
+# For each setting, the constants to try, from the least exploration to the most.
+WIDTHS, VISITS = [1 / 32, 1 / 16, 1 / 8, 1 / 4], [1 / 2, 1, 2, 4]
+COUNTING, BERNSTEIN = {"bonus": WIDTHS, "warm_up": VISITS}, {"bonus": [1 / 64, 1 / 32, 1 / 16, 1 / 8, 1 / 4, 1 / 2]}
+LEARNERS = {
+    "linear-cvar": (agents.LinearCVaR(), {"bonus": WIDTHS, "regulariser": [1 / 4, 1 / 2, 1, 2]}),
+    "cvar-ucbvi": (agents.CVaRUCBVI(), COUNTING),
+    "optimistic-mdp": (agents.OptimisticMDP(), COUNTING),
+    "ucbvi": (agents.UCBVI(), {"bonus": [1 / 8, 1 / 4, 1 / 2, 1], "warm_up": VISITS}),
+    "lsvi-ucb": (agents.LSVIUCB(), {"bonus": [1 / 4, 1 / 2, 1, 2], "regulariser": [1, 1 / 4, 1 / 16, 1 / 64]}),
+    "rsvi2": (agents.RSVI2(), {"bonus": [1 / 4, 1, 4, 16], "warm_up": [4, 8, 16, 32]}),
+    "rodi": (agents.RODI(), {"bonus": [1 / 16, 1 / 8, 1 / 4, 1 / 2], "warm_up": VISITS}),
+    "ucbvi bernstein": (agents.UCBVI(bound="bernstein"), BERNSTEIN),
+    "cvar-ucbvi bernstein": (agents.CVaRUCBVI(bound="bernstein"), BERNSTEIN),
+    "posterior-sampling": (agents.PosteriorSampling(), {"bonus": [0.5, 0.7, 1], "concentration": [1, 4]}),
+}
+
+
+def objective(agent, task, tau):
+    """What the agent can optimise: the CVaR, an entropic risk that is more averse at a smaller tau, or the mean."""
+    if isinstance(agent, agents.RSVI2 | agents.RODI):
+        return risk.Entropic(2 * (1 - tau) / task.reward_width)
+    return agent.objective(risk.CVaR(tau))
+
+
+def shipped(agent, grid, default):
+    """The library's constants. Where the settings need no units, they are the `default` settings themselves."""
+    return agent._constants if "warm_up" in grid or "regulariser" in grid else [getattr(default, name) for name in grid]
+
+
+def final_regret(results):
+    return results.cumulative_regret.isel(episode=-1, problem=0, risk=0).mean("seed").values
+
+
+def regrets(label, out):
+    """The mean regret of each candidate in each case, and the library's constants."""
+    (agent, grid), columns = LEARNERS[label], {}
+    candidates = list(itertools.product(*grid.values()))
+    for (name, (make, taus)), (style, how) in itertools.product(PROBLEMS.items(), STYLES.items()):
+        problem, learner = as_problem(make()), agent.replace(pooled="preset" in how)
+        task = agents.Task.of(problem.replace(return_range="reachable") if "preset" in how else problem)
+        for measure in {(each := objective(agent, task, tau)).spec: each for tau in taus}.values():
+            default = learner.resolve(task, measure, how["episodes"])
+            constants = shipped(agent, grid, default)
+            units = np.array([getattr(default, setting) for setting in grid], float) / constants
+            learners = {
+                f"candidate {number}": learner.replace(**dict(zip(grid, (units * each).tolist(), strict=True)))
+                for number, each in enumerate(candidates)
+            }
+            folder = out / label / style / f"{name} {measure.spec}"
+            results = rsjax.run(problem, learners, measure, record=how["episodes"] // 4, out=folder, **how)
+            columns[style, name, measure.spec] = final_regret(results)
+    return pd.DataFrame(columns, candidates), tuple(constants)
+
+
+def choose(label, out):
+    """Print each candidate's score over the least, and give the row of the chosen one."""
+    (table, constants), grid = regrets(label, out), LEARNERS[label][1]
+    table.to_csv(out / f"{label}.csv")
+    score = np.exp(np.log(table).mean(axis=1)).to_numpy().reshape([len(values) for values in grid.values()])
+    score /= score.min()
+    chosen = min(np.argwhere(score <= MARGIN), key=lambda index: (-index.sum(), score[*index]))
+    (first, rows), (second, columns) = [*grid.items(), ("score", [""])][:2]
+    cells = (
+        [f"{row:g}", *(f"{each:.2f}" for each in np.atleast_1d(own))] for row, own in zip(rows, score, strict=True)
+    )
+    print_table([f"{label}: {first}", *(f"{second} {column}" for column in columns)], cells)
+    values = [each[index] for each, index in zip(grid.values(), chosen, strict=True)]
+    return [label, *(", ".join(f"{value:g}" for value in each) for each in (values, constants))]
+
+
+def trial(label, out):
+    """The default's regret on the other problems, in per cent of the uniform policy's."""
+    agent, row = LEARNERS[label][0], [label]
+    for name, how in itertools.product(OTHERS, STYLES.values()):
+        problem = as_problem(rsjax.load(name))
+        measure = objective(agent, agents.Task.of(problem), OTHER_TAU)
+        folder = out / label / f"{name} {how['episodes']}"
+        regret = final_regret(rsjax.run(problem, agent, measure, out=folder, **how | {"seeds": 16})).item()
+        row.append(f"{100 * regret / (how['episodes'] * uniform_regret(name, measure.spec)):.2g}")
+    return row
+
+
+@functools.cache
+def uniform_regret(name, measure):
+    return final_regret(rsjax.run(rsjax.load(name), agents.Uniform(), measure, episodes=1, seeds=1)).item()
+
+
+def main():
+    parser = options(__doc__)
+    parser.add_argument("labels", nargs="*", metavar="AGENT", help="only these agents")
+    given = parser.parse_args()
+    labels = given.labels or list(LEARNERS)
+    print_table(["agent", "chosen", "in the library"], [choose(label, given.out) for label in labels])
+    header = [f"{name}, {style}" for name in OTHERS for style in STYLES]
+    print_table(["agent", *header], [trial(label, given.out) for label in labels])
+
+
+if __name__ == "__main__":
+    main()
