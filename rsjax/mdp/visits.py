@@ -2,6 +2,7 @@
 
 from typing import Self
 
+import jax
 import jax.numpy as jnp
 
 from rsjax.core import Array, Node, Scalar
@@ -33,6 +34,11 @@ class Visits(Node):
     paid: Array | None = None
     by_level: Array | None = None
     rounding: tuple[Array, Array] | None = None
+
+    @property
+    def pooled(self) -> jax.Array:
+        """[1, S, A, C], `count` summed over the steps. As a product, that is many times faster on a CPU."""
+        return jnp.tensordot(jnp.ones((1, len(self.count))), self.count, 1, precision="highest")
 
     def on_lattice(self) -> Self:
         """The same visits with a `shift`. On true rewards each column becomes two, one for each shift beside it."""

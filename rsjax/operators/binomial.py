@@ -79,6 +79,7 @@ def split(words: Words, row: jax.Array, n: jax.Array, probs: jax.Array) -> jax.A
     return jax.lax.scan(halve, counts, (2 ** np.arange(rounds), jnp.stack(masses)), reverse=True)[0][:, :size]
 
 
+@jit  # The loops around it are traced several times under `jax.vmap`, and this only once.
 def share(words: Words, row: Array, boundary: Array, n: jax.Array, own: jax.Array, other: jax.Array) -> jax.Array:
     """How many of `n` trials fall to the probability `own`, and not to `other`."""
     p = jnp.where(own + other > 0, jnp.minimum(own, other) / (own + other), 0)
@@ -139,6 +140,7 @@ def _by_rejection(n: jax.Array, p: jax.Array, v: jax.Array, other: jax.Array) ->
     return jnp.where((k >= 0) & (k <= n) & (central | under), k, -1)
 
 
+@jit
 def _stirling(k: jax.Array) -> jax.Array:
     """log k! − (k + ½) log(k + 1) + (k + 1) − ½ log 2π, from a table where its series is not yet exact."""
     x = 1 / (k + 1)

@@ -249,10 +249,10 @@ class LatticeReferee(ExactReferee):
 
 def visits_of(episodes: Scalar, counts: jax.Array, by_level: bool, **tables: Array) -> Visits:
     """The answer of `leap` with its tables of outcomes. The learner gets only the entries that it has seen."""
-    count = counts.sum(-1)
-    seen = {len(count): count > 0, 1: count.sum(0, keepdims=True) > 0}
-    shown = {name: jnp.where(seen[len(table)], table, 0) for name, table in tables.items()}
-    return Visits(episodes, count, by_level=counts if by_level else None, **shown)
+    count = counts.sum(-1) if by_level else counts[..., 0]
+    visits = Visits(episodes, count, by_level=counts if by_level else None, **tables)
+    seen = {len(count): count > 0, 1: visits.pooled > 0}
+    return visits.replace(**{name: jnp.where(seen[len(table)], table, 0) for name, table in tables.items()})
 
 
 def noise_of(size: jax.Array) -> jax.Array:

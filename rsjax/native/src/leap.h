@@ -260,33 +260,43 @@ ffi::Error leap(ffi::RemainingArgs arguments, ffi::RemainingRets results, int32_
 }
 
 template <class Real>
-void tally_of(Arrays& arrays, const Array& amounts, Type real) {
-  const Array old_codes = arrays.argument("code"), old_rewards = arrays.argument("reward"), rewards = arrays.argument("paid");
-  const int64_t rows = amounts.length(0), parts = amounts.length(1), entries = amounts.length(2), slots = old_codes.length(1);
-  const Real* amount = amounts.as<Real>(real, {rows, parts, entries});
-  const Real* paid = old_rewards.absent() ? nullptr : rewards.as<Real>(real, {rows, parts, entries});
-  const int32_t* outcome = arrays.argument("outcome").as<int32_t>(Type::S32, {rows, parts, entries});
-  Real* sums = arrays.result("sums").as<Real>(real, {rows, parts, slots});
-  int32_t* code = arrays.result("code").as<int32_t>(Type::S32, {rows, slots});
+void tally_of(Arrays& arrays, const Array& counts, Type real) {
+  const Array old_rewards = arrays.argument("reward"), rewards = arrays.argument("paid");
+  const Array old_codes = arrays.argument("code"), table = arrays.result("sums");
+  const Sizes sizes = {counts.length(0), counts.length(1), counts.length(2), counts.length(3)};
+  const int64_t rows = table.length(0), parts = table.length(1), slots = table.length(2);
+  const int64_t pairs = int64_t(sizes.states) * sizes.actions;
+  const bool pooled = rows * parts == pairs, coded = !old_codes.absent(), paid = coded && !old_rewards.absent();
+  require(pooled || rows * parts == sizes.horizon * pairs, "sums", "has the wrong shape");
+  const ByStep count = counts.by_step(real, sizes, true), rewarded = paid ? rewards.by_step(real, sizes, true) : ByStep{};
+  const ByStep outcomes = arrays.argument("outcome").by_step(Type::S32, sizes, true);
+  Real* sums = table.as<Real>(real, {rows, parts, slots});
+  int32_t* code = coded ? arrays.result("code").as<int32_t>(Type::S32, {rows, slots}) : nullptr;
   Real* reward = paid ? arrays.result("reward").as<Real>(real, {rows, slots}) : nullptr;
   std::fill_n(sums, rows * parts * slots, Real(0));
-  std::copy_n(old_codes.as<int32_t>(Type::S32, {rows, slots}), rows * slots, code);
+  if (coded) std::copy_n(old_codes.as<int32_t>(Type::S32, {rows, slots}), rows * slots, code);
   if (paid) std::copy_n(old_rewards.as<Real>(real, {rows, slots}), rows * slots, reward);
-  for (int64_t i = 0; i < rows * parts * entries; i++) {
-    if (amount[i] == 0) continue;
-    const int64_t first = i / (parts * entries) * slots;
-    int64_t slot = first;
-    while (slot < first + slots && code[slot] >= 0 && (code[slot] != outcome[i] || (paid && reward[slot] != paid[i]))) slot++;
-    require(slot < first + slots, "code", "has fewer slots than there are outcomes");
-    code[slot] = outcome[i], sums[i / entries * slots + slot - first] += amount[i];
-    if (paid) reward[slot] = paid[i];
-  }
+  for (int step = 0; step < sizes.horizon; step++)
+    for (int64_t i = 0; i < pairs * sizes.outcomes; i++) {
+      const Real amount = at<Real>(count, step)[i];
+      if (amount == 0) continue;
+      const Real gain = paid ? at<Real>(rewarded, step)[i] : 0;
+      const int outcome = at<int32_t>(outcomes, step)[i];
+      const int64_t pair = (pooled ? 0 : step * pairs) + i / sizes.outcomes, first = pair / parts * slots;
+      auto taken = [&](int64_t at) { return code[at] >= 0 && (code[at] != outcome || (paid && reward[at] != gain)); };
+      int64_t slot = coded ? 0 : outcome;
+      while (coded && slot < slots && taken(first + slot)) slot++;
+      require(within(slot, slots), "an outcome", "has no slot");
+      sums[pair * slots + slot] += amount;
+      if (coded) code[first + slot] = outcome;
+      if (paid) reward[first + slot] = gain;
+    }
 }
 
 ffi::Error tally(ffi::RemainingArgs arguments, ffi::RemainingRets results) {
   return for_each_run(arguments, results, 3, [&](Arrays arrays) {
-    const Array amounts = arrays.argument("amount");
-    (amounts.type() == Type::F64 ? tally_of<double> : tally_of<float>)(arrays, amounts, real_type(amounts));
+    const Array counts = arrays.argument("count");
+    (counts.type() == Type::F64 ? tally_of<double> : tally_of<float>)(arrays, counts, real_type(counts));
   });
 }
 

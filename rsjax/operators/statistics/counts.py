@@ -1,5 +1,7 @@
 """Counts of what has followed each step, state and action, and the bonuses made from them."""
 
+import functools
+import math
 from typing import Self
 
 import jax
@@ -177,23 +179,24 @@ def tally(shape: tuple[int, ...], code: Array | None, reward: Array | None, visi
     `outcome` is the code of each column of `visits`. The table's codes are [T, S, A, C], or [T, C] where all the pairs
     share their slots, or None if outcome c has slot c.
     """
-    count = visits.count.sum(0, keepdims=True) if shape[0] == len(outcome) == 1 else visits.count
+    count = visits.pooled if shape[0] == len(outcome) == 1 else visits.count
+    slots = jax.tree.map(lambda table: jnp.reshape(table, (-1, shape[-1])), (code, reward))
+    given = jnp.asarray(count), *slots, None if reward is None else visits.paid, outcome
+    forms = (functools.partial(form, shape) for form in (_tally_kernel, _tally))
+    sums, *slots = native.dispatch(*forms, *given) if native.backend() == "native" else _tally(shape, *given)
+    return sums.reshape(shape), *jax.tree.map(lambda table: table.reshape(np.shape(code)), slots)
+
+
+def _tally(shape: tuple[int, ...], count: Array, code: PyTree, reward: PyTree, paid: PyTree, outcome: Array) -> PyTree:
+    """The sums [rows, pairs of a row, C], and the slots [rows, C]. A free slot takes the first outcome with none."""
     if code is None:
         step, state, action, _ = np.indices(count.shape, sparse=True)
-        return jnp.zeros(shape).at[step % shape[0], state, action, outcome].add(count), None, None
-    rows = code.size // shape[-1]
-
-    def by_row(table: Array | None) -> jax.Array | None:
-        return None if table is None else jnp.broadcast_to(table, count.shape).reshape(rows, -1, count.shape[-1])
-
-    slots = jax.tree.map(lambda table: jnp.reshape(table, (rows, -1)), (code, reward))
-    given = by_row(count), *slots, by_row(None if reward is None else visits.paid), by_row(outcome)
-    sums, *slots = native.dispatch(_tally_kernel, _tally, *given) if native.backend() == "native" else _tally(*given)
-    return sums.reshape(shape), *jax.tree.map(lambda table: table.reshape(code.shape), slots)
-
-
-def _tally(amount: jax.Array, code: jax.Array, reward: PyTree, paid: PyTree, outcome: jax.Array) -> PyTree:
-    """Sums [R, G, C] of amounts [R, G, E], and the slots [R, C]. A free slot takes the first outcome that has none."""
+        sums = jnp.zeros(shape).at[step % shape[0], state, action, outcome].add(count)
+        return sums.reshape(1, -1, shape[-1]), None, None
+    amount, paid, outcome = jax.tree.map(
+        lambda table: jnp.broadcast_to(table, count.shape).reshape(len(code), -1, count.shape[-1]),
+        (count, paid, outcome),
+    )
 
     def fill(left: jax.Array, slot: PyTree) -> PyTree:
         waiting = left.reshape(len(left), -1) > 0
@@ -208,11 +211,14 @@ def _tally(amount: jax.Array, code: jax.Array, reward: PyTree, paid: PyTree, out
     return jax.tree.map(lambda table: jnp.moveaxis(table, 0, -1), filled)
 
 
-def _tally_kernel(amount: jax.Array, code: jax.Array, reward: PyTree, paid: PyTree, outcome: jax.Array) -> PyTree:
-    slots = (Shape(table.shape, table.dtype) for table in (code, reward) if table is not None)
-    results = [Shape((*amount.shape[:2], code.shape[1]), amount.dtype), *slots]
-    arrays = amount, code, *typed(float, reward, paid), *typed(np.int32, outcome)
-    return (*call("tally", arrays, results), None)[:3]
+def _tally_kernel(
+    shape: tuple[int, ...], count: Array, code: PyTree, reward: PyTree, paid: PyTree, outcome: Array
+) -> PyTree:
+    rows = 1 if code is None else len(code)
+    sums = Shape((rows, math.prod(shape[:-1]) // rows, shape[-1]), jnp.result_type(float))
+    slots = [Shape(table.shape, table.dtype) for table in (code, reward) if table is not None]
+    arrays = *typed(float, count, reward, paid), *typed(np.int32, code, outcome)
+    return (*call("tally", arrays, [sums, *slots]), None, None)[:3]
 
 
 def hoeffding_bonus(counts: Counts, scale: Scalar, log_term: Scalar) -> jax.Array:

@@ -213,7 +213,7 @@ def _factor(matrices: jax.Array, targets: jax.Array) -> tuple[jax.Array, jax.Arr
     """
     if (size := matrices.shape[-1]) > _FEW_COLUMNS:
         factor = for_each_matrix(lambda matrix: jnp.linalg.qr(matrix)[0], matrices)
-        return factor, matmul(jnp.swapaxes(factor, 1, 2), targets)
+        return factor, matmul(materialise(jnp.swapaxes(factor, 1, 2)), targets)
 
     def reduce(left: jax.Array, column: jax.Array) -> PyTree:
         pivot = jax.lax.dynamic_index_in_dim(left, column, 2)
