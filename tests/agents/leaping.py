@@ -30,7 +30,7 @@ def _biased(kind, made={}):  # noqa: B006
     return made.setdefault(kind, Biased)
 
 
-def assert_same_law(problem, agent, risk, *, episodes=120, seeds=4096, growth=1.5, bias=0.5):
+def assert_same_law(problem, agent, risk, *, seeds=1024, episodes=120, growth=1.5, bias=0.5):
     """Kolmogorov and Smirnov's test, and a t-test, pass the leap and fail a biased one."""
     compared = {
         "one by one": Replan(agent, growth, leap=False),

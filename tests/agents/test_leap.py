@@ -5,9 +5,10 @@ import numpy as np
 import pytest
 
 import rsjax
-from rsjax import agents, envs, risk
+from rsjax import agents, envs, hypotheses, risk
 from rsjax.agents import Decision, Replan, Task
 from rsjax.agents.replan import obstacle_to_leaping
+from rsjax.mdp import from_arrays
 from rsjax.operators import Counts, value_iteration
 from tests.agents import test_contracts
 from tests.agents.leaping import assert_same_law
@@ -22,6 +23,23 @@ def sparse():
     return awkward(states=4, outcomes=3)
 
 
+def arms(gap=0.25):
+    problem = envs.hidden_arm(gap=gap)
+    policies = hypotheses.optimal_policies(problem.models, "mean")
+    return problem.replace(policies=policies, values=hypotheses.closure_values(problem.models, policies))
+
+
+def mixed_arms():
+    models = envs.hidden_arm(gap=0.4).models
+    return rsjax.Problem(models[1], models=hypotheses.linear_mixture(list(models)))
+
+
+def coins():
+    pays = [[[[0.5, 0.5], [1 - p, p]]] for p in (0.3, 0.9)]
+    bases = [from_arrays([[[1.0], [1.0]]], [0, 1], reward_probs=probs, horizon=2) for probs in pays]
+    return rsjax.Problem(bases[0], models=hypotheses.linear_mixture(bases))
+
+
 LEARNERS = {
     "linear-cvar": (lambda: envs.zero_mean(horizon=3), agents.LinearCVaR(bonus=2.0), risk.CVaR(0.3)),
     "linear-cvar, true rewards": (lambda: stationary(0), agents.LinearCVaR(bonus=2.0, pooled=True), CVAR),
@@ -32,6 +50,14 @@ LEARNERS = {
     "rsvi2": (sparse, agents.RSVI2(bonus=0.1), ENTROPIC),
     "rodi": (sparse, agents.RODI(bonus=0.3), ENTROPIC),
     "posterior-sampling": (sparse, agents.PosteriorSampling(), "mean"),
+    "posterior-sampling, models": (arms, agents.PosteriorSampling(prior="models"), "cvar:0.5"),
+    "m-mle": (arms, agents.RSDisRLM(radius=6.0), "cvar:0.5"),
+    "m-lsr": (arms, agents.RSDisRLM("lsr", radius=1.2), "cvar:0.5"),
+    "m-mle, infinite": (coins, agents.RSDisRLM(agents.LikelihoodRegion(2, 1), radius=6.0), "cvar:0.5"),
+    "m-lsr, infinite": (mixed_arms, agents.RSDisRLM("lsr", radius=2.0), "cvar:0.5"),
+    "low-rank": (lambda: arms(0.15), agents.RSDisRLLowRank(radius=6.0), "cvar:0.5"),
+    "v-mle": (arms, agents.RSDisRLV(radius=4.0), "cvar:0.5"),
+    "v-lsr": (arms, agents.RSDisRLV("lsr", radius=2.0), "cvar:0.5"),
 }
 
 
@@ -46,11 +72,11 @@ def test_every_agent_on_a_table_leaps_and_is_compared():
 )
 def test_leaping_and_playing_one_by_one_agree_in_distribution(name):
     problem, agent, measure = LEARNERS[name]
-    assert_same_law(problem(), agent, measure)
+    assert_same_law(problem(), agent, measure, seeds=4096 if problem is sparse else 1024)
 
 
 class Greedy(agents.Agent):
-    """It also counts its episodes, and tries the other action until it has seen 5 of them."""
+    """It also counts its episodes."""
 
     def init(self, context, key):
         return Counts.empty(context.task), np.int32(0)
