@@ -45,7 +45,7 @@ def check_agent(agent: Agent) -> None:
         _check_fields(agent)
     for owner in filter(is_built_in, type(agent).__mro__):
         for name in inspect.get_annotations(owner):
-            if name in agent.__dataclass_fields__ and is_array(value := getattr(agent, name)) and np.ndim(value):
+            if name in vars(agent) and is_array(value := getattr(agent, name)) and np.ndim(value):
                 raise InputError(
                     f"{name} has shape {np.shape(value)}; it must be one number. To try several, use "
                     f"rsjax.Grid({type(agent).__name__}(), {name}=[...])."

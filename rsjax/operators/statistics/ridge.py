@@ -209,7 +209,7 @@ def _add_groups(root: Sum, weight: Sum, features: Array, count: Array, sums: Arr
 def _factor(matrices: jax.Array, targets: jax.Array) -> tuple[jax.Array, jax.Array]:
     """The Q of each matrix's QR factorisation, and Qᵀ·targets.
 
-    For a few columns, Gram and Schmidt's method is faster than a call of LAPACK. It is stable if it reduces the targets.
+    For a few columns, Gram and Schmidt's method is faster than LAPACK. It is stable if it reduces the targets too.
     """
     if (size := matrices.shape[-1]) > _FEW_COLUMNS:
         factor = for_each_matrix(lambda matrix: jnp.linalg.qr(matrix)[0], matrices)
