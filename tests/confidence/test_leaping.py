@@ -1,7 +1,7 @@
 """`update_many` on the counts of some episodes is `update` on each in turn, and keeps its digits at 10¹⁵ episodes."""
 
-import decimal
 import functools
+from fractions import Fraction
 
 import jax
 import jax.numpy as jnp
@@ -12,9 +12,10 @@ import scipy
 import rsjax
 from rsjax import Problem, agents, envs, hypotheses, risk
 from rsjax.agents import Context, Task
-from rsjax.core.numerics import Sum, member, to_device, to_host
+from rsjax.core.numerics import member, to_device, to_host
 from rsjax.mdp import Visits, from_arrays, rollout
-from rsjax.operators.statistics.finite import Losses
+from rsjax.operators.statistics.finite import Losses, ModelRegression
+from rsjax.operators.statistics.ridge import MixtureFit
 from rsjax.operators.statistics.transitions import sum_over_draws
 
 pytestmark = pytest.mark.usefixtures("quick_compile")
@@ -43,15 +44,19 @@ def learner(problem, agent, measure=CVAR):
     return agent, to_device(Context(task, measure, prepared))
 
 
-def plain(state):
-    """A state's numbers, without the rounding errors of its sums and the common offset of its losses."""
+def comparable(state):
+    """A state's numbers, less what is only one of many ways to store them."""
 
     def simple(part):
-        return (
-            part.total if isinstance(part, Sum) else (part.excess, part.refuted) if isinstance(part, Losses) else part
-        )
+        if isinstance(part, MixtureFit):
+            return part.theta, part.root.total @ part.root.total.mT, part.log_det.total
+        if isinstance(part, ModelRegression):
+            return simple(part.losses), part.distance
+        return part.excess, part.refuted
 
-    return to_host(jax.tree.map(simple, state, is_leaf=lambda part: isinstance(part, Sum | Losses)))
+    stored = MixtureFit | ModelRegression | Losses
+    parts = jax.tree.leaves(state, lambda part: isinstance(part, stored))
+    return [simple(part) if isinstance(part, stored) else part for part in parts]
 
 
 def models(**options):
@@ -86,7 +91,12 @@ def refuted():
         slow(lambda: models(discount=0.5), agents.RSDisRLM("lsr", 0.3), CVAR, id="lsr, shared rewards"),
         slow(models, agents.RSDisRLLowRank(), CVAR, id="low rank"),
         slow(lambda: envs.random_mixture(bases=3, **SIZES), agents.RSDisRLM("lsr"), CVAR, id="ellipsoid"),
-        slow(lambda: values(False), agents.RSDisRLV("lsr", 0.3), CVAR, id="values"),
+        slow(
+            lambda: envs.queue(capacity=1, horizon=2),
+            agents.RSDisRLM(agents.LikelihoodRegion(1, 1)),
+            risk.Mean(),
+            id="region",
+        ),
         slow(lambda: values(True), agents.RSDisRLV("lsr", 0.3), CVAR, id="greedy"),
     ],
 )
@@ -115,18 +125,94 @@ def test_the_counts_of_some_episodes_update_as_the_episodes_do(build, agent, mea
             if decision.executed is None:
                 visits = counted(to_host(played), problem.mdp, levels)
             else:
-                each = [
-                    counted(jax.tree.map(lambda a, h=h: a[:, h], to_host(played)), problem.mdp, levels)
-                    for h in range(3)
-                ]
+                each = [counted(member(to_host(played), np.s_[:, first]), problem.mdp, levels) for first in range(3)]
                 visits = jax.tree.map(lambda *parts: np.stack(parts), *each)
             found = leap(context, state, decision, visits, key)
             jax.tree.map(functools.partial(np.testing.assert_allclose, atol=1e-9), *map(comparable, (found, expected)))
             state = expected
 
 
-def comparable(state):
-    """Leave out what is only one of many ways to store the same fit."""
-    if hasattr(state, "root"):
-        return plain((state.theta, state.root.total @ state.root.total.mT, state.log_det))
-    return plain((state.losses, state.distance) if hasattr(state, "gram") else state)
+@pytest.mark.parametrize(
+    "agent",
+    [agents.RSDisRLM(), slow(agents.RSDisRLM("lsr")), slow(agents.RSDisRLV()), agents.RSDisRLV("lsr")],
+    ids=["m-mle", "m-lsr", "v-mle", "v-lsr"],
+)
+def test_near_candidates_are_told_apart_after_10_to_the_15_episodes(agent):
+    """Three coins are about 10⁻⁷ from the truth, which puts them near the radius. The sums are redone in fractions."""
+    heads = np.array([0.9, 0.3 - 2e-7, 0.3, 0.3 + 1e-7, 0.3 + 3e-7])
+    laws = np.stack([1 - heads, heads], 1)
+    coins = hypotheses.ModelClass.of(from_arrays([[[1.0]]], [0, 1], reward_probs=[[law]], horizon=1) for law in laws)
+    classes = {"values": hypotheses.ValueClass.of(coins[2], [laws[:, None, None]]), "models": coins}
+    with jax.enable_x64():
+        agent, context = learner(Problem(coins[2], policies=hypotheses.all_policies(coins[2]), **classes), agent)
+        state, codes = agent.init(context, KEY), np.arange(2).reshape(1, 1, 1, 2)
+
+        @jax.jit
+        def leap(state, episodes):
+            visits = Visits(episodes, episodes / 10 * (7 - 4 * codes), 0 * codes, codes)
+            return agent.update_many(context, state, agent.plan(context, state, KEY), visits, KEY)
+
+        state = functools.reduce(leap, np.diff([0, 1e5, 1e10, 1e14, 1e15]), state)
+        found = np.ravel(agent.estimator.violation(context.prepared.for_estimator(context), state, 0.0))
+    if isinstance(agent.estimator, agents.ModelLSR | agents.ValueLSR):
+        expected = 1e15 * (heads - 0.3) ** 2
+    else:
+        logs = coins.log_probs[0, 0, 0, :2].T if isinstance(agent, agents.RSDisRLM) else np.log(laws)
+        sums = [-(10**14) * (7 * Fraction(tails) + 3 * Fraction(heads)) for tails, heads in logs]
+        expected = [float(each - min(sums)) for each in sums]
+    assert 5 < expected[3] < expected[4] < 500
+    np.testing.assert_allclose(found, expected, rtol=1e-6, atol=1e-5)
+
+
+def test_the_draws_of_many_transitions_are_multinomial():
+    rows, probs = 4000, np.array([0.5, 0.0, 0.3, 0.2 - 1e-12, 1e-12])
+    with jax.enable_x64():
+        steps, counts = [jnp.tile(probs, (rows, 1))] * 3, jnp.array([3, 2e12, 0])
+        draw = jax.jit(lambda: sum_over_draws(KEY, steps, counts, lambda _, z, n: n[:, None] * jax.nn.one_hot(z, 5)))
+        few, many, none = to_host(draw())
+    kinds, seen = np.unique(few, axis=0, return_counts=True)
+    assert scipy.stats.chisquare(seen, rows * scipy.stats.multinomial.pmf(kinds, 3, probs)).pvalue > 1e-3
+    assert set(many.sum(1)) == {2e12}
+    assert not many[:, 1].any()
+    assert not none.any()
+    assert scipy.stats.kstest((many[:, 2] - 0.6e12) / np.sqrt(2e12 * 0.21), "norm").pvalue > 1e-3
+    assert many[:, 4].mean() == pytest.approx(2, abs=0.08)
+
+
+@pytest.mark.slow
+def test_the_drawn_targets_give_each_candidate_its_expected_loss():
+    """At 10¹⁴ visits to each cell, the loss is the cross-entropy from the Bellman image of the next candidate."""
+    problem = values(False)
+    mdp, laws, rules = problem.mdp, problem.values.laws, problem.policies.rules
+    count = np.broadcast_to(1e14 * mdp.probability, (3, *mdp.probability.shape[1:]))
+    by_level = count[..., None] * np.tri(3)[:, None, None, None]
+    with jax.enable_x64():
+        agent, context = learner(problem, agents.RSDisRLV())
+        state = agent.init(context, KEY)
+        visits = Visits(1e14, by_level.sum(-1), mdp.next_state, mdp.shift, by_level=by_level)
+        leap = jax.jit(
+            lambda: agent.update_many(context, state, agent.plan(context, state, KEY), visits, KEY)[1].excess
+        )
+        found = np.asarray(leap()) / 1e14
+    for rule, following in np.ndindex(found.shape[:2]):
+        image = rsjax.bellman.backup(mdp, 1, np.broadcast_to(laws[2][following], (2, 3, 2, 2)), rules[2][rule])
+        expected = -(image * np.log(laws[1])).sum((1, 2, 3, 4))
+        np.testing.assert_allclose(found[rule, following], expected - expected.min(), atol=1e-5)
+
+
+class OwnUpdate(agents.ModelMLE):
+    def update(self, context, state, trajectory, **options):
+        return state
+
+
+class OnCounts(OwnUpdate):
+    update_many = OwnUpdate.update
+
+
+def test_an_estimator_leaps_only_with_an_update_many_that_goes_with_its_update():
+    assert agents.RSDisRLM(OnCounts()).can_leap
+    for agent in agents.RSDisRLM(OwnUpdate()), agents.RSDisRLV("lsr", planned_set=False):
+        assert not agent.can_leap
+    replan = agents.Replan(agents.RSDisRLM(OwnUpdate()), 2)
+    run = rsjax.simulate(envs.hidden_arm(gap=0.25, horizon=1), replan, "mean", KEY, episodes=8)
+    assert run.cumulative_regret[-1] == 8 * 0.25
