@@ -93,8 +93,7 @@ class Losses(Statistic):
     @property
     def excess(self) -> jax.Array:
         """Each total less the least."""
-        ruled_out = jnp.where(self.refuted, 0, self.lowest)[..., None]
-        return jnp.where(jnp.isinf(self.lowest)[..., None], ruled_out, self.totals - self.lowest[..., None])
+        return jnp.where(jnp.isinf(self.lowest)[..., None], 0, self.totals - self.lowest[..., None])
 
     @property
     def best(self) -> jax.Array:
@@ -112,7 +111,8 @@ class Losses(Statistic):
     def add(self, terms: jax.Array) -> Self:
         """The totals with one more loss for each candidate. A loss may be +inf."""
         totals = materialise(self.excess + terms)
-        lowest = least(totals)
+        waiting = jnp.isinf(self.lowest) & ~self.refuted  # Under a held guide, they start again at the next plan.
+        lowest = jnp.where(waiting, jnp.inf, least(totals))
         return type(self)(totals, lowest, self.refuted | jnp.isinf(lowest))
 
     def squared_errors(self, count: Array, predicted: jax.Array, target: Array) -> jax.Array:
