@@ -11,7 +11,7 @@ from rsjax.core import Array, Index, Node
 from rsjax.core.numerics import map_in_batches, running_total, total
 from rsjax.mdp import Trajectory, Visits
 from rsjax.mdp.rollout import inverse_cdf
-from rsjax.operators.binomial import binomial
+from rsjax.operators.binomial import share, words_of
 
 T = TypeVar("T")
 
@@ -67,26 +67,27 @@ class Transitions(Node):
         return total(each * self.share[step], -1)
 
 
-def _cells(visits: Visits) -> tuple[jax.Array, Callable[[Index], Transitions]]:
-    """The counts [H, cells, C], and a function from one of those cells for each step to its `Transitions`."""
+def _cells(visits: Visits) -> tuple[Array, Callable[[Index], Transitions]]:
+    """The counts [H, S, A, C, L], and a function from a flat index into [S, A, L] for each step to its transitions."""
     visits = visits.on_lattice()
-    count = jnp.moveaxis(visits.count[..., None] if visits.by_level is None else visits.by_level, -1, -2)
-    steps, flat = np.arange(len(count), dtype=np.int32), count.reshape(len(count), -1, count.shape[-1])
+    count = jnp.asarray(visits.count[..., None] if visits.by_level is None else visits.by_level)
+    steps, tables = np.arange(len(count), dtype=np.int32), (visits.next_state, visits.shift, visits.paid)
 
     def at(cell: Index) -> Transitions:
-        state, action, level = jnp.unravel_index(cell + 0 * steps, count.shape[1:-1])
-        tables = visits.next_state, visits.shift, visits.paid
+        state, action, level = jnp.unravel_index(cell + 0 * steps, (*count.shape[1:3], count.shape[4]))
         outcomes = jax.tree.map(lambda table: jnp.asarray(table)[steps % len(table), state, action], tables)
-        return Transitions(steps, state, level, action, *outcomes, flat[steps, cell])
+        return Transitions(steps, state, level, action, *outcomes, count[steps, state, action, :, level])
 
-    return flat, at
+    return count, at
 
 
 def map_cells(visits: Visits, term: Callable[[Transitions], T], entries: int) -> T:
     """`term` of every (state, action, level) at all H steps: [H, cells, ...]. A call takes `entries` numbers."""
     count, at = _cells(visits)
-    terms = map_in_batches(lambda cell: term(at(cell)), (jnp.arange(count.shape[1], dtype=jnp.int32),), entries)
-    return jax.tree.map(lambda each: jnp.swapaxes(each, 0, 1), terms)
+    cells = jnp.arange(count[0, :, :, 0].size, dtype=jnp.int32)
+    return jax.tree.map(
+        lambda each: each.swapaxes(0, 1), map_in_batches(lambda cell: term(at(cell)), (cells,), entries)
+    )
 
 
 def sum_over(visits: Visits, term: Callable[[Transitions, Index], T], *, by_outcome: bool = False) -> T:
@@ -96,18 +97,18 @@ def sum_over(visits: Visits, term: Callable[[Transitions, Index], T], *, by_outc
     `by_outcome`, each turn has one outcome of its cells.
     """
     count, at = _cells(visits)
-    seen = count.reshape(len(count), -1) > 0 if by_outcome else (count > 0).any(-1)
+    seen = (count.swapaxes(3, 4) if by_outcome else total(count, 3)).reshape(len(count), -1) > 0
     rank, size = jnp.cumsum(seen, 1, dtype=jnp.int32), seen.shape[1]
     order = jnp.zeros(seen.shape, jnp.int32).at[np.arange(len(seen))[:, None], jnp.where(seen, rank - 1, size)]
-    order = order.set(jnp.arange(size, dtype=jnp.int32), mode="drop")
+    order, last = order.set(jnp.arange(size, dtype=jnp.int32), mode="drop"), rank[:, -1:]
 
     def add(turn: Index, sums: T | None) -> T:
-        cell, column = jnp.divmod(order[:, turn], count.shape[-1] if by_outcome else 1)
+        cell, column = jnp.divmod(order[:, turn], count.shape[3] if by_outcome else 1)
         found = at(cell).outcome(column) if by_outcome else at(cell)
-        terms = term(found.replace(count=found.count * (turn < rank[:, -1:])), turn)
+        terms = term(found.replace(count=found.count * (turn < last)), turn)
         return terms if sums is None else jax.tree.map(jnp.add, sums, terms)
 
-    return jax.lax.fori_loop(0, rank[:, -1].max(), add, jax.tree.map(jnp.zeros_like, jax.eval_shape(add, 0, None)))
+    return jax.lax.fori_loop(0, last.max(), add, jax.tree.map(jnp.zeros_like, jax.eval_shape(add, 0, None)))
 
 
 def sum_over_draws(
@@ -129,9 +130,11 @@ def sum_over_draws(
         key, first, others = jax.random.split(key, 3)
         cdfs = [jnp.moveaxis(running_total(each), -1, 0) for each in probs]
         zs = list(map(inverse_cdf, cdfs, by_step(jax.random.uniform(first, left.shape))))
-        rest = [jnp.where(z[..., None] == np.arange(p.shape[-1]), 0, p) for p, z in zip(probs, zs, strict=True)]
-        now, then = (jnp.concatenate([total(p, -1).ravel() for p in each]) for each in (probs, rest))
-        left, before = binomial(others, jnp.maximum(left - 1, 0), then / jnp.where(now > 0, now, 1)), left
+        own = [p * (z[..., None] == np.arange(p.shape[-1])) for p, z in zip(probs, zs, strict=True)]
+        rest = list(map(jnp.subtract, probs, own))
+        masses = (jnp.concatenate([total(p, -1).ravel() for p in each]) for each in (rest, own))
+        rows = np.arange(len(left))
+        left, before = share(words_of(others), rows, 0 * rows, jnp.maximum(left - 1, 0), *masses), left
         terms = map(term, range(len(zs)), zs, by_step(before - left))
         return key, left, rest, list(map(jnp.add, sums, terms))
 
