@@ -18,7 +18,7 @@ SWEEPS = {  # The problem, the agent, the episodes, the seeds and other argument
     "leaps, machine replacement": (envs.machine_replacement, agents.OptimisticMDP(), 1e12, 2, PRESET),
     "every episode, zero-mean": (envs.zero_mean, LINEAR, 30_000, 128, {}),
     "every episode, lake": ("lake", LINEAR, 3000, 1, {}),
-    "every episode, taxi": ("taxi", LINEAR, 1500, 1, {}),
+    "every episode, taxi": ("taxi", agents.LinearCVaR(pooled=True), 30_000, 1, {}),
     "rare plans, lake": ("lake", agents.Replan(LINEAR, leap=False), 300_000, 1, PRESET),
     "doubling, lake": ("lake", agents.Replan(LINEAR, rule="doubling"), 100_000, 1, PRESET),
     "no table, trading": (envs.trading, agents.NeuralDisRL(), 3000, 1, {"reference": False}),
