@@ -12,13 +12,15 @@ import xarray as xr
 from rsjax import agents, hypotheses
 from rsjax.agents import Agent, RSDisRLM, RSDisRLV
 from rsjax.agents.confidence.sets import Ellipsoid, LikelihoodRegion
+from rsjax.agents.replan import learner_of
 from rsjax.analysis.results import values_at
 from rsjax.bellman.planners import single_risk
-from rsjax.core import Array, InputError, check_count, is_traced, memory_budget
-from rsjax.core.checks import short_list
+from rsjax.core import Array, InputError, is_traced, memory_budget
+from rsjax.core.checks import check_episodes, short_list
 from rsjax.core.numerics import Sum, once_on_host
 from rsjax.hypotheses import Bounds
 from rsjax.hypotheses.base import SAME
+from rsjax.hypotheses.covers import NOISE
 from rsjax.mdp import ProblemLike, Task, as_mdp, as_problem
 from rsjax.mdp.model import require_horizon
 from rsjax.mdp.unrounded import problem_on_its_lattice
@@ -28,7 +30,7 @@ from rsjax.risk import RiskMeasure, parse
 from rsjax.sweep.arguments import Agents, Problems, Risks, SweepRequest
 from rsjax.sweep.results_file import configuration_of, played_as
 
-Episodes = int | Sequence[int] | np.ndarray
+Episodes = float | Sequence[float] | np.ndarray
 
 _THEOREMS: dict[type, str] = {Ellipsoid: "6.5", LikelihoodRegion: "6.6"}  # The estimators of infinite classes.
 _THEOREMS |= {agents.ModelLSR: "6.5", agents.ModelMLE: "6.6", agents.ValueLSR: "7.5", agents.ValueMLE: "7.6"}
@@ -79,7 +81,8 @@ class RegretRate:
         episodes: The counts k.
         rate: L√(dβk) at each count. The theorem multiplies it by unstated logarithms and a polynomial in H.
         trivial: As in `RegretBound`.
-        dimension: The witness rank, or the Bellman eluder dimension at ε = 1/K. Its upper end is d.
+        dimension: The witness rank, or the Bellman eluder dimension at ε = 1/K or 10⁻¹², if that is more. Its upper
+            end is d.
         radius: β or γ. The tight radius of an infinite class depends on the data, so the theorem's stands for it.
         lipschitz: L, the Lipschitz constant of the risk measure.
     """
@@ -107,7 +110,7 @@ def regret_bound(problem: ProblemLike, agent: Agent, risk: RiskMeasure | str, ep
         problem: The truth and its classes.
         agent: ``RSDisRLM("lsr")`` or ``RSDisRLV("lsr")``, with any radius and delta.
         risk: A risk measure, or its SPEC.
-        episodes: A count, or several. The largest is the length K of the run, which sets d and the "theory" radius.
+        episodes: A count up to 1e15, or several. The largest is the run's K, which sets d and the "theory" radius.
 
     >>> import rsjax
     >>> found = regret_bound(rsjax.envs.hidden_arm(), rsjax.agents.RSDisRLM("lsr"), "mean", [100, 10_000])
@@ -187,7 +190,7 @@ class _CoveredRun:
 
     def rate(self) -> RegretRate:
         if self.by_values:
-            dimension = hypotheses.bellman_eluder_dimension(self.problem, 1 / self.length)
+            dimension = hypotheses.bellman_eluder_dimension(self.problem, max(1 / self.length, NOISE))
         else:
             dimension = hypotheses.witness_rank(self.problem, self.risk)
         radius = float(self._radius("theory") if isinstance(own := self._radius(), str) else own)
@@ -219,17 +222,19 @@ def _counts(episodes: Any) -> np.ndarray:
     if not given:
         raise InputError("episodes is empty; give a number of episodes, or several.")
     counts = [count.item() if getattr(count, "ndim", None) == 0 else count for count in given]
-    return np.array([check_count("episodes", count, at_most=10**12) for count in counts], np.int64)
+    return np.array([check_episodes("episodes", count) for count in counts], np.int64)
+
+
+def _keeps_plans(agent: Agent) -> bool:
+    return isinstance(agent, agents.Replan) and agent.growth > 1  # The rule "doubling" has the default growth.
 
 
 def _learner(agent: object) -> RSDisRLM | RSDisRLV:
     if not isinstance(agent, Agent):
         raise InputError(f'agent is {agent!r}; give an agent such as agents.RSDisRLM("lsr").')
-    if isinstance(agent, agents.Replan):
-        if agent.rule != "growth" or agent.growth > 1:
-            raise NotCoveredError("Replan keeps old plans", "The theorems are for the agent alone.")
-        agent = agent.agent
-    if not isinstance(agent, RSDisRLM | RSDisRLV) or isinstance(agent, agents.RSDisRLLowRank):
+    if _keeps_plans(agent):
+        raise NotCoveredError("Replan keeps old plans", "Give its agent, for the theorem of a plan in every episode.")
+    if not isinstance(agent := learner_of(agent), RSDisRLM | RSDisRLV) or isinstance(agent, agents.RSDisRLLowRank):
         raise NotCoveredError(f"{type(agent).__name__} is not Algorithm 1 or 2", "Give RSDisRLM or RSDisRLV.")
     if np.ndim(agent.radius) or np.ndim(agent.delta):
         raise InputError("the agent holds several values of radius or delta; give one of each.")
@@ -247,14 +252,18 @@ class SweepTheorems:
         if not isinstance(problems, Mapping) and len(labels) > 1:
             raise InputError(f"the sweep had {len(labels)} problems; give them as a mapping from their labels.")
         specs = values_at(results.risk) if risks is None else risks
-        request = SweepRequest(problems, agents, specs, self._stored["episodes"], seeds=1, name=labels[0])
+        preset = results.attrs.get("preset") or None
+        request = SweepRequest(problems, agents, specs, self._stored["episodes"], 1, name=labels[0], preset=preset)
         self._originals = dict(zip(request.problems, request.originals, strict=True))
         # An agent's name is its label with the settings that were swept. Either may have been given as the label.
         self._agents = {name: entry.agent for entry in request.entries for name in (entry.label, entry.name)}
         self._problems, self._risks = request.problems, {risk.spec: risk for risk in request.risks}
 
     def of(self, problem: str, risk: str, agent: str, episodes: np.ndarray) -> RegretBound | RegretRate:
-        """One cell's bound or rate at these episodes, and last at the end of the sweep. It may be `NotCoveredError`."""
+        """One cell's bound or rate at these episodes, and last at the end of the sweep. It may be `NotCoveredError`.
+
+        Under `Replan` it is that of the learner alone, and its `theorem` says so.
+        """
         agent = played_as(self._results, agent, problem, risk)
         given = [("problems", problem, self._problems.get(problem)), ("agents", agent, self._agents.get(agent))]
         for kind, label, part in given:
@@ -266,9 +275,11 @@ class SweepTheorems:
             raise InputError(f"risks lacks {risk!r}; give the measures that rsjax.run was given.")
         if (problem, risk) not in self._checked:
             self._check_optimum(problem, risk)
-        counts = [*episodes, self._stored["episodes"]]
-        run = _CoveredRun(self._problems[problem], self._agents[agent], self._risks[risk], counts)
-        return run.bound() if run.theorem in _WITH_CONSTANTS else run.rate()
+        counts, played = [*episodes, self._stored["episodes"]], self._agents[agent]
+        run = _CoveredRun(self._problems[problem], learner_of(played), self._risks[risk], counts)
+        found = run.bound() if run.theorem in _WITH_CONSTANTS else run.rate()
+        caveat = ", which does not cover Replan," if _keeps_plans(played) else ""
+        return dataclasses.replace(found, theorem=found.theorem + caveat)
 
     def _check_optimum(self, problem: str, risk: str) -> None:
         """A description gives only a problem's sizes. Its optimum tells it from another seed or other parameters."""

@@ -85,6 +85,18 @@ def test_theorem_7_5_counts_the_regressions_of_each_step():
     np.testing.assert_allclose(found.printed, 2 * appendix_c(500, 2, 2, dimension, 40, 0.05))
 
 
+def test_the_bounds_and_rates_keep_their_formulas_up_to_1e15_episodes():
+    for k in (1e12, 1e15):
+        found = regret_bound(arms(), M_LSR.replace(radius="theory"), "mean", [1e3, k])
+        radius = 8 * math.log(16 / 0.05) + 4 * math.log(8 * k**2 / 0.05) ** 0.5
+        np.testing.assert_allclose(found.regret, [2 * appendix_c(each, 2, 2, 1, radius, 0.05) for each in (1e3, k)])
+        assert found.trivial.tolist() == [2e3, 2 * k]
+        # At ε = 1/K, rounding error must not pass for a further dimension.
+        rates = [regret_rate(arms(), agents.RSDisRLV(), "mean", each) for each in (1e4, k)]
+        assert rates[1].dimension == rates[0].dimension
+        np.testing.assert_allclose(rates[1].rate, rates[0].rate * math.sqrt(k / 1e4))
+
+
 def test_the_mle_theorems_are_rates_and_never_bounds():
     np.testing.assert_allclose(
         regret_rate(arms(), M_MLE, "mean", [1, 100]).rate, 2 * np.sqrt(np.log(40) * np.r_[1, 100])
@@ -177,6 +189,19 @@ def test_the_plot_draws_each_theorem_and_says_where_it_is_vacuous():
     (early,) = rsjax.plot.bound(sweep().sel(agent="m", episode=slice(1000)), problem=arms(), agents=AGENTS)
     np.testing.assert_allclose(curves(early, BOUND)[0], found.regret[found.episodes <= 1000])
     assert "vacuous at every episode shown" in " ".join(early.texts[0].get_text().split())
+
+
+@pytest.mark.slow
+def test_a_trillion_episodes_with_the_preset_are_drawn_under_the_theorem_of_the_learner_alone():
+    problem, learners = envs.hidden_arm(gap=1e-4), {"m": M_LSR}
+    runs = rsjax.run(problem, learners, ["mean"], episodes=1e12, seeds=2, preset="practical")
+    (ax,) = rsjax.plot.bound(runs, problem=problem, agents=learners)
+    found = regret_bound(problem, M_LSR, "mean", runs.episode.values)
+    np.testing.assert_allclose(curves(ax, BOUND)[0], found.regret)
+    assert "Theorem 6.5, which does not cover Replan, is vacuous up to" in " ".join(ax.texts[0].get_text().split())
+    assert (runs.cumulative_regret <= found.regret).all()
+    # Each episode adds gap² to the wrong model's distance, until that passes the radius. Meanwhile it loses H × gap.
+    np.testing.assert_allclose(runs.cumulative_regret.isel(episode=-1), 2 * found.radius / 1e-4, rtol=0.02)
 
 
 def test_the_plot_refuses_other_agents_and_problems_than_those_of_the_sweep():
