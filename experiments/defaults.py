@@ -89,7 +89,7 @@ def choose(label, out):
     (table, constants), grid = regrets(label, out), LEARNERS[label][1]
     table.to_csv(out / f"{label}.csv")
     score = np.exp(np.log(table).mean(axis=1)).to_numpy().reshape([len(values) for values in grid.values()])
-    score /= score.min()
+    score = score / score.min()
     chosen = min(np.argwhere(score <= MARGIN), key=lambda index: (-index.sum(), score[*index]))
     (first, rows), (second, columns) = [*grid.items(), ("score", [""])][:2]
     cells = (

@@ -19,7 +19,7 @@ def main():
         contests = {
             "linear-cvar": (linear, agents.LinearCVaR()),
             "linear-cvar, one-hot": (plain, agents.LinearCVaR()),
-            "optimistic-mdp": (plain, agents.OptimisticMDP()),
+            "optimistic-mdp": (plain, agents.OptimisticMDP(log_term="theory")),
         }
         rows.append([states])
         for label, (problems, agent) in contests.items():

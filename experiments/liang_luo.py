@@ -11,7 +11,7 @@ BONUSES = [0.03, 1.0]
 def main():
     out = options(__doc__).parse_args().out
     kinds = {"rodi": agents.RODI, "rsvi2": agents.RSVI2, "ucbvi": agents.UCBVI}
-    grids = {label: rsjax.Grid(kind(delta=0.005), bonus=BONUSES) for label, kind in kinds.items()}
+    grids = {label: rsjax.Grid(kind(delta=0.005, log_term="theory"), bonus=BONUSES) for label, kind in kinds.items()}
     results = rsjax.run(envs.liang_luo(), grids, "entropic:1.1", episodes=10_000, seeds=32, out=out)
     table, rows = analysis.summary(results).set_index("agent"), []
     for bonus in BONUSES:

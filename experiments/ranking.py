@@ -26,6 +26,7 @@ PLAIN = [
     "riverswim",
 ]
 WITH_CLASSES = ["random-models", "random-low-rank", "random-values"]
+THEORY = {"log_term": "theory"}
 SCALES, RADII = [0.001, 0.01, 0.1, 1.0], [0.1, 0.5, 2.5, 12.5]
 
 
@@ -34,14 +35,17 @@ def grids_for(problem, measure):
     in_rewards = [lattice.step * (lattice.span - 1) * scale for scale in (0.005, 0.05, 0.5, 5)]
     grids = {"posterior-sampling": Grid(agents.PosteriorSampling(), bonus=[0.25, 0.5, 1.0, 2.0])}
     if isinstance(measure, risk.Entropic):
-        return grids | {"rsvi2": Grid(agents.RSVI2(), bonus=SCALES), "rodi": Grid(agents.RODI(), bonus=SCALES)}
+        return grids | {
+            "rsvi2": Grid(agents.RSVI2(**THEORY), bonus=SCALES),
+            "rodi": Grid(agents.RODI(**THEORY), bonus=SCALES),
+        }
     grids |= {
         "linear-cvar": Grid(agents.LinearCVaR(), bonus=in_rewards),
-        "optimistic-mdp": Grid(agents.OptimisticMDP(), bonus=SCALES),
-        "cvar-ucbvi": Grid(agents.CVaRUCBVI(), bonus=SCALES),
-        "cvar-ucbvi bernstein": Grid(agents.CVaRUCBVI(bound="bernstein"), bonus=SCALES),
+        "optimistic-mdp": Grid(agents.OptimisticMDP(**THEORY), bonus=SCALES),
+        "cvar-ucbvi": Grid(agents.CVaRUCBVI(**THEORY), bonus=SCALES),
+        "cvar-ucbvi bernstein": Grid(agents.CVaRUCBVI(bound="bernstein", **THEORY), bonus=SCALES),
         "lsvi-ucb": Grid(agents.LSVIUCB(), bonus=in_rewards),
-        "ucbvi": Grid(agents.UCBVI(), bonus=SCALES),
+        "ucbvi": Grid(agents.UCBVI(**THEORY), bonus=SCALES),
     }
     if lattice.size <= 13 and problem.models is None:
         grids["neural-disrl"] = Grid(agents.NeuralDisRL(capacity=10_000, exploration=0), bonus=[0.1, 0.3, 1.0, 3.0])

@@ -69,7 +69,7 @@ def lsvi_ucb(sizes, history, phi, beta, lam):
     return tables
 
 
-def optimistic_mdp(sizes, history, bonus, log_term):
+def optimistic_mdp(sizes, history, bonus, log_term, warm_up):
     states, rewards = len(sizes.allowed), range(sizes.low, sizes.high + 1)
     value, tables = sizes.last_shortfall(), []
     for h in reversed(range(sizes.horizon)):
@@ -78,7 +78,7 @@ def optimistic_mdp(sizes, history, bonus, log_term):
         for s, a in sizes.pairs():
             seen = sizes.samples(history, h, s, a)
             outcomes = [] if seen else [(1.0, sizes.high, None)]
-            epsilon = bonus * math.sqrt(log_term / (2 * max(len(seen), 1)))
+            epsilon = bonus * math.sqrt(log_term / (2 * max(len(seen), 1))) + warm_up / max(len(seen), 1)
             moves = np.bincount([t for _, t in seen], minlength=states) / max(len(seen), 1)
             pays = np.array([sum(r == reward for r, _ in seen) for reward in rewards]) / max(len(seen), 1)
             lowered = np.diff(np.maximum(pays.cumsum() - epsilon, 0), prepend=0)
@@ -103,7 +103,7 @@ def _width(bound, optimistic, pessimistic, extent, log_term):
     return math.sqrt(2 * log_term * np.var(optimistic) / n) + math.sqrt(2 * log_term * gap / n) + extent * log_term / n
 
 
-def ucbvi(sizes, history, bonus, log_term, bound):
+def ucbvi(sizes, history, bonus, log_term, warm_up, bound):
     upper = lower = np.zeros(len(sizes.allowed))
     tables = []
     for h in reversed(range(sizes.horizon)):
@@ -113,6 +113,7 @@ def ucbvi(sizes, history, bonus, log_term, bound):
             if seen := sizes.samples(history, h, s, a):
                 optimistic, pessimistic = ([r + value[t] for r, t in seen] for value in (upper, lower))
                 width = bonus * _width(bound, optimistic, pessimistic, high - low, log_term)
+                width += (high - low) * warm_up / len(seen)
                 q[s, a], pessimistic_q[s, a] = (
                     min(np.mean(optimistic) + width, high),
                     max(np.mean(pessimistic) - width, low),
@@ -122,7 +123,7 @@ def ucbvi(sizes, history, bonus, log_term, bound):
     return tables
 
 
-def cvar_ucbvi(sizes, history, bonus, log_term, bound):
+def cvar_ucbvi(sizes, history, bonus, log_term, warm_up, bound):
     lower = upper = sizes.last_shortfall()
     extent, tables = sizes.horizon * (sizes.high - sizes.low), []
     for h in reversed(range(sizes.horizon)):
@@ -132,6 +133,7 @@ def cvar_ucbvi(sizes, history, bonus, log_term, bound):
             for column, y in enumerate(sizes.budgets(h)):
                 optimistic, pessimistic = ([value[y + r][t] for r, t in seen] or [0.0] for value in (lower, upper))
                 width = bonus * _width(bound, optimistic, pessimistic, extent, log_term)
+                width += extent * warm_up / len(optimistic)
                 worst = max(-y - (sizes.horizon - h) * sizes.low, 0)
                 q[s, a, column] = np.mean(optimistic) - width
                 pessimistic_q[s, a, column] = min(np.mean(pessimistic) + width, worst) if seen else worst
@@ -141,14 +143,14 @@ def cvar_ucbvi(sizes, history, bonus, log_term, bound):
     return tables
 
 
-def rsvi2(sizes, history, bonus, log_term, aversion):
+def rsvi2(sizes, history, bonus, log_term, warm_up, aversion):
     beta, states = -aversion, len(sizes.allowed)
     value, tables = np.zeros(states), []
     for h in reversed(range(sizes.horizon)):
         low, high = (sizes.horizon - h) * sizes.low, (sizes.horizon - h) * sizes.high
         q, cap = np.where(sizes.allowed, high, -np.inf), math.exp(beta * (high - low))
         for s, a in sizes.pairs():
-            if seen := sizes.samples(history, h, s, a):
+            if len(seen := sizes.samples(history, h, s, a)) > warm_up:
                 w = np.mean([math.exp(beta * (r + value[t] - low)) for r, t in seen])
                 b = bonus * abs(cap - 1) * math.sqrt(states * log_term / len(seen))
                 q[s, a] = low + math.log(min(cap, w + b) if beta > 0 else max(cap, w - b)) / beta
@@ -157,13 +159,14 @@ def rsvi2(sizes, history, bonus, log_term, aversion):
     return tables
 
 
-def rodi(sizes, history, bonus, log_term, aversion):
+def rodi(sizes, history, bonus, log_term, warm_up, aversion):
     value, tables = np.zeros(len(sizes.allowed)), []
     for h in reversed(range(sizes.horizon)):
         q = sizes.table(-np.inf)
         for s, a in sizes.pairs():
             seen = sorted(r + value[t] for r, t in sizes.samples(history, h, s, a))
-            left = moved = min(bonus * math.sqrt(2 * len(value) * log_term / len(seen)) / 2, 1) if seen else 1
+            c = bonus * math.sqrt(2 * len(value) * log_term / max(len(seen), 1))
+            left = moved = min(c / 2 + warm_up / len(seen), 1) if seen else 1
             mean = moved * math.exp(-aversion * (sizes.high + value.max()))
             for outcome in seen:
                 taken = min(left, 1 / len(seen))

@@ -45,11 +45,12 @@ RULES = {
 @pytest.mark.usefixtures("backend")
 def test_each_baseline_is_its_rule(name, states, outcomes, pooled):
     (agent, measure, rule), problem = RULES[name], awkward(states=states, outcomes=outcomes)
-    played = explore(problem, 40)
+    played, warm_up = explore(problem, 40), None if pooled or "bernstein" in name else 3.0 if "rsvi2" in name else 0.1
     with jax.enable_x64(True):
-        agent, estimate = learner(problem, agent.replace(bonus=0.05, log_term="theory", pooled=pooled), measure, 40)
-        events = (6 if name == "optimistic-mdp" else 3) * states * 2
-        expected = rule(sizes_of(problem, pooled), history_of(played), 0.05, np.log(events * 40 / 0.05))
+        settings = {"bonus": 0.05, "log_term": "theory" if pooled else None, "pooled": pooled, "warm_up": warm_up}
+        agent, estimate = learner(problem, agent.replace(**settings), measure, 40)
+        events = (6 if name == "optimistic-mdp" else 3) * states * 2 * (40 if pooled else 1)
+        expected = rule(sizes_of(problem, pooled), history_of(played), 0.05, np.log(events / 0.05), warm_up or 0)
         assert_same_q(jax.jit(estimate)(played), expected, 1e-9, slope=-(name == "optimistic-mdp"))
 
 

@@ -29,7 +29,7 @@ def hidden_state(observation):
 @pytest.mark.parametrize(
     ("agent", "one_hot"),
     [
-        (agents.LinearCVaR(), False),
+        (agents.LinearCVaR(bonus=0.1), False),
         (agents.LinearCVaR(bonus=0.3, pooled=True), True),
         (agents.LSVIUCB(bonus=0.5), False),
     ],
