@@ -24,23 +24,24 @@ PROBLEMS = {  # With their tail masses.
     "small-lake": (lambda: rsjax.load("gym:FrozenLake-v1", params={"desc": ["SFF", "FHF", "FFG"]}, horizon=20), [0.8]),
 }
 STYLES = {
-    "plain": {"episodes": 2000, "seeds": range(1000, 1002)},
-    "practical": {"episodes": 10**6, "seeds": range(1000, 1008), "preset": "practical"},
+    "plain": {"episodes": 2000, "seeds": 2},
+    "practical": {"episodes": 10**6, "seeds": 7, "preset": "practical"},
 }
+FIRST_SEED, MORE_SEEDS = 1000, {"history-matters": 8}  # Locking on is rare, and that problem's runs are cheap.
 MARGIN = 1.1
 OTHERS, OTHER_TAU = ["zero-mean", "machine-replacement"], 0.3
 
 # For each setting, the constants to try, from the least exploration to the most.
-WIDTHS, VISITS = [1 / 32, 1 / 16, 1 / 8, 1 / 4], [1 / 2, 1, 2, 4]
-COUNTING, BERNSTEIN = {"bonus": WIDTHS, "warm_up": VISITS}, {"bonus": [1 / 64, 1 / 32, 1 / 16, 1 / 8, 1 / 4, 1 / 2]}
+WIDTHS, VISITS = [1 / 16, 1 / 8, 1 / 4], [1 / 2, 1, 2]
+COUNTING, BERNSTEIN = {"bonus": WIDTHS, "warm_up": VISITS}, {"bonus": [1 / 32, 1 / 16, 1 / 8, 1 / 4]}
 LEARNERS = {
-    "linear-cvar": (agents.LinearCVaR(), {"bonus": WIDTHS, "regulariser": [1 / 4, 1 / 2, 1, 2]}),
+    "linear-cvar": (agents.LinearCVaR(), {"bonus": WIDTHS, "regulariser": VISITS}),
     "cvar-ucbvi": (agents.CVaRUCBVI(), COUNTING),
     "optimistic-mdp": (agents.OptimisticMDP(), COUNTING),
-    "ucbvi": (agents.UCBVI(), {"bonus": [1 / 8, 1 / 4, 1 / 2, 1], "warm_up": VISITS}),
-    "lsvi-ucb": (agents.LSVIUCB(), {"bonus": [1 / 4, 1 / 2, 1, 2], "regulariser": [1, 1 / 4, 1 / 16, 1 / 64]}),
-    "rsvi2": (agents.RSVI2(), {"bonus": [1 / 4, 1, 4, 16], "warm_up": [4, 8, 16, 32]}),
-    "rodi": (agents.RODI(), {"bonus": [1 / 16, 1 / 8, 1 / 4, 1 / 2], "warm_up": VISITS}),
+    "ucbvi": (agents.UCBVI(), {"bonus": [1 / 4, 1 / 2, 1], "warm_up": VISITS}),
+    "lsvi-ucb": (agents.LSVIUCB(), {"bonus": [1 / 2, 1, 2], "regulariser": [1, 1 / 4, 1 / 16]}),
+    "rsvi2": (agents.RSVI2(), {"bonus": [1 / 4, 2, 16], "warm_up": [2, 4, 8]}),
+    "rodi": (agents.RODI(), {"bonus": [1 / 8, 1 / 4, 1 / 2], "warm_up": VISITS}),
     "ucbvi bernstein": (agents.UCBVI(bound="bernstein"), BERNSTEIN),
     "cvar-ucbvi bernstein": (agents.CVaRUCBVI(bound="bernstein"), BERNSTEIN),
     "posterior-sampling": (agents.PosteriorSampling(), {"bonus": [0.5, 0.7, 1], "concentration": [1, 4]}),
@@ -79,7 +80,10 @@ def regrets(label, out):
                 for number, each in enumerate(candidates)
             }
             folder = out / label / style / f"{name} {measure.spec}"
-            results = rsjax.run(problem, learners, measure, record=how["episodes"] // 4, out=folder, **how)
+            seeds = range(FIRST_SEED, FIRST_SEED + how["seeds"] * MORE_SEEDS.get(name, 1))
+            results = rsjax.run(
+                problem, learners, measure, record=how["episodes"], out=folder, **how | {"seeds": seeds}
+            )
             columns[style, name, measure.spec] = final_regret(results)
     return pd.DataFrame(columns, candidates), tuple(constants)
 

@@ -72,8 +72,7 @@ class CountingAgent(Agent):
         elif bonus is None:
             width, visits = (one * unit for one, unit in zip(self._constants, self._units(task, risk), strict=True))
             bonus = width / jnp.sqrt(log_term)
-            # Pooled steps have H times the data, and repeat a mistake at every step, so they warm up for longer.
-            warm_up = visits * math.sqrt(task.horizon if self.pooled else 1) if warm_up is None else warm_up
+            warm_up = visits * unlucky_visits(task, self.pooled) if warm_up is None else warm_up
         return self.replace(bonus=1.0 if isinstance(bonus, str) else bonus, log_term=log_term, warm_up=warm_up)
 
     def init(self, context: Context, key: jax.Array) -> Counts:
@@ -118,7 +117,7 @@ class UCBVI(CountingAgent):
 
     bound: str = option("hoeffding", check_choice, choices=["hoeffding", "bernstein"])
 
-    _constants: ClassVar = 1 / 8, 1.0
+    _constants: ClassVar = 1 / 8, 1 / 2
     _bernstein: ClassVar = 1 / 16
 
     def objective(self, risk: RiskMeasure) -> RiskMeasure:
@@ -144,7 +143,7 @@ class CVaRUCBVI(CVaRAgent, CountingAgent):
 
     bound: str = option("hoeffding", check_choice, choices=["hoeffding", "bernstein"])
 
-    _constants: ClassVar = 1 / 8, 1.0
+    _constants: ClassVar = 1 / 8, 1 / 2
     _bernstein: ClassVar = 1 / 16
 
     def _units(self, task: Task, risk: CVaR) -> tuple[Scalar, Scalar]:
@@ -167,7 +166,7 @@ class OptimisticMDP(CVaRAgent, CountingAgent):
     reward. Next state and reward stay coupled as they were observed.
     """
 
-    _constants: ClassVar = 1 / 8, 1.0
+    _constants: ClassVar = 1 / 8, 1 / 2
 
     def _events(self, task: Task) -> int:
         return 6 * task.num_states * task.num_actions
@@ -212,7 +211,7 @@ class RODI(CountingEntropicAgent):
     learned too, so outcomes are ordered by r + V(s′), and the best is the highest reward followed by the best state.
     """
 
-    _constants: ClassVar = 1 / 8, 1.0
+    _constants: ClassVar = 1 / 8, 1 / 2
 
     def _units(self, task: Task, risk: Entropic) -> tuple[Scalar, Scalar]:
         return 1 / math.sqrt(task.num_states), 1.0
@@ -228,6 +227,14 @@ class RODI(CountingEntropicAgent):
             return greedy_maximum(task, step, certainty_equivalent(*moved, context.risk.aversion))
 
         return Decision(markov_induction(task, back_up).policy)
+
+
+def unlucky_visits(task: Task, pooled: bool | None) -> float:
+    """How many worst outcomes a default forgives an action: one in each step's statistics, and four that they share.
+
+    With fewer separate steps, exploring costs less, and a mistake costs a larger part of the return.
+    """
+    return 1 + 4 / (1 if pooled else task.horizon)
 
 
 def _one_step(task: Task) -> float:

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from rsjax.agents.counting import unlucky_visits
 from rsjax.agents.protocol import Agent, Context, CVaRAgent, Decision, Task, number, option, resolved
 from rsjax.core import InputError, Scalar, TooLargeError, check_flag, is_traced, static
 from rsjax.features.basis import symmetric_square
@@ -108,7 +109,7 @@ class LinearCVaR(CVaRAgent, RidgeAgent):
     pooled: bool | None = option(None, check_flag, kw_only=True)
     capacity: int | str = static(default=_CAPACITY, kw_only=True)
 
-    _constants: ClassVar = 1 / 8, 1.0
+    _constants: ClassVar = 1 / 8, 1 / 2
 
     def _theory(self, task: Task, episodes: int) -> Scalar:
         span, size = task.reward_span, task.num_features**2
@@ -119,7 +120,7 @@ class LinearCVaR(CVaRAgent, RidgeAgent):
         if not task.tabular:
             return task.reward_width / 20, 1.0
         tau = 1.0 if (tail := form_of(risk).tau) is None else tail
-        visits = self._constants[1] / tau * math.sqrt(task.horizon if self.pooled else 1)
+        visits = self._constants[1] * unlucky_visits(task, self.pooled) / tau
         return self._constants[0] * tau**0.5 * task.reward_width, visits * _mean_norm(task, 4)
 
     def prepare(self, task: Task, risk: RiskMeasure) -> Features:
