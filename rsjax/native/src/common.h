@@ -13,6 +13,8 @@ constexpr const char* kBadOutcome = "an outcome's next state or reward is out of
 template <class T, int Lanes>
 struct VectorOf {
   typedef T Type __attribute__((vector_size(sizeof(T) * Lanes)));
+  // Unlike a memcpy, a store of this type is known to change nothing but numbers of type T.
+  typedef T Unaligned __attribute__((vector_size(sizeof(T) * Lanes), aligned(sizeof(T))));
 };
 template <class Real>
 constexpr int kLanes = kVectorBytes / sizeof(Real);
@@ -21,14 +23,22 @@ using Vector = typename VectorOf<Real, kLanes<Real>>::Type;
 
 template <class Real>
 Vector<Real> load(const Real* from) {
-  Vector<Real> vector;
-  memcpy(&vector, from, sizeof vector);
-  return vector;
+  return *reinterpret_cast<const typename VectorOf<Real, kLanes<Real>>::Unaligned*>(from);
 }
 
 template <class Real>
 void store(Real* to, Vector<Real> vector) {
-  memcpy(to, &vector, sizeof vector);
+  *reinterpret_cast<typename VectorOf<Real, kLanes<Real>>::Unaligned*>(to) = vector;
+}
+
+// A vector of integers in a narrower type. The compiler has instructions for halving it, and takes other steps by lane.
+template <class Narrow, class Integers>
+auto narrowed(Integers wide) {
+  constexpr int bytes = sizeof wide[0], lanes = sizeof wide / bytes;
+  if constexpr (bytes == sizeof(Narrow)) return wide;
+  else if constexpr (bytes == 8) return narrowed<Narrow>(__builtin_convertvector(wide, typename VectorOf<int32_t, lanes>::Type));
+  else if constexpr (bytes == 4) return narrowed<Narrow>(__builtin_convertvector(wide, typename VectorOf<int16_t, lanes>::Type));
+  else return __builtin_convertvector(wide, typename VectorOf<int8_t, lanes>::Type);
 }
 
 // Bit i says whether from[i] is not 0, for one vector's worth of entries.
@@ -78,7 +88,7 @@ const char* run(const Call& call, Scratch& scratch) {
 // The most that a number may exceed `least` and still tie with it, as in rsjax.core.numerics.first_minimum.
 template <class Number, class Real>
 Number tie_limit(Number least, Real tolerance, Real scale) {
-  return least + tolerance * (scale + (least < 0 ? -least : least));
+  return least + tolerance * (scale + greater(least, -least));
 }
 
 template <class Real>
@@ -92,40 +102,49 @@ template <class Real>
 class OutcomeReader {
  public:
   OutcomeReader(const Model& model, Sizes sizes, Scratch& scratch)
-      : found(take<Outcome<Real>>(scratch, sizes.outcomes)), model_(model), sizes_(sizes) {}
+      : found(take<Outcome<Real>>(scratch, sizes.outcomes)),
+        model_(model),
+        sizes_(sizes),
+        bits_(63 - __builtin_clz(model.span)),
+        inverse_(((uint64_t(1) << bits_) - 1) / model.span + 1) {}
+
+  // Calls `use` with each.
+  template <class Use>
+  void for_each(int step, int64_t pair, Use use) {
+    if (model_.counted) for_each(at<int32_t>(model_.weight, step), step, pair, use);
+    else for_each(at<Real>(model_.weight, step), step, pair, use);
+  }
 
   // Fills `found`, and returns how many there are.
   int read(int step, int64_t pair) {
-    return model_.counted ? read(at<int32_t>(model_.weight, step), step, pair)
-                          : read(at<Real>(model_.weight, step), step, pair);
+    int count = 0;
+    for_each(step, pair, [&](Outcome<Real> seen) { found[count++] = seen; });
+    return count;
   }
 
   Outcome<Real>* const found;
   const char* error = nullptr;
 
  private:
-  template <class Weight>
-  int read(const Weight* weights, int step, int64_t pair) {
+  template <class Weight, class Use>
+  void for_each(const Weight* weights, int step, int64_t pair, Use use) {
     const int32_t* codes = at<int32_t>(model_.code, step);
-    const Real* divisors = at<Real>(model_.divisor, step);
+    const Real divisor = model_.divisor.data ? at<Real>(model_.divisor, step)[pair] : 1;
     const int64_t first = pair * sizes_.outcomes;
-    const int span = model_.span;
-    int count = 0;
-    for (int column = 0; column < sizes_.outcomes; column++) {
+    const int span = model_.span, columns = sizes_.outcomes, most = sizes_.states * span;
+    for (int column = 0; column < columns; column++) {
       const Weight weight = weights[first + column];
       if (weight == 0) continue;
-      const int code = codes ? codes[first + column] : column;
-      if (!within(code, int64_t(sizes_.states) * span)) {
-        error = kBadOutcome;
-        continue;
-      }
-      found[count++] = {code / span, code % span, column, divisors ? Real(weight) / divisors[pair] : Real(weight)};
+      const int code = codes ? codes[first + column] : column, state = code * inverse_ >> bits_;
+      if (within(code, most)) use({state, code - state * span, column, Real(weight) / divisor});
+      else error = kBadOutcome;
     }
-    return count;
   }
 
   const Model model_;
   const Sizes sizes_;
+  const int bits_;  // With these two, a code is divided by the span in one multiplication.
+  const uint64_t inverse_;
 };
 
 // One state's decision rule at one step.
@@ -146,6 +165,15 @@ class Rule {
 
   // Whether every level from this one on has the same action.
   bool constant_from(int level) const { return width_ == 1 || greater<int64_t>(level + offset_, 0) >= end_; }
+
+  // A quick test that this many levels have the same action. It may miss some that do.
+  template <int Levels>
+  bool constant_on(int level) const {
+    if (constant_from(level)) return true;
+    if (wide_ || !within(level + offset_, end_ - Levels + 1)) return false;
+    const int8_t* actions = static_cast<const int8_t*>(row_) + first_ + level + offset_;
+    return !memcmp(actions, actions + 1, Levels - 1);
+  }
 
  private:
   int entry(int64_t column) const {

@@ -2,6 +2,7 @@
 // every instruction set gives the same bits.
 #include "kernels.h"
 
+#include <float.h>
 #include <math.h>
 #include <string.h>
 #ifdef __AVX2__

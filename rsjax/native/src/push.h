@@ -1,7 +1,7 @@
 // The law of the return under a deterministic policy. Its definition is rsjax.operators.push.
 //
 // Each state keeps the range of levels that hold mass. The range is read in chunks: an empty chunk is passed over, and
-// any other is pushed through the outcomes of just those actions that are taken in it.
+// any other is split into a part for each action that is taken in it. Consecutive parts of one action move together.
 
 template <class Real>
 class Push {
@@ -17,6 +17,8 @@ class Push {
       masses_[i] = take<Real>(scratch, sizes_.states * stride_);
       ranges_[i] = take<Range>(scratch, sizes_.states);
     }
+    parts_ = take<Real>(scratch, stride_ + kChunk);
+    levels_ = take<int>(scratch, stride_ / kChunk + 1);
   }
 
   // Mass and ranges are cleared as they are read, so the scratch memory is all 0 again at the end.
@@ -44,66 +46,74 @@ class Push {
     const Range range = ranges_[step_ & 1][state];
     ranges_[step_ & 1][state] = {};
     const Rule rule(call_.rules, call_.offset, sizes_.states, step_, state);
+    Real* mass = masses_[step_ & 1] + state * stride_;
+    if (range.end - range.begin == 1) {
+      const Real single = mass[range.begin];
+      mass[range.begin] = 0;
+      return spread(state, rule.action(range.begin), range, [&](Real* to, Real chance) { to[range.begin] += chance * single; });
+    }
+    int count = 0, action = 0;
+    Range held = {};
+    auto move_parts = [&] {
+      spread(state, action, held, [count, parts = parts_, levels = levels_](Real* to, Real chance) {
+        for (int i = 0; i < count; i++)
+          for (int lane = 0; lane < kChunk; lane += kLanes<Real>)
+            store(to + levels[i] + lane, load(to + levels[i] + lane) + chance * load(parts + i * kChunk + lane));
+      });
+      count = 0;
+    };
     for (int level = range.begin; level < range.end; level += kChunk) {
-      Real* chunk = masses_[step_ & 1] + state * stride_ + level;
-      if (range.end - level == 1) {
-        if (*chunk != 0) spread(state, rule.action(level), level, chunk, 1);
-        *chunk = 0;
-        break;
-      }
       unsigned left = 0;
-      for (int lane = 0; lane < kChunk; lane += kLanes<Real>) left |= nonzero_lanes(chunk + lane) << lane;
+      for (int lane = 0; lane < kChunk; lane += kLanes<Real>) left |= nonzero_lanes(mass + level + lane) << lane;
       if (!left) continue;
-      const bool constant = rule.constant_from(level);
+      const bool constant = rule.constant_on<kChunk>(level);
       while (left) {
-        const int action = rule.action(level + __builtin_ctz(left));
+        const int first = level + __builtin_ctz(left), taken = rule.action(first);
         unsigned lanes = constant ? left : 0;
         for (unsigned rest = left & ~lanes; rest; rest &= rest - 1)
-          if (rule.action(level + __builtin_ctz(rest)) == action) lanes |= rest & -rest;
-        left &= ~lanes;
-        spread(state, action, level, chunk, lanes);
+          if (rule.action(level + __builtin_ctz(rest)) == taken) lanes |= rest & -rest;
+        if (count && taken != action) move_parts();
+        left &= ~lanes, action = taken, held = {count ? held.begin : first, level + 32 - __builtin_clz(lanes)};
+        Real* part = parts_ + count * kChunk;
+        if (constant) memcpy(part, mass + level, sizeof(Real) * kChunk);
+        else for (int lane = 0; lane < kChunk; lane++) part[lane] = lanes & 1 << lane ? mass[level + lane] : 0;
+        levels_[count++] = level;
       }
-      memset(chunk, 0, sizeof(Real) * kChunk);
+      for (int lane = 0; lane < kChunk; lane += kLanes<Real>) store(mass + level + lane, Vector<Real>{});
     }
+    if (count) move_parts();
   }
 
-  // Moves the mass in some lanes of a chunk. An action that does not exist loses it.
-  void spread(int state, int action, int level, const Real* chunk, unsigned lanes) {
+  // Calls `add` with each outcome's row of mass, moved by its shift, and its chance. An action that does not exist
+  // loses its mass.
+  template <class Add>
+  void spread(int state, int action, Range held, Add add) {
     if (!within(action, sizes_.actions)) return;
     const int64_t first = (int64_t(state) * sizes_.actions + action) * sizes_.outcomes;
     const int32_t* next_state = at<int32_t>(call_.world.next_state, step_) + first;
-    const int32_t* shift = at<int32_t>(call_.world.shift, step_) + first;
+    const int32_t* shifts = at<int32_t>(call_.world.shift, step_) + first;
     const Real* probability = at<Real>(call_.world.probability, step_) + first;
-    const int begin = __builtin_ctz(lanes), end = 32 - __builtin_clz(lanes);
-    const bool single = end - begin == 1;
-    Real part[kChunk];
-    if (!single)
-      for (int lane = 0; lane < kChunk; lane++) part[lane] = chunk[lane] * Real(lanes >> lane & 1);
-
-    for (int outcome = 0; outcome < sizes_.outcomes; outcome++) {
-      const Real chance = probability[outcome];
-      if (chance == 0) continue;
-      if (!within(next_state[outcome], sizes_.states) || !within(shift[outcome], call_.returns - level - end + 1)) {
+    Real* const masses = masses_[~step_ & 1];
+    Range* const ranges = ranges_[~step_ & 1];
+    const int outcomes = sizes_.outcomes, states = sizes_.states, room = call_.returns - held.end + 1;
+    for (int outcome = 0; outcome < outcomes; outcome++) {
+      const int to = next_state[outcome], shift = shifts[outcome];
+      if (probability[outcome] == 0) continue;
+      if (!within(to, states) || !within(shift, room)) {
         error_ = kBadOutcome;
         continue;
       }
-      const int target = level + shift[outcome];
-      Real* to = masses_[~step_ & 1] + next_state[outcome] * stride_ + target;
-      if (single) {
-        to[begin] += chance * chunk[begin];
-      } else {
-        for (int lane = 0; lane < kChunk; lane += kLanes<Real>)
-          store(to + lane, load(to + lane) + chance * load(part + lane));
-      }
-      Range& range = ranges_[~step_ & 1][next_state[outcome]];
-      range = {range.end ? lesser(range.begin, target + begin) : target + begin, greater(range.end, target + end)};
+      add(masses + to * stride_ + shift, probability[outcome]);
+      const Range old = ranges[to];
+      ranges[to] = {lesser(old.end ? old.begin : INT32_MAX, held.begin + shift), greater(old.end, held.end + shift)};
     }
   }
 
   const PushCall call_;
   const Sizes sizes_;
   const int64_t stride_;
-  Real* masses_[2];
+  Real *masses_[2], *parts_;
+  int* levels_;  // The level at which each part's chunk begins.
   Range* ranges_[2];
   int step_;
   const char* error_ = nullptr;

@@ -4,17 +4,23 @@
 // plus one term for each outcome that has been seen, and a term reaches only as far as its next state's end. The tail
 // is the action with the least constant. Values are never negative, so the tail wins wherever its own terms have ended,
 // and only the columns before that are computed. For a state with an untried action that is usually none.
+//
+// In a wide row one action usually wins a whole block of columns, and the others are read only at its two ends. No Q
+// rises with the column, so each is at least its value at the right end. And up to the knee, where the first of their
+// terms reaches 0, they are all concave, so each is at least its chord. A proper model has no knee, but there no Q
+// falls by more than 1 a column.
 
 template <class Real>
 class Shortfall {
   using Reals = Vector<Real>;
   using Integers = decltype(Reals{} < Reals{});
   static constexpr int kVector = kLanes<Real>, kTile = 4 * kVector;
+  static constexpr int kBlock = 128, kStrip = 32;  // A block is made of strips. Neither follows the vector's width.
 
   // It can be read from column -margin_ to column end + kTile.
   struct Row {
     const Real* value;
-    int end;
+    int end, knee;
   };
   struct Term {
     const Real* source;
@@ -22,9 +28,9 @@ class Shortfall {
     int reach;
   };
   struct Choice {
-    const Term *begin, *end;
+    Term *begin, *end;
     Real constant;
-    int action, reach;
+    int action, reach, knee;
   };
 
  public:
@@ -44,17 +50,18 @@ class Shortfall {
     terms_ = take<Term>(scratch, int64_t(sizes_.actions) * (call.model.radius.data ? 3 : 1) * sizes_.outcomes);
     choices_ = take<Choice>(scratch, sizes_.actions);
     tile_ = take<Real>(scratch, int64_t(sizes_.actions) * kTile);
+    at_ends_ = take<Real>(scratch, 2 * sizes_.actions);
     by_state_ = take<Real>(scratch, sizes_.states);
     by_shift_ = take<Real>(scratch, call.model.span);
   }
 
   const char* run() {
     skipping_ = !call_.q && !has_negative_weight();
-    zero_ = finish(shared_ + margin_, 0);
+    zero_ = finish(shared_ + margin_, 0, 0);
     Real* last = shared_ + room(0) + margin_;
     const int end = -call_.first[sizes_.horizon];
     for (int column = 0; column < end; column++) last[column] = end - column;
-    const Row terminal = finish(last, end);
+    const Row terminal = finish(last, end, end);
     for (int state = 0; state < sizes_.states; state++) rows_[sizes_.horizon & 1][state] = terminal;
 
     for (step_ = sizes_.horizon - 1; step_ >= 0; step_--) {
@@ -90,11 +97,11 @@ class Shortfall {
   }
 
   // Writes the zeros after a row's end, and the margin before its first column.
-  Row finish(Real* value, int end) const {
+  Row finish(Real* value, int end, int knee) const {
     for (int column = 0; column < kTile; column += kVector) store(value + end + column, Reals{});
     const Real edge = value[0], slope = call_.proper;
     for (int column = -margin_; column < 0; column++) value[column] = edge - slope * column;
-    return {value, end || call_.proper ? end : -margin_};
+    return {value, end || call_.proper ? end : -margin_, call_.proper ? -margin_ : lesser(knee, end - 1)};
   }
 
   Row back_up(int state) {
@@ -103,11 +110,11 @@ class Shortfall {
     const bool* allowed = at<bool>(call_.allowed, step_) + pairs;
     const Real* bonus = at<Real>(call_.bonus, step_) + pairs;
 
-    Real least = INFINITY;
-    for (int action = 0; action < actions; action++) least = lesser<Real>(allowed[action] ? -bonus[action] : least, least);
-    const Real limit = tie_limit(least, tolerance_, Real(1));
-    int tail = 0;
-    while (tail < actions - 1 && !(allowed[tail] && -bonus[tail] <= limit)) tail++;
+    Real most = -INFINITY;
+    for (int action = 0; action < actions; action++) most = greater<Real>(allowed[action] ? bonus[action] : -INFINITY, most);
+    const Real least = -most, limit = tie_limit(least, tolerance_, Real(1));
+    int tail = actions - 1;
+    for (int action = tail - 1; action >= 0; action--) tail = allowed[action] & (-bonus[action] <= limit) ? action : tail;
     call_.rules.tails[index] = tail;
 
     unused_ = terms_;
@@ -117,49 +124,51 @@ class Shortfall {
     if (columns == 0) return zero_;
 
     // An action cannot win after one that has no terms and no greater constant.
-    int count = 0;
+    int count = 0, knee = INT32_MAX;
     Real bar = INFINITY;
     for (int action = 0; action < actions; action++) {
       if (!allowed[action] || -bonus[action] >= bar) continue;
       choices_[count] = action == tail ? of_tail : choice(pairs, action, -bonus[action]);
       if (skipping_ && choices_[count].reach == 0) bar = -bonus[action];
-      count++;
+      knee = lesser(knee, choices_[count++].knee);
     }
     if (call_.q)
       for (int64_t i = 0; i < int64_t(actions) * width_; i++) q_row(state, 0)[i] = INFINITY;
 
     Real* value = free_ + margin_;
-    int column = 0;
-    for (; columns - column > 3 * kVector; column += kTile) minimise<4>(state, count, column, value);
-    if (columns - column > kVector) minimise<2>(state, count, column, value), column += 2 * kVector;
-    if (columns > column) minimise<1>(state, count, column, value);
+    for (int column = 0; column < columns;) {
+      const int ahead = (knee - column >= kStrip ? knee : columns) - column;
+      const int stop = ahead < kStrip ? columns : column + lesser(ahead / kStrip * kStrip, kBlock);
+      if (skipping_ && columns > 2 * kStrip && ahead >= kStrip && one_wins(state, count, column, stop, stop <= knee, value)) column = stop;
+      for (; stop - column > 3 * kVector; column += kTile) minimise<4>(state, count, column, value);
+      if (stop - column > kVector) minimise<2>(state, count, column, value), column += 2 * kVector;
+      if (stop > column) minimise<1>(state, count, column, value), column += kVector;
+    }
 
-    int end = columns;
-    while (end >= kVector && !nonzero_lanes(value + end - kVector)) end -= kVector;
-    while (end > 0 && value[end - 1] == 0) end--;
+    int end = whole_vectors(columns);
+    while (end && !nonzero_lanes(value + end - kVector)) end -= kVector;
     if (end == 0) return zero_;
+    end = lesser(end - kVector + 32 - __builtin_clz(nonzero_lanes(value + end - kVector)), columns);
     free_ += room(end);
-    return finish(value, end);
+    return finish(value, end, knee);
   }
 
   Choice choice(int64_t pairs, int action, Real constant) {
-    Choice made = {unused_, nullptr, constant, action, 0};
-    const int count = reader_.read(step_, pairs + action);
+    Choice made = {unused_, unused_, constant, action, 0, INT32_MAX};
     if (call_.model.radius.data) {
-      add_optimistic_terms(made, count, at<Real>(call_.model.radius, step_)[pairs + action]);
+      add_optimistic_terms(made, reader_.read(step_, pairs + action), at<Real>(call_.model.radius, step_)[pairs + action]);
     } else {
-      for (const Outcome<Real>* seen = reader_.found; seen < reader_.found + count; seen++)
-        add_term(made, next_[seen->state], seen->shift, seen->weight);
+      reader_.for_each(step_, pairs + action, [&](Outcome<Real> seen) { add_term(made, next_[seen.state], seen.shift, seen.weight); });
     }
-    made.end = unused_;
+    unused_ = made.end;
     return made;
   }
 
   void add_term(Choice& made, Row next, int shift, Real weight) {
     const int reach = next.end - shift - moved_;
     if (reach <= 0 || weight == 0) return;
-    *unused_++ = {next.value + shift + moved_, weight, reach};
-    made.reach = greater(made.reach, reach);
+    *made.end++ = {next.value + shift + moved_, weight, reach};
+    made.reach = greater(made.reach, reach), made.knee = lesser(made.knee, next.knee - shift - moved_);
   }
 
   // The model of rsjax.operators.optimism. The absorbing state's values are 0 in the window, so the mass that goes
@@ -185,21 +194,69 @@ class Shortfall {
     for (auto seen = begin; seen < end; seen++) by_state_[seen->state] = by_shift_[seen->shift] = 0;
   }
 
+  Real q_at(const Choice& choice, int column) const {
+    Real q = choice.constant;
+    for (const Term* term = choice.begin; term < choice.end; term++)
+      if (column < term->reach) q += term->weight * term->source[column];
+    return q;
+  }
+
+  template <int Vectors>
+  static void evaluate(const Choice& choice, int column, Reals (&q)[Vectors]) {
+    for (Reals& part : q) part = choice.constant - Reals{};
+    for (const Term* term = choice.begin; term < choice.end; term++)
+      if (column < term->reach)
+        for (int v = 0; v < Vectors; v++) q[v] += term->weight * load(term->source + column + v * kVector);
+  }
+
+  // Writes the values and actions of a block as if the best action of its first column won in all of them, and says
+  // whether it does.
+  bool one_wins(int state, int count, int first, int stop, bool concave, Real* value) {
+    Real *left = at_ends_, *right = at_ends_ + count;
+    int best = 0;
+    for (int i = 0; i < count; i++) {
+      left[i] = q_at(choices_[i], first), right[i] = q_at(choices_[i], stop);
+      best = left[i] < left[best] ? i : best;
+    }
+    Real from = FLT_MAX, to = FLT_MAX;  // A line that the others never go below. Earlier ones must not even tie.
+    for (int i = 0; i < count; i++) {
+      if (i == best) continue;
+      const Real slack = i < best ? -2 * tolerance_ : 0;
+      const bool steep = call_.proper && 2 * (left[i] - right[i]) > stop - first;
+      from = lesser(from, tie_limit(concave || steep ? left[i] : right[i], slack, Real(1)));
+      to = lesser(to, tie_limit(steep ? left[i] - (stop - first) : right[i], slack, Real(1)));
+    }
+    if (left[best] > from || right[best] > to) return false;
+
+    constexpr int kVectors = kStrip < kTile ? kStrip / kVector : 4;
+    const Choice choice = choices_[best];
+    const Real slope = (from - to) / (stop - first);
+    Reals distance, excess = {};
+    for (int lane = 0; lane < kVector; lane++) distance[lane] = -lane;
+    distance += Real(stop - first);
+    for (int column = first; column < stop; column += kVectors * kVector) {
+      Reals q[kVectors];
+      evaluate(choice, column, q);
+      for (int v = 0; v < kVectors; v++, distance -= kVector) {
+        excess = greater(excess, q[v] - (to + slope * distance));
+        store(value + column + v * kVector, greater(q[v], Reals{}));
+      }
+    }
+    const Integers action = Integers{} + choice.action;
+    for (int column = first; column < stop; column += kVector) write_actions(state, column, action);
+    store(tile_, excess);
+    return !nonzero_lanes(tile_);
+  }
+
   // The values and actions of this many vectors of columns.
   template <int Vectors>
   void minimise(int state, int count, int column, Real* value) {
     Reals least[Vectors];
     for (Reals& part : least) part = Reals{} + Real(INFINITY);
     for (int i = 0; i < count; i++) {
-      Reals q[Vectors] = {};
-      for (const Term* term = choices_[i].begin; term < choices_[i].end; term++)
-        if (column < term->reach)
-          for (int v = 0; v < Vectors; v++) q[v] += term->weight * load(term->source + column + v * kVector);
-      for (int v = 0; v < Vectors; v++) {
-        q[v] += choices_[i].constant;
-        least[v] = lesser(q[v], least[v]);
-        store(tile_ + i * kTile + v * kVector, q[v]);
-      }
+      Reals q[Vectors];
+      evaluate(choices_[i], column, q);
+      for (int v = 0; v < Vectors; v++) least[v] = lesser(q[v], least[v]), store(tile_ + i * kTile + v * kVector, q[v]);
     }
     Reals limit[Vectors];
     Integers best[Vectors];
@@ -207,24 +264,29 @@ class Shortfall {
       store(value + column + v * kVector, greater(least[v], Reals{}));
       limit[v] = tie_limit(least[v], tolerance_, Real(1)), best[v] = Integers{};
     }
-    for (int i = count - 1; i >= 0; i--)
-      for (int v = 0; v < Vectors; v++)
-        best[v] = load(tile_ + i * kTile + v * kVector) <= limit[v] ? Integers{} + choices_[i].action : best[v];
-    for (int v = 0; v < Vectors; v++) {
-      if (call_.rules.wide) write_actions<int32_t>(state, column + v * kVector, best[v]);
-      else write_actions<int8_t>(state, column + v * kVector, best[v]);
+    for (int i = count - 1; i >= 0; i--) {
+      const Integers action = Integers{} + choices_[i].action;
+      for (int v = 0; v < Vectors; v++) best[v] = load(tile_ + i * kTile + v * kVector) <= limit[v] ? action : best[v];
     }
+    for (int v = 0; v < Vectors; v++) write_actions(state, column + v * kVector, best[v]);
     for (int i = 0; call_.q && i < count; i++)
       memcpy(q_row(state, choices_[i].action) + column, tile_ + i * kTile,
              sizeof(Real) * lesser(Vectors * kVector, width_ - column));
   }
 
-  template <class Action>
   void write_actions(int state, int column, Integers best) const {
-    const auto actions = __builtin_convertvector(best, typename VectorOf<Action, kVector>::Type);
-    Action* to = static_cast<Action*>(call_.rules.rows[step_]) + int64_t(state) * width_ + column;
-    if (column + kVector <= width_) memcpy(to, &actions, sizeof actions);
-    else memcpy(to, &actions, sizeof(Action) * (width_ - column));
+    if (call_.rules.wide) write_as<int32_t>(int64_t(state) * width_ + column, best);
+    else write_as<int8_t>(int64_t(state) * width_ + column, best);
+  }
+
+  // A vector may run over into the rows of later states, which are written afterwards.
+  template <class Action>
+  void write_as(int64_t index, Integers best) const {
+    const auto actions = narrowed<Action>(best);
+    Action* to = static_cast<Action*>(call_.rules.rows[step_]) + index;
+    const int64_t left = int64_t(sizes_.states) * width_ - index;
+    if (left >= kVector) memcpy(to, &actions, sizeof actions);
+    else memcpy(to, &actions, sizeof(Action) * left);
   }
 
   Real* q_row(int state, int action) const {
@@ -237,7 +299,7 @@ class Shortfall {
   const Real tolerance_;
   int margin_ = 0;
   bool skipping_;
-  Real *buffers_[2], *shared_, *tile_, *by_state_, *by_shift_;  // The last two are all 0 between uses.
+  Real *buffers_[2], *shared_, *tile_, *at_ends_, *by_state_, *by_shift_;  // The last two are all 0 between uses.
   Row *rows_[2], zero_;
   Term *terms_, *unused_;
   Choice* choices_;
