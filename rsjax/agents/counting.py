@@ -7,8 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from rsjax.agents.protocol import Agent, Context, CVaRAgent, Decision, entropic_objective, number, option, resolved
-from rsjax.core import Array, Index, InputError, Scalar, check_choice, check_flag
-from rsjax.core.numerics import at_step, running_total
+from rsjax.core import InputError, Scalar, check_choice, check_flag
 from rsjax.mdp import Task, Trajectory
 from rsjax.operators import (
     Counts,
@@ -18,10 +17,8 @@ from rsjax.operators import (
     hoeffding_bonus,
     value_iteration,
 )
-from rsjax.operators.induction import Greedy
-from rsjax.operators.markov import greedy_maximum, markov_induction, targets_of
+from rsjax.operators.markov import moved_mass_iteration
 from rsjax.risk import CVaR, Entropic, Mean, RiskMeasure
-from rsjax.risk.entropic import certainty_equivalent
 
 
 class CountingAgent(Agent):
@@ -217,16 +214,9 @@ class RODI(CountingEntropicAgent):
         return 1 / math.sqrt(task.num_states), 1.0
 
     def plan(self, context: Context[Entropic], state: Counts, key: jax.Array) -> Decision:
-        task, model = context.task, state.model()
+        task = context.task
         mass = jnp.where(state.visits() > 0, jnp.minimum(self._width(state, task.num_states / 2), 1), 1)
-        highest_reward = jnp.asarray(task.step_range[1])
-
-        def back_up(step: Index, value: jax.Array) -> Greedy:
-            seen, best = model.at(step), highest_reward[step] + value.max()
-            moved = _move_mass(targets_of(task, step, seen, value), seen.weight, at_step(mass, step)[..., None], best)
-            return greedy_maximum(task, step, certainty_equivalent(*moved, context.risk.aversion))
-
-        return Decision(markov_induction(task, back_up).policy)
+        return Decision(moved_mass_iteration(task, state.model(), mass, context.risk.aversion).policy)
 
 
 def unlucky_visits(task: Task, pooled: bool | None) -> float:
@@ -240,12 +230,3 @@ def unlucky_visits(task: Task, pooled: bool | None) -> float:
 def _one_step(task: Task) -> float:
     """The range of one reward, as a share of the return's."""
     return min(task.reward_width / (task.return_range[1] - task.return_range[0] or math.inf), 1.0)
-
-
-def _move_mass(outcome: jax.Array, probs: Array, mass: jax.Array, best: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """The outcomes and probabilities [S, A, C + 1] after `mass` has gone from the lowest outcomes to `best`."""
-    order = jnp.argsort(outcome, -1)
-    outcome = jnp.broadcast_to(jnp.take_along_axis(outcome, order, -1), probs.shape)
-    probs = jnp.take_along_axis(probs, order.reshape((1,) * (3 - order.ndim) + order.shape), -1)
-    kept = jnp.where(mass < 1, jnp.clip(running_total(probs) - mass, 0, probs), 0)
-    return jnp.append(outcome, jnp.full_like(mass, best), -1), jnp.append(kept, mass, -1)

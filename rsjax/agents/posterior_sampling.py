@@ -11,7 +11,7 @@ from rsjax.agents.protocol import Agent, Context, Decision, Task, number, option
 from rsjax.bellman.planners import planner_for
 from rsjax.core import InputError, PyTree, Scalar, check_choice, check_flag
 from rsjax.hypotheses import optimal_plans
-from rsjax.mdp import MDP, Labels, Policy, Trajectory
+from rsjax.mdp import MDP, Labels, Policy, Trajectory, Visits
 from rsjax.operators import (
     Counts,
     OutcomeWeights,
@@ -41,7 +41,7 @@ class PosteriorSampling(Agent):
     prior: str = option("dirichlet", check_choice, choices=["dirichlet", "models"])
     bonus: Scalar = number(1.0, at_least=1e-6)
     concentration: Scalar = number(1.0, at_least=1e-6, at_most=1e12)
-    pooled: bool = option(False, check_flag)
+    pooled: bool | None = option(None, check_flag)
 
     def objective(self, risk: RiskMeasure) -> RiskMeasure:
         if self.prior == "models" or planner_for(risk).traceable:
@@ -64,7 +64,7 @@ class PosteriorSampling(Agent):
     def init(self, context: Context, key: jax.Array) -> PyTree:
         if self.prior == "models":
             return jnp.zeros(len(context.task.models))
-        return Counts.empty(context.task, pooled=self.pooled, dense=not context.task.true_rewards)
+        return Counts.empty(context.task, pooled=bool(self.pooled), dense=not context.task.true_rewards)
 
     def _draw_model(self, task: Task, state: Counts, key: jax.Array) -> OutcomeWeights:
         """A model with weight on every next state and every shift that its step can pay."""
@@ -94,13 +94,15 @@ class PosteriorSampling(Agent):
         return Decision(context.prepared.played._entry(choice), choice=choice)
 
     def update(
-        self, context: Context, state: PyTree, decision: Decision, trajectory: Trajectory, key: jax.Array
+        self, context: Context, state: PyTree, decision: Decision, trajectory: Trajectory | Visits, key: jax.Array
     ) -> PyTree:
         if self.prior == "dirichlet":
             return state.add(context.task, trajectory)
         updated = state + context.task.models.log_likelihood(trajectory)
         # An episode that every model rules out says nothing about which is nearest.
         return jnp.where(jnp.isfinite(updated.max()), updated - updated.max(), state)
+
+    update_many = update
 
 
 def _optimal_policy(context: Context, model: OutcomeWeights) -> Policy:

@@ -7,8 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from rsjax import native
-from rsjax.core import Index, InputError, Node, PyTree, Scalar
-from rsjax.core.numerics import at_step, backward, first_maximum, stages, tie_tolerance
+from rsjax.core import Array, Index, InputError, Node, PyTree, Scalar
+from rsjax.core.numerics import at_step, backward, first_maximum, running_total, stages, tie_tolerance
 from rsjax.core.xla.tuning import materialise
 from rsjax.mdp import MDP, TablePolicy, Task, action_dtype
 from rsjax.mdp.reach import lattice_rewards
@@ -61,7 +61,28 @@ def value_iteration(
         raise InputError("value_iteration takes no radius, and with an aversion no features or Bernstein bonus.")
     if isinstance(bonus, BernsteinBonus):
         return _with_bernstein(task, model, bonus)
-    bonus = materialise(by_pair(task, "bonus", bonus))
+    return _iterate(task, model, materialise(by_pair(task, "bonus", bonus)), aversion)
+
+
+def moved_mass_iteration(task: Task, model: OutcomeWeights, mass: Scalar, aversion: Scalar) -> MarkovPlan:
+    """Maximise the entropic risk under `model`, after moving probability from the worst outcomes to the best.
+
+    Outcomes are ordered by r + V_{h+1}(s′). The best is the step's highest reward followed by the best state.
+
+    Args:
+        task: The sizes of the problem.
+        model: Probabilities, with no features.
+        mass: [T, S, A], or anything that broadcasts to it, from 0 to 1. It must be 1 for a pair with no weight.
+        aversion: That of the entropic risk.
+    """
+    model = checked(task, model, 0.0)
+    if model.features is not None or model.radius is not None:
+        raise InputError("moved_mass_iteration needs a model with no features and no radius, such as counts.model().")
+    return _iterate(task, model.replace(radius=by_pair(task, "mass", mass)), by_pair(task, "bonus", 0.0), aversion)
+
+
+def _iterate(task: Task, model: OutcomeWeights, bonus: jax.Array, aversion: Scalar | None) -> MarkovPlan:
+    """Either iteration. The mass to move is the model's radius."""
     if not has_kernel(task, model):
         return _definition(task, model, bonus, aversion)
     value, actions, q = native.dispatch(_kernel, _as_the_kernel_gives_it, sizes_of(task), model, bonus, aversion)
@@ -75,6 +96,9 @@ def _definition(task: Task, model: OutcomeWeights, bonus: jax.Array, aversion: S
         targets = targets_of(task, step, now, value)
         if aversion is None:
             return jnp.minimum(mean_of(now, targets if now.features is None else materialise(targets)) + more, high)
+        if now.radius is not None:
+            best = jnp.asarray(task.step_range[1])[step] + value.max()
+            return certainty_equivalent(*_move_mass(targets, now.weight, now.radius[..., None], best), aversion)
         fitted, capped = certainty_equivalent(targets, now.weight, aversion), more >= high - low
         move = _entropic_move(fitted - low, jnp.where(capped, 0, more), jnp.where(high > low, high - low, 1), aversion)
         return jnp.where(capped, high, jnp.minimum(fitted + move, high))
@@ -86,7 +110,8 @@ def _kernel(task: Task, model: OutcomeWeights, bonus: jax.Array, aversion: Scala
     """V at the first step, the actions [H, S, 1], and Q. That comes from a second call, which XLA drops if unread."""
     real, shape = bonus.dtype, (task.horizon, task.num_states, task.num_actions)
     least, (low, high) = task.lattice.step * np.array(task.lattice.low, float), task.to_go
-    arrays = *model._for_kernel(), bonus, task.allowed, *typed(real, least, low[:-1], high[:-1], aversion)
+    high = high[:-1] if model.radius is None else task.step_range[1]
+    arrays = *model._for_kernel(), bonus, task.allowed, *typed(real, least, low[:-1], high, aversion)
     attributes = {"span": np.int32(model.span), "unit": float(task.lattice.step), "tolerance": tie_tolerance(real)}
     results = [Shape(shape[1:2], real), Shape(shape[:2], np.int32)]
     value, actions = call("markov", arrays, results, **attributes)
@@ -111,6 +136,15 @@ def _with_bernstein(task: Task, model: OutcomeWeights, bonus: BernsteinBonus) ->
         return best._replace(value=(best.value, of_action(lower, best.action)))
 
     return markov_induction(task, back_up, copies=2)
+
+
+def _move_mass(outcome: jax.Array, probs: Array, mass: Array, best: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """The outcomes and probabilities [S, A, C + 1] after `mass` has gone from the lowest outcomes to `best`."""
+    order = jnp.argsort(outcome, -1)
+    outcome = jnp.broadcast_to(jnp.take_along_axis(outcome, order, -1), probs.shape)
+    probs = jnp.take_along_axis(probs, order.reshape((1,) * (3 - order.ndim) + order.shape), -1)
+    kept = jnp.where(mass < 1, jnp.clip(running_total(probs) - mass, 0, probs), 0)
+    return jnp.append(outcome, jnp.full_like(mass, best), -1), jnp.append(kept, mass, -1)
 
 
 def _entropic_move(fitted: jax.Array, bonus: jax.Array, extent: jax.Array, aversion: Scalar) -> jax.Array:

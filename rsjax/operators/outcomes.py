@@ -212,8 +212,9 @@ def check_episode(task: Task, trajectory: Trajectory) -> None:
 
 
 def has_kernel(task: Task, model: OutcomeWeights) -> bool:
-    """Whether a kernel serves this model. Features, and real weights on every outcome, leave it nothing to skip."""
-    sparse = jnp.issubdtype(model.weight.dtype, jnp.integer) if model.code is None else np.ndim(model.code) == 4
+    """Whether a kernel serves this model. Features, and weights on every outcome, leave it nothing to skip."""
+    counted = model.divisor is not None or jnp.issubdtype(model.weight.dtype, jnp.integer)
+    sparse = counted if model.code is None else np.ndim(model.code) == 4
     return model.features is None and model.reward is None and bool(sparse) and native.serves(task)
 
 

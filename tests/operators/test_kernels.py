@@ -1,6 +1,7 @@
 """Each native kernel against its JAX form. `.ci/sanitise.py` runs this file under the sanitisers too."""
 
 import functools
+import itertools
 
 import jax
 import jax.numpy as jnp
@@ -16,6 +17,7 @@ from rsjax.mdp.unrounded import for_learners
 from rsjax.operators import markov
 from rsjax.operators.cells import Counter, Rules, push_cells
 from rsjax.operators.outcomes import RealWeights
+from rsjax.operators.statistics.dirichlet import log_gamma
 from tests.backends import using
 from tests.operators.problems import SIZES, counts_of, episodes_of, random_policy, random_problem, slow_but
 from tests.referee.problems import stationary
@@ -97,6 +99,27 @@ def test_backward_induction(name, double, optimistic):
                 assert_same_induction(*induce(counts, scale), double)
 
 
+@pytest.mark.parametrize("optimistic", [False, True], ids=["bonus", "radius"])
+@pytest.mark.slow
+def test_backward_induction_on_wide_rows_in_which_the_best_action_changes(optimistic):
+    """Late in a run, bounds rule most actions out. Unequal counts make their Q cross, and equal ones make them tie."""
+    with jax.enable_x64(True):
+        problem = new_views(random_problem(7, states=6, actions=4, outcomes=2, horizon=9, rewards=150))
+        task, truth = to_device(Task.of(problem)), operators.OutcomeWeights.of(problem.mdp)
+
+        @on_both
+        def induce(n, scale):
+            model, size = truth.replace(weight=truth.weight * n[..., None]), scale / jnp.sqrt(n)
+            if optimistic:
+                return operators.backward_induction(task, model.replace(divisor=n, radius=size / 10))
+            return operators.backward_induction(task, model.replace(divisor=n + 1), size)
+
+        for seed, (least, most) in enumerate([(0, 1), (1, 3), (2, 12), (6, 6)]):
+            n = np.round(10 ** np.random.default_rng(seed).uniform(least, most, (9, 6, 4)))
+            for scale in (0.0, 1.0, 30.0):
+                assert_same_induction(*induce(n, scale), True)
+
+
 @pytest.mark.parametrize("proper", [False, True])
 @pytest.mark.slow
 def test_backward_induction_within_a_return_range(proper):
@@ -141,6 +164,39 @@ def test_value_iteration(name, double, aversions):
                 np.testing.assert_allclose(ours.value, theirs.value, atol=tolerance)
                 tables = (np.concatenate(plan.policy.blocks) for plan in (ours, theirs))
                 assert_same_choice(*tables, theirs.q[..., None], double and aversion is None)
+
+
+@pytest.mark.parametrize(("name", "double"), slow_but([("a column for every outcome", True), ("wide", False)]))
+def test_moved_mass_iteration(name, double):
+    with jax.enable_x64(double):
+        task, data = learners_data(name, double, pooled=name == "wide")
+
+        @on_both
+        def iterate(counts, scale, aversion):
+            mass = jnp.where(counts.visits() > 0, jnp.minimum(scale / jnp.sqrt(counts.visits()), 1), 1)
+            return markov.moved_mass_iteration(task, counts.model(), mass, aversion)
+
+        for counts, scale, aversion in itertools.product(data, (0.0, 0.11, 2.9), (0.0, 1e-6, 0.4, -0.4, 60.0, -60.0)):
+            ours, theirs = iterate(counts, scale, aversion)
+            np.testing.assert_allclose(ours.q, theirs.q, atol=1e-9 if double else 1e-3)
+            tables = (np.concatenate(plan.policy.blocks) for plan in (ours, theirs))
+            assert_same_choice(*tables, theirs.q[..., None], False)
+
+
+@pytest.mark.parametrize(("double", "count"), slow_but([(False, 1003), (True, 2**17 + 3)], (False, 1003)))
+def test_gamma_draws(double, count):
+    """The long vector reaches the normal's tails, and makes the JAX form gather its rejected entries."""
+    with jax.enable_x64(double):
+        shapes = 10 ** np.random.default_rng(0).uniform(-3, 6 if double else 3, count)
+        draw, choose = on_both(jax.vmap(log_gamma, (0, None))), native.load().rsjax_use_instructions
+        ours, theirs = draw(keys := jax.random.split(jax.random.key(0)), shapes)
+        np.testing.assert_allclose(ours, theirs, rtol=1e-9 if double else 1e-4, atol=1e-9 if double else 1e-4)
+        try:
+            for index in range(choose(-1)):
+                choose(index)
+                np.testing.assert_array_equal(draw(keys, shapes)[0], ours)
+        finally:
+            choose(-1)
 
 
 @pytest.mark.parametrize(("name", "double"), PRECISIONS)

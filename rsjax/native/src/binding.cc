@@ -317,6 +317,16 @@ ffi::Error push_cells(ffi::RemainingArgs arguments, ffi::RemainingRets results, 
   });
 }
 
+ffi::Error gamma(ffi::RemainingArgs arguments, ffi::RemainingRets results) {
+  return for_each_run(arguments, results, 1, [&](Arrays arrays) {
+    const Array drawn = arrays.result("drawn");
+    const Type real = real_type(drawn);
+    const int count = drawn.length(0);
+    execute(kernels->gamma[real == Type::F64], {arrays.argument("key").as<uint32_t>(Type::U32, {2}), count,
+                                                arrays.argument("shape").as(real, {count}), drawn.as(real, {count})});
+  });
+}
+
 auto arrays() { return ffi::Ffi::Bind().RemainingArgs().RemainingRets(); }
 
 }  // namespace
@@ -334,6 +344,7 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(rsjax_count, rsjax::count, rsjax::arrays().Attr<in
 XLA_FFI_DEFINE_HANDLER_SYMBOL(rsjax_grid_shortfall, rsjax::grid_shortfall,
                               rsjax::arrays().Attr<int32_t>("tangent").Attr<double>("tolerance"));
 XLA_FFI_DEFINE_HANDLER_SYMBOL(rsjax_push_cells, rsjax::push_cells, rsjax::arrays().Attr<bool>("exact"));
+XLA_FFI_DEFINE_HANDLER_SYMBOL(rsjax_gamma, rsjax::gamma, rsjax::arrays());
 
 // For tests: uses the instruction set with this index, or the best if there is no such set. Returns how many there are.
 extern "C" int rsjax_use_instructions(int index) {

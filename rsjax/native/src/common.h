@@ -132,13 +132,19 @@ class OutcomeReader {
     const Real divisor = model_.divisor.data ? at<Real>(model_.divisor, step)[pair] : 1;
     const int64_t first = pair * sizes_.outcomes;
     const int span = model_.span, columns = sizes_.outcomes, most = sizes_.states * span;
-    for (int column = 0; column < columns; column++) {
-      const Weight weight = weights[first + column];
-      if (weight == 0) continue;
+    auto take_in = [&](int column) __attribute__((always_inline)) {
       const int code = codes ? codes[first + column] : column, state = code * inverse_ >> bits_;
-      if (within(code, most)) use({state, code - state * span, column, Real(weight) / divisor});
+      if (within(code, most)) use({state, code - state * span, column, Real(weights[first + column]) / divisor});
       else error = kBadOutcome;
+    };
+    int column = 0;
+    for (; column + kLanes<Real> <= columns; column += kLanes<Real>) {
+      Real part[kLanes<Real>];
+      for (int lane = 0; lane < kLanes<Real>; lane++) part[lane] = weights[first + column + lane];
+      for (unsigned lanes = nonzero_lanes(part); lanes; lanes &= lanes - 1) take_in(column + __builtin_ctz(lanes));
     }
+    for (; column < columns; column++)
+      if (weights[first + column] != 0) take_in(column);
   }
 
   const Model model_;

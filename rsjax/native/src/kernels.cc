@@ -14,6 +14,7 @@ namespace {
 #include "common.h"
 #include "cells.h"
 #include "episode.h"
+#include "gamma.h"
 #include "grid.h"
 #include "markov.h"
 #include "push.h"
@@ -28,6 +29,7 @@ const Kernels RSJAX_INSTRUCTIONS = {
     count,
     {run<GridShortfall<float>>, run<GridShortfall<double>>},
     {run<CellPush<float>>, run<CellPush<double>>},
+    {run<Gamma<float>>, run<Gamma<double>>},
 };
 
 }  // namespace rsjax

@@ -67,6 +67,7 @@ struct MarkovCall {
   Model model;
   ByStep bonus, allowed;
   const void *reward, *low, *high;  // For each step: its least reward, and the bounds on the sum of those that remain.
+                                    // With a radius, `high` is the highest reward of the step.
   const void* aversion;             // Null for the mean.
   double unit, tolerance;
   int32_t* actions;
@@ -123,6 +124,13 @@ struct CellCall {
   void* cells;
 };
 
+struct GammaCall {
+  const uint32_t* key;
+  int count;
+  const void* shape;
+  void* drawn;
+};
+
 template <class Call>
 using Kernel = const char* (*)(const Call&, Scratch&);
 
@@ -135,6 +143,7 @@ struct Kernels {
   Kernel<CountCall> count;
   Kernel<GridCall> grid_shortfall[2];
   Kernel<CellCall> push_cells[2];
+  Kernel<GammaCall> gamma[2];
 };
 
 extern const Kernels baseline, avx2, avx512;

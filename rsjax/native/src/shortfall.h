@@ -124,7 +124,7 @@ class Shortfall {
     if (columns == 0) return zero_;
 
     // An action cannot win after one that has no terms and no greater constant.
-    int count = 0, knee = INT32_MAX;
+    int count = 0, knee = columns;
     Real bar = INFINITY;
     for (int action = 0; action < actions; action++) {
       if (!allowed[action] || -bonus[action] >= bar) continue;
@@ -153,7 +153,7 @@ class Shortfall {
     return finish(value, end, knee);
   }
 
-  Choice choice(int64_t pairs, int action, Real constant) {
+  __attribute__((always_inline, flatten)) Choice choice(int64_t pairs, int action, Real constant) {
     Choice made = {unused_, unused_, constant, action, 0, INT32_MAX};
     if (call_.model.radius.data) {
       add_optimistic_terms(made, reader_.read(step_, pairs + action), at<Real>(call_.model.radius, step_)[pairs + action]);
@@ -173,7 +173,7 @@ class Shortfall {
 
   // The model of rsjax.operators.optimism. The absorbing state's values are 0 in the window, so the mass that goes
   // there with the highest reward needs no term.
-  void add_optimistic_terms(Choice& made, int count, Real radius) {
+  __attribute__((noinline)) void add_optimistic_terms(Choice& made, int count, Real radius) {
     const Outcome<Real>*begin = reader_.found, *end = begin + count;
     int lowest = call_.model.span, highest = -1;
     for (auto seen = begin; seen < end; seen++) {
