@@ -8,6 +8,8 @@ constexpr int kVectorBytes = 32;
 constexpr int kVectorBytes = 16;
 #endif
 
+#define RSJAX_INLINE __attribute__((always_inline))
+
 constexpr const char* kBadOutcome = "an outcome's next state or reward is out of range";
 
 template <class T, int Lanes>
@@ -110,7 +112,7 @@ class OutcomeReader {
 
   // Calls `use` with each.
   template <class Use>
-  void for_each(int step, int64_t pair, Use use) {
+  RSJAX_INLINE void for_each(int step, int64_t pair, Use use) {
     if (model_.counted) for_each(at<int32_t>(model_.weight, step), step, pair, use);
     else for_each(at<Real>(model_.weight, step), step, pair, use);
   }
@@ -127,12 +129,12 @@ class OutcomeReader {
 
  private:
   template <class Weight, class Use>
-  void for_each(const Weight* weights, int step, int64_t pair, Use use) {
+  RSJAX_INLINE void for_each(const Weight* weights, int step, int64_t pair, Use use) {
     const int32_t* codes = at<int32_t>(model_.code, step);
     const Real divisor = model_.divisor.data ? at<Real>(model_.divisor, step)[pair] : 1;
     const int64_t first = pair * sizes_.outcomes;
     const int span = model_.span, columns = sizes_.outcomes, most = sizes_.states * span;
-    auto take_in = [&](int column) __attribute__((always_inline)) {
+    auto take_in = [&](int column) RSJAX_INLINE {
       const int code = codes ? codes[first + column] : column, state = code * inverse_ >> bits_;
       if (within(code, most)) use({state, code - state * span, column, Real(weights[first + column]) / divisor});
       else error = kBadOutcome;

@@ -1,10 +1,11 @@
 // Logarithms of Gamma draws. Their definition is rsjax.operators.statistics.dirichlet, and these are the same draws.
 //
-// A vector of entries stays in registers from its random bits to its result, and is tried again only if it must be.
+// Entries go in batches that stay in the fastest cache. Each formula is a short loop of its own, so that the processor
+// overlaps its turns, and only the rejected entries are tried again.
 
 template <class Real>
 class Gamma {
-  static constexpr int kVector = kLanes<Real>, kMantissa = sizeof(Real) == 4 ? 23 : 52;
+  static constexpr int kVector = kLanes<Real>, kMantissa = sizeof(Real) == 4 ? 23 : 52, kBatch = 1024;
   using Reals = Vector<Real>;
   using Bits = decltype(Reals{} < Reals{});
   using Words = typename VectorOf<uint32_t, kVector>::Type;
@@ -19,40 +20,55 @@ class Gamma {
   Gamma(const GammaCall& call, Scratch&) : call_(call), key_{call.key[0], call.key[1]} {}
 
   const char* run() {
-    Words index;
-    for (int lane = 0; lane < kVector; lane++) index[lane] = lane;
     const Real* shapes = static_cast<const Real*>(call_.shape);
     Real* drawn = static_cast<Real*>(call_.drawn);
-    const Key key = fold_in(key_, 0u);
-    int first = 0;
-    for (; first + kVector <= call_.count; first += kVector) store(drawn + first, draw(key, index + first, load(shapes + first)));
-    Reals rest = {};
-    memcpy(&rest, shapes + first, sizeof(Real) * (call_.count - first));
-    rest = draw(key, index + first, rest);
-    memcpy(drawn + first, &rest, sizeof(Real) * (call_.count - first));
+    for (int first = 0; first < call_.count; first += kBatch) {
+      const int size = lesser(kBatch, call_.count - first);
+      Real power[kBatch];
+      memcpy(shape_, shapes + first, sizeof(Real) * size);
+      for (int i = 0; i < kBatch; i++) index_[i] = first + i;
+      fill(power, size, [&, key = fold_in(key_, 0u)](int i) { return uniform(key, i); });
+      fill(power, size, [&](int i) { return logarithm(1 - load(power + i)) / load(shape_ + i); });
+      attempt(1, size);
+      for (int i = 0; i < size; i++) drawn[first + i] = found_[i] + power[i];
+      for (int number = 2, count = size; (count = keep_rejected(count)) && number < 100; number++) {
+        attempt(number, count);
+        for (int i = 0; i < count; i++) drawn[index_[i]] = found_[i] + power[index_[i] - first];
+      }
+    }
     return nullptr;
   }
 
  private:
-  static constexpr int kAttempts = 100;
+  template <class Function>
+  static void fill(Real* to, int count, Function function) {
+    for (int i = 0; i < count; i += kVector) store(to + i, function(i));
+  }
 
-  Reals draw(Key key, Words index, Reals shape) {
-    const Reals centre = shape + Real(2.0 / 3), power = logarithm(1 - uniform(key, index)) / shape;
-    Reals root = 9 * centre, found = Reals{} + Real(NAN);
-    for (int lane = 0; lane < kVector; lane++) root[lane] = sqrt(root[lane]);
-    for (int attempt = 1; attempt < kAttempts; attempt++) {
-      for (; known_ < attempt; known_++)
-        for (uint32_t i = 0; i < 2; i++) keys_[known_][i] = fold_in(fold_in(key_, known_ + 1u), i);
-      const Reals limit = logarithm(uniform(keys_[attempt - 1][1], index));
-      const Reals z = normal(uniform(keys_[attempt - 1][0], index)), step = z / root, base = 1 + step;
-      const Reals log_cube = 3 * (logarithm(base) + (step - (base - 1)) / base);
-      const Reals threshold = z * z / 2 + centre * (log_cube - step * (3 + step * (3 + step)));
-      found = (found != found) & (base > 0) & (limit < threshold) ? log_cube : found;
-      Real pending[kVector];
-      store(pending, found - found);
-      if (!nonzero_lanes(pending)) break;
-    }
-    return logarithm(centre) + found + power;
+  int keep_rejected(int count) {
+    int kept = 0;
+    fill(found_, count, [&](int i) { return load(found_ + i) - load(found_ + i); });
+    for (int first = 0; first < count; first += kVector)
+      for (unsigned lanes = nonzero_lanes(found_ + first); lanes; lanes &= lanes - 1)
+        if (const int i = first + __builtin_ctz(lanes); i < count) index_[kept] = index_[i], shape_[kept++] = shape_[i];
+    return kept;
+  }
+
+  // One proposal for each of the first entries: its logarithm, or NaN if it is rejected.
+  void attempt(uint32_t number, int count) {
+    const Key key = fold_in(key_, number);
+    Real z[kBatch], limit[kBatch];
+    auto centre = [&](int i) { return load(shape_ + i) + Real(2.0 / 3); };
+    fill(z, count, [&, first = fold_in(key, 0u)](int i) { return uniform(first, i); });
+    fill(limit, count, [&, second = fold_in(key, 1u)](int i) { return uniform(second, i); });
+    fill(limit, count, [&](int i) { return logarithm(load(limit + i)); });
+    fill(z, count, [&](int i) { return normal(load(z + i)); });
+    for (int i = 0; i < count; i++) found_[i] = z[i] / sqrt(9 * (shape_[i] + Real(2.0 / 3)));
+    fill(found_, count, [&](int i) {
+      const Reals step = load(found_ + i), base = 1 + step, log_cube = 3 * (logarithm(base) + (step - (base - 1)) / base);
+      const Reals threshold = load(z + i) * load(z + i) / 2 + centre(i) * (log_cube - step * (3 + step * (3 + step)));
+      return (base > 0) & (load(limit + i) < threshold) ? logarithm(centre(i)) + log_cube : Real(NAN);
+    });
   }
 
   // jax.random.fold_in, which is Threefry-2x32 with 20 rounds (Salmon, Moraes, Dror and Shaw, 2011).
@@ -69,7 +85,9 @@ class Gamma {
     return {x, y};
   }
 
-  static Reals uniform(Key key, Words index) {
+  Reals uniform(Key key, int entry) const {
+    Words index;
+    memcpy(&index, index_ + entry, sizeof index);
     const auto [high, low] = fold_in(key, index);
     const Bits fraction = kMantissa == 23 ? __builtin_convertvector((high ^ low) >> 9, Bits)
                                           : __builtin_convertvector(high, Bits) << 20 | __builtin_convertvector(low >> 12, Bits);
@@ -120,6 +138,6 @@ class Gamma {
 
   const GammaCall call_;
   const Key key_;
-  Key keys_[kAttempts][2];  // Of each attempt's normal and uniform draws. The first `known_` have been derived.
-  int known_ = 0;
+  uint32_t index_[kBatch];  // The entries of a batch that have not been accepted yet.
+  Real shape_[kBatch] = {}, found_[kBatch] = {};
 };

@@ -50,6 +50,7 @@ class Shortfall {
     terms_ = take<Term>(scratch, int64_t(sizes_.actions) * (call.model.radius.data ? 3 : 1) * sizes_.outcomes);
     choices_ = take<Choice>(scratch, sizes_.actions);
     tile_ = take<Real>(scratch, int64_t(sizes_.actions) * kTile);
+    constants_ = take<Real>(scratch, int64_t(sizes_.states) * sizes_.actions);
     at_ends_ = take<Real>(scratch, 2 * sizes_.actions);
     by_state_ = take<Real>(scratch, sizes_.states);
     by_shift_ = take<Real>(scratch, call.model.span);
@@ -64,11 +65,15 @@ class Shortfall {
     const Row terminal = finish(last, end, end);
     for (int state = 0; state < sizes_.states; state++) rows_[sizes_.horizon & 1][state] = terminal;
 
+    const int64_t pairs = int64_t(sizes_.states) * sizes_.actions;
     for (step_ = sizes_.horizon - 1; step_ >= 0; step_--) {
       next_ = rows_[~step_ & 1];
       free_ = buffers_[step_ & 1];
       width_ = call_.rules.widths[step_];
       moved_ = call_.first[step_] - call_.first[step_ + 1];
+      const uint8_t* allowed = at<uint8_t>(call_.allowed, step_);
+      const Real* bonus = at<Real>(call_.bonus, step_);
+      for (int64_t pair = 0; pair < pairs; pair++) constants_[pair] = greater(allowed[pair] ? -Real(INFINITY) : Real(INFINITY), -bonus[pair]);
       for (int state = 0; state < sizes_.states; state++) rows_[step_ & 1][state] = back_up(state);
     }
 
@@ -107,18 +112,16 @@ class Shortfall {
   Row back_up(int state) {
     const int actions = sizes_.actions;
     const int64_t pairs = int64_t(state) * actions, index = int64_t(step_) * sizes_.states + state;
-    const bool* allowed = at<bool>(call_.allowed, step_) + pairs;
-    const Real* bonus = at<Real>(call_.bonus, step_) + pairs;
-
-    Real most = -INFINITY;
-    for (int action = 0; action < actions; action++) most = greater<Real>(allowed[action] ? bonus[action] : -INFINITY, most);
-    const Real least = -most, limit = tie_limit(least, tolerance_, Real(1));
-    int tail = actions - 1;
-    for (int action = tail - 1; action >= 0; action--) tail = allowed[action] & (-bonus[action] <= limit) ? action : tail;
+    const Real* constant = constants_ + pairs;
+    Real least = constant[0];
+    for (int action = 1; action < actions; action++) least = lesser(constant[action], least);
+    const Real limit = tie_limit(least, tolerance_, Real(1));
+    int tail = 0;
+    for (int action = 0, before = 1; action < actions - 1; action++) tail += before &= constant[action] > limit;
     call_.rules.tails[index] = tail;
 
     unused_ = terms_;
-    const Choice of_tail = choice(pairs, tail, -bonus[tail]);
+    const Choice of_tail = choice(pairs, tail, constant[tail]);
     const bool tail_wins = skipping_ && of_tail.constant == least && least <= 0;
     const int columns = call_.rules.ends[index] = tail_wins ? lesser(of_tail.reach, width_) : width_;
     if (columns == 0) return zero_;
@@ -127,9 +130,9 @@ class Shortfall {
     int count = 0, knee = columns;
     Real bar = INFINITY;
     for (int action = 0; action < actions; action++) {
-      if (!allowed[action] || -bonus[action] >= bar) continue;
-      choices_[count] = action == tail ? of_tail : choice(pairs, action, -bonus[action]);
-      if (skipping_ && choices_[count].reach == 0) bar = -bonus[action];
+      if (constant[action] >= bar) continue;
+      choices_[count] = action == tail ? of_tail : choice(pairs, action, constant[action]);
+      if (skipping_ && choices_[count].reach == 0) bar = constant[action];
       knee = lesser(knee, choices_[count++].knee);
     }
     if (call_.q)
@@ -153,18 +156,18 @@ class Shortfall {
     return finish(value, end, knee);
   }
 
-  __attribute__((always_inline, flatten)) Choice choice(int64_t pairs, int action, Real constant) {
+  RSJAX_INLINE Choice choice(int64_t pairs, int action, Real constant) {
     Choice made = {unused_, unused_, constant, action, 0, INT32_MAX};
     if (call_.model.radius.data) {
       add_optimistic_terms(made, reader_.read(step_, pairs + action), at<Real>(call_.model.radius, step_)[pairs + action]);
     } else {
-      reader_.for_each(step_, pairs + action, [&](Outcome<Real> seen) { add_term(made, next_[seen.state], seen.shift, seen.weight); });
+      reader_.for_each(step_, pairs + action, [&](Outcome<Real> seen) RSJAX_INLINE { add_term(made, next_[seen.state], seen.shift, seen.weight); });
     }
     unused_ = made.end;
     return made;
   }
 
-  void add_term(Choice& made, Row next, int shift, Real weight) {
+  RSJAX_INLINE void add_term(Choice& made, Row next, int shift, Real weight) {
     const int reach = next.end - shift - moved_;
     if (reach <= 0 || weight == 0) return;
     *made.end++ = {next.value + shift + moved_, weight, reach};
@@ -173,7 +176,7 @@ class Shortfall {
 
   // The model of rsjax.operators.optimism. The absorbing state's values are 0 in the window, so the mass that goes
   // there with the highest reward needs no term.
-  __attribute__((noinline)) void add_optimistic_terms(Choice& made, int count, Real radius) {
+  void add_optimistic_terms(Choice& made, int count, Real radius) {
     const Outcome<Real>*begin = reader_.found, *end = begin + count;
     int lowest = call_.model.span, highest = -1;
     for (auto seen = begin; seen < end; seen++) {
@@ -299,7 +302,7 @@ class Shortfall {
   const Real tolerance_;
   int margin_ = 0;
   bool skipping_;
-  Real *buffers_[2], *shared_, *tile_, *at_ends_, *by_state_, *by_shift_;  // The last two are all 0 between uses.
+  Real *buffers_[2], *shared_, *tile_, *constants_, *at_ends_, *by_state_, *by_shift_;  // The last two are all 0 between uses.
   Row *rows_[2], zero_;
   Term *terms_, *unused_;
   Choice* choices_;
