@@ -1,4 +1,4 @@
-"""CPU time an episode through `rsjax.run` on six problems of the sizes that papers use, with exact regret."""
+"""CPU time an episode through `rsjax.run` on eight problems of the sizes that papers use, with exact regret."""
 
 import argparse
 import importlib.util
@@ -19,9 +19,11 @@ PROBLEMS = {  # The source, the options of rsjax.load, tau, Linear-CVaR's bonus 
     "machine": ("dra-q-la/machine.csv", {"horizon": 20, "start": 1}, 0.5, 1.0, 4000),
     "ruin": ("dra-q-la/ruin.csv", {"horizon": 20, "start": 8}, 0.3, 0.1, 4000),
     "inventory1": ("dra-q-la/inventory1.csv", {"horizon": 10, "start": 10, "resolution": 1}, 0.3, 3.0, 2000),
+    "population": ("dra-q-la/population.csv", {"horizon": 10, "start": 10, "resolution": 100}, 0.3, 100.0, 2000),
     "lake": ("gym:FrozenLake8x8-v1", {"horizon": 100}, 0.9, 0.01, 4000),
     "cliff": ("gym:CliffWalkingSlippery-v1", {"horizon": 50}, 0.3, 1.0, 1000),
     "taxi": ("gym:Taxi-v4", {"horizon": 30}, 0.3, 1.0, 4000),
+    "rainy-taxi": ("gym:Taxi-v4", {"horizon": 30, "params": {"is_rainy": True}}, 0.3, 1.0, 4000),
 }
 BASELINES = ["ucbvi", "cvar-ucbvi", "optimistic-mdp", "lsvi-ucb", "rsvi2"]
 SEEDS, JAX_SECONDS = 2, 4.0

@@ -208,7 +208,7 @@ def _definition(task: Task, model: RealWeights, bonus: jax.Array, grid: Grid) ->
 def _kernel(task: Task, model: RealWeights, bonus: jax.Array, grid: Grid) -> tuple[jax.Array, jax.Array]:
     real, shape = bonus.dtype, (task.horizon, task.num_states, COLUMNS)
     numbers = typed(real, model.reward, task.worth, grid.centre, grid.highest, grid.spacing, grid.bend, grid.steepest)
-    arrays = *model._for_kernel(), bonus, task.allowed, *numbers
+    arrays = *model._for_kernel(bonus), task.allowed, *numbers
     results = Shape(shape[1:], real), Shape(shape, action_dtype(task.num_actions))
     value, table = call("grid_shortfall", arrays, results, tangent=np.int32(_TANGENT), tolerance=tie_tolerance(real))
     return value, table

@@ -61,7 +61,7 @@ def value_iteration(
         raise InputError("value_iteration takes no radius, and with an aversion no features or Bernstein bonus.")
     if isinstance(bonus, BernsteinBonus):
         return _with_bernstein(task, model, bonus)
-    return _iterate(task, model, materialise(by_pair(task, "bonus", bonus)), aversion)
+    return _iterate(task, model, by_pair(task, "bonus", bonus), aversion)
 
 
 def moved_mass_iteration(task: Task, model: OutcomeWeights, mass: Scalar, aversion: Scalar) -> MarkovPlan:
@@ -84,7 +84,7 @@ def moved_mass_iteration(task: Task, model: OutcomeWeights, mass: Scalar, aversi
 def _iterate(task: Task, model: OutcomeWeights, bonus: jax.Array, aversion: Scalar | None) -> MarkovPlan:
     """Either iteration. The mass to move is the model's radius."""
     if not has_kernel(task, model):
-        return _definition(task, model, bonus, aversion)
+        return _definition(task, model, materialise(bonus), aversion)
     value, actions, q = native.dispatch(_kernel, _as_the_kernel_gives_it, sizes_of(task), model, bonus, aversion)
     blocks = tuple(actions[stage.start : stage.stop] for stage in stages(task.horizon))
     return MarkovPlan(TablePolicy(blocks, np.zeros(task.horizon, np.int32), task.num_actions), value, q)
@@ -111,7 +111,7 @@ def _kernel(task: Task, model: OutcomeWeights, bonus: jax.Array, aversion: Scala
     real, shape = bonus.dtype, (task.horizon, task.num_states, task.num_actions)
     least, (low, high) = task.lattice.step * np.array(task.lattice.low, float), task.to_go
     high = high[:-1] if model.radius is None else task.step_range[1]
-    arrays = *model._for_kernel(), bonus, task.allowed, *typed(real, least, low[:-1], high, aversion)
+    arrays = *model._for_kernel(bonus), task.allowed, *typed(real, least, low[:-1], high, aversion)
     attributes = {"span": np.int32(model.span), "unit": float(task.lattice.step), "tolerance": tie_tolerance(real)}
     results = [Shape(shape[1:2], real), Shape(shape[:2], np.int32)]
     value, actions = call("markov", arrays, results, **attributes)

@@ -71,10 +71,14 @@ class OutcomeWeights(Node):
     def _codes(self) -> Array:
         return np.arange(self.weight.shape[-1]) if self.code is None else jnp.maximum(self.code, 0)
 
-    def _for_kernel(self) -> list[jax.Array]:
+    def _for_kernel(self, bonus: jax.Array) -> list[jax.Array]:
         """The arrays with which the arguments of every planning kernel begin."""
         weight = self.weight.astype(float if jnp.issubdtype(self.weight.dtype, jnp.floating) else np.int32)
-        return [jnp.asarray(weight), *typed(np.int32, self.code), *typed(float, self.divisor, self.radius)]
+        # These are computed flat, since XLA vectorises only along the last axis, and there are few actions.
+        pairs = (
+            materialise(part.ravel()).reshape(part.shape) for part in typed(float, self.divisor, self.radius, bonus)
+        )
+        return [jnp.asarray(weight), *typed(np.int32, self.code), *pairs]
 
 
 class RealWeights(OutcomeWeights):

@@ -81,9 +81,9 @@ def backward_induction(
         return grid_shortfall(task, model, bonus, tau)
     if isinstance(bonus, BernsteinBonus):
         return _with_bernstein(task, model, bonus)
-    window, bonus = _window(task, proper), materialise(by_pair(task, "bonus", bonus) / task.lattice.step)
+    window, bonus = _window(task, proper), by_pair(task, "bonus", bonus) / task.lattice.step
     if not has_kernel(task, model):
-        return _definition(window, proper, task, model, bonus)
+        return _definition(window, proper, task, model, materialise(bonus))
     forms = (functools.partial(form, window, proper) for form in (_kernel, _as_the_kernel_gives_it))
     expected, heads, ends, tails, q = native.dispatch(*forms, sizes_of(task), model, bonus)
     policy = full_form(CompactPolicy(heads, window.offset(), ends, tails), task.num_actions, task.lattice)
@@ -136,7 +136,7 @@ def _kernel(window: StageWindows, proper: bool, task: Task, model: OutcomeWeight
         [Shape((*t.shape[:2], actions, t.shape[2]), real) for t in tables],
     )
     bounds = typed(np.int32, window.first, np.diff(task.lattice.levels).tolist())
-    arrays = *model._for_kernel(), bonus, task.allowed, task.start.astype(real), *bounds
+    arrays = *model._for_kernel(bonus), task.allowed, task.start.astype(real), *bounds
     attributes = {"span": np.int32(model.span), "proper": proper, "tolerance": tie_tolerance(real)}
     results = [Shape(tables[0].shape[2:], real), rows, rows, *tables]
     expected, ends, tails, *heads = call("shortfall", arrays, results, **attributes)

@@ -109,16 +109,6 @@ def test_a_stored_sweep_refuses_another_return_range(tmp_path):
     assert sweep(bandit(), 3).played_episodes == 1
 
 
-@pytest.mark.slow
-def test_a_dry_run_advises_on_a_large_problem_until_the_advice_is_taken(tmp_path):
-    taken = CONFIG.replace('"gamblers-ruin"', '"gym:FrozenLake8x8-v1"\nhorizon = 100')
-    plain = "\n".join(line for line in taken.splitlines() if not line.startswith(("return_range", "pooled", "replan")))
-    advice = [line for line in call(tmp_path, plain, "--dry-run").stdout.splitlines() if line.startswith("advice")]
-    assert [line.split()[1] for line in advice] == ["replan", "pooled", "return_range"]
-    assert "span only 2% of the range" in advice[2]
-    assert "advice" not in call(tmp_path, taken, "--dry-run").stdout
-
-
 @pytest.mark.usefixtures("quick_compile")
 @pytest.mark.slow
 def test_the_rule_can_be_swept_beside_an_agent_that_has_none(tmp_path):

@@ -37,10 +37,9 @@ void store(Real* to, Vector<Real> vector) {
 template <class Narrow, class Integers>
 auto narrowed(Integers wide) {
   constexpr int bytes = sizeof wide[0], lanes = sizeof wide / bytes;
+  using Half = std::conditional_t<bytes == 8, int32_t, std::conditional_t<bytes == 4, int16_t, int8_t>>;
   if constexpr (bytes == sizeof(Narrow)) return wide;
-  else if constexpr (bytes == 8) return narrowed<Narrow>(__builtin_convertvector(wide, typename VectorOf<int32_t, lanes>::Type));
-  else if constexpr (bytes == 4) return narrowed<Narrow>(__builtin_convertvector(wide, typename VectorOf<int16_t, lanes>::Type));
-  else return __builtin_convertvector(wide, typename VectorOf<int8_t, lanes>::Type);
+  else return narrowed<Narrow>(__builtin_convertvector(wide, typename VectorOf<Half, lanes>::Type));
 }
 
 // Bit i says whether from[i] is not 0, for one vector's worth of entries.
@@ -110,7 +109,7 @@ class OutcomeReader {
         bits_(63 - __builtin_clz(model.span)),
         inverse_(((uint64_t(1) << bits_) - 1) / model.span + 1) {}
 
-  // Calls `use` with each.
+  // Calls `use` with each of them.
   template <class Use>
   RSJAX_INLINE void for_each(int step, int64_t pair, Use use) {
     if (model_.counted) for_each(at<int32_t>(model_.weight, step), step, pair, use);

@@ -65,7 +65,8 @@ class Gamma {
     fill(z, count, [&](int i) { return normal(load(z + i)); });
     for (int i = 0; i < count; i++) found_[i] = z[i] / sqrt(9 * (shape_[i] + Real(2.0 / 3)));
     fill(found_, count, [&](int i) {
-      const Reals step = load(found_ + i), base = 1 + step, log_cube = 3 * (logarithm(base) + (step - (base - 1)) / base);
+      const Reals step = load(found_ + i), base = 1 + step;
+      const Reals log_cube = 3 * (logarithm(base) + (step - (base - 1)) / base);
       const Reals threshold = load(z + i) * load(z + i) / 2 + centre(i) * (log_cube - step * (3 + step * (3 + step)));
       return (base > 0) & (load(limit + i) < threshold) ? logarithm(centre(i)) + log_cube : Real(NAN);
     });
@@ -89,8 +90,8 @@ class Gamma {
     Words index;
     memcpy(&index, index_ + entry, sizeof index);
     const auto [high, low] = fold_in(key, index);
-    const Bits fraction = kMantissa == 23 ? __builtin_convertvector((high ^ low) >> 9, Bits)
-                                          : __builtin_convertvector(high, Bits) << 20 | __builtin_convertvector(low >> 12, Bits);
+    auto bits = [](Words words) { return __builtin_convertvector(words, Bits); };
+    const Bits fraction = kMantissa == 23 ? bits((high ^ low) >> 9) : bits(high) << 20 | bits(low >> 12);
     return (Reals)(fraction | (Bits)(Reals{} + 1)) - 1;
   }
 
@@ -110,7 +111,7 @@ class Gamma {
     return __builtin_convertvector(exponent, Reals) * Real(M_LN2) + s * sum;
   }
 
-  // The normal quantile, by Giles's polynomials for the inverse of erf, and in the tails by Newton's method.
+  // The normal quantile, by Giles's polynomials for the inverse of erf, as in XLA, and in the tails by Newton's method.
   static Reals normal(Reals draw) {
     constexpr Real kEdge = kMantissa == 23 ? 5 : 6.25;
     const Reals x = 2 * draw - (1 - Real(0.5) / (int64_t(1) << kMantissa)), w = -logarithm((1 - x) * (1 + x));

@@ -5,6 +5,8 @@
 #include <float.h>
 #include <math.h>
 #include <string.h>
+
+#include <type_traits>
 #ifdef __AVX2__
 #include <immintrin.h>
 #endif

@@ -35,7 +35,8 @@ class Markov {
       low_ = static_cast<const Real*>(call_.low)[step_], high_ = static_cast<const Real*>(call_.high)[step_];
       if (call_.model.radius.data) {
         Real least = next_[0], most = least;
-        for (int state = 0; state < states; state++) least = lesser(least, next_[state]), most = greater(most, next_[state]);
+        for (int state = 0; state < states; state++)
+          least = lesser(least, next_[state]), most = greater(most, next_[state]);
         low_ = reward_ + least, high_ += most;
       }
       for (int column = 0; column <= sizes_.outcomes; column++) powers_[column].exponent = NAN;
@@ -87,7 +88,8 @@ class Markov {
     for (int size = count, kept; size; size = kept) {
       Real below = 0, equal = 0;
       cut = open[size / 2].target, kept = 0;
-      for (int i = 0; i < size; i++) below += open[i].weight * (open[i].target < cut), equal += open[i].weight * (open[i].target == cut);
+      for (int i = 0; i < size; i++)
+        below += open[i].weight * (open[i].target < cut), equal += open[i].weight * (open[i].target == cut);
       share = 1 - greater(mass - below, Real(0)) / equal;
       if (mass >= below && share >= 0) break;
       const Real side = mass < below ? -1 : 1;

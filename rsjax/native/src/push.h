@@ -7,6 +7,12 @@ template <class Real>
 class Push {
   static constexpr int kChunk = 16;  // It fixes the order of the additions, so it does not follow the vector's width.
 
+  static constexpr int kMostPoints = 3;  // A part with no more levels than this is moved one level at a time.
+
+  struct Point {
+    int level;
+    Real mass;
+  };
   struct Range {
     int begin, end;  // Empty if end is 0.
   };
@@ -18,6 +24,7 @@ class Push {
       ranges_[i] = take<Range>(scratch, sizes_.states);
     }
     parts_ = take<Real>(scratch, stride_ + kChunk);
+    points_ = take<Point>(scratch, stride_);
     levels_ = take<int>(scratch, stride_ / kChunk + 1);
   }
 
@@ -50,17 +57,19 @@ class Push {
     if (range.end - range.begin == 1) {
       const Real single = mass[range.begin];
       mass[range.begin] = 0;
-      return spread(state, rule.action(range.begin), range, [&](Real* to, Real chance) { to[range.begin] += chance * single; });
+      auto add = [&](Real* to, Real chance) { to[range.begin] += chance * single; };
+      return spread(state, rule.action(range.begin), range, add);
     }
-    int count = 0, action = 0;
+    int count = 0, singles = 0, action = 0;
     Range held = {};
     auto move_parts = [&] {
-      spread(state, action, held, [count, parts = parts_, levels = levels_](Real* to, Real chance) {
+      spread(state, action, held, [&](Real* to, Real chance) {
+        for (int i = 0; i < singles; i++) to[points_[i].level] += chance * points_[i].mass;
         for (int i = 0; i < count; i++)
           for (int lane = 0; lane < kChunk; lane += kLanes<Real>)
-            store(to + levels[i] + lane, load(to + levels[i] + lane) + chance * load(parts + i * kChunk + lane));
+            store(to + levels_[i] + lane, load(to + levels_[i] + lane) + chance * load(parts_ + i * kChunk + lane));
       });
-      count = 0;
+      count = singles = 0, held = {};
     };
     for (int level = range.begin; level < range.end; level += kChunk) {
       unsigned left = 0;
@@ -72,8 +81,13 @@ class Push {
         unsigned lanes = constant ? left : 0;
         for (unsigned rest = left & ~lanes; rest; rest &= rest - 1)
           if (rule.action(level + __builtin_ctz(rest)) == taken) lanes |= rest & -rest;
-        if (count && taken != action) move_parts();
-        left &= ~lanes, action = taken, held = {count ? held.begin : first, level + 32 - __builtin_clz(lanes)};
+        if (held.end && taken != action) move_parts();
+        left &= ~lanes, action = taken, held = {held.end ? held.begin : first, level + 32 - __builtin_clz(lanes)};
+        if (__builtin_popcount(lanes) <= kMostPoints) {
+          for (; lanes; lanes &= lanes - 1)
+            points_[singles++] = {level + __builtin_ctz(lanes), mass[level + __builtin_ctz(lanes)]};
+          continue;
+        }
         Real* part = parts_ + count * kChunk;
         if (constant) memcpy(part, mass + level, sizeof(Real) * kChunk);
         else for (int lane = 0; lane < kChunk; lane++) part[lane] = lanes & 1 << lane ? mass[level + lane] : 0;
@@ -81,7 +95,7 @@ class Push {
       }
       for (int lane = 0; lane < kChunk; lane += kLanes<Real>) store(mass + level + lane, Vector<Real>{});
     }
-    if (count) move_parts();
+    if (held.end) move_parts();
   }
 
   // Calls `add` with each outcome's row of mass, moved by its shift, and its chance. An action that does not exist
@@ -114,6 +128,7 @@ class Push {
   const int64_t stride_;
   Real *masses_[2], *parts_;
   int* levels_;  // The level at which each part's chunk begins.
+  Point* points_;
   Range* ranges_[2];
   int step_;
   const char* error_ = nullptr;

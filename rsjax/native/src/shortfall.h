@@ -73,7 +73,10 @@ class Shortfall {
       moved_ = call_.first[step_] - call_.first[step_ + 1];
       const uint8_t* allowed = at<uint8_t>(call_.allowed, step_);
       const Real* bonus = at<Real>(call_.bonus, step_);
-      for (int64_t pair = 0; pair < pairs; pair++) constants_[pair] = greater(allowed[pair] ? -Real(INFINITY) : Real(INFINITY), -bonus[pair]);
+      for (int64_t pair = 0; pair < pairs; pair++) {
+        const Real constant = -bonus[pair];
+        constants_[pair] = allowed[pair] ? constant : Real(INFINITY);
+      }
       for (int state = 0; state < sizes_.states; state++) rows_[step_ & 1][state] = back_up(state);
     }
 
@@ -121,7 +124,7 @@ class Shortfall {
     call_.rules.tails[index] = tail;
 
     unused_ = terms_;
-    const Choice of_tail = choice(pairs, tail, constant[tail]);
+    const Choice of_tail = choice(pairs + tail, tail);
     const bool tail_wins = skipping_ && of_tail.constant == least && least <= 0;
     const int columns = call_.rules.ends[index] = tail_wins ? lesser(of_tail.reach, width_) : width_;
     if (columns == 0) return zero_;
@@ -131,7 +134,7 @@ class Shortfall {
     Real bar = INFINITY;
     for (int action = 0; action < actions; action++) {
       if (constant[action] >= bar) continue;
-      choices_[count] = action == tail ? of_tail : choice(pairs, action, constant[action]);
+      choices_[count] = action == tail ? of_tail : choice(pairs + action, action);
       if (skipping_ && choices_[count].reach == 0) bar = constant[action];
       knee = lesser(knee, choices_[count++].knee);
     }
@@ -139,10 +142,17 @@ class Shortfall {
       for (int64_t i = 0; i < int64_t(actions) * width_; i++) q_row(state, 0)[i] = INFINITY;
 
     Real* value = free_ + margin_;
-    for (int column = 0; column < columns;) {
+    const bool bounding = skipping_ && columns * (count - 1.0) > 2 * kBlock;
+    // A block that one action wins is followed by a longer one. Where that is in doubt, two strips are done in full.
+    for (int column = 0, block = 2 * kBlock; column < columns;) {
       const int ahead = (knee - column >= kStrip ? knee : columns) - column;
-      const int stop = ahead < kStrip ? columns : column + lesser(ahead / kStrip * kStrip, kBlock);
-      if (skipping_ && columns > 2 * kStrip && ahead >= kStrip && one_wins(state, count, column, stop, stop <= knee, value)) column = stop;
+      int stop = columns;
+      if (bounding && ahead >= kStrip) {
+        stop = column + lesser(ahead / kStrip * kStrip, block);
+        column = while_one_wins(state, count, column, stop, stop <= knee, value);
+        block = column == stop ? lesser(2 * block, 1 << 20) : kBlock;
+        stop = lesser(stop, column + 2 * kStrip);
+      }
       for (; stop - column > 3 * kVector; column += kTile) minimise<4>(state, count, column, value);
       if (stop - column > kVector) minimise<2>(state, count, column, value), column += 2 * kVector;
       if (stop > column) minimise<1>(state, count, column, value), column += kVector;
@@ -156,12 +166,13 @@ class Shortfall {
     return finish(value, end, knee);
   }
 
-  RSJAX_INLINE Choice choice(int64_t pairs, int action, Real constant) {
-    Choice made = {unused_, unused_, constant, action, 0, INT32_MAX};
+  RSJAX_INLINE Choice choice(int64_t pair, int action) {
+    Choice made = {unused_, unused_, constants_[pair], action, 0, INT32_MAX};
     if (call_.model.radius.data) {
-      add_optimistic_terms(made, reader_.read(step_, pairs + action), at<Real>(call_.model.radius, step_)[pairs + action]);
+      add_optimistic_terms(made, reader_.read(step_, pair), at<Real>(call_.model.radius, step_)[pair]);
     } else {
-      reader_.for_each(step_, pairs + action, [&](Outcome<Real> seen) RSJAX_INLINE { add_term(made, next_[seen.state], seen.shift, seen.weight); });
+      auto add = [&](Outcome<Real> seen) RSJAX_INLINE { add_term(made, next_[seen.state], seen.shift, seen.weight); };
+      reader_.for_each(step_, pair, add);
     }
     unused_ = made.end;
     return made;
@@ -174,8 +185,8 @@ class Shortfall {
     made.reach = greater(made.reach, reach), made.knee = lesser(made.knee, next.knee - shift - moved_);
   }
 
-  // The model of rsjax.operators.optimism. The absorbing state's values are 0 in the window, so the mass that goes
-  // there with the highest reward needs no term.
+  // The model of rsjax.operators.optimistic_models. The absorbing state's values are 0 in the window, so the mass that
+  // goes there with the highest reward needs no term.
   void add_optimistic_terms(Choice& made, int count, Real radius) {
     const Outcome<Real>*begin = reader_.found, *end = begin + count;
     int lowest = call_.model.span, highest = -1;
@@ -212,9 +223,9 @@ class Shortfall {
         for (int v = 0; v < Vectors; v++) q[v] += term->weight * load(term->source + column + v * kVector);
   }
 
-  // Writes the values and actions of a block as if the best action of its first column won in all of them, and says
-  // whether it does.
-  bool one_wins(int state, int count, int first, int stop, bool concave, Real* value) {
+  // Writes the values and actions of a block for as long as the best action of its first column is sure to win, and
+  // returns the first column that is left.
+  int while_one_wins(int state, int count, int first, int stop, bool concave, Real* value) {
     Real *left = at_ends_, *right = at_ends_ + count;
     int best = 0;
     for (int i = 0; i < count; i++) {
@@ -229,26 +240,33 @@ class Shortfall {
       from = lesser(from, tie_limit(concave || steep ? left[i] : right[i], slack, Real(1)));
       to = lesser(to, tie_limit(steep ? left[i] - (stop - first) : right[i], slack, Real(1)));
     }
-    if (left[best] > from || right[best] > to) return false;
+    if (left[best] > from) return first;
 
     constexpr int kVectors = kStrip < kTile ? kStrip / kVector : 4;
     const Choice choice = choices_[best];
     const Real slope = (from - to) / (stop - first);
-    Reals distance, excess = {};
+    Reals distance;
     for (int lane = 0; lane < kVector; lane++) distance[lane] = -lane;
     distance += Real(stop - first);
-    for (int column = first; column < stop; column += kVectors * kVector) {
-      Reals q[kVectors];
-      evaluate(choice, column, q);
-      for (int v = 0; v < kVectors; v++, distance -= kVector) {
-        excess = greater(excess, q[v] - (to + slope * distance));
-        store(value + column + v * kVector, greater(q[v], Reals{}));
+    int strip = first;
+    for (; strip < stop; strip += kStrip) {
+      Reals excess = {};
+      for (int column = strip; column < strip + kStrip; column += kVectors * kVector) {
+        Reals q[kVectors];
+        evaluate(choice, column, q);
+        for (int v = 0; v < kVectors; v++, distance -= kVector) {
+          excess = greater(excess, q[v] - (to + slope * distance));
+          store(value + column + v * kVector, greater(q[v], Reals{}));
+        }
       }
+      Real lanes[kVector];
+      if (store(lanes, excess); nonzero_lanes(lanes)) break;
     }
-    const Integers action = Integers{} + choice.action;
-    for (int column = first; column < stop; column += kVector) write_actions(state, column, action);
-    store(tile_, excess);
-    return !nonzero_lanes(tile_);
+    const int64_t row = int64_t(state) * width_;
+    void* table = call_.rules.rows[step_];
+    if (!call_.rules.wide) memset(static_cast<int8_t*>(table) + row + first, choice.action, strip - first);
+    else for (int column = first; column < strip; column++) static_cast<int32_t*>(table)[row + column] = choice.action;
+    return strip;
   }
 
   // The values and actions of this many vectors of columns.
@@ -302,7 +320,8 @@ class Shortfall {
   const Real tolerance_;
   int margin_ = 0;
   bool skipping_;
-  Real *buffers_[2], *shared_, *tile_, *constants_, *at_ends_, *by_state_, *by_shift_;  // The last two are all 0 between uses.
+  Real *buffers_[2], *shared_, *tile_, *constants_, *at_ends_;
+  Real *by_state_, *by_shift_;  // They are all 0 between uses.
   Row *rows_[2], zero_;
   Term *terms_, *unused_;
   Choice* choices_;
