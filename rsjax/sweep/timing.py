@@ -15,16 +15,17 @@ import numpy as np
 from tqdm.auto import tqdm
 
 from rsjax import native
-from rsjax.agents.replan import obstacle_to_leaping
-from rsjax.core import RsjaxWarning, TooLargeError, memory_budget
-from rsjax.sweep import program
+from rsjax.agents.replan import Replan, obstacle_to_leaping
+from rsjax.core import PyTree, RsjaxWarning, TooLargeError, jit, memory_budget
+from rsjax.referee import RunParameters
+from rsjax.sweep import loop, program
 from rsjax.sweep.cells import Job, Sweep
 from rsjax.sweep.devices import Device, Workers, on_the_cpu
 from rsjax.sweep.resources import DAY, duration
 from rsjax.sweep.worker import Program
 
 MOST_ONE_BY_ONE = 2**31 - 1  # A run that does not leap counts its episodes in 32 bits.
-_SAMPLE_SECONDS, _STRETCHES, _MOST_KINDS = 1.0, 8, 12
+_SAMPLE_SECONDS, _STRETCHES, _MOST_KINDS, _MOST_AHEAD = 1.0, 8, 12, 10**6
 _MOST_SECONDS_PER_WORK = 1e-7  # The built-in agents take from about 1e-11 to 1e-8.
 _SECONDS_BETWEEN_LINES = 5, 600
 
@@ -59,7 +60,8 @@ class Sample:
         self.job, self.reached, started = job, 0, time.perf_counter()
         self.clock = time.process_time if platform == "cpu" else time.perf_counter  # Other blocks use the other cores.
         runs = [(*cell, seed) for seed, cell in itertools.islice(itertools.product(seeds, job.cells), job.width)]
-        self.inputs = jax.device_put((job.shared, job.batch(runs, job.width)), jax.local_devices(backend=platform)[0])
+        self.device = jax.local_devices(backend=platform)[0]
+        self.inputs = jax.device_put((job.shared, job.batch(runs, job.width)), self.device)
         self.compiled = Program.of(job, *self.inputs, platform)
         self.carry = self.compiled.begin(*self.inputs)
         self.compiling, self.empty = time.perf_counter() - started, min(self.play(0), self.play(0))
@@ -75,6 +77,8 @@ class Sample:
             )
         if job.rule is None or job.rule.rule == "doubling":
             each = self._each_turn(0, last, _SAMPLE_SECONDS)
+            if 4 * self.reached < episodes and self._learn_ahead(min(episodes // 2, _MOST_AHEAD), each):
+                each = self._each_turn(self.reached, last, _SAMPLE_SECONDS)
             total = each * self.reached * job.work(episodes) / job.work(self.reached)
         else:  # Each of the first episodes has a plan, and those that follow a late plan have none.
             total = plans * self._each_turn(0, min(last, math.ceil(1 / (job.rule.growth - 1))), _SAMPLE_SECONDS / 2)
@@ -82,6 +86,23 @@ class Sample:
             self.play(late + 1)
             total += (episodes - plans) * self._each_turn(late + 1, max(last, late + 1), _SAMPLE_SECONDS / 2)
         return total + (points * self.play(self.reached, scored=True) if job.options.rollouts else 0)
+
+    def _learn_ahead(self, episodes: int, each: float) -> bool:
+        """Give the runs the data of many episodes by leaping, if a plan may then take much longer than `each`.
+
+        The native kernels skip what the data rule out, which at first is nearly everything.
+        """
+        job, run = self.job, next(iter(self.job.cells.values())).parameters
+        if job.options.runs_last or job.code.text or isinstance(run.agent, Replan) or native.backend() != "native":
+            return False
+        growth = 1.03 if each < 0.01 * job.width else 1.3
+        if leaps := job.shared.leaps(run := run.replace(agent=Replan(run.agent, growth))):
+            learned = jax.device_get(_learned(job.shared, run, episodes))
+            state = jax.tree.map(
+                lambda new, old: np.broadcast_to(new, old.shape).astype(old.dtype), learned, self.carry.state
+            )
+            self.carry = self.carry.replace(state=jax.device_put(state, self.device))
+        return leaps
 
     def _each_turn(self, first: int, end: int, seconds: float) -> float:
         """The time of one turn of the loop, from ever longer calls that take about `seconds` in all or reach `end`."""
@@ -99,6 +120,16 @@ class Sample:
         played = self.compiled.advance(*self.inputs, self.carry, bounds, np.int32(1), np.int32(scored))
         self.carry, self.reached = jax.block_until_ready(played)[0], end
         return self.clock() - started
+
+
+@jit
+def _learned(shared: loop.PreparedProblem, run: RunParameters, episodes: int) -> PyTree:
+    key = jax.random.key(0)
+
+    def play(episode: jax.Array, carry: loop.Carry) -> loop.Carry:
+        return loop.play_episode(shared, run, carry, key, episode, episodes)
+
+    return loop.play_until(play, loop.begin(shared, run, key), 0, episodes).state
 
 
 def _time_block(job: Job, sweep: Sweep, platform: str) -> tuple[float, float]:
