@@ -72,7 +72,7 @@ def test_every_agent_on_a_table_leaps_and_is_compared():
 )
 def test_leaping_and_playing_one_by_one_agree_in_distribution(name):
     problem, agent, measure = LEARNERS[name]
-    assert_same_law(problem(), agent, measure, seeds=4096 if problem is sparse else 1024)
+    assert_same_law(problem(), agent, measure, bias=1.0 if problem is sparse else 0.5)
 
 
 class Greedy(agents.Agent):
