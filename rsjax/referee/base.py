@@ -127,10 +127,14 @@ class Referee(Node, Generic[W]):
         """Play and score the decision that the agent made in `state`. `last` is the previous score, if it was kept."""
         raise NotImplementedError
 
+    def play_one(self, decision: Decision, score: EpisodeScore, key: jax.Array) -> Trajectory:
+        """One more episode of a decision to which `play` has given this score. It needs a problem with a table."""
+        raise NotImplementedError
+
     def play_many(
         self, decision: Decision, score: EpisodeScore, episodes: Scalar, key: jax.Array, by_level: bool
     ) -> Visits:
-        """Many episodes of a decision to which `play` has given this score. Only a problem with a table has them."""
+        """Many such episodes at once."""
         raise NotImplementedError
 
     def rollouts(self, wanted: int) -> int:

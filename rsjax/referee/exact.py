@@ -83,12 +83,7 @@ class ExactReferee(Referee[MDP]):
         key: jax.Array,
     ) -> Episode:
         score = self._score_of(run, decision, last)
-        if (stack := decision.executed) is not None:
-            trajectory = jax.vmap(self.rollout, (0, None, 0))(stack, score, keys_for(stack, key))
-        else:
-            trajectory = self.rollout(decision.policy, score, key, anew=decision.repeated is None)
-            # An agent with a menu reads the trajectory once for each member of its class, so it is stored.
-            trajectory = trajectory if decision.choice is None else materialise(trajectory)
+        trajectory = self.play_one(decision, score, key)
         seen = {"probs": score.probs, "value": run.optimum.value - score.regret, "trajectory": trajectory}
         audit = run.agent.audit(context, state, decision, self._truth(run).replace(**seen))
         fault = _score_fault(score, run.optimum)
@@ -96,11 +91,18 @@ class ExactReferee(Referee[MDP]):
             fault = first_of(self._decision_fault(decision, context.episode), fault)
         return Episode(trajectory, fault, audit, score)
 
+    def play_one(self, decision: Decision, score: EpisodeScore, key: jax.Array) -> Trajectory:
+        if (stack := decision.executed) is not None:
+            return jax.vmap(self.rollout, (0, None, 0))(stack, score, keys_for(stack, key))
+        trajectory = self.rollout(decision.policy, score, key, anew=decision.repeated is None)
+        # An agent with a menu reads the trajectory once for each member of its class, so it is stored.
+        return trajectory if decision.choice is None else materialise(trajectory)
+
     def play_many(
         self, decision: Decision, score: EpisodeScore, episodes: Scalar, key: jax.Array, by_level: bool
     ) -> Visits:
         def draw(policy: Policy, key: jax.Array) -> Visits:
-            return self.leap(policy._detached(), score, episodes, key, by_level)
+            return self._for_scores_of(decision.policy).leap(policy._detached(), score, episodes, key, by_level)
 
         stack = decision.executed
         return draw(decision.policy, key) if stack is None else jax.vmap(draw)(stack, keys_for(stack, key))
@@ -119,6 +121,10 @@ class ExactReferee(Referee[MDP]):
 
     def _with_levels(self) -> Self:
         """The referee whose scores have `probs`, and whose visits can be `by_level`."""
+        return self
+
+    def _for_scores_of(self, policy: Policy) -> Self:
+        """The referee without what no score of this policy would use."""
         return self
 
     def _for_menus(self) -> Self:

@@ -104,6 +104,12 @@ class TrueRewardReferee(ExactReferee, kw_only=True):
     def _with_levels(self) -> Self:
         return self.replace(seen=on_its_lattice(self.world))
 
+    def _for_scores_of(self, policy: Policy) -> Self:
+        if policy._as_grid(self.world.discount) is not None:
+            return self
+        finer = (stride for stride in self.strides[1::2] if self.score_entries <= stride * _MOST_TABULATED)
+        return self.replace(strides=(self.strides[0], *finer))
+
     def score(
         self, risk: RiskMeasure, optimum: Optimum, policy: Policy, last: EpisodeScore | None = None
     ) -> EpisodeScore:
@@ -155,14 +161,15 @@ class TrueRewardReferee(ExactReferee, kw_only=True):
         if by_level and (seen := self.seen) is not None:  # The level follows the rounding, which is part of an outcome.
             split = functools.partial(jnp.tile, reps=seen.num_outcomes // world.num_outcomes)
             tables = {"paid": split(tables["paid"]), "shift": seen.shift}
-            mdp = mdp._with(
-                next_state=seen.next_state, probability=seen.probability, shift=seen.shift, reward=split(mdp.reward)
-            )
+            next_state, reward = split(mdp.next_state), split(mdp.reward)
+            mdp = mdp._with(next_state=next_state, probability=seen.probability, shift=seen.shift, reward=reward)
         if (grid := policy._as_grid(mdp.discount)) and grid.is_markov:
             table = TablePolicy((grid.table,), np.zeros(mdp.horizon, np.int32), mdp.num_actions)
             counts = leap(mdp, table, episodes, key, by_level)
         else:
-            counter = self.counter.with_marks(1 if self.strides == (1,) else score.stride, score.marks)
+            finest = self.strides[-1]
+            stride = 1 if len(self.strides) == 1 or score.stride is None else score.stride // finest
+            counter = self.counter.with_marks(finest, None).with_marks(stride, score.marks)
             rules = Rules.of(grid or policy, counter, mdp.num_states, self.base)
             counts = leap_on_counter(mdp, counter, rules, episodes, key, by_level)
         visits = visits_of(episodes, counts, by_level, next_state=mdp.next_state, **tables)
@@ -290,9 +297,7 @@ class TrueRewardReferee(ExactReferee, kw_only=True):
             entropic = functools.partial(entropic_on_counter, mdp, *on_counter(self.strides[0]))
             return exactly(planner._from_entropic(mdp, risk, entropic, False), self.strides[0])
 
-        strides = self.strides
-        if policy._as_grid(mdp.discount) is None:
-            strides = (strides[0], *(one for one in strides[1::2] if self.score_entries <= one * _MOST_TABULATED))
+        strides = self._for_scores_of(policy).strides
         found = pushed(strides[0]) if first is None else _Value._make([*jnp.zeros(4), jnp.int32(0)])
         for stride in strides[first is None :]:
             # A bracket shrinks at best with the square of the stride, so some need no trial.

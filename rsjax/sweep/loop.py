@@ -15,7 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from rsjax import native
-from rsjax.agents import Agent, Audit, Context, Replan
+from rsjax.agents import Agent, Audit, Context, Decision, Replan
 from rsjax.agents.protocol import checked_decision
 from rsjax.agents.replan import learner_of, obstacle_to_leaping
 from rsjax.core import Array, Index, InputError, Node, PyTree, RsjaxWarning, Scalar, check_count, is_traced, jit
@@ -36,6 +36,7 @@ from rsjax.sweep.results_file import REGRET_ERROR
 Settings = TypeVar("Settings", Agent, RiskMeasure)
 # Each draw comes from (run, stream, episode), never from a position in a batch or a chunk.
 WORLD_STREAM, _INIT, _PLAN, _UPDATE, _SCORE, _LEAP = range(6)
+_LEAST_LARGE_ENTRIES, _ENTRIES_PER_EPISODE = 10_000, 100  # Of one step of `Visits.by_level`.
 
 
 class PreparedProblem(Node):
@@ -176,7 +177,9 @@ def _widened(state: PyTree, after: PyTree) -> PyTree:
     if jax.tree.structure(state) != jax.tree.structure(after):  # type: ignore[operator]
         return state
     return jax.tree.map(
-        lambda old, new: old.astype(jnp.result_type(new)) if old.dtype == jnp.int32 else old, state, after
+        lambda old, new: old.astype(jnp.result_type(new)) if jnp.issubdtype(old.dtype, jnp.signedinteger) else old,
+        state,
+        after,
     )
 
 
@@ -245,10 +248,9 @@ def _play(
         if count is None or score is None:
             after = agent.update(context, state, decision, trajectory, own)  # Line 6: learn.
         else:
-            luck = stream(key, _LEAP, episode)
-            visits = referee.play_many(decision, score, count.astype(float), luck, agent.needs_levels(context))
-            state = _widened(state, after := agent.update_many(context, state, decision, visits, own))
-    trial.check_next_state(agent, state, after)
+            keys = stream(key, _LEAP, episode), own
+            state = _widened(state, after := _leap(referee, agent, context, state, decision, score, count, keys))
+    trial.check_next_state(agent, state, after, "update" if count is None else "update_many")
     if score is not None:
         error = {} if score.error is None else {REGRET_ERROR: score.error}
         audit = audit.replace(summed={**(audit.summed or {}), "cumulative_regret": score.regret, **error})
@@ -257,6 +259,38 @@ def _play(
         kind = first_of(kind, HISTORY_FULL * (dropped != dropped_transitions(state)))
     kept = score is not None and (decision.repeated is not None or count is not None)
     return after, audit, tuple(score or ()) if kept else None, kind
+
+
+def _leap(
+    referee: Referee,
+    agent: Agent,
+    context: Context,
+    state: PyTree,
+    decision: Decision,
+    score: EpisodeScore,
+    count: jax.Array,
+    keys: tuple[jax.Array, jax.Array],
+) -> PyTree:
+    """The state after `count` episodes of one decision. The keys are the world's and the agent's."""
+    task, by_level = context.task, agent.needs_levels(context)
+
+    def at_once(state: PyTree) -> PyTree:
+        visits = referee.play_many(decision, score, count.astype(float), keys[0], by_level)
+        return agent.update_many(context, state, decision, visits, keys[1])
+
+    def one(index: jax.Array, state: PyTree) -> PyTree:
+        luck, own = (jax.random.fold_in(key, index) for key in keys)
+        return agent.update(context, state, decision, referee.play_one(decision, score, luck), own)
+
+    # The visits by level can be a large table, and a short period then costs less when it is played.
+    entries = by_level * task.num_states * task.num_actions * task.num_outcomes * task.lattice.levels[-2]
+    if entries < _LEAST_LARGE_ENTRIES:
+        return at_once(state)
+    state, in_turn = (
+        _widened(state, jax.eval_shape(at_once, state)),
+        functools.partial(jax.lax.fori_loop, 0, count, one),
+    )
+    return jax.lax.cond(count * _ENTRIES_PER_EPISODE > entries, at_once, in_turn, state)
 
 
 def final_policy(shared: PreparedProblem, run: RunParameters, carry: Carry, key: jax.Array, episodes: Index) -> Policy:

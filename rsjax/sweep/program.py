@@ -194,7 +194,8 @@ class RunResources:
         own = [False] * len(jax.tree.leaves(common)) + [True] * len(jax.tree.leaves(run))
         traces = [jax.make_jaxpr(step)(common, run).jaxpr for step in steps]
         traces = [dce_jaxpr(trace, [True] * len(trace.outvars), instantiate=True)[0] for trace in traces]
-        peaks = [_working_bytes(trace, own) for trace in traces]
+        leaps = carry.period is not None
+        peaks = [_working_bytes(trace, own, leaps and for_cpu()) for trace in traces]
         names = tuple(variables(rollouts, carry))
         state, instance = tree_bytes(carry), tree_bytes(one_run.own)
         per_run = max(peak[True] for peak in peaks) + 4 * state + 16 * STOPS * len(names) + 2 * instance
@@ -207,7 +208,6 @@ class RunResources:
             and max([task.lattice.size, *(max(leaf.shape, default=0) for leaf in jax.tree.leaves(carry))]) <= _TINY_AXIS
         )
         parts = jax.tree.leaves(carry.state, lambda part: isinstance(part, Ridge))
-        leaps = carry.period is not None  # Most of its time is then in the kernel.
         straight = tiny and any(isinstance(part, Ridge) for part in parts) and (leaps or not _has_loop(traces[0]))
         common_bytes = tree_bytes(shared) + max(peak[False] for peak in peaks)
         return cls(common_bytes, state, per_run, names, tiny, straight, instance)
@@ -232,10 +232,11 @@ def _has_loop(jaxpr: core.Jaxpr) -> bool:
     return any(equation.primitive.name in ("while", "scan") for equation in jaxpr.eqns) or any(map(_has_loop, bodies))
 
 
-def _working_bytes(jaxpr: core.Jaxpr, own: list[bool]) -> collections.Counter[bool]:
+def _working_bytes(jaxpr: core.Jaxpr, own: list[bool], kernels: bool) -> collections.Counter[bool]:
     """The most bytes of intermediate arrays alive at once: of those that depend on an `own` input, and of the rest.
 
-    XLA fuses many of them away, so counting all errs on the safe side.
+    XLA fuses many of them away, so counting all errs on the safe side. With `kernels`, an operator that has one is
+    not charged for its JAX form, which for a leap can be a hundred times larger.
     """
     uses = enumerate([*(equation.invars for equation in jaxpr.eqns), jaxpr.outvars])
     last_use = {id(variable): index for index, used in uses for variable in used}
@@ -249,7 +250,9 @@ def _working_bytes(jaxpr: core.Jaxpr, own: list[bool]) -> collections.Counter[bo
             live[mine] += (size := tree_bytes(variable.aval))
             expiring[last_use.get(id(variable), index)][mine] += size
         peak |= live
-        for body in core.jaxprs_in_params(equation.params):
-            peak |= live + _working_bytes(body, flags if len(body.invars) == len(flags) else [mine] * len(body.invars))
+        has_kernel = kernels and equation.params.get("branches_platforms")
+        for body in () if has_kernel else core.jaxprs_in_params(equation.params):
+            inner = flags if len(body.invars) == len(flags) else [mine] * len(body.invars)
+            peak |= live + _working_bytes(body, inner, kernels)
         live -= expiring.pop(index, collections.Counter())
     return peak

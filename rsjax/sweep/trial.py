@@ -103,14 +103,14 @@ def check_storable_state(agent: Agent, state: PyTree) -> None:
             )
 
 
-def check_next_state(agent: Agent, before: PyTree, after: PyTree) -> None:
-    """Require `update` to keep the layout of the state."""
+def check_next_state(agent: Agent, before: PyTree, after: PyTree, method: str) -> None:
+    """Require an update to keep the layout of the state."""
     ours, theirs = _layout("state", before), _layout("state", after)
     if ours != theirs or _structure(before) != _structure(after):
         ours, theirs = (ours, theirs) if ours != theirs else map(str, map(_structure, (before, after)))
         raise InputError(
-            f"{type(agent).__name__}.update must return a state laid out like that of init. "
-            f"init gives {ours}, and update gives {theirs}."
+            f"{type(agent).__name__}.{method} must return a state laid out like that of init. "
+            f"init gives {ours}, and {method} gives {theirs}."
         )
 
 

@@ -78,8 +78,13 @@ def test_leaping_and_playing_one_by_one_agree_in_distribution(name):
 class Greedy(agents.Agent):
     """It also counts its episodes."""
 
+    levels: bool = rsjax.static(default=False)
+
+    def needs_levels(self, context):
+        return self.levels
+
     def init(self, context, key):
-        return Counts.empty(context.task), np.int32(0)
+        return Counts.empty(context.task, pooled=True), 0
 
     def plan(self, context, state, key):
         return Decision(value_iteration(context.task, state[0].model(), 10 / (1 + state[0].visits())).policy)
@@ -92,10 +97,14 @@ class Greedy(agents.Agent):
 
 @pytest.mark.slow
 @pytest.mark.usefixtures("quick_compile")
-def test_a_users_agent_leaps_with_one_line_and_sees_each_episode_once():
-    run = rsjax.simulate(sparse(), Replan(Greedy(), 1.3), "mean", jax.random.key(0), episodes=1234)
-    np.testing.assert_array_equal(run.state[0].visits().sum((1, 2)), [1234] * 3)
-    assert run.state[1] == 1234
+@pytest.mark.parametrize("levels", [False, True])
+def test_a_users_agent_leaps_with_one_line_and_sees_each_episode_once(levels):
+    """With levels on the learner's lattice of true rewards, the periods of up to 80 episodes are played."""
+    with jax.enable_x64(levels):
+        problem = stationary(0) if levels else sparse()
+        run = rsjax.simulate(problem, Replan(Greedy(levels), 1.3), "mean", jax.random.key(0), episodes=1234)
+    assert np.sum(np.asarray(run.state[0].count)) == 3 * 1234
+    assert np.asarray(run.state[1]) == 1234
     plans = [0]
     while plans[-1] < 1234:
         plans.append(plans[-1] + max(1, -(-3 * plans[-1] // 10)))

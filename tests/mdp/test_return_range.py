@@ -68,7 +68,9 @@ def test_induction_on_the_true_model_within_the_range_finds_the_optimum(backend,
 
 
 @pytest.mark.usefixtures("quick_compile")
-@pytest.mark.parametrize("agent", [agents.UCBVI(pooled=True), agents.CVaRUCBVI(pooled=True)])
+@pytest.mark.parametrize(
+    "agent", [agents.UCBVI(bonus="theory", pooled=True), agents.CVaRUCBVI(bonus="theory", pooled=True)]
+)
 @pytest.mark.slow
 def test_knowing_the_range_cuts_the_regret_of_the_theoretical_bonus(agent):
     problems = {"unknown": corridor(), "known": Problem(corridor(), return_range="reachable")}

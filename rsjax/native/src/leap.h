@@ -3,6 +3,7 @@
 #include <math.h>
 
 #include <algorithm>
+#include <vector>
 
 namespace rsjax {
 namespace {
@@ -144,8 +145,6 @@ class Leap {
         sizes_(call.sizes),
         starts_(sizes_.states, scratch),
         branches_(sizes_.outcomes * (call.randomised ? sizes_.actions : 1), scratch),
-        groups_(take<Group>(scratch, index({sizes_.states, 0, 0, 0}), true)),
-        after_(take<Group>(scratch, index({sizes_.states, 0, 0, 0}), true)),
         position_(take<uint32_t>(scratch, index({sizes_.states, 0, 0, 0}), true)) {}
 
   const char* run() {
@@ -158,9 +157,8 @@ class Leap {
       counts_ = static_cast<Real*>(call_.counts) + step_ * entries;
       std::fill_n(counts_, entries, Real(0));
       std::swap(groups_, after_);
-      const uint32_t count = joined_;
-      joined_ = 0;
-      for (uint32_t i = 0; i < count; i++) move(groups_[i]);
+      after_.clear();
+      for (const Group& group : groups_) move(group);
     }
     return error_;
   }
@@ -173,8 +171,8 @@ class Leap {
   void join(Group group) {
     if (group.n <= 0) return;
     uint32_t& position = position_[index(group)];
-    if (position < joined_ && index(after_[position]) == index(group)) after_[position].n += group.n;
-    else after_[position = joined_++] = group;
+    if (position < after_.size() && index(after_[position]) == index(group)) after_[position].n += group.n;
+    else position = after_.size(), after_.push_back(group);
   }
 
   void move(Group group) {
@@ -218,9 +216,8 @@ class Leap {
   const LeapCall call_;
   const Sizes sizes_;
   Tree starts_, branches_;
-  Group *groups_, *after_;  // Those of this step and of the next.
+  std::vector<Group> groups_, after_;  // Those of this step and of the next.
   uint32_t* const position_;
-  uint32_t joined_ = 0;
   int step_;
   Words outcome_key_, mark_key_;
   Real* counts_;

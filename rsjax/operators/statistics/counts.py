@@ -193,10 +193,13 @@ def _tally(shape: tuple[int, ...], count: Array, code: PyTree, reward: PyTree, p
         step, state, action, _ = np.indices(count.shape, sparse=True)
         sums = jnp.zeros(shape).at[step % shape[0], state, action, outcome].add(count)
         return sums.reshape(1, -1, shape[-1]), None, None
-    amount, paid, outcome = jax.tree.map(
-        lambda table: jnp.broadcast_to(table, count.shape).reshape(len(code), -1, count.shape[-1]),
-        (count, paid, outcome),
-    )
+
+    def by_row(table: Array) -> jax.Array:
+        whole = jnp.broadcast_to(table, count.shape)
+        whole = jnp.moveaxis(whole, 0, 2) if shape[0] == 1 else whole  # Pooled steps are further columns.
+        return whole.reshape(len(code), math.prod(shape[:-1]) // len(code), -1)
+
+    amount, paid, outcome = jax.tree.map(by_row, (count, paid, outcome))
 
     def fill(left: jax.Array, slot: PyTree) -> PyTree:
         waiting = left.reshape(len(left), -1) > 0
