@@ -15,7 +15,7 @@ from rsjax.analysis.samples import bootstrap
 from rsjax.plot.look import line_styles
 
 EPISODES, PROBLEMS, SEEDS = 40_000, 8, 2
-LEARNERS = {name.upper(): agents.Replan(agents.RSDisRLM(name), growth=1.05) for name in ("lsr", "mle")}
+LEARNERS = {name.upper(): agents.Replan(agents.RSDisRLM(name), growth=1.05, leap=False) for name in ("lsr", "mle")}
 USUAL = {"bases": 6, "tau": 0.3, "states": 12}
 VARIED = {"bases": [3, 6, 12], "tau": [0.1, 0.3, 0.6, 1.0], "states": [6, 12, 24, 48]}
 AXES = {"bases": "bases, d", "tau": "tail mass, τ", "states": "states, S"}

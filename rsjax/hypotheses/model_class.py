@@ -21,7 +21,7 @@ from rsjax.operators.statistics.transitions import Transitions
 
 BY_OUTCOME = ("next_state", "probability", "reward", "shift")  # The tables [T, S, A, O] of an MDP.
 _MOST_UNROLLED_ROWS = 8
-_LEAST_LOG = -1e18  # It stands for log 0 in a product of matrices.
+_LEAST_LOG = -1000.0  # It stands for log 0 when the likeliest model is sought.
 
 
 class Models(HypothesisClass):

@@ -86,6 +86,7 @@ def refuted():
     ("build", "agent", "measure"),
     [
         pytest.param(refuted, agents.RSDisRLM(), CVAR, id="refuted"),
+        pytest.param(refuted, agents.PosteriorSampling("models"), CVAR, id="refuted posterior"),
         pytest.param(lambda: models(known_rewards=False), agents.RSDisRLM("lsr", 0.3), CVAR, id="lsr"),
         slow(lambda: models(discount=0.9), agents.RSDisRLM(), CVAR, id="mle, true rewards"),
         slow(lambda: models(discount=0.5), agents.RSDisRLM("lsr", 0.3), CVAR, id="lsr, shared rewards"),
