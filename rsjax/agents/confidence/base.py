@@ -61,7 +61,7 @@ class Estimator(Node):
         raise NotImplementedError
 
     def update_many(
-        self, context: Context, state: PyTree, visits: Visits, *, choice: Index, radius: Scalar, key: jax.Array
+        self, context: Context, state: PyTree, visits: Visits, /, *, choice: Index, radius: Scalar, key: jax.Array
     ) -> Any:
         """The statistics after all the episodes of one plan. Without it, `Replan` plays them one by one.
 

@@ -51,9 +51,8 @@ def with_guides(state: PyTree, held: list[jax.Array] | None) -> PyTree:
     if not (rest := list(held or ())):
         return state
     parts, layout = jax.tree.flatten(state, _is_statistic)
-    return layout.unflatten(
-        part.replace(**{part.guide: rest.pop(0)}) if _is_statistic(part) else part for part in parts
-    )
+    parts = [part.replace(**{part.guide: rest.pop(0)}) if _is_statistic(part) else part for part in parts]
+    return jax.tree.unflatten(layout, parts)
 
 
 def _is_statistic(part: object) -> bool:
@@ -216,7 +215,7 @@ class TableRegression(Statistic):
     def terms(self, table: jax.Array, inputs: tuple[Index, ...], target: jax.Array, count: Array) -> list[jax.Array]:
         """What `count` samples with this mean target add to the losses and to `counts`."""
         _, predicted, sampled = _read(table, inputs)
-        return [self.losses.squared_errors(count, predicted, materialise(target)), count * sampled]
+        return [self.losses.squared_errors(count, predicted, materialise(target)), sampled * count]
 
     def add_terms(self, table: jax.Array, terms: list[jax.Array]) -> Self:
         """The regressions with a sum of `terms`. At such counts an expanded square would lose the distance."""

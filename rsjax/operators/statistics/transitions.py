@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from rsjax.core import Array, Index, Node
+from rsjax.core import Array, Index, Node, PyTree
 from rsjax.core.numerics import map_in_batches, running_total, total
 from rsjax.mdp import Trajectory, Visits
 from rsjax.mdp.rollout import inverse_cdf
@@ -75,8 +75,8 @@ def _cells(visits: Visits) -> tuple[Array, Callable[[Index], Transitions]]:
 
     def at(cell: Index) -> Transitions:
         state, action, level = jnp.unravel_index(cell + 0 * steps, (*count.shape[1:3], count.shape[4]))
-        outcomes = jax.tree.map(lambda table: jnp.asarray(table)[steps % len(table), state, action], tables)
-        return Transitions(steps, state, level, action, *outcomes, count[steps, state, action, :, level])
+        to, shift, paid = jax.tree.map(lambda table: jnp.asarray(table)[steps % len(table), state, action], tables)
+        return Transitions(steps, state, level, action, to, shift, paid, count[steps, state, action, :, level])
 
     return count, at
 
@@ -85,9 +85,8 @@ def map_cells(visits: Visits, term: Callable[[Transitions], T], entries: int) ->
     """`term` of every (state, action, level) at all H steps: [H, cells, ...]. A call takes `entries` numbers."""
     count, at = _cells(visits)
     cells = jnp.arange(count[0, :, :, 0].size, dtype=jnp.int32)
-    return jax.tree.map(
-        lambda each: each.swapaxes(0, 1), map_in_batches(lambda cell: term(at(cell)), (cells,), entries)
-    )
+    terms = map_in_batches(lambda cell: term(at(cell)), (cells,), entries)
+    return jax.tree.map(lambda each: each.swapaxes(0, 1), terms)
 
 
 def sum_over(visits: Visits, term: Callable[[Transitions, Index], T], *, by_outcome: bool = False) -> T:
@@ -99,8 +98,8 @@ def sum_over(visits: Visits, term: Callable[[Transitions, Index], T], *, by_outc
     count, at = _cells(visits)
     seen = (count.swapaxes(3, 4) if by_outcome else total(count, 3)).reshape(len(count), -1) > 0
     rank, size = jnp.cumsum(seen, 1, dtype=jnp.int32), seen.shape[1]
-    order = jnp.zeros(seen.shape, jnp.int32).at[np.arange(len(seen))[:, None], jnp.where(seen, rank - 1, size)]
-    order, last = order.set(jnp.arange(size, dtype=jnp.int32), mode="drop"), rank[:, -1:]
+    slots = jnp.zeros(seen.shape, jnp.int32).at[np.arange(len(seen))[:, None], jnp.where(seen, rank - 1, size)]
+    order, last = slots.set(jnp.arange(size, dtype=jnp.int32), mode="drop"), rank[:, -1:]
 
     def add(turn: Index, sums: T | None) -> T:
         cell, column = jnp.divmod(order[:, turn], count.shape[3] if by_outcome else 1)
@@ -125,7 +124,7 @@ def sum_over_draws(
     def by_step(flat: jax.Array) -> list[jax.Array]:
         return list(map(jnp.reshape, jnp.split(flat, ends[:-1]), shapes))
 
-    def draw(carry: tuple[jax.Array, jax.Array, list[jax.Array], list[jax.Array]]) -> tuple[object, ...]:
+    def draw(carry: tuple[jax.Array, jax.Array, list[jax.Array], list[jax.Array]]) -> PyTree:
         key, left, probs, sums = carry
         key, first, others = jax.random.split(key, 3)
         cdfs = [jnp.moveaxis(running_total(each), -1, 0) for each in probs]
