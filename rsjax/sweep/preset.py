@@ -25,6 +25,5 @@ def may_pool(task: Task) -> bool:
 
 
 def leaves_pooling_open(agent: Agent) -> bool:
-    """Whether the learner has the setting `pooled`, and that is off only by default."""
-    field = (learner := learner_of(agent)).__dataclass_fields__.get("pooled")
-    return field is not None and vars(learner)["pooled"] is field.default and field.default in (None, False)
+    """Whether the learner has the setting `pooled`, and it is None."""
+    return vars(learner_of(agent)).get("pooled", False) is None

@@ -61,9 +61,9 @@ class Sample:
         self.clock = time.process_time if platform == "cpu" else time.perf_counter  # Other blocks use the other cores.
         runs = [(*cell, seed) for seed, cell in itertools.islice(itertools.product(seeds, job.cells), job.width)]
         self.device = jax.local_devices(backend=platform)[0]
-        self.inputs = jax.device_put((job.shared, job.batch(runs, job.width)), self.device)
-        self.compiled = Program.of(job, *self.inputs, platform)
-        self.carry = self.compiled.begin(*self.inputs)
+        self.shared, self.batch = jax.device_put((job.shared, job.batch(runs, job.width)), self.device)
+        self.compiled = Program.of(job, self.shared, self.batch, platform)
+        self.carry = self.compiled.begin(self.shared, self.batch)
         self.compiling, self.empty = time.perf_counter() - started, min(self.play(0), self.play(0))
 
     def seconds(self, episodes: int, points: int) -> float:
@@ -117,7 +117,7 @@ class Sample:
         if (period := self.carry.period) is not None:
             self.carry = self.carry.replace(period=period.replace(end=np.full(period.end.shape, self.reached)))
         bounds, started = np.array([self.reached] + [end] * program.stops(self.job.width)), self.clock()
-        played = self.compiled.advance(*self.inputs, self.carry, bounds, np.int32(1), np.int32(scored))
+        played = self.compiled.advance(self.shared, self.batch, self.carry, bounds, np.int32(1), np.int32(scored))
         self.carry, self.reached = jax.block_until_ready(played)[0], end
         return self.clock() - started
 

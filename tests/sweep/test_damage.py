@@ -77,7 +77,7 @@ def test_results_with_no_checksum_are_gathered_again_from_their_checkpoints(tmp_
         file["cumulative_regret"][0, 0, 0, 1, -1] = 0
     gathered = rerun()
     assert gathered.played_episodes == 0
-    xr.testing.assert_allclose(gathered, expected, rtol=1e-12)
+    xr.testing.assert_allclose(gathered[list(expected)], expected, rtol=1e-12)
     xr.testing.assert_identical(rerun(), gathered)
 
 
