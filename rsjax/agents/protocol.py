@@ -157,7 +157,7 @@ class Agent(Node):
         raise NotImplementedError
 
     def update_many(
-        self, context: Context, state: PyTree, decision: Decision, visits: Visits, key: jax.Array
+        self, context: Context, state: PyTree, decision: Decision, visits: Visits, key: jax.Array, /
     ) -> PyTree:
         """The state after many episodes of one decision, as `update` on each in turn would leave it.
 
