@@ -88,7 +88,7 @@ class InfiniteModels(Models):
     @once_on_host
     @jit
     def _compared_with(self, mdp: MDP) -> tuple[jax.Array, jax.Array]:
-        """`mdp`'s own `probabilities`, and their distance from those of the member that makes its outcomes likeliest."""
+        """`mdp`'s own `probabilities`, and their distance from the member under which they are likeliest."""
         true = probabilities_at(self.listed.outcomes, mdp)
         points = jax.random.uniform(jax.random.key(0), (128, self.dimension))
         shape = jnp.broadcast_shapes(true.shape, jax.eval_shape(self.probabilities, points[0]).shape)
