@@ -14,6 +14,7 @@ from rsjax.agents import Replan
 
 K, RISK, RISKS = 10**12, "cvar:0.5", ["cvar:0.2", "cvar:0.3", "cvar:0.5", "cvar:0.7"]
 COUNTS = np.unique(np.geomspace(1, K, 1201).round().astype(int))
+SCALES = 10 ** (-np.arange(16) / 4)
 PUBLISHED = {
     "Linear-CVaR": agents.LinearCVaR(bonus="theory"),
     "optimistic MDP": agents.OptimisticMDP(bonus="theory"),
@@ -100,8 +101,8 @@ def growth(out):
         options = {"episodes": episodes, "seeds": seeds, "dtype": "float64", "out": out / f"growth-{name}-{episodes}"}
         return final(rsjax.run(envs.zero_mean(), learner, ["cvar:0.3"], **options)).values
 
-    for factor in (1.1, 1.03, 1.01):
-        early, late = (regret(Replan(agent, factor), factor, episodes, 256) for episodes in (10**7, K))
+    for factor in (1.1, 1.05, 1.03, 1.01):
+        early, late = (regret(Replan(agent, factor), factor, episodes, 128) for episodes in (10**7, K))
         ends = map(power, [np.median(late), late.mean(), late.max()])
         rows.append([factor, power(early.mean(), 3), *ends, (late > 2 * np.median(late)).sum()])
     rows.append(["a plan in every episode", power(regret(agent, 1, 10**7, 2).mean(), 3), *[""] * 4])
@@ -160,8 +161,6 @@ def fit(x, regrets, average):
     seeds = regrets.shape[-1]
     draws = np.vstack([np.arange(seeds), np.random.default_rng(0).integers(seeds, size=(2000, seeds))])
     averages = average(regrets[..., draws], -1)
-    if np.isin(averages[..., 0].argmax(1), [0, regrets.shape[1] - 1]).any() and average is np.median:
-        print(f"(at some of {x}, the worst gap is at an end of the family)")
     slopes = np.polyfit(np.log(x), np.log(worst := averages.max(1)), 1)[0]
     return worst[:, 0], "{:.2f} ({:.2f} to {:.2f})".format(slopes[0], *np.quantile(slopes[1:], [0.025, 0.975]))
 
@@ -170,44 +169,49 @@ def exponents(out):
     """Linear-CVaR's worst regret over a family of gaps, against each of K, tau and H."""
 
     @functools.cache
-    def regrets(episodes=K, tau=0.2, horizon=6):
-        problems = {f"{scale:.3g}": squeezed(scale, horizon) for scale in 10 ** (-np.arange(16) / 4)}
+    def regrets(episodes, tau, horizon):
+        problems = {f"{scale:.3g}": squeezed(scale, horizon) for scale in SCALES}
         agent, folder = Replan(PUBLISHED["Linear-CVaR"], 1.05), out / f"gaps-{episodes}-{tau}-{horizon}"
         return final(rsjax.run(problems, agent, [f"cvar:{tau}"], episodes=episodes, seeds=8, out=folder)).values
 
     sweeps = [
-        ("K", "episodes", [10**9, 10**10, 10**11, K], 0.5),
-        ("tau", "tau", [0.025, 0.05, 0.1, 0.2, 0.4, 0.8], -1),
-        ("H", "horizon", [3, 6, 12, 24], 2),
+        ("K", [10**9, 10**10, 10**11, K], 0.5),
+        ("tau", [0.025, 0.05, 0.1, 0.2, 0.4, 0.8], -1),
+        ("H", [3, 6, 12, 24], 2),
     ]
     rows, (picture, axes) = [], plt.subplots(1, 3, figsize=(9, 3.2), sharey=True, layout="constrained")
-    for ax, (name, setting, x, theorem) in zip(axes, sweeps, strict=True):
-        found = np.stack([regrets(**{setting: value}) for value in x])
+    for ax, (name, x, theorem) in zip(axes, sweeps, strict=True):
+        found = np.stack([regrets(*({"K": K, "tau": 0.2, "H": 6} | {name: value}).values()) for value in x])
         (worst, slope), (_, of_means) = fit(x, found, np.median), fit(x, found, np.mean)
         between = ", ".join(f"{each:.2f}" for each in np.diff(np.log(worst)) / np.diff(np.log(x)))
-        rows.append([name, theorem, slope, between, of_means])
+        small = SCALES * np.sqrt(np.reshape(x, (-1, 1)) if name == "K" else K) < 20_000
+        rows.append([name, theorem, slope, between, fit(x, found * small[..., None], np.median)[1], of_means])
         ax.loglog(x, np.median(found, -1), color="0.8", linewidth=0.7)
         ax.loglog(x, worst, "o-", color="#0072B2", label="the worst gap")
         ax.loglog(x, 2 * worst[-1] * np.divide(x, x[-1]) ** theorem, "k--", label="the slope of Theorem I.2")
-        ax.set(xlabel=name, title=f"slope {slope.split()[0]}; the theorem has {theorem}", ylim=(1e7, 1e11))
+        ax.set(xlabel=name, title=f"slope {slope}", ylim=(1e7, 2e11))
         ax.minorticks_off()
         ax.set_xticks(x, [f"{each:g}" for each in x] if name != "K" else None)
     axes[0].set_ylabel("median regret")
     axes[0].plot([], [], color="0.8", label="each gap")
     axes[0].legend(frameon=False, loc="upper left")
     picture.savefig(out / "exponents.png", dpi=110)
-    print_table(["in", "Theorem I.2", "worst median", "between neighbouring points", "worst mean"], rows)
+    print_table(["in", "Theorem I.2", "worst median", "between neighbours", "small gaps only", "worst mean"], rows)
+    at = (spiked := np.median(regrets(K, 0.025, 6), -1)).argmax()
+    finer = rsjax.run(squeezed(SCALES[at], 6), Replan(PUBLISHED["Linear-CVaR"]), "cvar:0.025", episodes=K, seeds=8)
+    row = figure(SCALES[at]), power(spiked[at]), power(final(finer).median().item())
+    print_table(["worst scale at tau 0.025", "median at a growth of 1.05", "at 1.01"], [row])
 
 
 def sets(out):
     """The confidence-set agents' worst regret over `hidden-arm` with gaps from 0.5/√K to 45/√K, against K."""
     learners = BY_MODELS | BY_VALUES | {"low rank": agents.RSDisRLLowRank(radius="theory")}
-    grids = {label: rsjax.Grid(agent, radius=["theory", "tight"]) for label, agent in leaping(learners, 1.05).items()}
+    grids = {label: rsjax.Grid(agent, radius=["theory", "tight"]) for label, agent in leaping(learners, 1.1).items()}
     counts, found = [10**6, 10**9, K], []
     for count in counts:
         gaps = 2 ** (np.arange(-2, 12) / 2) / count**0.5
         problems = {f"{gap:.3g}": with_values(envs.hidden_arm(gap=float(gap))) for gap in gaps}
-        found.append(final(rsjax.run(problems, grids, [RISK], episodes=count, seeds=16, out=out / f"sets-{count}")))
+        found.append(final(rsjax.run(problems, grids, [RISK], episodes=count, seeds=8, out=out / f"sets-{count}")))
     rows = []
     for index, label in enumerate(learners):
         fits = (fit(counts, np.stack([each[2 * index + tight] for each in found]), np.mean) for tight in (0, 1))
