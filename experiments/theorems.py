@@ -94,19 +94,20 @@ def tuned(out):
 
 
 def growth(out):
-    """What replanning by a growth costs Linear-CVaR: early, against a plan in every episode, and late."""
-    agent, rows = PUBLISHED["Linear-CVaR"], []
+    """What the growth costs Linear-CVaR, early and late."""
 
-    def regret(learner, name, episodes, seeds):
-        options = {"episodes": episodes, "seeds": seeds, "dtype": "float64", "out": out / f"growth-{name}-{episodes}"}
-        return final(rsjax.run(envs.zero_mean(), learner, ["cvar:0.3"], **options)).values
+    def regret(factor, episodes):
+        agent, folder = Replan(PUBLISHED["Linear-CVaR"], factor), out / f"growth-{factor}-{episodes}"
+        results = rsjax.run(
+            envs.zero_mean(), agent, "cvar:0.3", episodes=episodes, seeds=128, dtype="float64", out=folder
+        )
+        return final(results).values
 
+    rows = []
     for factor in (1.1, 1.05, 1.03, 1.01):
-        early, late = (regret(Replan(agent, factor), factor, episodes, 128) for episodes in (10**7, K))
-        ends = map(power, [np.median(late), late.mean(), late.max()])
-        rows.append([factor, power(early.mean(), 3), *ends, (late > 2 * np.median(late)).sum()])
-    rows.append(["a plan in every episode", power(regret(agent, 1, 10**7, 2).mean(), 3), *[""] * 4])
-    print_table(["growth", "mean at 10^7", "median at 10^12", "mean", "largest", "runs over twice the median"], rows)
+        early, late = regret(factor, 10**7), regret(factor, K)
+        rows.append([factor, power(early.mean(), 3), *map(power, [np.median(late), late.mean(), late.max()])])
+    print_table(["growth", "mean at 10^7", "median at 10^12", "mean", "largest"], rows)
 
 
 def with_values(problem):
