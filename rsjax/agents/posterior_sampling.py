@@ -98,9 +98,9 @@ class PosteriorSampling(Agent):
     ) -> PyTree:
         if self.prior == "dirichlet":
             return state.add(context.task, trajectory)
-        updated = state + context.task.models.log_likelihood(trajectory)
-        # An episode that every model rules out says nothing about which is nearest.
-        return jnp.where(jnp.isfinite(updated.max()), updated - updated.max(), state)
+        # A model that rules an outcome out gets the weight e⁻¹⁰⁰⁰, which is 0. If all do, the least wrong remain.
+        updated = state + context.task.models.log_likelihood(trajectory, floor=-1000 * jnp.maximum(self.bonus**2, 1))
+        return updated - updated.max()
 
     update_many = update
 
