@@ -160,7 +160,7 @@ class Rule {
   Rule(const Rules& rules, const int32_t* offset, int states, int step, int state)
       : row_(rules.rows[step]), wide_(rules.wide), width_(rules.widths[step]), offset_(offset[step]) {
     const int64_t index = int64_t(step) * states + state;
-    first_ = int64_t(state) * width_;
+    first_ = int64_t(state) * width_, entries_ = int64_t(states) * width_;
     end_ = rules.ends ? lesser(rules.ends[index], width_) : width_;
     tail_ = end_ < width_ ? rules.tails[index] : entry(width_ - 1);
   }
@@ -173,13 +173,20 @@ class Rule {
   // Whether every level from this one on has the same action.
   bool constant_from(int level) const { return width_ == 1 || greater<int64_t>(level + offset_, 0) >= end_; }
 
-  // A quick test that this many levels have the same action. It may miss some that do.
-  template <int Levels>
-  bool constant_on(int level) const {
-    if (constant_from(level)) return true;
-    if (wide_ || !within(level + offset_, end_ - Levels + 1)) return false;
-    const int8_t* actions = static_cast<const int8_t*>(row_) + first_ + level + offset_;
-    return !memcmp(actions, actions + 1, Levels - 1);
+  // Of the 16 levels from this one, those among `lanes` that take an action.
+  unsigned taking(int taken, int level, unsigned lanes) const {
+    if (constant_from(level)) return lanes;
+#ifdef __SSE2__
+    if (const int64_t column = level + offset_; !wide_ && column >= 0 && first_ + column + 16 <= entries_) {
+      const auto* actions = reinterpret_cast<const __m128i*>(static_cast<const int8_t*>(row_) + first_ + column);
+      const unsigned head = (1u << lesser<int64_t>(end_ - column, 16)) - 1;
+      const unsigned same = _mm_movemask_epi8(_mm_cmpeq_epi8(_mm_loadu_si128(actions), _mm_set1_epi8(taken)));
+      return lanes & ((same & head) | (tail_ == taken ? ~head : 0));
+    }
+#endif
+    for (unsigned rest = lanes; rest; rest &= rest - 1)
+      if (action(level + __builtin_ctz(rest)) != taken) lanes ^= rest & -rest;
+    return lanes;
   }
 
  private:
@@ -190,5 +197,5 @@ class Rule {
   const void* row_;
   bool wide_;
   int width_, end_, tail_;
-  int64_t offset_, first_;
+  int64_t offset_, first_, entries_;
 };

@@ -7,7 +7,7 @@
 #include <string.h>
 
 #include <type_traits>
-#ifdef __AVX2__
+#ifdef __SSE2__
 #include <immintrin.h>
 #endif
 

@@ -23,6 +23,7 @@ class Push {
       masses_[i] = take<Real>(scratch, sizes_.states * stride_);
       ranges_[i] = take<Range>(scratch, sizes_.states);
     }
+    for (int lane = 0; lane < kLanes<Real>; lane++) bits_[lane] = 1 << lane;
     parts_ = take<Real>(scratch, stride_ + kChunk);
     points_ = take<Point>(scratch, stride_);
     levels_ = take<int>(scratch, stride_ / kChunk + 1);
@@ -75,12 +76,9 @@ class Push {
       unsigned left = 0;
       for (int lane = 0; lane < kChunk; lane += kLanes<Real>) left |= nonzero_lanes(mass + level + lane) << lane;
       if (!left) continue;
-      const bool constant = rule.constant_on<kChunk>(level);
       while (left) {
         const int first = level + __builtin_ctz(left), taken = rule.action(first);
-        unsigned lanes = constant ? left : 0;
-        for (unsigned rest = left & ~lanes; rest; rest &= rest - 1)
-          if (rule.action(level + __builtin_ctz(rest)) == taken) lanes |= rest & -rest;
+        unsigned lanes = rule.taking(taken, level, left);
         if (held.end && taken != action) move_parts();
         left &= ~lanes, action = taken, held = {held.end ? held.begin : first, level + 32 - __builtin_clz(lanes)};
         if (__builtin_popcount(lanes) <= kMostPoints) {
@@ -89,8 +87,8 @@ class Push {
           continue;
         }
         Real* part = parts_ + count * kChunk;
-        if (constant) memcpy(part, mass + level, sizeof(Real) * kChunk);
-        else for (int lane = 0; lane < kChunk; lane++) part[lane] = lanes & 1 << lane ? mass[level + lane] : 0;
+        for (int lane = 0; lane < kChunk; lane += kLanes<Real>)
+          store(part + lane, (bits_ & int(lanes >> lane)) != 0 ? load(mass + level + lane) : 0);
         levels_[count++] = level;
       }
       for (int lane = 0; lane < kChunk; lane += kLanes<Real>) store(mass + level + lane, Vector<Real>{});
@@ -129,6 +127,7 @@ class Push {
   Real *masses_[2], *parts_;
   int* levels_;  // The level at which each part's chunk begins.
   Point* points_;
+  decltype(Vector<Real>{} < 0) bits_;  // Each lane's own bit.
   Range* ranges_[2];
   int step_;
   const char* error_ = nullptr;

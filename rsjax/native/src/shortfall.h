@@ -142,7 +142,7 @@ class Shortfall {
       for (int64_t i = 0; i < int64_t(actions) * width_; i++) q_row(state, 0)[i] = INFINITY;
 
     Real* value = free_ + margin_;
-    const bool bounding = skipping_ && columns * (count - 1.0) > 2 * kBlock;
+    const bool bounding = skipping_ && columns * (count - 1.0) > 4 * kBlock;
     // A block that one action wins is followed by a longer one. Where that is in doubt, two strips are done in full.
     for (int column = 0, block = 2 * kBlock; column < columns;) {
       const int ahead = (knee - column >= kStrip ? knee : columns) - column;
@@ -180,9 +180,10 @@ class Shortfall {
 
   RSJAX_INLINE void add_term(Choice& made, Row next, int shift, Real weight) {
     const int reach = next.end - shift - moved_;
-    if (reach <= 0 || weight == 0) return;
-    *made.end++ = {next.value + shift + moved_, weight, reach};
-    made.reach = greater(made.reach, reach), made.knee = lesser(made.knee, next.knee - shift - moved_);
+    const int counts = (reach > 0) & (weight != 0);  // A branch on this would often be mispredicted.
+    *made.end = {next.value + shift + moved_, weight, reach}, made.end += counts;
+    made.reach = greater(made.reach, reach * counts);
+    made.knee = lesser(made.knee, (next.knee - shift - moved_) * counts + INT32_MAX * !counts);
   }
 
   // The model of rsjax.operators.optimistic_models. The absorbing state's values are 0 in the window, so the mass that
