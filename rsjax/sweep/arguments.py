@@ -141,9 +141,10 @@ def _entries_of(label: str, grid: Grid, preset: bool, pooled: bool) -> Iterator[
             agent = agent.replace(pooled=pooled)
         if isinstance(agent, Replan):  # It is another algorithm, so its name shows any rule but a preset's.
             rule = agent.growth if agent.rule == "growth" else agent.rule
-            if not preset or rule != presets.GROWTH or not {"growth", "rule", "replan"}.isdisjoint(swept):
+            if not preset or rule != Replan.growth or not {"growth", "rule", "replan"}.isdisjoint(swept):
                 swept = {name: swept[name] for name in swept if name not in ("growth", "rule")} | {"replan": rule}
-        agent = presets.practical_agent(agent) if preset else agent
+        elif preset:
+            agent = Replan(agent)
         yield AgentEntry(label, swept, new_views(agent), is_open and pooled)
 
 
@@ -227,7 +228,7 @@ class SweepRequest:
         if isinstance(self.record, int | float):
             self.record = check_episodes("record", self.record)
         if preset is not None:
-            check_choice("preset", preset, presets.PRESETS)
+            check_choice("preset", preset, ["practical"])
         self.preset = preset
         _earlier_points(self.record, self.episodes)
         self.dtype = getattr(dtype, "__name__", str(dtype))

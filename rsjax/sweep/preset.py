@@ -1,22 +1,14 @@
-"""The preset "practical": `replan`, `pooled` and `return_range` wherever they apply and the user has not set them."""
+"""Where the preset "practical" applies `return_range` and `pooled`. `SweepRequest` adds `Replan` to every agent."""
 
-from rsjax.agents import Agent, Replan
+from rsjax.agents import Agent
 from rsjax.agents.replan import learner_of
 from rsjax.mdp import Problem, Task
-
-PRESETS = ("practical",)
-GROWTH = Replan.growth
 
 
 def practical_problem(problem: Problem) -> Problem:
     """`problem`, whose learners know the returns that can occur, if it has a table and states no range."""
     applies = problem.table is not None and problem.return_range is None
     return problem.replace(return_range="reachable") if applies else problem
-
-
-def practical_agent(agent: Agent) -> Agent:
-    """`agent` under `Replan`, unless it has a rule already."""
-    return agent if isinstance(agent, Replan) else Replan(agent)
 
 
 def may_pool(task: Task) -> bool:

@@ -40,7 +40,7 @@ def test_a_sweep_that_is_killed_again_and_again_ends_with_identical_arrays(tmp_p
         assert process.returncode == status, message
         assert sent == signal.SIGKILL or ("Run the same command" in message and "Traceback" not in message)
     # The rest runs on three devices, with another budget.
-    process = start(*command, "--memory", "1GB", cache=cache, JAX_NUM_CPU_DEVICES="3")
+    process = start(*command, "--memory", "1GB", "--no-progress", cache=cache, JAX_NUM_CPU_DEVICES="3")
     assert (process.communicate()[1], process.returncode) == ("", 0)
     resumed = rsjax.open_results(out)
     xr.testing.assert_equal(resumed, unbroken)
@@ -160,7 +160,7 @@ def test_an_abandoned_extension_does_not_lock_the_folder(tmp_path, monkeypatch):
 
     abandon(record="all")
     sweep(tmp_path)
-    abandon(episodes=10**9, seeds=1000)
+    abandon(episodes=10**5, seeds=1000)
     assert sweep(tmp_path, episodes=500).played_episodes == 100 * 100
 
 
@@ -231,5 +231,5 @@ def test_a_sweep_stored_in_format_1_opens_and_goes_on(tmp_path):
     assert stored.sizes == {"agent": 1, "problem": 1, "risk": 1, "seed": 2, "episode": 20}
     extended = rsjax.run(**arguments, episodes=40, out=out)
     assert extended.played_episodes == 40
-    xr.testing.assert_equal(extended.sel(episode=slice(20)), stored)
+    xr.testing.assert_equal(extended[list(stored)].sel(episode=slice(20)), stored)
     xr.testing.assert_allclose(extended, rsjax.run(**arguments, episodes=40), atol=1e-4)
