@@ -45,7 +45,7 @@ def test_a_sweep_outlasts_its_time_limit_a_cancellation_and_a_suspension(tmp_pat
     alone, out, episodes, seconds = tmp_path / "alone", tmp_path / "out", 100_000, 0.0
     while seconds < 60:  # On any machine, the sweep is made too long for jobs of one minute.
         episodes += episodes // 20_000 * 10_000
-        process = start("rsjax", "run", configure(tmp_path, episodes), "--out", alone, cache=cache)
+        process = start("rsjax", "run", configure(tmp_path, episodes), "--out", alone, "--no-progress", cache=cache)
         assert (process.communicate()[1], process.returncode) == ("", 0)
         seconds += rsjax.open_results(alone).wall_seconds
 

@@ -89,8 +89,8 @@ def cluster(tmp_path):
 def test_ctrl_c_stops_dasks_workers_and_the_sweep_goes_on_from_what_they_saved(cluster, tmp_path):
     (dasks,), out = cluster.workers.values(), tmp_path / "out"
     with ctrl_c_once(lambda: saves(out) >= 1):
-        sweep(out, episodes=10**9, record=10**6, checkpoint_seconds=0, executor=Dask(cluster.scheduler_address))
-    wait_for(lambda: not dasks.state.executing)  # Left alone, they would play for hours.
+        sweep(out, episodes=10**8, record=10**6, checkpoint_seconds=0, executor=Dask(cluster.scheduler_address))
+    wait_for(lambda: not dasks.state.executing)  # Left alone, they would play for many minutes.
     episodes = 1000 + max(int(path.stem.removeprefix("records-")) for path in out.glob("checkpoints/*/records-*.npz"))
     resumed = sweep(out, episodes=episodes, record=10**6, executor=Dask(cluster.scheduler_address))
     assert resumed.played_episodes < 128 * episodes
