@@ -50,7 +50,9 @@ def test_a_sweep_outlasts_its_time_limit_a_cancellation_and_a_suspension(tmp_pat
         seconds += rsjax.open_results(alone).wall_seconds
 
     earlier, began, said = set(queue("all")), time.monotonic(), []
-    driver = start("rsjax", "run", configure(tmp_path, episodes, EXECUTOR.format(1)), "--out", out, cache=cache)
+    driver = start(
+        "rsjax", "run", configure(tmp_path, episodes, EXECUTOR.format(1)), "--out", out, "--no-progress", cache=cache
+    )
     reader = threading.Thread(target=lambda: [said.append(line) for line in driver.stderr])
     reader.start()
     logs = {}
