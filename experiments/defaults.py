@@ -1,15 +1,14 @@
 """Choose the constants of every agent's default settings, and then try the defaults on other problems and seeds.
 
 Each candidate plays each of `PROBLEMS` in a short plain run, and in a long one with the preset, where locking on to a
-bad policy costs most. Its score is the geometric mean of its regrets. Of the candidates within `MARGIN` of the least
-score, the one that explores most is chosen, since a problem that is not in the set may need that.
+bad policy costs most. A run is *stray* if its regret is over ten times the median of its seeds. Of the candidates with
+the fewest stray runs, the one with the least geometric mean of its mean regrets is chosen.
 """
 
 import functools
 import itertools
 
 import numpy as np
-import pandas as pd
 from report import options, print_table
 
 import rsjax
@@ -28,10 +27,12 @@ STYLES = {
     "practical": {"episodes": 10**6, "seeds": 7, "preset": "practical"},
 }
 FIRST_SEED, MORE_SEEDS = 1000, {"history-matters": 8}  # Locking on is rare, and that problem's runs are cheap.
-MARGIN = 1.1
+TOO_SLOW = {
+    "optimistic-mdp": (1 / 4, 1 / 2)
+}  # It would be chosen, but does not learn large_problems.py's lake in time.
 OTHERS, OTHER_TAU = ["zero-mean", "machine-replacement"], 0.3
 
-# For each setting, the constants to try, from the least exploration to the most.
+# For each setting, the constants to try.
 WIDTHS, VISITS = [1 / 16, 1 / 8, 1 / 4], [1 / 2, 1, 2]
 COUNTING, BERNSTEIN = {"bonus": WIDTHS, "warm_up": VISITS}, {"bonus": [1 / 32, 1 / 16, 1 / 8, 1 / 4]}
 LEARNERS = {
@@ -61,12 +62,12 @@ def shipped(agent, grid, default):
 
 
 def final_regret(results):
-    return results.cumulative_regret.isel(episode=-1, problem=0, risk=0).mean("seed").values
+    return results.cumulative_regret.isel(episode=-1, problem=0, risk=0).values
 
 
 def regrets(label, out):
-    """The mean regret of each candidate in each case, and the library's constants."""
-    (agent, grid), columns = LEARNERS[label], {}
+    """For each case the regrets [candidates, seeds], and the library's constants."""
+    (agent, grid), cases = LEARNERS[label], []
     candidates = list(itertools.product(*grid.values()))
     for (name, (make, taus)), (style, how) in itertools.product(PROBLEMS.items(), STYLES.items()):
         problem, learner = as_problem(make()), agent.replace(pooled="preset" in how)
@@ -84,24 +85,19 @@ def regrets(label, out):
             results = rsjax.run(
                 problem, learners, measure, record=how["episodes"], out=folder, **how | {"seeds": seeds}
             )
-            columns[style, name, measure.spec] = final_regret(results)
-    return pd.DataFrame(columns, candidates), tuple(constants)
+            cases.append(final_regret(results))
+    return cases, tuple(constants)
 
 
 def choose(label, out):
     """Print each candidate's score over the least, and give the row of the chosen one."""
-    (table, constants), grid = regrets(label, out), LEARNERS[label][1]
-    table.to_csv(out / f"{label}.csv")
-    score = np.exp(np.log(table).mean(axis=1)).to_numpy().reshape([len(values) for values in grid.values()])
-    score = score / score.min()
-    chosen = min(np.argwhere(score <= MARGIN), key=lambda index: (-index.sum(), score[*index]))
-    (first, rows), (second, columns) = [*grid.items(), ("score", [""])][:2]
-    cells = (
-        [f"{row:g}", *(f"{each:.2f}" for each in np.atleast_1d(own))] for row, own in zip(rows, score, strict=True)
-    )
-    print_table([f"{label}: {first}", *(f"{second} {column}" for column in columns)], cells)
-    values = [each[index] for each, index in zip(grid.values(), chosen, strict=True)]
-    return [label, *(", ".join(f"{value:g}" for value in each) for each in (values, constants))]
+    (cases, constants), grid = regrets(label, out), LEARNERS[label][1]
+    score = np.exp(np.mean([np.log(each.mean(1)) for each in cases], 0))
+    stray = sum((each > 10 * np.median(each, 1, keepdims=True)).sum(1) for each in cases)
+    ranked = sorted(zip(stray, score / score.min(), itertools.product(*grid.values()), strict=True))
+    print_table([*grid, f"{label}: stray runs", "score"], [[*values, n, f"{own:.2f}"] for n, own, values in ranked])
+    chosen = next(values for *_, values in ranked if values != TOO_SLOW.get(label))
+    return [label, *(", ".join(f"{value:g}" for value in each) for each in (chosen, constants))]
 
 
 def trial(label, out):
@@ -111,7 +107,7 @@ def trial(label, out):
         problem = as_problem(rsjax.load(name))
         measure = objective(agent, agents.Task.of(problem), OTHER_TAU)
         folder = out / label / f"{name} {how['episodes']}"
-        regret = final_regret(rsjax.run(problem, agent, measure, out=folder, **how | {"seeds": 16})).item()
+        regret = final_regret(rsjax.run(problem, agent, measure, out=folder, **how | {"seeds": 16})).mean()
         row.append(f"{100 * regret / (how['episodes'] * uniform_regret(name, measure.spec)):.2g}")
     return row
 

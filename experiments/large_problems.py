@@ -1,13 +1,11 @@
-"""Learning curves on three Gymnasium problems, with pooled steps and rare plans, and what such a sweep costs."""
-
-import sys
+"""Three CVaR learners on four large problems, with the preset "practical" and no other setting."""
 
 import matplotlib.pyplot as plt
-from benchmarks.timing import call
-from report import options, print_table, with_choice
+from real_rewards import plant
+from report import options, print_table
 
 import rsjax
-from rsjax import Grid, agents, analysis, plot
+from rsjax import agents, analysis, plot
 
 PROBLEMS = {  # The source, the horizon and the risk.
     "lake": ("gym:FrozenLake8x8-v1", 100, "cvar:0.9"),
@@ -15,59 +13,41 @@ PROBLEMS = {  # The source, the horizon and the risk.
     "taxi": ("gym:Taxi-v4", 30, "cvar:0.3"),
 }
 LEARNERS = {
-    "linear-cvar": agents.LinearCVaR,
-    "cvar-ucbvi": agents.CVaRUCBVI,
-    "optimistic-mdp": agents.OptimisticMDP,
-    "lsvi-ucb": agents.LSVIUCB,
-    "ucbvi": agents.UCBVI,
+    "linear-cvar": agents.LinearCVaR(),
+    "cvar-ucbvi": agents.CVaRUCBVI(),
+    "optimistic-mdp": agents.OptimisticMDP(),
 }
-BONUSES, EPISODES, SEEDS = [0.001, 0.01, 0.1, 1.0], 100_000, 8
-CONFIG = """
-episodes = {}
-seeds = {}
-risk = "{risk}"
-env = {{source = "{source}", horizon = {horizon}}}
-agents.linear = {{kind = "linear-cvar", pooled = true, replan = 1.01}}
-"""
-
-
-def late_share(results):
-    """Each agent's mean regret in the last quarter of the episodes, in per cent of that in the first."""
-    regret = results.cumulative_regret.mean(["problem", "risk", "seed"])
-    first, third, fourth = (regret.sel(episode=EPISODES * quarter // 4).values for quarter in (1, 3, 4))
-    return [f"{share:.1f}" for share in 100 * (fourth - third) / first]
-
-
-def cost_with_defaults(out):
-    """Linear-CVaR with its default bonus, through the command line and with nothing compiled beforehand."""
-    rows = []
-    for name, (source, horizon, risk) in PROBLEMS.items():
-        folder = out / name
-        folder.mkdir(parents=True, exist_ok=True)
-        (folder / "sweep.toml").write_text(CONFIG.format(EPISODES, SEEDS, risk=risk, source=source, horizon=horizon))
-        command = sys.executable, "-m", "rsjax", "run", folder / "sweep.toml", "--out", folder / "default"
-        process = call(*command, JAX_COMPILATION_CACHE_DIR=str(folder / "compiled"))
-        share = late_share(rsjax.open_results(folder / "default"))
-        rows.append([name, f"{process.seconds:.0f}", f"{process.peak_bytes / 1e9:.2f}", *share])
-    print_table(["problem", "start to exit, s", "peak memory, GB", "last quarter's regret, % of the first's"], rows)
+EPISODES, SEEDS = 10**7, 2
 
 
 def curves(out):
-    picture, axes = plt.subplots(1, len(PROBLEMS), figsize=(13, 5), layout="constrained")
-    grids = {label: Grid(agents.Replan(kind(pooled=True)), bonus=BONUSES) for label, kind in LEARNERS.items()}
+    picture, axes = plt.subplots(1, len(PROBLEMS), figsize=(13, 4.5), layout="constrained")
     columns = []
     for ax, (name, (source, horizon, risk)) in zip(axes, PROBLEMS.items(), strict=True):
         problem = rsjax.load(source, horizon=horizon)
-        results = rsjax.tune(
-            problem, grids, risk, episodes=EPISODES, seeds=SEEDS, tuning_seeds=[1000], out=out / name / "tuned"
-        )
-        columns.append([with_choice(row) for row in analysis.summary(results).iloc])
+        results = rsjax.run(problem, LEARNERS, risk, episodes=EPISODES, seeds=SEEDS, preset="practical", out=out / name)
+        totals, ratios = analysis.summary(results)["mean"], analysis.quarters(results)["ratio"]
+        columns.append([f"{total:,.0f} ({ratio:.1%})" for total, ratio in zip(totals, ratios, strict=True)])
         plot.regret(results, axes=[ax], title=f"{name}, {risk}")
     picture.savefig(out / "large-problems.png", dpi=100)
     print_table(["agent", *PROBLEMS], zip(LEARNERS, *columns, strict=True))
 
 
+def on_the_plant(out):
+    """The mean regret of an episode in the last quarter, as a share of the optimum, for one seed."""
+    plant().to_csv(out / "plant.csv", index=False)
+    problem, rows = rsjax.load(out / "plant.csv", horizon=52, start="wear 0, 0 spare"), []
+    for label, agent in LEARNERS.items():
+        results = rsjax.run(
+            problem, agent, "cvar:0.05", episodes=EPISODES, seeds=1, preset="practical", out=out / "plant" / label
+        )
+        late = results[["cumulative_regret", "regret_error"]].sel(episode=[EPISODES * 3 // 4, EPISODES]).diff("episode")
+        regret, error = (value.item() / (EPISODES / 4) / abs(results.optimum_lower.item()) for value in late.values())
+        rows.append([label, f"{regret:.1%} ± {error:.1%}"])
+    print_table(["agent", "plant"], rows)
+
+
 if __name__ == "__main__":
     folder = options(__doc__).parse_args().out
-    cost_with_defaults(folder)
     curves(folder)
+    on_the_plant(folder)

@@ -1,7 +1,8 @@
 """Linear-CVaR on three problems with real rewards, and its last policies under a simulation in plain NumPy.
 
-Each sweep sets only `pooled` and `replan`. Its time includes the start, the solver and an empty compilation cache, so
-give a new folder. inventory1.csv is the file that discounted.py describes, and is left out without --data.
+Each sweep sets `pooled`, `replan`, and a bonus of tau / 20 times one reward's range, which suits runs this short. Its
+time includes the start, the solver and an empty compilation cache, so give a new folder.
+inventory1.csv is the file that discounted.py describes, and is left out without --data.
 """
 
 import itertools
@@ -58,13 +59,15 @@ def simulated_cvar(mdp, policy, tau):
 def row(out, source, tau, **env):
     config, folder = out / f"{source.stem}.toml", out / source.stem
     settings = ", ".join(f"{name} = {value!r}" for name, value in {"source": str(source.resolve()), **env}.items())
+    mdp = rsjax.load(source, **env)
+    bonus = tau * rsjax.agents.Task.of(rsjax.Problem(mdp)).reward_width / 20
     config.write_text(
         f'episodes = {EPISODES}\nseeds = {SEEDS}\nrisk = "cvar:{tau}"\nkeep_policies = true\nenv = {{{settings}}}\n'
-        'agents.linear = {kind = "linear-cvar", pooled = true, replan = 1.01}\n'
+        f'agents.linear = {{kind = "linear-cvar", bonus = {bonus}, pooled = true, replan = 1.01, leap = false}}\n'
     )
     with tempfile.TemporaryDirectory() as cache:
         process = call(sys.executable, "-m", "rsjax", "run", config, "--out", folder, JAX_COMPILATION_CACHE_DIR=cache)
-    mdp, last = rsjax.load(source, **env), rsjax.open_results(folder).isel(episode=-1)
+    last = rsjax.open_results(folder).isel(episode=-1)
     optimum, policies = (
         rsjax.solve(mdp, f"cvar:{tau}").value,
         (rsjax.sweep.open_policy(folder, seed=n) for n in range(SEEDS)),

@@ -28,7 +28,7 @@ def steps(out, given):
     benchmarks = HERE / "benchmarks"
     return {
         **{name: stored(name) for name in ("maintenance", "figure1", "liang_luo", "ranking", "features")},
-        "large_problems": stored("large_problems"),
+        **{name: stored(name) for name in ("defaults", "large_problems")},
         "discounted": [[HERE / "discounted.py", *passed("data")]] if given.data else [],
         "real_rewards": [[*stored("real_rewards")[0], *passed("data")]],
         "confidence": [*sweeps, summary],

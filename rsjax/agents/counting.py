@@ -8,7 +8,7 @@ import jax.numpy as jnp
 
 from rsjax.agents.protocol import Agent, Context, CVaRAgent, Decision, entropic_objective, number, option, resolved
 from rsjax.core import InputError, Scalar, check_choice, check_flag
-from rsjax.mdp import Task, Trajectory
+from rsjax.mdp import Task, Trajectory, Visits
 from rsjax.operators import (
     Counts,
     backward_induction,
@@ -69,14 +69,15 @@ class CountingAgent(Agent):
         elif bonus is None:
             width, visits = (one * unit for one, unit in zip(self._constants, self._units(task, risk), strict=True))
             bonus = width / jnp.sqrt(log_term)
-            warm_up = visits * unlucky_visits(task, self.pooled) if warm_up is None else warm_up
+            # With fewer separate steps, exploring costs less, and a mistake costs a larger part of the return.
+            warm_up = visits * (1 + 4 / (1 if self.pooled else task.horizon)) if warm_up is None else warm_up
         return self.replace(bonus=1.0 if isinstance(bonus, str) else bonus, log_term=log_term, warm_up=warm_up)
 
     def init(self, context: Context, key: jax.Array) -> Counts:
         return Counts.empty(context.task, pooled=bool(self.pooled))
 
     def update(
-        self, context: Context, state: Counts, decision: Decision, trajectory: Trajectory, key: jax.Array
+        self, context: Context, state: Counts, decision: Decision, trajectory: Trajectory | Visits, key: jax.Array
     ) -> Counts:
         return state.add(context.task, trajectory)
 
@@ -114,8 +115,8 @@ class UCBVI(CountingAgent):
 
     bound: str = option("hoeffding", check_choice, choices=["hoeffding", "bernstein"])
 
-    _constants: ClassVar = 1 / 8, 1 / 2
-    _bernstein: ClassVar = 1 / 16
+    _constants: ClassVar = 1 / 4, 1.0
+    _bernstein: ClassVar = 1 / 8
 
     def objective(self, risk: RiskMeasure) -> RiskMeasure:
         return Mean()
@@ -141,7 +142,7 @@ class CVaRUCBVI(CVaRAgent, CountingAgent):
     bound: str = option("hoeffding", check_choice, choices=["hoeffding", "bernstein"])
 
     _constants: ClassVar = 1 / 8, 1 / 2
-    _bernstein: ClassVar = 1 / 16
+    _bernstein: ClassVar = 1 / 8
 
     def _units(self, task: Task, risk: CVaR) -> tuple[Scalar, Scalar]:
         return risk.tau**0.5 * _one_step(task), _one_step(task)
@@ -163,7 +164,7 @@ class OptimisticMDP(CVaRAgent, CountingAgent):
     reward. Next state and reward stay coupled as they were observed.
     """
 
-    _constants: ClassVar = 1 / 8, 1 / 2
+    _constants: ClassVar = 1 / 16, 1.0
 
     def _events(self, task: Task) -> int:
         return 6 * task.num_states * task.num_actions
@@ -188,7 +189,7 @@ class RSVI2(CountingEntropicAgent):
     warm_up / n would outweigh the mean for about exp(|β|R) visits.
     """
 
-    _constants: ClassVar = 1 / 4, 4.0
+    _constants: ClassVar = 2.0, 4.0
 
     def _units(self, task: Task, risk: Entropic) -> tuple[Scalar, Scalar]:
         least_mean = jnp.exp(-jnp.abs(risk.aversion) * task.range_to_go[0, 0, 0])
@@ -208,7 +209,7 @@ class RODI(CountingEntropicAgent):
     learned too, so outcomes are ordered by r + V(s′), and the best is the highest reward followed by the best state.
     """
 
-    _constants: ClassVar = 1 / 8, 1 / 2
+    _constants: ClassVar = 1 / 8, 1.0
 
     def _units(self, task: Task, risk: Entropic) -> tuple[Scalar, Scalar]:
         return 1 / math.sqrt(task.num_states), 1.0
@@ -217,14 +218,6 @@ class RODI(CountingEntropicAgent):
         task = context.task
         mass = jnp.where(state.visits() > 0, jnp.minimum(self._width(state, task.num_states / 2), 1), 1)
         return Decision(moved_mass_iteration(task, state.model(), mass, context.risk.aversion).policy)
-
-
-def unlucky_visits(task: Task, pooled: bool | None) -> float:
-    """How many worst outcomes a default forgives an action: one in each step's statistics, and four that they share.
-
-    With fewer separate steps, exploring costs less, and a mistake costs a larger part of the return.
-    """
-    return 1 + 4 / (1 if pooled else task.horizon)
 
 
 def _one_step(task: Task) -> float:

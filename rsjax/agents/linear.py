@@ -7,12 +7,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from rsjax.agents.counting import unlucky_visits
 from rsjax.agents.protocol import Agent, Context, CVaRAgent, Decision, Task, number, option, resolved
 from rsjax.core import InputError, Scalar, TooLargeError, check_flag, is_traced, static
 from rsjax.features.basis import symmetric_square
 from rsjax.features.pairs import PairFeatures
-from rsjax.mdp import Trajectory
+from rsjax.mdp import Trajectory, Visits
 from rsjax.operators import Ridge, backward_induction, best_threshold, value_iteration
 from rsjax.operators.statistics.ridge import Features, informative_features
 from rsjax.risk import CVaR, Mean, RiskMeasure, form_of
@@ -71,7 +70,7 @@ class RidgeAgent(Agent):
         return Ridge.empty(context.task, context.prepared, resolved(self.regulariser), pooled=pooled, capacity=capacity)
 
     def update(
-        self, context: Context, state: Ridge, decision: Decision, trajectory: Trajectory, key: jax.Array
+        self, context: Context, state: Ridge, decision: Decision, trajectory: Trajectory | Visits, key: jax.Array
     ) -> Ridge:
         """Add the episode to Λ_h, and to the matrix W_h that gives w_h = W_h V_{h+1} for every V."""
         return state.add(context.task, context.prepared, trajectory)
@@ -109,7 +108,7 @@ class LinearCVaR(CVaRAgent, RidgeAgent):
     pooled: bool | None = option(None, check_flag, kw_only=True)
     capacity: int | str = static(default=_CAPACITY, kw_only=True)
 
-    _constants: ClassVar = 1 / 8, 1 / 2
+    _constants: ClassVar = 1 / 16, 1.0
 
     def _theory(self, task: Task, episodes: int) -> Scalar:
         span, size = task.reward_span, task.num_features**2
@@ -120,7 +119,7 @@ class LinearCVaR(CVaRAgent, RidgeAgent):
         if not task.tabular:
             return task.reward_width / 20, 1.0
         tau = 1.0 if (tail := form_of(risk).tau) is None else tail
-        visits = self._constants[1] * unlucky_visits(task, self.pooled) / tau
+        visits = self._constants[1] * (1 + 4 / (1 if self.pooled else task.horizon)) / tau
         return self._constants[0] * tau**0.5 * task.reward_width, visits * _mean_norm(task, 4)
 
     def prepare(self, task: Task, risk: RiskMeasure) -> Features:
