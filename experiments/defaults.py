@@ -41,7 +41,7 @@ LEARNERS = {
     "optimistic-mdp": (agents.OptimisticMDP(), COUNTING),
     "ucbvi": (agents.UCBVI(), {"bonus": [1 / 4, 1 / 2, 1], "warm_up": VISITS}),
     "lsvi-ucb": (agents.LSVIUCB(), {"bonus": [1 / 2, 1, 2], "regulariser": [1, 1 / 4, 1 / 16]}),
-    "rsvi2": (agents.RSVI2(), {"bonus": [1 / 4, 2, 16], "warm_up": [2, 4, 8]}),
+    "rsvi2": (agents.RSVI2(), {"bonus": [1 / 4, 2, 16], "warm_up": [4, 8, 16]}),
     "rodi": (agents.RODI(), {"bonus": [1 / 8, 1 / 4, 1 / 2], "warm_up": VISITS}),
     "ucbvi bernstein": (agents.UCBVI(bound="bernstein"), BERNSTEIN),
     "cvar-ucbvi bernstein": (agents.CVaRUCBVI(bound="bernstein"), BERNSTEIN),

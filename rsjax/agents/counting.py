@@ -5,6 +5,7 @@ from typing import Any, ClassVar, Self
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from rsjax.agents.protocol import Agent, Context, CVaRAgent, Decision, entropic_objective, number, option, resolved
 from rsjax.core import InputError, Scalar, check_choice, check_flag
@@ -83,10 +84,12 @@ class CountingAgent(Agent):
 
     update_many = update
 
-    def _width(self, counts: Counts, events: float = 1.0) -> jax.Array:
-        """bonus·√(events·L / n) + warm_up / n, as [T, S, A]."""
-        width = hoeffding_bonus(counts, resolved(self.bonus), events * resolved(self.log_term))
-        return width if self.warm_up is None else width + self.warm_up / jnp.maximum(counts.visits(), 1)
+    def _width(self, counts: Counts, events: float = 1.0, extent: Scalar = 1.0) -> jax.Array:
+        """extent·bonus·√(events·L / n), plus warm_up / n times the `extent` of the first step: [T, S, A]."""
+        width = hoeffding_bonus(counts, resolved(self.bonus) * extent, events * resolved(self.log_term))
+        if self.warm_up is None:
+            return width
+        return width + np.ravel(extent)[0] * self.warm_up / jnp.maximum(counts.visits(), 1)
 
 
 class CountingEntropicAgent(CountingAgent):
@@ -123,7 +126,7 @@ class UCBVI(CountingAgent):
 
     def plan(self, context: Context, state: Counts, key: jax.Array) -> Decision:
         task, scale, log_term = context.task, resolved(self.bonus), resolved(self.log_term)
-        hoeffding = jnp.where(state.visits() > 0, task.range_to_go * self._width(state), jnp.inf)
+        hoeffding = jnp.where(state.visits() > 0, self._width(state, extent=task.range_to_go), jnp.inf)
         bonus = hoeffding if self.bound == "hoeffding" else bernstein_bonus(state, scale, log_term)
         return Decision(value_iteration(task, state.model(), bonus).policy)
 
@@ -150,7 +153,7 @@ class CVaRUCBVI(CVaRAgent, CountingAgent):
     def plan(self, context: Context[CVaR], state: Counts, key: jax.Array) -> Decision:
         task, scale, log_term = context.task, resolved(self.bonus), resolved(self.log_term)
         (low, high), tau = task.return_range, context.risk.tau
-        hoeffding = (high - low if task.discount == 1 else task.range_to_go) * self._width(state)
+        hoeffding = self._width(state, extent=high - low if task.discount == 1 else task.range_to_go)
         bonus = hoeffding if self.bound == "hoeffding" else bernstein_bonus(state, scale, log_term)
         shortfall = backward_induction(task, state.model(), bonus, tau=tau)
         return Decision(shortfall.greedy(best_threshold(shortfall, tau)))
@@ -189,7 +192,7 @@ class RSVI2(CountingEntropicAgent):
     warm_up / n would outweigh the mean for about exp(|β|R) visits.
     """
 
-    _constants: ClassVar = 2.0, 4.0
+    _constants: ClassVar = 2.0, 16.0
 
     def _units(self, task: Task, risk: Entropic) -> tuple[Scalar, Scalar]:
         least_mean = jnp.exp(-jnp.abs(risk.aversion) * task.range_to_go[0, 0, 0])

@@ -113,7 +113,7 @@ def ucbvi(sizes, history, bonus, log_term, warm_up, bound):
             if seen := sizes.samples(history, h, s, a):
                 optimistic, pessimistic = ([r + value[t] for r, t in seen] for value in (upper, lower))
                 width = bonus * _width(bound, optimistic, pessimistic, high - low, log_term)
-                width += (high - low) * warm_up / len(seen)
+                width += sizes.horizon * (sizes.high - sizes.low) * warm_up / len(seen)
                 q[s, a], pessimistic_q[s, a] = (
                     min(np.mean(optimistic) + width, high),
                     max(np.mean(pessimistic) - width, low),

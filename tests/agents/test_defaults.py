@@ -53,7 +53,7 @@ def test_no_default_depends_on_the_episodes():
 @pytest.mark.usefixtures("quick_compile")
 def test_an_extended_default_sweep_is_the_unbroken_one(tmp_path):
     def play(episodes, out=None):
-        return rsjax.run(envs.history_matters(), agents.OptimisticMDP(), CVAR, episodes=episodes, record=10, out=out)
+        return rsjax.run(bandit(), agents.OptimisticMDP(), CVAR, episodes=episodes, seeds=2, record=10, out=out)
 
     play(20, tmp_path).close()
     with play(50, tmp_path) as extended:
