@@ -1,12 +1,13 @@
 """Numbers and ids as people write them in a table's cells."""
 
+import itertools
 import math
 import re
 from collections.abc import Callable, Sequence
 from decimal import Decimal
-from typing import TypeVar
 
 import numpy as np
+import pandas as pd
 
 from rsjax.io.sheet import Row, Sheet, shorten, warn
 from rsjax.mdp import Id
@@ -19,14 +20,16 @@ _CURRENCY = re.compile(r"\s*(?:[$€£¥₹]|\b(?:USD|EUR|GBP|CHF)\b)\s*")
 _FRACTION = re.compile(r"([+-]?\d{1,15}) ?/ ?(\d{1,15})")
 _EITHER_WAY = re.compile(r"[1-9]\d{0,2}([.,])\d{3}")
 _GROUPED = re.compile(r"[1-9]\d{0,2}([., '])(?:\d{2,3}\1)*\d{3}")
+_ONE_WAY = re.compile(r"[+-]?(?![1-9]\d{0,2}[.,]\d{3}$)\d+([.,]\d*)?([eE][+-]?\d{1,2})?", re.ASCII)
+_NUMERIC_ID = re.compile(r"(?!\d+[eE]\d+$)[-+−–]?(\d+\.?\d*|\.\d+)([eE][-+−–]?\d{1,3})?", re.ASCII)
+_DIGITS = re.compile(r"(\d+)")
 _INFINITE = re.compile(r"inf|infinity|infty|∞|1\.#inf0*", re.I)
-_AMOUNTS = ("probability", "reward", "cost", "terminal_reward", "terminal_cost")
+AMOUNTS = ("probability", "reward", "cost", "terminal_reward", "terminal_cost")
 _MOST_DIGITS = 30
 _NO_VALUE = ("", "#N/A", "#REF!", "#VALUE!", "#NAME?", "#DIV/0!")
 _NO_NUMBER = ("NA", "N/A", "NaN", "nan", "NULL", "null", "None", "<NA>")
+_NOT_FINITE = "it must be a finite number, such as 0.25, 1/4 or 25%"
 _TRUE, _FALSE = ("1", "1.0", "true", "t", "yes", "y"), ("", "0", "0.0", "false", "f", "no", "n")
-
-_Value = TypeVar("_Value")
 
 
 def read_numbers(sheet: Sheet, role: str, *, thousands: bool = True) -> np.ndarray:
@@ -35,18 +38,21 @@ def read_numbers(sheet: Sheet, role: str, *, thousands: bool = True) -> np.ndarr
     A cell such as 1,234 is read by the decimal mark that the file's other numbers show, and refused if they show none
     or both. Without `thousands` its mark is always decimal.
     """
-    thousands = thousands and any(map(_EITHER_WAY.fullmatch, _digits(sheet, role)))
-    marks = (_decimal_marks(sheet, *_AMOUNTS) if thousands else []) or ([] if sheet.delimiter == ";" else ["assumed"])
+    if sheet.cells[role].dtype.kind in "if" and np.isfinite(sheet.cells[role]).all():
+        return sheet.cells[role].to_numpy(np.float64, copy=True)
+    doubtful = itertools.filterfalse(_ONE_WAY.fullmatch, _texts(sheet, role))
+    thousands = thousands and any(_EITHER_WAY.fullmatch(_unwrap(cell)[0]) for cell in doubtful)
+    marks = (_decimal_marks(sheet, *AMOUNTS) if thousands else []) or ([] if sheet.delimiter == ";" else ["assumed"])
 
     def read(cell: Id) -> float:
         if cell == "":
             raise ValueError("fill it in")
         value = _number(cell, marks if thousands else None) if isinstance(cell, str) else float(cell)
         if not math.isfinite(value):
-            raise ValueError("it must be a finite number")
+            raise ValueError(_NOT_FINITE)
         return value
 
-    values = np.array(_each(sheet, role, read), np.float64)
+    values = _each(sheet, role, read, float)
     if thousands and not _decimal_marks(sheet, role):  # Then only another column's marks vouch for a thousands mark.
         for row in np.flatnonzero(np.abs(values) >= 1000):
             if isinstance(cell := sheet.cells[role][row], str) and _EITHER_WAY.fullmatch(_unwrap(cell)[0]):
@@ -65,7 +71,7 @@ def read_probabilities(sheet: Sheet, excused: np.ndarray | bool = False) -> np.n
             return math.nan
 
     excused, values = np.broadcast_to(excused, len(sheet.lines)), np.zeros(len(sheet.lines))
-    values[excused] = _each(sheet.select(excused), "probability", lenient)
+    values[excused] = _each(sheet.select(excused), "probability", lenient, float)
     values[~excused] = read_numbers(sheet.select(~excused), "probability", thousands=False)
     return probability_array("probability", values, finite=False)
 
@@ -75,12 +81,16 @@ def read_infinite(sheet: Sheet) -> np.ndarray:
     sense = sheet.sense
 
     def read(cell: Id) -> bool:
+        if not _INFINITE.search(str(cell)):
+            return False
         text, divisor = _unwrap(str(cell))
         if (infinite := bool(_INFINITE.fullmatch(text))) and divisor * math.inf != FORBIDDEN[sense]:
             raise ValueError(f"it must be a finite number, or {FORBIDDEN[sense]} if the action does not exist")
         return infinite
 
-    return np.array(_each(sheet, sense, read), bool)
+    if sheet.cells[sense].dtype.kind in "if" and -FORBIDDEN[sense] not in (amounts := sheet.cells[sense].to_numpy()):
+        return np.isinf(amounts)
+    return _each(sheet, sense, read, bool)
 
 
 def read_flags(sheet: Sheet, role: str) -> np.ndarray:
@@ -91,7 +101,7 @@ def read_flags(sheet: Sheet, role: str) -> np.ndarray:
             raise ValueError("it must be true or false, or 1 or 0")
         return str(cell).lower() in _TRUE
 
-    return np.array(_each(sheet, role, read), bool) if role in sheet.cells else np.zeros(len(sheet.lines), bool)
+    return _each(sheet, role, read, bool) if role in sheet.cells else np.zeros(len(sheet.lines), bool)
 
 
 def read_ids(sheet: Sheet, *roles: str, wildcards: bool = False) -> tuple[tuple[Id, ...], list[np.ndarray]]:
@@ -100,31 +110,19 @@ def read_ids(sheet: Sheet, *roles: str, wildcards: bool = False) -> tuple[tuple[
     Whole numbers become ints however they are spelled, except with leading zeros: 007 stays text. With `wildcards`,
     * is no id, and its index is -1.
     """
-    # 7,0 is the number 7, unless another id, such as 7,1, shows that these are coordinates.
-    commas = {cell for role in roles for cell in sheet.cells[role] if isinstance(cell, str) and "," in cell}
-    decimal = all(re.fullmatch(r"-?\d+,00?", cell) for cell in commas)
+    found, index = _identify(sheet, *roles)
 
-    def read(cell: Id) -> Id:
-        if cell in _NO_VALUE:
-            raise ValueError("fill it in")
-        return to_id(cell.partition(",")[0] if decimal and cell in commas else cell)
+    def refuse(position: int, message: str) -> Exception:
+        column, row = divmod((index == position).argmax(), len(sheet.lines))
+        return sheet.error(row, f"{roles[column]} is {shorten(found[position])}{message}.")
 
-    columns = [_each(sheet, role, read) for role in roles]
-    ids = sorted({item for column in columns for item in column} - ({EVERY} if wildcards else set()), key=_order)
-
-    def refuse(item: Id, message: str) -> Exception:
-        role, column = next((role, column) for role, column in zip(roles, columns, strict=True) if item in column)
-        return sheet.error(column.index(item), f"{role} is {shorten(item)}{message}.")
-
-    values: dict[Decimal, Id] = {}
-    for item in ids:
-        if (value := id_value(item)) is not None and values.setdefault(value, item) != item:
-            raise refuse(item, f", and elsewhere {values[value]!r}; spell one id one way, or rename one of two")
-    names = [item for item in ids if id_value(item) is None]
-    if values and names and all(item in _NO_NUMBER for item in names):
-        raise refuse(names[0], ", among ids that are numbers; fill it in")
-    index = {item: position for position, item in enumerate(ids)}
-    return tuple(ids), [np.array([index.get(item, -1) for item in column], np.int64) for column in columns]
+    if found.dtype == object:
+        order = _in_order(found.tolist(), refuse, skipped=EVERY if wildcards else None)
+    else:
+        order = np.argsort(found)
+    place = np.full(len(found), -1)
+    place[order] = np.arange(len(order))
+    return tuple(found[order].tolist()), np.split(place[index], len(roles))
 
 
 def describe(sheet: Sheet, row: Row, *roles: str) -> str:
@@ -136,8 +134,8 @@ def group_rows(sheet: Sheet, *roles: str) -> np.ndarray:
     """A number from 0 for each row, shared by the rows that agree in those of these columns that the table has."""
     group = np.zeros(len(sheet.lines), np.int64)
     for role in sheet.roles(*roles):
-        ids, (index,) = read_ids(sheet, role)
-        group = np.unique(group * len(ids) + index, return_inverse=True)[1]
+        ids, index = _identify(sheet, role)
+        group = pd.factorize(group * len(ids) + index)[0] if group.any() else index
     return group
 
 
@@ -148,6 +146,8 @@ def to_id(cell: object) -> Id:
     [7, 7, 7, '007', 0.5, '1.10', '1/2']
     """
     text = str(cell)
+    if text.isdigit() and text.isascii() and text[0] != "0" and len(text) <= _MOST_DIGITS:
+        return int(text)
     value = id_value(text)
     if value is None or re.match(r"[+-]?0\d", text) or value.adjusted() > _MOST_DIGITS:
         return text
@@ -156,41 +156,94 @@ def to_id(cell: object) -> Id:
     return float(value) if repr(float(value)) == text else text
 
 
-def id_value(item: Id) -> Decimal | None:
+def id_value(item: Id) -> int | Decimal | None:
     """The number that an id spells, if it spells one."""
-    text = str(item).translate(_TYPOGRAPHY)
-    return Decimal(text) if _PLAIN.fullmatch(text) and not re.fullmatch(r"\d+[eE]\d+", text) else None
+    if isinstance(item, int):
+        return item
+    return Decimal(str(item).translate(_TYPOGRAPHY)) if _NUMERIC_ID.fullmatch(str(item)) else None
 
 
-def _order(item: Id) -> tuple[int, Decimal | str, str]:
-    """Numbers by value, then names with their digits read as numbers, so that s2 comes before s10."""
-    if (value := id_value(item)) is not None:
-        return 0, value, str(item)
-    return 1, re.sub(r"\d+", lambda digits: digits[0].zfill(20), str(item).casefold()), str(item)
+def _identify(sheet: Sheet, *roles: str) -> tuple[np.ndarray, np.ndarray]:
+    """The distinct ids in these columns, and the index among them of each cell, one column after the other."""
+    columns = [sheet.cells[role] for role in roles]
+    if all(column.dtype.kind in "if" and (abs(column) < 2**53).all() and (column % 1 == 0).all() for column in columns):
+        return pd.factorize(np.concatenate(columns).astype(np.int64))[::-1]
+    # 7,0 is the number 7, unless another id, such as 7,1, shows that these are coordinates.
+    commas = (cell for role in roles for cell in _texts(sheet, role) if "," in cell)
+    decimal = all(re.fullmatch(r"-?\d+,00?", cell) for cell in commas)
+
+    def read(cell: Id) -> Id:
+        if type(cell) is str and cell[:1].isalpha():
+            return cell
+        if cell in _NO_VALUE:
+            raise ValueError("fill it in")
+        return to_id(str(cell).partition(",")[0] if decimal else cell)
+
+    (first, ids), *others = (_distinct(sheet, role, read) for role in roles)
+    codes = [first]
+    for more, items in others:
+        codes.append(more + len(ids))
+        ids += items
+    index, found = pd.factorize(np.array(ids, object))
+    return found, index[np.concatenate(codes)]
 
 
-def _each(sheet: Sheet, role: str, read: Callable[[Id], _Value]) -> list[_Value]:
-    """`read` of every cell of a column, called once for each distinct cell."""
-    column = sheet.cells[role].tolist()
-    known = {}
-    for cell in dict.fromkeys(column):
+def _in_order(ids: list[Id], refuse: Callable[[int, str], Exception], skipped: str | None) -> list[int]:
+    """The positions of the numbers by value, and then of the names, in which s2 comes before s10."""
+    values = [None if type(item) is str and item[0].isalpha() else id_value(item) for item in ids]
+    numbers = sorted((value, str(ids[at]), at) for at, value in enumerate(values) if value is not None)
+    for (value, _, first), (other, _, second) in itertools.pairwise(numbers):
+        if value == other:
+            raise refuse(second, f", and elsewhere {ids[first]!r}; spell one id one way, or rename one of two")
+    names = [at for at, value in enumerate(values) if value is None and ids[at] != skipped]
+    keys = [
+        key
+        for batch in range(0, len(names), 1000)
+        for key in _keys([str(ids[at]) for at in names[batch : batch + 1000]])
+    ]
+    names = [names[at] for at in sorted(range(len(keys)), key=keys.__getitem__)]
+    if numbers and names and all(ids[at] in _NO_NUMBER for at in names):
+        raise refuse(names[0], ", among ids that are numbers; fill it in")
+    return [at for _, _, at in numbers] + names
+
+
+def _keys(names: list[str]) -> list[str]:
+    """Keys that sort names without regard to case, and with their digits read as numbers."""
+    parts = _DIGITS.split("\0".join(name.replace("\0", "") for name in names).casefold())
+    parts[1::2] = [digits.zfill(20) for digits in parts[1::2]]
+    return [f"{key}\0{name}" for key, name in zip("".join(parts).split("\0"), names, strict=True)]
+
+
+def _distinct(sheet: Sheet, role: str, read: Callable[[Id], object]) -> tuple[np.ndarray, list[object]]:
+    """Each row's index among the distinct cells of a column, and `read` of each of those."""
+    codes, cells = pd.factorize(sheet.cells[role], use_na_sentinel=False)
+    values: list[object] = []
+    for cell in np.where(cells.isna(), "", np.asarray(cells, object)).tolist():
         try:
-            known[cell] = read(cell)
+            values.append(read(cell))
         except ValueError as error:
-            shown = "empty" if cell == "" else shorten(cell)
-            raise sheet.error(column.index(cell), f"{role} is {shown}; {error}.") from None
-    return [known[cell] for cell in column]
+            shown = "empty" if cell == "" else shorten(str(cell) if sheet.unit == "line" else cell)
+            raise sheet.error((codes == len(values)).argmax(), f"{role} is {shown}; {error}.") from None
+    return codes, values
+
+
+def _each(sheet: Sheet, role: str, read: Callable[[Id], object], dtype: type) -> np.ndarray:
+    """`read` of every cell of a column, called once for each distinct cell."""
+    codes, values = _distinct(sheet, role, read)
+    return np.array(values, dtype)[codes]
+
+
+def _texts(sheet: Sheet, role: str) -> list[str]:
+    """The distinct cells of a column that are text."""
+    column = sheet.cells[role]
+    return [] if column.dtype.kind in "if" else [c for c in np.asarray(column.unique()).tolist() if isinstance(c, str)]
 
 
 def _decimal_marks(sheet: Sheet, *roles: str) -> list[str]:
     """The decimal marks that these columns show beyond doubt."""
-    texts = (text for role in sheet.roles(*roles) for text in _digits(sheet, role))
+    cells = (cell for role in sheet.roles(*roles) for cell in _texts(sheet, role))
+    texts = (cell if _ONE_WAY.fullmatch(cell) else _unwrap(cell)[0] for cell in cells)
     return sorted({mark for text in texts if not _EITHER_WAY.fullmatch(text) and (mark := _own_mark(text))})
-
-
-def _digits(sheet: Sheet, role: str) -> set[str]:
-    """The digits of each distinct cell of a column that is text."""
-    return {_unwrap(cell)[0] for cell in set(sheet.cells[role]) if isinstance(cell, str)}
 
 
 def _own_mark(text: str) -> str | None:
@@ -215,6 +268,8 @@ def _unwrap(cell: str) -> tuple[str, float]:
 
 def _number(cell: str, marks: Sequence[str] | None) -> float:
     """The number in a cell. `marks` are the table's decimal marks, or ["assumed"] for a point that nothing confirms."""
+    if _ONE_WAY.fullmatch(cell):
+        return float(cell.replace(",", "."))
     text, divisor = _unwrap(cell)
     if text.startswith(("-", "+")):
         raise ValueError("it has two signs, so write it with one")
@@ -234,8 +289,6 @@ def _number(cell: str, marks: Sequence[str] | None) -> float:
     if not _PLAIN.fullmatch(plain):
         dated = re.fullmatch(r"\d+[-/. ]+[A-Z][a-z]{2}|[A-Z][a-z]{2}[-/. ]\d+|\d+[-/.]\d+[-/.]\d+[ \d:]*", text)
         raise ValueError(
-            "a spreadsheet seems to have turned it into a date, so type it again as a decimal"
-            if dated
-            else "it must be a finite number, such as 0.25, 1/4 or 25%"
+            "a spreadsheet seems to have turned it into a date, so type it again as a decimal" if dated else _NOT_FINITE
         )
     return float(Decimal(plain) / Decimal(divisor))

@@ -1,13 +1,20 @@
 """Users' files: reading one within a size limit, and writing one so that a failure loses nothing."""
 
+import bz2
 import codecs
 import contextlib
+import gzip
+import io
+import lzma
 import os
 import re
 import shutil
 import uuid
+import zipfile
+import zlib
 from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import IO
 
 import chardet
 import numpy as np
@@ -16,31 +23,48 @@ import pandas as pd
 from rsjax.core import InputError, TooLargeError, format_bytes, memory_budget
 
 _ENCODINGS = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"]
+_COMPRESSED = {rb"\x1f\x8b": gzip.open, rb"BZh\d1AY": bz2.open, rb"\xfd7zXZ": lzma.open}  # By their first bytes.
 LONG_NUMBER = 10**11  # From here on a spreadsheet shows, and saves again, a whole number in E notation.
 _NOISE = 1e-14  # The relative error that some dozens of operations in float64 can leave.
 _MONTHS = "jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec"
 _CONVERTED = re.compile(rf"[\W\d].*|true|false|nan?|null|none|inf|({_MONTHS})[a-z]*\W*\d[\W\d]*", re.I | re.S)
 
 
-def read_bytes(path: Path, *, expansion: int = 40) -> bytes:
-    """The content of a file, refused if `expansion` times its size would not fit in memory. 40 suits a table."""
+def read_bytes(path: Path, *, expansion: int = 8) -> bytes:
+    """The content of a file, unpacked if it is compressed. `expansion` times its size must fit in memory."""
     most = memory_budget() // expansion
     try:
-        with path.open("rb") as file:
-            if path.stat().st_size > most or len(content := file.read(most + 1)) > most:
+        with path.open("rb") as file, _unpacked(file, path) as stream:
+            if path.stat().st_size > most or len(content := stream.read(most + 1)) > most:
                 raise TooLargeError(
-                    f"{path} is larger than {format_bytes(most)}, the most that can be read with this machine's memory."
+                    f"{path} is larger than {format_bytes(most)}{' when unpacked' * (stream is not file)}, the most "
+                    "that can be read with this machine's memory."
                 )
-    except OSError as error:
-        raise InputError(f"{path} cannot be read: {error.strerror}.") from None
+    except (OSError, EOFError, RuntimeError, lzma.LZMAError, zipfile.BadZipFile, zlib.error) as error:
+        cause = getattr(error, "strerror", None) or f"it is compressed, and cannot be unpacked ({error})"
+        raise InputError(f"{path} cannot be read: {cause}.") from None
     return content
+
+
+def _unpacked(file: io.BufferedReader, path: Path) -> IO[bytes]:
+    """A stream of what a compressed file holds, or of the only file in a .zip. Any other file is left as it is."""
+    if path.suffix.lower() == ".zip" and file.peek().startswith(b"PK"):
+        archive = zipfile.ZipFile(file)
+        names = [name for name in archive.namelist() if not re.search(r"/$|^__MACOSX/", name)]
+        if len(names) == 1:
+            return archive.open(names[0])
+        if not all(name.endswith(".npy") for name in names):
+            raise InputError(f"{path} holds {len(names)} files; unpack it, and give one of them.")
+        file.seek(0)
+    return next((unpack(file) for start, unpack in _COMPRESSED.items() if re.match(start, file.peek())), file)
 
 
 def decode(content: bytes, name: str) -> str:
     """The text of the file called `name`, with newlines for line ends, and without the padding of some old programs."""
     # chardet would take padding for a binary file, and an accent in the last byte for UTF-8 that was cut short.
     sample = content if b"\0" in (unpadded := content.rstrip(b"\0\x1a")) else unpadded + b"\n"
-    encoding = chardet.detect(sample, max_bytes=len(sample), include_encodings=_ENCODINGS)["encoding"]
+    enough = 10_000 if sample.isascii() else len(sample)
+    encoding = chardet.detect(sample, max_bytes=enough, include_encodings=_ENCODINGS)["encoding"]
     with contextlib.suppress(UnicodeDecodeError):
         if encoding is not None and "\0" not in (text := content.decode(encoding).rstrip("\0\x1a")):
             return text.replace("\r\n", "\n").replace("\r", "\n")

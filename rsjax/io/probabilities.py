@@ -36,8 +36,15 @@ def possible_outcomes(sheet: Sheet) -> tuple[Sheet, np.ndarray]:
     return sheet.select(probability > 0), probability[probability > 0]
 
 
+def _check_ids(sheet: Sheet) -> None:
+    """Refuse an id that is missing or spelt in two ways, before it can show as another fault."""
+    for role in sheet.roles(*_KEYS):
+        read_ids(sheet, role)
+
+
 def _existing(sheet: Sheet, probability: np.ndarray, infinite: np.ndarray) -> np.ndarray:
     """Which rows belong to an action that no `infinite` row forbids."""
+    _check_ids(sheet)
     exists = ~forbidden_outcomes(group_rows(sheet, *_KEYS), probability, infinite)
     state = group_rows(sheet, "state", "step", "model")
     if (stuck := ~np.isin(state, state[exists])).any():
@@ -59,13 +66,15 @@ def _normalise(sheet: Sheet, probability: np.ndarray) -> np.ndarray:
     percent = probability.max() > 1 and abs(np.median(np.bincount(group, probability)) - 100) < 10
     probability = probability / 100 if percent else probability
     sums = np.bincount(group, probability)
+    if (off := np.abs(sums - 1)).max() <= PROBABILITY_TOLERANCE:
+        return probability / sums[group]
 
+    _check_ids(sheet)
     last_digit = np.full(len(sums), 0.01)
     for digits in range(2, 6):
         finer = np.abs(probability - np.round(probability, digits)) > 1e-12
         last_digit[group[finer]] = 10.0 ** -(digits + 1)
     rounding = np.minimum(np.bincount(group, probability > 0) * last_digit / 2 - 1e-9, _MOST_ROUNDING)
-    off = np.abs(sums - 1)
 
     def report(row: Row) -> str:
         total = f"{100 * sums[group[row]]:.6g}%" if percent else f"{sums[group[row]]:.6g}"
@@ -108,7 +117,8 @@ def _write_out_stars(sheet: Sheet, probability: np.ndarray, infinite: np.ndarray
     row, indices = _multiply(sheet, coded)
     whole = sheet.select(row)
     for role, (ids, _) in coded.items():
-        whole.cells[role][stars[role][row]] = np.array(ids, object)[indices[role][stars[role][row]]]
+        named = np.array(ids, object).take(indices[role], mode="clip")
+        whole = whole.replace(**{role: np.where(stars[role][row], named, whole.cells[role])})
 
     case = pd.DataFrame(indices).groupby(keys).ngroup().to_numpy()
     rank = 2 * sum(stars[role] for role in keys) + stars["next_state"]
@@ -130,7 +140,7 @@ def _names_a_state(sheet: Sheet, written: np.ndarray, share: np.ndarray) -> bool
 def _code(sheet: Sheet, share: np.ndarray, forbids: np.ndarray, *, wild_states: bool) -> _Coded:
     """The columns of ids as indices. The next state of a row that cannot occur is not thereby a state."""
     targets = sheet.cells["next_state"]
-    possible = sheet.replace(next_state=np.where(share != 0, targets, sheet.cells["state"]))
+    possible = sheet.replace(next_state=np.where(share != 0, targets.astype(object), sheet.cells["state"]))
     states, (state, next_state) = read_ids(possible, "state", "next_state", wildcards=wild_states)
     known = {item: index for index, item in enumerate(states)} | ({EVERY: -1} if wild_states else {})
     next_state[share == 0] = [known.get(to_id(cell), len(states)) for cell in targets[share == 0]]

@@ -153,7 +153,7 @@ def _read(source: object) -> Builder:
 def _open(source: str | os.PathLike[str]) -> _File:
     path = Path(os.path.expanduser(source))  # noqa: PTH111 (Path.expanduser can raise)
     if os.path.exists(path):  # noqa: PTH110 (Path.exists raises for a name that is too long)
-        return _File(read_bytes(path, expansion=4 if path.suffix.lower() in (".npz", ".mat") else 40), str(source))
+        return _File(read_bytes(path, expansion=4 if path.suffix.lower() in (".npz", ".mat") else 8), str(source))
     if path.suffix or len(path.parts) > 1:
         raise InputError(f"there is no file {path}; check the path.")
     if path.name.rpartition("-v")[2].isdigit():

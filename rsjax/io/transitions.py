@@ -4,9 +4,11 @@ import dataclasses
 from typing import Any
 
 import numpy as np
+import pandas as pd
+import scipy
 
 from rsjax.core import InputError, check_count, unknown
-from rsjax.io.cells import EVERY, describe, id_value, read_flags, read_ids, read_numbers, to_id
+from rsjax.io.cells import AMOUNTS, EVERY, describe, id_value, read_flags, read_ids, read_numbers, to_id
 from rsjax.io.probabilities import possible_outcomes
 from rsjax.io.sheet import Columns, Sheet, warn
 from rsjax.mdp import MDP, Id, Labels, Sense, Start, TerminalReward, from_outcomes
@@ -31,6 +33,7 @@ COLUMNS = Columns(
     {role: names.split() for role, names in _NAMES.items()},
     [["state"], ["next_state"], ["probability"], ["reward", "cost"]],
     {"state": ["startstate"], "next_state": ["endstate"]},
+    AMOUNTS,
 )
 TERMINAL_ROLES = ("terminal_reward", "terminal_cost")
 
@@ -85,15 +88,15 @@ class TransitionTable:
             raise InputError(
                 f"{name} does not say how long an episode is; give a horizon (--horizon), its steps or inf."
             )
-        listed = self.outcomes["state"]  # Only numbers give a default start: the lowest.
-        if start is None and any(id_value(states[index]) is None for index in np.unique(listed)):
+        listed = self.outcomes["state"]  # Only numbers give a default start: the lowest. Names come after them.
+        if start is None and id_value(states[listed.max()]) is None:
             example = f"--start {states[listed[0]]} (start={states[listed[0]]!r})"
             raise InputError(f"the states of {name} have names, so none is the first; give a start, such as {example}.")
         if isinstance(start, str) and to_id(start.strip()) in states:  # As in a cell, "1.0" is state 1.
             start = to_id(start.strip())
         if self.terminal_amounts is not None:
             options.setdefault("terminal_reward", self.terminal_amounts[model])
-        outcomes = {key: column[rows] for key, column in self.outcomes.items()}
+        outcomes = self.outcomes if rows.all() else {key: column[rows] for key, column in self.outcomes.items()}
         mdp = mdp_of(outcomes, self.labels, horizon=horizon, start=start, **options)
         if "step" in outcomes:
             _warn_of_idle_states(name, mdp, outcomes)
@@ -127,12 +130,13 @@ def mdp_of(
     """
     columns = {**outcomes, "next_state": outcomes["next_state"].copy()}
     state, next_state, possible = columns["state"], columns["next_state"], columns["probability"] > 0
-    ends = columns.pop("terminated").astype(bool) & possible
+    if not (ends := columns.pop("terminated").astype(bool) & possible).any():
+        return from_outcomes(**columns, **vars(labels), start=start, terminal_reward=terminal_reward, **options)
     first, amounts = start_probabilities(start, labels), terminal_amounts(terminal_reward, labels)
     ids = list(labels.states)
-    live, source, target = first > 0, state[possible & ~ends], next_state[possible & ~ends]
-    while ends.any() and (new := target[live[source] & ~live[target]]).size:
-        live[new] = True
+    source, target = (column[possible & ~ends].astype(np.int32) for column in (state, next_state))
+    graph = scipy.sparse.csr_array((np.ones(len(source)), (source, target)), (len(ids), len(ids)))
+    live = np.isfinite(scipy.sparse.csgraph.dijkstra(graph, indices=np.flatnonzero(first), min_only=True))
     terminal = [ids[index] for index in np.unique(next_state[ends]) if not live[index]]
     both = ends & live[next_state]
     copied, added = np.unique(np.where(amounts[next_state[both]] != 0, next_state[both], -1), return_inverse=True)
@@ -146,8 +150,7 @@ def mdp_of(
         options["start"] = np.pad(first, (0, len(copied)))
     if terminal_reward is not None:
         options["terminal_reward"] = np.append(amounts, np.where(copied < 0, 0, amounts[copied]))
-    options |= {"states": ids, "actions": labels.actions, "sense": labels.sense, "terminal": terminal, **columns}
-    return from_outcomes(**options)
+    return from_outcomes(**columns, **vars(labels) | {"states": ids}, terminal=terminal, **options)
 
 
 def read_steps(sheet: Sheet, *, gaps: bool = False) -> np.ndarray:
@@ -188,7 +191,11 @@ def _read_terminal_column(sheet: Sheet, states: tuple[Id, ...], models: tuple[Id
     if len(roles) > 1:
         raise sheet.error((~_blank(sheet, roles[1])).argmax(), "there is a terminal_reward column too; keep one.")
     sheet = sheet.select(~_blank(sheet, role := roles[0]))
-    named = np.where(_blank(sheet, "model"), EVERY, sheet.cells["model"]) if "model" in sheet.cells else EVERY
+    named = (
+        np.where(_blank(sheet, "model"), EVERY, sheet.cells["model"].astype(object))
+        if "model" in sheet.cells
+        else EVERY
+    )
     values, state = read_numbers(sheet, role), _positions(sheet, "state", states)
     model = _positions(sheet.replace(model=np.full(len(values), named, object)), "model", models)
     _, first, group = np.unique(model * (len(states) + 1) + state, return_index=True, return_inverse=True)
@@ -201,23 +208,26 @@ def _read_terminal_column(sheet: Sheet, states: tuple[Id, ...], models: tuple[Id
             "state one value, and leave the other cells empty.",
         )
     amounts = np.zeros((len(models), len(states)))
-    for row in sorted(first, key=lambda row: (state[row] >= 0, model[row] >= 0)):  # The most specific comes last.
-        amounts[*(slice(None) if index < 0 else index for index in (model[row], state[row]))] = values[row]
+    for row in sorted(first[state[first] < 0], key=lambda row: model[row] >= 0):  # The most specific comes last.
+        amounts[slice(None) if model[row] < 0 else model[row]] = values[row]
+    every, own = first[(state[first] >= 0) & (model[first] < 0)], first[(state[first] >= 0) & (model[first] >= 0)]
+    amounts[:, state[every]] = values[every]
+    amounts[model[own], state[own]] = values[own]
     return terminal_sign(role, sheet.sense) * amounts
 
 
 def _blank(sheet: Sheet, role: str) -> np.ndarray:
     """Which cells are empty, or R's NA."""
-    return (sheet.cells[role] == "") | (sheet.cells[role] == "NA")
+    return sheet.empty(role) | (sheet.cells[role] == "NA")
 
 
 def _positions(sheet: Sheet, role: str, ids: tuple[Id, ...]) -> np.ndarray:
     """The index of each row's id among `ids`, or -1 for *."""
     known: dict[Id, int] = {EVERY: -1} | {item: index for index, item in enumerate(ids)}
     found, (index,) = read_ids(sheet, role)
-    positions = []
-    for item, row in zip(found, np.unique(index, return_index=True)[1], strict=True):
-        if (position := known.get(to_id(sheet.cells[role][row]), known.get(item))) is None:
+    positions, rows = [], np.unique(index, return_index=True)[1]
+    for item, row, cell in zip(found, rows, sheet.cells[role][rows], strict=True):
+        if (position := known.get(to_id(cell), known.get(item))) is None:
             raise sheet.error(row, f"{role} {item!r} is in no outcome that can occur; correct it, or delete the row.")
         positions.append(position)
     return np.array(positions)[index]
@@ -226,7 +236,7 @@ def _positions(sheet: Sheet, role: str, ids: tuple[Id, ...]) -> np.ndarray:
 def _check_spelling(sheet: Sheet, states: tuple[Id, ...], state: np.ndarray, next_state: np.ndarray) -> None:
     """Catch names that differ only in case or spacing, since the slip would pass for another state."""
     seen: dict[str, int] = {}
-    for index, name in enumerate(states):
+    for index, name in enumerate(states if isinstance(states[-1], str) else ()):  # Names come last.
         other = seen.setdefault("".join(str(name).casefold().split()), index)
         if other == index:
             continue
@@ -244,8 +254,9 @@ def _warn_of_idle_states(name: str, mdp: MDP, outcomes: Outcomes) -> None:
     """Name a state that can be reached at a step for which it has no rows, although it has some for other steps."""
     step, state, next_state = outcomes["step"], outcomes["state"], outcomes["next_state"]
     reached, goes_on = mdp.start > 0, ~outcomes["terminated"]
+    by_step = pd.Series(step).groupby(step).indices
     for now in range(mdp.horizon):
-        rows, idle = step == now, reached & ~mdp.terminal
+        rows, idle = by_step.get(now, step[:0]), reached & ~mdp.terminal
         idle[state[rows]] = False
         if now and idle.any():  # `from_outcomes` has warned of the first step.
             warn(
@@ -253,4 +264,4 @@ def _warn_of_idle_states(name: str, mdp: MDP, outcomes: Outcomes) -> None:
                 "rows for the step that follows. It stays where it is and pays 0 there; add rows if that is wrong."
             )
             return
-        reached = np.isin(np.arange(mdp.num_states), next_state[rows & goes_on & reached[state]])
+        reached = np.isin(np.arange(mdp.num_states), next_state[rows[goes_on[rows] & reached[state[rows]]]])

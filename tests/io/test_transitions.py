@@ -1,4 +1,8 @@
+import bz2
+import gzip
+import lzma
 import re
+import zipfile
 
 import hypothesis
 import numpy as np
@@ -40,6 +44,9 @@ SAME = {
     "column order": each_line(lambda _, line: ",".join(reversed(line.split(",")))),
     "row order": table(*reversed(ROWS)),
     "quotes": each_line(lambda _, line: '"' + line.replace(",", '", "') + '"'),
+    "gzip": gzip.compress(CLEAN.encode()),
+    "bzip2": bz2.compress(EUROPEAN.encode("utf-16"), 1),
+    "xz": lzma.compress(CLEAN.encode()),
     "byte-order mark": CLEAN.encode("utf-8-sig"),
     "CRLF": CLEAN.replace("\n", "\r\n"),
     "CR": CLEAN.replace("\n", "\r"),
@@ -128,7 +135,14 @@ REFUSED = {
     "empty": ("", "is empty"),
     "binary": (bytes(range(256)), "not text"),
     "pickle": (b"\x80\x04\x95", "pickle, which is never loaded"),
-    "gzip": (b"\x1f\x8b\x08", "unpack"),
+    "gzip, cut short": (gzip.compress(CLEAN.encode())[:-9], "cannot be unpacked"),
+    "xz, damaged": (lzma.compress(CLEAN.encode()).replace(b"YZ", b"ZY"), "cannot be unpacked"),
+    "tar": (gzip.compress(b"mdp.csv".ljust(257, b"\0") + b"ustar"), "tar.*unpack it first"),
+    "a line among remarks": (table("", "# one", ROWS[0], HEADER, ",,,,", "1,1,3,0.75,x", "#"), "line 7: reward is 'x'"),
+    "a quote on a line of its own": (table(ROWS[2], '"', *ROWS[3:]), "line 3: .* has 1 cell"),
+    "an overflow is no forbidden action": (table(*ROWS, "1,3,1,1,-1e999"), "line 7: reward is '-1e999'"),
+    "a switch is no number": (table("1,1,1,True,0"), "line 2: probability is 'True'"),
+    "a late row that is long": (table(*ROWS, "7,1,1,1,0,,5"), "line 7: .* has 7 cells"),
 }
 
 
@@ -160,6 +174,35 @@ def test_ids_keep_their_spelling_and_are_ordered_by_value(read):
     mdp = read(table("010,s10,9,1,0", "9,s2,-1,1,0", "-1,1/2,end,1,0"))
     assert (mdp.labels.states, mdp.labels.actions) == ((-1, 9, "010", "end"), ("1/2", "s2", "s10"))
     assert start(mdp) == {-1: 1}
+
+
+def test_ids_that_pandas_would_merge_stay_apart(read):
+    assert read(table("1,1.1,1,1,0", "1,1.20,1,1,0")).labels.actions == (1.1, "1.20")
+    assert read(table("1,TRUE,1,1,0", "1,True,1,1,0")).labels.actions == ("TRUE", "True")
+    assert read(table(f"{2**63},1,{2**63 + 1},1,0")).labels.states == (2**63, 2**63 + 1)
+    assert read(table("01,1,02,1,0")).labels.states == ("01", "02")
+
+
+@pytest.mark.parametrize(
+    "form", [{}, {"sep": ";", "decimal": ","}, {"sep": " "}, {"index": True, "index_label": False}]
+)
+def test_every_bit_of_a_number_is_read(read, form):
+    random = np.random.default_rng(0)
+    rewards = random.normal(size=2000) * 10.0 ** random.integers(-20, 20, 2000)
+    rows = {"state": np.arange(2000) // 2, "next_state": np.arange(2000), "probability": 0.5, "reward": rewards}
+    mdp = read(pd.DataFrame(rows).to_csv(**{"index": False, **form}), horizon=np.inf)
+    assert [reward for *_, reward in sorted(outcomes(mdp))] == rewards.tolist()
+
+
+def test_a_zip_of_one_table_is_read(tmp_path):
+    with zipfile.ZipFile(path := tmp_path / "mdp.csv.zip", "w", zipfile.ZIP_DEFLATED) as archive:
+        archive.writestr("mdp.csv", CLEAN)
+        archive.writestr("__MACOSX/._mdp.csv", "")
+    assert outcomes(rsjax.load(path, horizon=3)) == EXPECTED
+    with zipfile.ZipFile(path, "a") as archive:
+        archive.writestr("other.csv", CLEAN)
+    with pytest.raises(InputError, match="holds 2 files"):
+        rsjax.load(path, horizon=3)
 
 
 def test_coordinates_are_not_decimals(read):
@@ -291,8 +334,14 @@ def test_frames():
 
 
 def test_a_file_too_large_for_memory_is_refused(read, monkeypatch):
-    monkeypatch.setattr("rsjax.io.files.memory_budget", lambda: 1000)
+    monkeypatch.setattr("rsjax.io.files.memory_budget", lambda: 200)
     with pytest.raises(TooLargeError, match="larger than 25 B"):
+        read(CLEAN)
+    monkeypatch.setattr("rsjax.io.files.memory_budget", lambda: 8000)
+    with pytest.raises(TooLargeError, match=r"larger than 1\.0 KB when unpacked"):
+        read(gzip.compress(CLEAN.encode() * 100))
+    monkeypatch.setattr("rsjax.core.memory.memory_budget", lambda: 1000)
+    with pytest.raises(TooLargeError, match=r"reading .*mdp\.csv would need"):
         read(CLEAN)
 
 
