@@ -17,6 +17,7 @@ _EXAMPLES = """\b
 Examples:
   rsjax solve machine.csv --horizon 20 --start 1 --risk cvar:0.1 --risk mean --out safe
   rsjax solve machine.csv --horizon inf --discount 0.8 --risk cvar:0.1 --tolerance 0.5%
+  rsjax solve consensus.prism --goal finished --cost steps --param K=16 --risk cvar:0.1
   rsjax solve gym:FrozenLake-v1 --param map_name=8x8 --risk cvar:0.5 --json
   rsjax solve machine-replacement --risk cvar:0.1 --score my_rules.csv
 """
@@ -62,7 +63,16 @@ def _horizon(text: str) -> float:
     metavar="ORDER",
     help="The axes of an array of transitions, if its shape cannot tell: state-first, action-first or action-last.",
 )
-@click.option("--param", "params", multiple=True, metavar="KEY=VALUE", help="For a built-in problem or gym.make.")
+@click.option("--goal", metavar="LABEL", help="Where a PRISM or JANI model ends: a label, or a condition such as x=3.")
+@click.option("--cost", metavar="NAME", help="The reward structure of a PRISM or JANI model, to minimise.")
+@click.option("--reward", metavar="NAME", help="The same, to maximise.")
+@click.option(
+    "--param",
+    "params",
+    multiple=True,
+    metavar="KEY=VALUE",
+    help="For a built-in problem or gym.make, or a model's constant.",
+)
 @click.option(
     "--memory", metavar="SIZE", help="The most memory to plan with, such as 2GB. By default half the machine's."
 )
@@ -85,7 +95,7 @@ def solve(
 ) -> None:
     """Find the best policy for each risk measure, with bounds on the optimum.
 
-    SOURCE is a transition table (CSV), an .npz or .mat file, gym:ID or a built-in problem's name.
+    SOURCE is a transition table (CSV), an .npz or .mat file, a PRISM or JANI model, gym:ID or a built-in problem.
     """
     from rsjax import bellman, io, risk
     from rsjax.cli import answers

@@ -42,8 +42,8 @@ _OTHER_FORMATS = (
     ("a pickle, which is never loaded; save it as CSV or .npz", rb"\A\x80[\x02-\x05]", ""),
     ("in Octave's own format; save it with: save -v7 model.mat P R", rb"\A(# Created by Octave|Octave-1-)", ""),
     (f"a Storm model in the DRN format{_FOREIGN}", rb"^@nr_states\b|^@model\s+state \d", ".drn"),
-    (f"a JANI model, for Storm or Modest{_FOREIGN}", rb'"jani-version"\s*:', ".jani"),
-    (f"a model in the PRISM language{_FOREIGN}", rb"\bendmodule\b|^[ \t]*module[ \t]+\w+\s*$", ".prism .pm .nm .sm"),
+    ('not a whole JANI model, since it has no "jani-version"', rb'"automata"\s*:', ".jani"),
+    ("not a whole PRISM model, since it has no endmodule", rb"^[ \t]*module[ \t]+\w+\s*$", ".prism .pm .nm .sm"),
     (f"a model in Cassandra's POMDP or MDP format{_FOREIGN}", rb"^[ \t]*(values ?: *(reward|cost)|T ?:.*:)", ".pomdp"),
     (
         f"part of a PRISM or Storm model in their explicit format{_FOREIGN}",

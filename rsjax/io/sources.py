@@ -15,7 +15,7 @@ import pandas as pd
 from rsjax.core import InputError, check_number, unknown
 from rsjax.core.checks import check_keywords
 from rsjax.envs import PROBLEMS
-from rsjax.io import arrays, gym, matlab
+from rsjax.io import arrays, gym, matlab, storm
 from rsjax.io.files import read_bytes
 from rsjax.io.sheet import parse_frame, parse_text
 from rsjax.io.transitions import COLUMNS, TransitionTable, read_transitions
@@ -29,7 +29,8 @@ Builder = Callable[..., ProblemLike]
 # The options that a builder takes only if its signature names them, each with the reason for refusing it otherwise.
 _SPECIAL_OPTIONS = {
     "model": "this source is not a table with an idoutcome column",
-    "params": "only built-in problems and gym:ID or gymnax:ID take params",
+    "params": "only built-in problems, gym:ID, gymnax:ID and PRISM or JANI models take params",
+    **dict.fromkeys(["goal", "reward", "cost"], "this source is not a PRISM or JANI model"),
     "layout": "this source is not an array of transitions",
     "reward_range": "only gymnax:ID and an Environment take one",
 }
@@ -49,6 +50,8 @@ _READERS: tuple[tuple[type | types.UnionType, Callable[[Any], bool] | None, Call
     (str | os.PathLike, None, lambda path: _read(_open(path))),
     (_File, lambda file: file.content.startswith(b"PK\x03\x04"), lambda file: arrays.read_npz(*file)),
     (_File, lambda file: matlab.is_matlab(*file), lambda file: matlab.read_matlab(*file)),
+    (_File, lambda file: storm.is_jani(file.content), lambda file: storm.read_jani(*file)),
+    (_File, lambda file: storm.is_prism(file.content), lambda file: storm.read_prism(*file)),
     (_File, None, lambda file: read_transitions(parse_text(file.content, file.name, COLUMNS))),
     (pd.DataFrame, None, lambda frame: read_transitions(parse_frame(frame, "the frame", COLUMNS))),
     (ProblemLike, None, lambda problem: partial(_adjust, problem, "the problem")),
@@ -72,13 +75,17 @@ def load(
     terminal_reward: TerminalReward = None,
     layout: str | None = None,
     reward_range: tuple[float, float] | None = None,
+    goal: str | None = None,
+    reward: str | None = None,
+    cost: str | None = None,
 ) -> Any:
     """Read or build a problem.
 
     Args:
-        source: The path of a transition table, an .npz file or a .mat file; "gym:ID" or a Gymnasium environment;
-            "gymnax:ID"; a built-in problem's name; a pandas frame; a mapping from names to arrays; a pair (P, R) in
-            pymdptoolbox's layout; QuantEcon's DiscreteDP, or a tuple of its arguments; or a problem to change.
+        source: The path of a transition table, an .npz or .mat file, or a PRISM or JANI model; "gym:ID" or a Gymnasium
+            environment; "gymnax:ID"; a built-in problem's name; a pandas frame; a mapping from names to arrays; a pair
+            (P, R) in pymdptoolbox's layout; QuantEcon's DiscreteDP, or a tuple of its arguments; or a problem to
+            change. A file may be compressed.
         horizon: The number of steps. By default the source's own, if it has one.
         start: A state's id, or a mapping from ids to probabilities. By default the source's own, else the lowest
             numeric id. Named states need it.
@@ -87,12 +94,15 @@ def load(
             With no table, the spacing of the grid on which the linear agents keep the reward so far.
         model: Which model to take from a table with an idoutcome column.
         params: Keyword arguments for a built-in problem or for `gymnasium.make`. For gymnax, fields of its parameters
-            and arguments of its constructor.
+            and arguments of its constructor. For a PRISM or JANI model, the constants that it leaves open.
         terminal_reward: What each state pays at the horizon, or costs in a problem of costs: a mapping from ids, or S
             numbers. It replaces the source's own.
         layout: The order of the axes of an array of transitions: "state-first" for (S, A, S), "action-first" for
             (A, S, S) or "action-last" for (S, S, A). It is needed only if the shape cannot tell.
         reward_range: The least and greatest reward of one step of a gymnax environment.
+        goal: Where an episode of a PRISM or JANI model ends: a label, or a condition such as "x=3 & y>0".
+        reward: The name of such a model's reward structure, to maximise.
+        cost: The name of its reward structure, to minimise.
 
     Returns:
         An `MDP`; a `Problem` if the source has features or hypothesis classes; an `Environment` if it has no table.
@@ -104,6 +114,7 @@ def load(
         raise InputError(f"params is {params!r}; it must map names to values.")
     build = _read(source)
     special = _given(model=model, params=params or None, layout=layout, reward_range=reward_range)
+    special |= _given(goal=goal, reward=reward, cost=cost)
     for key in sorted(special.keys() - inspect.signature(build).parameters.keys()):
         raise InputError(f"{key} is {special[key]!r}, but {_SPECIAL_OPTIONS[key]}; leave it out.")
     common = _given(horizon=horizon, start=start, discount=discount, resolution=resolution)

@@ -134,9 +134,7 @@ def mdp_of(
         return from_outcomes(**columns, **vars(labels), start=start, terminal_reward=terminal_reward, **options)
     first, amounts = start_probabilities(start, labels), terminal_amounts(terminal_reward, labels)
     ids = list(labels.states)
-    source, target = (column[possible & ~ends].astype(np.int32) for column in (state, next_state))
-    graph = scipy.sparse.csr_array((np.ones(len(source)), (source, target)), (len(ids), len(ids)))
-    live = np.isfinite(scipy.sparse.csgraph.dijkstra(graph, indices=np.flatnonzero(first), min_only=True))
+    live = reachable(state[possible & ~ends], next_state[possible & ~ends], first > 0)
     terminal = [ids[index] for index in np.unique(next_state[ends]) if not live[index]]
     both = ends & live[next_state]
     copied, added = np.unique(np.where(amounts[next_state[both]] != 0, next_state[both], -1), return_inverse=True)
@@ -151,6 +149,13 @@ def mdp_of(
     if terminal_reward is not None:
         options["terminal_reward"] = np.append(amounts, np.where(copied < 0, 0, amounts[copied]))
     return from_outcomes(**columns, **vars(labels) | {"states": ids}, terminal=terminal, **options)
+
+
+def reachable(source: np.ndarray, target: np.ndarray, first: np.ndarray) -> np.ndarray:
+    """Which states the edges from `source` to `target` lead to from those where `first` is true, these included."""
+    edges = source.astype(np.int32), target.astype(np.int32)
+    graph = scipy.sparse.csr_array((np.ones(len(source)), edges), (len(first), len(first)))
+    return np.isfinite(scipy.sparse.csgraph.dijkstra(graph, indices=np.flatnonzero(first), min_only=True))
 
 
 def read_steps(sheet: Sheet, *, gaps: bool = False) -> np.ndarray:

@@ -56,6 +56,7 @@ def test_an_environment_takes_only_the_options_of_its_builder(monkeypatch):
         ("riverswim", {"resolution": -1}, "resolution is -1"),
         ("riverswim", {"start": 6}, "unknown state 6"),
         ("riverswim", {"layout": "state-first"}, "not an array of transitions"),
+        ("riverswim", {"goal": "done"}, "not a PRISM or JANI model"),
         ("riverswim", {"model": 1}, "not a table"),
         (envs.riverswim(), {"reward_range": (0, 1)}, "gives its reward_range"),
         (([[[1.0]]], [0.0]), {}, "give a horizon"),
@@ -68,19 +69,15 @@ def test_refusals(source, options, message):
         rsjax.load(source, **options)
 
 
-PRISM = "// state, action\nmdp\nmodule die\n  s : [0..1] init 0;\n  [go] s=0 -> 0.5:(s'=0) + 0.5:(s'=1);\nendmodule\n"
 CASSANDRA = "# state next p r\ndiscount: 0.95\nvalues: reward\nstates: 2\nactions: stay\nT: stay\nidentity\n"
 
 
 @pytest.mark.parametrize(
     ("name", "text", "kind"),
     [
-        ("die.prism", PRISM, "PRISM"),
-        ("die.mdp", PRISM, "PRISM"),
         ("die.tra", "2 2 3\n0 0 1 0.5\n", "PRISM or Storm"),
         ("die.txt", "mdp\n0 0 1 0.5\n", "PRISM or Storm"),
         ("die.txt", "// Exported by storm\n@type: MDP\n@nr_states\n1\n@model\nstate 0 init\n", "Storm"),
-        ("die.json", '{"jani-version": 1, "type": "mdp"}', "JANI model, for Storm"),
         ("tiger.POMDP", CASSANDRA, "Cassandra"),
         ("tiger.mdp", CASSANDRA, "Cassandra"),
     ],
