@@ -7,13 +7,24 @@ import jax.numpy as jnp
 import numpy as np
 from numpy.typing import ArrayLike
 
-from rsjax.core import Array, InputError, check_choice, check_memory, check_number, finite_array, is_traced
+from rsjax.core import (
+    Array,
+    InputError,
+    TooLargeError,
+    check_choice,
+    check_memory,
+    check_number,
+    finite_array,
+    is_traced,
+)
 from rsjax.core.numerics.arrays import sum_terms, terms_of
 from rsjax.mdp import inputs
 from rsjax.mdp.inputs import Start, TerminalReward, probability_array, reward_array
-from rsjax.mdp.lattice import Lattice
 from rsjax.mdp.model import MDP, PROBABILITY_TOLERANCE, Id, Labels, Sense, check_horizon
 from rsjax.mdp.problem import Problem
+from rsjax.mdp.rows import Rows
+
+MOST_OUTCOMES = 2**31 - 1
 
 
 def from_outcomes(
@@ -78,36 +89,39 @@ def from_outcomes(
     states = range(max(state.max(), next_state.max()) + 1) if states is None else states
     actions = range(action.max() + 1) if actions is None else actions
     shape = (rows, len(states), len(actions))
-    shift_rows = horizon if (discount < 1 or terminal_reward is not None) and horizon < np.inf else rows
-    _check_size(shape, 1, shift_rows)
+    size = 120 * (count + rows * len(states)) + 80 * len(actions)
+    check_memory(f"{len(states):,} states and {count:,} outcomes", size, "Use fewer states, outcomes or steps.")
+    if count + rows * len(states) > MOST_OUTCOMES:
+        raise TooLargeError(f"the MDP has over {MOST_OUTCOMES:,} states and outcomes, which is the limit.")
     labels = Labels(_ids("states", states), _ids("actions", actions), sense)
     last = inputs.terminal_rewards(terminal_reward, labels)
 
-    keep = ~np.isin(state, declared := inputs.terminal_states(terminal, labels))
-    pair = np.ravel_multi_index((step, state, action), shape)
-    keep[keep] = _existing(pair[keep], probability[keep], reward[keep], shape, labels)
-    pair = pair[keep]
-    probability = _normalise(pair, probability[keep] if traced is None else 1 / np.bincount(pair)[pair], shape, labels)
-    idle = ~np.isin(np.arange(rows * len(states)), pair // len(actions))
-    inputs.warn_of_idle_start(start, labels, idle.reshape(shape[:2]), declared)
-    rest = np.flatnonzero(idle)
-    tables, entry, cell = _tabulate(
-        np.concatenate([pair, rest * len(actions)]),
-        np.concatenate([next_state[keep], rest % len(states)]),
-        np.concatenate([probability, np.ones(len(rest))]),
-        np.concatenate([reward[keep] if sense == "reward" else -reward[keep], np.zeros(len(rest))]) + 0.0,
+    ignored, declared = np.zeros(len(states), bool), inputs.terminal_states(terminal, labels)
+    ignored[declared] = True
+    pair, kept = np.ravel_multi_index((step, state, action), shape), np.flatnonzero(~ignored[state])
+    if np.isinf(reward).any():
+        kept = kept[_existing(pair[kept], probability[kept], reward[kept], shape, labels)]
+    idle = np.bincount(pair[kept] // len(actions), minlength=rows * len(states)) == 0
+    rest = np.flatnonzero(idle)  # Each of these gets one sure outcome.
+    pair, listed = np.append(pair[kept], rest * len(actions)), np.append(kept, count + np.arange(len(rest)))
+    order = np.argsort(pair, kind="stable")
+    pair, listed = pair[order], listed[order]
+    table, entry, outcome = _compress(
+        pair,
+        np.append(next_state, rest % len(states))[listed],
+        _normalise(pair, None if traced is not None else np.append(probability, idle[rest])[listed], shape, labels),
+        np.append(reward if sense == "reward" else -reward, 0 * rest)[listed] + 0.0,
         shape,
-        shift_rows,
     )
-    allowed, ends = tables[1].max(-1) > 0, idle.reshape(shape[:2]).min(0)
-    first = inputs.start_probabilities(start, labels)
-    no_shifts, no_lattice = np.zeros(0), Lattice(1.0, (), ())  # `with_resolution` derives both.
-    mdp = MDP(*tables, no_shifts, allowed, ends, first, horizon, float(discount), no_lattice, labels, last)
-    mdp = mdp.with_resolution(resolution)
+    inputs.warn_of_idle_start(start, labels, idle := idle.reshape(shape[:2]), declared)
+    fields = {"horizon": horizon, "discount": float(discount), "labels": labels, "terminal_reward": last}
+    mdp = MDP._of(table, terminal=idle.min(0), start=inputs.start_probabilities(start, labels), **fields)
+    if resolution is not None or (last is not None and mdp.infinite_horizon):
+        mdp = mdp.with_resolution(resolution)
     if traced is None:
         return mdp
-    listed = np.concatenate([np.flatnonzero(keep), np.full(len(rest), count)])  # An idle state's one outcome is sure.
-    return mdp._with(probability=sum_terms(jnp.append(traced, 1), terms_of(cell, listed[entry], tables[1].shape)))
+    terms = terms_of(table.cells(len(actions))[outcome], np.minimum(listed[entry], count), mdp._shape)
+    return mdp._with(probability=sum_terms(jnp.append(traced, 1), terms))
 
 
 def from_arrays(
@@ -216,20 +230,22 @@ def from_linear(
 
 
 def _ids(name: str, ids: Sequence[Id]) -> tuple[Id, ...]:
-    plain = tuple(item.item() if isinstance(item, np.generic) else item for item in ids)
-    if len(set(plain)) != len(plain):
+    plain = tuple(ids)
+    if any(issubclass(kind, np.generic) for kind in set(map(type, plain))):
+        plain = tuple(item.item() if isinstance(item, np.generic) else item for item in plain)
+    if not isinstance(ids, range) and len(set(plain)) != len(plain):
         raise InputError(f"{name} lists {next(i for i in plain if plain.count(i) > 1)!r} twice; ids must be distinct.")
     return plain
 
 
 def _indices(name: str, values: ArrayLike, count: int, ids: Sequence[Id] | None) -> np.ndarray:
-    array = finite_array(name, values)
+    array = values if isinstance(values, np.ndarray) and values.dtype.kind == "i" else finite_array(name, values)
     if array.shape != (count,):
         raise InputError(f"{name} has shape {array.shape}; it must be ({count},), one entry per outcome.")
     end = 2**31 if ids is None else len(ids)
     if (wrong := (array != np.round(array)) | (array < 0) | (array >= end)).any():
         raise InputError(f"{name}[{wrong.argmax()}] is {array[wrong][0]:g}; it must be an index from 0 to {end - 1}.")
-    return array.astype(np.int64)
+    return array.astype(np.int64, copy=False)
 
 
 def _per_transition(name: str, array: np.ndarray, shape: tuple[int, ...], tail: tuple[int, ...]) -> np.ndarray:
@@ -255,16 +271,23 @@ def _existing(
     return exists
 
 
-def _normalise(pair: np.ndarray, probability: np.ndarray, shape: tuple[int, int, int], labels: Labels) -> np.ndarray:
+def _normalise(
+    pair: np.ndarray, probability: np.ndarray | None, shape: tuple[int, int, int], labels: Labels
+) -> np.ndarray:
+    """The probabilities of outcomes that are sorted by `pair`, with sums of 1. If there are none, equal ones."""
+
     def describe(row: np.intp) -> str:
         step, state, action = np.unravel_index(pair[row], shape)
         when = f", step {step}" * (shape[0] > 1)
         return f"state {labels.states[state]!r}, action {labels.actions[action]!r}{when}"
 
+    group = np.cumsum(_begins(pair))
+    if probability is None:
+        return 1 / np.bincount(group)[group]
     if not (probability >= 0).all():
         row = probability.argmin()
         raise InputError(f"a probability of {describe(row)} is {probability[row]:g}; probabilities must be at least 0.")
-    sums = np.bincount(pair, probability)[pair]
+    sums = np.bincount(group, probability)[group]
     if (wrong := np.abs(sums - 1) > PROBABILITY_TOLERANCE).any():
         row = wrong.argmax()
         raise InputError(
@@ -273,36 +296,29 @@ def _normalise(pair: np.ndarray, probability: np.ndarray, shape: tuple[int, int,
     return probability / sums
 
 
-def _tabulate(
-    pair: np.ndarray,
-    next_state: np.ndarray,
-    probability: np.ndarray,
-    reward: np.ndarray,
-    shape: tuple[int, int, int],
-    shift_rows: int,
-) -> tuple[tuple[np.ndarray, np.ndarray, np.ndarray], np.ndarray, np.ndarray]:
-    """Padded tables of next state, probability and reward, with repeated outcomes merged.
+def _compress(
+    pair: np.ndarray, to: np.ndarray, probability: np.ndarray, reward: np.ndarray, shape: tuple[int, int, int]
+) -> tuple[Rows, np.ndarray, np.ndarray]:
+    """The rows of outcomes that are sorted by `pair`, each in the order of next state and reward, with repeats merged.
 
-    With them come the indices of the outcomes that were used, and the flat index of each in the tables.
+    With them come the indices of the outcomes that were used, and the index of each in the rows.
     """
-    order = np.lexsort((reward, next_state, pair))
+    key = np.cumsum(_begins(pair)) * shape[1] + to
+    order = np.argsort(key, kind="stable")
     order = order[probability[order] > 0]
-    pair, next_state, probability, reward = pair[order], next_state[order], probability[order], reward[order]
-    new = np.flatnonzero(np.r_[True, (np.diff(pair) != 0) | (np.diff(next_state) != 0) | (np.diff(reward) != 0)])
-    pair = pair[new]
-    slot = np.arange(len(pair)) - np.searchsorted(pair, pair)
-    _check_size(shape, int(slot.max()) + 1, shift_rows)
-
-    def table(values: np.ndarray) -> np.ndarray:
-        padded = np.zeros((*shape, slot.max() + 1), values.dtype)
-        padded[*np.unravel_index(pair, shape), slot] = values
-        return padded
-
-    tables = table(next_state[new].astype(np.int32)), table(np.add.reduceat(probability, new)), table(reward[new])
-    return tables, order, np.repeat(pair * (slot.max() + 1) + slot, np.diff(new, append=len(order)))
+    if not (new := _begins(key := key[order])).all():
+        tied = np.flatnonzero(~new | np.append(~new[1:], False))
+        order[tied] = order[tied][np.lexsort((reward[order[tied]], key[tied]))]
+        new |= _begins(reward[order])
+    distinct = order[new]
+    first = np.flatnonzero(_begins(pair[distinct]))
+    outcomes = to[distinct], np.add.reduceat(probability[order], np.flatnonzero(new)), reward[distinct]
+    rows = Rows.of(
+        shape[1], *np.divmod(pair[distinct[first]], shape[2]), np.diff(first, append=len(distinct)), *outcomes
+    )
+    return rows, order, np.cumsum(new) - 1
 
 
-def _check_size(shape: tuple[int, int, int], outcomes: int, shift_rows: int) -> None:
-    needed = shape[1] * shape[2] * outcomes * (20 * shape[0] + 4 * shift_rows)
-    what = f"{shape[1]:,} states with {shape[2]:,} actions of up to {outcomes:,} outcomes"
-    check_memory(what, needed, "Use fewer states, fewer distinct actions or fewer steps.")
+def _begins(values: np.ndarray) -> np.ndarray:
+    """Whether each entry differs from the one before."""
+    return np.append(True, values[1:] != values[:-1])

@@ -87,7 +87,8 @@ def warn_of_idle_start(start: Start, labels: Labels, idle: np.ndarray, declared:
     A start distribution may give part of its mass to states that the user `declared` terminal.
     """
     probs, terminal = start_probabilities(start, labels), idle.all(0)
-    meant = np.isin(np.arange(len(probs)), declared) & probs[~terminal].any()
+    meant = np.zeros_like(terminal)
+    meant[list(declared)] = probs[~terminal].any()
     for states, fault in (
         (terminal & ~meant, "is terminal or has no rows, so the episode ends at once"),
         (idle[0] & ~terminal, "has no rows for the first step, so it stays where it is and pays 0 there"),
@@ -103,6 +104,7 @@ def warn_of_idle_start(start: Start, labels: Labels, idle: np.ndarray, declared:
 
 def terminal_states(given: Iterable[Id], labels: Labels) -> list[int]:
     """The indices of the terminal states, from their ids or from S booleans."""
+    given = given.tolist() if isinstance(given, np.ndarray) else given
     terminal = [np.asarray(item).item() if getattr(item, "ndim", None) == 0 else item for item in given]
     if terminal and all(isinstance(item, bool) for item in terminal) and not isinstance(labels.states[0], bool):
         if len(terminal) != len(labels.states):
@@ -110,7 +112,7 @@ def terminal_states(given: Iterable[Id], labels: Labels) -> list[int]:
                 f"terminal has {len(terminal)} booleans; give one for each of {len(labels.states)} states, or ids."
             )
         return np.flatnonzero(terminal).tolist()
-    return _state_indices(terminal, labels)
+    return _state_indices(terminal, labels) if terminal else []
 
 
 def terminal_amounts(given: TerminalReward, labels: Labels) -> np.ndarray:

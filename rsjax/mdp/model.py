@@ -1,23 +1,28 @@
 """The MDP, its checked copies, and stacks of MDPs. The letters in shapes are those of `rsjax.core.checks.LEGEND`."""
 
+import copy
 import dataclasses
 import math
 from collections.abc import Collection, Iterator, Sequence
-from typing import Literal, Self, TypeAlias, cast
+from typing import TYPE_CHECKING, Literal, Self, TypeAlias, cast
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from rsjax.core import Array, InputError, Node, check_count, check_memory, check_number, finite_array, is_traced, static
-from rsjax.core.numerics import at_step_on_host
+from rsjax.core.numerics import at_step_on_host, to_host
 from rsjax.errors import unknown
 from rsjax.mdp.lattice import Lattice, choose_lattice, finest_chosen
+from rsjax.mdp.rows import Rows
 
 MOST_STEPS = 100_000
 PROBABILITY_TOLERANCE = 1e-4  # Probabilities whose sum is this near 1 are accepted; others are refused.
 _REWARD_FIELDS = {"reward", "terminal_reward", "discount", "horizon"}
 _TABLE_FIELDS = {"next_state", "probability", "allowed", "terminal"}
+_PADDED_FIELDS = ("next_state", "probability", "reward")
+_MOST_EDITABLE_OUTCOMES = 100_000
+NO_LATTICE = Lattice(1.0, (0,), (0,), (-math.inf, math.inf))
 
 Id: TypeAlias = int | float | str
 Sense: TypeAlias = Literal["reward", "cost"]
@@ -47,6 +52,9 @@ class MDP(Node):
     Build one with `from_arrays`, `from_outcomes`, `from_linear` or `rsjax.load`, which check their input. A terminal
     state has one action, which stays there and pays 0. A cost is stored as a negative reward.
 
+    It is built as a list of outcomes. The padded arrays and the lattice are derived from that when they are first read,
+    so a model that is too large for them can still be solved.
+
     Attributes:
         next_state: [T, S, A, O] indices.
         probability: [T, S, A, O]. Unused outcomes have probability 0.
@@ -74,11 +82,70 @@ class MDP(Node):
     labels: Labels = static()
     terminal_reward: Array | None = None
 
+    @classmethod
+    def _of(cls, rows: Rows, **fields: object) -> Self:
+        """The MDP with these outcomes. `fields` need not hold the padded arrays, `allowed` or the lattice."""
+        vars(mdp := object.__new__(cls)).update(fields, _listed=rows)
+        return mdp
+
+    if not TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> object:
+            """Derive a field that has not been read yet."""
+            own = vars(self)
+            if name not in self.__dataclass_fields__ or "labels" not in own:
+                raise AttributeError(f"an MDP has no attribute {name!r}.")
+            if name == "lattice":
+                own[name] = NO_LATTICE if self.infinite_horizon else choose_lattice([self], None)
+            elif name == "shift":
+                own[name] = self._shifts(self.lattice)
+            elif (rows := own.get("_listed")) is not None:
+                own.setdefault("allowed", rows.by_action(np.ones(len(rows.state), bool), self.num_actions))
+                if name != "allowed":
+                    own.update(zip(_PADDED_FIELDS, rows.padded(self.num_actions), strict=True))
+                    # An array that is edited in place would leave the list behind, so one of the two must yield.
+                    for field in (*_PADDED_FIELDS, "allowed"):
+                        own[field].flags.writeable = len(rows.to) <= _MOST_EDITABLE_OUTCOMES
+                    own["_listed"] = None if own[name].flags.writeable else rows
+            return own[name]
+
+    @property
+    def _rows(self) -> Rows:
+        """The outcomes of the allowed actions. Unless the MDP still holds that list, it is made anew."""
+        tables = (np.asarray(getattr(self, name)) for name in ("allowed", *_PADDED_FIELDS))
+        return vars(self).get("_listed") or Rows.of_tables(*tables)
+
+    def _with(self, **changes: object) -> Self:
+        if vars(self).get("_listed") and changes.keys() <= {"start", "terminal", "shift"}:  # These derive nothing.
+            vars(other := copy.copy(self)).update(changes)
+            return other
+        return super()._with(**changes)
+
+    def _with_rows(self, rows: Rows, **changes: object) -> Self:
+        """The MDP with other outcomes, for work on the true rewards: it has no lattice."""
+        kept = {name: getattr(self, name) for name in ("terminal", "start", "horizon", "discount", "labels")}
+        return self._of(
+            rows, **kept | {"terminal_reward": self.terminal_reward} | changes, lattice=NO_LATTICE, shift=None
+        )
+
+    def _on_host(self) -> Self:
+        """The MDP with NumPy arrays. Unlike `to_host`, it derives no field."""
+        return to_host(self) if any(isinstance(part, jax.Array) for part in vars(self).values()) else self
+
+    @property
+    def _shape(self) -> tuple[int, ...]:
+        """(T, S, A, O), without making the padded arrays."""
+        if "probability" in vars(self):
+            return self.probability.shape[-4:]
+        rows = self._rows
+        return rows.steps, rows.num_states, len(self.labels.actions), rows.widest
+
     def __repr__(self) -> str:
+        plain = self.infinite_horizon or ("lattice" not in vars(self) and math.prod(self._shape) > 10**6)
         return (
             f"MDP({self.num_states} states, {self.num_actions} actions, horizon {self.horizon}, "
             f"{'stationary' if self.stationary else 'per-step'}, discount {self.discount:g}"
-            + (")" if self.infinite_horizon else f", {self.lattice!r})")
+            + (")" if plain else f", {self.lattice!r})")
         )
 
     def replace(self, **changes: object) -> Self:
@@ -102,22 +169,22 @@ class MDP(Node):
     @property
     def num_states(self) -> int:
         """S."""
-        return self.probability.shape[-3]
+        return self._shape[-3]
 
     @property
     def num_actions(self) -> int:
         """A: the number of distinct actions. `allowed` says which ones a state has."""
-        return self.probability.shape[-2]
+        return self._shape[-2]
 
     @property
     def num_outcomes(self) -> int:
         """O: the most outcomes that one (state, action) has."""
-        return self.probability.shape[-1]
+        return self._shape[-1]
 
     @property
     def stationary(self) -> bool:
         """Whether one table of outcomes serves every step."""
-        return self.probability.shape[-4] == 1
+        return self._shape[-4] == 1
 
     def joint(self) -> jax.Array:
         """The dense kernel [T, S, A, S, M]: the probability of each next state and shift. It can be traced."""
@@ -135,13 +202,17 @@ class MDP(Node):
             raise InputError("with no horizon the rewards are never rounded; leave resolution out, or give a horizon.")
         if self.terminal_reward is not None and np.any(self.terminal_reward):
             raise InputError("a terminal reward is paid at the horizon, and there is none; give a horizon.")
-        no_lattice = Lattice(1.0, (0,), (0,), (-math.inf, math.inf))
-        return self._with(shift=np.zeros(self.probability.shape, np.int32), lattice=no_lattice, terminal_reward=None)
+        return self._with(shift=self._shifts(NO_LATTICE), lattice=NO_LATTICE, terminal_reward=None)
 
     def _on_lattice(self, lattice: Lattice) -> Self:
         """The same MDP on a lattice that covers its rewards."""
+        return self._with(shift=self._shifts(lattice), lattice=lattice)
+
+    def _shifts(self, lattice: Lattice) -> np.ndarray:
         alike = self.stationary and self.discount == 1 and self.terminal_reward is None
-        steps = 1 if alike and len(set(lattice.low)) == 1 else self.horizon
+        steps = 1 if self.infinite_horizon or (alike and len(set(lattice.low)) == 1) else self.horizon
+        size = 4 * steps * self.probability[0].size
+        check_memory(f"the lattice's rewards at {steps:,} steps", size, "Use fewer states, actions or steps.")
         shift = np.zeros((steps, *self.probability.shape[1:]), np.int32)
         for step in range(steps):
             if span := lattice.high[step] - lattice.low[step]:  # A row that is never written takes no memory.
@@ -149,7 +220,7 @@ class MDP(Node):
                 shift[step] = (at_step_on_host(self.probability, step) > 0) * np.clip(
                     units - lattice.low[step], 0, span
                 )
-        return self._with(shift=shift, lattice=lattice)
+        return shift
 
     def _rewards_at(self, step: int) -> np.ndarray:
         """The [S, A, O] rewards of a step, not discounted. Those of the last step include the terminal reward."""
