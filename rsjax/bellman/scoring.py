@@ -15,11 +15,12 @@ from rsjax.bellman.planners import markov_planner, single, single_risk
 from rsjax.bellman.planners.base import check_fits, evaluation_bytes
 from rsjax.bellman.planners.entropic import hinges_on_underflow
 from rsjax.bellman.solvers import choose
-from rsjax.bellman.solvers.base import Accuracy, Found, Request, name_of, value_of
+from rsjax.bellman.solvers.base import DEFAULT_SECONDS, Accuracy, Found, Request, name_of, value_of
 from rsjax.bellman.solvers.chains import until_the_end
 from rsjax.bellman.solvers.lattice import allow_for_rounding, on_lattice
-from rsjax.core import InputError, RsjaxWarning, check_memory, is_traced, memory_budget
-from rsjax.core.numerics import new_views, once_on_host, to_host
+from rsjax.bellman.solvers.layering import distribution_of
+from rsjax.core import InputError, RsjaxWarning, TooLargeError, check_memory, is_traced, memory_budget
+from rsjax.core.numerics import at_step_on_host, digest, new_views, once_on_host, to_host
 from rsjax.core.user_code import current_code, user_parts
 from rsjax.mdp import (
     MDP,
@@ -35,13 +36,13 @@ from rsjax.mdp import (
 )
 from rsjax.mdp.model import MOST_STEPS, require_horizon
 from rsjax.mdp.reach import rounding_error, without_penalties
+from rsjax.mdp.rows import Rows
 from rsjax.operators import forward_push
-from rsjax.operators.host_push import TrueDistribution, push_on_host, push_points
+from rsjax.operators.host_push import TrueDistribution, push_on_host
 from rsjax.operators.push import prepare_push
 from rsjax.risk import RiskMeasure, form_of
 from rsjax.risk.base import as_it_is_now
 
-_ROUGH_EFFORT = 0.05  # Of the push of a Markov policy, whose score comes from a solver.
 _NEGLIGIBLE = 1e-13  # With no horizon, the steps that are discounted below this are left out of a score.
 _NEAR_UNDERFLOW = 1e-200
 _ADVICE = {
@@ -70,17 +71,17 @@ def evaluate(problem: ProblemLike, policy: Policy) -> Distribution:
     mdp = as_mdp(problem)
     check_form(mdp, policy)
     with current_policy(policy):
-        if is_traced(mdp) or _reads_tracers(policy):
+        if is_traced(vars(mdp)) or _reads_tracers(policy):
             returns = _evaluate_traced(*new_views((require_horizon(mdp), policy)))
         else:
-            returns = _evaluate(mdp, policy)
+            with jax.core.eval_context():
+                unrounded = policy._needs_true_rewards(mdp := mdp._on_host())
+                returns = Distribution(*true_distribution(mdp, policy)[:2]) if unrounded else _evaluate(mdp, policy)
     return returns.in_sense(mdp.labels.sense)
 
 
 @once_on_host
 def _evaluate(mdp: MDP, policy: Policy) -> Distribution:
-    if policy._needs_true_rewards(mdp):
-        return Distribution(*true_distribution(mdp, policy)[:2])
     mdp = policy._as_planned(mdp)
     return Distribution(mdp.lattice.atoms, push_on_host(mdp, _checked_table(mdp, policy)).probs)
 
@@ -117,26 +118,34 @@ class Score:
         return cls(float(value) + 0.0, *(float(end) + 0.0 if math.isfinite(end) else None for end in (lower, upper)))
 
 
-def score(problem: ProblemLike, policy: Policy, risk: RiskMeasure | str) -> Score:
+def score(
+    problem: ProblemLike,
+    policy: Policy,
+    risk: RiskMeasure | str,
+    *,
+    memory: int | str | None = None,
+    seconds: float = DEFAULT_SECONDS,
+) -> Score:
     """The risk of any policy's return.
 
     A Markov policy's mean, entropic risk and EVaR use the true rewards, and so does its CVaR if the lattice is too
     coarse for them. A `BudgetPolicy` has bounds if its distribution is exact, or if it was planned for this
     problem and measure, and a `GridPolicy` only in the first case. Everything else uses the lattice that the policy was
     planned on, with the rounding in the bounds. It cannot be traced; ``risk(evaluate(problem, policy))`` can.
+    `memory` and `seconds` are those of `solve`.
     """
-    risk, accuracy = single_risk(risk), Accuracy.of()
+    risk, accuracy = single_risk(risk), Accuracy.of(None, seconds, memory)
     check_form(single(problem), policy)
     with on_host("score", problem, risk, policy) as mdp, current_policy(policy):
         if policy.is_markov and policy._markov_rules() is None and not policy._true_rewards:
             policy = check_policy(mdp, policy)
-        rules, unrounded = policy._markov_rules(), policy._needs_true_rewards(mdp)
-        if rules is not None and (markov_planner(risk) or (unrounded and form_of(risk).single_tail())):
+        rules, form = policy._markov_rules(), form_of(risk)
+        if rules is not None and (markov_planner(risk) or (form.single_tail() and policy._needs_true_rewards(mdp))):
             found = _score_markov(mdp, policy, rules, risk, accuracy)
-        elif mdp.infinite_horizon or policy._true_rewards:
-            found = _score_distribution(mdp, policy, risk, true_distribution(mdp, policy))
+        elif mdp.infinite_horizon or policy._true_rewards or (rules is not None and mdp._is_large):
+            found = _score_distribution(mdp, policy, risk, accuracy)
         else:
-            found = _score_on_lattice(mdp, policy, risk, unrounded)
+            found = _score_on_lattice(mdp, policy, risk, policy._needs_true_rewards(mdp))
     found.check(risk)
     warn_of_limit(found, risk, accuracy)
     return Score._of(found)
@@ -144,40 +153,65 @@ def score(problem: ProblemLike, policy: Policy, risk: RiskMeasure | str) -> Scor
 
 def _score_markov(mdp: MDP, policy: Policy, rules: np.ndarray, risk: RiskMeasure, accuracy: Accuracy) -> Found:
     """Solve the problem in which the policy is the only choice."""
-    rough = true_distribution(mdp, policy, _ROUGH_EFFORT)  # This also checks the policy.
-    if rough.exact and not mdp.infinite_horizon and not markov_planner(risk):
-        return _score_distribution(mdp, policy, risk, rough)
+    policy._check_before_push(mdp)
+    found = Found(mdp := until_the_end(mdp, policy), policy, math.nan, math.nan, math.nan)
+    if not mdp.infinite_horizon and form_of(risk).is_mean:
+        return found.exactly(found.mean)
+    if (
+        not (mdp.infinite_horizon or mdp._is_large or markov_planner(risk))
+        and (rough := found.sketch(math.inf))
+        and rough.exact
+    ):
+        return found.exactly(value_of(risk, rough))
     rules = rules[:1] if (rules == rules[0]).all() else rules
     if mdp.infinite_horizon and len(rules) > 1:
         if mdp.discount == 1 or (steps := int(math.log(_NEGLIGIBLE, mdp.discount)) + 1) > MOST_STEPS:
-            return _score_distribution(mdp, policy, risk, true_distribution(mdp, policy))
-        mdp, rules = mdp._with(horizon=steps), rules[np.minimum(np.arange(steps), len(rules) - 1)]
-    return choose(Request(_following(mdp, rules), risk, accuracy)).score(rough)
+            return _score_distribution(mdp, policy, risk, accuracy)
+        mdp, rules = mdp._with_rows(mdp._rows, horizon=steps), rules[np.minimum(np.arange(steps), len(rules) - 1)]
+    return choose(Request(_following(mdp, rules, accuracy.memory), risk, accuracy, scoring=True)).score()
 
 
-def _following(mdp: MDP, rules: np.ndarray) -> MDP:
-    """The MDP whose states have only what the [T, S] actions or [T, S, A] probabilities do. It has no lattice."""
-    if rules.ndim == 2:
-        taken = rules[..., None] == np.arange(mdp.num_actions)
+def _following(mdp: MDP, rules: np.ndarray, memory: int) -> MDP:
+    """The MDP whose one action does what the [T, S] actions or [T, S, A] probabilities do. It has no lattice."""
+    rows, parts, size = mdp._rows, [], 0
+    for step in range(steps := max(len(rules), rows.steps)):
+        chances = (table := rows.at(step)).chances(at_step_on_host(rules, step))
         # A state that is never reached may have a rule for an action that it lacks.
-        taken = np.where((taken & mdp.allowed).any(-1, keepdims=True), taken, mdp.allowed)
-        return mdp._with(allowed=taken, shift=None)
-    shape = (max(len(rules), len(mdp.probability)), *mdp.probability.shape[1:])
-    check_memory("the outcomes of a policy that randomises", 24 * math.prod(shape), "Use a shorter horizon.")
-    tables = {"next_state": mdp.next_state, "probability": rules[..., None] * mdp.probability, "reward": mdp.reward}
-    joined = {name: np.broadcast_to(table, shape).reshape(*shape[:2], 1, -1) for name, table in tables.items()}
-    return mdp._with(**joined, allowed=np.ones((1, mdp.num_states, 1), bool), shift=None)
+        chances[table.first_row[:-1]] += np.bincount(table.state, chances) <= 0
+        widths, index = table.outcomes(taken := np.flatnonzero(chances > 0))
+        check_memory(
+            "the outcomes of the policy", size := size + 40 * len(index), "Use a shorter horizon.", budget=memory
+        )
+        probability = np.repeat(chances[taken], widths) * table.probability[index]
+        parts.append((np.bincount(table.state[taken], widths), table.to[index], probability, table.reward[index]))
+    state = np.arange(steps * mdp.num_states)
+    only = Rows.of(mdp.num_states, state, 0 * state, *map(np.concatenate, zip(*parts, strict=True)))
+    return mdp._with_rows(only, labels=dataclasses.replace(mdp.labels, actions=(0,)))
 
 
-def _score_distribution(mdp: MDP, policy: Policy, risk: RiskMeasure, returns: TrueDistribution) -> Found:
-    value, lower, upper, exponential = value_of(risk, returns), -math.inf, math.inf, form_of(risk).is_exponential
+def _score_distribution(mdp: MDP, policy: Policy, risk: RiskMeasure, accuracy: Accuracy) -> Found:
+    proof, exponential = policy._certificate, form_of(risk).is_exponential
+    lower, upper = proof[2:] if proof and proof[1] == risk.spec and _is_named(mdp, proof[0]) else (-math.inf, math.inf)
+    if lower == upper:
+        return Found(mdp, policy, lower, lower, upper)
+    try:
+        returns = true_distribution(mdp, policy, accuracy.last_moment())
+    except TimeoutError:
+        raise TooLargeError("the distribution of this policy's return takes too long; allow more seconds.") from None
+    value = value_of(risk, returns)
     if returns.exact and not (exponential and mdp.infinite_horizon):
         lower = upper = value
     elif exponential:
         _warn_of_tail(risk)
-    elif (proof := policy._certificate) and tuple(proof[:2]) == (name_of(without_penalties(mdp)), risk.spec):
-        lower, upper = proof[2:]
     return Found(mdp, policy, min(max(value, lower), upper), lower, upper).having(returns)
+
+
+def _is_named(mdp: MDP, name: str) -> bool:
+    """Whether a certificate is for this problem. Those that releases up to 0.3 stored hash its padded arrays."""
+    if name == name_of(mdp) or mdp._is_large:
+        return name == name_of(mdp)
+    parts = *jax.tree.leaves((lighter := without_penalties(mdp))._with(shift=None)), mdp.horizon, mdp.discount
+    return name in (name_of(lighter), digest(*(np.ascontiguousarray(part).tobytes() for part in parts)))
 
 
 def _score_on_lattice(given: MDP, policy: Policy, risk: RiskMeasure, unrounded: bool) -> Found:
@@ -209,7 +243,7 @@ def _warn_of_tail(risk: RiskMeasure) -> None:
 def warn_of_limit(found: Found, risk: RiskMeasure, accuracy: Accuracy) -> None:
     """Say so if the bracket is wider than was asked."""
     if found.limit:
-        wanted, width = accuracy.width(found.value, found.distribution), found.upper - found.lower
+        wanted, width = found.wanted(accuracy), found.upper - found.lower
         what = f"is {width:.3g} wide, where {wanted:.3g} was wanted" if math.isfinite(width) else "is open"
         warnings.warn(f"the bracket for {risk.spec} {what}: {_ADVICE[found.limit]}.", RsjaxWarning, stacklevel=3)
 
@@ -218,7 +252,7 @@ def warn_of_limit(found: Found, risk: RiskMeasure, accuracy: Accuracy) -> None:
 def on_host(name: str, problem: ProblemLike, risk: RiskMeasure, policy: Policy | None = None) -> Iterator[MDP]:
     """The problem's MDP in NumPy, for the function of this `name`. It then runs at once, even inside `jax.jit`."""
     mdp = single(problem)
-    if is_traced(mdp, risk) or _reads_tracers(policy):
+    if is_traced(vars(mdp), risk) or _reads_tracers(policy):
         raise InputError(
             f"{name} works on the host, so its arguments cannot be traced. Under jit, vmap or grad, use bellman.plan "
             "for the best policy, and risk(evaluate(problem, policy)) for a policy's value."
@@ -226,7 +260,7 @@ def on_host(name: str, problem: ProblemLike, risk: RiskMeasure, policy: Policy |
     with jax.enable_x64(True):  # In float32 a small change of a captured number would go unseen.
         current = as_it_is_now(risk)
     with jax.core.eval_context(), current:
-        yield mdp if all(isinstance(leaf, np.ndarray) for leaf in jax.tree.leaves(mdp)) else to_host(mdp)
+        yield mdp._on_host()
 
 
 def current_policy(policy: Policy) -> contextlib.AbstractContextManager[object]:
@@ -248,10 +282,10 @@ def _first_step() -> tuple[jax.Array, ...]:
     return jnp.int32(0), jnp.int32(0), jnp.zeros(())
 
 
-def true_distribution(mdp: MDP, policy: Policy, effort: float = 1.0) -> TrueDistribution:
+def true_distribution(mdp: MDP, policy: Policy, deadline: float = math.inf) -> TrueDistribution:
     """The distribution of the return on the true rewards, in reward units, for a policy of the right form."""
     policy._check_before_push(mdp)
-    return push_points(until_the_end(to_host(mdp), policy), to_host(policy), effort)
+    return distribution_of(until_the_end(mdp._on_host(), policy), to_host(policy), deadline=deadline)
 
 
 def _checked_table(mdp: MDP, policy: Policy) -> TablePolicy:

@@ -1,8 +1,11 @@
 """`solve` and `frontier`: the best policies for a user's problem, in its own units, with bounds on the optimum."""
 
 import dataclasses
+import functools
 import heapq
+import time
 import warnings
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -10,12 +13,12 @@ from rsjax.bellman.planners import markov_planner, single_risk
 from rsjax.bellman.planners.thresholds import MeanCVaRPlanner
 from rsjax.bellman.scoring import Score, on_host, warn_of_limit
 from rsjax.bellman.solvers import choose
-from rsjax.bellman.solvers.base import DEFAULT_SECONDS, Accuracy, Neutral, Request, value_of
+from rsjax.bellman.solvers.base import DEFAULT_SECONDS, Accuracy, Found, Request, value_of
 from rsjax.bellman.solvers.lattice import OnLattice, on_affordable_lattice, on_lattice
-from rsjax.core import RsjaxWarning, check_count
+from rsjax.bellman.solvers.means import Neutral
+from rsjax.core import RsjaxWarning, check_count, check_number, finite_array
 from rsjax.core.numerics import once_on_host
-from rsjax.mdp import MDP, Distribution, Policy, ProblemLike, Sense
-from rsjax.mdp.reach import without_penalties
+from rsjax.mdp import MDP, Distribution, Id, Policy, ProblemLike, Sense
 from rsjax.risk import CVaR, MeanCVaR, RiskMeasure
 
 _IDLING = 0.1  # A policy that fails to arrive this much more often than it must is warned of.
@@ -33,31 +36,74 @@ class Solution:
         upper: They are at most this. None if no bound is known.
         policy: A `TablePolicy`, which acts on the rewards as the lattice has them; a `BudgetPolicy`, which acts on the
             true ones; or, for a Markov policy with no horizon, an `EndlessPolicy`.
-        distribution: The distribution of its return, as `rsjax.evaluate` gives it.
-        mean: The mean of its return, without rounding.
         risk: The measure that was optimised.
         sense: "reward" or "cost".
         mdp: The MDP, on the lattice that was used, and without the actions that a huge penalty forbids.
         method: How the policy was found, in words.
         limit: None if the bracket is as narrow as was asked. Otherwise what ran out: "time", "memory" or "method".
-        unfinished: The probability of not having reached a terminal state at the horizon. None if the problem has no
-            terminal state or no horizon.
-        rounded: Whether the distribution, or the reward so far on which the policy acts, has rounded rewards.
     """
 
     value: float
     lower: float | None
     upper: float | None
     policy: Policy
-    distribution: Distribution
-    mean: float
     risk: RiskMeasure
     sense: Sense
     mdp: MDP
-    method: str = ""
-    limit: str | None = None
-    unfinished: float | None = None
-    rounded: bool = False
+    method: str
+    limit: str | None
+    _found: Found
+
+    @property
+    def mean(self) -> float:
+        """The mean of the policy's return, without rounding."""
+        return float(self._found.mean if self.sense == "reward" else -self._found.mean) + 0.0
+
+    @functools.cached_property
+    def distribution(self) -> Distribution:
+        """The distribution of the policy's return, as `rsjax.evaluate` gives it. It is computed when first read."""
+        if (returns := self._found.distribution).guessed > 1e-9:
+            message = (
+                f"with probability {returns.guessed:.3g} an episode lasts too long to be followed to its end, and that "
+                "part of the return's distribution is an estimate with the right mean."
+            )
+            warnings.warn(message, RsjaxWarning, stacklevel=3)
+        return Distribution(returns.atoms, returns.probs).in_sense(self.sense)
+
+    def quantiles(self, shares: Sequence[float], seconds: float = 2.0) -> np.ndarray | None:
+        """For each share from 0.01 to 0.99, the least total at or below which it lies, from a rough distribution.
+
+        None if that takes more than about `seconds`. `distribution` has every quantile, however long it takes.
+        """
+        check_number("shares", shares := finite_array("shares", shares), at_least=0.01, at_most=0.99, batch=True)
+        returns = self._found.sketch(time.monotonic() + seconds)
+        if returns is None or returns.guessed > 0.005:
+            return None
+        own = Distribution(returns.atoms, returns.probs).in_sense(self.sense)
+        return np.asarray(own.atoms[own.cdf().searchsorted(shares - 1e-12)])
+
+    @property
+    def first_actions(self) -> dict[Id, Id]:
+        """The action in each state that can come first and is not terminal. If it is random, the likeliest."""
+        states, labels = np.flatnonzero((self.mdp.start > 0) & ~self.mdp.terminal), self.mdp.labels
+        choice = self.policy._choose(0, states, 0.0 * states)
+        actions = choice.argmax(1) if choice.ndim == 2 else choice
+        return {labels.states[state]: labels.actions[action] for state, action in zip(states, actions, strict=True)}
+
+    @functools.cached_property
+    def unfinished(self) -> float | None:
+        """The probability of not being in a terminal state at the horizon. None if either does not exist."""
+        return self._found.unfinished() if self.mdp.terminal.any() and not self.mdp.infinite_horizon else None
+
+    @property
+    def resolution(self) -> float | None:
+        """The spacing of the lattice on which the policy acts or its distribution lies, if there is one."""
+        return None if (lattice := self._found.lattice) is None else lattice.step
+
+    @property
+    def rounded(self) -> bool:
+        """Whether the distribution, or the reward so far on which the policy acts, has rounded rewards."""
+        return (lattice := self._found.lattice) is not None and not lattice.exact
 
     @property
     def exact(self) -> bool:
@@ -67,7 +113,7 @@ class Solution:
     def __repr__(self) -> str:
         lower, upper = ("unknown" if bound is None else f"{bound:.8g}" for bound in (self.lower, self.upper))
         certificate = "optimal" if self.exact else f"optimum from {lower} to {upper}"
-        if self.rounded and not self.exact and not markov_planner(self.risk):
+        if not self.exact and not markov_planner(self.risk) and self.rounded:
             certificate += f" at resolution {self.mdp.lattice.step:g}"
         certificate += f", limited by {self.limit}" if self.limit else ""
         return f"Solution({self.risk.spec} {self.sense} {self.value:.8g}, {certificate}, mean {self.mean:.8g})"
@@ -83,7 +129,7 @@ def solve(
     seconds: float = DEFAULT_SECONDS,
     progress: bool | None = None,
 ) -> Solution:
-    """The best policy for `risk`, the distribution of its return, and bounds on the optimum.
+    """The best policy for `risk`, and bounds on the optimum. The distribution of its return is computed on demand.
 
     The answer is exact where that is affordable. Otherwise it is refined until its bracket is within `tolerance`. The
     policy is never worse than the risk-neutral one, and of policies that tie it prefers the better mean.
@@ -95,7 +141,7 @@ def solve(
         memory: The most memory for arrays, in bytes or as "2GB". By default half of the machine's.
         tolerance: The widest bracket that will do: a number in the problem's units, or a share such as "0.5%" of the
             value or of the return's spread, whichever is larger. By default "2%".
-        seconds: No refinement is begun that would end later than this. The first pass always runs.
+        seconds: The time for the whole call. An answer that it cuts short has a bracket, and says so in `limit`.
         progress: Whether to show a progress bar. By default, in a terminal or a notebook.
 
     Raises:
@@ -110,33 +156,25 @@ def solve(
     with on_host("solve", problem, risk) as given:
         found = choose(Request.of(given, risk, accuracy, resolution, quick=tolerance is not None)).solve()
     warn_of_limit(found, risk, accuracy)
-    mdp, returns = given if given.infinite_horizon else found.mdp, found.distribution
-    unfinished = returns.unfinished if mdp.terminal.any() and not mdp.infinite_horizon else None
-    _warn_of_idling(mdp, risk, unfinished or 0)
-    return Solution(
-        **vars(Score._of(found)),
-        policy=found.policy,
-        distribution=Distribution(returns.atoms, returns.probs).in_sense(mdp.labels.sense),
-        mean=float(found.mean if mdp.labels.sense == "reward" else -found.mean) + 0.0,
-        risk=risk,
-        sense=mdp.labels.sense,
-        mdp=mdp,
-        method=found.method,
-        limit=found.limit,
-        unfinished=unfinished,
-        rounded=(returns.on_lattice or found.policy._lattice is not None) and not mdp.lattice.exact,
-    )
+    mdp = given if given.infinite_horizon else found.mdp
+    _warn_of_idling(found, risk, accuracy)
+    figures = dataclasses.astuple(Score._of(found))
+    return Solution(*figures, found.policy, risk, mdp.labels.sense, mdp, found.method, found.limit, found)
 
 
-def _warn_of_idling(mdp: MDP, risk: RiskMeasure, unfinished: float) -> None:
+def _warn_of_idling(found: Found, risk: RiskMeasure, accuracy: Accuracy) -> None:
     """Where steps only cost, a horizon caps the cost of never arriving, which can then beat trying."""
-    if unfinished <= _IDLING:
+    if (mdp := found.mdp).infinite_horizon or not mdp.terminal.any():
         return
-    going_on = mdp.reward[(mdp.probability > 0) & ~mdp.terminal[mdp.next_state]]
-    if going_on.max(initial=0) > 0 or not going_on.any():
+    going_on = (rows := mdp._rows).reward[~mdp.terminal[rows.to]]
+    if going_on.max(initial=0) > 0 or not going_on.any() or accuracy.limit(0, 0):
         return
-    arriving = mdp._with(reward=0 * mdp.reward, terminal_reward=1.0 * mdp.terminal, discount=1.0)
-    if unfinished > (least := 1 - Neutral.of(arriving).mean) + _IDLING:
+    if (unfinished := found.unfinished(accuracy.deadline) or 0) <= _IDLING:
+        return
+    arriving = mdp._with_rows(
+        dataclasses.replace(rows, reward=0 * rows.reward), terminal_reward=1.0 * mdp.terminal, discount=1.0
+    )
+    if unfinished > (least := 1 - Neutral.of(arriving, accuracy.deadline).lower) + _IDLING:
         warnings.warn(
             f"the best policy for {risk.spec} prefers never to arrive: it reaches no terminal state within the horizon "
             f"with probability {unfinished:.3g}, where {max(least, 0):.3g} is possible. If those states are goals, use "
@@ -191,13 +229,13 @@ def frontier(
     accuracy = Accuracy.of(tolerance, seconds, memory, progress)
     with on_host("frontier", problem, cvar) as given:
         request = Request.of(given, MeanCVaR(tau, 0.5), accuracy, resolution)
-        unrounded = given.infinite_horizon or OnLattice(request).cost() > 1
-        mdp = without_penalties(given) if unrounded else on_affordable_lattice(request, points)
+        unrounded = given.infinite_horizon or given._is_large or OnLattice(request).cost() > 1
+        mdp = given if unrounded else on_affordable_lattice(request, points)
         return _trace_hull(mdp, cvar, points, accuracy, unrounded)
 
 
 def _trace_hull(mdp: MDP, cvar: CVaR, points: int, accuracy: Accuracy, unrounded: bool) -> Frontier:
-    tau, noise = cvar.tau, 1e-11 * mdp.lattice.width * (not unrounded)
+    tau, noise = cvar.tau, 0.0 if unrounded else 1e-11 * mdp.lattice.width
     found: dict[float, tuple[np.ndarray, Policy]] = {}  # By weight, each corner's (mean, CVaR) and policy.
     spans: dict[float, list[float]] = {}  # The weights between which each corner is known to be optimal.
 

@@ -60,7 +60,7 @@ def context_of(problem: ProblemLike, policy: Policy) -> PolicyContext:
     as_policy(policy)._check_sizes(Sizes.of(problem.mdp))
     if (mdp := problem.table) is None:
         return PolicyContext(problem.mdp.horizon)
-    unrounded = mdp.infinite_horizon or policy._true_rewards or pays_true_rewards(mdp)
+    unrounded = mdp.infinite_horizon or policy._true_rewards or mdp._is_large or pays_true_rewards(mdp)
     lattice = policy._lattice or (None if unrounded else mdp.lattice)
     return PolicyContext(mdp.horizon, mdp.discount, lattice.step if lattice else None, mdp.labels)
 
@@ -80,7 +80,11 @@ def save_policy(
     policy._check_arrays()
     arrays: dict[str, np.ndarray] = {}
     fields = {field.name: _encode(getattr(policy, field.name), arrays) for field in dataclasses.fields(policy)}
-    context = None if problem is None else dataclasses.asdict(context_of(problem, policy))
+    context = (
+        None
+        if problem is None
+        else vars(own := context_of(problem, policy)) | {"labels": own.labels and vars(own.labels)}
+    )
     header = {"policy": kind_of(policy), "fields": fields, "problem": context}
     try:
         with writing(path, overwrite) as target:

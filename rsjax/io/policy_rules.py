@@ -14,17 +14,17 @@ import numpy as np
 import pandas as pd
 
 from rsjax.bellman.scoring import current_policy
-from rsjax.bellman.solvers.chains import reachable
+from rsjax.bellman.solvers.chains import mask_of, reachable
 from rsjax.core import Array, InputError, TooLargeError, check_memory, check_number, unknown
-from rsjax.core.numerics import at_step_on_host, to_host
+from rsjax.core.numerics import to_host
 from rsjax.io.cells import read_numbers, to_id
 from rsjax.io.files import LONG_NUMBER, read_bytes, write_csv
 from rsjax.io.sheet import Columns, Sheet, parse_frame, parse_text
 from rsjax.io.transitions import COLUMNS as TRANSITION_COLUMNS
 from rsjax.io.transitions import read_steps
-from rsjax.mdp import MDP, BudgetPolicy, EndlessPolicy, GridPolicy, Id, Policy, ProblemLike, TablePolicy, as_mdp
+from rsjax.mdp import MDP, BudgetPolicy, EndlessPolicy, Id, Policy, ProblemLike, TablePolicy, as_mdp
 from rsjax.mdp.inputs import probability_array
-from rsjax.mdp.policies.base import Sizes, as_policy, check_form, walk
+from rsjax.mdp.policies.base import Sizes, as_policy, check_form, visits, walk
 from rsjax.mdp.policies.table import check_policy
 from rsjax.operators.host_push import Push, push_one_step
 
@@ -212,14 +212,14 @@ def policy_table(problem: ProblemLike, policy: Policy) -> pd.DataFrame:
     1  choice           -5000.0  gamble
     2  choice            5000.0    hold
     """
-    mdp = to_host(as_mdp(problem))
+    mdp = as_mdp(problem)._on_host()
     as_policy(policy)._check_sizes(Sizes.of(mdp))
-    if isinstance(policy, GridPolicy) and not policy.randomised:
-        policy = policy._in_runs()
-    if isinstance(policy, BudgetPolicy):
-        rows = (_rows_of_budgets if mdp.infinite_horizon else _rows_of_budgets_by_step)(to_host(policy), mdp)
+    if isinstance(policy, EndlessPolicy):
+        rows = _rows_of_rules(policy, mdp)
+    elif (runs := policy._in_budgets()) is not None:
+        rows = (_rows_of_budgets if mdp.infinite_horizon else _rows_of_budgets_by_step)(to_host(runs), mdp)
     else:
-        rows = _rows_of_rules(policy, mdp) if isinstance(policy, EndlessPolicy) else _rows_of_levels(policy, mdp)
+        rows = _rows_of_levels(policy, mdp)
     _check_length(len(rows["state"]))
     keys = [values for name, values in rows.items() if name in ("step", "state", "action") or name.endswith("_from")]
     ids = {"state": _ids(mdp.labels.states, rows["state"]), "action": _ids(mdp.labels.actions, rows["action"])}
@@ -267,20 +267,37 @@ def _rows_of_levels(policy: Policy, mdp: MDP) -> _Rows:
     """The rows of any policy, from its table on the lattice."""
     check_form(mdp, policy)
     with current_policy(policy):
-        table = check_policy(mdp := policy._as_planned(mdp), policy)
+        table = policy if policy._markov_rules() is not None else check_policy(mdp := policy._as_planned(mdp), policy)
+    if (rules := table._markov_rules()) is not None:
+        table._check_before_push(mdp)
+        return _rows_of_steps(rules, mdp)
+    assert isinstance(table, TablePolicy)
     runs, lattice = list(itertools.islice(_runs_of_levels(mdp, table), MOST_ROWS + 1)), mdp.lattice
     _check_length(len(runs), f"a coarser resolution than {lattice.step:g}, or a shorter horizon")
-    *indices, chance, visits = np.array(runs, np.float64).reshape(-1, 7).T
+    *indices, chance, taken = np.array(runs, np.float64).reshape(-1, 7).T
     step, state, first, last, action = np.array(indices, np.int64)
     low, high = (tidy(lattice.step * (np.take(lattice.base, step) + level)) for level in (first, last))
-    so_far = {} if table.is_markov else _range(mdp, f"{mdp.labels.sense}_so_far", low, high)
+    so_far = _range(mdp, f"{mdp.labels.sense}_so_far", low, high)
     chances = {"action_probability": chance} if (chance < 1).any() else {}
-    return {"step": step, "state": state, **so_far, "action": action, **chances, "visit_probability": visits}
+    return {"step": step, "state": state, **so_far, "action": action, **chances, "visit_probability": taken}
+
+
+def _rows_of_steps(rules: np.ndarray, mdp: MDP) -> _Rows:
+    """The rows of a Markov policy with a horizon."""
+    parts, count = [], 0
+    for step, (table, taken, _) in enumerate(visits(mdp, rules, _FLOOR)):
+        row = np.flatnonzero((taken > 0) & ~mdp.terminal[table.state])
+        _check_length(count := count + len(row))
+        parts.append((0 * row + step, table.state[row], table.action[row], table.chances(rules[step])[row], taken[row]))
+    step, state, action, chance, taken = (
+        np.concatenate(part, dtype=kind) for part, kind in zip(zip(*parts, strict=True), "qqqdd", strict=True)
+    )
+    chances = {"action_probability": chance} if (chance < 1).any() else {}
+    return {"step": step, "state": state, "action": action, **chances, "visit_probability": taken}
 
 
 def _runs_of_levels(mdp: MDP, table: TablePolicy) -> Iterator[tuple[float | np.number, ...]]:
     """Each (step, state, first level, last level, action, its probability, the row's probability) that is reached."""
-    mdp = mdp._with(shift=0 * mdp.shift) if table.is_markov else mdp  # Then one level stands for all.
     occupancy, bottom = np.asarray(mdp.start, np.float64)[:, None], 0
     for step, rule in enumerate(table._tables):
         occupancy = np.maximum(occupancy, _FLOOR * (occupancy > 0)) * ~mdp.terminal[:, None]
@@ -291,8 +308,8 @@ def _runs_of_levels(mdp: MDP, table: TablePolicy) -> Iterator[tuple[float | np.n
             for begin, end in itertools.pairwise([0, *changes, len(levels)]):
                 first, last, choice = levels[begin], levels[end - 1], choices[begin]
                 for action in np.flatnonzero(choice) if choice.ndim else [choice]:
-                    chance, visits = choice[action] if choice.ndim else 1, occupancy[state, first : last + 1].sum()
-                    yield step, state, bottom + first, bottom + last, action, chance, chance * visits
+                    chance, mass = choice[action] if choice.ndim else 1, occupancy[state, first : last + 1].sum()
+                    yield step, state, bottom + first, bottom + last, action, chance, chance * mass
         occupancy, moved, _ = push_one_step(mdp, step, rule, bottom + int(table.offset[step]), occupancy)
         bottom += moved
 
@@ -300,19 +317,19 @@ def _runs_of_levels(mdp: MDP, table: TablePolicy) -> Iterator[tuple[float | np.n
 def _rows_of_rules(policy: EndlessPolicy, mdp: MDP) -> _Rows:
     """Each rule's actions in the states that any of the rules can lead to."""
     policy._check_before_push(mdp)
-    rules = policy._markov_rules()
-    chances = rules if policy.randomised else rules[..., None] == np.arange(mdp.num_actions)
-    live = reachable(mdp, chances.max(0) > 0) & ~mdp.terminal
-    step, state, action = np.nonzero(chances * live[:, None])
-    rows = ({} if policy.stationary else {"step": step}) | {"state": state, "action": action}
-    return rows | ({"action_probability": chances[step, state, action]} if policy.randomised else {})
+    table = mdp._rows
+    chances = np.array([table.chances(rule) for rule in policy._markov_rules()])
+    live = reachable(table, chances.max(0) > 0, mdp.start > 0) & ~mdp.terminal
+    step, row = np.nonzero(chances * live[table.state])
+    rows = ({} if policy.stationary else {"step": step}) | {"state": table.state[row], "action": table.action[row]}
+    return rows | ({"action_probability": chances[step, row]} if policy.randomised else {})
 
 
 def _rows_of_budgets(policy: BudgetPolicy, mdp: MDP) -> _Rows:
     """With an infinite horizon, the runs of the states that any of the policy's actions can lead to."""
-    (state, begins, ends), used = policy._budgets(0), np.zeros(mdp.allowed.shape[1:], bool)
-    used[state, policy.action] = True
-    live = (reachable(mdp, used) & ~mdp.terminal)[state]
+    (state, begins, ends), table = policy._budgets(0), mdp._rows
+    used = mask_of(table.find(state, np.asarray(policy.action)), len(table.state))
+    live = (reachable(table, used, mdp.start > 0) & ~mdp.terminal)[state]
     first = np.full(len(state), policy.threshold if mdp.labels.sense == "reward" else -policy.threshold)
     rows = {"state": state, **_range(mdp, "budget", begins, ends), "action": policy.action, "first_budget": first}
     return {name: np.asarray(values)[live] for name, values in rows.items()}
@@ -321,7 +338,7 @@ def _rows_of_budgets(policy: BudgetPolicy, mdp: MDP) -> _Rows:
 def _rows_of_budgets_by_step(policy: BudgetPolicy, mdp: MDP) -> _Rows:
     """Each run that lies between the least and the greatest reward so far with which its state can be reached."""
     least, greatest = np.where(mdp.start > 0, 0, np.inf), np.where(mdp.start > 0, 0, -np.inf)
-    steps, count = [], 0
+    steps, count, rows = [], 0, mdp._rows
     for step in range(mdp.horizon):
         runs, (state, begins, ends) = policy._runs_at(step), policy._budgets(step)
         unit, worth = max(policy.discount**step, 1e-300), mdp.discount**step
@@ -331,14 +348,13 @@ def _rows_of_budgets_by_step(policy: BudgetPolicy, mdp: MDP) -> _Rows:
         state, action, low, high = state[live], policy.action[runs][live], low[live], high[live]
         _check_length(count := count + len(live))
         steps.append((np.full(len(live), step), state, low, high, action, runs.start + live))
-        tables = (mdp.next_state, mdp.reward, mdp.probability)
-        to, paid, chance = (at_step_on_host(table, step)[state, action] for table in tables)
+        widths, index = (table := rows.at(step)).outcomes(table.find(state, action))
         least, greatest = np.full(mdp.num_states, np.inf), np.full(mdp.num_states, -np.inf)
-        np.minimum.at(least, to[chance > 0], (low[:, None] + worth * paid)[chance > 0])
-        np.maximum.at(greatest, to[chance > 0], (high[:, None] + worth * paid)[chance > 0])
-    visits, push = np.zeros(len(policy.action)), Push(mdp, policy, effort=0.2)
+        np.minimum.at(least, table.to[index], np.repeat(low, widths) + worth * table.reward[index])
+        np.maximum.at(greatest, table.to[index], np.repeat(high, widths) + worth * table.reward[index])
+    used, push = np.zeros(len(policy.action)), Push(mdp, policy, effort=0.2)
     for step in push:
-        np.add.at(visits, policy._run_of(step, push.points.state, push.points.so_far), push.points.mass)
+        np.add.at(used, policy._run_of(step, push.points.state, push.points.so_far), push.points.mass)
     index, state, low, high, action, run = map(np.concatenate, zip(*steps, strict=True))
     so_far = _range(mdp, f"{mdp.labels.sense}_so_far", low, high)
-    return {"step": index, "state": state, **so_far, "action": action, "visit_probability": visits[run]}
+    return {"step": index, "state": state, **so_far, "action": action, "visit_probability": used[run]}

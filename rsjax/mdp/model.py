@@ -140,8 +140,19 @@ class MDP(Node):
         rows = self._rows
         return rows.steps, rows.num_states, len(self.labels.actions), rows.widest
 
+    @property
+    def _is_unrounded(self) -> bool:
+        """Whether no user has asked for a resolution. It derives no lattice."""
+        return vars(self).get("lattice", NO_LATTICE).automatic
+
+    @property
+    def _is_large(self) -> bool:
+        """Whether its padded arrays are huge, or large and mostly empty, and no resolution asks for them."""
+        size = math.prod(self._shape)
+        return size > 10**6 and self._is_unrounded and size > min(10**7, 4 * len(self._rows.to))
+
     def __repr__(self) -> str:
-        plain = self.infinite_horizon or ("lattice" not in vars(self) and math.prod(self._shape) > 10**6)
+        plain = self.infinite_horizon or ("lattice" not in vars(self) and self._is_large)
         return (
             f"MDP({self.num_states} states, {self.num_actions} actions, horizon {self.horizon}, "
             f"{'stationary' if self.stationary else 'per-step'}, discount {self.discount:g}"

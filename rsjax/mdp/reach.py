@@ -65,13 +65,16 @@ def reachable_returns(mdp: MDP) -> tuple[float, float]:
 
 def _amounts(mdp: MDP) -> np.ndarray:
     """The reward of every outcome, and the terminal rewards."""
-    return np.append(mdp.reward[mdp.probability > 0], () if mdp.terminal_reward is None else mdp.terminal_reward)
+    return np.append(mdp._rows.reward, () if mdp.terminal_reward is None else mdp.terminal_reward)
 
 
 def exact_step(mdp: MDP) -> float | None:
     """The largest number of which every reward is a multiple, if there is one and no discount."""
     paid = np.unique(_amounts(mdp))
-    step = common_step([paid], float(np.abs(paid).max())) if mdp.discount == 1 else None
+    if mdp.discount < 1:
+        return None
+    if (step := common_step([paid], largest := float(np.abs(paid).max()))) is None and largest < 2**52:
+        step = float(np.gcd.reduce(paid.astype(np.int64)))  # Whole numbers may differ in size by any factor.
     return step if step and _are_multiples(paid, step) else None
 
 
@@ -150,8 +153,10 @@ def without_penalties(mdp: MDP) -> MDP:
     then needs it, so it is removed if it loses by far. The rewards of states that can no longer be reached are clipped.
     If there is nothing to remove, the result is `mdp` itself.
     """
+    if mdp.infinite_horizon:
+        return mdp
     sizes = np.abs(_amounts(mdp))
-    if mdp.infinite_horizon or sizes.max() / _LEAST_MARGIN <= (smallest := sizes.min(initial=np.inf, where=sizes > 0)):
+    if sizes.max() / _LEAST_MARGIN <= (smallest := sizes.min(initial=np.inf, where=sizes > 0)):
         return mdp
     losses = _losses(mdp)
     least, most = _reward_range(mdp, *_reached(mdp, [loss <= 0 for loss in losses]))

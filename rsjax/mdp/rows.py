@@ -9,6 +9,9 @@ import scipy
 
 from rsjax.core import check_memory
 
+NEEDS_NO_TABLES = "The mean needs no such tables, and neither does the CVaR of whole rewards with no discount."
+_ADVICE = f"Use fewer states, fewer distinct actions or fewer steps. {NEEDS_NO_TABLES}"
+
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Rows:
@@ -94,6 +97,10 @@ class Rows:
         top = np.flatnonzero(~(scores < np.maximum.reduceat(scores, self.first_row[:-1])[self.state]))
         return top[np.diff(self.state[top], prepend=-1) > 0].astype(np.int32)
 
+    def chances(self, rule: np.ndarray) -> np.ndarray:
+        """For each row, its probability under [T·S] actions or [T·S, A] probabilities."""
+        return rule[self.state, self.action] if rule.ndim == 2 else 1.0 * (rule[self.state] == self.action)
+
     def find(self, state: np.ndarray, action: np.ndarray) -> np.ndarray:
         """The row of each state and action, or -1 if there is none."""
         wanted = (state.astype(np.int64) << 32) + action
@@ -147,12 +154,6 @@ class Rows:
     def cells(self, num_actions: int) -> np.ndarray:
         """[N], the flat index of each outcome in a padded table."""
         return ranges((self.state.astype(np.int64) * num_actions + self.action) * self.widest, self.widths)
-
-
-_ADVICE = (
-    "Use fewer states, fewer distinct actions or fewer steps. The mean needs no such table, and with no discount "
-    "neither does CVaR."
-)
 
 
 def offsets(counts: np.ndarray) -> np.ndarray:

@@ -7,13 +7,14 @@ mean or the spread, whatever the horizon, and a rare outcome keeps its own point
 """
 
 import itertools
-import warnings
+import math
+import time
 from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
 
-from rsjax.core import InputError, RsjaxWarning
+from rsjax.core import InputError
 from rsjax.core.numerics import at_step_on_host
 from rsjax.mdp import MDP, TablePolicy, column_of
 from rsjax.mdp.policies.base import Policy, refuse_flaws
@@ -23,7 +24,7 @@ _WORK = 2e7  # The outcomes of points that a whole push aims at.
 _MOST_POINTS, _MOST_ENDED = 50_000, 20_000
 _WIDEST_BIN = 0.4  # In asinh of the distance from a state's mean, in mean absolute deviations.
 _MOST_STEPS, _STEP_WORK = 30_000, 4000
-_NEGLIGIBLE, _NO_MASS = 1e-20, 1e-13
+_NEGLIGIBLE, _NO_MASS, _NO_ROUGH_MASS = 1e-20, 1e-13, 1e-5
 _FADED = 0.01  # Where a reward counts less than this, a large push adds only the mean of what is left.
 
 
@@ -163,6 +164,7 @@ class TrueDistribution(NamedTuple):
     exact: bool  # Whether no distinct returns were merged or dropped.
     unfinished: float  # The probability of not being in a terminal state at the horizon.
     on_lattice: bool = False  # Whether it is only that of the rewards as a lattice has them.
+    guessed: float = 0.0  # The probability of the episodes that were cut short, and whose rest is an estimate.
 
 
 class Points(NamedTuple):
@@ -183,29 +185,52 @@ class Points(NamedTuple):
         return Points(*(None if array is None else array[index] for array in self))  # type: ignore[arg-type]
 
 
-def push_points(mdp: MDP, policy: Policy, effort: float = 1.0, to_go: np.ndarray | None = None) -> TrueDistribution:
+def push_points(
+    mdp: MDP, policy: Policy, effort: float = 1.0, to_go: np.ndarray | None = None, deadline: float = math.inf
+) -> TrueDistribution:
     """The distribution of a policy's true return.
 
     With less `effort` it is found sooner, on fewer points. With an infinite horizon, `to_go` estimates the mean return
-    from each state, for episodes that outlast the push.
+    from each state, for episodes that outlast the push. Without that, it raises `TimeoutError` at the `deadline`.
     """
     push = Push(mdp, policy, effort)
     for step in push:
-        worth, weary = mdp.discount**step, push.work > effort * _WORK
+        worth, weary, late = mdp.discount**step, push.work > effort * _WORK, time.monotonic() > deadline
         if worth < (_FADED if weary else _NO_MASS * mdp.infinite_horizon) and policy._is_settled(step):
             return push.distribution(worth * _mean_to_go(mdp, push, step), False)
-        if mdp.infinite_horizon and (left := push.points.mass.sum()) <= _NO_MASS and (weary or step > mdp.num_states):
-            return push.distribution(push.at_horizon, False)
-        if mdp.infinite_horizon and step == _MOST_STEPS:
-            cut = f"after {step:,} steps the episode goes on with probability {left:.3g}"
-            if to_go is None and left * worth > 1e-9:
-                raise InputError(f"{cut}; give a horizon or a stronger discount.")
-            if left * worth > 1e-9 and effort == 1:
-                warnings.warn(
-                    f"{cut}, and the return's distribution has only the mean of the rest.", RsjaxWarning, stacklevel=1
-                )
+        last = _NO_MASS if effort == 1 or to_go is None or not weary else _NO_ROUGH_MASS
+        if mdp.infinite_horizon and (left := push.points.mass.sum()) <= last and (weary or step > mdp.num_states):
             return push.distribution(push.at_horizon if to_go is None else worth * to_go, False)
+        if late and to_go is None:
+            raise TimeoutError
+        if late or (mdp.infinite_horizon and step == _MOST_STEPS):
+            if to_go is None and left * worth > 1e-9:
+                raise InputError(
+                    f"after {step:,} steps the episode goes on with probability {left:.3g}; give a horizon or a "
+                    "stronger discount."
+                )
+            rest = push.at_horizon if to_go is None else worth * to_go
+            if mdp.discount < 1:
+                return push.distribution(rest, False)._replace(guessed=left * worth)
+            state, so_far, mass, _ = push.points
+            _, atoms, probs, _ = push._thinned(_joined(push.ended), 2e5)
+            return with_the_rest(TrueDistribution(atoms, probs, False, 0.0), so_far, rest[state], mass)
     return push.distribution(push.at_horizon, True)
+
+
+def with_the_rest(ended: TrueDistribution, so_far: np.ndarray, to_go: np.ndarray, mass: np.ndarray) -> TrueDistribution:
+    """The episodes that have `ended`, with those that go on from these rewards so far and have these means to go.
+
+    They are very long, so they await a rare event, and what is still to come is nearly exponential.
+    """
+    atoms, probs, left = ended.atoms, ended.probs, float(mass.sum())
+    if left:
+        shares = np.geomspace(1, 1e-12, 4000 if left > 1e-9 else 2)  # Of the exponential's tail, at the ends of cells.
+        shares[-1], middles = 0, shares * (1 - np.log(shares))
+        cells, middles = -np.diff(shares), np.diff(np.append(middles[:-1], 0)) / np.diff(shares)
+        atoms, probs = np.append(atoms, (mass @ so_far + mass @ to_go * middles) / left), np.append(probs, left * cells)
+    order = np.argsort(atoms, kind="stable")
+    return ended._replace(atoms=atoms[order] + 0.0, probs=probs[order] / probs.sum(), guessed=left)
 
 
 class Push:
@@ -213,9 +238,10 @@ class Push:
 
     def __init__(self, mdp: MDP, policy: Policy, effort: float = 1.0) -> None:
         self.mdp, self.policy, self.exact, self.work = mdp, policy, True, 0
-        self.lattice = policy._lattice
+        self.lattice, self.rows = policy._lattice, mdp._rows
+        self.outcomes = min(self.rows.widest, 4 * len(self.rows.to) / len(self.rows.state))  # Of a typical row.
         steps = min(mdp.horizon, np.log(_FADED) / np.log(mdp.discount) + 1 if mdp.discount < 1 else np.inf)
-        self.capacity = min(effort * _WORK / (mdp.num_outcomes * (steps if steps < np.inf else 500)), _MOST_POINTS)
+        self.capacity = min(effort * _WORK / (self.outcomes * (steps if steps < np.inf else 500)), _MOST_POINTS)
         self.widest, state = _WIDEST_BIN / max(effort, 0.1) ** 0.5, np.flatnonzero(start := np.asarray(mdp.start))
         self.points = Points(state, 0.0 * state, start[state], None if self.lattice is None else 0.0 * state)
         self.ended, self.ended_count = [Points(state[:0], np.zeros(0), np.zeros(0))], 0
@@ -248,28 +274,28 @@ class Push:
             self.ended_count = count
 
     def _moved(self, step: int) -> Points:
-        mdp, points = self.mdp, self.points
+        mdp, points, rows = self.mdp, self.points, self.rows
         action = self.policy._choose(step, points.state, points.seen)
         refuse_flaws(mdp, step, points.state, action)
         if action.ndim == 2:
             entry, taken = np.nonzero(action > 0)
             points, action = points.take(entry)._replace(mass=points.mass[entry] * action[entry, taken]), taken
-        pair = points.state * mdp.num_actions + action
-        tables = (at_step_on_host(table, step) for table in (mdp.next_state, mdp.reward, mdp.probability))
-        to, paid, chance = (table.reshape(-1, mdp.num_outcomes).take(pair, axis=0) for table in tables)
-        paid *= mdp.discount**step
+        row = rows.find(points.state + min(step, rows.steps - 1) * mdp.num_states, action)
+        if row.min() < 0:  # Rounding has given a missing action a tiny chance.
+            points, row = points.take(row >= 0), row[row >= 0]
+        widths, index = rows.outcomes(row)
+        paid, (so_far, mass) = mdp.discount**step * rows.reward[index], (np.repeat(x, widths) for x in points[1:3])
         excess = None
         if self.lattice is not None and points.excess is not None:
-            excess = (points.excess[:, None] + self.lattice.step * np.round(paid / self.lattice.step) - paid).ravel()
-        mass = (points.mass[:, None] * chance).ravel()
-        moved = Points(to.ravel().astype(np.intp), (points.so_far[:, None] + paid).ravel(), mass, excess)
+            excess = np.repeat(points.excess, widths) + self.lattice.step * np.round(paid / self.lattice.step) - paid
+        moved = Points(rows.to[index].astype(np.intp), so_far + paid, mass := mass * rows.probability[index], excess)
         self.work += len(mass) + _STEP_WORK
-        self.exact = self.exact and np.count_nonzero(mass) == np.count_nonzero(chance)
+        self.exact = self.exact and bool(mass.all())
         return moved if mass.all() else moved.take(mass > 0)
 
     def _thinned(self, points: Points, capacity: float) -> Points:
         """The points with equal ones joined and, if more than `capacity` are left, near ones merged."""
-        if self.exact and len(points.mass) <= capacity * self.mdp.num_outcomes:
+        if self.exact and len(points.mass) <= capacity * self.outcomes:
             points = _without_repeats(points)
         if len(points.mass) <= capacity:
             return points
@@ -333,11 +359,9 @@ def _mean_to_go(mdp: MDP, push: Push, first: int) -> np.ndarray:
     # A budget grows with the step unless the rewards keep coming, so an infinite-horizon policy keeps its present one.
     frozen = mdp.infinite_horizon and policy._markov_rules() is None
     end = min(mdp.horizon, first + int(np.log(1e-13) / np.log(mdp.discount)) + 1)
-    values = np.zeros(mdp.num_states)
+    values = push.at_horizon / max(mdp.discount**end, 1e-300) * (end == mdp.horizon)
     for step in reversed(range(first, end)):
-        rule = policy._choose(first if frozen else step, states, seen)
-        taken = ... if rule.ndim == 2 else (states, rule)
-        to, chance = (at_step_on_host(table, step)[taken] for table in (mdp.next_state, mdp.probability))
-        means = (chance * (mdp._rewards_at(step)[taken] + mdp.discount * values[to])).sum(-1)
-        values = (rule * means).sum(-1) if rule.ndim == 2 else means
+        table, rule = push.rows.at(step), policy._choose(first if frozen else step, states, seen)
+        means = table.mean_reward + mdp.discount * (table.matrix @ values)
+        values = np.bincount(table.state, table.chances(rule) * means)
     return values

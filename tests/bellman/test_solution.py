@@ -225,7 +225,7 @@ def test_a_new_solver_needs_one_class_and_one_entry(monkeypatch):
             return self.mdp.num_actions == 1
 
         def find(self):
-            return Found.exact(self.mdp, self.request.neutral.answer(self.mdp).policy, self.risk)
+            return Found.exact(self.mdp, self.request.neutral_answer().policy, self.risk)
 
     monkeypatch.setattr(solvers, "SOLVERS", [NoChoice, *solvers.SOLVERS])
     coin = from_arrays([[[1.0]]], [0, 1], reward_probs=[[[0.5, 0.5]]], horizon=2)
@@ -242,7 +242,7 @@ def test_no_solver_certifies_an_optimum_once_an_action_that_the_measure_may_need
             return True
 
         def find(self):
-            return Found.exact(self.mdp, self.request.neutral.answer(self.mdp).policy, self.risk)
+            return Found.exact(self.mdp, self.request.neutral_answer().policy, self.risk)
 
     monkeypatch.setattr(solvers, "SOLVERS", [Sure])
     mdp = from_outcomes([0] * 3, [0, 1, 2], [0] * 3, [1] * 3, [1.13, np.pi, -1e12], horizon=1)

@@ -7,7 +7,8 @@ from scipy.stats import binom
 
 import rsjax
 from rsjax import InputError, RsjaxWarning, TablePolicy, bellman, io, plot, risk
-from rsjax.bellman.solvers.base import Accuracy, Neutral
+from rsjax.bellman.solvers.base import Accuracy
+from rsjax.bellman.solvers.means import Neutral
 from rsjax.bellman.solvers.shortfall import BudgetGrid, Pass
 from rsjax.mdp import BudgetPolicy, rollout
 from rsjax.operators.host_push import push_points

@@ -1,28 +1,33 @@
 """What a solver is, what it is asked, and what it hands back. Everything here is in reward units."""
 
+import contextlib
 import dataclasses
 import functools
+import math
 import time
 from collections.abc import Iterable
-from typing import ClassVar, NamedTuple, Self
+from typing import ClassVar, Self, cast
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 from tqdm.auto import tqdm
 
-from rsjax.bellman.solvers.chains import iterate_policies, surely_ending
-from rsjax.core import BRIEF_WORK, Index, InputError, check_number, jit, memory_budget
-from rsjax.core.numerics import at_step, backward, digest, first_maximum, once_on_host
+from rsjax.bellman.solvers.chains import surely_ending
+from rsjax.bellman.solvers.layering import distribution_of
+from rsjax.bellman.solvers.means import CLOSED, Neutral, refuse_paying_cycles
+from rsjax.core import InputError, check_memory, check_number, memory_budget
+from rsjax.core.numerics import digest
 from rsjax.core.user_code import unkeyed
-from rsjax.mdp import MDP, Distribution, EndlessPolicy, Policy, TablePolicy, action_dtype
-from rsjax.mdp.reach import own_rewards, without_penalties
-from rsjax.operators.host_push import TrueDistribution, push_points
+from rsjax.mdp import MDP, Distribution, EndlessPolicy, Lattice, Policy, TablePolicy, action_dtype
+from rsjax.mdp.policies.base import visits
+from rsjax.mdp.reach import without_penalties
+from rsjax.mdp.rows import NEEDS_NO_TABLES
+from rsjax.operators.host_push import TrueDistribution
 from rsjax.risk import RiskMeasure, form_of
 from rsjax.risk.base import current_value
 
 DEFAULT_SHARE, DEFAULT_SECONDS = 0.02, 120.0
-CLOSED = 1e-9  # A bracket this narrow, beside its value, is rounding noise, and the answer is exact.
+GRACE = 1.0  # The seconds that work which no answer can do without may take, even after the deadline.
+_ROUGH_EFFORT, _BYTES_AN_ENTRY = 0.1, 64
 
 
 @dataclasses.dataclass(frozen=True)
@@ -63,6 +68,10 @@ class Accuracy:
         """What rules out work that takes this many seconds and bytes, if anything does."""
         return "memory" if size > self.memory else "time" if time.monotonic() + seconds > self.deadline else None
 
+    def last_moment(self) -> float:
+        """The deadline of work that finishes an answer."""
+        return max(self.deadline, time.monotonic()) + GRACE
+
     def steps(self, steps: Iterable[int], what: str) -> Iterable[int]:
         """`steps`, with a progress bar if they take long. By default it shows in a terminal or a notebook."""
         hidden = None if self.progress is None else not self.progress
@@ -85,12 +94,62 @@ class Found:
     @functools.cached_property
     def distribution(self) -> TrueDistribution:
         """The distribution of the policy's return. Unless the solver has given it, it is found when first read."""
-        return push_points(self.mdp, self.policy, to_go=self.to_go)
+        return self._push(1.0, math.inf)
+
+    def _push(self, effort: float, deadline: float) -> TrueDistribution:
+        return distribution_of(self.mdp, self.policy, effort, self.to_go, deadline)
+
+    def sketch(self, deadline: float) -> TrueDistribution | None:
+        """The distribution if that is known, or else a rough one. None if none can be had by the `deadline`."""
+        with contextlib.suppress(TimeoutError):
+            return vars(self).get("distribution") or self._push(_ROUGH_EFFORT, deadline)
+        return None
+
+    def estimate(self, risk: RiskMeasure, accuracy: Accuracy) -> None:
+        """Take the value from a rough distribution, within the bracket."""
+        if returns := self.sketch(accuracy.last_moment()):
+            self.value = min(max(value_of(risk, returns), self.lower), self.upper)
 
     @functools.cached_property
     def mean(self) -> float:
         """The mean of the policy's return, without rounding."""
-        return float(self.distribution.atoms @ self.distribution.probs)
+        if self.mdp.infinite_horizon or self.policy._markov_rules() is None:
+            return float(self.distribution.atoms @ self.distribution.probs)
+        return self._occupied[0]
+
+    def unfinished(self, deadline: float = math.inf) -> float | None:
+        """The probability of not being in a terminal state at the horizon. None if the `deadline` comes first."""
+        if "distribution" not in vars(self) and self.policy._markov_rules() is not None:
+            return self._occupied[1]
+        return None if (returns := self.sketch(deadline)) is None else returns.unfinished
+
+    @functools.cached_property
+    def _occupied(self) -> tuple[float, float]:
+        """The mean and `unfinished` of a Markov policy, which need no distribution."""
+        mdp, mean = self.mdp, 0.0
+        for step, (table, taken, mass) in enumerate(visits(mdp, cast(np.ndarray, self.policy._markov_rules()))):  # noqa: B007
+            mean += mdp.discount**step * float(taken @ table.mean_reward)
+        last = 0.0 if mdp.terminal_reward is None else mdp.discount**mdp.horizon * float(mass @ mdp.terminal_reward)
+        return mean + last, float(mass[~mdp.terminal].sum())
+
+    @property
+    def lattice(self) -> Lattice | None:
+        """The lattice on which the policy acts, or on which its distribution lies."""
+        known = vars(self).get("distribution")
+        return self.mdp.lattice if self.policy._lattice or (known and known.on_lattice) else None
+
+    def wanted(self, accuracy: Accuracy) -> float:
+        """The widest bracket that will do. It looks at the return's spread only if the value does not settle that."""
+        width = accuracy.absolute + accuracy.share * abs(self.value)
+        if "distribution" not in vars(self) and not width < self.upper - self.lower < math.inf:
+            return width
+        return accuracy.width(self.value, returns) if (returns := self.sketch(accuracy.last_moment())) else width
+
+    def certified(self, name: str, risk: RiskMeasure) -> Self:
+        """This answer, once a budget policy holds its bracket, which cannot be had from its runs alone."""
+        if self.policy._markov_rules() is None:
+            self.policy = self.policy.replace(certificate=(name, risk.spec, float(self.lower), float(self.upper)))
+        return self
 
     def having(self, distribution: TrueDistribution, mean: float | None = None) -> Self:
         """This answer, once it has been given its distribution, and its mean if that is known better."""
@@ -112,7 +171,7 @@ class Found:
 
     def check(self, risk: RiskMeasure) -> None:
         """Raise if the value lies outside its own bracket or the mass is not 1. Only a bug can cause either."""
-        atoms, probs = self.distribution[:2]
+        atoms, probs = vars(self).get("distribution", (np.zeros(1), np.ones(1)))[:2]
         noise = 1e-7 * (abs(self.value) + np.abs(atoms) @ probs)
         if not self.lower - noise <= self.value <= self.upper + noise:
             fault = f"the value {self.value:.10g} lies outside its own bounds, {self.lower:.10g} and {self.upper:.10g}"
@@ -128,34 +187,65 @@ class Found:
 
 @dataclasses.dataclass
 class Request:
-    """An MDP in NumPy, a measure and an accuracy. What several solvers need is computed here, once."""
+    """An MDP in NumPy, a measure and an accuracy. What several solvers need is computed here, once and on demand."""
 
-    mdp: MDP
+    given: MDP
     risk: RiskMeasure
     accuracy: Accuracy
     quick: bool = False  # Whether the user stated a tolerance, and so would rather not wait long for an exact answer.
-    complete: bool = True  # Whether the MDP still has every action that the measure may need.
+    scoring: bool = False  # Whether the MDP has one action in each state, and no lattice.
+    complete: bool = True  # Whether `mdp` still has every action that the measure may need.
 
     @classmethod
     def of(
         cls, mdp: MDP, risk: RiskMeasure, accuracy: Accuracy, resolution: float | None = None, quick: bool = False
     ) -> Self:
-        """The request without the actions that a huge penalty forbids, and at the user's resolution."""
-        monotone = mdp.infinite_horizon or form_of(risk).is_monotone(mdp.lattice.lowest, mdp.lattice.highest)
-        lighter = without_penalties(mdp) if monotone or not mdp.lattice.exact else mdp
-        rounded = lighter if resolution is None else lighter.with_resolution(resolution)
-        return cls(rounded, risk, accuracy, quick, monotone or lighter is mdp)
+        """The request at the user's resolution."""
+        request = cls(mdp, risk, accuracy, quick)
+        if resolution is not None:
+            request.given = request.mdp = request._lighter().with_resolution(resolution)
+        return request
 
     @functools.cached_property
     def ending(self) -> MDP:
-        """The MDP that solvers work on. With no horizon and no discount, it lacks the actions that may never end."""
-        return surely_ending(self.mdp)
+        """The MDP for work on its rows. With no horizon and no discount, it lacks the actions that may never end."""
+        mdp = self.given
+        return surely_ending(mdp, refuse_paying_cycles) if mdp.infinite_horizon and mdp.discount == 1 else mdp
 
     @functools.cached_property
-    def neutral(self) -> "Neutral":
-        """The risk-neutral solution."""
+    def mdp(self) -> MDP:
+        """The MDP for work on its padded arrays. It also lacks the actions that a huge penalty forbids."""
+        size = _BYTES_AN_ENTRY * math.prod(shape := self.given._shape)
+        what = "for {}, tables of {:,} states with {:,} actions of up to {:,} outcomes".format(
+            self.risk.spec, *shape[1:]
+        )
+        if self.given._is_large:
+            check_memory(what, size, f"Allow more memory. {NEEDS_NO_TABLES}", budget=self.accuracy.memory)
+        return self.ending if self.scoring or self.given.infinite_horizon else self._lighter()
+
+    def _lighter(self) -> MDP:
+        mdp = self.given
+        monotone = mdp.infinite_horizon or form_of(self.risk).is_monotone(mdp.lattice.lowest, mdp.lattice.highest)
+        lighter = without_penalties(mdp) if monotone or not mdp.lattice.exact else mdp
+        self.complete = monotone or lighter is mdp
+        return lighter
+
+    @functools.cached_property
+    def neutral(self) -> Neutral:
+        """The risk-neutral solution, of `mdp` if a solver has asked for that. Other solvers need all of its steps."""
+        mdp, deadline = vars(self).get("mdp", self.ending), max(self.accuracy.deadline, time.monotonic() + GRACE)
         with unkeyed():
-            return Neutral.of(self.ending)
+            cut = mdp.infinite_horizon or form_of(self.risk).is_mean
+            return Neutral.of(mdp, deadline if cut else math.inf, self.accuracy.memory * mdp._is_large or None)
+
+    def neutral_answer(self) -> Found:
+        """The answer for a measure whose optimum is the best mean."""
+        best, limit = self.neutral, self.accuracy.limit(0, 0) or "method"
+        found = Found(
+            best.mdp, policy_of(best.mdp, best.action), best.mean, best.lower, best.upper, "", limit, best.to_go
+        )
+        found.mean = best.mean
+        return found
 
 
 class Solver:
@@ -164,20 +254,23 @@ class Solver:
     A subclass gives `method`, `accepts` and `find`, and is listed in `rsjax.bellman.solvers.SOLVERS`. `TwoReturns` is
     a short example. `score` and a sweep's referee ask the solvers too.
 
-    Attributes:
-        mdp: The request's, without any actions that may never end. If ``mdp.lattice.automatic`` is false, the user has
-            set a resolution, and a method that works on the true rewards must not accept. Under `score` it has one
-            action in each state, and no `shift`.
+    If ``request.given._is_unrounded`` is false, the user has set a resolution, and a method that works on the true
+    rewards must not accept.
     """
 
     method: ClassVar[str]  # How the policy is found, in words.
 
     def __init__(self, request: Request) -> None:
-        self.request, self.mdp, self.accuracy = request, request.ending, request.accuracy
+        self.request, self.accuracy = request, request.accuracy
         self.risk, self.form = request.risk, form_of(request.risk)
 
+    @property
+    def mdp(self) -> MDP:
+        """The request's MDP with padded arrays. A solver that needs only the rows reads ``request.ending``."""
+        return self.request.mdp
+
     def accepts(self) -> bool:
-        """Whether the method applies. Every solver is asked, so this should be quick."""
+        """Whether the method applies. This should be quick."""
         raise NotImplementedError
 
     def cost(self) -> float:
@@ -195,61 +288,17 @@ class Solver:
             found.upper = np.inf
         found.check(self.risk)
         found.method = found.method or self.method
-        if found.upper - found.lower <= self.accuracy.width(found.value, found.distribution):
+        if found.upper - found.lower <= found.wanted(self.accuracy):
             found.limit = None
         return found
 
-    def score(self, distribution: TrueDistribution) -> Found:
-        """The value of the only policy that the MDP allows, given a rough distribution of its return."""
+    def score(self) -> Found:
+        """The value of the only policy that the MDP allows."""
         return self.solve()
 
     def optimum(self) -> Found:
         """Like `solve`, where only the optimum matters. The bracket then need not hold the policy's own value."""
         return self.solve()
-
-
-class Neutral(NamedTuple):
-    """The best mean on the true rewards, in the money of each step. With no horizon, each array has one row.
-
-    Budgets are counted from it, and no answer may be worse than its policy.
-    """
-
-    value: np.ndarray  # [H + 1, S].
-    action: np.ndarray  # [H, S].
-    variance: np.ndarray  # [H + 1, S], of the return under these actions.
-    mean: float  # From the start.
-
-    @classmethod
-    def of(cls, mdp: MDP) -> Self:
-        """By backward induction, or with no horizon by policy iteration."""
-        if mdp.infinite_horizon:
-            value, action, variance = (array[None] for array in iterate_policies(mdp))
-        else:
-            value, action, variance = once_on_host(_backward)(mdp._with(shift=None))
-            value, variance = (np.vstack([array, np.zeros(mdp.num_states)]) for array in (value, variance))
-        return cls(value, action, variance, float(mdp.start @ value[0]))
-
-    def answer(self, mdp: MDP) -> Found:
-        """The answer for a measure whose optimum is the best mean."""
-        found = Found(mdp, policy_of(mdp, self.action), self.mean, self.mean, self.mean, to_go=self.value[0])
-        found.mean = self.mean
-        return found
-
-
-@jit(brief=lambda mdp: mdp.probability[0].size * mdp.horizon <= BRIEF_WORK)
-def _backward(mdp: MDP) -> tuple[jax.Array, jax.Array, jax.Array]:
-    def back_up(later: tuple[jax.Array, jax.Array], step: Index, _: range) -> tuple[tuple, tuple]:
-        to, probs = at_step(mdp.next_state, step), at_step(mdp.probability, step)
-        totals = own_rewards(mdp, step) + mdp.discount * later[0][to]
-        q = jnp.where(at_step(mdp.allowed, step), (probs * totals).sum(-1), -jnp.inf)
-        value, action = first_maximum(q, axis=1, scale=0.0)
-        taken = jnp.arange(mdp.num_states), action
-        totals = own_rewards(mdp, step)[taken] + mdp.discount * later[0][to[taken]]
-        squares = (totals - value[:, None]) ** 2 + mdp.discount**2 * later[1][to[taken]]
-        variance = jnp.where(probs[taken] > 0, probs[taken] * squares, 0).sum(-1)
-        return (value, variance), (value, action.astype(action_dtype(mdp.num_actions)), variance)
-
-    return backward(back_up, (jnp.zeros(mdp.num_states),) * 2, [range(mdp.horizon)])[1][0]
 
 
 def policy_of(mdp: MDP, actions: np.ndarray) -> TablePolicy | EndlessPolicy:
@@ -296,5 +345,6 @@ def quantile(distribution: TrueDistribution, share: float) -> float:
 
 def name_of(mdp: MDP) -> str:
     """A hash of the true problem, whatever its lattice."""
-    parts = jax.tree.leaves(mdp._with(shift=None))
-    return digest(*(np.ascontiguousarray(part).tobytes() for part in (*parts, mdp.horizon, mdp.discount)))
+    rows, last = mdp._rows, () if mdp.terminal_reward is None else mdp.terminal_reward
+    parts = rows.state, rows.action, rows.first, rows.to, rows.probability, rows.reward, mdp.terminal, mdp.start, last
+    return digest(*(digest(np.asarray(part).tobytes()).encode() for part in (*parts, mdp.horizon, mdp.discount)))

@@ -8,7 +8,6 @@ import jax
 import numpy as np
 
 from rsjax.bellman.solvers.base import (
-    CLOSED,
     Found,
     Request,
     Solver,
@@ -19,6 +18,7 @@ from rsjax.bellman.solvers.base import (
     scale_of,
     value_of,
 )
+from rsjax.bellman.solvers.means import CLOSED
 from rsjax.bellman.solvers.shortfall import STEP_WORK, BudgetGrid, Pass
 from rsjax.core import check_memory
 from rsjax.core.numerics import at_step_on_host
@@ -55,7 +55,7 @@ class OnBudgets(Solver):
 
     def find(self) -> Found:
         mdp, neutral = self.mdp, self.request.neutral
-        plain = neutral.answer(mdp)
+        plain = self.request.neutral_answer()
         plain.distribution = rough = push_points(mdp, plain.policy, _ROUGH_EFFORT, plain.to_go)
         estimate = value_of(self.risk, rough)
         if not self.tail.weight or (rough.exact and estimate >= plain.mean - noise_of(plain.mean, rough)):
@@ -78,10 +78,7 @@ class OnBudgets(Solver):
         found.value, found.lower, found.upper, found.limit = value, lower, upper, limit or "method"
         if abs(upper - lower) <= _closed(value, plain.distribution, grid):
             found.exactly(value)
-        if found.policy._markov_rules() is None:  # A budget policy's bracket cannot be had from its runs alone.
-            proof = name_of(self.request.mdp), self.risk.spec, float(found.lower), float(found.upper)
-            found.policy = found.policy.replace(certificate=proof)
-        return found
+        return found.certified(name_of(self.request.given), self.risk)
 
     @jax.enable_x64(True)
     def _narrow(self, rough: TrueDistribution, estimate: float) -> tuple[Found, BudgetGrid]:
@@ -110,7 +107,7 @@ class OnBudgets(Solver):
 
             runs = best.policy
             policy = policy_of(mdp, np.reshape(runs.action, runs.edge.shape)) if runs.is_markov else runs
-            found = Found(mdp, policy, best.lower, best.lower, upper, to_go=neutral.value[0])
+            found = Found(mdp, policy, best.lower, best.lower, upper, to_go=neutral.to_go)
             if closed < gap <= (wanted if stalls > 1 else aim):  # Only now is the policy's own spread worth finding.
                 value = np.clip(value_of(self.risk, found.distribution), found.lower, found.upper)
                 wanted = most_wanted = accuracy.width(value, found.distribution)

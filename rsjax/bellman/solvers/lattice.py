@@ -41,7 +41,7 @@ class OnLattice(Solver):
         self.planner = planner_for(self.risk)
 
     def accepts(self) -> bool:
-        return not self.mdp.infinite_horizon and self.mdp.shift is not None
+        return not self.request.given.infinite_horizon and not self.request.scoring
 
     def cost(self) -> float:
         """A resolution or a planner that the user chose is always used. Otherwise only an exact lattice is worth it."""
@@ -81,7 +81,7 @@ class OnLattice(Solver):
             found = self._with_a_better_mean(found)
         if (self.form.is_spectral or self.form.is_oce) and best_mean < found.upper - noise_of(found.value, first):
             found.upper = max(best_mean, found.value)  # None of these measures exceeds the mean.
-        found.limit = limit
+        found.limit = limit or ("method" if math.isfinite(found.upper - found.lower) else None)
         return found
 
     def _refine(self, width: float, seconds: float) -> str | None:
@@ -168,10 +168,15 @@ def on_affordable_lattice(request: Request, policies: int = 1) -> MDP:
 
 def on_lattice(mdp: MDP, policy: TablePolicy, risk: RiskMeasure, value: float | None = None) -> Found:
     """What a table gets on the lattice, as if no reward were rounded. Its `value` is computed unless it is given."""
-    probs, mean, unfinished = push_on_host(mdp, policy)
-    distribution = TrueDistribution(mdp.lattice.atoms, probs, False, unfinished, on_lattice=True)
+    distribution, mean = distribution_on_lattice(mdp, policy)
     value = value_of(risk, distribution) if value is None else value
     return Found(mdp, policy, value, value, value).having(distribution, mean)
+
+
+def distribution_on_lattice(mdp: MDP, policy: TablePolicy) -> tuple[TrueDistribution, float]:
+    """The distribution of a table's return on the lattice, and the mean of its true return."""
+    probs, mean, unfinished = push_on_host(mdp, policy)
+    return TrueDistribution(mdp.lattice.atoms, probs, False, unfinished, on_lattice=True), mean
 
 
 def allow_for_rounding(

@@ -1,59 +1,114 @@
 """The solvers that find a Markov policy on the true rewards, mainly for the mean, entropic risk and EVaR."""
 
+import dataclasses
+import functools
 import math
-from typing import TypeAlias
+from typing import TypeAlias, cast
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import scipy
 
-from rsjax.bellman.planners import markov_planner
+from rsjax.bellman.planners import markov_planner, planner_for
+from rsjax.bellman.planners.base import evaluation_bytes, pass_work
 from rsjax.bellman.planners.entropic import EntropicPlanner, EVaRPlanner
-from rsjax.bellman.solvers.base import CLOSED, Found, Solver, policy_of, value_of
-from rsjax.bellman.solvers.chains import free_components, is_certain, matrix_of, reachable, solve_chain, towards_the_end
-from rsjax.bellman.solvers.lattice import on_affordable_lattice, on_lattice
-from rsjax.core import Array, InputError, jit
+from rsjax.bellman.solvers.base import Found, Solver, policy_of, value_of
+from rsjax.bellman.solvers.chains import free_components, is_certain, mask_of, reachable, towards_the_end
+from rsjax.bellman.solvers.lattice import distribution_on_lattice, on_affordable_lattice
+from rsjax.bellman.solvers.means import CLOSED
+from rsjax.bellman.solvers.totals import Chain
+from rsjax.core import Array, InputError, jit, memory_budget
 from rsjax.core.numerics import once_on_host
-from rsjax.mdp import TablePolicy
-from rsjax.mdp.model import MOST_STEPS
+from rsjax.mdp import MDP, Lattice, TablePolicy
+from rsjax.mdp.model import MOST_STEPS, NO_LATTICE
+from rsjax.mdp.policies.base import visits
 from rsjax.mdp.reach import exact_step, is_resolved, reachable_returns
 from rsjax.operators.host_push import TrueDistribution
 from rsjax.risk.entropic import certainty_equivalent
 
 _MANY_OUTCOMES = 1e7  # Over the whole horizon. From here on it pays to look for the shortcut of `TwoReturns`.
 _FINE_SHARE, _ENOUGH_SHARE, _FINE_WORK = 1e-8, 0.01, 1e6  # Of the width: the error if that is cheap, and at most.
+_QUICK_PUSH = 1e9  # The most `pass_work` of a lattice on which even a rough distribution is found.
 _SWEEP_WORK, _FIRST_SWEEPS, _FEWEST_SWEEPS = 3e8, 16, 2000
 _MOST_AVERSIONS, _EVAR_SHARE = 200, 0.02  # The search for EVaR stops at this share of the width that is wanted.
 
 Rule: TypeAlias = np.ndarray  # [S] actions.
 
 
+class _FoundWithHorizon(Found):
+    """The answer of a Markov policy. Only its distribution may be on the lattice, as that of `rsjax.evaluate` is."""
+
+    @functools.cached_property
+    def _planned(self) -> MDP | None:
+        if self.mdp._is_large or self.mdp.lattice is NO_LATTICE:
+            return None
+        mdp = None if self.policy._needs_true_rewards(self.mdp) else self.policy._as_planned(self.mdp)
+        return mdp if mdp is None or evaluation_bytes(mdp) <= memory_budget() else None
+
+    @property
+    def lattice(self) -> Lattice | None:
+        return self._planned and self._planned.lattice
+
+    def _push(self, effort: float, deadline: float) -> TrueDistribution:
+        if self._planned is None or (effort < 1 and pass_work(self._planned) > _QUICK_PUSH):
+            return super()._push(effort, deadline)
+        return distribution_on_lattice(self._planned, cast(TablePolicy, self.policy))[0]
+
+
+class BestMean(Solver):
+    """The mean. With no horizon, also a measure that is averse to risk where the best mean can be had with none."""
+
+    method = "policy iteration"
+
+    def accepts(self) -> bool:
+        mdp, tail = self.request.given, self.form.single_tail()
+        if not mdp.infinite_horizon:
+            return self.form.is_mean and type(planner_for(self.risk)) is EntropicPlanner
+        if not (tail or self.form.is_exponential):
+            return False
+        self.is_mean = self.form.aversion == 0 or self.form.tau == 1 or bool(tail and not tail.weight)
+        if self.is_mean or ((neutral := self.request.neutral).lower < neutral.upper and self.accuracy.limit(0, 0)):
+            return True
+        return bool((self.form.aversion or 0) >= 0) and is_certain(neutral.mdp, neutral.value[0], neutral.action[0])
+
+    def find(self) -> Found:
+        if not (mdp := self.request.given).infinite_horizon:
+            if not mdp._is_unrounded:
+                on_affordable_lattice(self.request)
+            found = self.request.neutral_answer()
+            found = _FoundWithHorizon(
+                mdp, found.policy, found.value, found.lower, found.upper, EntropicPlanner.method, found.limit
+            )
+            found.mean = found.value
+            return found
+        found = self.request.neutral_answer()
+        if not self.is_mean and found.lower < found.upper:  # Time ran out on the mean, which only bounds the measure.
+            found.lower, found.upper = -math.inf, found.upper if (self.form.aversion or 0) >= 0 else math.inf
+            found.estimate(self.risk, self.accuracy)
+        return found
+
+
 class Markov(Solver):
-    """The mean, entropic risk or EVaR with a horizon. Only the distribution of the return may be on the lattice."""
+    """Entropic risk or EVaR with a horizon."""
 
     @property
     def planner(self) -> EntropicPlanner:
         return markov_planner(self.risk) or (EntropicPlanner() if self.form.tau is None else EVaRPlanner())
 
     def accepts(self) -> bool:
-        return not self.mdp.infinite_horizon and markov_planner(self.risk) is not None
+        return not self.request.given.infinite_horizon and markov_planner(self.risk) is not None
 
     def find(self) -> Found:
-        mdp = on_affordable_lattice(self.request) if is_resolved(self.mdp) else self.mdp
+        mdp = self.mdp if self.mdp._is_unrounded else on_affordable_lattice(self.request)
         plan = once_on_host(self.planner.plan)(mdp._with(shift=None), self.risk, rounded=False)
         value = float(plan.value)
-        found = Found(mdp, plan.policy, value, value, float(plan.upper), self.planner.method, "method")
-        if is_resolved(mdp):
-            pushed = on_lattice(mdp, plan.policy, self.risk, value)
-            found.having(pushed.distribution, pushed.mean)
-        return found
+        return _FoundWithHorizon(mdp, plan.policy, value, value, float(plan.upper), self.planner.method, "method")
 
-    def score(self, distribution: TrueDistribution) -> Found:
-        mdp = self.mdp
-        only = TablePolicy.markov(np.broadcast_to(mdp.allowed.argmax(-1), (mdp.horizon, mdp.num_states)))
-        value = float(once_on_host(self.planner.score)(mdp, only, self.risk, rounded=False))
-        return Found(mdp, only, value, value, value).having(distribution)
+    def score(self) -> Found:
+        only = TablePolicy.markov(np.zeros((self.mdp.horizon, self.mdp.num_states)))
+        value = float(once_on_host(self.planner.score)(self.mdp, only, self.risk, rounded=False))
+        return Found(self.mdp, only, value, value, value)
 
 
 class TwoReturns(Solver):
@@ -62,8 +117,7 @@ class TwoReturns(Solver):
     method = "a recursion over states, since there are only two returns"
 
     def accepts(self) -> bool:
-        mdp = self.mdp
-        if mdp.infinite_horizon or mdp.shift is None or not mdp.lattice.automatic or markov_planner(self.risk):
+        if self.request.given.infinite_horizon or self.request.scoring or not (mdp := self.mdp).lattice.automatic:
             return False
         worthwhile = mdp.horizon * mdp.probability[0].size > _MANY_OUTCOMES or not is_resolved(mdp)
         if not worthwhile or (step := exact_step(mdp)) is None:
@@ -72,48 +126,35 @@ class TwoReturns(Solver):
         return only_two and self.form.is_monotone(mdp.lattice.lowest, mdp.lattice.highest)
 
     def find(self) -> Found:
-        found = self.request.neutral.answer(self.mdp)
+        found = self.request.neutral_answer()
         return found.exactly(value_of(self.risk, found.distribution))
-
-
-class PolicyIteration(Solver):
-    """With no horizon: the mean, and a measure that is averse to risk where the best mean can be had with none."""
-
-    method = "policy iteration"
-
-    def accepts(self) -> bool:
-        if not self.mdp.infinite_horizon or not ((tail := self.form.single_tail()) or self.form.is_exponential):
-            return False
-        if self.form.aversion == 0 or self.form.tau == 1 or (tail and not tail.weight):
-            return True
-        neutral = self.request.neutral
-        return bool((self.form.aversion or 0) >= 0) and is_certain(self.mdp, neutral.value[0], neutral.action[0])
-
-    def find(self) -> Found:
-        return self.request.neutral.answer(self.mdp)
 
 
 class _Exponential(Markov):
     """Entropic risk or EVaR with no horizon. A subclass finds a policy whose last rule serves for ever."""
 
     def accepts(self) -> bool:
-        listed = self.mdp.discount < 1 and markov_planner(self.risk) is not None  # `Discounted` needs no more.
-        return self.mdp.infinite_horizon and (self.form.is_exponential or listed)
+        listed = (
+            self.request.given.discount < 1 and markov_planner(self.risk) is not None
+        )  # `Discounted` needs no more.
+        return self.request.given.infinite_horizon and (self.form.is_exponential or listed)
 
     def find(self) -> Found:
-        self.neutral = self.request.neutral
-        plain = self.neutral.answer(self.mdp)
-        actions, value, lower, upper = self._plan(self.accuracy.width(plain.mean, plain.distribution) or CLOSED)
-        policy = policy_of(self.mdp, actions)
-        found = Found(self.mdp, policy, value, lower, upper, self.planner.method, to_go=plain.to_go)
-        if np.array_equal(actions, self.neutral.action):
-            found.having(plain.distribution, plain.mean)
-        if found.distribution.exact and found.upper > found.lower:
-            found.value = found.lower = value_of(self.risk, found.distribution)
-        found.limit = self.accuracy.limit(0, 0) or "method"
+        mdp, self.neutral = self.mdp, self.request.neutral
+        spread = math.sqrt(max(mdp.start @ self.neutral.variance[0], 0))
+        scale = max(abs(self.neutral.mean), min(spread, 20 * abs(self.neutral.mean) or math.inf))
+        actions, value, lower, upper = self._plan(self.accuracy.absolute + self.accuracy.share * scale or CLOSED)
+        limit = self.accuracy.limit(0, 0) or "method"
+        found = Found(mdp, policy_of(mdp, actions), value, lower, upper, self.planner.method, limit, self.neutral.to_go)
+        last, mass, found.mean = dataclasses.replace(self.neutral, action=actions[-1:]), mdp.start, 0.0
+        for step, (table, taken, mass) in enumerate(visits(mdp, actions[:-1])):  # noqa: B007
+            found.mean += mdp.discount**step * float(taken @ table.mean_reward)
+        found.mean += mdp.discount ** (len(actions) - 1) * float(mass @ last.total(mdp._rows.mean_reward))
+        if upper - lower <= CLOSED * abs(value) * (mdp.discount < 1):
+            found.exactly(value)
         return found
 
-    def score(self, distribution: TrueDistribution) -> Found:
+    def score(self) -> Found:
         return self.solve()
 
     def _plan(self, width: float) -> tuple[np.ndarray, float, float, float]:
@@ -125,7 +166,7 @@ class Discounted(_Exponential):
     """The aversion at step h is in effect a·γ^h, so only the first steps differ from the risk-neutral policy."""
 
     def accepts(self) -> bool:
-        return super().accepts() and self.mdp.discount < 1
+        return super().accepts() and self.request.given.discount < 1
 
     def _plan(self, width: float) -> tuple[np.ndarray, float, float, float]:
         mdp, values, rule = self.mdp, self.neutral.value[0], self.neutral.action[0]
@@ -150,10 +191,10 @@ class Undiscounted(_Exponential):
     """Value iteration from the best mean. For an averse agent each iterate is an upper bound."""
 
     def accepts(self) -> bool:
-        return super().accepts() and self.mdp.discount == 1
+        return super().accepts() and self.request.given.discount == 1
 
     def _plan(self, width: float) -> tuple[np.ndarray, float, float, float]:
-        mdp, means = self.mdp, self.neutral.value[0]
+        mdp, means, self.rows = self.mdp, self.neutral.value[0], self.mdp._rows
         self.component, self.inside = free_components(mdp, means)
         self.tables = mdp.next_state[0], mdp.probability[0], mdp.reward[0], mdp.allowed[0] & ~self.inside
         self.most_sweeps = int(np.clip(_SWEEP_WORK / mdp.probability.size, _FEWEST_SWEEPS, MOST_STEPS))
@@ -175,9 +216,7 @@ class Undiscounted(_Exponential):
         while True:
             before = values
             values, q = map(np.asarray, _sweep(self.tables, self.component, means, values, aversion, sweeps))
-            rule = towards_the_end(
-                mdp, (q >= (values - 1e-12 * (np.abs(values) + np.abs(means)))[:, None]) | self.inside
-            )
+            rule = self._ending((q >= (values - 1e-12 * (np.abs(values) + np.abs(means)))[:, None]) | self.inside)
             value, upper = self._value(rule, aversion, values), float(_at_start(values, mdp.start, aversion))
             noise = CLOSED * max(abs(upper), 1e-6 * np.abs(values) @ mdp.start)
             closed = abs(upper - value) <= noise and (aversion > 0 or np.abs(values - before).max() <= noise)
@@ -186,7 +225,7 @@ class Undiscounted(_Exponential):
         if value == -math.inf and aversion > 0 and upper >= floor:  # A loop that costs little is still greedy.
             losses = np.where(self.inside, 0, values[:, None] - q)
             slacks = np.quantile(losses[np.isfinite(losses)], np.linspace(0, 1, 21), method="higher")
-            rules = [self.neutral.action[0], *(towards_the_end(mdp, losses <= max(slack, 0)) for slack in slacks)]
+            rules = [self.neutral.action[0], *(self._ending(losses <= max(slack, 0)) for slack in slacks)]
             value, rule = max(((self._value(rule, aversion, values), rule) for rule in rules), key=lambda pair: pair[0])
         upper = value if closed else max(upper, value) if aversion > 0 else math.inf
         return np.where(rule < 0, mdp.allowed[0].argmax(1), rule), value, upper, values
@@ -221,16 +260,23 @@ class Undiscounted(_Exponential):
 
     def _value(self, rule: np.ndarray, aversion: float, guess: np.ndarray) -> float:
         """The entropic risk of a rule, by one linear solve for exp(−aversion · (V − guess)) − 1."""
-        mdp, taken = self.mdp, (np.arange(self.mdp.num_states), rule)
-        visited = reachable(mdp, rule[:, None] == np.arange(mdp.num_actions)) & ~mdp.terminal
-        to, probs, rewards = (table[taken] for table in self.tables[:3])
-        exponent = np.where(visited[:, None] & (probs > 0), -aversion * (rewards + guess[to] - guess[:, None]), 0)
-        if (rule[visited] >= 0).all() and exponent.max() < 700:
-            matrix = matrix_of(mdp, np.where(visited, rule, -1), probs * np.exp(exponent))
-            excess = solve_chain(matrix, (probs * np.expm1(exponent)).sum(-1))
+        mdp, rows = self.mdp, self.rows
+        row = rows.find(np.arange(mdp.num_states), rule)
+        visited = reachable(rows, mask_of(row, len(rows.state)), mdp.start > 0) & ~mdp.terminal
+        exponent = -aversion * (rows.reward + (guess[rows.to] - guess[rows.source]))
+        exponent *= rows.spread(mask_of(row[visited], len(rows.state)))
+        if (row[visited] >= 0).all() and exponent.max() < 700:
+            tilted = dataclasses.replace(rows, probability=rows.probability * np.exp(exponent))
+            growth = rows.mean(np.expm1(exponent))  # The tilted probabilities of a row sum to 1 plus this.
+            excess = Chain(tilted, np.where(visited, row, -1), 1.0, growth=growth).total(growth).floats
             if (excess > 1e-9 - 1).all():  # A sum that diverges has no positive solution.
                 return float(_at_start(guess - np.log1p(excess) / aversion, mdp.start, aversion))
         return -math.inf
+
+    def _ending(self, usable: np.ndarray) -> Rule:
+        """The rule that gets to the end by [S, A] `usable` actions, and -1 where none does."""
+        row = towards_the_end(self.rows, usable[self.rows.state, self.rows.action], self.mdp.terminal)
+        return np.where(row < 0, -1, self.rows.action[row])
 
 
 _at_start = jit(certainty_equivalent)

@@ -28,8 +28,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from rsjax.bellman.solvers.base import CLOSED, Accuracy, Neutral
-from rsjax.bellman.solvers.chains import free_components, total_of
+from rsjax.bellman.solvers.base import Accuracy
+from rsjax.bellman.solvers.chains import free_components
+from rsjax.bellman.solvers.means import CLOSED, Neutral
 from rsjax.core import Array, Scalar, jit
 from rsjax.core.numerics import add_up, at_step_on_host
 from rsjax.mdp import MDP, BudgetPolicy
@@ -292,15 +293,17 @@ class Pass:
 
     def _with_no_horizon(self) -> Bracket:
         """Iterate from below and from above. Each iterate is a bound, so this stops when they stop closing in."""
-        mdp, rule = self.mdp, self.neutral.action[0]
+        mdp, rule, rows = self.mdp, self.neutral.action[0], self.neutral.mdp._rows
         moves = [self._move(0, charge) for charge in self.charges]
         # Under the risk-neutral policy the shortfall is at most x⁺ plus the sum of all the shaped losses.
         losses = np.asarray(moves[1].probability * jnp.maximum(-moves[1].shaped, 0)).sum(-1)
-        upper: Array = np.maximum(self.budgets, 0) + total_of(mdp, rule, losses)[:, None] * (1 + 1e-9)
+        upper: Array = np.maximum(self.budgets, 0) + self.neutral.total(losses[rows.state, rows.action])[:, None] * (
+            1 + 1e-9
+        )
         ends = (upper, upper) if self.scaling.aligned else (upper[:, :-1], upper[:, 1:])
         cells = Cells(np.broadcast_to(rule[:, None], ends[0].shape).astype(np.int32), *ends)  # type: ignore[arg-type]
         work = STEP_WORK + mdp.probability.size * self.grid.points
-        fewest = 2 * total_of(mdp, rule, np.ones_like(losses)) @ mdp.start
+        fewest = 2 * self.neutral.total(np.ones(len(rows.state))) @ mdp.start
         lower: Array = self._jensen(0)
         bound, gaps, stride = math.inf, [math.inf] * 2, max(4, int(fewest) // 4)
         for self.steps in self.accuracy.steps(range(1, MOST_STEPS), self.label):  # noqa: B020

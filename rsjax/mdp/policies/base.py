@@ -22,10 +22,11 @@ from rsjax.core.user_code import check_methods, is_array, outline
 from rsjax.mdp.lattice import Lattice
 from rsjax.mdp.model import MDP, PROBABILITY_TOLERANCE, Id
 from rsjax.mdp.problem import World, observation_of, table_of
+from rsjax.mdp.rows import Rows
 
 if TYPE_CHECKING:
     from rsjax.mdp.policies.table import TablePolicy
-    from rsjax.mdp.policies.true_rewards import GridPolicy
+    from rsjax.mdp.policies.true_rewards import BudgetPolicy, GridPolicy
 
 FLAWS = (
     "",
@@ -122,6 +123,10 @@ class Policy(Node):
 
     def _as_grid(self, discount: float) -> "GridPolicy | None":
         """Its tables over equal cells of the true reward so far, if it has such tables."""
+        return None
+
+    def _in_budgets(self) -> "BudgetPolicy | None":
+        """The same policy as runs of a budget, if it is deterministic and has that form."""
         return None
 
     def _entry(self, index: Index) -> "Policy":
@@ -286,7 +291,7 @@ def walk(
         settled: The step from which neither the policy nor the model changes. From there on each state is given only
             once, so that the walk ends without a horizon.
     """
-    state = np.flatnonzero(mdp.start)
+    state, rows = np.flatnonzero(mdp.start), mdp._rows
     level, finished = np.zeros_like(state), np.zeros(mdp.num_states, bool)
     for step in itertools.count():
         if step >= mdp.horizon or not len(state):
@@ -294,13 +299,30 @@ def walk(
         yield step, state, (choice := choose(step, state, level))
         finished[state] = step >= settled
         row, action = np.nonzero(choice > 0) if choice.ndim == 2 else (np.arange(len(state)), choice)
-        to, shift, chance = (
-            at_step_on_host(table, step)[state[row], action] for table in (mdp.next_state, mdp.shift, mdp.probability)
-        )
-        new = (chance > 0) & ~finished[to]
-        levels = (level[row, None] + shift * (not markov))[new]
+        exists = at_step_on_host(mdp.allowed, step)[
+            state[row], action
+        ]  # Rounding may have given another a tiny chance.
+        row, action = row[exists], action[exists]
+        widths, index = rows.outcomes(rows.find(state[row] + min(step, rows.steps - 1) * mdp.num_states, action))
+        to, levels = rows.to[index], np.repeat(level[row], widths)
+        if not markov:
+            taken = state[row], action
+            levels += at_step_on_host(mdp.shift, step)[taken][at_step_on_host(mdp.probability, step)[taken] > 0]
+        to, levels = to[~finished[to]], levels[~finished[to]]
         bottom, top = (levels.min(), levels.max()) if len(levels) else (0, 0)
         seen = np.zeros((mdp.num_states, top - bottom + 1), bool)
-        seen[to[new], levels - bottom] = True
+        seen[to, levels - bottom] = True
         state, level = np.nonzero(seen)
         level = level + bottom
+
+
+def visits(mdp: MDP, rules: np.ndarray, floor: float = 0.0) -> Iterator[tuple[Rows, np.ndarray, np.ndarray]]:
+    """For each step of a Markov policy: its table, and the probability of each row and of each next state.
+
+    The `rules` are valid [T, S] actions or [T, S, A] probabilities. A probability that is not 0 stays above `floor`.
+    """
+    rows, mass = mdp._rows, np.asarray(mdp.start)
+    for step, rule in enumerate(rules):
+        table = rows.at(step)
+        taken = np.maximum(mass, floor * (mass > 0))[table.state] * table.chances(rule)
+        yield table, taken, (mass := table.matrix.T @ taken)

@@ -220,6 +220,8 @@ class TablePolicy(TabularPolicy):
 
     def _needs_true_rewards(self, mdp: MDP) -> bool:
         """It does if the library chose the lattice, and that is too coarse to stand for the rewards."""
+        if self._lattice is None and mdp._is_large:
+            return True
         if mdp.infinite_horizon or not mdp.lattice.automatic:
             return mdp.infinite_horizon
         if self._lattice is not None:

@@ -138,6 +138,9 @@ class BudgetPolicy(TabularPolicy):
         begins = np.where(cell > 0, np.asarray(self.edge).ravel()[row] + self.width * cell, -np.inf)
         return row % self.num_states, begins, np.append(np.where(cell[1:] > 0, begins[1:], np.inf), np.inf)
 
+    def _in_budgets(self) -> Self:
+        return self
+
     def _is_settled(self, step: int) -> bool:
         """With a horizon, only if each later state has a single run. With none, the evaluation must stop somewhere."""
         return self.horizon == math.inf or len(self.action) - self._runs_at(step).start == self.edge[step:].size
@@ -213,8 +216,10 @@ class GridPolicy(TabularPolicy):
     def _as_grid(self, discount: float) -> Self:
         return self
 
-    def _in_runs(self) -> BudgetPolicy:
-        """A deterministic policy as runs of the budget −y. Their discount is 1, since y is discounted already."""
+    def _in_budgets(self) -> BudgetPolicy | None:
+        """The budget is −y. Its discount is 1, since y is discounted already."""
+        if self.randomised:
+            return None
         cells, width = self.table.shape[2], 1 / float(self.density)
         sizes = {"cells": cells, "horizon": self.horizon, "num_actions": self.num_actions}
         runs = [Runs.of(rule[:, ::-1]) for rule in np.asarray(self.table)]
@@ -277,6 +282,13 @@ class EndlessPolicy(TabularPolicy):
 
     def _markov_rules(self) -> np.ndarray:
         return np.asarray(self.rules)
+
+    def _in_budgets(self) -> BudgetPolicy | None:
+        if self.randomised or not self.stationary:
+            return None
+        sizes = {"cells": 1, "horizon": math.inf, "num_actions": self.num_actions}
+        runs = [Runs.of(np.asarray(self.rules).T)]
+        return BudgetPolicy._of(runs, np.zeros(self.rules.shape), threshold=0.0, width=1.0, discount=1.0, **sizes)
 
     def _is_settled(self, step: int) -> bool:
         return True
