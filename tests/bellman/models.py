@@ -71,3 +71,10 @@ def errand(horizon=math.inf, idle=1.0):
     """Each try costs 10 and reaches the goal one time in ten. Idling costs less, and gets nowhere."""
     rows = [(0, 0, 1, 0.1, 10), (0, 0, 0, 0.9, 10), (0, 1, 0, 1, idle)]
     return from_rows(rows, horizon=horizon, sense="cost", states=["home", "goal"], actions=["try", "idle"])
+
+
+def sparse(states, actions=4, outcomes=5, **options):
+    """Each action has a random reward, and a few random next states."""
+    random, (state, action, _) = np.random.default_rng(0), np.indices((states, actions, outcomes)).reshape(3, -1)
+    chance, to = random.dirichlet(np.ones(outcomes), actions * states).ravel(), random.integers(states, size=len(state))
+    return from_outcomes(state, action, to, chance, random.random(actions * states).repeat(outcomes), **options)

@@ -236,7 +236,7 @@ class Request:
         mdp, deadline = vars(self).get("mdp", self.ending), max(self.accuracy.deadline, time.monotonic() + GRACE)
         with unkeyed():
             cut = mdp.infinite_horizon or form_of(self.risk).is_mean
-            return Neutral.of(mdp, deadline if cut else math.inf, self.accuracy.memory * mdp._is_large or None)
+            return Neutral.of(mdp, deadline if cut else math.inf, self.accuracy.memory)
 
     def neutral_answer(self) -> Found:
         """The answer for a measure whose optimum is the best mean."""

@@ -81,7 +81,9 @@ class OnLattice(Solver):
             found = self._with_a_better_mean(found)
         if (self.form.is_spectral or self.form.is_oce) and best_mean < found.upper - noise_of(found.value, first):
             found.upper = max(best_mean, found.value)  # None of these measures exceeds the mean.
-        found.limit = limit or ("method" if math.isfinite(found.upper - found.lower) else None)
+        found.limit = limit or (
+            "method" if self.mdp.lattice.automatic and math.isfinite(found.upper - found.lower) else None
+        )
         return found
 
     def _refine(self, width: float, seconds: float) -> str | None:

@@ -19,7 +19,7 @@ from rsjax.mdp.reach import exact_step
 from rsjax.mdp.rows import Rows, offsets, ranges
 from rsjax.operators.host_push import TrueDistribution, push_points, with_the_rest
 
-BYTES_AN_OUTCOME = 200  # While the graph is made.
+BYTES_AN_OUTCOME = 240  # While the graph is made.
 _MOST_RETURNS, _MOST_ENTRIES = 2**22, 5e7  # Of a distribution, and of the layers that it holds at once.
 _LAST_MASS, _LAST_ROUGH_MASS = 1e-15, 2e-3
 _CHUNK_SECONDS = 0.2

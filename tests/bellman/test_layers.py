@@ -1,0 +1,207 @@
+"""Whole costs by layers, and large models in compressed rows, against plain recursions and published values."""
+
+import math
+import time
+import tracemalloc
+
+import numpy as np
+import pandas as pd
+import pytest
+
+import rsjax
+from rsjax import RsjaxWarning, TooLargeError, bellman, io
+from rsjax.bellman import solvers
+from rsjax.bellman.solvers.layers import Layers
+from rsjax.mdp import MDP, from_outcomes
+from tests.bellman.brute_force import all_laws, played_law, random_mdp
+from tests.bellman.models import from_rows, sparse
+from tests.risk.definitions import cvar, mean
+
+pytestmark = pytest.mark.usefixtures("quick_compile")
+
+
+def until_a_goal(seed, count=5):
+    """Most steps are free, so there are free cycles. A potential makes some amounts negative, and the start is random."""
+    random, sense = np.random.default_rng(seed), ("cost", "reward")[seed % 2]
+    state, action, outcome = np.indices((count, 3, 3)).reshape(3, -1)
+    to = np.where((outcome == 2) & (action == 0), count, random.integers(count, size=len(state)))
+    amount = random.integers(1, 5, len(state)) * (random.random(len(state)) < 0.4)
+    amount *= (action == 0) | (sense == "cost")  # A cycle that never ends must not pay.
+    potential = np.append(random.integers(-3, 4, count), 0) * (seed % 3 == 0)
+    chance, start = random.dirichlet([2, 2, 3], 3 * count).ravel(), [0.5, 0.3, 0.2, *[0] * (count - 2)]
+    amount = 0.25 * (amount + potential[state] - potential[to])
+    return from_outcomes(state, action, to, chance, amount, horizon=math.inf, sense=sense, start=start)
+
+
+def by_value_iteration(mdp, tau, weight):
+    """The best mean-CVaR, from the values of (state, return less the threshold). They rise from far below."""
+    positions, shift = np.arange(-400, 200), np.round(4 * mdp.reward[0]).astype(int)
+    utility = weight * np.minimum(positions, 0) / tau + (1 - weight) * positions
+    values, moved = np.full((mdp.num_states, 600), -1e5), np.clip(shift[..., None] + np.arange(600), 0, 599)
+    while True:
+        q = np.einsum("sao,saok->sak", mdp.probability[0], values[mdp.next_state[0][..., None], moved])
+        new = np.where(mdp.terminal[:, None], utility, np.where(mdp.allowed[0, :, :, None], q, -np.inf).max(1))
+        if np.abs(new - values).max() < 1e-10:
+            return (mdp.start @ values - positions)[250:550].max() / 4
+        values = new
+
+
+def simulated(mdp, table, count=20_000):
+    """The totals of episodes that follow an exported table. It uses nothing of the solver."""
+    random, sign, rows = np.random.default_rng(0), 1 if mdp.labels.sense == "reward" else -1, mdp._rows
+    state, total = random.choice(mdp.num_states, count, p=mdp.start), np.zeros(count)
+    low, first = table.get("budget_from", pd.Series(-np.inf, table.index)), table.get("first_budget", [0])[0]
+    keys, cumulative = table.state.to_numpy() + 0j, np.cumsum(rows.probability)
+    keys.imag = low
+    while len(going := np.flatnonzero(~mdp.terminal[state])):
+        action = table.action.to_numpy()[keys.searchsorted(state[going] + 1j * (first - total[going]), "right") - 1]
+        outcome = cumulative.searchsorted(rows.find(state[going], action) + random.uniform(1e-7, 1 - 1e-7, len(going)))
+        state[going], total[going] = rows.to[outcome], total[going] + sign * rows.reward[outcome]
+    return total
+
+
+def assert_simulation_agrees(solution, tau):
+    totals = simulated(solution.mdp, io.policy_table(solution.mdp, solution.policy))
+    costs, sign = (totals, 1) if solution.sense == "cost" else (-totals, -1)
+    terms = (threshold := np.quantile(costs, 1 - tau)) + np.maximum(costs - threshold, 0) / tau
+    assert sign * terms.mean() == pytest.approx(solution.value, abs=4 * terms.std() / len(terms) ** 0.5 + 1e-9)
+    assert totals.mean() == pytest.approx(solution.mean, abs=4 * totals.std() / len(terms) ** 0.5 + 1e-9)
+
+
+def test_free_cycles_negative_amounts_and_a_random_start(backend):
+    for seed in range(18 if backend == "native" else 4):
+        mdp, tau, weight = until_a_goal(seed), (0.05, 0.3, 0.8)[seed // 2 % 3], (1, 1, 0.6, 1)[seed // 2 % 4]
+        solution, sign = rsjax.solve(mdp, f"mean-cvar:{tau},{weight}"), (-1, 1)[seed % 2]
+        assert solution.exact
+        assert solution.method == Layers.method or len(solution.distribution.atoms) == 1
+        assert sign * solution.value == pytest.approx(by_value_iteration(mdp, tau, weight), abs=1e-7), seed
+        returns = rsjax.evaluate(mdp, solution.policy).in_sense("reward")
+        own = mean(returns.atoms[None], returns.probs[None])[0], cvar(returns.atoms[None], returns.probs[None], tau)[0]
+        assert (own[0], np.dot(own, [1 - weight, weight])) == pytest.approx(
+            (sign * solution.mean, sign * solution.value)
+        )
+
+
+def test_the_policy_is_saved_scored_and_exported(tmp_path):
+    for seed in (0, 2, 3):
+        solution = rsjax.solve(mdp := until_a_goal(seed), "cvar:0.1")
+        io.save_policy(tmp_path / f"{seed}.npz", solution.policy, mdp)
+        found = bellman.score(mdp, io.load_policy(tmp_path / f"{seed}.npz", mdp), "cvar:0.1")
+        assert (found.lower, found.upper) == pytest.approx((solution.value,) * 2)
+        assert_simulation_agrees(solution, 0.1)
+        at_or_below = solution.distribution.cdf()
+        assert solution.quantiles([0.3, 0.95]).tolist() == [
+            solution.distribution.atoms[(at_or_below < share).sum()] for share in (0.3, 0.95)
+        ]
+
+
+def test_with_a_horizon_the_layers_agree_with_brute_force(monkeypatch):
+    monkeypatch.setattr(MDP, "_is_large", True)
+    for seed in range(12):
+        mdp = random_mdp(seed, **({"terminal_reward": [1, -2, 0]} if seed % 2 else {}))
+        solution = rsjax.solve(mdp, "cvar:0.3")
+        assert (solution.method, solution.exact) == (Layers.method, True)
+        played = played_law(mdp, solution.policy)
+        assert (cvar(*all_laws(mdp), 0.3).max(), cvar(*played, 0.3)[0]) == pytest.approx((solution.value,) * 2)
+        assert mean(*played)[0] == pytest.approx(solution.mean)
+
+
+def test_cycles_that_both_gain_and_lose_are_left_to_the_grids():
+    walk = from_rows([(0, 0, 0, 0.3, 1), (0, 0, 0, 0.4, -1), (0, 0, 1, 0.3, 0)], horizon=math.inf)
+    solution = rsjax.solve(walk, "cvar:0.2")
+    assert solution.method == solvers.OnBudgets.method
+    assert solution.value == pytest.approx(
+        by_value_iteration(
+            from_rows([(0, 0, 0, 0.3, 0.25), (0, 0, 0, 0.4, -0.25), (0, 0, 1, 0.3, 0)], horizon=math.inf), 0.2, 1
+        )
+        * 4
+    )
+
+
+CHECKERS = {
+    "betting": (61.92138332, 0.2, 92.18915999),
+    "csma2_2": (66.99932286, 0.1, 76.95622253),
+    "consensus2_16": (3072, 0.1, 8822.633686),
+    "firewire3": (138.25, 0.1, 159),
+    "inventory": (236.08432006, 0.2, 360.17097883),
+    "uav": (124.05882353, 0.3, 169.00141988),
+    "energy15": (184.27566292, 0.1, 370.11111119),
+    "wlan2": (1325, 0.1, 1681.25),
+}
+
+
+def checker(data, name):
+    table = pd.read_csv(data / "checkers" / f"{name}.csv.gz")
+    return from_outcomes(*(table[column].to_numpy() for column in table), horizon=math.inf, sense="cost")
+
+
+@pytest.mark.parametrize("name", CHECKERS)
+@pytest.mark.slow
+def test_the_model_checkers_benchmarks(data, name):
+    (least_mean, tau, least_cvar), mdp = CHECKERS[name], checker(data, name)
+    usual, careful = rsjax.solve(mdp, "mean"), rsjax.solve(mdp, f"cvar:{tau}")
+    assert (usual.value, careful.value) == pytest.approx((least_mean, least_cvar), abs=1e-6)
+    assert usual.exact
+    assert careful.exact
+    if name != "consensus2_16":  # Its episodes are long, and its distribution stands in for them.
+        assert_simulation_agrees(careful, tau)
+    assert careful.risk(careful.distribution) == pytest.approx(careful.value)
+
+
+def test_no_distribution_and_no_padded_table_is_made_unless_it_is_asked_for(monkeypatch):
+    monkeypatch.setattr(solvers.base, "distribution_of", None)
+    for mdp, spec in [(until_a_goal(0), "cvar:0.1"), (until_a_goal(0), "mean"), (sparse(50, horizon=9), "mean")]:
+        assert "optimal" in repr(rsjax.solve(mdp, spec))
+        assert "probability" not in vars(mdp)
+
+
+def test_the_clock_cuts_the_layers_short(monkeypatch):
+    mdp = from_rows([(0, 0, 0, 1 - 1e-6, 1), (0, 0, 1, 1e-6, 1), (0, 1, 1, 1, 5e6)], horizon=math.inf, sense="cost")
+    clock = iter(np.arange(0, 1e4, 0.1))
+    monkeypatch.setattr(time, "monotonic", lambda: next(clock))
+    monkeypatch.setattr(Layers, "cost", lambda _: 0)
+    with pytest.warns(RsjaxWarning, match="time ran out"):
+        solution = rsjax.solve(mdp, "cvar:0.1", seconds=5)
+    assert next(clock) < 11
+    assert solution.lower <= 3_302_585 <= solution.upper
+    assert solution.lower <= solution.value <= solution.upper
+
+
+def with_a_reset(count, horizon):
+    """A ring on which a step costs 1 or 2. From state 0, one more action leads to any state."""
+    state, outcome = np.indices((count, 2)).reshape(2, -1)
+    old = state, 0 * state, (state + 1 + outcome) % count, 0.5 + 0 * state, (1 + outcome) * (state > count // 2)
+    new = np.zeros(count), np.ones(count), np.arange(count), np.full(count, 1 / count), np.zeros(count)
+    start = np.arange(count) % (count - 1) == 0
+    return from_outcomes(*map(np.append, old, new), horizon=horizon, sense="cost", start=start / 2)
+
+
+def test_one_wide_row_does_not_widen_the_others(tmp_path):
+    tracemalloc.start()
+    mdp = with_a_reset(40_000, 20)
+    usual, first_peak = rsjax.solve(mdp, "mean", memory="30MB"), tracemalloc.get_traced_memory()[1]
+    careful, peak = rsjax.solve(mdp, "cvar:0.4", memory="400MB"), tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert first_peak < 3e7
+    assert peak < 4e8
+    assert (usual.value, careful.value, careful.exact) == pytest.approx((0.75, 1.625, True))
+    assert bellman.score(mdp, usual.policy, "cvar:0.4").lower == pytest.approx(1.625)
+    assert (usual.distribution.probs.tolist(), usual.rounded) == ([0.5, 0.25, 0.25], False)
+    io.save_policy(tmp_path / "policy.npz", usual.policy, mdp)
+    assert io.policy_table(mdp, usual.policy).query("step == 3").visit_probability.sum() == pytest.approx(1)
+    with pytest.raises(TooLargeError, match="The mean needs no such tables"):
+        rsjax.solve(mdp, "entropic:1")
+
+
+@pytest.mark.parametrize(("horizon", "discount"), [(math.inf, 0.95), (math.inf, 0.9999), (150, 1), (30, 0.9)])
+def test_the_mean_of_a_sparse_model_is_that_of_plain_value_iteration(horizon, discount, backend):
+    mdp = sparse(1500, horizon=horizon, discount=discount)
+    solution, values = rsjax.solve(mdp, "mean"), np.zeros(1500)
+    for _ in range(min(horizon, 150)):
+        last, values = (
+            values,
+            (mdp.probability[0] * (mdp.reward[0] + discount * values[mdp.next_state[0]])).sum(-1).max(-1),
+        )
+    rest = (values - last)[0] * discount / (1 - discount) if horizon == math.inf else 0  # By then it is a constant.
+    assert (solution.value, solution.exact) == (pytest.approx(values[0] + rest, rel=1e-9), True)
+    assert bellman.score(mdp, solution.policy, "mean").value == pytest.approx(solution.value, rel=1e-9)
