@@ -116,10 +116,9 @@ def read_ids(sheet: Sheet, *roles: str, wildcards: bool = False) -> tuple[tuple[
         column, row = divmod((index == position).argmax(), len(sheet.lines))
         return sheet.error(row, f"{roles[column]} is {shorten(found[position])}{message}.")
 
-    if found.dtype == object:
-        order = _in_order(found.tolist(), refuse, skipped=EVERY if wildcards else None)
-    else:
-        order = np.argsort(found)
+    order = (
+        _in_order(found.tolist(), refuse, EVERY if wildcards else None) if found.dtype == object else found.argsort()
+    )
     place = np.full(len(found), -1)
     place[order] = np.arange(len(order))
     return tuple(found[order].tolist()), np.split(place[index], len(roles))
@@ -156,10 +155,10 @@ def to_id(cell: object) -> Id:
     return float(value) if repr(float(value)) == text else text
 
 
-def id_value(item: Id) -> int | Decimal | None:
+def id_value(item: Id) -> Decimal | None:
     """The number that an id spells, if it spells one."""
     if isinstance(item, int):
-        return item
+        return Decimal(item)
     return Decimal(str(item).translate(_TYPOGRAPHY)) if _NUMERIC_ID.fullmatch(str(item)) else None
 
 

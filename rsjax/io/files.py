@@ -12,7 +12,7 @@ import shutil
 import uuid
 import zipfile
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import IO
 
@@ -23,7 +23,8 @@ import pandas as pd
 from rsjax.core import InputError, TooLargeError, format_bytes, memory_budget
 
 _ENCODINGS = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"]
-_COMPRESSED = {rb"\x1f\x8b": gzip.open, rb"BZh\d1AY": bz2.open, rb"\xfd7zXZ": lzma.open}  # By their first bytes.
+# Each kind of compression, by a file's first bytes.
+_COMPRESSED: dict[bytes, Callable] = {rb"\x1f\x8b": gzip.open, rb"BZh\d1AY": bz2.open, rb"\xfd7zXZ": lzma.open}
 LONG_NUMBER = 10**11  # From here on a spreadsheet shows, and saves again, a whole number in E notation.
 _NOISE = 1e-14  # The relative error that some dozens of operations in float64 can leave.
 _MONTHS = "jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec"

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import itertools
 import json
 import math
 import re
@@ -9,14 +10,14 @@ import tarfile
 import tempfile
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from rsjax.core import InputError, TooLargeError, memory_budget, unknown
 from rsjax.io.files import decode
 from rsjax.io.transitions import reachable
-from rsjax.mdp import MDP, Labels, Sense, Start, from_outcomes
+from rsjax.mdp import MDP, Id, Labels, Sense, Start, from_outcomes
 from rsjax.mdp.inputs import start_probabilities
 
 Storm = Any
@@ -27,6 +28,13 @@ _KINDS = re.compile(
     r"\b(mdp|dtmc|ctmc|ctmdp|ma|pomdp|pta|popta|smg|csg|tsg|lts|(?:non)?deterministic|probabilistic|stochastic)\b(?=\s+\w)"
 )
 _SYNONYMS = {"nondeterministic": "mdp", "probabilistic": "dtmc", "stochastic": "ctmc"}
+_VECTORS = {
+    "state-to-choices": "<i8",
+    "choice-to-branches": "<i8",
+    "branch-to-target": "<i8",
+    "branch-to-probability": "<f8",
+    "actions/choices/values": "<u4",
+}
 
 
 def is_prism(content: bytes) -> bool:
@@ -38,6 +46,31 @@ def is_prism(content: bytes) -> bool:
 def is_jani(content: bytes) -> bool:
     """Whether a file is a JANI model."""
     return b"{" in content[:100] and b'"jani-version"' in content.replace(b"\0", b"")
+
+
+class _Graph(NamedTuple):
+    """An explored model. The first five vectors have an entry for each outcome, and the last two for each state."""
+
+    state: np.ndarray
+    action: np.ndarray
+    to: np.ndarray
+    probability: np.ndarray
+    paid: np.ndarray
+    labels: Labels
+    initial: list[int]
+    ends: np.ndarray  # Where an episode ends.
+    safe: np.ndarray  # Where an action may lead.
+
+    def mdp(self, start: np.ndarray, **options: Any) -> MDP:
+        """The part that safe actions can reach from the `start` before an episode ends."""
+        pair = self.state * len(self.labels.actions) + self.action
+        kept = ~self.ends[self.state] & ~np.isin(pair, pair[~self.safe[self.to]])
+        live = reachable(self.state[kept], self.to[kept], start > 0)
+        state, action, to, probability, paid = (vector[kept & live[self.state]] for vector in self[:5])
+        index, (used, action) = live.cumsum() - 1, np.unique(action, return_inverse=True)
+        options["states"] = list(itertools.compress(self.labels.states, live))
+        options["actions"] = [self.labels.actions[at] for at in used]
+        return from_outcomes(index[state], action, index[to], probability, paid, start=start[live], **options)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -74,47 +107,45 @@ class Description:
                 f"is a condition on the variables, or one of the labels: {', '.join(self.labels) or 'it has none'}."
             )
         with _storm(self.name) as storm:
-            built, question = self._explore(storm, goal, params or {})
-            ends = np.zeros(built.nr_states, bool)
-            if goal is not None:
-                condition = question.get_raw_formula().subformula.subformula
-                ends[list(storm.model_checking(built, condition).get_truth_values_vector())] = True
-                if not ends.any():
-                    raise InputError(f"{self.name} can reach no state in which the goal {goal} holds; correct it.")
-            ends[list(built.labeling.get_states("deadlock"))] = True
-            safe = np.ones(built.nr_states, bool)
-            if until_goal and sense == "cost":  # As in PRISM, missing the goal costs infinitely much.
-                safe = np.isin(np.arange(len(safe)), list(storm.analysis.compute_prob01_states(built, question)[1]))
-            arrays = _arrays(storm, built)
-            states, first = self._state_names(built), list(built.initial_states)
-            owner = np.repeat(np.arange(len(states)), np.diff(arrays["state-to-choices"]))
-            actions, action = self._action_names(built, owner, arrays["origin"])
-            paid = _amounts(built.reward_models[structure], owner)
-            del built
-        begins = start_probabilities(self._start(start, states, first), Labels(states, actions))
-        if not safe[begins > 0].all():
+            # As in PRISM, missing the goal costs infinitely much.
+            graph = self._graph(storm, goal, params or {}, must_arrive=until_goal and sense == "cost", paying=structure)
+        begins = start_probabilities(self._start(start, graph.labels.states, graph.initial), graph.labels)
+        if not graph.safe[begins > 0].all():
             raise InputError(
                 f"no policy of {self.name} is sure to reach the goal {goal}, so the cost until then is infinite. Add "
                 "the states in which it fails to the goal, or give a horizon."
             )
-
-        choice = np.repeat(np.arange(len(owner)), np.diff(arrays["choice-to-branches"]))
-        to, probability = arrays["branch-to-target"], arrays["branch-to-probability"]
-        if self.chain:
-            probability = probability / np.bincount(owner)[owner[choice]]
-        pair = owner[choice] if self.chain else choice
-        kept = ~ends[owner[choice]] & (np.bincount(pair, ~safe[to]) == 0)[pair]
-        live = reachable(owner[choice[kept]], to[kept], begins > 0)
-        kept &= live[owner[choice]]
-        choice, index = choice[kept], live.cumsum() - 1
-        if not len(choice):
+        if graph.ends[begins > 0].all():
             raise InputError(f"{self.name} starts in a state in which the goal holds, or that has no action.")
-        used, action = np.unique(action[choice], return_inverse=True)
-        ids = {"states": [states[at] for at in np.flatnonzero(live)], "actions": [actions[at] for at in used]}
-        outcomes = index[owner[choice]], action, index[to[kept]], probability[kept], paid[choice]
-        return from_outcomes(*outcomes, horizon=horizon, start=begins[live], sense=sense, **ids, **options)
+        return graph.mdp(begins, horizon=horizon, sense=sense, **options)
 
-    def _start(self, start: Start, states: tuple[str, ...], initial: list[int]) -> Start:
+    def _graph(
+        self, storm: Storm, goal: str | None, params: Mapping[str, object], *, must_arrive: bool, paying: str
+    ) -> _Graph:
+        """The model's states and outcomes, with the amounts of the reward structure `paying`."""
+        built, question = self._explore(storm, goal, params)
+
+        def mask(states: Storm) -> np.ndarray:
+            return np.bincount(np.fromiter(states, int), minlength=built.nr_states) > 0
+
+        condition = question.get_raw_formula().subformula.subformula
+        ends = mask(() if goal is None else storm.model_checking(built, condition).get_truth_values_vector())
+        if goal is not None and not ends.any():
+            raise InputError(f"{self.name} can reach no state in which the goal {goal} holds; correct it.")
+        ends |= mask(built.labeling.get_states("deadlock"))
+        safe = mask(storm.analysis.compute_prob01_states(built, question)[1]) if must_arrive else ~mask(())
+        first_choice, first_outcome, to, probability, origin = _vectors(storm, built)
+        owner = np.repeat(np.arange(built.nr_states), np.diff(first_choice))
+        choice = np.repeat(np.arange(built.nr_choices), np.diff(first_outcome))
+        if self.chain:
+            probability = probability / np.diff(first_choice)[owner[choice]]
+        actions, action = (("step",), 0 * owner) if self.chain else _action_names(built, owner, origin)
+        paid, labels = _amounts(built.reward_models[paying], owner), Labels(self._state_names(built), actions)
+        return _Graph(
+            owner[choice], action[choice], to, probability, paid[choice], labels, list(built.initial_states), ends, safe
+        )
+
+    def _start(self, start: Start, states: tuple[Id, ...], initial: list[int]) -> Start:
         """The start as `from_outcomes` takes it. Text may name only some variables, and in any order."""
         if isinstance(start, str):
             parts = [f" {part} " for part in "".join(start.split()).split("&")]
@@ -206,25 +237,6 @@ class Description:
                 columns.append(np.array(texts, object)[index].tolist())
         return tuple(map(" & ".join, zip(*columns, strict=True))) or ("true",)
 
-    def _action_names(self, built: Storm, owner: np.ndarray, origin: np.ndarray) -> tuple[tuple[str, ...], np.ndarray]:
-        """The names of the actions, and each choice's index among them. `origin` numbers the sets of commands.
-
-        A choice is called by its label. Its commands, as module.number, serve where it has none or where a state has
-        two choices with that label.
-        """
-        if self.chain:
-            return ("step",), np.zeros(len(owner), int)
-        _, examples, origin = np.unique(origin, return_index=True, return_inverse=True)
-        commands = [" ".join(_commands(built.choice_origins, choice)) for choice in examples]
-        labels = [" ".join(built.choice_labeling.get_labels_of_choice(choice)) for choice in examples]
-        names = [label or own for label, own in zip(labels, commands, strict=True)]
-        pair = owner * len(names) + np.unique(names, return_inverse=True)[1][origin]
-        _, pair, counts = np.unique(pair, return_inverse=True, return_counts=True)
-        for index in np.unique(origin[counts[pair] > 1]):
-            names[index] = f"{labels[index]} ({commands[index]})"
-        actions, index = np.unique(names, return_inverse=True)
-        return tuple(actions.tolist()), index[origin]
-
 
 def read_prism(content: bytes, name: str) -> Description:
     """A file in the PRISM language."""
@@ -234,7 +246,7 @@ def read_prism(content: bytes, name: str) -> Description:
     )
     chain = _is_chain(keyword[1] if keyword else "mdp", name)
     with _storm(name) as storm, tempfile.TemporaryDirectory() as folder:
-        text = re.sub(r"\b(dtmc|probabilistic|nondeterministic)\b", "mdp", text) if keyword else f"mdp {text}"
+        text = re.sub(r'\b(dtmc|probabilistic|nondeterministic)\b(?!")', "mdp", text) if keyword else f"mdp {text}"
         (path := Path(folder, "model")).write_text(text, encoding="utf-8")
         model = storm.parse_prism_program(path, simplify=False)
     declared = ["".join(found) for found in re.findall(r"(\w+)\s*:\s*(?:\[|bool\b|int\b)|=\s*(\w+)\s*[,\]]", text)]
@@ -306,28 +318,39 @@ def _storm(name: str) -> Iterator[Storm]:
         stormpy.developer.set_log_level(level)
 
 
-def _arrays(storm: Storm, built: Storm) -> dict[str, np.ndarray]:
-    """The vectors of a model. They come through a UMB archive, since stormpy hands out one entry at a time."""
+def _vectors(storm: Storm, built: Storm) -> list[np.ndarray]:
+    """The `_VECTORS` of a model. They come through a UMB archive, since stormpy hands out one entry at a time."""
     options = storm.io.UmbExportOptions()
     options.compression, options.allow_choice_origins_as_actions = storm.io.CompressionMode.NO_COMPRESSION, True
     with tempfile.TemporaryDirectory() as folder:
         storm.io.export_to_umb(built, path := Path(folder, "model.umb"), options=options)
         with tarfile.open(path) as archive:
             files = {item.name: file.read() for item in archive if (file := archive.extractfile(item))}
-    types = {
-        "state-to-choices": "<i8",
-        "choice-to-branches": "<i8",
-        "branch-to-target": "<i8",
-        "branch-to-probability": "<f8",
-    }
-    arrays = {key: np.frombuffer(files[f"{key}.bin"], dtype) for key, dtype in types.items()}
-    return arrays | {"origin": np.frombuffer(files["actions/choices/values.bin"], "<u4")}
+    return [np.frombuffer(files[f"{name}.bin"], dtype) for name, dtype in _VECTORS.items()]
 
 
 def _amounts(structure: Storm, owner: np.ndarray) -> np.ndarray:
     """What each choice pays: the reward of its state, and that of its action."""
     paid = np.array(structure.state_rewards)[owner] if structure.has_state_rewards else np.zeros(len(owner))
     return paid + structure.state_action_rewards if structure.has_state_action_rewards else paid
+
+
+def _action_names(built: Storm, owner: np.ndarray, origin: np.ndarray) -> tuple[tuple[str, ...], np.ndarray]:
+    """The names of the actions, and each choice's index among them. `origin` numbers the sets of commands.
+
+    A choice is called by its label. Its commands, as module.number, serve where it has none or where a state has
+    two choices with that label.
+    """
+    _, examples, origin = np.unique(origin, return_index=True, return_inverse=True)
+    commands = [" ".join(_commands(built.choice_origins, choice)) for choice in examples]
+    labels = [" ".join(built.choice_labeling.get_labels_of_choice(choice)) for choice in examples]
+    names = [label or own for label, own in zip(labels, commands, strict=True)]
+    pair = owner * len(names) + np.unique(names, return_inverse=True)[1][origin]
+    _, pair, counts = np.unique(pair, return_inverse=True, return_counts=True)
+    for index in np.unique(origin[counts[pair] > 1]):
+        names[index] = f"{labels[index]} ({commands[index]})"
+    actions, index = np.unique(names, return_inverse=True)
+    return tuple(actions.tolist()), index[origin]
 
 
 def _commands(origins: Storm, choice: int) -> list[str]:

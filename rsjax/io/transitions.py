@@ -128,7 +128,7 @@ def mdp_of(
     A state in which episodes only ever end becomes terminal. If an episode can also start in it or pass through it,
     the outcomes that end there go to an added state instead: "terminated", or a copy that keeps its terminal reward.
     """
-    columns = {**outcomes, "next_state": outcomes["next_state"].copy()}
+    columns: dict[str, Any] = {**outcomes, "next_state": outcomes["next_state"].copy()}
     state, next_state, possible = columns["state"], columns["next_state"], columns["probability"] > 0
     if not (ends := columns.pop("terminated").astype(bool) & possible).any():
         return from_outcomes(**columns, **vars(labels), start=start, terminal_reward=terminal_reward, **options)
@@ -148,7 +148,9 @@ def mdp_of(
         options["start"] = np.pad(first, (0, len(copied)))
     if terminal_reward is not None:
         options["terminal_reward"] = np.append(amounts, np.where(copied < 0, 0, amounts[copied]))
-    return from_outcomes(**columns, **vars(labels) | {"states": ids}, terminal=terminal, **options)
+    return from_outcomes(
+        **columns, states=ids, actions=labels.actions, sense=labels.sense, terminal=terminal, **options
+    )
 
 
 def reachable(source: np.ndarray, target: np.ndarray, first: np.ndarray) -> np.ndarray:

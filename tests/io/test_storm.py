@@ -9,35 +9,11 @@ import pytest
 
 import rsjax
 from rsjax import InputError, TooLargeError
+from tests.io.models import ROAD
 from tests.io.outcomes import outcomes, start, terminal
 
 pytest.importorskip("stormpy")
 
-ROAD = """// A détour, for this mdp or a ctmc.
-mdp
-const double jam;
-const int far = 2;
-formula there = x=far;
-module road
-  x : [0..3] init 0;
-  late : bool init false;
-  [fast] x=0 -> jam : (x'=1) & (late'=true) + 1-jam : (x'=far);
-  [slow] x=0 -> (x'=far);
-  [] x=1 -> (x'=far);
-  [] x=far -> (x'=3);
-endmodule
-label "home" = there;
-label "never" = x=0 & late;
-rewards "minutes"
-  [fast] true : 10;
-  [slow] true : 16;
-  x=1 : 30;
-  [] x=1 : 0.5;
-endrewards
-rewards
-  true : 1;
-endrewards
-"""
 ASKED = {"goal": "home", "cost": "minutes", "params": {"jam": 0.1}}
 FIRST, JAM, HOME, LATE = "x=0 & late=false", "x=1 & late=true", "x=2 & late=false", "x=2 & late=true"
 EXPECTED = {
