@@ -7,6 +7,7 @@ import os
 import re
 import tempfile
 import textwrap
+import time
 import warnings
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -17,6 +18,7 @@ import pandas as pd
 
 from rsjax import bellman, io
 from rsjax.bellman.planners import markov_planner
+from rsjax.cli.decision import first_action, listed, name_of, policy_in_words
 from rsjax.core import InputError, RsjaxWarning, TooLargeError
 from rsjax.core.numerics import digest
 from rsjax.io.files import write_csv
@@ -26,7 +28,8 @@ from rsjax.plot import layout
 from rsjax.plot import solution as pictures
 from rsjax.risk import Mean, RiskMeasure, form_of
 
-_MOST_STARTS = 8
+_SHARES = (0.01, 0.05, 0.5, 0.95, 0.99)
+_LEAST_SECONDS = 2  # For the comparison with the best mean, which otherwise gets as long as the answer took.
 _LIMITS = {"time": "time (--seconds)", "memory": "memory (--memory)", "method": "a sharper method"}
 # The files that --out writes once, and those that it writes for each risk measure.
 _SHARED = ("summary.csv", "summary.json", "comparison.png")
@@ -42,11 +45,23 @@ class Answer(NamedTuple):
 
 
 def answer(
-    spec: str, problem: MDP, risk: RiskMeasure, rivals: Mapping[str, Policy], *, frontier: bool, **accuracy: Any
+    spec: str,
+    problem: MDP,
+    risk: RiskMeasure,
+    rivals: Mapping[str, Policy],
+    *,
+    frontier: bool,
+    explain: bool,
+    **accuracy: Any,
 ) -> Answer:
-    """Solve `problem`, and score the user's own policies. With `frontier`, trace that too if `risk` is a CVaR."""
+    """Solve `problem`, and score the user's own policies.
+
+    With `frontier`, trace that too if `risk` is a CVaR. With `explain`, find some quantiles and what caution gains.
+    """
+    began = time.monotonic()
     solution, form, curve = bellman.solve(problem, risk, **accuracy), form_of(risk), None
-    mdp = solution.mdp
+    mdp, taken = solution.mdp, time.monotonic() - began
+    limits = {name: accuracy[name] for name in ("seconds", "memory") if name in accuracy}
     data: dict[str, Any] = {
         "risk": spec,
         "description": solution.risk.describe(),
@@ -58,13 +73,22 @@ def answer(
         "unfinished": solution.unfinished,
         "horizon": None if mdp.infinite_horizon else mdp.horizon,
         "discount": mdp.discount,
-        "resolution": mdp.lattice.step if solution.rounded or mdp.lattice.exact else None,
+        "resolution": solution.resolution,
         "rounded": solution.rounded,
         "start": [{"state": state, "probability": chance} for state, chance in _starts(mdp)],
         "terminal": _terminal(mdp),
+        "first_actions": [{"state": state, "action": action} for state, action in solution.first_actions.items()],
     }
+    if explain and (quantiles := solution.quantiles(_SHARES)) is not None:
+        data["quantiles"] = {f"{share:g}": float(value) for share, value in zip(_SHARES, quantiles, strict=True)}
+    if (
+        explain
+        and not form.is_mean
+        and (seconds := min(max(taken, _LEAST_SECONDS), limits.get("seconds", math.inf) - taken)) > 0
+    ):
+        data |= _risk_neutral(problem, risk, limits | {"seconds": seconds})
     if scores := {
-        name: _figures(bellman.score(problem, own, risk), bellman.score(problem, own, Mean()).value)
+        name: _figures(bellman.score(problem, own, risk, **limits), bellman.score(problem, own, Mean(), **limits).value)
         for name, own in rivals.items()
     }:
         data |= {"scored": next(iter(scores.values())), "scores": scores}
@@ -82,6 +106,16 @@ def answer(
     return Answer(solution, curve, data)
 
 
+def _risk_neutral(problem: MDP, risk: RiskMeasure, limits: Mapping[str, Any]) -> dict[str, object]:
+    """How a policy with the best mean fares under `risk`. Nobody asked for it, so it neither warns nor fails."""
+    try:
+        with warnings.catch_warnings(action="ignore", category=RsjaxWarning):
+            neutral = bellman.solve(problem, Mean(), progress=False, **limits)
+            return {"risk_neutral": _figures(bellman.score(problem, neutral.policy, risk, **limits), neutral.mean)}
+    except InputError:  # Its entropic risk may be infinite, for one.
+        return {}
+
+
 def _figures(result: bellman.Solution | bellman.Score, mean: float) -> dict[str, float | None]:
     bounds = {"value": result.value, "lower": result.lower, "upper": result.upper}
     known = {name: float(x) + 0.0 if x is not None and math.isfinite(x) else None for name, x in bounds.items()}
@@ -89,40 +123,45 @@ def _figures(result: bellman.Solution | bellman.Score, mean: float) -> dict[str,
 
 
 def describe_problem(source: str, mdp: MDP) -> str:
-    """The sizes, the start and every terminal state: a mistyped id looks like one."""
+    """The sizes, the start and the terminal states: a mistyped id looks like one."""
     discount = f", discount {mdp.discount:g}" if mdp.discount < 1 else ""
     horizon = "no horizon" if mdp.infinite_horizon else f"horizon {mdp.horizon}"
     costs = mdp.labels.sense == "cost"
     sense = "costs are minimised, and the worst are the costliest" if costs else "rewards are maximised"
     counts, starts = {"state": mdp.num_states, "action": mdp.num_actions}, _starts(mdp)
     sizes = ", ".join(f"{count:,} {name}{'s' * (count > 1)}" for name, count in counts.items())
-    named = [_id(state) + (f" ({chance:.3g})" if len(starts) > 1 else "") for state, chance in starts[:_MOST_STARTS]]
-    more = f", and {len(starts) - _MOST_STARTS:,} more" if len(starts) > _MOST_STARTS else ""
+    named = [name_of(state) + (f" ({chance:.3g})" if len(starts) > 1 else "") for state, chance in starts]
     return "\n".join(
         [
             f"{source}: {sizes}, {horizon}{discount}; {sense}",
-            _line("start", ", ".join(named) + more),
-            _line("terminal", ", ".join(map(_id, _terminal(mdp))) or "none"),
+            _line("start", listed(named)),
+            _line("terminal", listed([name_of(state) for state in _terminal(mdp)]) or "none"),
         ]
     )
 
 
 def describe(found: Answer) -> str:
     """An answer in words."""
-    solution, lattice, sense = found.solution, found.solution.mdp.lattice, found.solution.sense
+    solution, sense = found.solution, found.solution.sense
     limit = f"; wider than was asked, for lack of {_LIMITS[solution.limit]}" if solution.limit else ""
-    markov = solution.policy.is_markov
     lines = [
         f"{found.data['risk']}: {solution.risk.describe()}",
         _line("value", _bounded(found.data, "the optimum and this policy's true value lie") + limit),
         _line("mean", f"{solution.mean:.7g}"),
-        _line("policy", "Markov" if markov else f"may depend on the {sense} so far"),
-        _line("method", solution.method),
     ]
+    if quantiles := found.data.get("quantiles"):
+        lines.append(_line("quantiles", ", ".join(f"{float(share):.0%}: {x:.7g}" for share, x in quantiles.items())))
+    if "risk_neutral" in found.data:
+        lines.append(_line("caution", _describe_caution(found.data)))
+    lines.append(_line("first", first_action(solution)))
+    lines += [_line("" if index else "policy", rule) for index, rule in enumerate(policy_in_words(solution))]
+    lines.append(_line("method", solution.method))
     if solution.unfinished is not None:
         lines.append(_line("horizon", f"it comes before a terminal state with probability {solution.unfinished:.4g}"))
     if solution.rounded:
-        rounded = f"{'discounted ' * (solution.mdp.discount < 1)}{sense}s go to multiples of {lattice.step:g}"
+        rounded = (
+            f"{'discounted ' * (solution.mdp.discount < 1)}{sense}s go to multiples of {solution.mdp.lattice.step:g}"
+        )
         spared = "the value and the mean are" if markov_planner(solution.risk) else "the mean above is"
         lines.append(_line("rounding", f"{rounded} (--resolution); {spared} not rounded"))
     for name, score in found.data.get("scores", {}).items():
@@ -131,6 +170,30 @@ def describe(found: Answer) -> str:
     if "frontier" in found.data:
         lines += _describe_frontier(found.data["frontier"])
     return "\n".join(lines)
+
+
+def _describe_caution(own: Mapping[str, Any]) -> str:
+    """What the policy gains over one with the best mean, unless the brackets are too wide to tell."""
+    other = own["risk_neutral"]
+    gain = (own["value"] - other["value"]) * (1 if own["sense"] == "reward" else -1)
+    text = f"a policy with the best mean gets {other['value']:.7g}"
+    if any(figures[side] is None for figures in (own, other) for side in ("lower", "upper")):
+        return text
+    width, noise = max(figures["upper"] - figures["lower"] for figures in (own, other)), 1e-9 * abs(own["value"])
+    if max(gain, width) <= noise:
+        return "gains nothing: a policy with the best mean is just as good"
+    if gain <= width:
+        return f"gains less than the bracket's width of {width:.3g}, if anything: {text}"
+    return f"gains {gain:.5g}, and costs {abs(own['mean'] - other['mean']):.5g} of the mean: {text}"
+
+
+def compare(found: Sequence[Answer]) -> str:
+    """A table of the best policies and the scored ones, with a column for each risk measure and for the mean."""
+    rows: dict[str, dict[str, float]] = {f"best for {item.data['risk']}": {} for item in found}
+    for data in (item.data for item in found):
+        for name, figures in {f"best for {data['risk']}": data, **data["scores"]}.items():
+            rows.setdefault(name, {}).update({data["risk"]: figures["value"], "mean": figures["mean"]})
+    return pd.DataFrame.from_dict(rows, "index").loc[list(rows)].to_string(float_format="{:.7g}".format, na_rep="")
 
 
 def _describe_frontier(rows: Sequence[Mapping[str, Any]]) -> list[str]:
@@ -164,11 +227,6 @@ def _starts(mdp: MDP) -> list[tuple[Id, float]]:
 
 def _terminal(mdp: MDP) -> list[Id]:
     return [mdp.labels.states[index] for index in np.flatnonzero(mdp.terminal)]
-
-
-def _id(item: Id) -> str:
-    text = str(item)
-    return text if text.isprintable() and "," not in text else repr(text)
 
 
 def _line(name: str, text: str) -> str:

@@ -4,6 +4,7 @@ import contextlib
 import inspect
 import json
 import math
+import os
 import tomllib
 from collections.abc import Sequence
 from pathlib import Path
@@ -19,7 +20,7 @@ Examples:
   rsjax solve machine.csv --horizon inf --discount 0.8 --risk cvar:0.1 --tolerance 0.5%
   rsjax solve consensus.prism --goal finished --cost steps --param K=16 --risk cvar:0.1
   rsjax solve gym:FrozenLake-v1 --param map_name=8x8 --risk cvar:0.5 --json
-  rsjax solve machine-replacement --risk cvar:0.1 --score my_rules.csv
+  rsjax solve machine-replacement --risk cvar:0.1 --score today=rules.csv --score bold=other.csv
 """
 
 
@@ -84,8 +85,13 @@ def _horizon(text: str) -> float:
 @click.option(
     "--score",
     multiple=True,
-    metavar="FILE",
+    metavar="[NAME=]FILE",
     help="Also score this policy: a saved .npz, or a table with the columns state and action. Repeatable.",
+)
+@click.option(
+    "--explain/--no-explain",
+    default=None,
+    help="Find some quantiles, and what caution gains over the best mean. On by default, except with --json alone.",
 )
 @click.option("--json", "as_json", is_flag=True, help="Print only a JSON list, with one object for each SPEC.")
 @click.option("--out", type=Path, metavar="DIR", help="Write the policies, tables and plots here.")
@@ -104,27 +110,40 @@ def solve(
     measures, frontier, overwrite = list(map(risk.parse, specs)), options.pop("frontier"), options.pop("overwrite")
     if frontier and not any(risk.form_of(measure).is_cvar for measure in measures):
         raise InputError("--frontier trades the mean against a CVaR; add one, such as --risk cvar:0.1.")
-    frontier = out is not None if frontier is None else frontier
+    frontier, explain = out is not None if frontier is None else frontier, options.pop("explain")
+    explain = out is not None or not as_json if explain is None else explain
     # An option that was given goes to `load` if that takes it, and otherwise to `solve`.
     options["params"] = dict(map(_parameter, options["params"]))
     loading = {name: options.pop(name) for name in inspect.signature(io.load).parameters if name in options}
     accuracy = {name: value for name, value in options.items() if value is not None}
     mdp = as_mdp(io.load(source, **loading))
-    rivals = {path: io.load_policy(path, mdp) for path in score}
+    rivals = {name: io.load_policy(path, mdp) for name, path in _named(score).items()}
     if out is not None:
         answers.reserve(out, measures, overwrite=overwrite)
     if not as_json:
         click.echo(answers.describe_problem(source, mdp))
     found = []
     for spec, measure in zip(specs, measures, strict=True):
-        found.append(answers.answer(spec.strip(), mdp, measure, rivals, frontier=frontier, **accuracy))
+        found.append(answers.answer(spec.strip(), mdp, measure, rivals, frontier=frontier, explain=explain, **accuracy))
         if not as_json:
             click.echo(f"\n{answers.describe(found[-1])}")
     if as_json:
         click.echo(json.dumps([item.data for item in found], indent=2, allow_nan=False))
+    elif rivals:
+        click.echo(f"\n{answers.compare(found)}")
     if out is not None:
         written = answers.write(out, found, {name: bellman.evaluate(mdp, own) for name, own in rivals.items()})
         click.echo(f"\nWrote to {out}:\n" + "\n".join(f"  {name}" for name in written), err=as_json)
+
+
+def _named(texts: Sequence[str]) -> dict[str, str]:
+    """The files of the --score options by their names. One that is given none is called by its path."""
+    named: dict[str, str] = {}
+    for text in texts:
+        name, path = text.split("=", 1) if "=" in text.strip("=") and not os.path.lexists(text) else (text, text)
+        if named.setdefault(name, path) != path:
+            raise InputError(f"--score gives the name {name!r} to two files; give each its own.")
+    return named
 
 
 def _parameter(text: str) -> tuple[str, object]:

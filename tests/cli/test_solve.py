@@ -1,4 +1,5 @@
 import json
+import re
 
 import pandas as pd
 import pytest
@@ -8,6 +9,7 @@ import rsjax
 from rsjax.agents import KINDS
 from rsjax.cli import main
 from rsjax.envs import PROBLEMS
+from tests.io.models import ROAD
 
 # The history example in costs: the best CVaR at 0.1 is a cost of 1000, and the best mean a gain of 16,300.
 COSTS = """From;Action;To;Probability;Cost
@@ -110,6 +112,69 @@ def test_every_score_option_is_scored(folder):
     assert found["scored"] == found["scores"]["wait.csv"]
     summary = pd.read_csv(folder / "out" / "summary.csv")
     assert summary.loc[0, ["scored_value", "scored2_value"]].tolist() == pytest.approx([-3800, -16300])
+
+
+def test_named_strategies_are_compared_in_one_table(folder):
+    for name, action in {"wait": "wait", "a=b": "=gamble"}.items():
+        (folder / f"{name}.csv").write_text(f"state,action\nchoice,{action}\n")
+    text = solve(f"{BASE} --risk cvar:0.1 --risk mean --score today=wait.csv --score a=b.csv").stdout
+    assert [" ".join(line.split()) for line in text.splitlines()[-5:]] == [
+        "cvar:0.1 mean",
+        "best for cvar:0.1 1000 -5300",
+        "best for mean -16300",
+        "today 5000 -3800",
+        "a=b.csv 8000 -16300",
+    ]
+    assert "to two files" in solve(f"{BASE} --risk mean --score x=wait.csv --score x=a=b.csv", 2).stderr
+
+
+def test_the_answer_shows_the_decision():
+    safe, neutral = solve(f"{BASE} --risk cvar:0.1 --risk mean").stdout.split("\n\n")[1:]
+    assert "policy    in choice: wait if the cost so far is at most -5000, else =gamble\n" in safe
+    assert "quantiles 1%: -15000, 5%: -15000, 50%: -5000, 95%: -5000, 99%: 15000\n" in safe
+    assert "gains 7000, and costs 11000 of the mean" in safe
+    assert ("policy    in choice: =gamble\n" in neutral, "caution" in neutral) == (True, False)
+
+
+def test_a_policy_with_no_horizon_is_put_in_words():
+    text = solve("costs.csv --horizon inf --start start --risk cvar:0.1").stdout
+    [bound] = re.findall(r"in choice: wait if the cost so far is at most (\S+), else =gamble\n", text)
+    assert -5000 <= float(bound) < 5000
+
+
+def test_a_rule_that_changes_with_the_step_says_when(folder):
+    rows = ["0,save,0,1,1", "0,spend,1,1,2.5"]
+    (folder / "save.csv").write_text("\n".join(["state,action,next_state,probability,reward", *rows]))
+    text = " ".join(solve("save.csv --horizon 4 --risk mean").stdout.split())
+    assert "in 0, at steps 0 to 2: save in 0, at step 3: spend" in text
+
+
+def test_a_large_model_gets_its_first_action_and_a_short_list_of_terminal_states(folder):
+    rows = ["0,far,1,1,2", *(f"0,near,{end},0.002,1" for end in range(1, 501))]
+    (folder / "wide.csv").write_text("\n".join(["state,action,next_state,probability,cost", *rows]))
+    text = solve("wide.csv --horizon inf --risk cvar:0.1").stdout
+    assert ("first     near\n" in text, "gains nothing" in text, len(text) < 1500) == (True, True, True)
+    assert re.search(r"and \d+\s+more", text)
+
+
+def test_a_gain_within_the_bracket_is_not_claimed():
+    assert "gains less than the bracket's width" in solve(f"{BASE} --risk cvar:0.1 --resolution 9000").stdout
+
+
+def test_json_alone_computes_no_distribution(monkeypatch):
+    monkeypatch.setattr(rsjax.bellman.Solution, "distribution", property(lambda _: pytest.fail("it was read")))
+    [found], [explained] = as_json(f"{BASE} --risk cvar:0.1"), as_json(f"{BASE} --risk cvar:0.1 --explain")
+    assert found["first_actions"] == [{"state": "start", "action": "wait"}]
+    assert explained.keys() - found.keys() == {"quantiles", "risk_neutral"}
+    assert (explained["quantiles"]["0.5"], explained["risk_neutral"]["value"]) == pytest.approx((-5000, 8000))
+
+
+def test_a_prism_model_is_solved_from_its_source(folder):
+    pytest.importorskip("stormpy")
+    (folder / "road.prism").write_text(ROAD)
+    found = as_json("road.prism --goal home --cost minutes --param jam=0.1 --risk mean --risk cvar:0.2")
+    assert [item["value"] for item in found] == pytest.approx([10 + 0.1 * 30.5, 16])
+    assert [item["first_actions"][0]["action"] for item in found] == ["fast", "slow"]
 
 
 def test_characters_that_the_font_lacks_get_one_warning(folder):
