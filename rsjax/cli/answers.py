@@ -18,6 +18,7 @@ import pandas as pd
 
 from rsjax import bellman, io
 from rsjax.bellman.planners import markov_planner
+from rsjax.bellman.solvers.base import DEFAULT_SECONDS
 from rsjax.cli.decision import first_action, listed, name_of, policy_in_words
 from rsjax.core import InputError, RsjaxWarning, TooLargeError
 from rsjax.core.numerics import digest
@@ -29,7 +30,7 @@ from rsjax.plot import solution as pictures
 from rsjax.risk import Mean, RiskMeasure, form_of
 
 _SHARES = (0.01, 0.05, 0.5, 0.95, 0.99)
-_LEAST_SECONDS = 2  # For the comparison with the best mean, which otherwise gets as long as the answer took.
+_SECONDS = 2  # For the quantiles. The comparison with the best mean gets this, or as long as the answer took.
 _LIMITS = {"time": "time (--seconds)", "memory": "memory (--memory)", "method": "a sharper method"}
 # The files that --out writes once, and those that it writes for each risk measure.
 _SHARED = ("summary.csv", "summary.json", "comparison.png")
@@ -79,14 +80,11 @@ def answer(
         "terminal": _terminal(mdp),
         "first_actions": [{"state": state, "action": action} for state, action in solution.first_actions.items()],
     }
-    if explain and (quantiles := solution.quantiles(_SHARES)) is not None:
-        data["quantiles"] = {f"{share:g}": float(value) for share, value in zip(_SHARES, quantiles, strict=True)}
-    if (
-        explain
-        and not form.is_mean
-        and (seconds := min(max(taken, _LEAST_SECONDS), limits.get("seconds", math.inf) - taken)) > 0
-    ):
-        data |= _risk_neutral(problem, risk, limits | {"seconds": seconds})
+    if explain and (left := limits.get("seconds", DEFAULT_SECONDS) - taken) > 0:
+        if (quantiles := solution.quantiles(_SHARES, min(_SECONDS, left / 3))) is not None:
+            data["quantiles"] = {f"{share:g}": float(value) for share, value in zip(_SHARES, quantiles, strict=True)}
+        if not form.is_mean:
+            data |= _risk_neutral(problem, risk, limits | {"seconds": min(max(taken, _SECONDS), left / 3)})
     if scores := {
         name: _figures(bellman.score(problem, own, risk, **limits), bellman.score(problem, own, Mean(), **limits).value)
         for name, own in rivals.items()
@@ -193,7 +191,7 @@ def compare(found: Sequence[Answer]) -> str:
     for data in (item.data for item in found):
         for name, figures in {f"best for {data['risk']}": data, **data["scores"]}.items():
             rows.setdefault(name, {}).update({data["risk"]: figures["value"], "mean": figures["mean"]})
-    return pd.DataFrame.from_dict(rows, "index").loc[list(rows)].to_string(float_format="{:.7g}".format, na_rep="")
+    return pd.DataFrame.from_dict(rows, "index").loc[list(rows)].to_string(float_format=" {:.7g}".format, na_rep="")
 
 
 def _describe_frontier(rows: Sequence[Mapping[str, Any]]) -> list[str]:

@@ -58,7 +58,7 @@ def policy_in_words(solution: bellman.Solution) -> list[str]:
         table["end"] = table.get(f"{sense}_so_far_to", 0)
     choices = dict(zip(mdp.labels.states, np.max(mdp.allowed.sum(-1), axis=0), strict=True))
     rules = {
-        name_of(state): (list(_rules(rows, quantity)), rows)
+        name_of(state): (list(_rules(rows, quantity, endless=mdp.infinite_horizon)), rows)
         for state, rows in table.groupby("state", sort=False)
         if choices[state] > 1
     }
@@ -71,13 +71,14 @@ def policy_in_words(solution: bellman.Solution) -> list[str]:
     return [*lines, *notes] if lines else ["there is no choice to make"]
 
 
-def _rules(rows: pd.DataFrame, quantity: str) -> Iterator[str]:
-    """One state's rules. Steps in a row that have the same rule share one."""
+def _rules(rows: pd.DataFrame, quantity: str, *, endless: bool) -> Iterator[str]:
+    """One state's rules. Steps in a row that have the same rule share one. If `endless`, the last lasts."""
     steps = rows.groupby("step") if "step" in rows else [(0, rows)]
     rules = [(step, _rule(part, quantity)) for step, part in steps]
     spans = [(rule, [step for step, _ in alike]) for rule, alike in itertools.groupby(rules, lambda pair: pair[1])]
     for rule, span in spans:
         when = f", at step {span[0]}" if len(span) == 1 else f", at steps {span[0]} to {span[-1]}"
+        when = f", from step {span[0]} on" if endless and span is spans[-1][1] else when
         yield f"{when * (len(spans) > 1)}: {rule}"
 
 
