@@ -15,12 +15,12 @@ from rsjax.bellman.planners import markov_planner, single, single_risk
 from rsjax.bellman.planners.base import check_fits, evaluation_bytes
 from rsjax.bellman.planners.entropic import hinges_on_underflow
 from rsjax.bellman.solvers import choose
-from rsjax.bellman.solvers.base import DEFAULT_SECONDS, Accuracy, Found, Request, name_of, value_of
+from rsjax.bellman.solvers.base import DEFAULT_SECONDS, Accuracy, Found, Request, following, name_of, value_of
 from rsjax.bellman.solvers.chains import until_the_end
 from rsjax.bellman.solvers.lattice import allow_for_rounding, on_lattice
 from rsjax.bellman.solvers.layering import distribution_of
 from rsjax.core import InputError, RsjaxWarning, TooLargeError, check_memory, is_traced, memory_budget
-from rsjax.core.numerics import at_step_on_host, digest, new_views, once_on_host, to_host
+from rsjax.core.numerics import digest, new_views, once_on_host, to_host
 from rsjax.core.user_code import current_code, user_parts
 from rsjax.mdp import (
     MDP,
@@ -36,7 +36,6 @@ from rsjax.mdp import (
 )
 from rsjax.mdp.model import MOST_STEPS, require_horizon
 from rsjax.mdp.reach import rounding_error, without_penalties
-from rsjax.mdp.rows import Rows
 from rsjax.operators import forward_push
 from rsjax.operators.host_push import TrueDistribution, push_on_host
 from rsjax.operators.push import prepare_push
@@ -168,25 +167,7 @@ def _score_markov(mdp: MDP, policy: Policy, rules: np.ndarray, risk: RiskMeasure
         if mdp.discount == 1 or (steps := int(math.log(_NEGLIGIBLE, mdp.discount)) + 1) > MOST_STEPS:
             return _score_distribution(mdp, policy, risk, accuracy)
         mdp, rules = mdp._with_rows(mdp._rows, horizon=steps), rules[np.minimum(np.arange(steps), len(rules) - 1)]
-    return choose(Request(_following(mdp, rules, accuracy.memory), risk, accuracy, scoring=True)).score()
-
-
-def _following(mdp: MDP, rules: np.ndarray, memory: int) -> MDP:
-    """The MDP whose one action does what the [T, S] actions or [T, S, A] probabilities do. It has no lattice."""
-    rows, parts, size = mdp._rows, [], 0
-    for step in range(steps := max(len(rules), rows.steps)):
-        chances = (table := rows.at(step)).chances(at_step_on_host(rules, step))
-        # A state that is never reached may have a rule for an action that it lacks.
-        chances[table.first_row[:-1]] += np.bincount(table.state, chances) <= 0
-        widths, index = table.outcomes(taken := np.flatnonzero(chances > 0))
-        check_memory(
-            "the outcomes of the policy", size := size + 40 * len(index), "Use a shorter horizon.", budget=memory
-        )
-        probability = np.repeat(chances[taken], widths) * table.probability[index]
-        parts.append((np.bincount(table.state[taken], widths), table.to[index], probability, table.reward[index]))
-    state = np.arange(steps * mdp.num_states)
-    only = Rows.of(mdp.num_states, state, 0 * state, *map(np.concatenate, zip(*parts, strict=True)))
-    return mdp._with_rows(only, labels=dataclasses.replace(mdp.labels, actions=(0,)))
+    return choose(Request(following(mdp, rules, accuracy.memory), risk, accuracy, scoring=True)).score()
 
 
 def _score_distribution(mdp: MDP, policy: Policy, risk: RiskMeasure, accuracy: Accuracy) -> Found:

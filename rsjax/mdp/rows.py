@@ -9,7 +9,7 @@ import scipy
 
 from rsjax.core import check_memory
 
-NEEDS_NO_TABLES = "The mean needs no such tables, and neither does the CVaR of whole rewards with no discount."
+NEEDS_NO_TABLES = "The mean, CVaR and mean-CVaR need no such tables."
 _ADVICE = f"Use fewer states, fewer distinct actions or fewer steps. {NEEDS_NO_TABLES}"
 
 

@@ -78,3 +78,16 @@ def sparse(states, actions=4, outcomes=5, **options):
     random, (state, action, _) = np.random.default_rng(0), np.indices((states, actions, outcomes)).reshape(3, -1)
     chance, to = random.dirichlet(np.ones(outcomes), actions * states).ravel(), random.integers(states, size=len(state))
     return from_outcomes(state, action, to, chance, random.random(actions * states).repeat(outcomes), **options)
+
+
+def until_a_goal(seed, count=5):
+    """It has free cycles and a random start. A potential makes some amounts negative."""
+    random, sense = np.random.default_rng(seed), ("cost", "reward")[seed % 2]
+    state, action, outcome = np.indices((count, 3, 3)).reshape(3, -1)
+    to = np.where((outcome == 2) & (action == 0), count, random.integers(count, size=len(state)))
+    amount = random.integers(1, 5, len(state)) * (random.random(len(state)) < 0.4)
+    amount *= (action == 0) | (sense == "cost")  # A cycle that never ends must not pay.
+    potential = np.append(random.integers(-3, 4, count), 0) * (seed % 3 == 0)
+    chance, start = random.dirichlet([2, 2, 3], 3 * count).ravel(), [0.5, 0.3, 0.2, *[0] * (count - 2)]
+    amount = 0.25 * (amount + potential[state] - potential[to])
+    return from_outcomes(state, action, to, chance, amount, horizon=math.inf, sense=sense, start=start)

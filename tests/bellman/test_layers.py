@@ -14,23 +14,10 @@ from rsjax.bellman import solvers
 from rsjax.bellman.solvers.layers import Layers
 from rsjax.mdp import MDP, from_outcomes
 from tests.bellman.brute_force import all_laws, played_law, random_mdp
-from tests.bellman.models import from_rows, sparse
+from tests.bellman.models import from_rows, sparse, until_a_goal
 from tests.risk.definitions import cvar, mean
 
 pytestmark = pytest.mark.usefixtures("quick_compile")
-
-
-def until_a_goal(seed, count=5):
-    """Most steps are free, so there are free cycles. A potential makes some amounts negative, and the start is random."""
-    random, sense = np.random.default_rng(seed), ("cost", "reward")[seed % 2]
-    state, action, outcome = np.indices((count, 3, 3)).reshape(3, -1)
-    to = np.where((outcome == 2) & (action == 0), count, random.integers(count, size=len(state)))
-    amount = random.integers(1, 5, len(state)) * (random.random(len(state)) < 0.4)
-    amount *= (action == 0) | (sense == "cost")  # A cycle that never ends must not pay.
-    potential = np.append(random.integers(-3, 4, count), 0) * (seed % 3 == 0)
-    chance, start = random.dirichlet([2, 2, 3], 3 * count).ravel(), [0.5, 0.3, 0.2, *[0] * (count - 2)]
-    amount = 0.25 * (amount + potential[state] - potential[to])
-    return from_outcomes(state, action, to, chance, amount, horizon=math.inf, sense=sense, start=start)
 
 
 def by_value_iteration(mdp, tau, weight):
@@ -180,16 +167,16 @@ def test_one_wide_row_does_not_widen_the_others(tmp_path):
     tracemalloc.start()
     mdp = with_a_reset(40_000, 20)
     usual, first_peak = rsjax.solve(mdp, "mean", memory="30MB"), tracemalloc.get_traced_memory()[1]
-    careful, peak = rsjax.solve(mdp, "cvar:0.4", memory="400MB"), tracemalloc.get_traced_memory()[1]
+    careful, peak = rsjax.solve(mdp, "cvar:0.4", memory="500MB"), tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert first_peak < 3e7
-    assert peak < 4e8
+    assert peak < 5e8
     assert (usual.value, careful.value, careful.exact) == pytest.approx((0.75, 1.625, True))
     assert bellman.score(mdp, usual.policy, "cvar:0.4").lower == pytest.approx(1.625)
     assert (usual.distribution.probs.tolist(), usual.rounded) == ([0.5, 0.25, 0.25], False)
     io.save_policy(tmp_path / "policy.npz", usual.policy, mdp)
     assert io.policy_table(mdp, usual.policy).query("step == 3").visit_probability.sum() == pytest.approx(1)
-    with pytest.raises(TooLargeError, match="The mean needs no such tables"):
+    with pytest.raises(TooLargeError, match="need no such tables"):
         rsjax.solve(mdp, "entropic:1")
 
 

@@ -7,12 +7,13 @@ from scipy.stats import binom
 
 import rsjax
 from rsjax import InputError, RsjaxWarning, TablePolicy, bellman, io, plot, risk
-from rsjax.bellman.solvers.base import Accuracy
+from rsjax.bellman.solvers.base import Accuracy, Request
 from rsjax.bellman.solvers.means import Neutral
 from rsjax.bellman.solvers.shortfall import BudgetGrid, Pass
 from rsjax.mdp import BudgetPolicy, rollout
 from rsjax.operators.host_push import push_points
 from rsjax.risk.forms import Tail
+from tests.backends import using
 from tests.bellman import models
 from tests.bellman.brute_force import all_laws, played_law, random_mdp
 from tests.risk.definitions import MEASURES, cvar, mean, only_quick
@@ -36,7 +37,7 @@ def put():
 
 @pytest.mark.usefixtures("quick_compile")
 @pytest.mark.parametrize("discount", only_quick([0.9], [1, 0.9, 0.3]))
-def test_the_bounds_hold_on_any_grid_however_coarse_or_misplaced(discount):
+def test_the_bounds_hold_on_any_grid_however_coarse_or_misplaced(discount, backend):
     for seed in range(25):
         random, mdp = np.random.default_rng(seed), irrational(seed, discount)
         tau, weight = random.choice([0.01, 0.1, 0.5, 0.9]), random.choice([1, 0.5])
@@ -50,6 +51,23 @@ def test_the_bounds_hold_on_any_grid_however_coarse_or_misplaced(discount):
             for distribution in distributions
         )
         assert found.lower - 1e-9 <= played <= optimum + 1e-9 <= min(found.upper, other_upper) + 2e-9, seed
+
+
+@pytest.mark.usefixtures("quick_compile", "kernels")
+@pytest.mark.parametrize(("discount", "aligned"), [(0.8, False), (1, False), (1, True)])
+@pytest.mark.slow
+def test_a_step_of_the_kernels_is_that_of_the_jax_forms(discount, aligned):
+    mdp = Request(models.until_a_goal(6).replace(discount=discount), risk.Mean(), Accuracy.of()).ending
+    random, grid, found = np.random.default_rng(0), BudgetGrid(0.25 if aligned else 0.07, -20, 32, aligned), []
+    rows = np.maximum(np.arange(-20, 12), 0) + random.uniform(-2, 9, (6, 1)) + random.normal(size=(6, 32))
+    for backend in ("native", "jax"):
+        with using(backend), jax.enable_x64(True):
+            step = Pass(mdp, Neutral.of(mdp), Tail(0.2, 0.9), grid, 1e-3, Accuracy.of())
+            move, kept = step._moves(0)[1], (np.zeros((6, step.cells), np.int32), np.full((2, 6, step.cells), 30.0))
+            uppers = [*step._upper_step(rows, move, None), *step._upper_step(rows, move, kept)]
+            found.append([step._lower_step(rows, move), *uppers, kept[1]])
+    for kernel, twin in zip(*found, strict=True):
+        assert kernel == pytest.approx(np.asarray(twin), abs=1e-11)
 
 
 @pytest.mark.usefixtures("quick_compile")

@@ -63,6 +63,10 @@ class Planner(Node):
         """The bytes needed to plan and to keep this many policies. By default, those of `maximise_utility`."""
         return recursion_bytes(mdp, None, policies)
 
+    def _until(self, deadline: float) -> "Planner":
+        """The planner that settles for a wider bracket at this `time.monotonic`, if it can."""
+        return self
+
     def _break_ties(self, mdp: MDP, risk: Any, found: Plan, probs: np.ndarray, weight: float) -> TablePolicy | None:
         """The policy that is best once the mean has this tiny weight, or None. `probs` is the return under `found`."""
         return None

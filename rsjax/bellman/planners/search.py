@@ -13,10 +13,13 @@ A search is a generator that yields penalties and is sent the best responses to 
 models then advance together, through one compiled program.
 """
 
+import copy
 import dataclasses
 import heapq
 import itertools
+import math
 import operator
+import time
 from collections.abc import Generator, Iterable, Iterator
 from typing import Any, TypeAlias
 
@@ -128,7 +131,11 @@ class _Search:
 class SearchPlanner(Planner):
     """A planner that asks for many best responses. A subclass gives the steps of the search."""
 
-    _most_work, _aimed_work = 3e9, 3e8
+    _most_work, _aimed_work, _deadline = 3e9, 3e8, math.inf
+
+    def _until(self, deadline: float) -> Planner:
+        vars(hurried := copy.copy(self))["_deadline"] = deadline
+        return hurried
 
     def plan(self, mdp: MDP, risk: RiskMeasure) -> Plan:
         return member(self._plan_stack(as_stack(mdp), risk), 0)
@@ -161,6 +168,7 @@ class SearchPlanner(Planner):
             asked = [(index, penalty) for index, penalties in waiting.items() for penalty in penalties]
             rows = (row for part, _ in batches(asked) for row in zip(*map(np.asarray, part), strict=True))
             for index, penalties in list(waiting.items()):
+                searches[index].recursions *= time.monotonic() < self._deadline
                 try:
                     waiting[index] = steps[index].send([Response(*next(rows)) for _ in penalties])
                 except StopIteration:

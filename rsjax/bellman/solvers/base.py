@@ -15,12 +15,12 @@ from rsjax.bellman.solvers.chains import surely_ending
 from rsjax.bellman.solvers.layering import distribution_of
 from rsjax.bellman.solvers.means import CLOSED, Neutral, refuse_paying_cycles
 from rsjax.core import InputError, check_memory, check_number, memory_budget
-from rsjax.core.numerics import digest
+from rsjax.core.numerics import at_step_on_host, digest
 from rsjax.core.user_code import unkeyed
 from rsjax.mdp import MDP, Distribution, EndlessPolicy, Lattice, Policy, TablePolicy, action_dtype
 from rsjax.mdp.policies.base import visits
 from rsjax.mdp.reach import without_penalties
-from rsjax.mdp.rows import NEEDS_NO_TABLES
+from rsjax.mdp.rows import NEEDS_NO_TABLES, Rows
 from rsjax.operators.host_push import TrueDistribution
 from rsjax.risk import RiskMeasure, form_of
 from rsjax.risk.base import current_value
@@ -39,6 +39,7 @@ class Accuracy:
     deadline: float
     memory: int
     progress: bool | None
+    seconds: float  # From the start to the deadline.
 
     @classmethod
     def of(
@@ -58,7 +59,7 @@ class Accuracy:
         if not 0 < number < np.inf:
             raise InputError(f'tolerance is {tolerance!r}; give a positive width, such as 5, or a share, such as "1%".')
         widths = (0.0, number / 100) if relative else (number, 0.0)
-        return cls(*widths, time.monotonic() + seconds, memory_budget(memory), progress)
+        return cls(*widths, time.monotonic() + seconds, memory_budget(memory), progress, seconds)
 
     def width(self, value: float, distribution: TrueDistribution) -> float:
         """The widest bracket that will do."""
@@ -104,6 +105,16 @@ class Found:
         with contextlib.suppress(TimeoutError):
             return vars(self).get("distribution") or self._push(_ROUGH_EFFORT, deadline)
         return None
+
+    def in_time(self, accuracy: Accuracy, effort: float = 1.0) -> TrueDistribution:
+        """The distribution, or once time has run out a rougher one. With a horizon, every step is followed."""
+        if "distribution" in vars(self):
+            return self.distribution
+        effort = min(effort, _ROUGH_EFFORT) if accuracy.limit(0, 0) else effort
+        returns = self._push(effort, accuracy.last_moment() if self.mdp.infinite_horizon else math.inf)
+        if returns.exact or (effort == 1 and not returns.guessed):
+            self.distribution = returns
+        return returns
 
     def estimate(self, risk: RiskMeasure, accuracy: Accuracy) -> None:
         """Take the value from a rough distribution, within the bracket."""
@@ -212,15 +223,21 @@ class Request:
         mdp = self.given
         return surely_ending(mdp, refuse_paying_cycles) if mdp.infinite_horizon and mdp.discount == 1 else mdp
 
+    @property
+    def fits(self) -> bool:
+        """Whether there is room to work on the padded arrays."""
+        return not self.given._is_large or _BYTES_AN_ENTRY * math.prod(self.given._shape) <= self.accuracy.memory
+
     @functools.cached_property
     def mdp(self) -> MDP:
         """The MDP for work on its padded arrays. It also lacks the actions that a huge penalty forbids."""
-        size = _BYTES_AN_ENTRY * math.prod(shape := self.given._shape)
-        what = "for {}, tables of {:,} states with {:,} actions of up to {:,} outcomes".format(
-            self.risk.spec, *shape[1:]
-        )
-        if self.given._is_large:
-            check_memory(what, size, f"Allow more memory. {NEEDS_NO_TABLES}", budget=self.accuracy.memory)
+        if not self.fits:
+            shape = self.given._shape
+            what = "{} needs tables of {:,} states, {:,} actions and {:,} outcomes, which".format(
+                self.risk.spec, *shape[1:]
+            )
+            size, advice = _BYTES_AN_ENTRY * math.prod(shape), f"Allow more memory. {NEEDS_NO_TABLES}"
+            check_memory(what, size, advice, budget=self.accuracy.memory)
         return self.ending if self.scoring or self.given.infinite_horizon else self._lighter()
 
     def _lighter(self) -> MDP:
@@ -299,6 +316,24 @@ class Solver:
     def optimum(self) -> Found:
         """Like `solve`, where only the optimum matters. The bracket then need not hold the policy's own value."""
         return self.solve()
+
+
+def following(mdp: MDP, rules: np.ndarray, memory: int) -> MDP:
+    """The MDP whose one action does what the [T, S] actions or [T, S, A] probabilities do. It has no lattice."""
+    rows, parts, size = mdp._rows, [], 0
+    for step in range(steps := max(len(rules), rows.steps)):
+        chances = (table := rows.at(step)).chances(at_step_on_host(rules, step))
+        # A state that is never reached may have a rule for an action that it lacks.
+        chances[table.first_row[:-1]] += np.bincount(table.state, chances) <= 0
+        widths, index = table.outcomes(taken := np.flatnonzero(chances > 0))
+        check_memory(
+            "the outcomes of the policy", size := size + 40 * len(index), "Use a shorter horizon.", budget=memory
+        )
+        probability = np.repeat(chances[taken], widths) * table.probability[index]
+        parts.append((np.bincount(table.state[taken], widths), table.to[index], probability, table.reward[index]))
+    state = np.arange(steps * mdp.num_states)
+    only = Rows.of(mdp.num_states, state, 0 * state, *map(np.concatenate, zip(*parts, strict=True)))
+    return mdp._with_rows(only, labels=dataclasses.replace(mdp.labels, actions=(0,)))
 
 
 def policy_of(mdp: MDP, actions: np.ndarray) -> TablePolicy | EndlessPolicy:

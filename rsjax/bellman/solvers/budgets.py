@@ -8,9 +8,11 @@ import jax
 import numpy as np
 
 from rsjax.bellman.solvers.base import (
+    GRACE,
     Found,
     Request,
     Solver,
+    following,
     name_of,
     noise_of,
     policy_of,
@@ -18,18 +20,20 @@ from rsjax.bellman.solvers.base import (
     scale_of,
     value_of,
 )
-from rsjax.bellman.solvers.means import CLOSED
+from rsjax.bellman.solvers.means import CLOSED, Neutral
 from rsjax.bellman.solvers.shortfall import STEP_WORK, BudgetGrid, Pass
-from rsjax.core import check_memory
+from rsjax.bellman.solvers.sweeps import has_kernels
+from rsjax.core import TooLargeError, check_memory
 from rsjax.core.numerics import at_step_on_host
 from rsjax.mdp import MDP
 from rsjax.mdp.reach import exact_step
-from rsjax.operators.host_push import TrueDistribution, push_points
+from rsjax.operators.host_push import TrueDistribution
 from rsjax.risk.forms import Tail
 
 # Work is counted in outcomes times grid points. Work that is cheap goes on past the tolerance, down to _FINE.
 _FIRST_WORK, _CHEAP_WORK, _FINE = 1e8, 1.5e9, 1e-3
 _FEWEST_POINTS, _MOST_FIRST_POINTS, _MOST_POINTS = 64, 2048, 2**20
+_SECONDS = 3e-9  # For a unit of work on the first grid, with its two distributions.
 _GROWTH, _CHEAP_GROWTH = 2, 4  # The factor by which the points grow from one grid to the next.
 _SPARE = 7  # The points of a grid that lie outside its window.
 _MOST_ALIGNING = 4  # A grid may have this many times the points, if the rewards then lie on it.
@@ -53,30 +57,40 @@ class OnBudgets(Solver):
     def accepts(self) -> bool:
         return self.tail is not None
 
+    @property
+    def mdp(self) -> MDP:
+        """A large MDP keeps its huge penalties, since finding them needs the padded arrays."""
+        return self.request.ending if self.request.given._is_large else self.request.mdp
+
     def find(self) -> Found:
-        mdp, neutral = self.mdp, self.request.neutral
-        plain = self.request.neutral_answer()
-        plain.distribution = rough = push_points(mdp, plain.policy, _ROUGH_EFFORT, plain.to_go)
-        estimate = value_of(self.risk, rough)
+        mdp, accuracy = self.mdp, self.accuracy
+        if not mdp.infinite_horizon and accuracy.limit(
+            (seconds := _SECONDS * _work(mdp) * _FEWEST_POINTS) - 10 * GRACE, 0
+        ):
+            raise TooLargeError(f"the coarsest grid of budgets would take about {seconds:,.0f} s. Allow more seconds.")
+        neutral, plain = self.request.neutral, self.request.neutral_answer()
+        estimate = value_of(self.risk, rough := plain.in_time(accuracy, _ROUGH_EFFORT))
         if not self.tail.weight or (rough.exact and estimate >= plain.mean - noise_of(plain.mean, rough)):
             return plain
         found, grid = self._narrow(rough, estimate)
         lower, upper, limit = found.lower, found.upper, found.limit
-        found.value, plain.value = value_of(self.risk, found.distribution), estimate
-        if not rough.exact and found.value - (upper - lower) < plain.value <= upper:
-            plain.distribution = push_points(mdp, plain.policy, to_go=plain.to_go)
-            plain.value = value_of(self.risk, plain.distribution)
+        found.value, plain.value = value_of(self.risk, returns := found.in_time(accuracy)), estimate
+        if not rough.exact and found.value - (upper - lower) < plain.value <= upper and not accuracy.limit(0, 0):
+            plain.value = value_of(self.risk, rough := plain.in_time(accuracy))
         # An estimate above the optimum is less accurate than the bracket, and so cannot tell the two policies apart.
-        trusted = plain.distribution.exact or plain.value <= upper
-        if trusted and plain.value >= max(found.value, lower) - noise_of(found.value, plain.distribution):
-            found = plain
-            if not plain.distribution.exact and mdp.allowed.sum(-1).max() > 1:  # The lower bound must be its own.
-                only = mdp._with(allowed=neutral.action[..., None] == np.arange(mdp.num_actions))
+        trusted = rough.exact or plain.value <= upper
+        if trusted and plain.value >= max(found.value, lower) - noise_of(found.value, rough):
+            found, returns = plain, rough
+            if not rough.exact and len(mdp._rows.state) > mdp._rows.steps * mdp.num_states:  # It needs its own bound.
+                only = following(mdp, neutral.action, accuracy.memory)
+                own = Neutral.of(only)
                 with jax.enable_x64(True):
-                    lower = Pass(only, neutral, self.tail, grid, 0.0, self.accuracy).bracket().lower
-        value, lower = (found.value,) * 2 if found.distribution.exact else (min(max(found.value, lower), upper), lower)
+                    lower = Pass(only, own, self.tail, grid, 0.0, accuracy).bracket().lower
+        else:
+            found.mean = float(returns.atoms @ returns.probs)
+        value, lower = (found.value,) * 2 if returns.exact else (min(max(found.value, lower), upper), lower)
         found.value, found.lower, found.upper, found.limit = value, lower, upper, limit or "method"
-        if abs(upper - lower) <= _closed(value, plain.distribution, grid):
+        if abs(upper - lower) <= _closed(value, rough, grid):
             found.exactly(value)
         return found.certified(name_of(self.request.given), self.risk)
 
@@ -109,8 +123,8 @@ class OnBudgets(Solver):
             policy = policy_of(mdp, np.reshape(runs.action, runs.edge.shape)) if runs.is_markov else runs
             found = Found(mdp, policy, best.lower, best.lower, upper, to_go=neutral.to_go)
             if closed < gap <= (wanted if stalls > 1 else aim):  # Only now is the policy's own spread worth finding.
-                value = np.clip(value_of(self.risk, found.distribution), found.lower, found.upper)
-                wanted = most_wanted = accuracy.width(value, found.distribution)
+                value = np.clip(value_of(self.risk, returns := found.in_time(accuracy)), found.lower, found.upper)
+                wanted = most_wanted = accuracy.width(value, returns)
                 closed = max(closed, wanted)
             if gap <= closed:
                 return found, grid
@@ -186,13 +200,14 @@ def _grid(low: float, high: float, points: int, unit: float | None) -> BudgetGri
 def _work(mdp: MDP) -> float:
     """The work of one pass for each point of the grid."""
     steps = min(mdp.horizon, 5 / (1 - mdp.discount) if mdp.discount < 1 else 300 if mdp.infinite_horizon else math.inf)
-    return steps * float(np.count_nonzero(mdp.probability[0]) + 8 * mdp.num_states * mdp.num_actions)
+    return steps * (len((rows := mdp._rows).to) + 8 * len(rows.state)) / rows.steps
 
 
 def _bytes(mdp: MDP, points: int) -> float:
     """The rows of one step, the tables of outcomes, and two policies of a few runs for each step and state."""
     steps = 1 if mdp.infinite_horizon else mdp.horizon
-    return 8 * mdp.num_states * (points * (2 * mdp.num_actions + 24) + 12 * steps) + 160 * mdp.probability[0].size
+    padded = 0 if has_kernels() else 16 * mdp.num_states * mdp.num_actions * (points + 10 * mdp.num_outcomes)
+    return 8 * mdp.num_states * (points * 24 + 12 * steps) + 100 * len(mdp._rows.to) + padded
 
 
 def _best_on_sums(mdp: MDP, tail: Tail) -> float | None:

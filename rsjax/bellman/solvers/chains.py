@@ -52,12 +52,16 @@ def components(graph: "scipy.sparse.sparray") -> np.ndarray:
 
 
 def end_components(rows: Rows, usable: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The largest sets that usable actions can stay in and cross for ever: each state's label, and those actions."""
+    """The largest sets that usable actions can stay in and cross for ever: each state's set, and those actions.
+
+    A set is known by its last state.
+    """
     while True:
         label = components(graph_of(rows, rows.spread(usable)))
         inside = usable & rows.all(label[rows.to] == label[rows.source])
         if inside.sum() == usable.sum():
-            return label, inside
+            np.maximum.at(last := np.zeros_like(label), label, np.arange(len(label), dtype=label.dtype))
+            return last[label], inside
         usable = _without_dead_ends(rows, inside)
 
 
@@ -145,15 +149,12 @@ def without_surprise(rows: Rows, discount: float, values: np.ndarray) -> np.ndar
 
 
 def free_components(mdp: MDP, values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The sets in which an episode can circle and gain nothing: each state's label, and the [S, A] actions inside.
+    """The sets in which an episode can circle and gain nothing: each state's set, and the [R] actions inside.
 
     `values` are the best means. Counted from those, the states of a set are all worth the same.
     """
-    rows = mdp._rows
-    label, inside = end_components(
-        rows, without_surprise(rows, 1.0, values) & ~mdp.terminal[rows.state] & (mdp.discount == 1)
-    )
-    return label, rows.by_action(inside, mdp.num_actions)[0]
+    free = without_surprise(rows := mdp._rows, 1.0, values) & ~mdp.terminal[rows.state]
+    return end_components(rows, free & (mdp.discount == 1))
 
 
 def is_certain(mdp: MDP, values: np.ndarray, actions: np.ndarray) -> bool:

@@ -13,7 +13,7 @@ import numpy as np
 
 from rsjax.bellman.planners import plan, planner_for
 from rsjax.bellman.planners.base import check_fits, fitting_resolution, pass_work
-from rsjax.bellman.solvers.base import Found, Request, Solver, noise_of, policy_of, value_of
+from rsjax.bellman.solvers.base import DEFAULT_SECONDS, GRACE, Found, Request, Solver, noise_of, policy_of, value_of
 from rsjax.core import InputError
 from rsjax.core.numerics import once_on_host
 from rsjax.core.user_code import is_built_in, unkeyed
@@ -45,9 +45,11 @@ class OnLattice(Solver):
 
     def cost(self) -> float:
         """A resolution or a planner that the user chose is always used. Otherwise only an exact lattice is worth it."""
-        if not self.mdp.lattice.automatic or not is_built_in(type(self.planner)):
+        if not self.request.given._is_unrounded or not is_built_in(type(self.planner)):
             return 0.0
-        most = _QUICK_WORK if self.request.quick else self.planner._most_work
+        if not self.request.fits or (self.request.given._is_large and not exact_step(self.request.given)):
+            return math.inf
+        most = min(_QUICK_WORK if self.request.quick else self.planner._most_work, _work_in_time(self.request))
         if not is_exact(self.mdp) or pass_work(self.mdp) > most:
             return math.inf
         return self.planner.memory(self.mdp, self.risk) / self.accuracy.memory
@@ -61,7 +63,7 @@ class OnLattice(Solver):
         limit = None
         while limit is None:
             began = time.monotonic()
-            self.plan = once_on_host(self.planner.plan)(self.rounded, self.risk)
+            self.plan = once_on_host(self.planner._until(self.accuracy.deadline).plan)(self.rounded, self.risk)
             with unkeyed():
                 self.error = rounding_error(self.rounded)
             found = self._certify(self.plan.policy, value := float(self.plan.value))
@@ -82,7 +84,9 @@ class OnLattice(Solver):
         if (self.form.is_spectral or self.form.is_oce) and best_mean < found.upper - noise_of(found.value, first):
             found.upper = max(best_mean, found.value)  # None of these measures exceeds the mean.
         found.limit = limit or (
-            "method" if self.mdp.lattice.automatic and math.isfinite(found.upper - found.lower) else None
+            (self.accuracy.limit(0, 0) or "method")
+            if self.mdp.lattice.automatic and math.isfinite(found.upper - found.lower)
+            else None
         )
         return found
 
@@ -136,7 +140,7 @@ class OnLattice(Solver):
         lean = functools.partial(once_on_host(self.planner._break_ties), mdp, risk, self.plan, best.distribution.probs)
         noise = 1e-12 * (risk.monetary and resolved) * mdp.lattice.step + noise_of(best.value, best.distribution, 1e-12)
         neutral = cast(TablePolicy, policy_of(mdp, self.request.neutral.action))
-        for weight in (None, *_MEAN_WEIGHTS * resolved):
+        for weight in (None, *_MEAN_WEIGHTS * (resolved and not self.accuracy.limit(-GRACE, 0))):
             policy = neutral if weight is None else lean(weight)
             if policy is None:
                 break
@@ -159,13 +163,20 @@ def on_affordable_lattice(request: Request, policies: int = 1) -> MDP:
     mdp, planner, memory = request.mdp, planner_for(request.risk), request.accuracy.memory
     bytes_for = lambda mdp: planner.memory(mdp, request.risk, policies)  # noqa: E731
     if mdp.lattice.automatic:
-        if (work := pass_work(mdp)) > (planner._most_work if mdp.lattice.exact else planner._aimed_work):
-            factor = min(work / planner._aimed_work, mdp.lattice.span / _FEWEST_STEP_LEVELS)
+        most, aimed = (min(work, _work_in_time(request)) for work in (planner._most_work, planner._aimed_work))
+        if (work := pass_work(mdp)) > (most if mdp.lattice.exact else aimed):
+            factor = min(work / aimed, mdp.lattice.span / _FEWEST_STEP_LEVELS)
             mdp = _rounded_to(mdp, round_up(factor * mdp.lattice.step)) if factor > 1 else mdp
         if not mdp.lattice.exact and bytes_for(mdp) > memory and (step := fitting_resolution(mdp, bytes_for, memory)):
             mdp = _rounded_to(mdp, step)
     check_fits(mdp, bytes_for, memory)
     return mdp
+
+
+def _work_in_time(request: Request) -> float:
+    """The `pass_work` that fits in the request's seconds. The planners' own limits suit the default."""
+    seconds = request.accuracy.seconds
+    return max(seconds, GRACE) * _QUICK_WORK / _AIMED_SECONDS if seconds < DEFAULT_SECONDS else math.inf
 
 
 def on_lattice(mdp: MDP, policy: TablePolicy, risk: RiskMeasure, value: float | None = None) -> Found:

@@ -19,7 +19,7 @@ from rsjax.mdp.reach import exact_step
 from rsjax.mdp.rows import Rows, offsets, ranges
 from rsjax.operators.host_push import TrueDistribution, push_points, with_the_rest
 
-BYTES_AN_OUTCOME = 240  # While the graph is made.
+BYTES_AN_OUTCOME = 170  # While the graph is made.
 _MOST_RETURNS, _MOST_ENTRIES = 2**22, 5e7  # Of a distribution, and of the layers that it holds at once.
 _LAST_MASS, _LAST_ROUGH_MASS = 1e-15, 2e-3
 _CHUNK_SECONDS = 0.2
@@ -119,9 +119,7 @@ def _in_blocks(rows: Rows, move: np.ndarray) -> tuple[Graph, np.ndarray]:
     assert (label[order][rows.to] <= label[order][rows.source])[move == 0].all()
     inside, leader = rows.all(move == 0) & (rows.state > 0) & (sizes.max() > 1), np.arange(count, dtype=np.int32)
     if inside.any():
-        label, inside = chains.end_components(rows, inside)
-        np.maximum.at(last := np.zeros(count, np.int32), label, leader)
-        leader = last[label]
+        leader, inside = chains.end_components(rows, inside)
     return Graph(rows, move, first_node, leader, inside), order
 
 

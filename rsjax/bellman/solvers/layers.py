@@ -10,14 +10,13 @@ a charge on each action for the mean that it gives up.
 
 import functools
 import math
-import time
 from typing import cast
 
 import numpy as np
 
 from rsjax.bellman.planners import planner_for
 from rsjax.bellman.solvers import sweeps
-from rsjax.bellman.solvers.base import Found, Request, Solver, name_of, policy_of
+from rsjax.bellman.solvers.base import GRACE, Found, Request, Solver, name_of, policy_of
 from rsjax.bellman.solvers.layering import BYTES_AN_OUTCOME, Layering, chunks, steps_in_reach
 from rsjax.bellman.solvers.means import CLOSED, Improvement
 from rsjax.bellman.solvers.totals import Chain
@@ -66,17 +65,15 @@ class Layers(Solver):
         return Layering.of(self.request.ending, cast(float, self.unit), self.request.neutral.mean)
 
     def cost(self) -> float:
-        """A bracket from the grids of budgets is better than layers that cannot finish, if those grids fit."""
+        """A bracket from the grids of budgets is better than layers that cannot finish."""
         if (layering := self.layering) is None:
             return math.inf
-        if 200 * math.prod(self.request.given._shape) > self.accuracy.memory:
-            return 0.0
         layers = 2 * (layering.sign * self.request.neutral.mean / layering.unit - layering.least[-1])
         seconds = layers * (len(layering.graph.move) + 10) * _SECONDS_AN_OUTCOME
         seconds *= 1 if sweeps.has_kernels() else _TWIN_SLOWDOWN
-        left = min(self.accuracy.deadline - time.monotonic(), _QUICK_SECONDS if self.request.quick else math.inf)
+        left = min(self.accuracy.seconds, _QUICK_SECONDS if self.request.quick else math.inf)
         size = 16 * len(layering.place) * min(layers, layering.graph.move.max())
-        return max(seconds / max(left, 0.1), layers / _MOST_LAYERS, size / self.memory)
+        return max(seconds / max(left, GRACE), layers / _MOST_LAYERS, size / self.memory)
 
     def find(self) -> Found:
         mdp, neutral, layering, (tau, weight) = (

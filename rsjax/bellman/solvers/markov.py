@@ -117,9 +117,10 @@ class TwoReturns(Solver):
     method = "a recursion over states, since there are only two returns"
 
     def accepts(self) -> bool:
-        if self.request.given.infinite_horizon or self.request.scoring or not (mdp := self.mdp).lattice.automatic:
+        given = self.request.given
+        if given.infinite_horizon or self.request.scoring or not given._is_unrounded or not self.request.fits:
             return False
-        worthwhile = mdp.horizon * mdp.probability[0].size > _MANY_OUTCOMES or not is_resolved(mdp)
+        worthwhile = (mdp := self.mdp).horizon * mdp.probability[0].size > _MANY_OUTCOMES or not is_resolved(mdp)
         if not worthwhile or (step := exact_step(mdp)) is None:
             return False
         only_two = np.ptp(reachable_returns(mdp)) < 1.5 * step
@@ -195,7 +196,8 @@ class Undiscounted(_Exponential):
 
     def _plan(self, width: float) -> tuple[np.ndarray, float, float, float]:
         mdp, means, self.rows = self.mdp, self.neutral.value[0], self.mdp._rows
-        self.component, self.inside = free_components(mdp, means)
+        self.component, inside = free_components(mdp, means)
+        self.inside = self.rows.by_action(inside, mdp.num_actions)[0]
         self.tables = mdp.next_state[0], mdp.probability[0], mdp.reward[0], mdp.allowed[0] & ~self.inside
         self.most_sweeps = int(np.clip(_SWEEP_WORK / mdp.probability.size, _FEWEST_SWEEPS, MOST_STEPS))
         with jax.enable_x64(True):

@@ -16,9 +16,10 @@ smooth, c is of the order of the squared spacing, so the two bounds meet quadrat
 
 Beyond the grid a row goes on flat to the left and with slope 1 to the right. A lower row ends on Jensen's bound,
 (x − best mean)⁺. An upper row ends high enough that the action at its edge may serve for every budget beyond.
-Rows are in units of the grid's spacing.
+Rows are in units of the grid's spacing. Each step has a kernel in `native/src/layers.h`, and its JAX form is here.
 """
 
+import dataclasses
 import functools
 import math
 from concurrent.futures import ThreadPoolExecutor
@@ -31,11 +32,13 @@ import numpy as np
 from rsjax.bellman.solvers.base import Accuracy
 from rsjax.bellman.solvers.chains import free_components
 from rsjax.bellman.solvers.means import CLOSED, Neutral
+from rsjax.bellman.solvers.sweeps import call, has_kernels, struct_of
 from rsjax.core import Array, Scalar, jit
 from rsjax.core.numerics import add_up, at_step_on_host
 from rsjax.mdp import MDP, BudgetPolicy
 from rsjax.mdp.model import MOST_STEPS
 from rsjax.mdp.policies.true_rewards import Runs
+from rsjax.mdp.rows import Rows
 from rsjax.risk.forms import Tail
 
 STEP_WORK = 1e6  # What a step costs whatever its size, in outcomes times grid points.
@@ -44,13 +47,28 @@ _MOST_UNROLLED_OUTCOMES = 12
 
 
 class Move(NamedTuple):
-    """The outcomes of one step. Its arrays are [S, A, O], unless they say otherwise."""
+    """The outcomes of one step."""
 
-    next_state: Array
+    rows: Rows
+    shaped: np.ndarray  # [N]: r̃.
+    charge: np.ndarray  # [R]: what is added to an action's shortfall. It is inf for one that may not be taken.
+    mean: np.ndarray  # [S]: the best mean less the centre.
+
+    def padded(self) -> "_Padded":
+        """The same for the JAX forms."""
+        count = int(self.rows.action.max()) + 1
+        tables = (table[0] for table in dataclasses.replace(self.rows, reward=self.shaped).padded(count))
+        charge = np.full((self.rows.num_states, count), np.inf)
+        charge[self.rows.state, self.rows.action] = self.charge
+        return _Padded(next(tables), next(tables), next(tables), charge, self.mean)
+
+
+class _Padded(NamedTuple):
+    next_state: Array  # [S, A, O], as are the next two.
     probability: Array
-    shaped: Array  # r̃.
-    charge: Array  # [S, A]: what is added to an action's shortfall. It is inf for one that may not be taken.
-    mean: Array  # [S]: the best mean less the centre.
+    shaped: Array
+    charge: Array  # [S, A].
+    mean: Array
 
 
 class Cells(NamedTuple):
@@ -69,13 +87,9 @@ class Scaling(NamedTuple):
 
 
 @jit(static_argnums=0)
-def lower_step(
-    scaling: Scaling, grid: Array, following: Array, move: Move, allowance: Scalar, component: Array | None = None
+def _lower_step(
+    scaling: Scaling, grid: Array, following: Array, move: _Padded, allowance: Scalar, component: Array | None
 ) -> jax.Array:
-    """The [S, N] lower rows one step earlier. With an `allowance` of 0 the bends are ignored: that is interpolation.
-
-    States with one label in `component` share their least row.
-    """
     rows = following if scaling.discount == 1 else _rescaled(grid, following, scaling.discount, -1, allowance)
     rows = functools.reduce(jnp.minimum, jnp.unstack(_action_rows(scaling, rows, move, -1, allowance), axis=1))
     if component is not None:
@@ -89,25 +103,14 @@ def lower_step(
     return rows
 
 
-def upper_step(
-    scaling: Scaling, grid: Array, following: Array, move: Move, kept: Cells | None = None
-) -> tuple[Array, Cells]:
-    """The [S, N] upper rows one step earlier, and the cells of the policy whose shortfall they bound.
-
-    With `kept`, the cells that gave `following`, a cell changes only if that lowers it. The rows then bound the
-    shortfall of the policy that uses the same cells at every step. An action gives way only to one that is strictly
-    better, so a policy that ends never turns into one that circles for ever.
-    """
-    rows = np.asarray(following if scaling.discount == 1 else _rescaled(grid, following, scaling.discount, 1, 1.0))
-    # The least rows above these that never fall, and that never rise faster than slope 1. They bound the two tails.
-    less_slope = np.maximum.accumulate((rows - np.asarray(grid))[:, ::-1], 1)[:, ::-1]
-    return _upper_step(scaling, following, rows, (np.maximum.accumulate(rows, 1), less_slope + grid), move, kept)
-
-
 @jit(static_argnums=0)
 def _upper_step(
-    scaling: Scaling, following: Array, rows: Array, envelopes: tuple[Array, Array], move: Move, kept: Cells | None
+    scaling: Scaling, grid: Array, following: Array, move: _Padded, kept: Cells | None
 ) -> tuple[jax.Array, Cells]:
+    rows = jnp.asarray(following) if scaling.discount == 1 else _rescaled(grid, following, scaling.discount, 1, 1.0)
+    # The least rows above these that never fall, and that never rise faster than slope 1. They bound the two tails.
+    running = functools.partial(jax.lax.associative_scan, jnp.maximum, axis=1)
+    envelopes = running(rows), running(rows - grid, reverse=True) + grid
     q, last = _action_rows(scaling, rows, move, 1, 1.0), rows.shape[1] - 1
     for edge, envelope in zip((0, last), envelopes, strict=True):
         position = edge - move.shaped
@@ -134,7 +137,7 @@ def _where(better: jax.Array, new: Cells, old: Cells) -> Cells:
     return Cells(*(jnp.where(better, *pair) for pair in zip(new, old, strict=True)))
 
 
-def _action_rows(scaling: Scaling, rows: Array, move: Move, side: int, allowance: Scalar) -> jax.Array:
+def _action_rows(scaling: Scaling, rows: Array, move: _Padded, side: int, allowance: Scalar) -> jax.Array:
     """[S, A, N]: each action's shortfall, as a bound from above if `side` is 1, and from below if it is -1."""
     points, margin = rows.shape[1], rows.shape[1] + 3
     before, after = jnp.repeat(rows[:, :1], margin, 1), rows[:, -1:] + jnp.arange(1, margin + 1)
@@ -245,7 +248,8 @@ class Pass:
         price = tail.tau / tail.weight
         self.charges = (1 - tail.weight) * price, (1 - tail.weight + nudge) * price
         self.label, self.steps = f"{grid.points:,} budgets", 0
-        self.tables: list[Array] = [jnp.asarray(table[0]) for table in (mdp.next_state, mdp.probability, mdp.reward)]
+        self.rows, self.cells, self.native = mdp._rows, grid.points - (not grid.aligned), has_kernels()
+        self.scratch: dict[str, np.ndarray] = {}
 
     def bracket(self) -> Bracket:
         """Run the recursion for both bounds."""
@@ -265,7 +269,7 @@ class Pass:
         """Another upper bound on the optimum, after `bracket`. It is the better one if the return has heavy atoms."""
         rows: Array = self._jensen(self.steps)
         for step in self.accuracy.steps(range(self.steps)[::-1], self.label):
-            rows = self._lower(rows, self._move(step, self.charges[0]), 0.0)
+            rows = self._lower_step(rows, self._moves(step)[0], 0.0)
         return self._upper(rows) + self.noise_margin()
 
     def _to_the_horizon(self) -> Bracket:
@@ -279,35 +283,81 @@ class Pass:
         upper: Array = (beyond + np.hypot(beyond, deviation)) / 2  # Scarf's bound, from the mean and the variance.
         runs = [Runs.of(rule[:, None]) for rule in self.neutral.action[last:][::-1]]
         for step in self.accuracy.steps(range(last)[::-1], self.label):
-            lower, upper, cells = self._both(lower, upper, [self._move(step, charge) for charge in self.charges])
-            runs.append(Runs.of(np.asarray(cells.action)))
+            lower, upper, actions = self._both(lower, upper, self._moves(step))
+            runs.append(Runs.of(actions))
         return self._bracket(runs[::-1], upper, self._upper(lower))
 
     def _both(
-        self, lower: Array, upper: Array, moves: list[Move], kept: Cells | None = None
-    ) -> tuple[Array, Array, Cells]:
+        self, lower: Array, upper: Array, moves: list[Move], kept: tuple[np.ndarray, np.ndarray] | None = None
+    ) -> tuple[Array, Array, np.ndarray]:
         """One step of each bound, on two threads."""
-        lowered = self.beside.submit(self._lower, lower, moves[0])
-        upper, cells = jax.block_until_ready(upper_step(self.scaling, self.budgets, upper, moves[1], kept))
-        return lowered.result(), upper, cells
+        lowered = self.beside.submit(self._lower_step, lower, moves[0])
+        upper, actions = self._upper_step(upper, moves[1], kept)
+        return lowered.result(), upper, actions
+
+    def _lower_step(self, following: Array, move: Move, allowance: float = 1.0) -> Array:
+        """The [S, N] lower rows one step earlier. An `allowance` of 0 ignores the bends: that is interpolation."""
+        component = None
+        if self._free is not None:  # Circling at no cost would hold the lower rows down for ever.
+            component, inside = self._free  # A circle is as good as its best way out, so its states share a row.
+            move = move._replace(charge=np.where(inside, np.inf, move.charge))
+        if self.native:
+            return self._kernel("lower_step", following, move, allowance, move.mean, component)
+        with jax.enable_x64(True):  # A thread does not inherit this.
+            return np.asarray(_lower_step(self.scaling, self.budgets, following, move.padded(), allowance, component))
+
+    def _upper_step(
+        self, following: Array, move: Move, kept: tuple[np.ndarray, np.ndarray] | None
+    ) -> tuple[Array, np.ndarray]:
+        """The [S, N] upper rows one step earlier, and the action in each cell of the policy whose shortfall they bound.
+
+        `kept` are the actions and the two ends of the cells that gave `following`. With them, a cell changes, in
+        place, only if that lowers it. The rows then bound the shortfall of the policy that uses the same cells at every
+        step. An action gives way only to one that is strictly better, so a policy that ends never comes to circle.
+        """
+        actions, ends = kept or (np.empty((len(following), self.cells), np.int32), None)
+        if self.native:
+            return self._kernel("upper_step", following, move, actions, ends), actions
+        rows, cells = _upper_step(
+            self.scaling, self.budgets, following, move.padded(), kept and Cells(actions, *kept[1])
+        )
+        actions[:] = cells.action
+        if ends is not None:
+            ends[:] = cells[1:]
+        return rows, actions
+
+    def _kernel(self, name: str, following: Array, move: Move, *arguments: np.ndarray | float | None) -> np.ndarray:
+        states, points = following.shape
+        scratch = self.scratch.setdefault(name, np.empty((2 if name == "lower_step" else 6, states, points + 2)))
+        bound = struct_of(
+            move.rows, move.rows.action, move.shaped, move.charge, scratch, states, points, int(self.grid.aligned)
+        )
+        call(
+            name,
+            None,
+            bound,
+            following,
+            float(self.grid.first),
+            self.mdp.discount,
+            *arguments,
+            rows := np.empty_like(following),
+        )
+        return rows
 
     def _with_no_horizon(self) -> Bracket:
         """Iterate from below and from above. Each iterate is a bound, so this stops when they stop closing in."""
-        mdp, rule, rows = self.mdp, self.neutral.action[0], self.neutral.mdp._rows
-        moves = [self._move(0, charge) for charge in self.charges]
+        mdp, rows, moves = self.mdp, self.rows, self._moves(0)
         # Under the risk-neutral policy the shortfall is at most x⁺ plus the sum of all the shaped losses.
-        losses = np.asarray(moves[1].probability * jnp.maximum(-moves[1].shaped, 0)).sum(-1)
-        upper: Array = np.maximum(self.budgets, 0) + self.neutral.total(losses[rows.state, rows.action])[:, None] * (
-            1 + 1e-9
-        )
-        ends = (upper, upper) if self.scaling.aligned else (upper[:, :-1], upper[:, 1:])
-        cells = Cells(np.broadcast_to(rule[:, None], ends[0].shape).astype(np.int32), *ends)  # type: ignore[arg-type]
-        work = STEP_WORK + mdp.probability.size * self.grid.points
+        losses = self.neutral.total(rows.mean(np.maximum(-moves[1].shaped, 0)))
+        upper: Array = np.maximum(self.budgets, 0) + losses[:, None] * (1 + 1e-9)
+        actions = self.neutral.action[0, :, None].repeat(self.cells, 1).astype(np.int32)
+        kept = actions, np.stack([upper[:, : self.cells], upper[:, -self.cells :]])
+        work = STEP_WORK + len(rows.to) * self.grid.points
         fewest = 2 * self.neutral.total(np.ones(len(rows.state))) @ mdp.start
         lower: Array = self._jensen(0)
         bound, gaps, stride = math.inf, [math.inf] * 2, max(4, int(fewest) // 4)
         for self.steps in self.accuracy.steps(range(1, MOST_STEPS), self.label):  # noqa: B020
-            lower, upper, cells = self._both(lower, upper, moves, cells)
+            lower, upper, _ = self._both(lower, upper, moves, kept)
             if self.steps % stride == 0 or self.accuracy.limit(0, 0):
                 bound = min(bound, self._upper(lower))
                 gaps.append(gap := bound - self._best(upper)[0])
@@ -319,13 +369,13 @@ class Pass:
                 enough = wanted / 2 if self.steps * work > _MUCH_WORK else CLOSED * abs(bound) / 4
                 if settled or gap <= enough or self.accuracy.limit(0, 0):
                     break
-        return self._bracket([Runs.of(np.asarray(cells.action))], upper, bound)
+        return self._bracket([Runs.of(actions)], upper, bound)
 
     def _bracket(self, runs: list[Runs], rows: Array, upper: float) -> Bracket:
         mdp, grid = self.mdp, self.grid
         lower, threshold = self._best(rows)
         edge = grid.spacing * (self._centre(slice(len(runs))) + grid.first - grid.aligned / 2)
-        sizes = {"width": grid.spacing, "cells": grid.points - (not grid.aligned), "num_actions": mdp.num_actions}
+        sizes = {"width": grid.spacing, "cells": self.cells, "num_actions": mdp.num_actions}
         policy = BudgetPolicy._of(runs, edge, threshold=threshold, discount=mdp.discount, horizon=mdp.horizon, **sizes)
         return Bracket(policy, lower - self._rounding(rows), upper, self._shortfall(rows))
 
@@ -354,26 +404,23 @@ class Pass:
         beyond = self.budgets - self._mean(step)[:, None]
         return np.where(beyond > (0 if self.grid.aligned else -1), beyond, 0)
 
-    def _move(self, step: int, charge: float) -> Move:
-        mdp = self.mdp
-        tables = self.tables
-        if not mdp.stationary or (step == mdp.horizon - 1 and mdp.terminal_reward is not None):
-            tables = [*(at_step_on_host(t, step) for t in (mdp.next_state, mdp.probability)), mdp._rewards_at(step)]
-        states = np.array([self._centre(step), self._mean(step), self._centre(step + 1), self._mean(step + 1)])
-        return _shaped(tables, at_step_on_host(mdp.allowed, step), states, mdp.discount, self.grid.spacing, charge)
+    def _moves(self, step: int) -> list[Move]:
+        """The outcomes of a step with shaped rewards, for the lower and for the upper rows."""
+        mdp, rows, mean = self.mdp, self.rows.at(step), self._mean(step)
+        paid = mdp.terminal_reward is not None and step == mdp.horizon - 1
+        rewards = rows.reward + mdp.discount * np.asarray(mdp.terminal_reward)[rows.to] if paid else rows.reward
+        with np.errstate(over="ignore", invalid="ignore"):
+            shaped = rewards / self.grid.spacing + mdp.discount * self._centre(step + 1)[rows.to]
+            shaped = np.clip(shaped - self._centre(step)[rows.source], -1e280, 1e280)
+        given_up = np.maximum(
+            mean[rows.state] - rows.mean(shaped) - mdp.discount * (rows.matrix @ self._mean(step + 1)), 0
+        )
+        return [Move(rows, shaped, price * given_up, mean) for price in self.charges]
 
     @functools.cached_property
     def _free(self) -> tuple[np.ndarray, np.ndarray] | None:
         found = free_components(self.mdp, self.neutral.value[0]) if self.mdp.infinite_horizon else None
         return found if found is not None and found[1].any() else None
-
-    def _lower(self, rows: Array, move: Move, allowance: float = 1.0) -> jax.Array:
-        component = None
-        with jax.enable_x64(True):  # A thread does not inherit this.
-            if self._free is not None:  # Circling at no cost would hold the lower rows down for ever.
-                component, inside = self._free  # A circle is as good as its best way out.
-                move = move._replace(charge=jnp.where(inside, jnp.inf, move.charge))
-            return lower_step(self.scaling, self.budgets, rows, move, allowance, component).block_until_ready()
 
     def _shortfall(self, rows: Array) -> tuple[np.ndarray, np.ndarray]:
         """The thresholds at which the start's shortfall bends, and its values there, from the first step's rows."""
@@ -391,12 +438,3 @@ class Pass:
         (tau, weight), (thresholds, shortfall) = self.tail, self._shortfall(rows)
         values = weight * (thresholds - shortfall / tau) + (1 - weight) * self.neutral.mean
         return float(values.max()), float(thresholds[values.argmax()])
-
-
-@jit
-def _shaped(tables: list[Array], allowed: Array, states: Array, discount: float, spacing: float, price: float) -> Move:
-    """The outcomes of a step with shaped rewards. `states` holds the centre and the mean, now and one step later."""
-    (to, probs, rewards), (centre, mean, next_centre, next_mean) = tables, states
-    shaped = jnp.clip(rewards / spacing + discount * next_centre[to] - centre[:, None, None], -1e280, 1e280)
-    given_up = jnp.maximum(mean[:, None] - (probs * (shaped + discount * next_mean[to])).sum(-1), 0)
-    return Move(to, probs, shaped, jnp.where(allowed, price * given_up, jnp.inf), mean)

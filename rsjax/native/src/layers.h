@@ -1,4 +1,5 @@
-// The solver's sweeps over compressed rows. rsjax/bellman/solvers/sweeps.py has their JAX twins, and explains each.
+// The solver's sweeps over compressed rows. Their JAX twins, in sweeps.py and shortfall.py of rsjax/bellman/solvers,
+// explain each.
 //
 // The solver is never traced, so it calls these directly, on NumPy arrays that it has made and checked itself. A call
 // then compiles nothing and copies nothing, and works in place.
@@ -98,6 +99,152 @@ class Layer {
   }
 };
 
+#if defined(__x86_64__) && defined(__GLIBC__)
+#define RSJAX_WIDE __attribute__((target_clones("default", "avx2", "avx512f"), flatten))
+#else
+#define RSJAX_WIDE
+#endif
+
+// One step of a bound on the shortfall, on a grid of budgets: from above if `side` is 1, and from below if it is -1.
+struct Bound {
+  Rows rows;
+  const int32_t* action;
+  const double *shaped, *charge;
+  double* scratch;
+  int64_t states, points, aligned;
+
+  // A state's tables, from point -1 on: its row, the two ends and the bend of each cell, and its two envelopes.
+  enum Table { kRow, kBend, kLeft, kRight, kRising, kGentle };
+  double* table(int64_t state, Table which) const { return scratch + (which * states + state) * (points + 2) + 1; }
+
+  double read(const double* row, double position) const {
+    const int cell = std::clamp(position, 0.0, points - 2.0);
+    const double part = std::clamp(position - cell, 0.0, 1.0);
+    return (1 - part) * row[cell] + part * row[cell + 1] + std::max(position - (points - 1), 0.0);
+  }
+
+  RSJAX_WIDE void prepare(const double* following, double first, double discount, int side, double allowance) const {
+    const int n = points;
+    std::vector<double> worst(n + 1), slope(n + 2), part(2 * n), beyond(2 * n);
+    std::vector<int> cell(2 * n);
+    for (int i = 0; i < 2 * n; i++) {  // Where the new points fall among the old, and then the old among the new.
+      const double position = (i < n ? (first + i) / discount : (first + i - n) * discount) - first;
+      cell[i] = std::clamp(position, 0.0, n - 2.0), part[i] = std::clamp(position - cell[i], 0.0, 1.0);
+      beyond[i] = std::max(position - (n - 1), 0.0);
+    }
+    auto at = [&](const double* row, int i) { return (1 - part[i]) * row[cell[i]] + part[i] * row[cell[i] + 1] + beyond[i]; };
+    for (int64_t state = 0; state < states; state++, following += n) {
+      double *row = table(state, kRow), *bend = table(state, kBend);
+      if (discount == 1) {
+        std::copy_n(following, n, row);
+      } else {
+        for (int i = 0; i < n; i++) row[i] = discount * at(following, i), worst[i] = 0;
+        for (int i = 0; i < n; i++)
+          worst[cell[n + i] + 1] = std::max(worst[cell[n + i] + 1], side * (discount * following[i] - at(row, n + i)));
+        for (int i = 0; i < n; i++) row[i] += side * allowance * std::max(worst[i], worst[i + 1]);
+      }
+      row[-1] = row[0], row[n] = row[n - 1] + 1;
+      for (int i = 0; i <= n; i++) slope[i] = row[i] - row[i - 1];
+      slope[n + 1] = slope[n];
+      auto bent = [&](int i, double low, double high) {
+        return std::max(-side * (std::min(std::max(slope[i + 1], low), high) - std::min(std::max(slope[i], low), high)), 0.0);
+      };
+      const double low = side > 0 ? 0 : -INFINITY, high = side > 0 ? 1 : INFINITY;
+      bend[-1] = bent(0, low, high);
+      for (int i = 0; i < n; i++) bend[i] = std::max(bent(i, low, high), bent(i + 1, low, high));
+      if (side < 0) continue;
+      double *left = table(state, kLeft), *right = table(state, kRight);
+      right[-1] = row[0];
+      for (int i = -1; i < n; i++) left[i] = row[i] + bent(i + 1, 1, INFINITY);
+      for (int i = 0; i < n; i++) right[i] = row[i + 1] + bent(i, -INFINITY, 0);
+      double *rising = table(state, kRising), *gentle = table(state, kGentle), most = -INFINITY, less = -INFINITY;
+      for (int i = 0, j = n - 1; i < n; i++, j--)
+        rising[i] = most = std::max(most, row[i]), gentle[j] = (less = std::max(less, row[j] - (first + j))) + (first + j);
+    }
+  }
+
+  RSJAX_WIDE void action_row(int row, int side, double allowance, double* __restrict q) const {
+    const int n = points;
+    std::fill_n(q, n, charge[row]);
+    for (int k = rows.first[row]; k < rows.first[row + 1]; k++) {
+      const double p = rows.probability[k], near = std::clamp(aligned ? std::nearbyint(-shaped[k]) : -shaped[k], -n - 1.0, n + 1.0);
+      const int whole = std::floor(near + 1e-12), to = rows.to[k];
+      const int begin = std::clamp(-1 - whole, 0, n), end = std::clamp(n - whole, 0, n);
+      const double part = near - whole > 1e-12 ? near - whole : 0, *own = table(to, kRow), flat = p * own[0];
+      const double steep = own[n - 1] + (whole + part - (n - 1)) + std::max(-shaped[k] - (n + 1), 0.0);
+      const double *left = side > 0 ? table(to, kLeft) : own, *right = side > 0 ? table(to, kRight) : own + 1;
+      const double a = p * (1 - part), b = p * part, c = side * allowance * a * part, *bend = table(to, kBend);
+      for (int i = 0; i < begin; i++) q[i] += flat;
+      if (part)
+        for (int i = begin; i < end; i++) q[i] += a * left[i + whole] + b * right[i + whole] + c * bend[i + whole];
+      else
+        for (int i = begin; i < end; i++) q[i] += p * own[i + whole];
+      for (int i = end; i < n; i++) q[i] += p * (steep + i);
+    }
+  }
+
+  RSJAX_WIDE void lower(double first, double allowance, const double* mean, const int32_t* component, double* out) const {
+    const int n = points;
+    std::vector<double> q(n), before(n + 2, 0.0);
+    std::fill_n(out, states * n, INFINITY);
+    for (int64_t state = 0; state < states; state++)
+      for (int row = rows.first_row[state]; row < rows.first_row[state + 1]; row++) {
+        if (charge[row] == INFINITY) continue;
+        double* least = out + (component ? component[state] : state) * n;
+        action_row(row, -1, allowance, q.data());
+        for (int i = 0; i < n; i++) least[i] = std::min(least[i], q[i]);
+      }
+    for (int64_t state = 0; state < states; state++) {  // The state that a component shares is its last.
+      double *row = out + state * n, *over = before.data() + 1;
+      if (component && component[state] != state) std::copy_n(out + int64_t(component[state]) * n, n, row);
+      for (int slope = 0; slope < 2; slope++) {
+        for (int i = 0; i < n; i++) q[i] = slope ? first + i - mean[state] : 0, over[i] = row[i] - q[i];
+        for (int i = 0; i < n; i++)
+          row[i] = (slope ? i > n - 3 : i < 2) | (over[i - 1] < -1) | (over[i + 1] < -1) ? std::min(row[i], q[i]) : row[i];
+        for (int i = 0; i < n; i++) over[i] = row[i] - q[i];
+        for (int i = 0; i < n; i++)
+          row[i] = (over[i] <= 0) & (bool(aligned) | ((over[i - 1] <= 0) & (over[i + 1] <= 0))) ? q[i] : row[i];
+      }
+    }
+  }
+
+  // `kept` holds the left ends of all cells and then their right ends, and is updated in place like `actions`.
+  RSJAX_WIDE void upper(const double* now, int32_t* __restrict actions, double* kept, double* out) const {
+    const int n = points, step = !aligned, cells = n - step;
+    std::vector<double> buffer(3 * n);
+    std::vector<int32_t> chosen(n);
+    double *__restrict q = buffer.data(), *__restrict left = q + n, *__restrict right = left + n;
+    for (int64_t state = 0; state < states; state++, now += n, out += n, actions += cells) {
+      double *old_left = kept ? kept + state * cells : kept, *old_right = kept ? old_left + states * cells : kept;
+      std::fill_n(left, n, INFINITY), std::fill_n(right, n, INFINITY);
+      for (int row = rows.first_row[state]; row < rows.first_row[state + 1]; row++) {
+        action_row(row, 1, 1, q);
+        double first = charge[row], last = charge[row];
+        for (int k = rows.first[row]; k < rows.first[row + 1]; k++) {
+          first += rows.probability[k] * read(table(rows.to[k], kRising), -shaped[k]);
+          last += rows.probability[k] * read(table(rows.to[k], kGentle), n - 1 - shaped[k]);
+        }
+        q[0] = std::max(q[0], first), q[n - 1] = std::max(q[n - 1], last);
+        const int32_t own = action[row], always = row == rows.first_row[state];
+        for (int i = 0; i < cells; i++) {
+          const double a = q[i], b = q[i + step];
+          if (always | ((a + b) * (1 + 1e-13) < left[i] + right[i])) left[i] = a, right[i] = b, chosen[i] = own;
+        }
+        for (int i = 0; i < (kept ? cells : 0); i++)
+          if ((actions[i] == own) & (q[i] <= now[i]) & (q[i + step] <= now[i + step])) old_left[i] = q[i], old_right[i] = q[i + step];
+      }
+      if (!kept) std::copy_n(chosen.data(), cells, actions);
+      for (int i = 0; i < (kept ? cells : 0); i++) {
+        if ((left[i] < now[i] - 1e-12 * (1 + now[i])) & (right[i] <= now[i + step]))
+          old_left[i] = left[i], old_right[i] = right[i], actions[i] = chosen[i];
+        left[i] = old_left[i], right[i] = old_right[i];
+      }
+      out[0] = step ? std::max(left[0], 0.0) : left[0], left[n - 1] = step ? 0 : left[n - 1];
+      for (int i = 1; i < n; i++) out[i] = step ? std::max(left[i], right[i - 1]) : left[i];
+    }
+  }
+};
+
 }  // namespace
 }  // namespace rsjax
 
@@ -186,6 +333,20 @@ bool rsjax_spread(const rsjax::Layered* graph, const rsjax::Change* changes, int
     ended[layer - first] = now[0], now[0] = 0;
   }
   return true;
+}
+
+void rsjax_lower_step(const rsjax::Bound* bound, const double* following, double first, double discount,
+                      double allowance, const double* mean, const int32_t* component, double* out) {
+  [[maybe_unused]] rsjax::FlushSubnormals flush;
+  bound->prepare(following, first, discount, -1, allowance);
+  bound->lower(first, allowance, mean, component, out);
+}
+
+void rsjax_upper_step(const rsjax::Bound* bound, const double* following, double first, double discount,
+                      int32_t* actions, double* kept, double* out) {
+  [[maybe_unused]] rsjax::FlushSubnormals flush;
+  bound->prepare(following, first, discount, 1, 1);
+  bound->upper(following, actions, kept, out);
 }
 
 }  // extern "C"
