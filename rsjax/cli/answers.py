@@ -152,7 +152,7 @@ def describe(found: Answer) -> str:
     if "risk_neutral" in found.data:
         lines.append(_line("caution", _describe_caution(found.data)))
     lines.append(_line("first", first_action(solution)))
-    lines += [_line("" if index else "policy", rule) for index, rule in enumerate(policy_in_words(solution))]
+    lines += [_line("" if index else "policy", rule, hang=2) for index, rule in enumerate(policy_in_words(solution))]
     lines.append(_line("method", solution.method))
     if solution.unfinished is not None:
         lines.append(_line("horizon", f"it comes before a terminal state with probability {solution.unfinished:.4g}"))
@@ -227,9 +227,9 @@ def _terminal(mdp: MDP) -> list[Id]:
     return [mdp.labels.states[index] for index in np.flatnonzero(mdp.terminal)]
 
 
-def _line(name: str, text: str) -> str:
-    first = f"  {name}".ljust(12)
-    return textwrap.fill(first + text, 120, subsequent_indent=" " * 12, break_long_words=False, break_on_hyphens=False)
+def _line(name: str, text: str, hang: int = 0) -> str:
+    first, rest = f"  {name}".ljust(12), " " * (12 + hang)
+    return textwrap.fill(first + text, 120, subsequent_indent=rest, break_long_words=False, break_on_hyphens=False)
 
 
 def reserve(out: Path, measures: Sequence[RiskMeasure], *, overwrite: bool) -> None:

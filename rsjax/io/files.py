@@ -64,11 +64,11 @@ def decode(content: bytes, name: str) -> str:
     """The text of the file called `name`, with newlines for line ends, and without the padding of some old programs."""
     # chardet would take padding for a binary file, and an accent in the last byte for UTF-8 that was cut short.
     sample = content if b"\0" in (unpadded := content.rstrip(b"\0\x1a")) else unpadded + b"\n"
-    enough = 10_000 if sample.isascii() else len(sample)
-    encoding = chardet.detect(sample, max_bytes=enough, include_encodings=_ENCODINGS)["encoding"]
+    sample = sample[:10_000] if sample.isascii() else sample
+    encoding = chardet.detect(sample, max_bytes=len(sample), include_encodings=_ENCODINGS)["encoding"]
     with contextlib.suppress(UnicodeDecodeError):
         if encoding is not None and "\0" not in (text := content.decode(encoding).rstrip("\0\x1a")):
-            return text.replace("\r\n", "\n").replace("\r", "\n")
+            return text.replace("\r\n", "\n").replace("\r", "\n") if "\r" in text else text
     raise InputError(f"{name} is not text in UTF-8, UTF-16 or Windows-1252; save it in UTF-8.")
 
 

@@ -21,10 +21,9 @@ from rsjax.mdp import Sense
 
 _MOST_TITLE_LINES = 200
 _DELIMITERS = ",;\t| "
-_BYTES_PER_CELL = 60  # At the peak of loading.
+_BYTES_PER_CELL = 40  # At the peak of loading.
 _SEPARATOR = "\x1f"  # Between the cells of a table that has been made regular.
 _INVISIBLE = "\ufeff\u200b\u200e\u200f\u2060\x1a"
-_LEADING_ZERO = re.compile(r"0(?<![0-9.]0)(?<![eE][+-]0)[0-9]")
 _OVERFLOW = re.compile(r"e\+?0*[1-9]\d\d")  # An exponent that may have made a number infinite.
 # pandas rounds correctly only on request until 3.1, which deprecates the request.
 _ROUNDING = {"float_precision": "round_trip"} if [*map(int, pd.__version__.split(".")[:2])] < [3, 1] else {}
@@ -166,8 +165,8 @@ def _parse(text: str, name: str, columns: Columns) -> Sheet:
     text = unicodedata.normalize("NFC", text)
     top = [line[0] for line in itertools.islice(re.finditer(".*\n?", text), _MOST_TITLE_LINES)]
     first, delimiter, headings = _find_header(top, name, columns)
-    text = text[len("".join(top[: first + 1])) :]
-    body = _Body(text, name, first + 1, delimiter, headings)
+    text = text[len("".join(top[: first + 1]).removesuffix("\n")) :]
+    body = _Body(text, text.count("\n"), name, first + 1, delimiter, headings)
     body.check_size(_BYTES_PER_CELL)
     sheet = body.read(*body.without_fillers(), delimiter.replace(" ", r"\s+"), columns)
     return sheet or cast(Sheet, body.read(*body.made_regular(columns), _SEPARATOR, columns))
@@ -177,7 +176,8 @@ def _parse(text: str, name: str, columns: Columns) -> Sheet:
 class _Body:
     """The text below a header. pandas reads it, as it stands if it can, and otherwise once it has been made regular."""
 
-    text: str
+    text: str  # From the header's line break on.
+    length: int  # In lines.
     name: str
     header: int  # The header's line.
     delimiter: str
@@ -185,12 +185,12 @@ class _Body:
 
     def check_size(self, per_cell: int) -> None:
         """Refuse a table that would not fit in memory at this many bytes for each cell."""
-        needed = per_cell * len(self.headings) * self.text.count("\n") + 4 * len(self.text)
+        needed = per_cell * len(self.headings) * self.length + 4 * len(self.text)
         check_memory(f"reading {self.name}", needed, "Leave out the columns and the rows that are not needed.")
 
     def without_fillers(self) -> tuple[bytes, np.ndarray]:
         """The lines that are not a `_filler`, and their numbers."""
-        text, kept, dropped, line, end = f"\n{self.text}", [], [], -1, 0
+        text, kept, dropped, line, end = self.text, [], [], -1, 0
         heading = re.escape(next(filter(None, self.headings)))
         for suspect in re.finditer(rf"\n([^\w\n]*(?:(?:#|```|{heading}\W).*)?)$", text, re.M):
             _, row = next(_rows([suspect[1][:10_000]], 0, self.delimiter, self.name), (0, []))
@@ -198,14 +198,14 @@ class _Body:
                 dropped.append(line := line + text.count("\n", end, suspect.end()))
                 kept.append(text[end : suspect.start()])
                 end = suspect.end()
-        lines = self.header + 1 + np.delete(np.arange(text.count("\n")), dropped)
+        lines = self.header + 1 + np.delete(np.arange(self.length), dropped)
         return "".join([*kept, text[end:]]).encode(), lines  # pandas skips the empty first line.
 
     def made_regular(self, columns: Columns) -> tuple[bytes, np.ndarray]:
         """The rows with one cell for each heading, and their lines. A row with too few or too many is refused."""
         name, delimiter, headings = self.name, self.delimiter, self.headings
-        self.check_size(3 * _BYTES_PER_CELL)
-        found = _rows(io.StringIO(self.text), self.header, delimiter, name)
+        self.check_size(4 * _BYTES_PER_CELL)
+        found = _rows(io.StringIO(self.text[1:]), self.header, delimiter, name)
         if not (rows := {line: tuple(row) for line, row in found if not _filler(row, headings)}):
             raise InputError(f"{name} has a header on line {self.header} and no rows below it; add the rows.")
         start = int(_has_row_names(headings, rows.values()))
@@ -229,9 +229,10 @@ class _Body:
         if not len(lines):
             return None
         positions, ignored = _assign(self.headings, f"{self.name}, line {self.header}", columns)
-        mark = re.search(r"\b0([.,])\d", self.text[:100_000]) if self.delimiter != "," else None
+        shown = re.search(r"\b0([.,])\d", self.text[:100_000])
+        mark = shown[1] if shown and self.delimiter != "," else ""
         blanks = {positions[role]: [""] for role in columns.amounts if role in positions}
-        options = {"sep": separator, "decimal": mark[1] if mark else ".", "header": None, "skipinitialspace": True}
+        options = {"sep": separator, "decimal": mark or ".", "header": None, "skipinitialspace": True}
         options |= {"keep_default_na": False, "na_values": blanks, "low_memory": False, **_ROUNDING}
         try:
             frame = pd.read_csv(io.BytesIO(content), **options)
@@ -240,7 +241,7 @@ class _Body:
         if frame.shape != (len(lines), len(self.headings)):
             return None
         found = {role: frame[position] for role, position in positions.items()}
-        if spelt := [positions[role] for role in self._misread(found, columns, marked=bool(mark))]:
+        if spelt := [positions[role] for role in self._misread(found, columns, mark)]:
             texts = pd.read_csv(io.BytesIO(content), usecols=spelt, dtype=object, **options)
             found = {role: texts.get(position, found[role]) for role, position in positions.items()}
         sheet = Sheet(self.name, _cells(found, columns), lines, "line", self.delimiter, ignored)
@@ -248,15 +249,15 @@ class _Body:
         short = padded and separator != _SEPARATOR and content.count(separator.encode()) != frame.size - len(frame)
         return None if short else sheet
 
-    def _misread(self, found: Mapping[str, pd.Series], columns: Columns, *, marked: bool) -> list[str]:
+    def _misread(self, found: Mapping[str, pd.Series], columns: Columns, mark: str) -> list[str]:
         """The columns that pandas has converted although their spelling may matter, as that of 007 or 1.500 can."""
         amounts = [found[role] for role in columns.amounts if role in found]
         plain = all(column.dtype.kind in "if" for column in amounts)
         if plain and any(np.isinf(column).any() for column in amounts):
             plain = not _OVERFLOW.search(self.text.lower())
         if plain and self.delimiter != ",":  # Then only a number below 1 shows that the mark is a decimal one.
-            plain = marked and any(column.abs().between(0, 1, "neither").any() for column in amounts)
-        zeros = _LEADING_ZERO.search(self.text) is not None
+            plain = bool(mark) and any(column.abs().between(0, 1, "neither").any() for column in amounts)
+        zeros = re.search(rf"0[0-9](?<![0-9.{mark}]0.)(?<![eE][+-]0.)", self.text) is not None
 
         def sure(role: str, column: pd.Series) -> bool:
             if column.dtype.kind == "i":
@@ -353,7 +354,7 @@ def _find_header(lines: Sequence[str], name: str, columns: Columns) -> tuple[int
         index, delimiter, headings = candidate
         return len(columns.missing(headings)), delimiter == " ", lines[index].startswith("#")
 
-    index, delimiter, headings = min(found, key=fit)
+    index, delimiter, headings = next((line for line in found if not any(fit(line))), None) or min(found, key=fit)
     _require_columns(headings, f"{name}, line {index + 1}", columns)
     return index, delimiter, headings
 
