@@ -25,7 +25,7 @@ class RsjaxWarning(UserWarning):
 def unknown(what: str, name: object, choices: Iterable[object]) -> InputError:
     """The error for a name that is not among `choices`, with the nearest one suggested."""
     names = [str(choice) for choice in choices]
-    nearest = difflib.get_close_matches(str(name), names, n=1, cutoff=0.5)
+    nearest = difflib.get_close_matches(str(name), names[:2000], n=1, cutoff=0.5)  # A million would take minutes.
     hint = f" Did you mean {nearest[0]!r}?" if nearest else ""
     listed = ", ".join(names[:30]) + (", ..." if len(names) > 30 else "")
     return InputError(f"unknown {what} {name!r}.{hint} The choices are: {listed or 'none'}.")

@@ -1,5 +1,6 @@
 """Numbers and ids as people write them in a table's cells."""
 
+import functools
 import itertools
 import math
 import re
@@ -167,24 +168,22 @@ def _identify(sheet: Sheet, *roles: str) -> tuple[np.ndarray, np.ndarray]:
     columns = [sheet.cells[role] for role in roles]
     if all(column.dtype.kind in "if" and (abs(column) < 2**53).all() and (column % 1 == 0).all() for column in columns):
         return pd.factorize(np.concatenate(columns).astype(np.int64))[::-1]
-    # 7,0 is the number 7, unless another id, such as 7,1, shows that these are coordinates.
-    commas = (cell for role in roles for cell in _texts(sheet, role) if "," in cell)
-    decimal = all(re.fullmatch(r"-?\d+,00?", cell) for cell in commas)
+
+    @functools.cache
+    def decimal() -> bool:
+        """Whether 7,0 is the number 7. Another id, such as 7,1, may show that these are coordinates."""
+        commas = (cell for role in roles for cell in _texts(sheet, role) if "," in cell)
+        return all(re.fullmatch(r"-?\d+,00?", cell) for cell in commas)
 
     def read(cell: Id) -> Id:
-        if type(cell) is str and cell[:1].isalpha():
-            return cell
         if cell in _NO_VALUE:
             raise ValueError("fill it in")
-        return to_id(str(cell).partition(",")[0] if decimal else cell)
+        return to_id(str(cell).partition(",")[0] if "," in str(cell) and decimal() else cell)
 
-    (first, ids), *others = (_distinct(sheet, role, read) for role in roles)
-    codes = [first]
-    for more, items in others:
-        codes.append(more + len(ids))
-        ids += items
-    index, found = pd.factorize(np.array(ids, object))
-    return found, index[np.concatenate(codes)]
+    codes, ids = zip(*(_distinct(sheet, role, read, names=True) for role in roles), strict=True)
+    index, found = pd.factorize(np.concatenate(ids))
+    offsets = np.cumsum([0, *map(len, ids[:-1])])
+    return found, index[np.concatenate([own + offset for own, offset in zip(codes, offsets, strict=True)])]
 
 
 def _in_order(ids: list[Id], refuse: Callable[[int, str], Exception], skipped: str | None) -> list[int]:
@@ -213,23 +212,29 @@ def _keys(names: list[str]) -> list[str]:
     return [f"{key}\0{name}" for key, name in zip("".join(parts).split("\0"), names, strict=True)]
 
 
-def _distinct(sheet: Sheet, role: str, read: Callable[[Id], object]) -> tuple[np.ndarray, list[object]]:
-    """Each row's index among the distinct cells of a column, and `read` of each of those."""
+def _distinct(
+    sheet: Sheet, role: str, read: Callable[[Id], object], *, names: bool = False
+) -> tuple[np.ndarray, np.ndarray]:
+    """Each row's index among the distinct cells of a column, and `read` of each of those.
+
+    With `names`, a cell that starts with a letter stays as it is.
+    """
     codes, cells = pd.factorize(sheet.cells[role], use_na_sentinel=False)
-    values: list[object] = []
-    for cell in np.where(cells.isna(), "", np.asarray(cells, object)).tolist():
+    values = np.where(cells.isna(), "", np.asarray(cells, object))
+    kept = np.char.isalpha(values.astype("U1")) & (values != math.inf) if names else np.zeros(len(values), bool)
+    for index in np.flatnonzero(~kept).tolist():
         try:
-            values.append(read(cell))
+            values[index] = read(cell := values[index])
         except ValueError as error:
             shown = "empty" if cell == "" else shorten(str(cell) if sheet.unit == "line" else cell)
-            raise sheet.error((codes == len(values)).argmax(), f"{role} is {shown}; {error}.") from None
+            raise sheet.error((codes == index).argmax(), f"{role} is {shown}; {error}.") from None
     return codes, values
 
 
 def _each(sheet: Sheet, role: str, read: Callable[[Id], object], dtype: type) -> np.ndarray:
     """`read` of every cell of a column, called once for each distinct cell."""
     codes, values = _distinct(sheet, role, read)
-    return np.array(values, dtype)[codes]
+    return values.astype(dtype)[codes]
 
 
 def _texts(sheet: Sheet, role: str) -> list[str]:

@@ -242,12 +242,13 @@ def _positions(sheet: Sheet, role: str, ids: tuple[Id, ...]) -> np.ndarray:
 
 def _check_spelling(sheet: Sheet, states: tuple[Id, ...], state: np.ndarray, next_state: np.ndarray) -> None:
     """Catch names that differ only in case or spacing, since the slip would pass for another state."""
-    seen: dict[str, int] = {}
-    for index, name in enumerate(states if isinstance(states[-1], str) else ()):  # Names come last.
-        other = seen.setdefault("".join(str(name).casefold().split()), index)
-        if other == index:
-            continue
-        rare, usual = sorted([other, index], key=lambda candidate: np.count_nonzero(state == candidate))
+    if not isinstance(states[-1], str):  # Names come last.
+        return
+    spelling, _ = pd.factorize(np.array(["".join(str(name).casefold().split()) for name in states], object))
+    for index in np.flatnonzero(pd.Series(spelling).duplicated()):
+        rare, usual = sorted(
+            [(spelling == spelling[index]).argmax(), index], key=lambda candidate: np.count_nonzero(state == candidate)
+        )
         where = sheet.where(((state == rare) | (next_state == rare)).argmax())
         if rare not in state:
             raise InputError(
