@@ -57,7 +57,7 @@ def _horizon(text: str) -> float:
     metavar="T",
     help="The widest bracket that will do, such as 5 or 0.5%. By default 2% of the value or of the return's spread.",
 )
-@click.option("--seconds", type=float, metavar="S", help="The time to refine each answer for. By default 120.")
+@click.option("--seconds", type=float, metavar="S", help="The time for each answer. By default 120.")
 @click.option("--model", metavar="ID", help="The model to take from a file with an idoutcome column.")
 @click.option(
     "--layout",
