@@ -62,10 +62,10 @@ class BestMean(Solver):
     method = "policy iteration"
 
     def accepts(self) -> bool:
-        mdp, tail = self.request.given, self.form.single_tail()
-        if not mdp.infinite_horizon:
+        if not self.request.given.infinite_horizon:
             return self.form.is_mean and type(planner_for(self.risk)) is EntropicPlanner
-        if not (tail or self.form.is_exponential):
+        tail = None if self.form.is_mean else self.form.single_tail()
+        if not (self.form.is_mean or tail or self.form.is_exponential):
             return False
         self.is_mean = self.form.aversion == 0 or self.form.tau == 1 or bool(tail and not tail.weight)
         if self.is_mean or ((neutral := self.request.neutral).lower < neutral.upper and self.accuracy.limit(0, 0)):

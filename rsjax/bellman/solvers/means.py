@@ -118,7 +118,7 @@ def _backward(
     for step in reversed(range(mdp.horizon)):
         table = rows.at(step)
         values = back_up(table, table.mean_reward, mdp.discount, later, rule)
-        action[step] = table.action[rule]
+        action[step] = table.action.take(rule)
         if kept is not None:
             kept[step] = values
         elif step % 4 == 1 and table is rows and mdp.num_states > _MANY_STATES:
@@ -175,11 +175,10 @@ def _by_sweeps(mdp: MDP, rows: Rows, deadline: float) -> Best:
             )
         # The fewer the actions that have changed, the further it pays to evaluate this rule.
         aim, before = max(aim / 2, (high - low) * np.mean(rule != before) / 4), rule.copy()
-        for _ in range(50):
-            sweeps += 2
-            later = back_up(rows, gain, mdp.discount, values, rule, fixed=True)
-            values = back_up(rows, gain, mdp.discount, later, rule, fixed=True)
-            if weight * np.ptp(values - later) <= aim or time.monotonic() > deadline:
+        chain, paid = rows.matrix[rule], gain[rule]
+        for _ in range(100):
+            sweeps, later, values = sweeps + 1, values, paid + mdp.discount * (chain @ values)
+            if sweeps % 2 and (weight * np.ptp(values - later) <= aim or time.monotonic() > deadline):
                 break
         later = values
 

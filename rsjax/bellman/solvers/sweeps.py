@@ -66,37 +66,28 @@ class _Table(NamedTuple):
 
 
 def back_up(
-    rows: Rows,
-    gain: np.ndarray,
-    discount: float,
-    later: np.ndarray,
-    rule: np.ndarray,
-    *,
-    fixed: bool = False,
-    order: np.ndarray | None = None,
+    rows: Rows, gain: np.ndarray, discount: float, later: np.ndarray, rule: np.ndarray, order: np.ndarray | None = None
 ) -> np.ndarray:
-    """Each state's best ``gain + discount * E[later]``. Its row goes into `rule`, unless that is `fixed`.
+    """Each state's best ``gain + discount * E[later]``. Its row goes into `rule`.
 
     With an `order`, only those states change, a value never falls, and a row gives way only to a better one. The
     kernel then reads each new value as soon as it is known, which is faster and has the same limit.
     """
     if not has_kernels():
         moving = None if order is None else np.bincount(order, minlength=len(later)) > 0
-        values, rule[:] = once_on_host(_back_up)(_Table.of(rows), gain, discount, later, rule, moving, fixed)
+        values, rule[:] = once_on_host(_back_up)(_Table.of(rows), gain, discount, later, rule, moving)
         return np.array(values)
-    values, rising = np.empty_like(later) if order is None else later.copy(), order is not None
-    arguments = order, rule if fixed else None, gain, float(discount), rising, values if rising else later
-    call("back_up", None, struct_of(rows), len(later if order is None else order), *arguments, values, rule)
+    values = np.empty_like(later) if order is None else (later := later.copy())
+    count = len(later if order is None else order)
+    call("back_up", None, struct_of(rows), count, order, gain, float(discount), later, values, rule)
     return values
 
 
-@jit(static_argnums=6)
+@jit
 def _back_up(
-    table: _Table, gain: Array, discount: float, later: Array, rule: Array, moving: Array | None, fixed: bool
+    table: _Table, gain: Array, discount: float, later: Array, rule: Array, moving: Array | None
 ) -> tuple[Array, Array]:
     q = gain + discount * (expected := table.mean(later[table.to]))
-    if fixed:
-        return q[rule], rule
     best, noise = -table.least(-q, len(later)), 1e-14 * (jnp.abs(gain) + jnp.abs(expected))
     chosen = table.first(q + noise >= best[table.state], len(later))
     if moving is None:

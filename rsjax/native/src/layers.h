@@ -251,16 +251,15 @@ struct Bound {
 #pragma GCC visibility push(default)
 extern "C" {
 
-void rsjax_back_up(const rsjax::Rows* given, int64_t count, const int32_t* order, const int32_t* only,
-                   const double* gain, double discount, bool rising, const double* later, double* values,
-                   int32_t* rule) {
+void rsjax_back_up(const rsjax::Rows* given, int64_t count, const int32_t* order, const double* gain, double discount,
+                   const double* later, double* values, int32_t* rule) {
   [[maybe_unused]] rsjax::FlushSubnormals flush;
   const rsjax::Rows rows = *given;
   for (int64_t index = 0; index < count; index++) {
     const int state = order ? order[index] : index;
-    const int begin = only ? only[state] : rows.first_row[state], end = only ? begin + 1 : rows.first_row[state + 1];
-    double best = rising ? later[state] : -INFINITY;
-    int chosen = rising ? rule[state] : begin;
+    const int begin = rows.first_row[state], end = rows.first_row[state + 1];
+    double best = order ? later[state] : -INFINITY;
+    int chosen = order ? rule[state] : begin;
     for (int row = begin; row < end; row++) {
       double sum = 0;
       for (int i = rows.first[row]; i < rows.first[row + 1]; i++) sum += rows.probability[i] * later[rows.to[i]];
