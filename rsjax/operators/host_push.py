@@ -10,9 +10,10 @@ import itertools
 import math
 import time
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import numpy as np
+import scipy
 
 from rsjax.core import InputError
 from rsjax.core.numerics import at_step_on_host
@@ -185,22 +186,32 @@ class Points(NamedTuple):
         return Points(*(None if array is None else array[index] for array in self))  # type: ignore[arg-type]
 
 
+class ToGo(Protocol):
+    """Estimates [1, S] of the mean and the variance of the return from each state."""
+
+    @property
+    def value(self) -> np.ndarray: ...
+    @property
+    def variance(self) -> np.ndarray: ...
+
+
 def push_points(
-    mdp: MDP, policy: Policy, effort: float = 1.0, to_go: np.ndarray | None = None, deadline: float = math.inf
+    mdp: MDP, policy: Policy, effort: float = 1.0, to_go: ToGo | None = None, deadline: float = math.inf
 ) -> TrueDistribution:
     """The distribution of a policy's true return.
 
-    With less `effort` it is found sooner, on fewer points. With an infinite horizon, `to_go` estimates the mean return
-    from each state, for episodes that outlast the push. Without that, it raises `TimeoutError` at the `deadline`.
+    With less `effort` it is found sooner, on fewer points. With an infinite horizon, `to_go` serves the
+    episodes that outlast the push. Without that, it raises `TimeoutError` at the `deadline`.
     """
     push = Push(mdp, policy, effort)
     for step in push:
         worth, weary, late = mdp.discount**step, push.work > effort * _WORK, time.monotonic() > deadline
         if worth < (_FADED if weary else _NO_MASS * mdp.infinite_horizon) and policy._is_settled(step):
             return push.distribution(worth * _mean_to_go(mdp, push, step), False)
+        rest = push.at_horizon if to_go is None else worth * to_go.value[0]
         last = _NO_MASS if effort == 1 or to_go is None or not weary else _NO_ROUGH_MASS
-        if mdp.infinite_horizon and (left := push.points.mass.sum()) <= last and (weary or step > mdp.num_states):
-            return push.distribution(push.at_horizon if to_go is None else worth * to_go, False)
+        if (left := push.points.mass.sum()) <= last and mdp.infinite_horizon and (weary or step > mdp.num_states):
+            return push.distribution(rest, False)
         if late and to_go is None:
             raise TimeoutError
         if late or (mdp.infinite_horizon and step == _MOST_STEPS):
@@ -209,26 +220,30 @@ def push_points(
                     f"after {step:,} steps the episode goes on with probability {left:.3g}; give a horizon or a "
                     "stronger discount."
                 )
-            rest = push.at_horizon if to_go is None else worth * to_go
             if mdp.discount < 1:
                 return push.distribution(rest, False)._replace(guessed=left * worth)
-            state, so_far, mass, _ = push.points
             _, atoms, probs, _ = push._thinned(_joined(push.ended), 2e5)
-            return with_the_rest(TrueDistribution(atoms, probs, False, 0.0), so_far, rest[state], mass)
+            return with_the_rest(TrueDistribution(atoms, probs, False, 0.0), push.points, to_go)
     return push.distribution(push.at_horizon, True)
 
 
-def with_the_rest(ended: TrueDistribution, so_far: np.ndarray, to_go: np.ndarray, mass: np.ndarray) -> TrueDistribution:
-    """The episodes that have `ended`, with those that go on from these rewards so far and have these means to go.
+def with_the_rest(ended: TrueDistribution, going: Points, to_go: ToGo | None) -> TrueDistribution:
+    """The episodes that have `ended`, with those that are `going` on, in an MDP with no discount.
 
-    They are very long, so they await a rare event, and what is still to come is nearly exponential.
+    What is still to come gets the gamma distribution with its mean and variance. That is the limit both for a wait
+    for a rare event and for a sum of many small steps.
     """
-    atoms, probs, left = ended.atoms, ended.probs, float(mass.sum())
+    (atoms, probs), (state, so_far, mass, _), left = ended[:2], going, float(going.mass.sum())
     if left:
-        shares = np.geomspace(1, 1e-12, 4000 if left > 1e-9 else 2)  # Of the exponential's tail, at the ends of cells.
-        shares[-1], middles = 0, shares * (1 - np.log(shares))
-        cells, middles = -np.diff(shares), np.diff(np.append(middles[:-1], 0)) / np.diff(shares)
-        atoms, probs = np.append(atoms, (mass @ so_far + mass @ to_go * middles) / left), np.append(probs, left * cells)
+        rest, cells, sizes = 0 * so_far if to_go is None else to_go.value[0, state], np.ones(1), np.ones(1)
+        past, mean = mass @ so_far / left, mass @ rest / left
+        if to_go is not None and left > 1e-9 and mean:
+            variance = mass @ ((so_far + rest - past - mean) ** 2 + to_go.variance[0, state]) / left
+            shape = np.fmax(mean**2 / max(variance, 1e-12 * mean**2), 1e-6)
+            shares = np.concatenate([[0], scipy.special.expit(np.linspace(-14, 14, 2000)), [1]])
+            cells = np.diff(shares)
+            sizes = np.diff(scipy.special.gammainc(shape + 1, scipy.special.gammaincinv(shape, shares))) / cells
+        atoms, probs = np.append(atoms, past + mean * sizes), np.append(probs, left * cells)
     order = np.argsort(atoms, kind="stable")
     return ended._replace(atoms=atoms[order] + 0.0, probs=probs[order] / probs.sum(), guessed=left)
 

@@ -95,6 +95,14 @@ def test_a_large_model_whose_episodes_end_once_in_1e19_steps(mixing):
     assert solution.first_actions == {0: 1}
 
 
+def test_ties_among_policies_that_can_dawdle_for_ages():
+    """Every policy gets to the prize in the end. One that walks away from it takes 9^2000 steps."""
+    state, action, forward = np.indices((2000, 2, 2)).reshape(3, -1)
+    to, chance = np.maximum(state + 2 * forward - 1, 0), np.where(action == forward, 0.9, 0.1)
+    solution = rsjax.solve(from_outcomes(state, action, to, chance, 0.7 * (to == 2000), horizon=math.inf), "mean")
+    assert (solution.value, solution.exact) == (pytest.approx(0.7), True)
+
+
 def geometric_cvar(chance, tau):
     """Of the number of steps. Beyond any allowance k, the excess has probability (1 - chance)^k and mean 1 / chance."""
     allowance = math.ceil(math.log(tau) / math.log1p(-chance))

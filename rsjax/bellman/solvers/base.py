@@ -90,7 +90,7 @@ class Found:
     upper: float
     method: str = ""  # By default, the solver's.
     limit: str | None = None  # "time", "memory" or "method", if that kept the bracket wider than was asked.
-    to_go: np.ndarray | None = None  # With no horizon, an estimate of the mean return from each state.
+    to_go: Neutral | None = None  # With no horizon, it stands in for the rest of episodes that are too long to follow.
 
     @functools.cached_property
     def distribution(self) -> TrueDistribution:

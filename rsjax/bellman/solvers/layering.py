@@ -17,7 +17,7 @@ from rsjax.bellman.solvers.sweeps import Graph, back_up, spread
 from rsjax.mdp import MDP, Policy
 from rsjax.mdp.reach import exact_step
 from rsjax.mdp.rows import Rows, offsets, ranges
-from rsjax.operators.host_push import TrueDistribution, push_points, with_the_rest
+from rsjax.operators.host_push import Points, ToGo, TrueDistribution, push_points, with_the_rest
 
 BYTES_AN_OUTCOME = 170  # While the graph is made.
 _MOST_RETURNS, _MOST_ENTRIES = 2**22, 5e7  # Of a distribution, and of the layers that it holds at once.
@@ -135,15 +135,13 @@ def chunks(deadline: float) -> Iterator[int]:
 
 
 def distribution_of(
-    mdp: MDP, policy: Policy, effort: float = 1.0, to_go: np.ndarray | None = None, deadline: float = math.inf
+    mdp: MDP, policy: Policy, effort: float = 1.0, to_go: ToGo | None = None, deadline: float = math.inf
 ) -> TrueDistribution:
     """The distribution of a policy's true return: by layers if it can be, and else as `push_points` finds it."""
     return _by_layers(mdp, policy, effort, to_go, deadline) or push_points(mdp, policy, effort, to_go, deadline)
 
 
-def _by_layers(
-    mdp: MDP, policy: Policy, effort: float, to_go: np.ndarray | None, deadline: float
-) -> TrueDistribution | None:
+def _by_layers(mdp: MDP, policy: Policy, effort: float, to_go: ToGo | None, deadline: float) -> TrueDistribution | None:
     """Each layer is visited once, however many steps lead to it. It serves a deterministic policy with no horizon."""
     if not mdp.infinite_horizon or mdp.discount < 1 or (runs := policy._in_budgets()) is None:
         return None
@@ -165,9 +163,7 @@ def _by_layers(
     changes = changes[np.argsort(layer, kind="stable")]
     changes = changes[changes[:, 1] > 0]
     ring, rule, ended, done = np.zeros((graph.move.max() + 1, nodes)), graph.rows.first_row[:-1].copy(), [], 0
-    rest = sign * layering.of_nodes(0 * mdp.start if to_go is None else to_go) / unit - layering.least * (
-        to_go is not None
-    )
+    rest = layering.of_nodes(0 * mdp.start if to_go is None else to_go.value) / unit
     ring[0, -1], last = 1, _LAST_MASS if effort == 1 else _LAST_ROUGH_MASS
     for size in chunks(deadline):
         if (part := spread(graph, changes, ring, rule, range(done, done + max(size, len(ring) // 16)))) is None:
@@ -178,9 +174,8 @@ def _by_layers(
     if to_go is None and ring.sum() > last:
         return None
     probs, (slot, node) = np.concatenate(ended), np.nonzero(ring)
-    totals = (
-        sign * unit * (layer + layering.least[-1])
-        for layer in (np.flatnonzero(probs), done + (slot - done) % len(ring))
-    )
-    found = TrueDistribution(next(totals), probs[probs > 0], not len(node), 0.0)
-    return with_the_rest(found, next(totals), sign * unit * rest[node], ring[slot, node])
+    so_far = sign * unit * (done + (slot - done) % len(ring) + layering.least[-1] - layering.least[node])
+    state = np.where(node > 0, layering.place[node], mdp.terminal.argmax())
+    atoms = sign * unit * (np.flatnonzero(probs) + layering.least[-1])
+    found = TrueDistribution(atoms, probs[probs > 0], not len(node), 0.0)
+    return with_the_rest(found, Points(state, so_far, ring[slot, node]), to_go)

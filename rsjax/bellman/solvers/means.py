@@ -56,9 +56,9 @@ class Neutral:
         return found
 
     @property
-    def to_go(self) -> np.ndarray | None:
-        """With no horizon, the mean from each state."""
-        return self.value[0] if self.mdp.infinite_horizon else None
+    def to_go(self) -> Self | None:
+        """With no horizon, what stands in for the rest of an episode that is too long to follow."""
+        return self if self.mdp.infinite_horizon else None
 
     @functools.cached_property
     def value(self) -> np.ndarray:
@@ -76,7 +76,9 @@ class Neutral:
                 return rows.mean((rows.reward + mdp.discount * later[rows.to] - now[rows.source]) ** 2)
 
         if mdp.infinite_horizon:
-            return self.total(np.minimum(squares(rows, *self.value[[0, 0]]), 1e250), mdp.discount**2)[None]
+            each = squares(rows, *self.value[[0, 0]])
+            variance = self.total(np.minimum(each, 1e250), mdp.discount**2)
+            return np.where(each[rows.find(states, self.action[0])].max() < 1e250, variance, np.inf)[None]
         variance = self._table()
         for step in reversed(range(mdp.horizon)):
             taken = (table := rows.at(step)).take(table.find(states, self.action[step]))
@@ -191,6 +193,9 @@ class Improvement:
         self.live, self.chain = ~terminal[rows.state], Chain(rows, np.full(len(terminal), -1), discount)
         if len(terminal) <= _FEW_STATES and rows.probability.min() < _RARE:
             self.chain.method = Chain.ELIMINATE
+        self.doubt = (
+            EPS * rows.widths * np.abs(rows.mean(np.abs(rows.reward)) - np.abs(rows.mean_reward))
+        )  # Of a row's mean.
         nearest = chains.search(chains.graph_of(rows, rows.spread(self.live)).T, terminal)
         order = np.append(nearest, np.flatnonzero(~chains.mask_of(nearest, len(terminal)))[::-1])
         self.order = order[~terminal[order]].astype(np.int32)
@@ -206,17 +211,19 @@ class Improvement:
         if rule is None and self.discount == 1:
             rule = chains.towards_the_end(rows, self.live, self.terminal)
         rule = np.where(self.terminal, -1, rows.best(gain) if rule is None else rule).astype(np.int32)
-        doubt = EPS * rows.widths * (rows.mean(np.abs(rows.reward)) - np.abs(gain))
         for _ in range(_MOST_CHECKS):
             rule, values, _ = self._iterate(gain, rule, None)
             if not np.isfinite(values.floats).all():
                 break
             advantage, noise = values.advantage(rows, gain, self.discount)
-            noise, mean = noise + np.abs(doubt), float(start @ values.floats)
+            noise, mean = noise + self.doubt, float(start @ values.floats)
             error = self._total(rule, np.abs(advantage) + 2 * noise, noise / 2).floats
             closed = _closed_width(mean, gain[rule[rule >= 0]])
             better, above = self._most_gain(rule, values.floats, advantage, noise, closed)
-            lower, upper = np.nan_to_num(mean - start @ error, nan=-math.inf), mean + float(start @ above)
+            lower, upper = (
+                np.nan_to_num(mean - start @ error, nan=-math.inf),
+                mean + float(start[start > 0] @ above[start > 0]),
+            )
             upper = min(math.inf, upper, best.upper if best else math.inf)
             best = (
                 best._replace(upper=upper)
@@ -237,17 +244,29 @@ class Improvement:
         self, rule: np.ndarray, values: np.ndarray, advantage: np.ndarray, noise: np.ndarray, closed: float
     ) -> tuple[np.ndarray, np.ndarray]:
         """The rule that gains most over `values`, and a bound on any policy's gain from each state."""
-        rows, most = self.rows, math.inf
-        if self.discount < 1:
-            most = (advantage + noise)[self.live].max(initial=0) / (1 - self.discount)
-            if most <= closed / 4:
-                return rule, np.full(len(rule), most)
-            circling = np.zeros_like(self.live)
-        else:  # A cycle whose mean is 0 to within rounding gains nothing, however long it is followed.
-            tied = self.live & (advantage >= -4 * noise - 1e-12 * np.abs(values[rows.state]))
-            circling = chains.end_components(rows, tied)[1]
-        better, above, settled = self._iterate(advantage + 3 * noise * ~circling, rule, noise)
-        return better, np.maximum(above.floats, 0) if settled else np.full(len(rule), min(most, 1e308))
+        rows, most = self.rows, self._at_most(advantage + noise)
+        if most.max() > closed / 4:  # Where many states are worth the same, rounded values make them agree exactly.
+            digits, exponent = np.frexp(values)
+            rounded = np.ldexp(np.round(digits * 2.0**40), exponent - 40)
+            excess = sum(Values(rounded, 0 * rounded).advantage(rows, rows.mean_reward, self.discount))
+            most = np.minimum(most, self._at_most(excess + self.doubt) + np.abs(rounded - values))
+        if (most <= closed / 4 + 1e-11 * np.abs(values)).all():
+            return rule, most
+        # A cycle whose mean is 0 to within rounding gains nothing, however long it is followed.
+        tied = self.live & (advantage >= -4 * noise - 1e-12 * np.abs(values[rows.state])) & (self.discount == 1)
+        better, above, settled = self._iterate(
+            advantage + 3 * noise * ~chains.end_components(rows, tied)[1], rule, noise
+        )
+        return better, np.maximum(above.floats, 0) if settled else most
+
+    def _at_most(self, excess: np.ndarray) -> np.ndarray:
+        """[S], a quick bound on any policy's total `excess`: its largest ratio to a row's chance of ending."""
+        leak, gaining = (
+            1 - self.discount + self.discount * self.rows.mean(self.terminal[self.rows.to]),
+            self.live & (excess > 0),
+        )
+        with np.errstate(divide="ignore", over="ignore"):
+            return np.where(self.terminal, 0, (excess[gaining] / leak[gaining]).max(initial=0))
 
     def _total(self, rule: np.ndarray, gain: np.ndarray, slack: np.ndarray | None) -> Values:
         if not np.array_equal(rule, self.chain.rule):

@@ -193,7 +193,7 @@ def _solve_layers(
             q = jnp.where(inside, jnp.inf, losses[:, 0] + table.mean(jnp.where(free, low[table.to], known[:, 0])))
             raised = jax.ops.segment_min(table.least(q, nodes), leader, nodes)[leader].at[0].set(end[0])
             gap = ((now[:, 0] - raised) / (now[:, 0] + goal.negligible)).max()
-            moved = (gap > 1e-14) & ((now[:, 0] < old[:, 0]) | (raised > low)).any()
+            moved = (gap > 1e-13) & ((now[:, 0] < old[:, 0]) | (raised > low)).any()
             moved |= (jnp.abs(now - old)[:, 1] > 1e-13 * (1 + now[:, 1])).any()
             return now, raised, rule, count + 1, jnp.where(count < 1000 + 10**6 // len(move), gap, jnp.inf), moved
 

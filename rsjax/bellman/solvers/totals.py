@@ -16,7 +16,7 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 import scipy
 
-from rsjax.bellman.solvers.chains import components
+from rsjax.bellman.solvers.chains import components, mask_of, search
 from rsjax.mdp.rows import Rows
 
 EPS = float(np.finfo(float).eps)
@@ -134,7 +134,9 @@ class Chain:
 
         If every step is unlikely to end it, the values' common part is an unknown of its own.
         """
-        order = np.lexsort((-np.arange(len(self.rule)), components(self.moves)))
+        order = search(self.moves.T, self.leak > 1.001 * self.leak.min())  # The nearest to an exit come first.
+        order = np.append(order, np.flatnonzero(~mask_of(order, len(self.rule))))
+        order = order[np.argsort(components(self.moves)[order], kind="stable")]
         system, live, back = self._system()[order][:, order], self.rule[order] >= 0, np.argsort(order)
         sweep = scipy.sparse.linalg.splu(
             scipy.sparse.tril(system, format="csc"), "NATURAL", 0, relax=1, panel_size=1

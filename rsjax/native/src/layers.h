@@ -31,71 +31,87 @@ struct Entry {
   double shortfall, loss;
 };
 
-class Layer {
- public:
+struct Layer {
   const Layered& graph;
   const double *loss, *mean;
   double price;
   Entry* ring;
   int64_t depth, layer, slot;
 
-  Entry expected(int row) const {
+  // Of a row's outcomes, but for those that `skip` takes.
+  template <class Skip>
+  Entry expected(int row, Skip skip) const {
     Entry sum = {price * loss[row], loss[row]};
     for (int i = graph.rows.first[row]; i < graph.rows.first[row + 1]; i++) {
-      const Entry next = after(i);
+      if (skip(i)) continue;
+      const int64_t move = graph.move[i], to = graph.rows.to[i];
+      const Entry next = move > layer ? Entry{mean ? mean[to] + double(move - layer) : 0.0, 0.0}
+                                      : ring[(slot - move + (move > slot ? depth : 0)) * graph.nodes + to];
       sum.shortfall += graph.rows.probability[i] * next.shortfall, sum.loss += graph.rows.probability[i] * next.loss;
     }
     return sum;
   }
 
-  // An action gives way only to one that is better by the share `tie`.
-  Entry best(int node, int32_t& rule, double tie) const {
-    Entry least = expected(rule);
+  // An action gives way only to one that is better by more than rounding.
+  Entry best(int node, int32_t& rule) const {
+    auto none = [](int) { return false; };
+    Entry least = expected(rule, none);
     for (int row = graph.rows.first_row[node], old = rule; row < graph.rows.first_row[node + 1]; row++) {
       if (row == old || price * loss[row] >= least.shortfall) continue;
-      if (const Entry other = expected(row); other.shortfall < least.shortfall * (1 - tie)) least = other, rule = row;
+      const Entry other = expected(row, none);
+      if (other.shortfall < least.shortfall * (1 - 2e-15)) least = other, rule = row;
     }
     return least;
   }
 
   // Iterates on a block with cycles from above and from below. Returns the relative gap that is left.
   double settle(int begin, int end, int32_t* rule, double negligible) const {
+    struct Edge { int to, leader; double probability; };
+    struct Row { Entry known; size_t end; };
+    thread_local std::vector<Edge> stored_edges;
+    thread_local std::vector<Row> stored_rows;
+    auto& edges = stored_edges;
+    auto& rows = stored_rows;
+    edges.clear(), rows.clear();
+    const int32_t *first_row = graph.rows.first_row, *leader = graph.leader;
+    for (int row = first_row[begin]; row < first_row[end]; row++) {
+      const Entry known = expected(row, [&](int i) {
+        const int to = graph.rows.to[i];
+        if (to < begin || graph.move[i]) return false;
+        return edges.push_back({to, leader[to] - begin, graph.rows.probability[i]}), true;
+      });
+      rows.push_back({known, edges.size()});
+    }
     Entry* now = ring + slot * graph.nodes;
-    std::vector<double> low(end - begin, 0.0), raised(end - begin);
-    const int outcomes = graph.rows.first[graph.rows.first_row[end]] - graph.rows.first[graph.rows.first_row[begin]];
-    double gap = INFINITY;
-    for (int sweep = 0; sweep < 1000 + 1000000 / outcomes; sweep++) {
+    std::vector<double> low(end - begin, 0.0), raised(end - begin, INFINITY);
+    for (size_t sweep = 0; sweep < 1000 + 1000000 / edges.size(); sweep++) {
       bool moved = false, steady = true;
-      std::fill(raised.begin(), raised.end(), INFINITY);
-      for (int node = begin; node < end; node++) {
-        const Entry old = now[node], entry = now[node] = best(node, rule[node], 1e-14);
-        moved |= entry.shortfall < old.shortfall;
-        steady &= std::abs(entry.loss - old.loss) <= 1e-13 * (1 + entry.loss);
-        double& shared = raised[graph.leader[node] - begin];
-        for (int row = graph.rows.first_row[node]; row < graph.rows.first_row[node + 1]; row++) {
-          if (graph.inside[row]) continue;
-          double sum = price * loss[row];
-          for (int i = graph.rows.first[row], to; i < graph.rows.first[row + 1]; i++) {
-            const bool within = (to = graph.rows.to[i]) >= begin && !graph.move[i];
-            sum += graph.rows.probability[i] * (within ? low[graph.leader[to] - begin] : after(i).shortfall);
+      double gap = 0;
+      for (size_t node = begin, edge = 0; node < size_t(end); node++) {
+        Entry least = {INFINITY, 0}, kept = least;
+        double& shared = raised[leader[node] - begin];
+        int chosen = rule[node];
+        for (int row = first_row[node]; row < first_row[node + 1]; row++) {
+          auto [sum, last] = rows[row - first_row[begin]];
+          double below = sum.shortfall;
+          for (; edge < last; edge++) {
+            const auto [to, led, p] = edges[edge];
+            sum.shortfall += p * now[to].shortfall, sum.loss += p * now[to].loss, below += p * low[led];
           }
-          shared = std::min(shared, sum);
+          if (!graph.inside[row]) shared = std::min(shared, below);
+          if (row == rule[node]) kept = sum;
+          if (sum.shortfall < least.shortfall) least = sum, chosen = row;
         }
-        if (graph.leader[node] == node) moved |= shared > low[node - begin], low[node - begin] = shared;
+        if (least.shortfall < kept.shortfall * (1 - 1e-14)) kept = least, rule[node] = chosen;
+        moved |= kept.shortfall < now[node].shortfall;
+        steady &= std::abs(kept.loss - now[node].loss) <= 1e-13 * (1 + kept.loss);
+        now[node] = kept;
+        if (size_t(leader[node]) == node) moved |= shared > low[node - begin], low[node - begin] = shared, shared = INFINITY;
+        gap = std::max(gap, (kept.shortfall - low[leader[node] - begin]) / (kept.shortfall + negligible));
       }
-      gap = 0;
-      for (int node = begin; node < end; node++)
-        gap = std::max(gap, (now[node].shortfall - low[graph.leader[node] - begin]) / (now[node].shortfall + negligible));
-      if (steady && (gap <= 1e-14 || !moved)) return gap;
+      if (steady && (gap <= 1e-13 || !moved)) return gap;
     }
     return INFINITY;
-  }
-
- private:
-  Entry after(int outcome) const {
-    const int64_t move = graph.move[outcome], to = graph.rows.to[outcome];
-    if (move > layer) return {mean ? mean[to] + double(move - layer) : 0.0, 0.0};
-    return ring[(slot - move + (move > slot ? depth : 0)) * graph.nodes + to];
   }
 };
 
@@ -287,7 +303,7 @@ int64_t rsjax_layers(const rsjax::Layered* graph, const double* loss, const doub
     for (int64_t block = 1; block < graph->blocks; block++) {
       const int begin = graph->first_node[block], end = graph->first_node[block + 1];
       if (end - begin == 1) {  // An excess of 0 stays 0 as the allowance grows.
-        now[begin] = mean && layer && !before[begin].shortfall ? before[begin] : at.best(begin, next[begin], 2e-15);
+        now[begin] = mean && layer && !before[begin].shortfall ? before[begin] : at.best(begin, next[begin]);
         continue;
       }
       for (int node = begin; node < end; node++)
