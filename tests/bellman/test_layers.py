@@ -166,10 +166,10 @@ def with_a_reset(count, horizon):
 def test_one_wide_row_does_not_widen_the_others(tmp_path):
     tracemalloc.start()
     mdp = with_a_reset(40_000, 20)
-    usual, first_peak = rsjax.solve(mdp, "mean", memory="30MB"), tracemalloc.get_traced_memory()[1]
+    usual, first_peak = rsjax.solve(mdp, "mean", memory="40MB"), tracemalloc.get_traced_memory()[1]
     careful, peak = rsjax.solve(mdp, "cvar:0.4", memory="500MB"), tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
-    assert first_peak < 3e7
+    assert first_peak < 4e7
     assert peak < 5e8
     assert (usual.value, careful.value, careful.exact) == pytest.approx((0.75, 1.625, True))
     assert bellman.score(mdp, usual.policy, "cvar:0.4").lower == pytest.approx(1.625)

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import math
+import time
 from typing import TypeAlias, cast
 
 import jax
@@ -13,7 +14,7 @@ import scipy
 from rsjax.bellman.planners import markov_planner, planner_for
 from rsjax.bellman.planners.base import evaluation_bytes, pass_work
 from rsjax.bellman.planners.entropic import EntropicPlanner, EVaRPlanner
-from rsjax.bellman.solvers.base import Found, Solver, policy_of, value_of
+from rsjax.bellman.solvers.base import GRACE, Found, Solver, policy_of, value_of
 from rsjax.bellman.solvers.chains import free_components, is_certain, mask_of, reachable, towards_the_end
 from rsjax.bellman.solvers.lattice import distribution_on_lattice, on_affordable_lattice
 from rsjax.bellman.solvers.means import CLOSED
@@ -152,7 +153,10 @@ class _Exponential(Markov):
             found.mean += mdp.discount**step * float(taken @ table.mean_reward)
         found.mean += mdp.discount ** (len(actions) - 1) * float(mass @ last.total(mdp._rows.mean_reward))
         if upper - lower <= CLOSED * abs(value) * (mdp.discount < 1):
-            found.exactly(value)
+            return found.exactly(value)
+        # A policy with only a few returns has them soon, and they give its value with no search.
+        if lower < upper and (returns := found.sketch(time.monotonic() + GRACE)) and returns.exact:
+            found.value = found.lower = value_of(self.risk, returns)
         return found
 
     def score(self) -> Found:
