@@ -29,6 +29,8 @@ CASES = {
     "maintenance": (models.maintenance, "cvar:0.05"),
     "maintenance, discounted": (lambda: models.maintenance(400, 0.98), "cvar:0.05"),
     "maintenance, no horizon": (lambda: models.maintenance(math.inf, 0.98), "cvar:0.05"),
+    "maintenance, VaR": (models.maintenance, "var:0.05"),
+    "maintenance, Wang": (models.maintenance, "wang:0.75"),
     "clinic": (models.clinic, "cvar:0.9"),
     "coins": (models.coins, "cvar:0.1"),
     "maintenance, longer": (lambda: models.maintenance(520), "cvar:0.05"),
@@ -57,6 +59,7 @@ def measure(name):
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
     width = (solution.upper - solution.lower) / abs(solution.value)
     bracket = "exact" if solution.exact else f"{solution.lower:,.5g} to {solution.upper:,.5g} ({width:.2%})"
+    bracket += f", limited by {solution.limit}" * bool(solution.limit)
     played = simulated(solution) if isinstance(solution.policy, BudgetPolicy) and not mdp.infinite_horizon else ""
     cells = [name, f"{mdp.num_states:,}", mdp.horizon, spec, f"{solution.value:,.5g}", bracket, played]
     print(json.dumps([[*map(str, cells), f"{seconds:.1f}", f"{peak / 1e9:.2f}"], seconds]))

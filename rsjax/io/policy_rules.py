@@ -197,7 +197,7 @@ def policy_table(problem: ProblemLike, policy: Policy) -> pd.DataFrame:
     The columns are `step` (from 0), `state`, `reward_so_far_from` and `reward_so_far_to` (inclusive; `cost_so_far_...`
     in a cost problem; absent for a Markov policy), `action`, `action_probability` (only if it randomises) and
     `visit_probability`, the chance that an episode uses the row. The reward so far is discounted and on the lattice.
-    Terminal states have no rows.
+    If the library chose to round it, the ranges are widened to hold every true sum. Terminal states have no rows.
 
     For a `BudgetPolicy` or a `GridPolicy` the reward so far is the true one. With no horizon a row serves every step,
     so there is no `step` and no `visit_probability`. The ranges are then `budget_from` and `budget_to`, of a budget
@@ -265,7 +265,7 @@ def _range(mdp: MDP, name: str, low: np.ndarray, high: np.ndarray) -> _Rows:
 
 def _rows_of_levels(policy: Policy, mdp: MDP) -> _Rows:
     """The rows of any policy, from its table on the lattice."""
-    check_form(mdp, policy)
+    check_form(given := mdp, policy)
     with current_policy(policy):
         table = policy if policy._markov_rules() is not None else check_policy(mdp := policy._as_planned(mdp), policy)
     if (rules := table._markov_rules()) is not None:
@@ -277,9 +277,20 @@ def _rows_of_levels(policy: Policy, mdp: MDP) -> _Rows:
     *indices, chance, taken = np.array(runs, np.float64).reshape(-1, 7).T
     step, state, first, last, action = np.array(indices, np.int64)
     low, high = (tidy(lattice.step * (np.take(lattice.base, step) + level)) for level in (first, last))
+    if given._is_unrounded and not lattice.exact:
+        low, high = _widened(step * mdp.num_states + state, low, high, lattice.step / 2 * step)
     so_far = _range(mdp, f"{mdp.labels.sense}_so_far", low, high)
     chances = {"action_probability": chance} if (chance < 1).any() else {}
     return {"step": step, "state": state, **so_far, "action": action, **chances, "visit_probability": taken}
+
+
+def _widened(place: np.ndarray, low: np.ndarray, high: np.ndarray, error: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Ranges of rounded sums as ranges of true ones: wider by the `error`, but at most halfway to the next range."""
+    new = np.append(True, (np.diff(place) != 0) | (np.diff(low) != 0))  # A random choice has several rows.
+    run, (place, low, high, error) = np.cumsum(new) - 1, (values[new] for values in (place, low, high, error))
+    halfway = np.where(np.diff(place) == 0, (high[:-1] + low[1:]) / 2, np.nan)
+    low, high = np.fmax(low - error, np.append(np.nan, halfway)), np.fmin(high + error, np.append(halfway, np.nan))
+    return tidy(low[run]), tidy(high[run])
 
 
 def _rows_of_steps(rules: np.ndarray, mdp: MDP) -> _Rows:

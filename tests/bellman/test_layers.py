@@ -105,6 +105,13 @@ def test_cycles_that_both_gain_and_lose_are_left_to_the_grids():
     )
 
 
+@pytest.mark.slow
+def test_a_unit_that_is_tiny_beside_the_costs_is_left_to_the_grids():
+    rows = [(state, 0, to, 0.5, (1.37, 3.14159)[to % 2]) for state in range(60) for to in (state, state + 1)]
+    solution = rsjax.solve(from_rows(rows, horizon=math.inf, sense="cost"), "cvar:0.2")
+    assert (solution.method, solution.limit) == (solvers.OnBudgets.method, None)
+
+
 CHECKERS = {
     "betting": (61.92138332, 0.2, 92.18915999),
     "csma2_2": (66.99932286, 0.1, 76.95622253),
@@ -163,6 +170,7 @@ def with_a_reset(count, horizon):
     return from_outcomes(*map(np.append, old, new), horizon=horizon, sense="cost", start=start / 2)
 
 
+@pytest.mark.slow
 def test_one_wide_row_does_not_widen_the_others(tmp_path):
     tracemalloc.start()
     mdp = with_a_reset(40_000, 20)

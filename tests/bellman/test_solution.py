@@ -209,6 +209,25 @@ def test_a_change_in_what_a_utility_or_a_policy_captures_is_seen():
     assert rsjax.evaluate(gamble(), policy).probs.max() == 0.5
 
 
+@pytest.mark.slow
+def test_a_search_that_leaves_a_wide_bracket_says_so():
+    """The separate CVaR optima need different policies, so the bound that they give is loose."""
+    with pytest.warns(rsjax.RsjaxWarning, match="the bracket for wang:0.75 is"):
+        solution = rsjax.solve(gamble(), "wang:0.75")
+    assert solution.limit == "method"
+    assert solution.upper - solution.lower > 0.1 * solution.value
+
+
+def test_the_table_of_a_policy_for_value_at_risk_has_a_row_for_each_true_sum():
+    rows = [(0, 0, 1, 0.5, 3.14159), (0, 0, 1, 0.5, 0), (1, 0, 2, 1, 1), (1, 1, 2, 0.9, 4.5), (1, 1, 2, 0.1, -np.e)]
+    mdp = from_outcomes(*np.array(rows).T, horizon=2)
+    solution = rsjax.solve(mdp, "var:0.06")
+    table = rsjax.io.policy_table(mdp, solution.policy).query("step == 1")
+    assert solution.rounded
+    for so_far, action in {0: 1, 3.14159: 0}.items():
+        assert table[table.reward_so_far_from.le(so_far) & table.reward_so_far_to.ge(so_far)].action.item() == action
+
+
 def test_a_subclass_that_overrides_the_value_is_not_planned_as_its_base_class():
     class Hopeful(risk.CVaR):
         def value(self, atoms, probs):

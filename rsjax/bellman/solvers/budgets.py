@@ -79,7 +79,7 @@ class OnBudgets(Solver):
             plain.value = value_of(self.risk, rough := plain.in_time(accuracy))
         # An estimate above the optimum is less accurate than the bracket, and so cannot tell the two policies apart.
         trusted = rough.exact or plain.value <= upper
-        if (sure := self._from_moments()) > lower and not (returns.exact and found.value >= sure):
+        if (sure := neutral.at_least(*self.tail)) > lower and not (returns.exact and found.value >= sure):
             found, returns, lower = plain, rough, sure
         elif trusted and plain.value >= max(found.value, lower) - noise_of(found.value, rough):
             found, returns = plain, rough
@@ -95,15 +95,6 @@ class OnBudgets(Solver):
         if abs(upper - lower) <= _closed(value, rough, grid):
             found.exactly(value)
         return found.certified(name_of(self.request.given), self.risk)
-
-    def _from_moments(self) -> float:
-        """Scarf's bound on the risk-neutral policy. It is the best there is where episodes are too long for a grid."""
-        neutral, first, (tau, weight) = self.request.neutral, self.mdp.start > 0, self.tail
-        with np.errstate(over="ignore"):
-            squares = neutral.variance[0, first] + (neutral.value[0, first] - neutral.mean) ** 2
-        return neutral.lower - weight * math.sqrt(max(self.mdp.start[first] @ squares, 0) * (1 - tau) / tau) * (
-            1 + CLOSED
-        )
 
     @jax.enable_x64(True)
     def _narrow(self, rough: TrueDistribution, estimate: float) -> tuple[Found, BudgetGrid]:

@@ -29,7 +29,7 @@ from rsjax.risk.forms import Tail
 
 _NUDGE = CLOSED / 100  # The weight on the mean that decides between ties.
 _ROUNDING = 4e-15  # What one layer can add to the relative error.
-_MOST_LAYERS = 2**31 - 2
+_MOST_LAYERS, _FEW_LAYERS, _MANY_UNITS = 2**31 - 2, 1000, 100  # No grid is cheaper than a few layers.
 _SECONDS_AN_OUTCOME, _TWIN_SLOWDOWN, _QUICK_SECONDS = 2e-9, 20, 5
 
 
@@ -69,11 +69,13 @@ class Layers(Solver):
         if (layering := self.layering) is None:
             return math.inf
         layers = 2 * (layering.sign * self.request.neutral.mean / layering.unit - layering.least[-1])
-        seconds = layers * (len(layering.graph.move) + 10) * _SECONDS_AN_OUTCOME
-        seconds *= 1 if sweeps.has_kernels() else _TWIN_SLOWDOWN
-        left = min(self.accuracy.seconds, _QUICK_SECONDS if self.request.quick else math.inf)
-        size = 16 * len(layering.place) * min(layers, layering.graph.move.max())
-        return max(seconds / max(left, GRACE), layers / _MOST_LAYERS, size / self.memory)
+        moves = layering.graph.move
+        size = 16 * len(layering.place) * min(layers, moves.max())
+        seconds = layers * (len(moves) + 10) * _SECONDS_AN_OUTCOME * (1 if sweeps.has_kernels() else _TWIN_SLOWDOWN)
+        # Where a typical step spans many layers, as with costs in cents, a grid needs far fewer points.
+        hurried = self.request.quick or (moves.any() and np.median(moves[moves > 0]) > _MANY_UNITS)
+        left = max(min(self.accuracy.seconds, _QUICK_SECONDS if hurried else math.inf), GRACE)
+        return max(seconds / left * (layers > _FEW_LAYERS), layers / _MOST_LAYERS, size / self.memory)
 
     def find(self) -> Found:
         mdp, neutral, layering, (tau, weight) = (
@@ -132,6 +134,9 @@ class Layers(Solver):
         if upper - lower <= CLOSED * max(abs(value), unit):
             found.exactly(found.value)
         elif ceiling > value:  # The policy's own best threshold has not been reached.
+            if (sure := neutral.at_least(tau, weight)) > lower:
+                found = self.request.neutral_answer()
+                found.value, found.lower, found.upper, found.limit = sure, sure, upper, limit
             found.estimate(self.risk, self.accuracy)
         return found.certified(name_of(self.request.given), self.risk)
 

@@ -88,6 +88,15 @@ class Neutral:
             )
         return variance
 
+    def at_least(self, tau: float, weight: float) -> float:
+        """Scarf's bound on its policy's mean-CVaR. It is the best there is where episodes are too long to follow."""
+        mdp, first = self.mdp, self.mdp.start > 0
+        with np.errstate(over="ignore"):
+            variance = mdp.start[first] @ (self.variance[0, first] + (self.value[0, first] - self.mean) ** 2)
+        loss = math.sqrt(max(variance, 0) * (1 - tau) / tau) * (1 + CLOSED)
+        never_negative = mdp._rows.reward.min() >= 0 and _at_horizon(mdp).min() >= 0
+        return self.lower - weight * (min(loss, self.lower) if never_negative else loss)
+
     def total(self, gain: np.ndarray, discount: float | None = None) -> np.ndarray:
         """With no horizon, the expected sum of the [R] `gain` from each state."""
         rows = self.mdp._rows
