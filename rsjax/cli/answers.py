@@ -177,9 +177,13 @@ def _describe_caution(own: Mapping[str, Any]) -> str:
     text = f"a policy with the best mean gets {other['value']:.7g}"
     if any(figures[side] is None for figures in (own, other) for side in ("lower", "upper")):
         return text
-    width, noise = max(figures["upper"] - figures["lower"] for figures in (own, other)), 1e-9 * abs(own["value"])
-    if max(gain, width) <= noise:
+    width, doubt = (figures["upper"] - figures["lower"] for figures in (own, other))
+    if max(gain, width, doubt) <= 1e-9 * abs(own["value"]):
         return "gains nothing: a policy with the best mean is just as good"
+    if doubt > max(gain, 2 * width):  # Its score was cut short.
+        return (
+            f"its gain is not known: a policy with the best mean gets from {other['lower']:.7g} to {other['upper']:.7g}"
+        )
     if gain <= width:
         return f"gains less than the bracket's width of {width:.3g}, if anything: {text}"
     return f"gains {gain:.5g}, and costs {abs(own['mean'] - other['mean']):.5g} of the mean: {text}"

@@ -161,6 +161,11 @@ def test_a_gain_within_the_bracket_is_not_claimed():
     assert "gains less than the bracket's width" in solve(f"{BASE} --risk cvar:0.1 --resolution 9000").stdout
 
 
+def test_a_rough_score_of_the_best_mean_is_not_given_as_its_value(monkeypatch):
+    monkeypatch.setattr(rsjax.bellman, "score", lambda *_, **__: rsjax.bellman.Score(900.0, 500.0, 9000.0))
+    assert "not known: a policy with the best mean gets from 500 to 9000" in solve(f"{BASE} --risk cvar:0.1").stdout
+
+
 def test_json_alone_computes_no_distribution(monkeypatch):
     monkeypatch.setattr(rsjax.bellman.Solution, "distribution", property(lambda _: pytest.fail("it was read")))
     [found], [explained] = as_json(f"{BASE} --risk cvar:0.1"), as_json(f"{BASE} --risk cvar:0.1 --explain")
