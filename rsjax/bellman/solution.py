@@ -75,12 +75,12 @@ class Solution:
 
         None if that takes more than about `seconds`. `distribution` has every quantile, however long it takes.
         """
-        check_number("shares", shares := finite_array("shares", shares), at_least=0.01, at_most=0.99, batch=True)
+        check_number("shares", wanted := finite_array("shares", shares), at_least=0.01, at_most=0.99, batch=True)
         returns = self._found.sketch(time.monotonic() + seconds)
         if returns is None or returns.guessed > 0.005:
             return None
         own = Distribution(returns.atoms, returns.probs).in_sense(self.sense)
-        return np.asarray(own.atoms[own.cdf().searchsorted(shares - 1e-12)])
+        return np.asarray(own.atoms[own.cdf().searchsorted(wanted - 1e-12)])
 
     @property
     def first_actions(self) -> dict[Id, Id]:
@@ -158,8 +158,10 @@ def solve(
     warn_of_limit(found, risk, accuracy)
     mdp = given if given.infinite_horizon else found.mdp
     _warn_of_idling(found, risk, accuracy)
-    figures = dataclasses.astuple(Score._of(found))
-    return Solution(*figures, found.policy, risk, mdp.labels.sense, mdp, found.method, found.limit, found)
+    own = Score._of(found)
+    return Solution(
+        own.value, own.lower, own.upper, found.policy, risk, mdp.labels.sense, mdp, found.method, found.limit, found
+    )
 
 
 def _warn_of_idling(found: Found, risk: RiskMeasure, accuracy: Accuracy) -> None:

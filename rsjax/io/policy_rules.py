@@ -300,11 +300,9 @@ def _rows_of_steps(rules: np.ndarray, mdp: MDP) -> _Rows:
         row = np.flatnonzero((taken > 0) & ~mdp.terminal[table.state])
         _check_length(count := count + len(row))
         parts.append((0 * row + step, table.state[row], table.action[row], table.chances(rules[step])[row], taken[row]))
-    step, state, action, chance, taken = (
-        np.concatenate(part, dtype=kind) for part, kind in zip(zip(*parts, strict=True), "qqqdd", strict=True)
-    )
+    index, state, action, chance, taken = map(np.concatenate, zip(*parts, strict=True))
     chances = {"action_probability": chance} if (chance < 1).any() else {}
-    return {"step": step, "state": state, "action": action, **chances, "visit_probability": taken}
+    return {"step": index, "state": state, "action": action, **chances, "visit_probability": taken}
 
 
 def _runs_of_levels(mdp: MDP, table: TablePolicy) -> Iterator[tuple[float | np.number, ...]]:

@@ -7,7 +7,7 @@ from typing import Self
 import numpy as np
 import scipy
 
-from rsjax.core import check_memory
+from rsjax.core import Array, InputError, check_memory
 
 NEEDS_NO_TABLES = "The mean, CVaR and mean-CVaR need no such tables."
 _ADVICE = f"Use fewer states, fewer distinct actions or fewer steps. {NEEDS_NO_TABLES}"
@@ -42,7 +42,13 @@ class Rows:
         shape = (max(len(table) for table in (allowed, *tables)), *allowed.shape[1:])
         step, state, action = where = np.nonzero(np.broadcast_to(allowed, shape))
         listed = [np.broadcast_to(table, (*shape, table.shape[-1]))[where] for table in tables]
-        used = listed[1] > 0
+        used, to = listed[1] > 0, listed[0]
+        if not (
+            allowed.any(-1).all() and used.any(1).all() and to.min() >= 0 and to.max() < shape[1]
+        ):  # Kernels trust it.
+            raise InputError(
+                "the MDP's arrays leave a state with no outcome, or lead to no state; edit it with replace."
+            )
         return cls.of(shape[1], step * shape[1] + state, action, used.sum(1), *(table[used] for table in listed))
 
     @functools.cached_property
@@ -101,7 +107,7 @@ class Rows:
         """For each row, its probability under [T·S] actions or [T·S, A] probabilities."""
         return rule[self.state, self.action] if rule.ndim == 2 else 1.0 * (rule[self.state] == self.action)
 
-    def find(self, state: np.ndarray, action: np.ndarray) -> np.ndarray:
+    def find(self, state: np.ndarray, action: Array) -> np.ndarray:
         """The row of each state and action, or -1 if there is none."""
         wanted = (state.astype(np.int64) << 32) + action
         row = np.minimum(self._keys.searchsorted(wanted), len(self.state) - 1)

@@ -33,7 +33,7 @@ def by_value_iteration(mdp, tau, weight):
         values = new
 
 
-def simulated(mdp, table, count=20_000):
+def simulated(mdp, table, count):
     """The totals of episodes that follow an exported table. It uses nothing of the solver."""
     random, sign, rows = np.random.default_rng(0), 1 if mdp.labels.sense == "reward" else -1, mdp._rows
     state, total = random.choice(mdp.num_states, count, p=mdp.start), np.zeros(count)
@@ -47,8 +47,8 @@ def simulated(mdp, table, count=20_000):
     return total
 
 
-def assert_simulation_agrees(solution, tau):
-    totals = simulated(solution.mdp, io.policy_table(solution.mdp, solution.policy))
+def assert_simulation_agrees(solution, tau, count=20_000):
+    totals = simulated(solution.mdp, io.policy_table(solution.mdp, solution.policy), count)
     costs, sign = (totals, 1) if solution.sense == "cost" else (-totals, -1)
     terms = (threshold := np.quantile(costs, 1 - tau)) + np.maximum(costs - threshold, 0) / tau
     assert sign * terms.mean() == pytest.approx(solution.value, abs=4 * terms.std() / len(terms) ** 0.5 + 1e-9)
@@ -137,8 +137,7 @@ def test_the_model_checkers_benchmarks(data, name):
     assert (usual.value, careful.value) == pytest.approx((least_mean, least_cvar), abs=1e-6)
     assert usual.exact
     assert careful.exact
-    if name != "consensus2_16":  # Its episodes are long, and its distribution stands in for them.
-        assert_simulation_agrees(careful, tau)
+    assert_simulation_agrees(careful, tau, 2000 if name == "consensus2_16" else 20_000)  # Its episodes are long.
     assert careful.risk(careful.distribution) == pytest.approx(careful.value)
 
 

@@ -9,7 +9,7 @@ from collections.abc import Callable
 import numpy as np
 import scipy
 
-from rsjax.core import InputError
+from rsjax.core import Array, InputError
 from rsjax.mdp import MDP, Policy
 from rsjax.mdp.rows import Rows, offsets, ranges
 
@@ -24,7 +24,7 @@ def graph_of(rows: Rows, used: np.ndarray) -> "scipy.sparse.csr_array":
     return graph
 
 
-def search(graph: "scipy.sparse.sparray", sources: np.ndarray) -> np.ndarray:
+def search(graph: "scipy.sparse.sparray", sources: Array) -> np.ndarray:
     """The states that can be reached from the [S] `sources`, the nearest first."""
     graph, count = graph.tocsr(), len(sources)
     to = np.append(graph.indices, np.flatnonzero(sources)).astype(np.int32)
@@ -33,7 +33,7 @@ def search(graph: "scipy.sparse.sparray", sources: np.ndarray) -> np.ndarray:
     return scipy.sparse.csgraph.breadth_first_order(rooted, count, return_predecessors=False)[1:]
 
 
-def reachable(rows: Rows, usable: np.ndarray, sources: np.ndarray, *, backwards: bool = False) -> np.ndarray:
+def reachable(rows: Rows, usable: np.ndarray, sources: Array, *, backwards: bool = False) -> np.ndarray:
     """[S]: the states that usable actions can lead to from the `sources`, or else from which they can lead to one."""
     graph = graph_of(rows, rows.spread(usable))
     return mask_of(search(graph.T if backwards else graph, sources), len(sources))
@@ -130,7 +130,7 @@ def _ended(mdp: MDP, rows: Rows, usable: np.ndarray) -> np.ndarray:
     return ~reachable(rows, usable, mdp.start > 0) | ~reachable(rows, usable, pays, backwards=True)
 
 
-def towards_the_end(rows: Rows, usable: np.ndarray, terminal: np.ndarray) -> np.ndarray:
+def towards_the_end(rows: Rows, usable: np.ndarray, terminal: Array) -> np.ndarray:
     """A rule that surely ends, where usable actions allow that. Of those that can get nearer, it takes the quickest."""
     graph, ends = graph_of(rows, rows.spread(usable)).T.tocsr(), np.flatnonzero(terminal)
     distance = scipy.sparse.csgraph.dijkstra(graph, indices=ends, unweighted=True, min_only=True)

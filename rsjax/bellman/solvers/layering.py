@@ -14,6 +14,7 @@ import numpy as np
 
 from rsjax.bellman.solvers import chains
 from rsjax.bellman.solvers.sweeps import Graph, back_up, spread
+from rsjax.core import Array
 from rsjax.mdp import MDP, Policy
 from rsjax.mdp.reach import exact_step
 from rsjax.mdp.rows import Rows, offsets, ranges
@@ -48,7 +49,7 @@ class Layering:
         graph, order = _in_blocks(rows, move)
         return cls(graph, place[order], ways[sign][order], sign, unit)
 
-    def of_nodes(self, table: np.ndarray) -> np.ndarray:
+    def of_nodes(self, table: Array) -> np.ndarray:
         """The entries of a [T, S] table, and 0 for the end and the start."""
         return np.where(self.place < 0, 0, table.ravel()[self.place])
 
@@ -69,7 +70,7 @@ def _nodes(mdp: MDP, unit: float) -> tuple[Rows, np.ndarray]:
     count, last = mdp.num_states, np.zeros(mdp.num_states) if mdp.terminal_reward is None else mdp.terminal_reward
     first, top = np.flatnonzero(mdp.start), np.iinfo(np.int64).max
 
-    def arriving(step: int, to: np.ndarray, chance: np.ndarray, reward: np.ndarray) -> tuple[np.ndarray, ...]:
+    def arriving(step: int, to: np.ndarray, chance: Array, reward: np.ndarray) -> tuple[Array, ...]:
         ends = mdp.terminal[to] | (step == mdp.horizon)
         return np.where(ends, -1, to + np.int64(step * count)), chance, np.round((reward + ends * last[to]) / unit)
 

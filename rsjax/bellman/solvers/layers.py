@@ -127,7 +127,7 @@ class Layers(Solver):
         value, threshold, shortfall, lost = best
         error = unit * weight / tau * (shortfall + goal.negligible) * min(error + _ROUNDING * done, 1e300)
         error += (neutral.upper - neutral.lower) / tau + _NUDGE * abs(neutral.mean - value)
-        lower, upper = float(value - error), float(min(max(value, ceiling) + error, neutral.upper))
+        lower, upper = float(value - error), float(min(max(value, float(ceiling)) + error, neutral.upper))
         policy = self._policy(np.concatenate(changes), int(threshold))
         found = Found(mdp, policy, float(value + _NUDGE * unit * lost), lower, upper, limit=limit, to_go=neutral.to_go)
         found.mean = neutral.mean - unit * lost
@@ -159,8 +159,8 @@ class Layers(Solver):
             cell, action = cell[order], action[order]
         runs = offsets(np.bincount(place)), cell.astype(np.int32), action
         budget = sign * unit * (threshold + layering.least[-1]) + 0.0
-        sizes = unit, threshold + 2, 1.0, mdp.horizon, mdp.num_actions
-        return BudgetPolicy(budget, unit * edge.reshape(plain.shape), *runs, *sizes)
+        edge = unit * edge.reshape(plain.shape)
+        return BudgetPolicy(budget, edge, *runs, unit, threshold + 2, 1.0, mdp.horizon, mdp.num_actions)
 
 
 def _solve_slowly(

@@ -49,7 +49,7 @@ class _FoundWithHorizon(Found):
 
     @property
     def lattice(self) -> Lattice | None:
-        return self._planned and self._planned.lattice
+        return None if self._planned is None else self._planned.lattice
 
     def _push(self, effort: float, deadline: float) -> TrueDistribution:
         if self._planned is None or (effort < 1 and pass_work(self._planned) > _QUICK_PUSH):

@@ -11,7 +11,7 @@ import numpy as np
 from rsjax.bellman.solvers import chains
 from rsjax.bellman.solvers.sweeps import back_up
 from rsjax.bellman.solvers.totals import EPS, Chain, Values
-from rsjax.core import InputError, check_memory
+from rsjax.core import Array, InputError, check_memory
 from rsjax.mdp import MDP, action_dtype
 from rsjax.mdp.rows import Rows
 
@@ -197,9 +197,9 @@ def _by_sweeps(mdp: MDP, rows: Rows, deadline: float) -> Best:
 class Improvement:
     """Policy iteration. With no discount it starts from a rule that surely ends, and every later one does too."""
 
-    def __init__(self, rows: Rows, terminal: np.ndarray, discount: float, deadline: float = math.inf) -> None:
-        self.rows, self.terminal, self.discount, self.deadline = rows, terminal, discount, deadline
-        self.live, self.chain = ~terminal[rows.state], Chain(rows, np.full(len(terminal), -1), discount)
+    def __init__(self, rows: Rows, terminal: Array, discount: float, deadline: float = math.inf) -> None:
+        self.rows, self.terminal, self.discount, self.deadline = rows, np.asarray(terminal), discount, deadline
+        self.live, self.chain = ~self.terminal[rows.state], Chain(rows, np.full(len(terminal), -1), discount)
         if len(terminal) <= _FEW_STATES and rows.probability.min() < _RARE:
             self.chain.method = Chain.ELIMINATE
         self.doubt = (
@@ -209,7 +209,7 @@ class Improvement:
         order = np.append(nearest, np.flatnonzero(~chains.mask_of(nearest, len(terminal)))[::-1])
         self.order = order[~terminal[order]].astype(np.int32)
 
-    def solve(self, start: np.ndarray, rule: np.ndarray | None = None) -> Best:
+    def solve(self, start: Array, rule: np.ndarray | None = None) -> Best:
         """The best rule from this first one, and its bounds.
 
         A gain of ε a step is worth ε times the number of steps, under whichever policy makes that largest. So the

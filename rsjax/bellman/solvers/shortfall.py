@@ -74,7 +74,7 @@ class _Padded(NamedTuple):
 class Cells(NamedTuple):
     """For each state and cell, an action, and bounds on its shortfall at the two ends of the cell."""
 
-    action: jax.Array
+    action: Array
     left: jax.Array
     right: jax.Array
 
@@ -336,7 +336,7 @@ class Pass:
             name,
             None,
             bound,
-            following,
+            np.asarray(following),
             float(self.grid.first),
             self.mdp.discount,
             *arguments,

@@ -5,6 +5,7 @@ They work in place on NumPy arrays, in float64.
 
 import ctypes
 import functools
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -28,7 +29,8 @@ def has_kernels() -> bool:
 def call(name: str, returns: type | None, *arguments: np.ndarray | float | None) -> int:
     """A kernel's answer. Arrays go by address, so each must be contiguous and of the type that the kernel reads."""
     function = getattr(native.load(), f"rsjax_{name}")
-    function.restype, kinds = returns, {bool: ctypes.c_bool, int: ctypes.c_int64, float: ctypes.c_double}
+    kinds: dict[type, Callable] = {int: ctypes.c_int64, float: ctypes.c_double}
+    function.restype = returns
     return function(*(kinds.get(type(x), _address)(x) for x in arguments))
 
 
@@ -173,15 +175,15 @@ def _solve_layers(
     rule: Array,
     first: int,
     last: int,
-) -> tuple[Array, ...]:
+) -> tuple:
     nodes, free, losses = len(rule), (move == 0) & (table.to > 0), goal.loss[:, None] * jnp.array([goal.price, 1])
 
-    def one_layer(state: tuple[Array, ...]) -> tuple[Array, ...]:
+    def one_layer(state: tuple) -> tuple:
         layer, ring, record, rules, _ = state
         end = jnp.array([layer * (goal.mean is None), 0.0])
         known = goal.after((table.to, move), ring := ring.at[layer % len(ring), 0].set(end), layer)
 
-        def sweep(state: tuple[Array, ...]) -> tuple[Array, ...]:
+        def sweep(state: tuple) -> tuple:
             old, low, rule, count, _, _ = state
             q = losses + table.mean(jnp.where(free[:, None], old[table.to], known))
             least = table.least(q[:, 0], nodes)
@@ -227,15 +229,17 @@ def spread(graph: Graph, changes: np.ndarray, ring: np.ndarray, rule: np.ndarray
 
 
 @jit
-def _spread(table: _Table, move: Array, ring: Array, rules: Array, layers: Array) -> tuple[Array, tuple[Array, Array]]:
+def _spread(
+    table: _Table, move: Array, ring: jax.Array, rules: Array, layers: Array
+) -> tuple[Array, tuple[Array, Array]]:
     source = table.state[table.row]
 
-    def sweep(layer: Array, rule: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
+    def sweep(layer: Array, rule: Array, state: tuple) -> tuple:
         ring, count = state
         mass = ring[layer % len(ring), source] * table.probability * ((rule[source] == table.row) & (source > 0))
         return ring.at[layer % len(ring), 1:].set(0).at[(layer + move) % len(ring), table.to].add(mass), count + 1
 
-    def one_layer(ring: Array, now: tuple[Array, Array]) -> tuple[Array, tuple[Array, Array]]:
+    def one_layer(ring: jax.Array, now: tuple[Array, Array]) -> tuple:
         slot = now[0] % len(ring)
         going = lambda state: (state[0][slot, 1:].max() > 1e-24) & (state[1] < _MOST_SWEEPS)  # noqa: E731
         ring, count = jax.lax.while_loop(going, functools.partial(sweep, *now), (ring, 0))

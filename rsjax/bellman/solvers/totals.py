@@ -43,7 +43,7 @@ class Values(NamedTuple):
     def advantage(self, rows: Rows, gain: np.ndarray, discount: float) -> tuple[np.ndarray, np.ndarray]:
         """[R]: what each row gains over its state's value, and the most by which rounding can change that."""
         if self.decimals is None:
-            rise, digits = sum(part[rows.to] - part[rows.source] for part in self[:2]), 1e-27
+            rise, digits = np.add(*(part[rows.to] - part[rows.source] for part in self[:2])), 1e-27
         else:
             rise, digits = (self.decimals[rows.to] - self.decimals[rows.source]).astype(float), 1e-100
         own = self.floats[rows.state]
