@@ -100,23 +100,25 @@ class MDP(Node):
             elif name == "shift":
                 own[name] = self._shifts(self.lattice)
             elif (rows := own.get("_listed")) is not None:
-                own.setdefault("allowed", rows.by_action(np.ones(len(rows.state), bool), self.num_actions))
-                if name != "allowed":
-                    own.update(zip(_PADDED_FIELDS, rows.padded(self.num_actions), strict=True))
-                    # An array that is edited in place would leave the list behind, so one of the two must yield.
-                    for field in (*_PADDED_FIELDS, "allowed"):
-                        own[field].flags.writeable = len(rows.to) <= _MOST_EDITABLE_OUTCOMES
-                    own["_listed"] = None if own[name].flags.writeable else rows
+                # An array that is edited in place would leave the list behind, so one of the two must yield.
+                editable = len(rows.to) <= _MOST_EDITABLE_OUTCOMES and math.prod(self._shape) <= 10**6
+                tables = {"allowed": rows.by_action(np.ones(len(rows.state), bool), self.num_actions)}
+                if editable or name != "allowed":
+                    tables.update(zip(_PADDED_FIELDS, rows.padded(self.num_actions), strict=True))
+                for field, table in tables.items():
+                    own.setdefault(field, table).flags.writeable = editable
             return own[name]
 
     @property
     def _rows(self) -> Rows:
         """The outcomes of the allowed actions. Unless the MDP still holds that list, it is made anew."""
-        tables = (np.asarray(getattr(self, name)) for name in ("allowed", *_PADDED_FIELDS))
-        return vars(self).get("_listed") or Rows.of_tables(*tables)
+        own, names = vars(self), ("allowed", *_PADDED_FIELDS)
+        if "_listed" in own and not any(own[name].flags.writeable for name in names if name in own):
+            return own["_listed"]
+        return Rows.of_tables(*(np.asarray(getattr(self, name)) for name in names))
 
     def _with(self, **changes: object) -> Self:
-        if vars(self).get("_listed") and changes.keys() <= {"start", "terminal", "shift"}:  # These derive nothing.
+        if "_listed" in vars(self) and changes.keys() <= {"start", "terminal", "shift"}:  # These derive nothing.
             vars(other := copy.copy(self)).update(changes)
             return other
         return super()._with(**changes)
@@ -137,7 +139,7 @@ class MDP(Node):
         """(T, S, A, O), without making the padded arrays."""
         if "probability" in vars(self):
             return self.probability.shape[-4:]
-        rows = self._rows
+        rows = vars(self)["_listed"]
         return rows.steps, rows.num_states, len(self.labels.actions), rows.widest
 
     @property

@@ -75,7 +75,9 @@ def exact_step(mdp: MDP) -> float | None:
         return None
     if (step := common_step([paid], largest := float(np.abs(paid).max()))) is None and largest < 2**52:
         step = float(np.gcd.reduce(paid.astype(np.int64)))  # Whole numbers may differ in size by any factor.
-    return step if step and _are_multiples(paid, step) else None
+    if not step or not _are_multiples(paid, step):
+        return None
+    return step if (np.abs(step * np.round(paid / step) - paid) <= 1e-6 * step + 4e-16 * np.abs(paid)).all() else None
 
 
 def is_exact(mdp: MDP) -> bool:

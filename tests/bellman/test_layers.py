@@ -1,5 +1,6 @@
 """Whole costs by layers, and large models in compressed rows, against plain recursions and published values."""
 
+import copy
 import math
 import time
 import tracemalloc
@@ -146,6 +147,16 @@ def test_no_distribution_and_no_padded_table_is_made_unless_it_is_asked_for(monk
     for mdp, spec in [(until_a_goal(0), "cvar:0.1"), (until_a_goal(0), "mean"), (sparse(50, horizon=9), "mean")]:
         assert "optimal" in repr(rsjax.solve(mdp, spec))
         assert "probability" not in vars(mdp)
+
+
+def test_an_edit_in_place_is_seen_or_refused():
+    small, large = from_rows([(0, 0, 0, 1, 1), (0, 1, 0, 1, 5)], horizon=1), sparse(6000, horizon=1)
+    small.allowed[0, 0, 1] = False
+    assert rsjax.solve(small, "mean").value == 1
+    with pytest.raises(ValueError, match="read-only"):
+        large.reward[...] *= 2
+    (doubled := copy.deepcopy(large)).reward[...] *= 2
+    assert rsjax.solve(doubled, "mean").value == pytest.approx(2 * rsjax.solve(large, "mean").value)
 
 
 def test_the_clock_cuts_the_layers_short(monkeypatch):

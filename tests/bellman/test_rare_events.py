@@ -132,3 +132,16 @@ def test_a_free_cycle_that_is_rarely_left(backend):
     rows = [(0, 0, 1, 1, 0), (1, 0, 0, 1 - 1e-15, 0), (1, 0, 2, 1e-15, 0), (2, 0, 0, 0.5, 1), (2, 0, 3, 0.5, 1)]
     solution = rsjax.solve(from_rows([*rows, (0, 1, 3, 1, 6)], horizon=math.inf, sense="cost"), "cvar:0.2")
     assert (solution.value, solution.exact) == (pytest.approx(geometric_cvar(0.5, 0.2), rel=1e-9), True)
+
+
+@pytest.mark.parametrize("chance", [1e-12, 1e-17])
+def test_the_mean_that_is_given_up_in_such_a_cycle(chance):
+    rows = [(0, 0, 1, 1, 0), (1, 0, 0, 1 - chance, 0), (1, 0, 2, chance / 2, 1), (1, 0, 2, chance / 2, 3)]
+    mdp = from_rows([*rows, (0, 1, 2, 0.9, 4), (0, 1, 2, 0.1, 0)], horizon=math.inf)
+    solution = rsjax.solve(mdp, "mean-cvar:0.1,0.8")
+    assert (solution.value, solution.mean, solution.exact) == pytest.approx((1.2, 2, True), rel=1e-9)
+
+
+def test_a_fraction_beside_a_huge_reward_is_not_rounded_away():
+    mdp = from_rows([(0, 0, 1, 0.5, 1e9 + 0.4), (0, 0, 1, 0.5, 1e9 + 1), (1, 0, 2, 1, -1e9)], horizon=math.inf)
+    assert rsjax.solve(mdp, "cvar:0.5").value == pytest.approx(0.4, abs=1e-4)

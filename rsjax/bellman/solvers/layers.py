@@ -19,7 +19,7 @@ from rsjax.bellman.solvers import sweeps
 from rsjax.bellman.solvers.base import GRACE, Found, Request, Solver, name_of, policy_of
 from rsjax.bellman.solvers.layering import BYTES_AN_OUTCOME, Layering, chunks, steps_in_reach
 from rsjax.bellman.solvers.means import CLOSED, Improvement
-from rsjax.bellman.solvers.totals import Chain
+from rsjax.bellman.solvers.totals import Chain, Values
 from rsjax.core import check_memory
 from rsjax.core.user_code import is_built_in
 from rsjax.mdp import BudgetPolicy, Policy, action_dtype
@@ -78,19 +78,15 @@ class Layers(Solver):
         return max(seconds / left * (layers > _FEW_LAYERS), layers / _MOST_LAYERS, size / self.memory)
 
     def find(self) -> Found:
-        mdp, neutral, layering, (tau, weight) = (
-            self.request.ending,
-            self.request.neutral,
-            cast(Layering, self.layering),
-            self.tail,
-        )
-        graph, sign, unit, rows = layering.graph, layering.sign, layering.unit, layering.graph.rows
-        means, rule = (
-            layering.of_nodes(neutral.value) / unit,
-            rows.find(np.arange(rows.num_states), layering.of_nodes(neutral.action)),
-        )
-        means[-1], rule = neutral.mean / unit, rule.astype(np.int32)
-        loss = np.maximum(-rows.mean(rows.reward + (means[rows.to] - means[rows.source])), 0) * ~graph.inside
+        mdp, neutral, layering = self.request.ending, self.request.neutral, cast(Layering, self.layering)
+        (tau, weight), graph, sign, unit = self.tail, layering.graph, layering.sign, layering.unit
+        rows, means = graph.rows, layering.of_nodes(neutral.value) / unit
+        rule = rows.find(np.arange(rows.num_states), layering.of_nodes(neutral.action)).astype(np.int32)
+        # A free cycle that is rarely left pays any error in a row's loss very often, so this needs every digit.
+        digits = neutral.digits or Values(neutral.value, 0 * neutral.value)
+        digits = digits._make(None if part is None else layering.of_nodes(part) for part in digits)
+        loss = np.maximum(-sum(digits.advantage(rows, unit * rows.mean_reward, 1.0)) / unit, 0) * ~graph.inside
+        means[-1] = neutral.mean / unit
         loss[rule], beyond = 0, np.maximum(sign * means - layering.least, 0)
         goal = sweeps.Shortfall(loss, beyond if sign < 0 else None, (1 - weight + _NUDGE) * tau / weight, 1e-3 * tau)
 
@@ -131,7 +127,7 @@ class Layers(Solver):
         policy = self._policy(np.concatenate(changes), int(threshold))
         found = Found(mdp, policy, float(value + _NUDGE * unit * lost), lower, upper, limit=limit, to_go=neutral.to_go)
         found.mean = neutral.mean - unit * lost
-        if upper - lower <= CLOSED * max(abs(value), unit):
+        if upper - lower <= CLOSED * max(abs(value), unit, abs(neutral.mean - value) / 10):
             found.exactly(found.value)
         elif ceiling > value:  # The policy's own best threshold has not been reached.
             if (sure := neutral.at_least(tau, weight)) > lower:

@@ -33,6 +33,7 @@ class Neutral:
     mean: float  # From the start.
     lower: float  # The optimum and the policy's own mean lie between these two.
     upper: float
+    digits: Values | None = None  # The values of policy iteration, in full.
 
     @classmethod
     def of(cls, mdp: MDP, deadline: float = math.inf, memory: int | None = None) -> Self:
@@ -52,7 +53,7 @@ class Neutral:
             best = Improvement(rows, mdp.terminal, mdp.discount, deadline).solve(mdp.start, best and best.rule)
         action[0] = rows.action[np.where(best.rule < 0, rows.first_row[:-1], best.rule)]
         found = cls(mdp, action, *_closed(float(mdp.start @ best.values), best.lower, best.upper, best.closed))
-        found.value = best.values[None]
+        found.value, found.digits = best.values[None], best.digits
         return found
 
     @property
@@ -151,6 +152,7 @@ class Best(NamedTuple):
     upper: float
     error: np.ndarray | float  # The most by which any state's optimum differs from its value.
     closed: float  # The width at which that bracket counts as exact.
+    digits: Values | None = None
 
 
 def _closed_width(mean: float, gains: np.ndarray) -> float:
@@ -237,7 +239,7 @@ class Improvement:
             best = (
                 best._replace(upper=upper)
                 if best and best.lower > lower + closed
-                else Best(rule, values.floats, float(lower), upper, above + error, closed)
+                else Best(rule, values.floats, float(lower), upper, above + error, closed, values)
             )
             if (above + error <= closed + CLOSED * np.abs(values.floats)).all() or time.monotonic() > self.deadline:
                 break
