@@ -84,7 +84,7 @@ class Layers(Solver):
         rule = rows.find(np.arange(rows.num_states), layering.of_nodes(neutral.action)).astype(np.int32)
         # A free cycle that is rarely left pays any error in a row's loss very often, so this needs every digit.
         digits = neutral.digits or Values(neutral.value, 0 * neutral.value)
-        digits = digits._make(None if part is None else layering.of_nodes(part) for part in digits)
+        digits = Values._make(None if part is None else layering.of_nodes(part) for part in digits)
         loss = np.maximum(-sum(digits.advantage(rows, unit * rows.mean_reward, 1.0)) / unit, 0) * ~graph.inside
         means[-1] = neutral.mean / unit
         loss[rule], beyond = 0, np.maximum(sign * means - layering.least, 0)
