@@ -139,6 +139,9 @@ class Description:
         choice = np.repeat(np.arange(built.nr_choices), np.diff(first_outcome))
         if self.chain:
             probability = probability / np.diff(first_choice)[owner[choice]]
+            # A chain cannot avoid a command, so it is unsafe wherever it can get to a state that is.
+            going = ~ends[owner[choice]]
+            safe = ~reachable(to[going], owner[choice][going], ~safe)
         actions, action = (("step",), 0 * owner) if self.chain else _action_names(built, owner, origin)
         paid, labels = _amounts(built.reward_models[paying], owner), Labels(self._state_names(built), actions)
         return _Graph(

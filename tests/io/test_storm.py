@@ -105,6 +105,8 @@ def test_a_dead_end_is_no_cheap_way_out(load):
     assert (FIRST, "fast", JAM, 10) in outcomes(load(text, horizon=5))
     with pytest.raises(InputError, match=r"no policy .* is sure to reach the goal"):
         load(text.replace("[slow] x=0", "[slow] false"))
+    with pytest.raises(InputError, match=r"no policy .* is sure to reach the goal"):
+        load(text.replace("\nmdp\n", "\ndtmc\n"))
 
 
 def test_jani(load):
