@@ -1,11 +1,10 @@
-"""Choose the constants of every agent's default settings, and then try the defaults on other problems and seeds.
+"""Choose the constants of every agent's default settings, and then try the defaults on another problem and other seeds.
 
 Each candidate plays each of `PROBLEMS` in a short plain run, and in a long one with the preset, where locking on to a
 bad policy costs most. A run is *stray* if its regret is over ten times the median of its seeds. Of the candidates with
 the fewest stray runs, the one with the least geometric mean of its mean regrets is chosen.
 """
 
-import functools
 import itertools
 
 import numpy as np
@@ -30,7 +29,6 @@ FIRST_SEED, MORE_SEEDS = 1000, {"history-matters": 8}  # Locking on is rare, and
 TOO_SLOW = {
     "optimistic-mdp": (1 / 4, 1 / 2)
 }  # It would be chosen, but does not learn large_problems.py's lake in time.
-OTHERS, OTHER_TAU = ["zero-mean", "machine-replacement"], 0.3
 
 # For each setting, the constants to try.
 WIDTHS, VISITS = [1 / 16, 1 / 8, 1 / 4], [1 / 2, 1, 2]
@@ -101,20 +99,13 @@ def choose(label, out):
 
 
 def trial(label, out):
-    """The default's regret on the other problems, in per cent of the uniform policy's."""
-    agent, row = LEARNERS[label][0], [label]
-    for name, how in itertools.product(OTHERS, STYLES.values()):
-        problem = as_problem(rsjax.load(name))
-        measure = objective(agent, agents.Task.of(problem), OTHER_TAU)
-        folder = out / label / f"{name} {how['episodes']}"
-        regret = final_regret(rsjax.run(problem, agent, measure, out=folder, **how | {"seeds": 16})).mean()
-        row.append(f"{100 * regret / (how['episodes'] * uniform_regret(name, measure.spec)):.2g}")
-    return row
-
-
-@functools.cache
-def uniform_regret(name, measure):
-    return final_regret(rsjax.run(rsjax.load(name), agents.Uniform(), measure, episodes=1, seeds=1)).item()
+    """The regret of an episode, in a whole plain run and in its last quarter, and that of the uniform policy."""
+    agent, problem = LEARNERS[label][0], as_problem(envs.machine_replacement())
+    measure = objective(agent, agents.Task.of(problem), 0.3)
+    results = rsjax.run(problem, agent, measure, episodes=20_000, seeds=4, record=5000, out=out / label / "trial")
+    *_, third, fourth = results.cumulative_regret.mean("seed").values.ravel()
+    uniform = final_regret(rsjax.run(problem, agents.Uniform(), measure, episodes=1, seeds=1)).item()
+    return [label, measure.spec, f"{fourth / 20_000:.2f}", f"{(fourth - third) / 5000:.2f}", f"{uniform:.1f}"]
 
 
 def main():
@@ -123,8 +114,9 @@ def main():
     given = parser.parse_args()
     labels = given.labels or list(LEARNERS)
     print_table(["agent", "chosen", "in the library"], [choose(label, given.out) for label in labels])
-    header = [f"{name}, {style}" for name in OTHERS for style in STYLES]
-    print_table(["agent", *header], [trial(label, given.out) for label in labels])
+    print_table(
+        ["agent", "measure", "all episodes", "last quarter", "uniform"], [trial(label, given.out) for label in labels]
+    )
 
 
 if __name__ == "__main__":

@@ -152,7 +152,7 @@ class LSVIUCB(RidgeAgent):
     pooled: bool | None = option(None, check_flag, kw_only=True)
     capacity: int | str = static(default=_CAPACITY, kw_only=True)
 
-    _constants: ClassVar = 1.0, 1 / 4
+    _constants: ClassVar = 1.0, 1.0
 
     def objective(self, risk: RiskMeasure) -> RiskMeasure:
         return Mean()
