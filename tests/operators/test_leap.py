@@ -109,7 +109,7 @@ def assert_near(counts, n, chances):
         ("ragged", False, False),
     ),
 )
-def test_both_back_ends_make_the_same_draws_and_those_follow_the_occupancy(size, randomised, by_level):
+def test_the_back_ends_draw_alike_and_follow_the_occupancy(size, randomised, by_level):
     mdp = random_problem(0, **SIZES[size]).mdp
     policy = random_policy(mdp, 1, randomised=randomised)
     episodes, counts = np.array([1, 7, 300, 1e4, 1e6, 1e15]), {}
@@ -126,7 +126,7 @@ def test_both_back_ends_make_the_same_draws_and_those_follow_the_occupancy(size,
 
 @pytest.mark.usefixtures("quick_compile")
 @pytest.mark.parametrize(("horizon", "randomised", "by_level"), slow_but([(3, True, True), (14, False, False)]))
-def test_on_true_rewards_a_leap_has_the_frequencies_of_single_episodes(horizon, randomised, by_level, backend):
+def test_on_true_rewards_a_leap_is_as_single_episodes(horizon, randomised, by_level, backend):
     """The longer horizon has too many sums to list, so its counter rounds at random."""
     original = rsjax.Problem(stationary(0, horizon=horizon))
     mdp, measure = for_learners(original).mdp, risk.CVaR(0.3)
