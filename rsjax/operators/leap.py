@@ -45,7 +45,7 @@ class _Memory(Node):
 def leap(mdp: MDP, policy: TablePolicy, episodes: Scalar, key: jax.Array, by_level: bool) -> jax.Array:
     """[H, S, A, O, L]: how often each outcome occurs, `by_level` or else with L = 1. The policy reads the level."""
     levels = mdp.lattice.levels[-2] if by_level or not policy.is_markov else 1
-    top = np.full(mdp.horizon, levels - 1)
+    top: Array = np.full(mdp.horizon, levels - 1)
     if not by_level and levels > 1:  # No level falls, so those past the last column of every later table act alike.
         widths = np.concatenate([np.full(len(block), block.shape[2]) for block in policy.blocks])
         top = jax.lax.cummax(jnp.where(widths > 1, widths - 1 - policy.offset, 0), reverse=True).clip(0, levels - 1)
@@ -95,10 +95,10 @@ def _definition(
         else:
             choice = rules.at(step, state, mark, jnp.asarray(counter.marks)[step, mark])
         if policy.randomised:
+            taken: PyTree = state, action, outcome
             chance = jnp.maximum(choice[:, 0, action], 0)
         else:
-            action, chance = choice.astype(int), (choice >= 0) & (choice < mdp.num_actions)
-        taken = state, action, outcome
+            taken, chance = (state, choice.astype(int), outcome), (choice >= 0) & (choice < mdp.num_actions)
         parts = split(hashed(words, step, _OUTCOME), group, n, chance * at_step(mdp.probability, step)[taken])
         counts = counts.at[step, *taken, level * memory.by_level].add(parts)
         state = at_step(mdp.next_state, step)[taken]
@@ -133,7 +133,7 @@ def _kernel(
     offset, *tables = typed(np.int32, compact.offset, compact.ends, compact.tails, mdp.next_state, mdp.shift)
     blocks = typed(kind, *(head.reshape(*head.shape[:2], -1) for head in compact.heads))
     worth = mdp.discount ** np.arange(mdp.horizon, dtype=np.float64)
-    reads = counter and counter.marks, mdp.reward, worth, memory.origin, memory.density
+    reads = None if counter is None else counter.marks, mdp.reward, worth, memory.origin, memory.density
     arrays = [offset, *typed(real, mdp.probability), *tables, *typed(real, mdp.start), *blocks]
     arrays += [jnp.stack(words), *typed(np.int32, memory.top), *typed(real, episodes, *reads)]
     exact, levels = bool(counter and counter.exact), np.int32(memory.levels)

@@ -253,7 +253,7 @@ class LatticeReferee(ExactReferee):
         return self.replace(push=None)  # The sparse form of the push compiles faster.
 
 
-def visits_of(episodes: Scalar, counts: jax.Array, by_level: bool, **tables: Array) -> Visits:
+def visits_of(episodes: Scalar, counts: jax.Array, by_level: bool, **tables: PyTree) -> Visits:
     """The answer of `leap` with its tables of outcomes. The learner gets only the entries that it has seen."""
     count = counts.sum(-1) if by_level else counts[..., 0]
     visits = Visits(episodes, count, by_level=counts if by_level else None, **tables)

@@ -181,10 +181,10 @@ def tally(shape: tuple[int, ...], code: Array | None, reward: Array | None, visi
     """
     count = visits.pooled if shape[0] == len(outcome) == 1 else visits.count
     slots = jax.tree.map(lambda table: jnp.reshape(table, (-1, shape[-1])), (code, reward))
-    given = jnp.asarray(count), *slots, None if reward is None else visits.paid, outcome
+    given: PyTree = jnp.asarray(count), *slots, None if reward is None else visits.paid, outcome
     forms = (functools.partial(form, shape) for form in (_tally_kernel, _tally))
     sums, *slots = native.dispatch(*forms, *given) if native.backend() == "native" else _tally(shape, *given)
-    return sums.reshape(shape), *jax.tree.map(lambda table: table.reshape(np.shape(code)), slots)
+    return sums.reshape(shape), *jax.tree.map(lambda table: table.reshape(jnp.asarray(code).shape), slots)
 
 
 def _tally(shape: tuple[int, ...], count: Array, code: PyTree, reward: PyTree, paid: PyTree, outcome: Array) -> PyTree:
