@@ -27,16 +27,20 @@ def steps(out, given):
     summary = [HERE / "confidence_summary.py", *(out / name for name in CONFIDENCE), "--out", out / "confidence"]
     benchmarks = HERE / "benchmarks"
     return {
-        **{name: stored(name) for name in ("maintenance", "figure1", "liang_luo", "ranking", "features")},
+        **{name: stored(name) for name in ("maintenance", "theorems", "liang_luo", "ranking", "features")},
         **{name: stored(name) for name in ("defaults", "large_problems")},
         "discounted": [[HERE / "discounted.py", *passed("data")]] if given.data else [],
         "real_rewards": [[*stored("real_rewards")[0], *passed("data")]],
         "confidence": [*sweeps, summary],
-        **{name: stored(name) for name in ("sqrt_k", "infinite_classes", "theorem_bounds")},
+        **{name: stored(name) for name in ("infinite_classes", "confidence_leaps")},
         **{name: stored(name) for name in ("neural_trading", "neural_exploration", "public_problems")},
         "precision": [[HERE / "precision.py"]],
         "speed": [[benchmarks / "headline.py", *passed("limit", "rlberry")]],
         "speed_large": [[benchmarks / "large.py", *passed("data")]],
+        "speed_leaping": [[benchmarks / "leaping.py"], [benchmarks / "leaping.py", "--beside", "100000"]],
+        "speed_estimates": [[benchmarks / "estimates.py"]],
+        "speed_reading": [[benchmarks / "reading.py"]],
+        "speed_means": [[benchmarks / "solving_means.py"]],
         "speed_scaling": [[benchmarks / "scaling.py"]],
         "speed_instances": [[benchmarks / "instances.py"]],
         "speed_agents": [[benchmarks / "each_agent.py"]],

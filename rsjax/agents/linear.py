@@ -67,7 +67,8 @@ class RidgeAgent(Agent):
     def init(self, context: Context, key: jax.Array) -> Ridge:
         """Before any data, Λ_h = λI and w_h = 0."""
         pooled, capacity = bool(self.pooled), cast(int, self.capacity)
-        return Ridge.empty(context.task, context.prepared, resolved(self.regulariser), pooled=pooled, capacity=capacity)
+        regulariser = 1.0 if self.regulariser is None else self.regulariser
+        return Ridge.empty(context.task, context.prepared, regulariser, pooled=pooled, capacity=capacity)
 
     def update(
         self, context: Context, state: Ridge, decision: Decision, trajectory: Trajectory | Visits, key: jax.Array
