@@ -15,7 +15,16 @@ from rsjax.bellman.planners import markov_planner, single, single_risk
 from rsjax.bellman.planners.base import check_fits, evaluation_bytes
 from rsjax.bellman.planners.entropic import hinges_on_underflow
 from rsjax.bellman.solvers import choose
-from rsjax.bellman.solvers.base import DEFAULT_SECONDS, Accuracy, Found, Request, following, name_of, value_of
+from rsjax.bellman.solvers.base import (
+    DEFAULT_SECONDS,
+    ROUGH_EFFORT,
+    Accuracy,
+    Found,
+    Request,
+    following,
+    name_of,
+    value_of,
+)
 from rsjax.bellman.solvers.chains import until_the_end
 from rsjax.bellman.solvers.lattice import allow_for_rounding, on_lattice
 from rsjax.bellman.solvers.layering import distribution_of
@@ -37,7 +46,7 @@ from rsjax.mdp import (
 from rsjax.mdp.model import MOST_STEPS, require_horizon
 from rsjax.mdp.reach import rounding_error, without_penalties
 from rsjax.operators import forward_push
-from rsjax.operators.host_push import TrueDistribution, push_on_host
+from rsjax.operators.host_push import TrueDistribution, push_exactly, push_on_host
 from rsjax.operators.push import prepare_push
 from rsjax.risk import RiskMeasure, form_of
 from rsjax.risk.base import as_it_is_now
@@ -156,12 +165,10 @@ def _score_markov(mdp: MDP, policy: Policy, rules: np.ndarray, risk: RiskMeasure
     found = Found(mdp := until_the_end(mdp, policy), policy, math.nan, math.nan, math.nan)
     if not mdp.infinite_horizon and form_of(risk).is_mean:
         return found.exactly(found.mean)
-    if (
-        not (mdp.infinite_horizon or mdp._is_large or markov_planner(risk))
-        and (rough := found.sketch(math.inf))
-        and rough.exact
-    ):
-        return found.exactly(value_of(risk, rough))
+    if not (mdp.infinite_horizon or markov_planner(risk)):
+        effort, halfway = 1.0 if mdp._is_large else ROUGH_EFFORT, accuracy.deadline - accuracy.seconds / 2
+        if returns := push_exactly(mdp, policy, effort, halfway):
+            return found.exactly(value_of(risk, returns))
     rules = rules[:1] if (rules == rules[0]).all() else rules
     if mdp.infinite_horizon and len(rules) > 1:
         if mdp.discount == 1 or (steps := int(math.log(_NEGLIGIBLE, mdp.discount)) + 1) > MOST_STEPS:

@@ -102,8 +102,11 @@ class Solution:
 
     @property
     def rounded(self) -> bool:
-        """Whether the distribution, or the reward so far on which the policy acts, has rounded rewards."""
-        return (lattice := self._found.lattice) is not None and not lattice.exact
+        """Whether the distribution, or the reward so far on which the policy acts, has rounded or merged rewards.
+
+        If there is no `resolution`, only the distribution can tell, so it is computed.
+        """
+        return self._found.distribution.merged if (lattice := self._found.lattice) is None else not lattice.exact
 
     @property
     def exact(self) -> bool:
@@ -113,7 +116,7 @@ class Solution:
     def __repr__(self) -> str:
         lower, upper = ("unknown" if bound is None else f"{bound:.8g}" for bound in (self.lower, self.upper))
         certificate = "optimal" if self.exact else f"optimum from {lower} to {upper}"
-        if not self.exact and not markov_planner(self.risk) and self.rounded:
+        if not self.exact and not markov_planner(self.risk) and self.resolution and self.rounded:
             certificate += f" at resolution {self.mdp.lattice.step:g}"
         certificate += f", limited by {self.limit}" if self.limit else ""
         return f"Solution({self.risk.spec} {self.sense} {self.value:.8g}, {certificate}, mean {self.mean:.8g})"

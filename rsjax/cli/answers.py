@@ -75,7 +75,7 @@ def answer(
         "horizon": None if mdp.infinite_horizon else mdp.horizon,
         "discount": mdp.discount,
         "resolution": solution.resolution,
-        "rounded": solution.rounded,
+        "rounded": solution.resolution is not None and solution.rounded,
         "start": [{"state": state, "probability": chance} for state, chance in _starts(mdp)],
         "terminal": _terminal(mdp),
         "first_actions": [{"state": state, "action": action} for state, action in solution.first_actions.items()],
@@ -156,7 +156,7 @@ def describe(found: Answer) -> str:
     lines.append(_line("method", solution.method))
     if solution.unfinished is not None:
         lines.append(_line("horizon", f"it comes before a terminal state with probability {solution.unfinished:.4g}"))
-    if solution.rounded:
+    if found.data["rounded"]:
         rounded = (
             f"{'discounted ' * (solution.mdp.discount < 1)}{sense}s go to multiples of {solution.mdp.lattice.step:g}"
         )

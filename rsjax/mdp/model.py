@@ -153,6 +153,11 @@ class MDP(Node):
         size = math.prod(self._shape)
         return size > 10**6 and self._is_unrounded and size > min(10**7, 4 * len(self._rows.to))
 
+    @property
+    def _at_horizon(self) -> np.ndarray:
+        """[S], the terminal reward, not discounted, or zeros."""
+        return np.zeros(self.num_states) if self.terminal_reward is None else np.array(self.terminal_reward, float)
+
     def __repr__(self) -> str:
         plain = self.infinite_horizon or ("lattice" not in vars(self) and self._is_large)
         return (

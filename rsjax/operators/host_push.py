@@ -3,9 +3,11 @@
 `push_on_host` is exact on the lattice, and visits only the levels in use. `push_points` needs no lattice. Its occupancy
 of (state, reward so far) is a list of weighted points, which is exact while it is short. Beyond that, the points of a
 state that lie close together are replaced by two with the same mass, mean and variance. So rounding never moves the
-mean or the spread, whatever the horizon, and a rare outcome keeps its own point however far out it is.
+mean or the spread, whatever the horizon, and a rare outcome keeps its own point however far out it is. A large MDP with
+a horizon has no lattice to fall back on, so its list may grow for as long as the states share few rewards so far.
 """
 
+import functools
 import itertools
 import math
 import time
@@ -15,14 +17,16 @@ from typing import NamedTuple, Protocol
 import numpy as np
 import scipy
 
-from rsjax.core import InputError
+from rsjax.core import InputError, memory_budget
 from rsjax.core.numerics import at_step_on_host
 from rsjax.mdp import MDP, TablePolicy, column_of
 from rsjax.mdp.policies.base import Policy, refuse_flaws
+from rsjax.mdp.reach import exact_step
 
 SLICE_COST = 200  # Adding one slice costs about as much as scattering this many entries.
 _WORK = 2e7  # The outcomes of points that a whole push aims at.
 _MOST_POINTS, _MOST_ENDED = 50_000, 20_000
+_FEW_LEVELS, _MOST_ENTRIES = 128, 4e7  # The distinct rewards so far, or those times the states, that are kept apart.
 _WIDEST_BIN = 0.4  # In asinh of the distance from a state's mean, in mean absolute deviations.
 _MOST_STEPS, _STEP_WORK = 30_000, 4000
 _NEGLIGIBLE, _NO_MASS, _NO_ROUGH_MASS = 1e-20, 1e-13, 1e-5
@@ -166,6 +170,7 @@ class TrueDistribution(NamedTuple):
     unfinished: float  # The probability of not being in a terminal state at the horizon.
     on_lattice: bool = False  # Whether it is only that of the rewards as a lattice has them.
     guessed: float = 0.0  # The probability of the episodes that were cut short, and whose rest is an estimate.
+    merged: bool = False  # Whether returns that lie close together were replaced by fewer.
 
 
 class Points(NamedTuple):
@@ -207,7 +212,7 @@ def push_points(
     for step in push:
         worth, weary, late = mdp.discount**step, push.work > effort * _WORK, time.monotonic() > deadline
         if worth < (_FADED if weary else _NO_MASS * mdp.infinite_horizon) and policy._is_settled(step):
-            return push.distribution(worth * _mean_to_go(mdp, push, step), False)
+            return push.distribution(worth * _mean_to_go(mdp, push, step), False)._replace(merged=True)
         rest = push.at_horizon if to_go is None else worth * to_go.value[0]
         last = _NO_MASS if effort == 1 or to_go is None or not weary else _NO_ROUGH_MASS
         if (left := push.points.mass.sum()) <= last and mdp.infinite_horizon and (weary or step > mdp.num_states):
@@ -223,8 +228,16 @@ def push_points(
             if mdp.discount < 1:
                 return push.distribution(rest, False)._replace(guessed=left * worth)
             _, atoms, probs, _ = push._thinned(_joined(push.ended), 2e5)
-            return with_the_rest(TrueDistribution(atoms, probs, False, 0.0), push.points, to_go)
+            return with_the_rest(TrueDistribution(atoms, probs, False, 0.0, merged=push.merged), push.points, to_go)
     return push.distribution(push.at_horizon, True)
+
+
+def push_exactly(mdp: MDP, policy: Policy, effort: float, deadline: float) -> TrueDistribution | None:
+    """`push_points` with a horizon. It gives None as soon as the answer cannot be exact, or at the `deadline`."""
+    push = Push(mdp, policy, effort)
+    if any(not push.exact or time.monotonic() > deadline for _ in push):
+        return None
+    return returns if (returns := push.distribution(push.at_horizon, True)).exact else None
 
 
 def with_the_rest(ended: TrueDistribution, going: Points, to_go: ToGo | None) -> TrueDistribution:
@@ -260,8 +273,8 @@ class Push:
         self.widest, state = _WIDEST_BIN / max(effort, 0.1) ** 0.5, np.flatnonzero(start := np.asarray(mdp.start))
         self.points = Points(state, 0.0 * state, start[state], None if self.lattice is None else 0.0 * state)
         self.ended, self.ended_count = [Points(state[:0], np.zeros(0), np.zeros(0))], 0
-        last = mdp.terminal_reward
-        self.at_horizon = np.zeros(mdp.num_states) if last is None else mdp.discount**mdp.horizon * np.asarray(last)
+        self.at_horizon, self.merged, self.level_work = mdp.discount**mdp.horizon * mdp._at_horizon, False, 0
+        self.by_levels = effort == 1 and self.lattice is None and not mdp.infinite_horizon and mdp._is_large
 
     def __iter__(self) -> Iterator[int]:
         for step in itertools.count() if self.mdp.infinite_horizon else range(self.mdp.horizon):
@@ -269,7 +282,13 @@ class Push:
             if not len(self.points.mass):
                 return
             yield step
-            self.points = self._thinned(self._moved(step), self.capacity)
+            points, row = self._taken(step)
+            moved = self._moved_by_levels(step, points, row) if self.by_levels else None
+            if moved is None and self.by_levels:  # From here on, near points are merged.
+                self.by_levels = False
+                self.points = self._thinned(self.points, self.capacity)
+                points, row = self._taken(step)
+            self.points = moved or self._moved(step, points, row)
 
     def distribution(self, rest: np.ndarray, complete: bool) -> TrueDistribution:
         """The answer if each state still gets its entry of `rest`. `complete` says whether nothing else is left."""
@@ -277,7 +296,8 @@ class Push:
         unfinished = float(mass[~self.mdp.terminal[state]].sum())
         _, atoms, probs, _ = self._thinned(_joined([*self.ended, Points(0 * state, so_far + rest[state], mass)]), 2e5)
         order = np.argsort(atoms)
-        return TrueDistribution(atoms[order], probs[order] / probs.sum(), self.exact and complete, unfinished)
+        exact = self.exact and complete
+        return TrueDistribution(atoms[order], probs[order] / probs.sum(), exact, unfinished, merged=self.merged)
 
     def _set_aside_ended(self) -> None:
         if (ends := np.asarray(self.mdp.terminal)[self.points.state]).any():
@@ -288,7 +308,8 @@ class Push:
                 self.ended, count = [self._thinned(_joined(self.ended), _MOST_ENDED)], _MOST_ENDED
             self.ended_count = count
 
-    def _moved(self, step: int) -> Points:
+    def _taken(self, step: int) -> tuple[Points, np.ndarray]:
+        """The points, once for each action that they take, and the row of that action."""
         mdp, points, rows = self.mdp, self.points, self.rows
         action = self.policy._choose(step, points.state, points.seen)
         refuse_flaws(mdp, step, points.state, action)
@@ -296,8 +317,43 @@ class Push:
             entry, taken = np.nonzero(action > 0)
             points, action = points.take(entry)._replace(mass=points.mass[entry] * action[entry, taken]), taken
         row = rows.find(points.state + min(step, rows.steps - 1) * mdp.num_states, action)
-        if row.min() < 0:  # Rounding has given a missing action a tiny chance.
-            points, row = points.take(row >= 0), row[row >= 0]
+        # Rounding may have given a missing action a tiny chance.
+        return (points, row) if row.min() >= 0 else (points.take(row >= 0), row[row >= 0])
+
+    @functools.cached_property
+    def _arrivals(self) -> tuple[np.ndarray, np.ndarray, np.ndarray, "scipy.sparse.csr_array", float | None]:
+        """The distinct rewards; each distinct pair of one and a next state; the rows' chances of those; the unit."""
+        rows, (rewards, kind) = self.rows, np.unique(self.rows.reward, return_inverse=True)
+        pairs, pair = np.unique(kind * rows.num_states + rows.to, return_inverse=True)
+        chances = scipy.sparse.csr_array((rows.probability, pair, rows.first), (len(rows.state), len(pairs)))
+        return rewards, *np.divmod(pairs, rows.num_states), chances, exact_step(self.mdp)
+
+    def _moved_by_levels(self, step: int, points: Points, row: np.ndarray) -> Points | None:
+        """`_moved` with nothing merged, for points in the order of their rewards so far. None if those are too many."""
+        (rewards, kind, to, chances, unit), states = self._arrivals, self.mdp.num_states
+        first = np.flatnonzero(np.append(True, np.diff(points.so_far) != 0))
+        size = min(int(self.rows.widths[row].sum()), len(first) * len(to))
+        self.level_work += size
+        # Once the work is noticeable, the levels must be few even if they go on growing at this rate.
+        levels = (len(first) - 1) * (self.mdp.horizon / max(step, 1) if self.level_work > _WORK else 1)
+        too_many = levels > max(_FEW_LEVELS, _MOST_ENTRIES / states) or len(first) * len(rewards) > _MOST_ENTRIES
+        if too_many or 64 * size > memory_budget():
+            return None
+        held = scipy.sparse.csr_array((points.mass, row, np.append(first, len(row))), (len(first), chances.shape[0]))
+        arrived = (held @ chances).tocoo()
+        paid = arrived.row * np.int64(len(rewards)) + kind[arrived.col]
+        used = np.flatnonzero(number := np.bincount(paid))
+        sums = points.so_far[first[used // len(rewards)]] + self.mdp.discount**step * rewards[used % len(rewards)]
+        sums, index = np.unique(unit * np.round(sums / unit) if unit else sums, return_inverse=True)
+        new = np.append(True, np.diff(sums) > 1e-14 * np.abs(sums[1:]))
+        number[used] = (np.cumsum(new) - 1)[index]
+        table = scipy.sparse.csr_array((arrived.data, (number[paid], to[arrived.col])), (new.sum(), states))
+        self.exact = self.exact and bool(points.mass.min() * chances.data.min() > 0)
+        return Points(table.indices.astype(np.intp), np.repeat(sums[new], np.diff(table.indptr)), table.data)
+
+    def _moved(self, step: int, points: Points, row: np.ndarray) -> Points:
+        """The points after the outcomes of their rows, thinned."""
+        mdp, rows = self.mdp, self.rows
         widths, index = rows.outcomes(row)
         paid, (so_far, mass) = mdp.discount**step * rows.reward[index], (np.repeat(x, widths) for x in points[1:3])
         excess = None
@@ -306,16 +362,18 @@ class Push:
         moved = Points(rows.to[index].astype(np.intp), so_far + paid, mass := mass * rows.probability[index], excess)
         self.work += len(mass) + _STEP_WORK
         self.exact = self.exact and bool(mass.all())
-        return moved if mass.all() else moved.take(mass > 0)
+        return self._thinned(moved if mass.all() else moved.take(mass > 0), self.capacity)
 
     def _thinned(self, points: Points, capacity: float) -> Points:
         """The points with equal ones joined and, if more than `capacity` are left, near ones merged."""
+        if self.by_levels:
+            return _without_repeats(points)
         if self.exact and len(points.mass) <= capacity * self.outcomes:
             points = _without_repeats(points)
         if len(points.mass) <= capacity:
             return points
         points, exact = _merged(points, capacity, self.widest)
-        self.exact = self.exact and exact
+        self.exact, self.merged = self.exact and exact, self.merged or not exact
         return points
 
 

@@ -13,7 +13,7 @@ import rsjax
 from rsjax import RsjaxWarning, TooLargeError, bellman, io
 from rsjax.bellman import solvers
 from rsjax.bellman.solvers.layers import Layers
-from rsjax.mdp import MDP, from_outcomes
+from rsjax.mdp import MDP, TablePolicy, from_outcomes
 from tests.bellman.brute_force import all_laws, played_law, random_mdp
 from tests.bellman.models import from_rows, sparse, until_a_goal
 from tests.risk.definitions import cvar, mean
@@ -147,6 +147,58 @@ def test_no_distribution_and_no_padded_table_is_made_unless_it_is_asked_for(monk
     for mdp, spec in [(until_a_goal(0), "cvar:0.1"), (until_a_goal(0), "mean"), (sparse(50, horizon=9), "mean")]:
         assert "optimal" in repr(rsjax.solve(mdp, spec))
         assert "probability" not in vars(mdp)
+
+
+def with_one_wide_row(count=4000, rewards=(0, 1, 2, 3), **options):
+    """A random model whose padded arrays would be mostly empty."""
+    random, (state, action, _) = np.random.default_rng(0), np.indices((count - 1, 2, 2)).reshape(3, -1)
+    state, action = np.append(state, [0] * 100), np.append(action, [2] * 100)
+    to, paid = random.integers(count, size=len(state)), random.choice(rewards, len(state))
+    mdp = from_outcomes(state, action, to, np.where(action < 2, 0.5, 0.01), paid, start=0, **options)
+    assert mdp._is_large
+    return mdp
+
+
+def by_counting(mdp, rule, unit):
+    """The distribution of the return under the [S, A] probabilities, from a table over (state, units so far)."""
+    rows, size = mdp._rows, round(3 * sum(mdp.discount ** np.arange(mdp.horizon)) / unit) + 1
+    table, chance = np.outer(mdp.start, np.arange(size) == 0), rows.spread(rows.chances(rule)) * rows.probability
+    for step in range(mdp.horizon):
+        before, table = table, 0 * table
+        for reward in np.unique(rows.reward):
+            paying, shift = rows.reward == reward, round(mdp.discount**step * reward / unit)
+            np.add.at(table, rows.to[paying], chance[paying, None] * np.roll(before[rows.source[paying]], shift, 1))
+    return unit * np.flatnonzero(probs := table.sum(0)), probs[probs > 0]
+
+
+@pytest.mark.parametrize(("horizon", "discount", "unit"), [(16, 1, 1), (7, 0.5, 2**-6)])
+def test_a_large_model_with_few_returns_has_its_exact_distribution(horizon, discount, unit):
+    mdp, rule = with_one_wide_row(horizon=horizon, discount=discount), np.tile([0.25, 0.75, 0], (4000, 1))
+    rule[mdp.terminal] = 1, 0, 0
+    policy, (atoms, probs) = TablePolicy.markov(np.tile(rule, (horizon, 1, 1))), by_counting(mdp, rule, unit)
+    returns = rsjax.evaluate(mdp, policy)
+    assert returns.atoms.tolist() == atoms.tolist()
+    assert returns.probs == pytest.approx(probs, rel=1e-9, abs=0)
+    quantile, tail = atoms[probs.cumsum().searchsorted(0.1)], cvar(atoms[None], probs[None], 0.1)[0]
+    for spec, value in [("var:0.1", quantile), ("cvar:0.1", tail)]:
+        found = bellman.score(mdp, policy, spec)
+        assert found.lower == found.upper == pytest.approx(value, rel=1e-9)
+    assert "probability" not in vars(mdp)
+
+
+def test_the_distribution_of_a_large_model_is_exact_or_says_that_it_is_not():
+    for spec in ("mean", "cvar:0.1"):
+        solution = rsjax.solve(with_one_wide_row(horizon=24, rewards=(0, 1, 2, 7)), spec)
+        atoms, probs = solution.distribution.atoms[None], solution.distribution.probs[None]
+        assert (solution.exact, solution.rounded, (atoms % 1).any()) == (True, False, False)
+        assert cvar(atoms, probs, 1 if spec == "mean" else 0.1)[0] == pytest.approx(solution.value, rel=1e-9)
+    assert rsjax.solve(with_one_wide_row(horizon=20, rewards=np.sqrt(np.arange(50))), "mean").rounded
+
+
+def test_an_optimum_of_zero_is_exact():
+    mdp = from_rows([(0, 0, 1, 0.5, 0), (0, 0, 1, 0.5, 1000), (0, 1, 1, 1, -1)], horizon=math.inf)
+    solution = rsjax.solve(mdp, "cvar:0.1")
+    assert (solution.exact, solution.value) == (True, pytest.approx(0, abs=1e-12))
 
 
 def test_an_edit_in_place_is_seen_or_refused():

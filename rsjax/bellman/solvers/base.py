@@ -27,7 +27,7 @@ from rsjax.risk.base import current_value
 
 DEFAULT_SHARE, DEFAULT_SECONDS = 0.02, 120.0
 GRACE = 1.0  # The seconds that work which no answer can do without may take, even after the deadline.
-_ROUGH_EFFORT, _BYTES_AN_ENTRY = 0.1, 64
+ROUGH_EFFORT, _BYTES_AN_ENTRY = 0.1, 64
 
 
 @dataclasses.dataclass(frozen=True)
@@ -103,14 +103,14 @@ class Found:
     def sketch(self, deadline: float) -> TrueDistribution | None:
         """The distribution if that is known, or else a rough one. None if none can be had by the `deadline`."""
         with contextlib.suppress(TimeoutError):
-            return vars(self).get("distribution") or self._push(_ROUGH_EFFORT, deadline)
+            return vars(self).get("distribution") or self._push(ROUGH_EFFORT, deadline)
         return None
 
     def in_time(self, accuracy: Accuracy, effort: float = 1.0) -> TrueDistribution:
         """The distribution, or once time has run out a rougher one. With a horizon, every step is followed."""
         if "distribution" in vars(self):
             return self.distribution
-        effort = min(effort, _ROUGH_EFFORT) if accuracy.limit(0, 0) else effort
+        effort = min(effort, ROUGH_EFFORT) if accuracy.limit(0, 0) else effort
         returns = self._push(effort, accuracy.last_moment() if self.mdp.infinite_horizon else math.inf)
         if returns.exact or (effort == 1 and not returns.guessed):
             self.distribution = returns
@@ -132,6 +132,8 @@ class Found:
         """The probability of not being in a terminal state at the horizon. None if the `deadline` comes first."""
         if "distribution" not in vars(self) and self.policy._markov_rules() is not None:
             return self._occupied[1]
+        if deadline == math.inf and self.lower == self.upper:  # An exact answer gets no rough figure.
+            return self.distribution.unfinished
         return None if (returns := self.sketch(deadline)) is None else returns.unfinished
 
     @functools.cached_property
@@ -140,8 +142,7 @@ class Found:
         mdp, mean = self.mdp, 0.0
         for step, (table, taken, mass) in enumerate(visits(mdp, cast(np.ndarray, self.policy._markov_rules()))):  # noqa: B007
             mean += mdp.discount**step * float(taken @ table.mean_reward)
-        last = 0.0 if mdp.terminal_reward is None else mdp.discount**mdp.horizon * float(mass @ mdp.terminal_reward)
-        return mean + last, float(mass[~mdp.terminal].sum())
+        return mean + mdp.discount**mdp.horizon * float(mass @ mdp._at_horizon), float(mass[~mdp.terminal].sum())
 
     @property
     def lattice(self) -> Lattice | None:

@@ -59,8 +59,8 @@ class OnBudgets(Solver):
 
     @property
     def mdp(self) -> MDP:
-        """A large MDP keeps its huge penalties, since finding them needs the padded arrays."""
-        return self.request.ending if self.request.given._is_large else self.request.mdp
+        """An MDP that is too large to pad keeps its huge penalties, since finding them needs the padded arrays."""
+        return self.request.mdp if self.request.fits else self.request.ending
 
     def find(self) -> Found:
         mdp, accuracy = self.mdp, self.accuracy

@@ -47,7 +47,7 @@ class OnLattice(Solver):
         """A resolution or a planner that the user chose is always used. Otherwise only an exact lattice is worth it."""
         if not self.request.given._is_unrounded or not is_built_in(type(self.planner)):
             return 0.0
-        if not self.request.fits or (self.request.given._is_large and not exact_step(self.request.given)):
+        if not self.request.fits:
             return math.inf
         most = min(_QUICK_WORK if self.request.quick else self.planner._most_work, _work_in_time(self.request))
         if not is_exact(self.mdp) or pass_work(self.mdp) > most:
