@@ -279,7 +279,7 @@ def _stem(measure: RiskMeasure) -> str:
 
 
 def _write_summary(folder: Path, found: Sequence[Answer], rivals: Mapping[str, Distribution]) -> None:
-    data = [item.data for item in found]
+    data = [item.data | {"rounded": item.solution.rounded} for item in found]  # The distributions are now known.
     (folder / "summary.json").write_text(json.dumps(data, indent=2) + "\n")
     columns = [pd.DataFrame(data)[["risk", "sense", "value", "lower", "upper", "mean"]]]
     for number, name in enumerate(rivals, 1):

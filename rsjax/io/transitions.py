@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 import scipy
 
+from rsjax.bellman.solvers.chains import mask_of, search
 from rsjax.core import InputError, check_count, unknown
 from rsjax.io.cells import AMOUNTS, EVERY, describe, id_value, read_flags, read_ids, read_numbers, to_id
 from rsjax.io.probabilities import possible_outcomes
@@ -157,7 +158,7 @@ def reachable(source: np.ndarray, target: np.ndarray, first: np.ndarray) -> np.n
     """Which states the edges from `source` to `target` lead to from those where `first` is true, these included."""
     edges = source.astype(np.int32), target.astype(np.int32)
     graph = scipy.sparse.csr_array((np.ones(len(source)), edges), (len(first), len(first)))
-    return np.isfinite(scipy.sparse.csgraph.dijkstra(graph, indices=np.flatnonzero(first), min_only=True))
+    return mask_of(search(graph, first), len(first))
 
 
 def read_steps(sheet: Sheet, *, gaps: bool = False) -> np.ndarray:

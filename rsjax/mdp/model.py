@@ -21,6 +21,7 @@ PROBABILITY_TOLERANCE = 1e-4  # Probabilities whose sum is this near 1 are accep
 _REWARD_FIELDS = {"reward", "terminal_reward", "discount", "horizon"}
 _TABLE_FIELDS = {"next_state", "probability", "allowed", "terminal"}
 _PADDED_FIELDS = ("next_state", "probability", "reward")
+_LISTED_FIELDS = ("terminal", "start", "horizon", "discount", "labels", "terminal_reward")  # Given with the rows.
 _MOST_EDITABLE_OUTCOMES = 100_000
 NO_LATTICE = Lattice(1.0, (0,), (0,), (-math.inf, math.inf))
 
@@ -125,10 +126,8 @@ class MDP(Node):
 
     def _with_rows(self, rows: Rows, **changes: object) -> Self:
         """The MDP with other outcomes, for work on the true rewards: it has no lattice."""
-        kept = {name: getattr(self, name) for name in ("terminal", "start", "horizon", "discount", "labels")}
-        return self._of(
-            rows, **kept | {"terminal_reward": self.terminal_reward} | changes, lattice=NO_LATTICE, shift=None
-        )
+        kept = {name: getattr(self, name) for name in _LISTED_FIELDS}
+        return self._of(rows, **kept | changes, lattice=NO_LATTICE, shift=None)
 
     def _on_host(self) -> Self:
         """The MDP with NumPy arrays. Unlike `to_host`, it derives no field."""
@@ -177,6 +176,11 @@ class MDP(Node):
         >>> mdp.replace(reward=2 * mdp.reward).lattice.step / mdp.lattice.step
         2.0
         """
+        if "_listed" in (own := vars(self)) and self._is_large and changes.keys() <= {"start", "horizon", "discount"}:
+            new = self._of(self._rows, **{name: own[name] for name in _LISTED_FIELDS} | changes)
+            if not is_traced(vars(new)):  # The padded arrays may not fit, so they are left to be derived.
+                vars(new).update(_checked_timing(new), start=_checked_start(new.start, self))
+                return new
         return cast(Self, _rederived(self, super().replace(**changes), changes))
 
     @property
@@ -218,9 +222,7 @@ class MDP(Node):
             return self._on_lattice(choose_lattice([self], resolution))
         if resolution is not None:
             raise InputError("with no horizon the rewards are never rounded; leave resolution out, or give a horizon.")
-        if self.terminal_reward is not None and np.any(self.terminal_reward):
-            raise InputError("a terminal reward is paid at the horizon, and there is none; give a horizon.")
-        return self._with(shift=self._shifts(NO_LATTICE), lattice=NO_LATTICE, terminal_reward=None)
+        return self._with(**_checked_timing(self), shift=self._shifts(NO_LATTICE), lattice=NO_LATTICE)
 
     def _on_lattice(self, lattice: Lattice) -> Self:
         """The same MDP on a lattice that covers its rewards."""
@@ -361,23 +363,38 @@ def _rederived(old: MDP, new: MDP, changed: Collection[str]) -> MDP:
             )
         return new
     if "start" in changed:
-        start = _shaped("start", new.start, np.shape(old.start))
-        if (start < 0).any() or abs(start.sum() - 1) > PROBABILITY_TOLERANCE:
-            raise InputError(f"start sums to {start.sum():.6g}; give probabilities that sum to 1.")
-        new = new._with(start=start)
+        new = new._with(start=_checked_start(new.start, old))
     if not paid and not _TABLE_FIELDS.intersection(changed):
         return new
     new = _with_checked_tables(new, changed)
-    check_number("discount", new.discount, above=0, at_most=1)
-    horizon, last = check_horizon(new.horizon), new.terminal_reward
-    if len(new.probability) not in (1, horizon):
-        raise InputError(f"horizon is {horizon}, but the MDP has a table for each of {len(new.probability)} steps.")
-    last = None if last is None else _shaped("terminal_reward", last, (new.num_states,))
-    new = new._with(horizon=horizon, discount=float(new.discount), terminal_reward=last)
+    new = new._with(**_checked_timing(new))
     same_outcomes = new.probability.shape == old.probability.shape and not new.probability[old.probability == 0].any()
     if same_outcomes and not paid and (new.terminal_reward is None or "next_state" not in changed):
         return new
     return new.with_resolution(old.lattice.resolution)
+
+
+def _checked_start(start: Array, mdp: MDP) -> np.ndarray:
+    start = _shaped("start", start, (mdp.num_states,))
+    if (start < 0).any() or abs(start.sum() - 1) > PROBABILITY_TOLERANCE:
+        raise InputError(f"start sums to {start.sum():.6g}; give probabilities that sum to 1.")
+    return start
+
+
+def _checked_timing(mdp: MDP) -> dict[str, object]:
+    """The horizon, the discount and the terminal reward."""
+    check_number("discount", mdp.discount, above=0, at_most=1)
+    horizon, last = check_horizon(mdp.horizon), mdp.terminal_reward
+    if (steps := mdp._shape[0]) not in (1, horizon):
+        raise InputError(f"horizon is {horizon}, but the MDP has a table for each of {steps} steps.")
+    last = None if last is None else _shaped("terminal_reward", last, (mdp.num_states,))
+    if horizon == math.inf and last is not None and last.any():
+        raise InputError("a terminal reward is paid at the horizon, and there is none; give a horizon.")
+    return {
+        "horizon": horizon,
+        "discount": float(mdp.discount),
+        "terminal_reward": None if horizon == math.inf else last,
+    }
 
 
 def _shaped(name: str, value: Array, shape: tuple[int, ...]) -> np.ndarray:

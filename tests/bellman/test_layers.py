@@ -195,6 +195,15 @@ def test_the_distribution_of_a_large_model_is_exact_or_says_that_it_is_not():
     assert rsjax.solve(with_one_wide_row(horizon=20, rewards=np.sqrt(np.arange(50))), "mean").rounded
 
 
+def test_a_model_too_large_to_pad_gets_a_new_start_horizon_and_discount():
+    mdp = with_a_reset(40_000, 20).replace(horizon=2, discount=0.5, start=np.arange(40_000) == 30_000)
+    assert rsjax.solve(mdp, "mean").value == pytest.approx(1.5 + 0.5 * 1.5)
+    assert "probability" not in vars(mdp)
+    for changes in ({"horizon": 0}, {"discount": 2}, {"start": np.ones(40_000)}):
+        with pytest.raises(rsjax.InputError, match=next(iter(changes))):
+            mdp.replace(**changes)
+
+
 def test_an_optimum_of_zero_is_exact():
     mdp = from_rows([(0, 0, 1, 0.5, 0), (0, 0, 1, 0.5, 1000), (0, 1, 1, 1, -1)], horizon=math.inf)
     solution = rsjax.solve(mdp, "cvar:0.1")

@@ -4,6 +4,7 @@ A rule is [S] indices of `Rows`, where -1 ends the episode, and a mask of usable
 the policies that end with probability 1 count.
 """
 
+import dataclasses
 from collections.abc import Callable
 
 import numpy as np
@@ -82,8 +83,7 @@ def surely_ending(mdp: MDP, refuse_cycles: Callable[[MDP], None]) -> MDP:
     A state counts as terminal if it cannot be reached, or if nothing can be paid from it on.
     """
     rows = mdp._rows
-    ended = _ended(mdp, rows, every := np.ones(len(rows.state), bool))
-    rows = _stopped(rows, every, ended)
+    rows = _stopped(rows, ended := _ended(mdp, rows))
     usable = every = np.ones(len(rows.state), bool)
     while not (ends := reachable(rows, usable, ended, backwards=True))[rows.state[usable]].all():
         usable = _without_dead_ends(rows, usable & ends[rows.state])
@@ -94,16 +94,15 @@ def surely_ending(mdp: MDP, refuse_cycles: Callable[[MDP], None]) -> MDP:
             f"state can be reached from {named(mdp, ~reachable(rows, every, ended, backwards=True))}. Give a horizon "
             "or a discount."
         )
-    return mdp._with_rows(_stopped(rows, usable, ended | ~ends), terminal=ended | ~ends)
+    return mdp._with_rows(_stopped(rows, ended | ~ends, usable), terminal=ended | ~ends)
 
 
-def _stopped(rows: Rows, usable: np.ndarray, terminal: np.ndarray) -> Rows:
+def _stopped(rows: Rows, terminal: np.ndarray, usable: np.ndarray | bool = True) -> Rows:
     """The usable rows. A terminal state keeps only its first, which stays there and pays 0."""
     kept = np.where(terminal[rows.state], np.diff(rows.state, prepend=-1) > 0, usable)
     rows = rows if kept.all() else rows.take(np.flatnonzero(kept))
     stays = terminal[rows.source]
-    outcomes = np.where(stays, rows.source, rows.to), rows.probability, np.where(stays, 0.0, rows.reward)
-    return Rows.of(rows.num_states, rows.state, rows.action, rows.widths, *outcomes)
+    return dataclasses.replace(rows, to=np.where(stays, rows.source, rows.to), reward=np.where(stays, 0.0, rows.reward))
 
 
 def until_the_end(mdp: MDP, policy: Policy) -> MDP:
@@ -112,7 +111,7 @@ def until_the_end(mdp: MDP, policy: Policy) -> MDP:
         return mdp
     rows = mdp._rows
     if (rules := policy._markov_rules()) is None or len(rules) > 1:
-        return mdp._with(terminal=_ended(mdp, rows, np.ones(len(rows.state), bool)))
+        return mdp._with(terminal=_ended(mdp, rows))
     taken = rows.chances(rules[0]) > 0
     lacking = ~mask_of(rows.state[taken], rows.num_states)  # The push names such a state, if it gets there.
     terminal = _ended(mdp, rows, taken | lacking[rows.state])
@@ -124,8 +123,9 @@ def until_the_end(mdp: MDP, policy: Policy) -> MDP:
     return mdp._with(terminal=terminal)
 
 
-def _ended(mdp: MDP, rows: Rows, usable: np.ndarray) -> np.ndarray:
+def _ended(mdp: MDP, rows: Rows, usable: np.ndarray | bool = True) -> np.ndarray:
     """The states that usable actions do not reach, or from which they can pay nothing."""
+    usable = np.broadcast_to(usable, len(rows.state))
     pays = mask_of(rows.state[usable & ~rows.all(rows.reward == 0)], rows.num_states)
     return ~reachable(rows, usable, mdp.start > 0) | ~reachable(rows, usable, pays, backwards=True)
 

@@ -67,7 +67,7 @@ def steps_in_reach(mdp: MDP) -> Iterator[tuple[int, Rows, np.ndarray]]:
 
 def _nodes(mdp: MDP, unit: float) -> tuple[Rows, np.ndarray]:
     """The rows and the places of the nodes: the end, each (step, state) that can be reached, and the start."""
-    count, last = mdp.num_states, np.zeros(mdp.num_states) if mdp.terminal_reward is None else mdp.terminal_reward
+    count, last = mdp.num_states, mdp._at_horizon
     first, top = np.flatnonzero(mdp.start), np.iinfo(np.int64).max
 
     def arriving(step: int, to: np.ndarray, chance: Array, reward: np.ndarray) -> tuple[Array, ...]:

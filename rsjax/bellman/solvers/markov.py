@@ -136,9 +136,8 @@ class _Exponential(Markov):
     """Entropic risk or EVaR with no horizon. A subclass finds a policy whose last rule serves for ever."""
 
     def accepts(self) -> bool:
-        listed = (
-            self.request.given.discount < 1 and markov_planner(self.risk) is not None
-        )  # `Discounted` needs no more.
+        # `Discounted` needs no more than the measure's planner.
+        listed = self.request.given.discount < 1 and markov_planner(self.risk) is not None
         return self.request.given.infinite_horizon and (self.form.is_exponential or listed)
 
     def find(self) -> Found:

@@ -83,7 +83,7 @@ class Neutral:
         variance = self._table()
         for step in reversed(range(mdp.horizon)):
             taken = (table := rows.at(step)).take(table.find(states, self.action[step]))
-            later = self.value[step + 1] if step < mdp.horizon - 1 else _at_horizon(mdp)
+            later = self.value[step + 1] if step < mdp.horizon - 1 else mdp._at_horizon
             variance[step] = squares(taken, self.value[step], later) + mdp.discount**2 * (
                 taken.matrix @ variance[step + 1]
             )
@@ -95,7 +95,7 @@ class Neutral:
         with np.errstate(over="ignore"):
             variance = mdp.start[first] @ (self.variance[0, first] + (self.value[0, first] - self.mean) ** 2)
         loss = math.sqrt(max(variance, 0) * (1 - tau) / tau) * (1 + CLOSED)
-        never_negative = mdp._rows.reward.min() >= 0 and _at_horizon(mdp).min() >= 0
+        never_negative = mdp._rows.reward.min() >= 0 and mdp._at_horizon.min() >= 0
         return self.lower - weight * (min(loss, self.lower) if never_negative else loss)
 
     def total(self, gain: np.ndarray, discount: float | None = None) -> np.ndarray:
@@ -114,10 +114,6 @@ def _closed(value: float, lower: float, upper: float, closed: float) -> tuple[fl
     return (value,) * 3 if upper - lower <= max(closed, CLOSED * abs(value)) else (value, lower, upper)
 
 
-def _at_horizon(mdp: MDP) -> np.ndarray:
-    return np.zeros(mdp.num_states) if mdp.terminal_reward is None else np.array(mdp.terminal_reward, float)
-
-
 def _backward(
     mdp: MDP, rows: Rows, action: np.ndarray, deadline: float, kept: np.ndarray | None = None
 ) -> tuple[float, float, float]:
@@ -126,7 +122,7 @@ def _backward(
     In a stationary MDP, a step that changes every value by between l and u bounds the change of each earlier step by
     the same, discounted, both for the optimum and for repeating its rule. So it may stop once l and u agree.
     """
-    later, rule = _at_horizon(mdp), np.zeros(mdp.num_states, np.int32)
+    later, rule = mdp._at_horizon, np.zeros(mdp.num_states, np.int32)
     for step in reversed(range(mdp.horizon)):
         table = rows.at(step)
         values = back_up(table, table.mean_reward, mdp.discount, later, rule)

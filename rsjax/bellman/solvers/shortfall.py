@@ -407,8 +407,7 @@ class Pass:
     def _moves(self, step: int) -> list[Move]:
         """The outcomes of a step with shaped rewards, for the lower and for the upper rows."""
         mdp, rows, mean = self.mdp, self.rows.at(step), self._mean(step)
-        paid = mdp.terminal_reward is not None and step == mdp.horizon - 1
-        rewards = rows.reward + mdp.discount * np.asarray(mdp.terminal_reward)[rows.to] if paid else rows.reward
+        rewards = rows.reward + mdp.discount * mdp._at_horizon[rows.to] if step == mdp.horizon - 1 else rows.reward
         with np.errstate(over="ignore", invalid="ignore"):
             shaped = rewards / self.grid.spacing + mdp.discount * self._centre(step + 1)[rows.to]
             shaped = np.clip(shaped - self._centre(step)[rows.source], -1e280, 1e280)
