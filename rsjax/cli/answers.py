@@ -284,7 +284,7 @@ def _write_summary(folder: Path, found: Sequence[Answer], rivals: Mapping[str, D
     columns = [pd.DataFrame(data)[["risk", "sense", "value", "lower", "upper", "mean"]]]
     for number, name in enumerate(rivals, 1):
         prefix = "scored_" if number == 1 else f"scored{number}_"
-        columns.append(pd.DataFrame([entry["scores"][name] for entry in data]).add_prefix(prefix))
+        columns.append(pd.DataFrame([item.data["scores"][name] for item in found]).add_prefix(prefix))
     write_csv(folder / "summary.csv", pd.concat(columns, axis=1))
     distributions = {f"best for {item.data['risk']}": item.solution.distribution for item in found} | dict(rivals)
     if len(distributions) > 1:

@@ -48,12 +48,10 @@ class Values(NamedTuple):
             rise, digits = (self.decimals[rows.to] - self.decimals[rows.source]).astype(float), 1e-100
         own = self.floats[rows.state]
         size = np.abs(gain) + rows.mean(np.abs(rise)) + (1 - discount) * np.abs(own)
-        uneven = (gain != 0) | (
-            size > digits * np.abs(own)
-        )  # States that agree in all their digits are worth the same.
-        return uneven * (gain + discount * rows.mean(rise) - (1 - discount) * own), uneven * size * EPS * (
-            4 + rows.widths
-        )
+        # States that agree in all their digits are worth the same.
+        uneven = (gain != 0) | (size > digits * np.abs(own))
+        advantage = gain + discount * rows.mean(rise) - (1 - discount) * own
+        return uneven * advantage, uneven * size * EPS * (4 + rows.widths)
 
 
 class Chain:
