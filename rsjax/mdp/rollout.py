@@ -23,6 +23,7 @@ from rsjax.native import calls
 
 Outcome: TypeAlias = tuple[Index, Index, Index]  # An index into one step's tables: state, action and outcome.
 _LEAST_DRAWS = 32
+_GENERATOR = "threefry2x32"  # The one whose draws the kernel makes.
 NO_TABLE: Any = None
 
 
@@ -89,15 +90,15 @@ def _sample_action(choice: jax.Array, draw: jax.Array) -> jax.Array:
 
 def _play_lattice(mdp: MDP, policy: Policy, key: jax.Array) -> Trajectory:
     lattice, table = mdp.lattice, policy._table_on(mdp)
-    draws = jax.random.uniform(key, (mdp.horizon + 1,), jnp.float32)
-    if table and (compact := table._as_compact()) and native.serves(mdp):
+    usual_key = jax.random.key_impl(key) == _GENERATOR and jax.threefry_partitionable.value
+    if usual_key and table and (compact := table._as_compact()) and native.serves(mdp):
         state, action, shift, level = native.dispatch(
-            lambda mdp, _, compact, draws: calls.rollout(mdp, compact, draws),
-            lambda mdp, table, _, draws: _follow(mdp, table, table, draws, draws),  # It draws no action.
-            *(mdp, table, compact, draws),
+            lambda mdp, _, compact, words: calls.rollout(mdp, compact, words),
+            lambda mdp, table, _, words: _follow(mdp, table, table, jax.random.wrap_key_data(words, impl=_GENERATOR)),
+            *(mdp, table, compact, jax.random.key_data(key)),
         )
     else:
-        state, action, shift, level = _follow(mdp, policy, table, draws, _action_draws(key, mdp.horizon))
+        state, action, shift, level = _follow(mdp, policy, table, key)
     reward, so_far = lattice_rewards(lattice, slice(None), shift), _base(lattice) + lattice.step * level
     return Trajectory(state, action, reward, so_far, jnp.asarray(mdp.terminal)[state[1:]], shift, level)
 
@@ -106,10 +107,9 @@ def _base(lattice: Lattice) -> jax.Array:
     return jnp.asarray(lattice.step * np.asarray(lattice.base, np.float64))
 
 
-def _follow(
-    mdp: MDP, policy: Policy, table: TablePolicy | None, draws: jax.Array, action_draws: jax.Array
-) -> tuple[jax.Array, ...]:
-    """The states, actions, shifts and levels to which these uniform draws lead. `table` is the policy's, if any."""
+def _follow(mdp: MDP, policy: Policy, table: TablePolicy | None, key: jax.Array) -> tuple[jax.Array, ...]:
+    """The states, actions, shifts and levels of one episode. `table` is the policy's, if any."""
+    draws, action_draws = jax.random.uniform(key, (mdp.horizon + 1,), jnp.float32), _action_draws(key, mdp.horizon)
     lattice, cumulative = mdp.lattice, jnp.cumsum(mdp.probability, -1)
 
     def move(stage: range, position: PyTree, step: Index) -> tuple[PyTree, PyTree]:

@@ -31,10 +31,10 @@ def push(mdp: Any, compact: Any) -> jax.Array:
     return call("push", _policy_in_world(mdp, compact), [Shape((mdp.lattice.size,), jnp.result_type(float))])[0]
 
 
-def rollout(mdp: Any, compact: Any, draws: jax.Array) -> tuple[jax.Array, ...]:
-    """The states, actions, shifts and levels of one episode."""
+def rollout(mdp: Any, compact: Any, words: jax.Array) -> tuple[jax.Array, ...]:
+    """The states, actions, shifts and levels of the episode that the key with these words gives."""
     lengths = mdp.horizon + 1, mdp.horizon, mdp.horizon, mdp.horizon + 1
-    return tuple(call("rollout", [*_policy_in_world(mdp, compact), draws], [Shape((n,), np.int32) for n in lengths]))
+    return tuple(call("rollout", [*_policy_in_world(mdp, compact), words], [Shape((n,), np.int32) for n in lengths]))
 
 
 def _policy_in_world(mdp: Any, compact: Any) -> list[jax.Array]:

@@ -235,7 +235,7 @@ ffi::Error rollout(ffi::RemainingArgs arguments, ffi::RemainingRets results) {
     auto result = [&](const char* name, int length) { return arrays.result(name).as<int32_t>(Type::S32, {length}); };
     execute(kernels->rollout[given.real == Type::F64],
             {given.sizes, given.world, given.rules(), given.offset(),
-             arrays.argument("draws").as<float>(Type::F32, {horizon + 1}), result("states", horizon + 1),
+             arrays.argument("key").as<uint32_t>(Type::U32, {2}), result("states", horizon + 1),
              result("actions", horizon), result("shifts", horizon), result("levels", horizon + 1)});
   });
 }

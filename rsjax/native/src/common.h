@@ -1,4 +1,4 @@
-// Vectors, and the readers of models and policies that the kernels share.
+// Vectors, random numbers, and the readers of models and policies that the kernels share.
 
 #if defined(__AVX512F__)
 constexpr int kVectorBytes = 64;
@@ -90,6 +90,26 @@ const char* run(const Call& call, Scratch& scratch) {
 template <class Number, class Real>
 Number tie_limit(Number least, Real tolerance, Real scale) {
   return least + tolerance * (scale + greater(least, -least));
+}
+
+template <class Word>
+struct Pair {
+  Word high, low;
+};
+using Key = Pair<uint32_t>;
+
+// jax.random.fold_in, which is Threefry-2x32 with 20 rounds (Salmon, Moraes, Dror and Shaw, 2011).
+template <class Word>
+Pair<Word> fold_in(Key key, Word data) {
+  constexpr int kTurns[2][4] = {{13, 15, 26, 6}, {17, 29, 16, 24}};
+  const uint32_t words[] = {key.high, key.low, key.high ^ key.low ^ 0x1BD11BDA};
+  Word x = Word{} + words[0], y = data + words[1];
+#pragma GCC unroll 5
+  for (int i = 1; i <= 5; i++) {
+    for (int turn : kTurns[~i & 1]) x += y, y = (y << turn | y >> (32 - turn)) ^ x;
+    x += words[i % 3], y += words[(i + 1) % 3] + i;
+  }
+  return {x, y};
 }
 
 template <class Real>

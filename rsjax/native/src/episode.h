@@ -17,13 +17,17 @@ int inverse_cdf(const Real* probability, int count, float draw) {
 template <class Real>
 const char* rollout(const RolloutCall& call, Scratch&) {
   const Sizes sizes = call.sizes;
-  int state = call.states[0] = inverse_cdf(static_cast<const Real*>(call.world.start), sizes.states, call.draws[0]);
+  auto draw = [&](uint32_t index) {  // An entry of jax.random.uniform, for which XLA would run a loop of 70 calls.
+    const auto [high, low] = fold_in({call.key[0], call.key[1]}, index);
+    return ((high ^ low) >> 9) * 0x1p-23f;
+  };
+  int state = call.states[0] = inverse_cdf(static_cast<const Real*>(call.world.start), sizes.states, draw(0));
   int level = call.levels[0] = 0;
   for (int step = 0; step < sizes.horizon; step++) {
     const int action = call.actions[step] = Rule(call.rules, call.offset, sizes.states, step, state).action(level);
     // An action out of range is played as the nearest one, as in XLA. The score of such a policy is NaN.
     int64_t entry = (int64_t(state) * sizes.actions + greater(0, lesser(action, sizes.actions - 1))) * sizes.outcomes;
-    entry += inverse_cdf(at<Real>(call.world.probability, step) + entry, sizes.outcomes, call.draws[step + 1]);
+    entry += inverse_cdf(at<Real>(call.world.probability, step) + entry, sizes.outcomes, draw(step + 1));
     const int shift = call.shifts[step] = at<int32_t>(call.world.shift, step)[entry];
     state = call.states[step + 1] = at<int32_t>(call.world.next_state, step)[entry];
     if (!within(state, sizes.states) || !within(shift, INT32_MAX - level)) return kBadOutcome;

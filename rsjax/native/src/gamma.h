@@ -10,12 +10,6 @@ class Gamma {
   using Bits = decltype(Reals{} < Reals{});
   using Words = typename VectorOf<uint32_t, kVector>::Type;
 
-  template <class Word>
-  struct Pair {
-    Word high, low;
-  };
-  using Key = Pair<uint32_t>;
-
  public:
   Gamma(const GammaCall& call, Scratch&) : call_(call), key_{call.key[0], call.key[1]} {}
 
@@ -70,20 +64,6 @@ class Gamma {
       const Reals threshold = load(z + i) * load(z + i) / 2 + centre(i) * (log_cube - step * (3 + step * (3 + step)));
       return (base > 0) & (load(limit + i) < threshold) ? logarithm(centre(i)) + log_cube : Real(NAN);
     });
-  }
-
-  // jax.random.fold_in, which is Threefry-2x32 with 20 rounds (Salmon, Moraes, Dror and Shaw, 2011).
-  template <class Word>
-  static Pair<Word> fold_in(Key key, Word data) {
-    constexpr int kTurns[2][4] = {{13, 15, 26, 6}, {17, 29, 16, 24}};
-    const uint32_t words[] = {key.high, key.low, key.high ^ key.low ^ 0x1BD11BDA};
-    Word x = Word{} + words[0], y = data + words[1];
-#pragma GCC unroll 5
-    for (int i = 1; i <= 5; i++) {
-      for (int turn : kTurns[~i & 1]) x += y, y = (y << turn | y >> (32 - turn)) ^ x;
-      x += words[i % 3], y += words[(i + 1) % 3] + i;
-    }
-    return {x, y};
   }
 
   Reals uniform(Key key, int entry) const {

@@ -88,7 +88,7 @@ struct RolloutCall {
   World world;
   Rules rules;
   const int32_t* offset;
-  const float* draws;
+  const uint32_t* key;
   int32_t *states, *actions, *shifts, *levels;
 };
 
