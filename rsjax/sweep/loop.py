@@ -141,9 +141,14 @@ def _with_floats(node: Settings) -> Settings:
     return node.replace(**changes) if changes else node
 
 
-def stream(key: jax.Array, name: int, episode: Index) -> jax.Array:
-    """The key of one stream of one episode of the run with `key`."""
-    return jax.random.fold_in(jax.random.fold_in(key, name), episode)
+def stream(key: jax.Array, name: int, episode: Index, apart: bool = False) -> jax.Array:
+    """The key of one stream of one episode of the run with `key`. `apart` computes it in a branch that is always taken.
+
+    On a CPU, XLA wakes a second thread whenever more than eight operations are ready, which can cost as much as an
+    episode's kernels. `fold_in` alone begins with eight, and a branch counts as one.
+    """
+    key, fold_in = jax.random.fold_in(key, name), jax.random.fold_in
+    return jax.lax.cond(episode >= 0, fold_in, lambda key, _: key, key, episode) if apart else fold_in(key, episode)
 
 
 def begin(shared: PreparedProblem, run: RunParameters, key: jax.Array) -> Carry:
@@ -239,7 +244,7 @@ def _play(
             referee.check(decision)
         last, luck, own = (
             scored and EpisodeScore(*scored),
-            stream(key, WORLD_STREAM, episode),
+            stream(key, WORLD_STREAM, episode, apart=context.task.tabular and native.serves(context.task)),
             stream(key, _UPDATE, episode),
         )
         played = referee.play(run.replace(agent=agent), context, state, decision, last, luck)  # Line 5: play.
