@@ -233,7 +233,8 @@ def warn_of_limit(found: Found, risk: RiskMeasure, accuracy: Accuracy) -> None:
     if found.limit:
         wanted, width = found.wanted(accuracy), found.upper - found.lower
         what = f"is {width:.3g} wide, where {wanted:.3g} was wanted" if math.isfinite(width) else "is open"
-        warnings.warn(f"the bracket for {risk.spec} {what}: {_ADVICE[found.limit]}.", RsjaxWarning, stacklevel=3)
+        why = found.why or _ADVICE[found.limit]
+        warnings.warn(f"the bracket for {risk.spec} {what}: {why}.", RsjaxWarning, stacklevel=3)
 
 
 @contextlib.contextmanager

@@ -50,6 +50,7 @@ def check(mdp, name, solution):
 
 
 @pytest.mark.parametrize("name", only_quick(MEASURES.keys() - {*OPEN[1:], "oce-kinked", "evar-small"}, MEASURES))
+@pytest.mark.filterwarnings("ignore:the bracket for .* the search is local")
 def test_the_bracket_holds_the_optimum(name):
     for mdp in tiny_mdps("exact")[: 6 if name in NEARLY_CLOSED else None]:
         check(mdp, name, rsjax.solve(mdp, MEASURES[name][0]))
@@ -57,6 +58,7 @@ def test_the_bracket_holds_the_optimum(name):
 
 @pytest.mark.parametrize("name", ["mean", "cvar", "var", "seeking", "evar", "three-cvars", "oce-kinked", "power"])
 @pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:the bracket for .* the search is local")
 def test_with_rounding_and_a_discount_the_bracket_holds_the_unrounded_optimum(name):
     for mdp in tiny_mdps("rounded")[:5]:
         assert not mdp.lattice.exact
@@ -93,7 +95,8 @@ def test_the_tiny_mdps_are_hard_enough_to_tell_planners_apart():
 def test_a_search_that_runs_out_of_budget_stays_honest(monkeypatch):
     monkeypatch.setattr("rsjax.bellman.planners.search.most_recursions", lambda mdp: 2)
     measure, definition = MEASURES["three-cvars"]
-    solutions = [rsjax.solve(mdp, measure) for mdp in tiny_mdps("exact")]
+    with pytest.warns(rsjax.RsjaxWarning, match="the search used all its recursions"):
+        solutions = [rsjax.solve(mdp, measure) for mdp in tiny_mdps("exact")]
     for mdp, solution in zip(tiny_mdps("exact"), solutions, strict=True):
         assert solution.lower - NOISE <= definition(*all_laws(mdp)).max() <= solution.upper + NOISE
     assert not all(solution.exact for solution in solutions)

@@ -141,7 +141,8 @@ def test_planners_trace_over_parameters_and_models_in_float32():
 def test_a_host_planner_works_inside_jit_unless_its_arguments_are_traced():
     mdp, measure = tiny_mdps("exact")[0], risk.PowerSpectral(2.5)
     inside = jax.jit(lambda x: x + bellman.plan(mdp, measure).value)(0.0)
-    assert inside == pytest.approx(rsjax.solve(mdp, measure).value, abs=1e-6)
+    with pytest.warns(rsjax.RsjaxWarning, match="the search is local"):
+        assert inside == pytest.approx(rsjax.solve(mdp, measure).value, abs=1e-6)
     with pytest.raises(InputError, match="searches on the host"):
         jax.jit(bellman.plan)(mdp, measure)
 

@@ -51,6 +51,7 @@ class Planner(Node):
 
     method: ClassVar[str] = "a planner of your own"
     traceable: ClassVar[bool] = False
+    _why_open: ClassVar[str] = "the planner's search ended before its bounds met"  # If its own bracket stays wide.
     _randomises: ClassVar[bool] = False  # Whether its tables hold probabilities. It then plans one model at a time.
     _most_work: ClassVar[float] = 2e11  # The most `pass_work` for which an exact lattice is kept.
     _aimed_work: ClassVar[float] = 1e10  # The `pass_work` at which a lattice of rounded rewards aims.

@@ -48,6 +48,7 @@ from rsjax.operators.push import prepare_push
 from rsjax.risk import OCE, RiskMeasure, SpectralMeasure
 from rsjax.risk.spectral import FiniteMixture
 
+_OUT_OF_RECURSIONS = "the search used all its recursions. A coarser resolution allows more"
 _NOISE = 1e-12  # Values that differ by this share of the largest return are equal.
 _OCE_GAP = 1e-9  # The share of the range of returns to which an OCE's bracket is narrowed.
 _CELLS_A_ROUND = 4
@@ -195,6 +196,7 @@ class SpectralPlanner(SearchPlanner):
     """Alternates between the best policy for the thresholds and the best thresholds for the policy."""
 
     method = "a local search over thresholds, bounded by the separate CVaR optima"
+    _why_open = "the search is local, and its bound is loose where different tails need different policies"
 
     def _start(self, models: MDP, searches: list[_Search]) -> Iterable[_Steps]:
         shortfalls = [_shortfall(member(models, 0))] if len(searches) == 1 else np.asarray(_shortfalls(models))
@@ -211,6 +213,7 @@ class MixturePlanner(SpectralPlanner):
     """A finite mixture has finitely many thresholds, so branch and bound can close the gap that alternating leaves."""
 
     method = "branch and bound over thresholds"
+    _why_open = _OUT_OF_RECURSIONS
 
     def _steps(self, search: _Search, shortfall: np.ndarray) -> _Steps:
         yield from search.alternate([search.bound_separately(shortfall)[1]], reserve=search.recursions // 2)
@@ -289,6 +292,7 @@ class OCEPlanner(SearchPlanner):
     """The optimum is the maximum over b of b + max_π E[u(Z − b)]. The threshold b need not lie on the lattice."""
 
     method = "branch and bound over thresholds"
+    _why_open = _OUT_OF_RECURSIONS
 
     def _start(self, models: MDP, searches: list[_Search]) -> Iterable[_Steps]:
         return map(self._steps, searches)

@@ -91,6 +91,7 @@ class Found:
     method: str = ""  # By default, the solver's.
     limit: str | None = None  # "time", "memory" or "method", if that kept the bracket wider than was asked.
     to_go: Neutral | None = None  # With no horizon, it stands in for the rest of episodes that are too long to follow.
+    why: str = ""  # If the `limit` is the method: its own account of that.
 
     @functools.cached_property
     def distribution(self) -> TrueDistribution:

@@ -88,6 +88,8 @@ class OnLattice(Solver):
             if self.mdp.lattice.automatic and math.isfinite(found.upper - found.lower)
             else None
         )
+        if found.limit == "method" and float(self.plan.upper) - value > self.error[1] - self.error[0]:
+            found.why = self.planner._why_open
         return found
 
     def _refine(self, width: float, seconds: float) -> str | None:
