@@ -111,6 +111,8 @@ def test_scoring_a_policy_that_takes_a_missing_action_is_refused():
 @pytest.mark.parametrize("spec", ["mean", "cvar:0.1", "power:2"])
 def test_a_problem_that_is_too_large_is_refused_early_with_a_resolution_that_fits(spec):
     mdp = random_mdp(0, real=True, horizon=20)
+    with pytest.raises(TooLargeError):  # A first call may import modules, which must not be counted.
+        rsjax.solve(random_mdp(1, real=True, horizon=20), spec, resolution=1e-6, memory="50MB")
     tracemalloc.start()
     with pytest.raises(TooLargeError, match=r"possible returns \(resolution 1e-06\) would need [\d.]+ GB") as refusal:
         rsjax.solve(mdp, spec, resolution=1e-6, memory="50MB")
