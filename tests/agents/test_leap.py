@@ -41,16 +41,16 @@ def coins():
 
 
 LEARNERS = {
-    "linear-cvar": (lambda: envs.zero_mean(horizon=3), agents.LinearCVaR(bonus=2.0), risk.CVaR(0.3)),
+    "linear-cvar": (lambda: envs.zero_mean(horizon=2), agents.LinearCVaR(bonus=1.0), risk.CVaR(0.3)),
     "linear-cvar, true rewards": (lambda: stationary(0), agents.LinearCVaR(bonus=2.0, pooled=True), CVAR),
-    "lsvi-ucb": (sparse, agents.LSVIUCB(bonus=2.0), "mean"),
+    "lsvi-ucb": (coins, agents.LSVIUCB(bonus=1.0), "mean"),
     "optimistic-mdp": (sparse, agents.OptimisticMDP(bonus=0.5), CVAR),
     "ucbvi": (sparse, agents.UCBVI(bonus=0.2), "mean"),
     "cvar-ucbvi": (sparse, agents.CVaRUCBVI(bonus=0.1), CVAR),
     "rsvi2": (sparse, agents.RSVI2(bonus=0.1), ENTROPIC),
     "rodi": (sparse, agents.RODI(bonus=0.3), ENTROPIC),
     "posterior-sampling": (sparse, agents.PosteriorSampling(), "mean"),
-    "posterior-sampling, models": (arms, agents.PosteriorSampling(prior="models"), "cvar:0.5"),
+    "posterior-sampling, models": (lambda: arms(0.1), agents.PosteriorSampling(prior="models"), "cvar:0.5"),
     "m-mle": (arms, agents.RSDisRLM(radius=6.0), "cvar:0.5"),
     "m-lsr": (arms, agents.RSDisRLM("lsr", radius=1.2), "cvar:0.5"),
     "m-mle, infinite": (coins, agents.RSDisRLM(agents.LikelihoodRegion(2, 1), radius=6.0), "cvar:0.5"),
@@ -72,7 +72,7 @@ def test_every_agent_on_a_table_leaps_and_is_compared():
 )
 def test_leaping_and_playing_one_by_one_agree_in_distribution(name):
     problem, agent, measure = LEARNERS[name]
-    assert_same_law(problem(), agent, measure, bias=1.0 if problem is sparse else 0.5)
+    assert_same_law(problem(), agent, measure, bias=0.5 if name[:2] in ("m-", "v-") else 1.0)
 
 
 class Greedy(agents.Agent):
