@@ -20,7 +20,7 @@ from rsjax.features.basis import KINDS, Basis, symmetric_square
 
 MOST_DENSE_FEATURES = 4096
 _NUMBER_TYPES = {"f": float, "i": jnp.int32, "b": bool}
-_SCALES = np.append(np.ones(16), np.logspace(-2, 4, 48))  # Of the observations at which features are recorded.
+_SCALES = (*np.ones(16), *np.logspace(-2, 4, 48))  # Of the observations at which features are recorded.
 
 
 class FeatureFunction(Node):

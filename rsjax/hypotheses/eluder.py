@@ -27,7 +27,7 @@ _MOST_TARGETS, _MOST_CELLS, _MOST_STEPS = 400, 2000, 4  # Those of a search over
 _MOST_COMPARED = 3e8  # The entries read in finding the distance of every pair of models.
 _MOST_FACTORED = 2e10  # The work of a singular value decomposition: rows × columns × the lesser of the two.
 _GREEDY_SCALES = 12
-_RIDGES = np.geomspace(1e-3, 10, 25)
+_RIDGES = tuple(np.geomspace(1e-3, 10, 25))
 _BELOW = (1 - TIE) ** 2
 
 Bound = Callable[[np.ndarray, float], int]  # From one step's models [models, cells, outcomes] and ε.
@@ -176,7 +176,7 @@ def elliptical_bound(reach: np.ndarray, epsilon: float) -> int:
     ratios = 2 * (np.log(sizes) - np.log(epsilon)) - np.log(_RIDGES)[:, None]
     lengths = np.full(len(_RIDGES), 1e18)
     for _ in range(30):  # From above, every iterate of this increasing map is a bound.
-        lengths = np.logaddexp(0, np.log(lengths)[:, None] + ratios) @ counts / np.log1p(1 / (1 + _RIDGES))
+        lengths = np.logaddexp(0, np.log(lengths)[:, None] + ratios) @ counts / np.log1p(1 / np.add(1, _RIDGES))
         lengths = np.maximum(lengths, 1)
     return int(lengths.min() * (1 + TIE))
 

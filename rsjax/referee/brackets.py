@@ -18,12 +18,12 @@ from rsjax.operators.cells import Cells
 from rsjax.risk import CVaR, RiskMeasure, form_of
 
 # The shares of a cell's mass between which its extreme distributions are cut into pieces.
-_CUTS = np.array([0, 0.004, 0.03, 0.15, 0.33, 0.5, 0.67, 0.85, 0.97, 0.996, 1])
-_THRESHOLDS = np.array([-3, -1, 0, 1, 3, 10])  # In standard deviations below the mean of the cell that holds the VaR.
+_CUTS = 0, 0.004, 0.03, 0.15, 0.33, 0.5, 0.67, 0.85, 0.97, 0.996, 1
+_THRESHOLDS = -3, -1, 0, 1, 3, 10  # In standard deviations below the mean of the cell that holds the VaR.
 
 STRIDES = (64, 32, 16, 8, 4, 1)  # A score is first tried on every 64th mark.
 PILOTS = 33
-_BEYOND = np.array([0.03, 0.07, 0.15, 0.3, 0.6, 1.2, 3, 10])  # Marks outside the pilots' range, in widths of it.
+_BEYOND = 0.03, 0.07, 0.15, 0.3, 0.6, 1.2, 3, 10  # Marks outside the pilots' range, in widths of it.
 _MOST_EVEN_MARKS, _GROWTH = 512, 0.16  # Of the coarsest counter. Beyond its even marks, each gap grows by this share.
 _MOST_CELLS, _MOST_MARKS = 5 * 10**6, 2 * 10**7  # Of a finer counter: (state, mark) and (step, mark).
 
@@ -81,7 +81,7 @@ def of_cvars(risk: CVaR, cells: Moments) -> tuple[jax.Array, jax.Array, jax.Arra
     def one(tau: jax.Array) -> jax.Array:
         taken = jnp.where(tau < 1, jnp.clip(tau - before, 0, mass), mass)
         upper, cell = (taken * mean).sum() / tau, jnp.where(taken > 0, jnp.arange(len(mass))[:, None], 0).max()
-        thresholds = mean[cell] - deviation[cell] * _THRESHOLDS
+        thresholds = mean[cell] - deviation[cell] * np.array(_THRESHOLDS)
         gap = thresholds - mean
         most = (jnp.hypot(deviation, gap) + gap) / 2
         most = jnp.where((gap + down) * 2 * (1 - at_least) <= down, at_least * jnp.maximum(gap + down, 0), most)
@@ -103,7 +103,8 @@ def in_convex_order(risk: RiskMeasure, cells: Moments) -> tuple[jax.Array, jax.A
     in standard deviations. Each piece of it is spread further, to its own two ends.
     """
     at_least, at_most = cells.at_ends()
-    under, over = jnp.clip(_CUTS, at_least, 1 - at_most), jnp.clip(1 - _CUTS, at_most, 1 - at_least)
+    cuts = np.array(_CUTS)
+    under, over = jnp.clip(cuts, at_least, 1 - at_most), jnp.clip(1 - cuts, at_most, 1 - at_least)
     under, over = jnp.maximum(under, 1e-30), jnp.maximum(over, 1e-30)
     root = jnp.sqrt(under * over)
     offsets = jnp.clip(cells.deviation * (under - over) / (2 * root), -cells.down, cells.up)
@@ -120,7 +121,8 @@ def in_stochastic_order(risk: RiskMeasure, cells: Moments) -> tuple[jax.Array, j
     By Cantelli's inequality, a cell's u-quantile is at most √((1 − u) / u) standard deviations below its mean, and
     likewise above it.
     """
-    reach, shares = cells.deviation * np.sqrt((1 - _CUTS[:-1]) / np.maximum(_CUTS[:-1], 1e-30)), np.diff(_CUTS)
+    cuts = np.array(_CUTS[:-1])
+    reach, shares = cells.deviation * np.sqrt((1 - cuts) / np.maximum(cuts, 1e-30)), np.diff(_CUTS)
     lower, upper = (
         cells.value(risk, offsets, shares)
         for offsets in (-jnp.minimum(reach, cells.down), jnp.minimum(reach, cells.up))
@@ -170,7 +172,7 @@ def own_marks(so_far: Array, between: int, static: Array) -> jax.Array:
     knots = jnp.sort(so_far.T, stable=False)[:, :: PILOTS // 8]
     inner = knots[:, :-1, None] + jnp.diff(knots)[..., None] * (np.arange(between) / between)
     first, last = knots[:, :1], knots[:, -1:]
-    beyond = jnp.maximum(last - first, 1e-4 * jnp.abs(last)) * _BEYOND
+    beyond = jnp.maximum(last - first, 1e-4 * jnp.abs(last)) * np.array(_BEYOND)
     marks = jnp.hstack([first - beyond[:, ::-1], inner.reshape(len(knots), -1), last, last + beyond])
     return marks.clip(static[:, :1], static[:, -1:])
 

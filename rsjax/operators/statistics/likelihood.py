@@ -12,7 +12,7 @@ from rsjax.core.xla.tuning import for_each_matrix
 
 _LEAST_PROBABILITY = 1e-30
 _LEAST_EXPECTED = 0.01  # Scoring treats an outcome as expected at least this many times, so that its steps stay finite.
-_STEP_LENGTHS = np.array([4, 2, 1, 1 / 2, 1 / 4, 1 / 16, 1 / 64, 1 / 512])
+_STEP_LENGTHS = 4, 2, 1, 1 / 2, 1 / 4, 1 / 16, 1 / 64, 1 / 512
 _MOST_ITERATIONS, _LEAST_GAIN = 50, 1e-3
 _GRIDS = {32: 24, 64: 32}  # By the bits of a float. The finest grid must resolve what 10¹⁵ episodes can.
 _AT_BOUND = {32: 1e-7, 64: 1e-15}
@@ -61,7 +61,7 @@ class Likelihood:
             point, value, iteration, _ = state
             gradient, fisher = self.curvature(point, _LEAST_EXPECTED)
             direction = ascent(fisher + jnp.eye(len(point)), gradient, point)
-            tried = jnp.clip(point + _STEP_LENGTHS[:, None] * direction, 0, 1)
+            tried = jnp.clip(point + np.array(_STEP_LENGTHS)[:, None] * direction, 0, 1)
             values = jax.vmap(self)(tried)
             best = jnp.where(values.max() > value, tried[values.argmax()], point)
             return best, jnp.maximum(values.max(), value), iteration + 1, values.max() - value
