@@ -84,6 +84,7 @@ class Gamma {
 
   // With x = m 2^e and m near 1, it is e log 2 + 2 atanh((m - 1) / (m + 1)).
   static Reals logarithm(Reals x) {
+    x = greater(x, Reals{});  // The bits of a negative number, whose logarithm is never used, would overflow.
     const Bits exponent = ((Bits)x - (Bits)(Reals{} + Real(M_SQRT1_2))) >> kMantissa;
     const Reals m = (Reals)((Bits)x - (exponent << kMantissa)), s = (m - 1) / (m + 1), square = s * s;
     Reals sum = {};
