@@ -42,12 +42,20 @@ auto narrowed(Integers wide) {
   else return narrowed<Narrow>(__builtin_convertvector(wide, typename VectorOf<Half, lanes>::Type));
 }
 
+// A comparison's mask as a number. If GCC 12 joins the comparison with the widening, and keeps the result on the stack,
+// the upper bits are whatever was there. The empty statement keeps the two apart.
+template <class Mask>
+unsigned bits_of(Mask mask) {
+  asm("" : "+r"(mask));
+  return mask;
+}
+
 // Bit i says whether from[i] is not 0, for one vector's worth of entries.
 template <class Real>
 unsigned nonzero_lanes(const Real* from) {
 #if defined(__AVX512F__)
-  if constexpr (sizeof(Real) == 4) return _mm512_cmp_ps_mask(_mm512_loadu_ps(from), _mm512_setzero_ps(), _CMP_NEQ_UQ);
-  else return _mm512_cmp_pd_mask(_mm512_loadu_pd(from), _mm512_setzero_pd(), _CMP_NEQ_UQ);
+  if constexpr (sizeof(Real) == 4) return bits_of(_mm512_cmp_ps_mask(load(from), _mm512_setzero_ps(), _CMP_NEQ_UQ));
+  else return bits_of(_mm512_cmp_pd_mask(load(from), _mm512_setzero_pd(), _CMP_NEQ_UQ));
 #elif defined(__AVX2__)
   if constexpr (sizeof(Real) == 4) return _mm256_movemask_ps((__m256)(load(from) != 0));
   else return _mm256_movemask_pd((__m256d)(load(from) != 0));
