@@ -33,9 +33,10 @@ TABLES = {
 
 
 def signature(item):
-    """The signature without annotations, which are in the source."""
+    """The signature without annotations, which are in the source, and without private parameters."""
     found = inspect.signature(item)
-    bare = [p.replace(annotation=p.empty) for p in found.parameters.values() if p.name not in ("self", "cls")]
+    shown = (p for p in found.parameters.values() if p.name not in ("self", "cls") and not p.name.startswith("_"))
+    bare = [p.replace(annotation=p.empty) for p in shown]
     return str(found.replace(parameters=bare, return_annotation=found.empty))
 
 
