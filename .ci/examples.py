@@ -12,12 +12,14 @@ import re
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
 BIN = Path(sys.executable).parent
+IMPORTING = threading.Lock()  # Two threads that import at once can see each other's unfinished modules.
 INTERPRETERS = {"python": (sys.executable, "page.py"), "sh run": ("bash", "-e", "page.sh")}
 
 
@@ -28,7 +30,8 @@ def run_page(page, folder):
     if page.name == "CHANGELOG.md":
         return
     for name in set(re.findall(r"`(rsjax(?:\.\w+)+)`", text)):
-        pkgutil.resolve_name(name)
+        with IMPORTING:
+            pkgutil.resolve_name(name)
     for language, block in re.findall(r"^```([\w ]+)\n(.*?)^```", text, re.M | re.S):
         if named := re.match(r"# ([\w-]+\.(?:py|toml))\n", block):
             (folder / named[1]).write_text(block, encoding="utf-8")
